@@ -1,0 +1,1 @@
+"""What a smoother does: model size, level of expression, sub-models and risk."""

@@ -1,0 +1,1 @@
+"""Designs, Gram products and differences, as operators on blocks of vectors."""

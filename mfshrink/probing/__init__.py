@@ -1,0 +1,1 @@
+"""Random probes: traces and diagonals of operators, run by dask."""

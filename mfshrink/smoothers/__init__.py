@@ -1,0 +1,1 @@
+"""Smoothers as LinearOperators, their filters and combinators."""
