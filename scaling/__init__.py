@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers. Run one as ``python -m scaling.SCRIPT ROW``."""
