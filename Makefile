@@ -1,0 +1,42 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint examples docs packaging bench clean
+
+demo: $(VENV)/has-data
+	$(BIN)/mfshrink demo
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check . .ci
+	$(BIN)/ruff format --check . .ci
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples: $(VENV)/has-test
+	$(BIN)/python -m pytest -q .ci/examples.py $(ARGS)
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
+
+packaging: $(VENV)/has-dev
+	bash .ci/packaging $(BIN)
+
+# For example: make bench ARGS="scaling.ridge --help"
+bench: $(VENV)/has-bench
+	$(BIN)/python -m $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* site dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/has-%
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
