@@ -71,6 +71,16 @@ class Estimate:
 
         return self.rearranged(pick)
 
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.value)
+
     def __float__(self) -> float:
         return float(self.value)
 

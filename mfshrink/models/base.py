@@ -1,0 +1,228 @@
+"""The three methods that every model has."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_choice, check_integer, check_number, real_array
+from mfshrink._types import Array
+from mfshrink.models.criteria import NEEDS
+from mfshrink.models.data import Data
+from mfshrink.models.fit import Fit
+from mfshrink.models.path import Path
+from mfshrink.models.problem import Problem, Settings
+from mfshrink.models.search import Choice, by_criterion, by_df, minimise
+from mfshrink.models.split import SplitProblem
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.smoothers.base import Smoother
+
+_MAX_AXIS_RATIO = 1e8
+
+
+def read_settings(rtol: float, max_iter: int | None, **probing: Any) -> Settings:
+    """Check the options that `smoother`, `fit` and `path` share."""
+    limit = None if max_iter is None else check_integer(max_iter, "max_iter", 0)
+    rtol = check_number(rtol, "rtol", 0, 1, strict=True)
+    return Settings(rtol, limit, ProbeOptions.read(**probing))
+
+
+class Model(ABC):
+    """A family of linear smoothers with one parameter: more `lam`, more shrinkage.
+
+    A model holds the set-up that depends on neither lam nor y. A subclass sets `shape` and writes
+    `_bind`.
+    """
+
+    shape: tuple[int, ...]
+    default_criterion = "gcv"
+    _fills_gaps = True  # NaN in y is a missing value, not an error
+    _binds_uneven_gaps = False  # `_bind` itself takes targets whose gaps differ
+    _least_lam = 0.0
+
+    @abstractmethod
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        """This model with this data. It must be cheap: leave work until it is asked for."""
+
+    def _with_axis_factors(self, factors: tuple[float, ...]) -> "Model":
+        """The model whose penalty along each axis is multiplied by its factor, from 0 to 1."""
+        raise TypeError(f"{type(self).__name__} takes one lam, not one per axis")
+
+    def _problem(self, data: Data, settings: Settings) -> Problem:
+        if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
+            return SplitProblem(self._bind, data, settings)
+        return self._bind(data, settings)
+
+    def _read(self, y: Any) -> Data:
+        return y if isinstance(y, Data) else Data.read(y, self.shape, gaps=self._fills_gaps)
+
+    def _read_criterion(self, criterion: str | None) -> str:
+        name = self.default_criterion if criterion is None else criterion
+        return check_choice(name.lower() if isinstance(name, str) else name, "criterion", NEEDS)
+
+    def _read_lams(self, lams: Any, name: str) -> Array:
+        if lams is None or isinstance(lams, str | bool):
+            raise TypeError(f"{name} must be numeric, not {lams!r}")
+        values = real_array(lams, name)
+        if not (values >= self._least_lam).all() or np.isneginf(values).any():
+            kind = "zero or positive" if self._least_lam == 0 else "a number"
+            raise ValueError(f"{name} must be {kind}, not {lams}")
+        return values
+
+    def _read_lam(self, lam: Any, targets: tuple[int, ...]) -> "tuple[Model, Any, Any]":
+        """The model to use, its lam (a float, or one per target), and its factors per axis."""
+        values, axes = self._read_lams(lam, "lam"), len(self.shape)
+        if values.ndim == 0:
+            return self, float(values), None
+        is_tuple = isinstance(lam, tuple)
+        if values.shape == (axes,) and (values.shape != targets or (is_tuple and axes > 1)):
+            if (values == values[0]).all():
+                return self, float(values[0]), (1.0,) * axes
+            if np.isinf(values).any():
+                raise ValueError(f"lam must be finite on every axis or on none, not {lam}")
+            factors = tuple((values / values.max()).tolist())
+            return self._with_axis_factors(factors), float(values.max()), factors
+        if values.shape != targets:
+            raise ValueError(
+                f"lam must be a number, or have one entry per target {targets}"
+                + (f" or per axis ({axes},)" if axes > 1 else "")
+                + f", not shape {values.shape}"
+            )
+        return self, values.flatten(), None
+
+    def _choose(self, data: Data, settings: Settings, criterion: str) -> Choice:
+        return by_criterion(self._problem(data.moderated(), settings), criterion, False)
+
+    def _choose_axis_factors(
+        self, data: Data, settings: Settings, criterion: str
+    ) -> tuple[float, ...]:
+        """The ratios between the axes' lams that minimise the criterion, one axis at a time."""
+        logs = np.zeros(len(self.shape))
+
+        def factors() -> tuple[float, ...]:
+            return tuple(np.exp(logs - logs.max()).tolist())
+
+        def best_score(axis: int, log_ratio: float) -> Array:
+            logs[axis] = log_ratio
+            return self._with_axis_factors(factors())._choose(data, settings, criterion).score
+
+        reach = np.log(_MAX_AXIS_RATIO)
+        for axis in [1] if len(logs) == 2 else [1, 2, 0, 1]:
+            logs[axis] = minimise(
+                lambda points, axis=axis: np.array([best_score(axis, p) for p in points[:, 0]]),  # type: ignore[misc]
+                -reach,
+                reach,
+                reach / 4,
+                tolerance=0.05,
+            ).point[0]
+        return factors()
+
+    def smoother(
+        self,
+        lam: Any = None,
+        *,
+        df: float | None = None,
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        **probing: Any,
+    ) -> Smoother:
+        """The smoother with this `lam`, or with `df` degrees of freedom, as a LinearOperator.
+
+        The other parameters are those of `fit`.
+        """
+        if (lam is None) == (df is None):
+            raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
+        settings = read_settings(rtol, max_iter, **probing)
+        model, value, _ = (self, None, None) if lam is None else self._read_lam(lam, ())
+        problem = model._bind(Data.blank(self.shape), settings)
+        if df is not None:
+            value = float(by_df(problem, check_number(df, "df", 0))[0])
+        return problem.smoother(value)
+
+    def fit(
+        self,
+        y: Any,
+        lam: Any = None,
+        *,
+        df: float | None = None,
+        criterion: str | None = None,
+        per_target: bool = False,
+        per_axis: bool = False,
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        **probing: Any,
+    ) -> Fit:
+        """Fit y, choosing lam from the data unless `lam` or `df` is given.
+
+        Parameters
+        ----------
+        y
+            An array of the model's shape, with an optional last axis of targets. In a series, grid
+            or graph, NaN or masked values are gaps to fill.
+        lam
+            A number; an array with one per target; or on a grid a tuple with one per axis.
+        df
+            The degrees of freedom wanted, counting the intercept.
+        criterion
+            ``"gcv"``, ``"reml"``, ``"aicc"`` or ``"loo"``: by default `default_criterion`.
+        per_target, per_axis
+            Choose one lam for each target, or for each axis of a grid.
+        rtol
+            The relative error allowed in the answer.
+        max_iter
+            The most iterations for one solve.
+        **probing
+            `rng`, `max_probes`, `client` and `progress`, as in `trace`.
+
+        Raises
+        ------
+        ConvergenceError
+            If `rtol` is missed. Its `result` is the best fit.
+        """
+        if lam is not None and df is not None:
+            raise ValueError("give lam or df, not both")
+        if per_axis and (per_target or df is not None):
+            raise ValueError("per_axis cannot be combined with per_target or df")
+        data, criterion = self._read(y), self._read_criterion(criterion)
+        settings = read_settings(rtol, max_iter, **probing)
+        model, factors, at_boundary = self, None, np.array([False])
+        if lam is not None:
+            model, lam, factors = self._read_lam(lam, data.layout.targets)
+        elif per_axis and len(self.shape) > 1:
+            factors = self._choose_axis_factors(data, settings, criterion)
+            model = self._with_axis_factors(factors)
+        problem = model._problem(data, settings)
+        if lam is None:
+            if df is not None:
+                lams = by_df(problem, check_number(df, "df", 0))
+            else:
+                moderate = data.moderated()
+                searched = problem if moderate is data else model._problem(moderate, settings)
+                choice = by_criterion(searched, criterion, per_target)
+                lams, at_boundary = choice.lam, choice.at_boundary
+            lam = lams if lams.size > 1 else float(lams[0])
+        solution = problem.solve(lam)
+        fit = Fit(self, problem, lam, solution, criterion, at_boundary, factors)
+        return solution.report.require(fit)
+
+    def path(
+        self,
+        y: Any,
+        lams: Any,
+        *,
+        criterion: str | None = None,
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        **probing: Any,
+    ) -> Path:
+        """Fit y at each of `lams`, sharing the work. The other parameters are those of `fit`."""
+        values = self._read_lams(lams, "lams")
+        if values.ndim != 1 or values.size == 0:
+            raise ValueError(f"lams must be a sequence of numbers, not of shape {values.shape}")
+        criterion = self._read_criterion(criterion)
+        problem = self._problem(self._read(y), read_settings(rtol, max_iter, **probing))
+        path = Path(problem, values.copy(), problem.solve_path(values), criterion)
+        return path.solve.require(path)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape})"

@@ -1,0 +1,97 @@
+"""The criteria that choose lam, from sums that each model provides in its own way."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.smoothers.filters import Filter
+from mfshrink.solvers.measure import Measure
+
+# The terms that each criterion reads.
+NEEDS = {
+    "gcv": ("rss", "df"),
+    "aicc": ("rss", "df"),
+    "reml": ("energy", "log_det"),
+    "loo": ("press",),
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Sums of shape (lams, 1 or targets), for residuals e and eigenvalues q. Unneeded ones are None.
+
+    A sum of squares that is only rounding error should be given as 0.
+    """
+
+    rss: Any = None  # e'We
+    df: Any = None  # tr A
+    residual_df: Any = None  # n - df; give it with df where subtracting would lose digits
+    energy: Any = None  # y'We, which is the RSS plus the penalty
+    log_det: Any = None  # minus the sum of log(1 - q) over the penalised directions
+    press: Any = None  # the weighted sum of squared leave-one-out residuals
+
+    @classmethod
+    def join(cls, parts: "list[Terms]", axis: int) -> "Terms":
+        """Concatenate along lams (axis 0) or targets (axis 1)."""
+        columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(cls)}
+        given = {name: c for name, c in columns.items() if all(part is not None for part in c)}
+        return cls(**{name: np.concatenate(column, axis) for name, column in given.items()})
+
+    def left_over(self, n_observed: Any) -> Array:
+        """n - df."""
+        return n_observed - self.df if self.residual_df is None else self.residual_df
+
+
+def score(criterion: str, terms: Terms, n: Any, n_unit: Any) -> Array:
+    """The criterion, of shape (lams, targets): lower is better, and undefined is infinite."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        if criterion == "loo":
+            values = terms.press / n
+        elif criterion == "reml":
+            values = (n - n_unit) * np.log(terms.energy) + terms.log_det
+        elif criterion == "gcv":
+            values = n * terms.rss / terms.left_over(n) ** 2
+        else:
+            room = terms.left_over(n) - 2
+            values = np.log(terms.rss / n) + 1 + 2 * (terms.df + 1) / room
+            values = np.where(room > 0, values, np.inf)
+    return np.where(np.isnan(values), np.inf, values)
+
+
+def spectral_terms(
+    shrink: Filter,
+    signal: Measure,
+    modes: Measure,
+    lams: Array,
+    needs: Collection[str],
+) -> Terms:
+    """The terms of any filter, from spectral measures of the base operator.
+
+    `signal` is the measure of each whitened target. `modes` counts the eigenvalues of the whole
+    observed space, with zeros and infinite ones, so that its weights sum to n.
+    """
+    widest = max(signal.nodes.size, signal.nodes.shape[0] * lams.shape[1], modes.nodes.size)
+    groups = spans(len(lams), 2**21 // widest)
+    if len(groups) > 1:
+        return Terms.join(
+            [spectral_terms(shrink, signal, modes, lams[g], needs) for g in groups], 0
+        )
+    lam, terms = lams[:, None, :], {}
+    if "rss" in needs:
+        terms["rss"] = signal.integrate(shrink.dropped(signal.nodes, lam) ** 2)
+    if "energy" in needs:
+        terms["energy"] = signal.integrate(shrink.dropped(signal.nodes, lam))
+    if "df" in needs or "log_det" in needs:
+        dropped, counts = shrink.dropped(modes.nodes, lam), modes.weights[:, 0]
+        if "df" in needs:
+            terms["df"] = counts @ shrink.kept(modes.nodes, lam)
+            terms["residual_df"] = counts @ dropped
+        if "log_det" in needs:
+            penalised = np.isfinite(modes.nodes[:, 0]) & (counts != 0)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                terms["log_det"] = -counts[penalised] @ np.log(dropped[:, penalised])
+    return Terms(**terms)

@@ -1,0 +1,324 @@
+"""The problem of any pencil that is too large to decompose.
+
+The response and a few probes are solved roughly, as one block, at a handful of lams. Projection
+on those solutions then gives every criterion at every lam nearby, at no further cost. The search
+minimises that surrogate, and asks for more solves where its minimum lands.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._progress import Progress
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.models.criteria import Terms, spectral_terms
+from mfshrink.models.data import Data
+from mfshrink.models.problem import Problem, Settings, Span, group_equal
+from mfshrink.probing.loop import ProbeStream, Sampler, within
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import TraceRequest
+from mfshrink.probing.trace import cheapest_mean
+from mfshrink.smoothers.base import Solution
+from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
+from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.solvers.measure import Measure
+from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.projection import Projection, bisecting_order
+
+_NEAR, _STRIDE = 2.0, 10.0  # ratios of lam: close to a solve, and the longest step beyond one
+_SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough solves
+_ROUNDING = 1e-13
+_MAX_SEARCH_PROBES = 64
+_MAX_BASIS_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Targets and probes that are solved together, and what is known of their solutions."""
+
+    projection: Projection
+    totals: Array
+    n_targets: int  # the first columns; the others are probes
+
+    @classmethod
+    def start(cls, pencil: Pencil, whitened: Array | None, probes: Probes) -> "Columns":
+        parts = [] if whitened is None else [pencil.data_source(whitened)]
+        if probes.count:
+            parts.append(pencil.probe_source(probes.signs(pencil.probe_size)))
+        sources, totals = (np.concatenate(group, axis=-1) for group in zip(*parts, strict=True))
+        return cls(Projection(pencil, sources), totals, len(totals) - probes.count)
+
+    @property
+    def _through_penalty(self) -> Array:
+        pencil, is_target = self.projection.pencil, np.arange(len(self.totals)) < self.n_targets
+        return np.where(is_target, pencil.data_is_source, pencil.probes_penalty)
+
+    def solved_at(self, lam: float, system: System, max_iter: int | None) -> "Columns":
+        through_penalty, targets = self._through_penalty, slice(self.n_targets)
+        scale = np.where(through_penalty, lam, 1.0)
+
+        def goal(state: Iterate) -> Array:
+            known = scale * state.form
+            dropped = np.where(through_penalty, known, self.totals - known)
+            allowed = _PROBE_RTOL * np.minimum(known, self.totals - known)
+            allowed[targets] = _SIGNAL_RTOL * dropped[targets]
+            allowed = np.maximum(allowed, _ROUNDING**1.2 * self.totals)
+            return ratio_or_zero(scale * state.energy_error, allowed)
+
+        projection = self.projection
+        guess = projection.guess(lam)
+        state = approximate(system, projection.sources, goal, max_iter=max_iter, start=guess)
+        return replace(self, projection=projection.extended(lam, state.solution))
+
+    def measures(self) -> tuple[Measure, Measure]:
+        """The spectral measures of the targets and of the probes."""
+        measure = self.projection.measure(self.totals, self._through_penalty)
+        return measure.columns(slice(self.n_targets)), measure.columns(slice(self.n_targets, None))
+
+
+class _MeasureSampler(Sampler):
+    """The spectral measures of further probes, from solves at the given lams."""
+
+    def __init__(self, pencil: Pencil, lams: tuple[float, ...], max_iter: int | None) -> None:
+        self.pencil, self.lams, self.max_iter, self.block = pencil, lams, max_iter, pencil.block
+        self.concurrent = pencil.concurrent
+
+    def __call__(self, probes: Probes) -> Measure:
+        columns = Columns.start(self.pencil, None, probes)
+        for lam in self.lams:
+            columns = columns.solved_at(lam, self.pencil.system(lam), self.max_iter)
+        return columns.measures()[1]
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """Everything solved so far. It is replaced whole, so threads never see half an update."""
+
+    blocks: tuple[Columns, ...]
+    signal: Measure
+    probes: tuple[Measure, ...]  # those of the blocks
+    extra: tuple[Measure, ...] = ()  # those of further probes
+
+    @property
+    def lams(self) -> tuple[float, ...]:
+        return self.blocks[0].projection.lams
+
+    @property
+    def n_probes(self) -> int:
+        return sum(measure.weights.shape[1] for measure in self.probes + self.extra)
+
+
+class PencilProblem(Problem):
+    """A pencil with its data. As it stands it smooths a signal; regression adds coefficients.
+
+    `weights` are flat, include the gaps, and are those that the pencil was built with.
+    """
+
+    exact = False
+
+    def __init__(
+        self, pencil: Pencil, weights: Array | None, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(data, settings)
+        self.pencil, self.weights = pencil, weights
+        self.n_observed = pencil.rows if weights is None else int(np.count_nonzero(weights))
+        self._known: Surrogate | None = None
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.pencil.n_unit
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": None}
+
+    def smoother(self, lam: float) -> PencilSmoother:
+        return PencilSmoother(
+            self.pencil, lam, self.weights, self.settings.rtol, self.settings.max_iter
+        )
+
+    def whitened(self, targets: Any = slice(None)) -> Array:
+        """Some of the targets, times the root weights."""
+        y = self.data.filled[:, targets]
+        return np.ascontiguousarray(
+            y if self.weights is None else y * np.sqrt(self.weights)[:, None]
+        )
+
+    # The surrogate.
+
+    def _first_probes(self) -> int:
+        """How many probes ride along with the targets: enough to fill their last block."""
+        spare = -self.data.n_targets % self.pencil.block
+        return spare if 2 * spare >= self.pencil.block else spare + self.pencil.block
+
+    def _probes_wanted(self, spread: float) -> float:
+        """The probes that fix the slope of df to about 5%, where Var(N) is `spread`."""
+        return 200 / max(spread, 1e-3)
+
+    def _solved_at(self, lam: float) -> Surrogate:
+        if self._known is None:
+            n_targets, seed = self.data.n_targets, self.settings.probing.seed
+            blocks = []
+            for span in spans(n_targets + self._first_probes(), self.pencil.block):
+                first = max(span.start, n_targets)
+                probes = Probes(seed, first - n_targets, max(0, span.stop - first))
+                whitened = self.whitened(span) if span.start < n_targets else None
+                blocks.append(Columns.start(self.pencil, whitened, probes))
+        else:
+            blocks = list(self._known.blocks)
+        system = self.pencil.system(lam)
+        blocks = [block.solved_at(lam, system, self.settings.max_iter) for block in blocks]
+        signals, probes_ = zip(*(block.measures() for block in blocks), strict=True)
+        signal = Measure(
+            *(np.hstack([getattr(s, a) for s in signals]) for a in ("nodes", "weights"))
+        )
+        self._known = known = Surrogate(tuple(blocks), signal, probes_)
+        return known
+
+    def _surrogate(self) -> Surrogate:
+        return self._known or self._solved_at(self.pencil.typical_lam)
+
+    def _modes(self, known: Surrogate) -> Measure:
+        """The estimated eigenvalues of the penalised directions."""
+        return Measure.mean([*known.probes, *known.extra])
+
+    def _spread(self, known: Surrogate, lam: float) -> tuple[float, float]:
+        """Var(N) and the penalised part of df."""
+        modes = self._modes(known)
+        kept = RIDGE.kept(modes.nodes, lam)
+        return modes.integrate(kept * RIDGE.dropped(modes.nodes, lam))[0], modes.integrate(kept)[0]
+
+    def span(self) -> Span:
+        least, most = self.pencil.lam_range
+        return Span(max(least, min(self._surrogate().lams) / _STRIDE), most, least, most)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        known = self._surrogate()
+        modes = self._modes(known)
+        if self.pencil.probes_penalty:  # the directions that the design cannot reach
+            modes = modes.with_mass(0, self.n_observed - self.n_unit - modes.weights.sum())
+        modes = modes.with_mass(np.inf, self.n_unit)
+        terms = spectral_terms(RIDGE, known.signal, modes, lams, needs)
+        noise = _ROUNDING * known.signal.weights.sum(axis=0) * (not self.pencil.data_is_source)
+        if terms.rss is not None:
+            terms = replace(terms, rss=np.where(terms.rss < noise, 0.0, terms.rss))
+        if "press" in needs:
+            terms = replace(terms, press=self._press(lams))
+        return terms
+
+    def _press(self, lams: Array) -> Array:
+        from mfshrink.models.leave_one_out import estimated_press
+
+        return estimated_press(self, lams)
+
+    def _next_lam(self, known: Surrogate, lam: float) -> float | None:
+        """Where to solve so that the surrogate can be trusted at `lam`; None if it can be."""
+        solved, (least, most) = np.array(known.lams), self.pencil.lam_range
+        for end, beyond in ((solved.min(), lam < solved.min()), (solved.max(), lam > solved.max())):
+            spread, df = self._spread(known, end)
+            if beyond and spread < 1e-4 * (df if lam < end else 1):
+                return None  # the smoother has reached its limit
+        # Slopes need a solve near lam, and one on each side of it.
+        gaps = np.log(solved / lam)
+        if np.abs(gaps).min() > np.log(_NEAR):
+            return float(np.clip(lam, solved.min() / _STRIDE, solved.max() * _STRIDE**2))
+        for side in (1, -1):
+            flank = float(np.clip(lam * (1.5 * _NEAR) ** side, least, most))
+            covered = (side * gaps > np.log(1.2)) & (side * gaps < np.log(1.5 * _STRIDE))
+            if not covered.any() and np.abs(np.log(solved / flank)).min() > 0.1:
+                return flank
+        return None
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        known = self._surrogate()
+        for lam in np.unique(lams)[::-1]:
+            if (wanted := self._next_lam(known, lam)) is not None:
+                self._solved_at(wanted)
+                return True
+        spread = min(self._spread(known, lam)[0] for lam in (lams.min(), lams.max()))
+        options = self.settings.probing
+        count = int(min(self._probes_wanted(spread), _MAX_SEARCH_PROBES, options.max_probes))
+        if count <= 1.5 * known.n_probes or spread < 1e-2:
+            return False
+        sampler = _MeasureSampler(self.pencil, known.lams, self.settings.max_iter)
+        with ProbeStream(sampler, options, count, known.n_probes) as stream:
+            self._known = replace(known, extra=(*known.extra, *stream))
+        return True
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        least, most = self.pencil.lam_range
+        wanted = np.unique(np.clip(lams, least, most))[::-1]
+        if "log_det" in needs:  # it sums df over all larger lam
+            wanted = np.concatenate([np.geomspace(most, wanted[0], 12), wanted])
+        for lam in wanted:
+            while (gap := self._gap_near(lam)) is not None:
+                self._solved_at(gap)
+        return self.terms(lams, needs)
+
+    def _gap_near(self, lam: float) -> float | None:
+        if self._known is None:
+            return lam
+        is_near = np.abs(np.log(np.array(self._known.lams) / lam)).min() <= np.log(1.2)
+        return None if is_near else self._next_lam(self._known, lam)
+
+    # Solves, which start from what the search found.
+
+    def _start(self, lam: float, targets: Array) -> Array | None:
+        """The surrogate's solutions for the penalised part of some targets."""
+        if self._known is None or not 0 < lam < np.inf:
+            return None
+        blocks = [block for block in self._known.blocks if block.n_targets]
+        guesses = [block.projection.guess(lam)[:, : block.n_targets] for block in blocks]  # type: ignore[index]
+        return np.ascontiguousarray(np.hstack(guesses)[:, targets])
+
+    def _solve_targets(
+        self, lam: float, targets: Array, start: Array | None
+    ) -> tuple[Solution, Array]:
+        """The solution for some targets, and the vectors from which a like solve could start."""
+        y = np.ascontiguousarray(self.data.filled[:, targets])
+        solution = self.smoother(lam).solve(y, start)
+        return solution, self.fitted(solution)
+
+    def solve(self, lam: float | Array) -> Solution:
+        values, groups = group_equal(np.broadcast_to(lam, self.data.n_targets))
+        parts = [
+            self._solve_targets(value, group, self._start(value, group))[0]
+            for value, group in zip(values, groups, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else Solution.merge(parts, groups)
+
+    def _path_sources(self) -> Array:
+        return self.pencil.gather(self.whitened())
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        targets = np.arange(self.data.n_targets)
+        projection, solutions = Projection(self.pencil, self._path_sources()), {}
+        room = _MAX_BASIS_BYTES // projection.sources.nbytes
+        with Progress(self.settings.probing.progress, "path", "lam") as progress:
+            for index in bisecting_order(lams):
+                lam = float(lams[index])
+                regular = self.pencil.lam_range[0] <= lam < np.inf
+                guess = projection.guess(lam) if regular else None
+                solutions[index], vectors = self._solve_targets(lam, targets, guess)
+                if regular and solutions[index].report.iterations and len(projection.basis) < room:
+                    projection = projection.extended(lam, vectors)
+                progress.advance(total=len(lams))
+        return [solutions[index] for index in range(len(lams))]
+
+    def df_path(self, lams: Array) -> Estimate:
+        regular = (lams >= self.pencil.lam_range[0]) & np.isfinite(lams)
+        if regular.sum() < 3:
+            return super().df_path(lams)
+        # A df of a few needs thousands of plain probes for 1%, and no one reads it so finely.
+        request = TraceRequest((1,), 1e-2, 0.25)
+        sampler = PencilSampler(
+            self.pencil, lams[regular], request, self.settings.max_iter, self.n_unit
+        )
+        shared = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
+        rows = (shared[index] for index in range(regular.sum()))
+        pairs = zip(lams, regular, strict=True)
+        return Estimate.stack([next(rows) if known else self.df(lam) for lam, known in pairs])

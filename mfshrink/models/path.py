@@ -1,0 +1,78 @@
+"""Fits of one model at many values of lam."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.models.criteria import NEEDS, score
+from mfshrink.models.problem import Problem
+from mfshrink.smoothers.base import Solution
+from mfshrink.solvers.report import SolveReport
+
+
+class Path:
+    """One row per lam, in the order given. Whatever costs extra is computed on first use.
+
+    Attributes
+    ----------
+    lams
+        The values of lam.
+    criterion
+        The name of the criterion behind `score`.
+    solve
+        The worst iteration count, error and stop reason over the path.
+    """
+
+    def __init__(
+        self, problem: Problem, lams: Array, solutions: list[Solution], criterion: str
+    ) -> None:
+        self.lams, self.criterion = lams, criterion
+        self.solve = SolveReport.worst(solution.report for solution in solutions)
+        self._problem, self._solutions, self._layout = problem, solutions, problem.data.layout
+
+    def _rows(self, name: str) -> Any:
+        rows = [getattr(solution, name) for solution in self._solutions]
+        return None if rows[0] is None else self._layout.by_target(np.array(rows))
+
+    @cached_property
+    def coef(self) -> Any:
+        """The coefficients; None for a model that has none."""
+        return self._rows("coef")
+
+    @cached_property
+    def intercept(self) -> Any:
+        """The intercepts; None for a model that has no coefficients."""
+        return self._rows("intercept")
+
+    @cached_property
+    def fitted(self) -> Array:
+        """The fitted values."""
+        return np.array([self._layout.like_y(self._problem.fitted(s)) for s in self._solutions])
+
+    @cached_property
+    def df(self) -> Estimate:
+        """The degrees of freedom."""
+        df = self._problem.df_path(self.lams)
+        return df.rearranged(self._layout.by_target) if np.ndim(df.value) > 1 else df
+
+    @cached_property
+    def score(self) -> Array:
+        """The criterion: lower is better, and undefined is infinite."""
+        problem = self._problem
+        terms = problem.final_terms(self.lams[:, None], NEEDS[self.criterion])
+        return self._layout.by_target(
+            score(self.criterion, terms, problem.n_observed, problem.n_unit)
+        )
+
+    def summary(self) -> str:
+        """A table of lam, df and the criterion, averaged over targets."""
+        columns = (np.reshape(c, (len(self.lams), -1)).mean(1) for c in (self.df.value, self.score))
+        rows = zip(self.lams, *columns, strict=True)
+        lines = ["".join(f"{cell:14.6g}" for cell in row) for row in rows]
+        return "\n".join([f"{'lam':>14}{'df':>14}{self.criterion:>14}", *lines])
+
+    def __repr__(self) -> str:
+        return f"Path({len(self.lams)} values of lam, {self.lams.min():g} to {self.lams.max():g})"

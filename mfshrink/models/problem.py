@@ -1,0 +1,157 @@
+"""A model bound to its data: all that the search, a Fit and a Path ask of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.labels import Axis
+from mfshrink.models.criteria import Terms
+from mfshrink.models.data import Data
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.probing.trace import trace
+from mfshrink.smoothers.base import Smoother, Solution
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How accurately to solve, and how to probe."""
+
+    rtol: float = 1e-6
+    max_iter: int | None = None
+    probing: ProbeOptions = field(default_factory=ProbeOptions)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The range of lam to search, scanned every `step` decades.
+
+    At its ends the fit should be as good as at its limits. A minimum at an end is reported as
+    `below` or `above`: give the end itself if the model cannot be solved at the limit.
+    """
+
+    low: float
+    high: float
+    below: float = 0.0
+    above: float = np.inf
+    step: float = 0.5
+
+
+class Problem(ABC):
+    """A model, a response and settings. Blocks have one column per target.
+
+    Where a method takes `lam`, it is a float for all targets or an array with one for each.
+
+    Attributes
+    ----------
+    n_observed
+        The number of positive weights; an array if targets differ.
+    n_unit
+        The number of unpenalised directions.
+    exact
+        Whether `terms` are exact, as opposed to approximations that `refine` improves.
+    """
+
+    n_observed: Any
+    n_unit: Any
+    exact = True
+    coef_labels: Axis | None = None
+
+    def __init__(self, data: Data, settings: Settings) -> None:
+        self.data, self.settings = data, settings
+
+    @abstractmethod
+    def smoother(self, lam: float) -> Smoother:
+        """The smoother, with the data's gaps as zero weights."""
+
+    @abstractmethod
+    def span(self) -> Span:
+        """The range that `terms` can be asked about. `refine` may widen it."""
+
+    @abstractmethod
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ."""
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        """Make `terms` more accurate near these lams. False if they were accurate already."""
+        return False
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """`terms` that are fit to report, at any lam that can be solved."""
+        return self.terms(lams, needs)
+
+    def solve(self, lam: float | Array) -> Solution:
+        """Fit the data."""
+        y = self.data.filled
+        if np.ndim(lam) == 0:
+            return self.smoother(float(lam)).solve(y)
+        values, groups = group_equal(np.asarray(lam))
+        parts = [
+            self.smoother(value).solve(np.ascontiguousarray(y[:, group]))
+            for value, group in zip(values, groups, strict=True)
+        ]
+        return Solution.merge(parts, groups)
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        """Fit the data at each lam."""
+        return [self.solve(lam) for lam in lams]
+
+    def fitted(self, solution: Solution) -> Array:
+        """The fitted values. Override this if a solution may leave them out."""
+        assert solution.fitted is not None
+        return solution.fitted
+
+    def df(self, lam: float | Array) -> Estimate:
+        """tr A: one number, or one per target if they differ."""
+        if np.ndim(lam) == 0:
+            return trace(self.smoother(float(lam)), **self.settings.probing.keywords())
+        values, index = np.unique(lam, return_inverse=True)
+        return self.df_path(values)[index]
+
+    def df_path(self, lams: Array) -> Estimate:
+        """tr A at each lam."""
+        return Estimate.stack([self.df(lam) for lam in lams])
+
+    def variance(self, lam: float | Array) -> Array:
+        """Posterior variances of the fitted values per unit of noise: (size, 1 or targets)."""
+        return for_each_lam(lam, self._variance_at)
+
+    def _variance_at(self, lam: float) -> Array:
+        """The flat diagonal of X (X'WX + lam P)^-1 X'. This default serves positive weights."""
+        from mfshrink.probing.diagonal import leverage
+
+        smoother = self.smoother(lam)
+        leverages = np.asarray(leverage(smoother, **self.settings.probing.keywords())).ravel()
+        if smoother.weights is None:
+            return leverages
+        if not smoother.weights.all():
+            raise NotImplementedError("this model gives no standard errors inside gaps")
+        return leverages / smoother.weights
+
+    def coef_variance(self, lam: float | Array) -> Array:
+        """Sampling variances of the coefficients per unit of noise: (p, 1 or targets)."""
+        raise AttributeError("this model has no standard errors of coefficients")
+
+    def predict(self, lam: float | Array, solution: Solution, new: Any, **options: Any) -> Array:
+        """Values at new points: (points, targets)."""
+        raise TypeError("this model has no values at new points: mark them as gaps in y and refit")
+
+    def prediction_variance(self, lam: float | Array, new: Any, **options: Any) -> Array:
+        """As `variance`, at new points."""
+        raise TypeError("this model has no standard errors at new points")
+
+
+def group_equal(values: Array) -> tuple[list[Any], list[Array]]:
+    """The distinct values, and the indices that hold each."""
+    distinct, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return distinct.tolist(), np.split(np.argsort(inverse, kind="stable"), np.cumsum(counts)[:-1])
+
+
+def for_each_lam(lam: float | Array, column: Callable[[float], Array]) -> Array:
+    """A block with ``column(lam)`` for one lam, or for each target's, computed once per value."""
+    values, index = np.unique(lam, return_inverse=True)
+    return np.column_stack([column(float(value)) for value in values])[:, index.ravel()]

@@ -1,0 +1,191 @@
+"""The one search for lam: by a criterion, or for given degrees of freedom.
+
+It works in log(lam), on batches of candidates, for all the targets at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfshrink._progress import Progress
+from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
+from mfshrink.models.criteria import NEEDS, score
+from mfshrink.models.problem import Problem, Span
+
+_LOG_TOLERANCE = 2e-3
+_MAX_ROUNDS = 40
+_MAX_REFINEMENTS = 60
+
+# Maps points of shape (candidates, 1 or searches) to values of shape (candidates, searches).
+Objective = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Minimum:
+    """One entry per search. `side` is -1 or 1 at the lower or upper end, and otherwise 0."""
+
+    point: Array
+    value: Array
+    side: Array
+
+
+def minimise(
+    objective: Objective, low: float, high: float, step: float, tolerance: float = _LOG_TOLERANCE
+) -> Minimum:
+    """Scan the range, then close in on the lowest point by parabolas through three points."""
+    grid = np.linspace(low, high, max(3, int(np.ceil((high - low) / step - 1e-9)) + 1))
+    values = objective(grid[:, None])
+    points = np.broadcast_to(grid[:, None], values.shape)
+    ends = values[0], values[-1]
+    vertex = np.full(values.shape[1], np.inf)
+    for _ in range(_MAX_ROUNDS):
+        best = np.argmin(values, axis=0)
+        around = np.clip(best + np.array([[-1], [0], [1]]), 0, len(values) - 1)
+        points, values = (np.take_along_axis(a, around, axis=0) for a in (points, values))
+        previous, vertex = vertex, _vertex(points, values)
+        # A minimum on an end of the range gets one look inside, and is then accepted.
+        at_end = (points[1] == grid[0]) | (points[1] == grid[-1])
+        width = points[2] - points[0]
+        settled = (np.abs(vertex - previous) < tolerance) | (width < 2 * tolerance)
+        if (settled | (at_end & np.isfinite(previous))).all():
+            break
+        reach = np.maximum(np.minimum(width / 8, np.abs(vertex - previous)), tolerance / 4)
+        inner = points[0] + width / 64, points[2] - width / 64
+        trial = np.clip(vertex + reach * np.array([[-1], [0], [1]]), *inner)
+        points, values = np.vstack([points, trial]), np.vstack([values, objective(trial)])
+        order = np.argsort(points, axis=0, kind="stable")
+        points, values = (np.take_along_axis(a, order, axis=0) for a in (points, values))
+        values = _without_repeats(points, values)
+    least = values.min(axis=0)
+    # On a plateau, rounding must not pass for a minimum.
+    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
+    side = np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
+    return Minimum(np.where(side == 0, vertex, np.where(side < 0, low, high)), least, side)
+
+
+def _without_repeats(points: Array, values: Array) -> Array:
+    """Sort copies of a point to the end, in place, so that neighbours are distinct."""
+    repeat = np.zeros(points.shape, bool)
+    repeat[1:] = np.diff(points, axis=0) < 1e-9
+    if not repeat.any():
+        return values
+    order = np.argsort(repeat, axis=0, kind="stable")
+    last = len(points) - 1 - repeat.sum(axis=0)
+    order = np.take_along_axis(order, np.minimum(np.arange(len(points))[:, None], last), axis=0)
+    points[...] = np.take_along_axis(points, order, axis=0)
+    return np.take_along_axis(values, order, axis=0)
+
+
+def _vertex(points: Array, values: Array) -> Array:
+    """The lowest point of the parabola through three points, or the middle if there is none."""
+    left, right = points[1] - points[0], points[2] - points[1]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rise_left, rise_right = values[0] - values[1], values[2] - values[1]
+        shift = (right**2 * rise_left - left**2 * rise_right) / (
+            2 * (right * rise_left + left * rise_right)
+        )
+    return np.where(np.isfinite(shift), points[1] + shift, (points[0] + points[2]) / 2)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The lam for all targets (one entry) or for each, its score, and whether it is a limit."""
+
+    lam: Array
+    score: Array
+    at_boundary: Array
+
+
+def _pooled(criterion: str, scores: Array) -> Array:
+    """One score for all the targets: a mean of squared errors, or of log likelihoods."""
+    if criterion in ("reml", "aicc"):
+        # A target that is fitted exactly at every lam says nothing about lam.
+        scores = np.where(np.isneginf(scores), -1e300 / scores.size, scores)
+        informative = ~(scores < -1e200).all(axis=0)
+        scores = scores[:, informative] if informative.any() else scores
+    return scores.mean(axis=1, keepdims=True)
+
+
+def _limits(minimum: Minimum, span: Span) -> Array:
+    inside = np.exp(minimum.point)
+    return np.where(minimum.side == 0, inside, np.where(minimum.side < 0, span.below, span.above))
+
+
+def _until_accurate(
+    problem: Problem, needs: tuple[str, ...], attempt: Callable[[Span], Minimum]
+) -> tuple[Minimum, Span]:
+    """Repeat a search until the problem's terms are accurate where it ends."""
+    with Progress(problem.settings.probing.progress, "choosing lam", "solve") as progress:
+        for _ in range(_MAX_REFINEMENTS):
+            span = problem.span()
+            minimum = attempt(span)
+            if not problem.refine(np.exp(minimum.point), needs):
+                return minimum, span
+            progress.advance()
+    raise ConvergenceError(
+        "the search for lam did not settle: give lam or df", np.exp(minimum.point)
+    )
+
+
+def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
+    """The lam that minimises the criterion."""
+    needs = NEEDS[criterion]
+
+    def objective(points: Array) -> Array:
+        terms = problem.terms(np.exp(points), needs)
+        scores = score(criterion, terms, problem.n_observed, problem.n_unit)
+        return scores if per_target or scores.shape[1] == 1 else _pooled(criterion, scores)
+
+    def attempt(span: Span) -> Minimum:
+        return minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
+
+    minimum, span = _until_accurate(problem, needs, attempt)
+    return Choice(_limits(minimum, span), minimum.value, minimum.side != 0)
+
+
+def _crossing(excess: Objective, span: Span) -> Minimum:
+    """Where a falling function crosses zero, by the Illinois form of false position."""
+    ends = np.log([[span.low], [span.high]])
+    values = excess(ends)
+    side = np.where(values[0] <= 0, -1, np.where(values[1] >= 0, 1, 0))
+    (a, b), (fa, fb) = np.broadcast_to(ends, values.shape), values
+    for round_ in range(4 * _MAX_ROUNDS):
+        if ((side != 0) | (np.abs(fb) < 1e-12) | (np.abs(b - a) < 1e-12)).all():
+            break
+        with np.errstate(invalid="ignore", divide="ignore"):
+            c = b - fb * (b - a) / (fb - fa)
+        # Bisect at first, since df is flat near both ends of the range.
+        c = np.where((side == 0) & np.isfinite(c) & (round_ >= 3), c, (a + b) / 2)
+        fc = excess(c[None, :])[0]
+        crossed = fc * fb < 0
+        a, fa = np.where(crossed, b, a), np.where(crossed, fb, fa / 2)
+        b, fb = c, fc
+    point = np.where(side == 0, b, np.where(side < 0, ends[0], ends[1]))
+    return Minimum(point, np.where(side == 0, fb, np.where(side < 0, *values)), side)
+
+
+def by_df(problem: Problem, df: float) -> Array:
+    """The lam at which tr A is `df`: one entry, or one per target if their gaps differ."""
+    aim = np.array([df])
+
+    def excess(points: Array) -> Array:
+        return np.log((problem.terms(np.exp(points), ("df",)).df + 1) / (aim + 1))
+
+    for _ in range(4):
+        found, span = _until_accurate(problem, ("df",), lambda span: _crossing(excess, span))
+        lam = _limits(found, span)
+        if problem.exact and not found.side.any():
+            return lam
+        reached = problem.df(float(lam[0]) if lam.size == 1 else lam)
+        miss = np.atleast_1d(reached.value - df)
+        if (beyond := found.side * miss > 1e-9 * df + reached.half_width).any():
+            bound, which = (miss + df)[beyond][0], "most" if found.side[beyond][0] < 0 else "least"
+            raise ValueError(
+                f"df must be at {which} {bound:.6g} for this model and data, not {df:g}"
+            )
+        if problem.exact or (np.abs(miss) <= np.maximum(reached.half_width / 2, 1e-3 * df)).all():
+            break
+        aim = np.maximum(aim - miss, 0)  # the careful estimate corrects the rough curve
+    return lam

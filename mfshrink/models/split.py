@@ -1,0 +1,85 @@
+"""Targets whose gaps differ, handled as one problem per pattern of gaps."""
+
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.models.criteria import Terms
+from mfshrink.models.data import Data
+from mfshrink.models.problem import Problem, Settings, Span, group_equal
+from mfshrink.smoothers.base import Smoother, Solution
+
+
+class SplitProblem(Problem):
+    """Passes each question to the problem of every pattern, and interleaves the answers."""
+
+    def __init__(
+        self, bind: Callable[[Data, Settings], Problem], data: Data, settings: Settings
+    ) -> None:
+        super().__init__(data, settings)
+        assert data.observed is not None
+        patterns: dict[bytes, int] = {}
+        keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in data.observed.T]
+        self._groups = group_equal(np.array(keys))[1]
+        self._order = np.argsort(np.concatenate(self._groups))
+        self._parts = [bind(data.with_values(data.values[:, g]), settings) for g in self._groups]
+        self.exact = all(part.exact for part in self._parts)
+        self.n_observed = self._join([part.n_observed for part in self._parts])
+        self.n_unit = self._join([part.n_unit for part in self._parts])
+
+    def _join(self, answers: list[Any]) -> Array:
+        """Widen each answer's last axis to its group's targets, and restore their order."""
+        wide = [
+            np.broadcast_to(answer, (*np.shape(answer)[:-1], len(group)))
+            for answer, group in zip(answers, self._groups, strict=True)
+        ]
+        return np.concatenate(wide, axis=-1)[..., self._order]
+
+    def _each(self, lam: Any) -> list[tuple[Problem, Any]]:
+        shared = np.ndim(lam) == 0 or np.shape(lam)[-1] == 1
+        pairs = zip(self._parts, self._groups, strict=True)
+        return [(part, lam if shared else lam[..., group]) for part, group in pairs]
+
+    def _join_terms(self, parts: list[Terms]) -> Terms:
+        columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(Terms)}
+        given = {name: c for name, c in columns.items() if all(part is not None for part in c)}
+        return Terms(**{name: self._join(column) for name, column in given.items()})
+
+    def smoother(self, lam: float) -> Smoother:
+        raise ValueError("the targets have different gaps, so no one smoother serves them all")
+
+    def span(self) -> Span:
+        spans = [part.span() for part in self._parts]
+        return replace(
+            spans[0],
+            low=max(span.low for span in spans),
+            high=min(span.high for span in spans),
+            below=max(span.below for span in spans),
+            above=min(span.above for span in spans),
+        )
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return self._join_terms([part.terms(own, needs) for part, own in self._each(lams)])
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return self._join_terms([part.final_terms(own, needs) for part, own in self._each(lams)])
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        changed = [part.refine(own, needs) for part, own in self._each(lams)]
+        return any(changed)
+
+    def solve(self, lam: float | Array) -> Solution:
+        return Solution.merge([part.solve(own) for part, own in self._each(lam)], self._groups)
+
+    def df(self, lam: float | Array) -> Estimate:
+        parts = [part.df(own) for part, own in self._each(lam)]
+        value, stderr = self._join([p.value for p in parts]), self._join([p.stderr for p in parts])
+        low, high = (self._join([p.interval[end] for p in parts]) for end in (0, 1))
+        return replace(parts[0], value=value, stderr=stderr, interval=(low, high))
+
+    def variance(self, lam: float | Array) -> Array:
+        return self._join([part.variance(own) for part, own in self._each(lam)])

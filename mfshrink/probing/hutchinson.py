@@ -1,0 +1,76 @@
+"""Samples of z'A^k z from products alone, with or without the dominant subspace taken out.
+
+Hutchinson (1989); deflation as in Hutch++ (Meyer, Musco, Musco and Woodruff, 2021).
+"""
+
+import numpy as np
+import scipy.linalg
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.probing.loop import Moments, Sampler
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import Measurable, column_products
+
+_SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
+
+
+class ProductSampler(Sampler):
+    """Samples ``offset + z'B^k z``, where B is `operator` and z is orthogonal to `basis`.
+
+    The operator is `owner` or stands for it.
+    """
+
+    size: int
+
+    def __init__(
+        self, owner: Measurable, operator: BlockOperator, powers: tuple[int, ...], offset: float = 0
+    ) -> None:
+        self.owner, self.operator, self.powers, self.offset = owner, operator, powers, offset
+        self.size, self.block = operator.shape[0], owner.probe_block
+        self.concurrent = owner.concurrent
+        self.basis = np.empty((self.size, 0))
+        self._on_basis = np.zeros((2, len(powers)))  # traces over the basis, and their errors
+
+    def _forms(self, vectors: Array) -> Array:
+        """z'B^k z for each power and column, and the error that inexact products may cause."""
+        images = [vectors]
+        values, errors = [], []
+        for power in self.powers:
+            left = power // 2 if self.operator.symmetric else 0
+            while len(images) <= power - left:
+                images.append(self.operator.apply(images[-1]))
+            first, second = images[left], images[power - left]
+            values.append(column_products(first, second))
+            lengths = np.linalg.norm(first) * np.linalg.norm(second) / vectors.shape[1]
+            rounding = 8 * np.finfo(float).eps
+            errors.append(
+                np.full(vectors.shape[1], (power * self.owner.accuracy + rounding) * lengths)
+            )
+        return np.array([values, errors])
+
+    def __call__(self, probes: Probes) -> Moments:
+        vectors = probes.signs(self.size)
+        if self.basis.size:
+            vectors -= self.basis @ (self.basis.T @ vectors)
+        values, errors = self._forms(vectors) + self._on_basis[:, :, None]
+        return Moments.of(values + self.offset, errors.mean(axis=1))
+
+    def deflated(self, rank: int, seed: int) -> "ProductSampler":
+        """The sampler whose basis has grown to `rank` columns, by a sketch of the range."""
+        known = self.basis.shape[1]
+        groups = spans(rank - known, self.block)
+        sketch = np.empty((self.size, rank), order="F")
+        sketch[:, :known] = self.basis
+        for group in groups:
+            probes = Probes(seed, known + group.start, group.stop - group.start)
+            sketch[:, known:][:, group] = self.operator.apply(
+                probes.signs(self.size, _SKETCH_STREAM)
+            )
+        sampler = ProductSampler(self.owner, self.operator, self.powers, self.offset)
+        sampler.method = "deflated"
+        sampler.basis = scipy.linalg.qr(sketch, overwrite_a=True, mode="economic")[0]
+        added = (np.ascontiguousarray(sampler.basis[:, known:][:, group]) for group in groups)
+        sampler._on_basis = self._on_basis + sum(self._forms(part).sum(axis=2) for part in added)
+        return sampler

@@ -1,0 +1,81 @@
+"""Random probes, each fixed by the seed and its own index."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import aligned_empty
+from mfshrink._checks import check_integer
+from mfshrink._types import Array
+
+DEFAULT_MAX_PROBES = 20_000
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    """The `rng`, `max_probes`, `client` and `progress` arguments of a call, checked."""
+
+    seed: int = 0
+    max_probes: int = DEFAULT_MAX_PROBES
+    client: Any = None
+    progress: bool | None = None
+
+    @classmethod
+    def read(
+        cls,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> "ProbeOptions":
+        if rng is None or isinstance(rng, Integral):
+            seed = 0 if rng is None else check_integer(rng, "rng", 0)
+        else:
+            try:
+                seed = int(np.random.default_rng(rng).integers(2**63))
+            except (TypeError, ValueError):
+                raise TypeError(f"rng must be an integer or a Generator, not {rng!r}") from None
+        if client is not None and not hasattr(client, "submit"):
+            raise TypeError(f"client must be a dask.distributed Client, not {client!r}")
+        limit = DEFAULT_MAX_PROBES if max_probes is None else max_probes
+        return cls(seed, check_integer(limit, "max_probes", 2), client, progress)
+
+    def keywords(self) -> dict[str, Any]:
+        """The same options, as arguments for a public function."""
+        shared = {"max_probes": self.max_probes, "client": self.client, "progress": self.progress}
+        return {"rng": self.seed, **shared}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, client=None))  # a connection cannot be pickled
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Probes number `start` to ``start + count - 1``."""
+
+    seed: int
+    start: int
+    count: int
+
+    def generators(self, stream: int = 0) -> list[np.random.Generator]:
+        """One generator per probe. Different streams are independent."""
+        keys = [(stream, index) for index in range(self.start, self.start + self.count)]
+        return [np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=k)) for k in keys]
+
+    def signs(self, size: int, stream: int = 0) -> Array:
+        """A (size, count) block of independent, equally likely 1 and -1."""
+        words = [rng.bit_generator.random_raw(-(-size // 64)) for rng in self.generators(stream)]
+        octets = np.array(words, "<u8").view(np.uint8)
+        bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
+        block = aligned_empty((size, self.count))
+        block[...] = 1 - 2 * bits
+        return block
+
+
+class UnitProbes(Probes):
+    """Scaled coordinate vectors: the mean of z'Az over all of them is exactly the trace."""
+
+    def signs(self, size: int, stream: int = 0) -> Array:
+        return np.eye(size, self.count, -self.start) * np.sqrt(size)

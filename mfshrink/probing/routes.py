@@ -1,0 +1,133 @@
+"""What an operator can tell those who measure it. Every hook is optional."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import ProbeOptions
+
+
+@dataclass(frozen=True)
+class Eigenvalues:
+    """Eigenvalues, each `counts` times (once if None). Zeros may be left out.
+
+    `complements`, if given, holds 1 - values without the cancellation.
+    """
+
+    values: Array
+    counts: Array | None = None
+    complements: Array | None = None
+
+
+@dataclass(frozen=True)
+class SpectralForm:
+    """The smoother's nonzero eigenvalues: `n_unit` ones, and `filter` of those of `operator`.
+
+    The operator is symmetric; no filter means the identity.
+    """
+
+    operator: BlockOperator
+    filter: Callable[[Array], Array] | None = None
+    n_unit: int = 0
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    """Traces of these powers are wanted, to ``max(atol, rtol * |trace|)``."""
+
+    powers: tuple[int, ...]
+    rtol: float
+    atol: float
+
+    def bias_allowed(self, values: Array) -> Array:
+        """The share of the tolerance that solver or quadrature error may take."""
+        return 0.2 * np.maximum(self.atol, self.rtol * np.abs(values))
+
+
+class Measurable(BlockOperator):
+    """A square operator that may know cheaper ways to be measured than plain probes.
+
+    Attributes
+    ----------
+    n_unit
+        How many eigenvalues are known to be exactly 1.
+    accuracy
+        The relative error of a product.
+    probe_block
+        The number of columns worth multiplying together.
+    concurrent
+        Whether several threads may multiply at once.
+    """
+
+    n_unit = 0
+    accuracy = 0.0
+    probe_block = 8
+    concurrent = True
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        """All the eigenvalues, if they are cheap."""
+        return None
+
+    def exact_trace(self, power: int) -> float | None:
+        """tr(A^power), if it is cheap."""
+        known = self.eigenvalues()
+        if known is None:
+            return None
+        terms = np.ravel(known.values) ** power
+        return float(terms.sum() if known.counts is None else terms @ np.ravel(known.counts))
+
+    def exact_diagonal(self) -> Array | None:
+        """The diagonal, if it is cheap."""
+        return None
+
+    def spectral_form(self) -> SpectralForm | None:
+        """A symmetric, and if possible smaller, operator that gives the same eigenvalues."""
+        return SpectralForm(self) if self.symmetric else None
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        """A sampler with less variance or cost than z'Az. Its means have one entry per power."""
+        return None
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        """A sampler of the diagonal with less variance or cost than z * Az, and bias under atol."""
+        return None
+
+    def estimate_diagonal(self, atol: float, options: ProbeOptions) -> Estimate | None:
+        """The diagonal to a root-mean-square error of atol, by a route that is no plain mean."""
+        return None
+
+
+class _Opaque(Measurable):
+    """An operator known only by its products. It may hold state, so threads take turns."""
+
+    concurrent = False
+
+    def __init__(self, operator: BlockOperator) -> None:
+        super().__init__(operator.shape)
+        self.operator, self.symmetric = operator, operator.symmetric
+
+    def apply(self, block: Array) -> Array:
+        return self.operator.apply(block)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        return self.operator.apply_adjoint(block)
+
+
+def as_measurable(operator: Any, name: str = "A") -> Measurable:
+    """Our smoothers unchanged; any other square matrix or operator, wrapped."""
+    if isinstance(operator, Measurable):
+        return operator
+    if hasattr(operator, "smoother"):
+        raise TypeError(f"{name} must be a smoother: pass fit.smoother or model.smoother(lam)")
+    return _Opaque(as_operator(operator, name))
+
+
+def column_products(left: Array, right: Array) -> Array:
+    """The inner product of matching columns, without loading the compiled kernels."""
+    return np.einsum("ij,ij->j", left, right)

@@ -1,0 +1,154 @@
+"""Smoothers that are applied by solving G + lam P, and their trace samplers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.probing.loop import Moments, Sampler
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import SpectralForm, TraceRequest, column_products
+from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.projection import Projection, bisecting_order
+
+
+class PencilSmoother(Smoother):
+    """(W + lam P)^-1 W, for a pencil whose coefficients are the fitted values themselves."""
+
+    lam: float
+
+    def __init__(
+        self, pencil: Pencil, lam: float, weights: Array | None, rtol: float, max_iter: int | None
+    ) -> None:
+        super().__init__(pencil.rows, weights)
+        self.pencil, self.lam, self.accuracy, self.max_iter = pencil, lam, rtol, max_iter
+        self.probe_block = pencil.block
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.pencil.n_unit
+
+    def _weighted(self, block: Array) -> Array:
+        return block if self.weights is None else block * self.weights[:, None]
+
+    def solve(self, block: Array, start: Array | None = None) -> Solution:
+        rhs = self._weighted(block)
+        fitted, report = self.pencil.solve(rhs, self.lam, self.accuracy, self.max_iter, start)
+        return Solution(fitted, report=report)
+
+    def inverse(self, rhs: Array) -> Array:
+        """(G + lam P)^-1 rhs."""
+        solution, report = self.pencil.solve(rhs, self.lam, self.accuracy, self.max_iter)
+        return report.require(solution)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        return self._weighted(self.inverse(block))
+
+    def spectral_form(self) -> SpectralForm | None:
+        return SpectralForm(_Whitened(self), None, self.n_unit)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        return PencilSampler(self.pencil, [self.lam], request, self.max_iter, self.n_unit)
+
+
+class _Whitened(BlockOperator):
+    """B (G + lam P)^-1 B' without its unit eigenvalues."""
+
+    symmetric = True
+
+    def __init__(self, smoother: PencilSmoother) -> None:
+        super().__init__(smoother.shape)
+        self.smoother = smoother
+
+    def apply(self, block: Array) -> Array:
+        pencil = self.smoother.pencil
+        return pencil.expand(self.smoother.inverse(pencil.gather(pencil.penalised_part(block))))
+
+
+class PencilSampler(Sampler):
+    """Samples of tr(A) and tr(A^2) at one or more lam > 0: means run over lam, then power.
+
+    A quadratic form converges twice as fast as a solution, so the solves stop early, on a
+    tolerance relative to the trace. Solutions at one lam start the solves at the others.
+    """
+
+    size: int
+
+    def __init__(
+        self,
+        pencil: Pencil,
+        lams: Sequence[float] | Array,
+        request: TraceRequest,
+        max_iter: int | None,
+        n_unit: int,
+    ) -> None:
+        self.pencil, self.lams, self.request = pencil, np.asarray(lams), request
+        self.max_iter, self.n_unit = max_iter, n_unit
+        self.size, self.block = pencil.probe_size, pencil.block
+        self.concurrent = pencil.concurrent
+        self.method = "smaller space" if pencil.probes_penalty else "hutchinson"
+
+    @cached_property
+    def _only_system(self) -> System:
+        return self.pencil.system(self.lams[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_only_system"}
+
+    def __call__(self, probes: Probes) -> Moments:
+        values, errors = self.forms(probes.signs(self.size))
+        return Moments.of(values, errors.mean(axis=1))
+
+    def forms(self, vectors: Array) -> Array:
+        """Samples and their error bounds: shape (2, lams * powers, vectors)."""
+        sources, totals = self.pencil.probe_source(vectors)
+        if len(self.lams) == 1:
+            return self._solve(self._only_system, self.lams[0], sources, totals, None)[1]
+        projection, results = Projection(self.pencil, sources), {}
+        for index in bisecting_order(self.lams):
+            lam = self.lams[index]
+            system, guess = self.pencil.system(lam), projection.guess(lam)
+            state, results[index] = self._solve(system, lam, sources, totals, guess)
+            if state.steps:
+                projection = projection.extended(lam, state.solution)
+        return np.concatenate([results[index] for index in sorted(results)], axis=1)
+
+    def _solve(
+        self, system: System, lam: float, sources: Array, totals: Array, guess: Array | None
+    ) -> tuple[Iterate, Array]:
+        def goal(state: Iterate) -> Array:
+            values, errors = self._read(state, lam, totals, final=False)
+            # Until the error is small, the value itself is not to be trusted.
+            least = np.maximum(values - errors, 0).mean(axis=1, keepdims=True)
+            allowed = np.broadcast_to(self.request.bias_allowed(least), errors.shape)
+            return ratio_or_zero(errors, allowed).max(axis=0)
+
+        state = approximate(system, sources, goal, max_iter=self.max_iter, start=guess)
+        return state, self._read(state, lam, totals, final=True)
+
+    def _read(self, state: Iterate, lam: float, totals: Array, final: bool) -> Array:
+        """Each power's sample and error. The second power is only rough until `final`."""
+        shortfall = state.energy_bound if np.all(state.system.floor) else state.energy_error
+        if self.pencil.probes_penalty:
+            first, shortfall = totals - lam * state.form, lam * shortfall
+        else:
+            first = state.form
+        rows = {1: (first, shortfall)}
+        if 2 in self.request.powers:
+            x = state.solution
+            if self.pencil.probes_penalty:
+                # |z - lam x|^2. For the other kind of source, |Bx|^2.
+                cross = column_products(state.rhs, x) if final else state.form
+                own = column_products(x, self.pencil.penalty(x)) if final else state.solution_square
+                second = totals - 2 * lam * cross + lam**2 * own
+            else:
+                second = column_products(x, self.pencil.gram(x)) if final else first / 2
+            second = np.maximum(second, 0) if final else np.clip(second, 0, np.maximum(first, 0))
+            rows[2] = (second, 2 * np.sqrt(np.maximum(second, 1e-300) * shortfall) + shortfall)
+        values, errors = zip(*(rows[power] for power in self.request.powers), strict=True)
+        return np.array([np.array(values) + self.n_unit, errors])

@@ -1,0 +1,248 @@
+"""Preconditioned conjugate gradients on a block of right-hand sides.
+
+The columns share every product with the matrix but keep their own step lengths, so a column's
+answer does not depend on its neighbours. Memory is six blocks.
+
+Hestenes and Stiefel (1952). The error estimate is the Gauss-Radau bound of Meurant and Tichy
+(2019), with the smallest Ritz value in place of the smallest eigenvalue.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigvalsh_tridiagonal
+
+from mfshrink._arrays import aligned_copy, aligned_empty, spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.errors import ConvergenceError
+from mfshrink.solvers.report import SolveReport, StopReason
+
+DEFAULT_MAX_ITER = 10_000
+_ROUNDING = 1e-15  # a residual that has fallen this far carries no more information
+_RITZ_SAFETY = 2.0  # Ritz values lie above the smallest eigenvalue
+_MAX_RESTARTS = 6
+
+
+class NotPositiveDefinite(ValueError):
+    """The iteration met a direction of zero or negative curvature."""
+
+
+@dataclass(frozen=True)
+class System:
+    """A symmetric positive definite matrix and its preconditioner, each returning a new block.
+
+    `floor` is a proven lower bound on the eigenvalues, or 0. `block` is the number of columns
+    worth solving together.
+    """
+
+    apply: BlockMap
+    precondition: BlockMap | None = None
+    floor: float | Array = 0.0
+    block: int = 8
+
+
+class Iterate:
+    """The state of a run on A x = b. Every measure has one entry per column."""
+
+    def __init__(
+        self, system: System, rhs: Array, start: Array | None, ritz: Array | None = None
+    ) -> None:
+        # Imported here because loading numba is slow, and small problems never iterate.
+        from mfshrink._kernels.blocks import column_dots, combine
+
+        self._dots, self._combine = column_dots, combine
+        self.system, self.rhs, self.steps = system, rhs, 0
+        self.residual = aligned_copy(rhs)
+        if start is None:
+            self.solution = aligned_empty(rhs.shape)
+            self.solution.fill(0)
+            self.residual_square = column_dots(rhs, rhs)
+            self.solution_square, self.form = np.zeros((2, rhs.shape[1]))
+        else:
+            self.solution = aligned_copy(start)
+            self.residual_square = combine(self.residual, 1, system.apply(self.solution), -1)
+            self.solution_square = column_dots(self.solution, self.solution)
+            # b' A^-1 b, too low by exactly the squared energy norm of the error.
+            self.form = column_dots(self.solution, rhs) + column_dots(self.solution, self.residual)
+        self._direction: Array | None = None
+        self._precondition()
+        self._exhausted_below = _ROUNDING**2 * self._rho
+        self._radau = np.ones_like(self._rho)
+        # The smallest Ritz values known; they only ever fall.
+        self.ritz = np.full_like(self._rho, np.inf) if ritz is None else ritz.copy()
+        self._lengths: list[Array] = []
+        self._ratios: list[Array] = []
+
+    def _precondition(self) -> None:
+        if self.system.precondition is None:
+            self._search, self._rho = self.residual, self.residual_square
+        else:
+            self._search = self.system.precondition(self.residual)
+            self._rho = self._dots(self.residual, self._search)
+        if not np.isfinite(self._rho).all():
+            raise ValueError("the matrix or its preconditioner produced NaN or infinity")
+        if (self._rho < 0).any():
+            raise NotPositiveDefinite("the preconditioner is not positive definite")
+
+    def _over_ritz(self, values: Array) -> Array:
+        """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""
+        scaled = np.where(np.isinf(self.ritz), np.inf, _RITZ_SAFETY * values / self.ritz)
+        return np.where(self._rho == 0, 0.0, scaled)
+
+    @property
+    def energy_error(self) -> Array:
+        """An estimate of e'Ae for the error e, which is the shortfall of `form`."""
+        estimate = self._over_ritz(self._rho * self._radau)
+        return np.minimum(estimate, self.energy_bound) if np.all(self.system.floor) else estimate
+
+    @property
+    def energy_bound(self) -> Array:
+        """A proven bound on e'Ae, for a system with a positive floor."""
+        return self.residual_square / self.system.floor
+
+    @property
+    def error_norm(self) -> Array:
+        """The Euclidean norm of the error: a bound if there is a floor, or else an estimate."""
+        if np.all(self.system.floor):
+            return np.sqrt(self.residual_square) / self.system.floor
+        return self._over_ritz(np.sqrt(self._dots(self._search, self._search)))
+
+    def _step(self, active: Array) -> None:
+        if self._direction is None:
+            self._direction = aligned_copy(self._search)
+        else:
+            self._combine(self._direction, self._ratios[-1], self._search, 1)
+        image = self.system.apply(self._direction)
+        curvature = self._dots(self._direction, image)
+        if (curvature[active] <= 0).any():
+            raise NotPositiveDefinite("the matrix is not positive definite")
+        rho = self._rho
+        length = np.divide(rho, curvature, out=np.zeros_like(rho), where=active)
+        self.solution_square = self._combine(self.solution, 1, self._direction, length)
+        self.residual_square = self._combine(self.residual, 1, image, -length)
+        del image, self._search
+        self._precondition()
+        ratio = np.divide(self._rho, rho, out=np.zeros_like(rho), where=active)
+        self.form = self.form + length * rho
+        self._radau = self._radau / (self._radau + ratio) ** active
+        self.ritz = np.minimum(self.ritz, np.where(active, ratio_or_zero(1.0, length), np.inf))
+        self._lengths.append(length)
+        self._ratios.append(ratio)
+        self.steps += 1
+
+    def _update_ritz(self, columns: Array) -> None:
+        all_lengths, all_ratios = np.array(self._lengths), np.array(self._ratios)
+        for column in np.flatnonzero(columns):
+            steps = np.count_nonzero(all_lengths[:, column])
+            lengths, ratios = all_lengths[:steps, column], all_ratios[: steps - 1, column]
+            diagonal = 1 / lengths
+            diagonal[1:] += ratios / lengths[:-1]
+            off_diagonal = np.sqrt(ratios) / lengths[:-1]
+            least = eigvalsh_tridiagonal(diagonal, off_diagonal, "i", (0, 0), check_finite=False)
+            resolved = max(least[0], _ROUNDING * diagonal.max())
+            self.ritz[column] = min(self.ritz[column], resolved)
+
+    def run(self, goal: "Goal", max_iter: int) -> bool:
+        """Iterate until ``goal(self) <= 1`` or rounding stops progress; False at `max_iter`."""
+        active = np.ones(self.rhs.shape[1], bool)
+        while True:
+            exhausted = self._rho <= self._exhausted_below
+            stopping = active & ((goal(self) <= 1) | exhausted | (self.steps >= max_iter))
+            if stopping.any():
+                if self.steps:  # stale Ritz values flatter the error, so look again
+                    self._update_ritz(stopping)
+                active &= ~(stopping & ((goal(self) <= 1) | exhausted))
+            if not active.any() or self.steps >= max_iter:
+                return not active.any()
+            self._step(active)
+
+
+Goal = Callable[[Iterate], Array]
+
+
+def ratio_or_zero(top: Array | float, bottom: Array) -> Array:
+    """A quotient in which 0/0 is 0, and anything else over a number not above 0 is infinite."""
+    fill = np.where(np.equal(top, 0), 0.0, np.full(np.shape(bottom), np.inf))
+    return np.divide(top, bottom, out=fill, where=bottom > 0)
+
+
+def relative_error(state: Iterate) -> Array:
+    """The error of the solution, in the Euclidean or the energy norm, whichever is worse."""
+    euclidean = ratio_or_zero(state.error_norm, np.sqrt(state.solution_square))
+    return np.maximum(euclidean, np.sqrt(ratio_or_zero(state.energy_error, state.form)))
+
+
+def approximate(
+    system: System, rhs: Array, goal: Goal, *, max_iter: int | None, start: Array | None = None
+) -> Iterate:
+    """Iterate until ``goal(state) <= 1`` in every column: for quadratic forms and rough solves."""
+    state = Iterate(system, rhs, start)
+    if not state.run(goal, DEFAULT_MAX_ITER if max_iter is None else max_iter):
+        raise ConvergenceError(
+            f"conjugate gradients did not converge in {state.steps} iterations: raise max_iter "
+            "or lam, or supply a preconditioner"
+        )
+    return state
+
+
+def solve(
+    system: System,
+    rhs: Array,
+    *,
+    rtol: float,
+    max_iter: int | None = None,
+    start: Array | None = None,
+    error: Goal = relative_error,
+) -> tuple[Array, SolveReport]:
+    """Solve to a relative `error` of `rtol`, checked against the recomputed residual.
+
+    The report says whether that was reached: see `SolveReport.require`.
+    """
+    limit = DEFAULT_MAX_ITER if max_iter is None else max_iter
+    parts, reports = [], []
+    for columns in spans(rhs.shape[1], system.block):
+        # Powers of two rescale exactly, and keep squares from overflowing.
+        block = rhs[:, columns]
+        scale = np.ldexp(1.0, np.frexp(_largest_by_column(block))[1])
+        guess = None if start is None else start[:, columns] / scale
+        block = np.divide(block, scale, order="C")
+        solution, report = _solve_block(system, block, guess, rtol, limit, error)
+        solution *= scale
+        parts.append(solution)
+        reports.append(report)
+    return parts[0] if len(parts) == 1 else np.hstack(parts), SolveReport.worst(reports)
+
+
+def _largest_by_column(block: Array) -> Array:
+    return np.array([max(column.max(), -column.min()) for column in block.T])
+
+
+def _solve_block(
+    system: System, rhs: Array, start: Array | None, rtol: float, limit: int, error: Goal
+) -> tuple[Array, SolveReport]:
+    success = StopReason.CERTIFIED if np.all(system.floor) else StopReason.ESTIMATED
+    state, steps, last_change = Iterate(system, rhs, start), 0, np.inf
+    for restart in range(_MAX_RESTARTS):
+        # Aim a little under rtol, since the true residual drifts from the recurrence.
+        finished = state.run(lambda state: error(state) / (0.9 * rtol), limit - steps)
+        steps += state.steps
+        if restart and finished and start is not None:
+            # Rounding hides the residual, but the correction that it called for is the error.
+            sizes = np.linalg.norm(state.solution - start, axis=0)
+            change = float(ratio_or_zero(sizes, np.sqrt(state.solution_square)).max())
+            if change <= rtol:
+                return state.solution, SolveReport(steps, change, StopReason.ESTIMATED)
+            if change > last_change / 2:
+                return state.solution, SolveReport(steps, change, StopReason.STALLED)
+            last_change = change
+        if state.steps:
+            start, ritz = state.solution, state.ritz
+            del state
+            state = Iterate(system, rhs, start, ritz)
+        reached = float(error(state).max())
+        if reached <= rtol:
+            return state.solution, SolveReport(steps, reached, success)
+        if steps >= limit:
+            return state.solution, SolveReport(steps, reached, StopReason.MAX_ITER)
+    return state.solution, SolveReport(steps, reached, StopReason.STALLED)

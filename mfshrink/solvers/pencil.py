@@ -1,0 +1,89 @@
+"""The family of systems G + lam P behind every penalised fit."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.solvers.cg import System, solve
+from mfshrink.solvers.report import SolveReport
+
+
+class Pencil(ABC):
+    """G + lam P, where G = B'B and B is the design with its rows scaled by root weights.
+
+    B is the diagonal of root weights for a smoother of a signal. Vectors of length `size` are
+    coefficients; vectors of length `rows` are *whitened* data: multiplied by the root weights.
+
+    Attributes
+    ----------
+    n_unit
+        The dimension of the null space of P.
+    typical_lam
+        A lam in the middle of the useful range, where the search starts.
+    lam_range
+        The smallest and largest lam worth searching, or that the solver can handle.
+    block
+        The number of columns worth solving together.
+    concurrent
+        Whether several threads should solve at once.
+    """
+
+    size: int
+    rows: int
+    n_unit: int
+    typical_lam: float
+    lam_range: tuple[float, float]
+    block = 8
+    concurrent = True
+
+    @abstractmethod
+    def expand(self, coef: Array) -> Array:
+        """B @ coef."""
+
+    @abstractmethod
+    def gather(self, whitened: Array) -> Array:
+        """B' @ whitened."""
+
+    def gram(self, coef: Array) -> Array:
+        """G @ coef."""
+        return self.gather(self.expand(coef))
+
+    @abstractmethod
+    def penalty(self, coef: Array) -> Array:
+        """P @ coef."""
+
+    @abstractmethod
+    def system(self, lam: float) -> System:
+        """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""
+
+    @abstractmethod
+    def penalised_part(self, whitened: Array) -> Array:
+        """What no lam preserves: zero in unobserved rows, and orthogonal to B times null(P)."""
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """(G + lam P)^-1 rhs."""
+        return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
+
+    # A *source* is a right-hand side whose solutions measure the smoother along a vector. By
+    # default the vector is whitened data z and the source is B'z, so that source'x = z'Az. A
+    # pencil may instead probe through a factor of P: the source is then P^(1/2) z and
+    # lam source'x = z'(I - A)z, for the similar matrix A of the coefficient space.
+    probes_penalty = False
+    data_is_source = False  # the same choice, for the response
+
+    @property
+    def probe_size(self) -> int:
+        """The length of a probe."""
+        return self.size if self.probes_penalty else self.rows
+
+    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+        """The source for each probe, and the squared length of the probe's penalised part."""
+        return self.data_source(probes)
+
+    def data_source(self, whitened: Array) -> tuple[Array, Array]:
+        """The source for whitened data, and the squared length of its penalised part."""
+        part = self.penalised_part(whitened)
+        return self.gather(part), np.einsum("ij,ij->j", part, part)

@@ -1,0 +1,113 @@
+"""Solutions of a pencil at every lam, from its solutions at a few.
+
+Each right-hand side keeps the span of its own solutions, a rational Krylov space. Galerkin
+projection on that span is a tiny pencil, which gives starting points for new solves and a
+quadrature rule whose error is the square of theirs.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._arrays import aligned_copy
+from mfshrink._types import Array
+from mfshrink.solvers.measure import Measure
+from mfshrink.solvers.pencil import Pencil
+
+_NEGLIGIBLE = 1e-12
+
+
+@dataclass(frozen=True)
+class Projection:
+    """An orthonormal basis per column of `sources`, and the pencil restricted to it."""
+
+    pencil: Pencil
+    sources: Array
+    lams: tuple[float, ...] = ()
+    basis: tuple[Array, ...] = ()
+    # Rows of the lower triangles of the restricted G and P; then the restricted sources.
+    restricted: tuple[tuple[Array, Array, Array], ...] = field(default=(), repr=False)
+
+    def extended(self, lam: float, solution: Array) -> "Projection":
+        """The projection that also holds this solution, found at this lam."""
+        from mfshrink._kernels.blocks import column_dots, combine
+
+        vector = aligned_copy(solution)
+        before = square = column_dots(vector, vector)
+        for _ in range(2):
+            for old in self.basis:
+                square = combine(vector, 1, old, -column_dots(old, vector))
+        is_new = square > _NEGLIGIBLE**2 * before
+        combine(vector, is_new / np.sqrt(np.where(is_new, square, 1)), solution, 0)
+        basis = (*self.basis, vector)
+        gram, penalty = (
+            np.array([column_dots(old, image) for old in basis])
+            for image in (product(vector) for product in (self.pencil.gram, self.pencil.penalty))
+        )
+        restricted = (*self.restricted, (gram, penalty, column_dots(vector, self.sources)))
+        return Projection(self.pencil, self.sources, (*self.lams, lam), basis, restricted)
+
+    @cached_property
+    def _diagonalised(self) -> tuple[Array, Array, Array, Array]:
+        """Vectors that make both matrices diagonal, both diagonals, and the sources on them."""
+        size, columns = len(self.basis), self.sources.shape[1]
+        gram, penalty = np.zeros((2, columns, size, size))
+        for row, (gram_row, penalty_row, _) in enumerate(self.restricted):
+            gram[:, row, : row + 1] = gram[:, : row + 1, row] = gram_row.T
+            penalty[:, row, : row + 1] = penalty[:, : row + 1, row] = penalty_row.T
+        middle = gram + np.sqrt(min(self.lams) * max(self.lams)) * penalty
+        diagonal = np.einsum("cii->ci", middle)
+        scale = (diagonal > 0) / np.sqrt(np.where(diagonal > 0, diagonal, 1))
+        values, vectors = np.linalg.eigh(middle * scale[:, :, None] * scale[:, None, :])
+        kept = values > 1e-14 * size
+        vectors *= scale[:, :, None] * (kept / np.sqrt(np.where(kept, values, 1)))[:, None, :]
+        # The offset keeps the directions just dropped apart from those where G is zero.
+        inner = vectors.mT @ gram @ vectors - np.eye(size) * ~kept[:, None, :]
+        vectors = vectors @ np.linalg.eigh(inner)[1]
+        gains, costs = (np.sum(vectors * (m @ vectors), 1).T.clip(0) for m in (gram, penalty))
+        sources = np.array([row[2] for row in self.restricted])
+        return vectors, gains, costs, np.einsum("cij,ic->jc", vectors, sources)
+
+    def guess(self, lam: float) -> Array | None:
+        """The best approximation in the basis to the solutions at `lam`."""
+        if not self.basis:
+            return None
+        from mfshrink._kernels.blocks import combine
+
+        vectors, gains, costs, sources = self._diagonalised
+        weights = np.einsum("cij,jc->ic", vectors, _quotient(sources, gains + lam * costs))
+        solution = np.zeros(self.sources.shape)
+        for weight, vector in zip(weights, self.basis, strict=True):
+            combine(solution, 1, vector, weight)
+        return solution
+
+    def measure(self, totals: Array, through_penalty: Array) -> Measure:
+        """The spectral measure of each vector behind a source, given its squared length.
+
+        What the basis has not caught lies at 0 for a source made by B', and above every lam
+        seen for a source made by the penalty's factor.
+        """
+        _, gains, costs, sources = self._diagonalised
+        weights = _quotient(sources**2, np.where(through_penalty, costs, gains))
+        top = self.pencil.lam_range[1]
+        nodes = np.minimum(np.divide(gains, costs, np.full_like(gains, top), where=costs > 0), top)
+        rest = np.maximum(totals - weights.sum(axis=0), 0)
+        rest_nodes = np.where(through_penalty, top, 0.0)
+        return Measure(np.vstack([nodes, rest_nodes]), np.vstack([weights, rest]))
+
+
+def _quotient(top: Array, bottom: Array) -> Array:
+    return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+
+
+def bisecting_order(lams: Array) -> list[int]:
+    """Indices that visit the two ends and then ever finer midpoints, so that each solve helps."""
+    order = np.argsort(lams)[::-1]
+    positions, gaps = [0, len(order) - 1], [(0, len(order) - 1)]
+    for low, high in gaps:
+        if high - low > 1:
+            middle = (low + high) // 2
+            positions.append(middle)
+            gaps += [(low, middle), (middle, high)]
+    return [int(order[position]) for position in dict.fromkeys(positions)]
