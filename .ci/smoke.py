@@ -1,6 +1,5 @@
 """Uses an installed mfshrink. Arguments name further checks: read-only, cached, extras."""
 
-import subprocess
 import sys
 from pathlib import Path
 

@@ -1,0 +1,124 @@
+"""Arrays and designs from files. Nothing here unpickles."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile
+from zlib import error as ZlibError
+
+import numpy as np
+from scipy import sparse
+
+from mfshrink._extras import needs_extra
+from mfshrink._types import Array
+
+if TYPE_CHECKING:
+    from mfshrink.cli.tables import Table
+
+
+@dataclass(frozen=True)
+class Design:
+    """A matrix with its column names, and the response and weights that its file holds."""
+
+    X: Any
+    names: Sequence[Any]
+    y: Array | None = None
+    weights: Array | None = None
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, KeyError, OverflowError, BadZipFile, ZlibError) as error:
+        raise ValueError(f"{path} is not a readable {kind} file: {error}") from None
+
+
+def read_npy(path: Path) -> Array:
+    """The array in a .npy file."""
+    with _reading(path, ".npy"), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _numbered(path: Path, X: Any, first: int = 0, **others: Any) -> Design:
+    if X.ndim != 2:
+        raise ValueError(f"{path} must hold a matrix, but holds an array of shape {X.shape}")
+    return Design(X, range(first, first + X.shape[1]), **others)
+
+
+def _read_npz(path: Path) -> Design:
+    with _reading(path, ".npz"), np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:
+        others = {name: stored[name] for name in ("y", "weights") if name in stored}
+        if "format" in stored:
+            X = sparse.load_npz(path)
+            if hasattr(X, "check_format"):
+                X.check_format(full_check=True)  # compiled loops trust the indices
+        elif "X" in stored:
+            X = stored["X"]
+        else:
+            raise ValueError(f"it holds {stored.files}, but needs an array X or a sparse matrix")
+    return _numbered(path, X, **others)
+
+
+def _read_matrix_market(path: Path) -> Design:
+    from scipy.io import mmread
+
+    with _reading(path, "Matrix Market"), path.open("rb") as file:
+        X = mmread(file, spmatrix=False)
+    return _numbered(path, X, 1)
+
+
+def _read_svmlight(path: Path) -> Design:
+    with needs_extra("cli"):
+        from sklearn.datasets import load_svmlight_file
+    with _reading(path, "svmlight"):
+        X, y = load_svmlight_file(path, zero_based=True)
+    # Predictors keep the numbers they have in the file, whether those start at 0 or at 1.
+    first = int(0 not in X.indices)
+    return _numbered(path, X[:, first:], first, y=y)
+
+
+MATRIX_READERS = {
+    ".npy": lambda path: _numbered(path, read_npy(path)),
+    ".npz": _read_npz,
+    ".mtx": _read_matrix_market,
+    **dict.fromkeys((".svm", ".svmlight", ".libsvm"), _read_svmlight),
+}
+
+
+def table_design(
+    table: "Table",
+    target: str | None,
+    weights: str | None,
+    predictors: Sequence[str] | None,
+    categorical: Sequence[str],
+) -> Design:
+    """Numeric predictors, by default all other columns, then the categorical ones one-hot."""
+    roles = [table.find(name) for name in (target, weights, *categorical) if name]
+    if predictors is None:
+        numeric = [name for name in table.frame.columns if name not in roles]
+    else:
+        numeric = [table.find(name) for name in predictors]
+    if "" in numeric:
+        raise ValueError(
+            f"{table.path} has a column with no name, perhaps row numbers; "
+            "name it, or choose the columns with --predictors"
+        )
+    used = roles + numeric
+    if repeated := [name for name in roles if used.count(name) > 1]:
+        raise ValueError(f"column {repeated[0]!r} is given more than one role")
+    if not numeric and not categorical:
+        raise ValueError(f"{table.path} has no predictors: its columns are {roles}")
+
+    y = table.numbers(target) if target else None
+    advice = "; correct it, list the column in --categorical, or leave it out of --predictors"
+    columns = [table.numbers(name, advice=advice) for name in numeric]
+    blocks, names = [np.column_stack(columns)] if columns else [], list(numeric)
+    for name in categorical:
+        codes, levels = table.levels(name)
+        blocks.append(sparse.eye_array(len(levels), format="csr")[codes])
+        names += [f"{table.find(name)}={level}" for level in levels]
+    X = sparse.hstack(blocks, format="csr") if categorical else blocks[0]
+    return Design(X, names, y, table.numbers(weights) if weights else None)
