@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mfshrink._types import Array
 
 
@@ -46,6 +48,42 @@ def label_rows(array: Array, rows: Axis | None, columns: Axis | None = None) -> 
     if array.ndim == 1:
         return pandas.Series(array, rows.index, copy=False)
     return pandas.DataFrame(array, rows.index, columns.index if columns else None, copy=False)
+
+
+def label_path(array: Array, lams: Array, columns: Axis | None) -> Any:
+    """A matrix with a row per lam and these columns; the plain array if it is anything else."""
+    if columns is None or array.ndim != 2:
+        return array
+    import pandas
+
+    return label_rows(array, Axis(columns.package, pandas.Index(lams, name="lam"), "lam"), columns)
+
+
+def check_aligned(rows: Axis | None, value: Any, name: str) -> None:
+    """Refuse a value whose rows have the same labels in another order: rows pair by position."""
+    own = axis_of(value, 0) if rows is not None and np.ndim(value) else None
+    if rows is None or own is None or own.index.equals(rows.index):
+        return
+    if len(own.index) == len(rows.index) and own.index.isin(rows.index).all():
+        raise ValueError(
+            f"{name} has the same row labels as the rest of the data, but in another order: "
+            "reindex it, or pass its plain values to pair the rows by position"
+        )
+
+
+def in_order(new: Any, columns: Axis | None) -> Any:
+    """A labelled matrix with its columns in the given order; anything else unchanged."""
+    own = axis_of(new, 1) if columns is not None and getattr(new, "ndim", 0) == 2 else None
+    if columns is None or own is None or own.index.equals(columns.index):
+        return new
+    if not own.index.is_unique or set(own.index) != set(columns.index):
+        missing = columns.index.difference(own.index, sort=False)[:5].tolist()
+        unknown = own.index.difference(columns.index, sort=False)[:5].tolist()
+        raise ValueError(
+            f"the new rows must have each column of X once: missing {missing}, unknown {unknown}"
+        )
+    order = own.index.get_indexer(columns.index)
+    return new.iloc[:, order] if own.package == "pandas" else new[:, order]
 
 
 @dataclass(frozen=True)
