@@ -3,6 +3,8 @@
 Only direct convolutions are used: unlike an FFT they keep relative accuracy in the tails.
 """
 
+import math
+
 import numpy as np
 
 from mfshrink._threads import map_ranges, serial_blas
@@ -19,27 +21,66 @@ _FLOOR_FEW, _FLOOR_MANY = 1e-300, 1e-46
 _LEAF = 64
 
 
-def bernoulli_sum(chances: Array) -> Polynomial:
-    """Multiply out ``prod(1 - q + q t)``. Chances outside [0, 1] give signed coefficients."""
-    signed = chances.size > 0 and (chances.min() < 0 or chances.max() > 1)
-    if signed or chances.size < _COMPILE_FROM:
-        floor = _FLOOR_FEW
+def bernoulli_sum(
+    chances: Array, counts: Array | None = None, complements: Array | None = None
+) -> Polynomial:
+    """Multiply out ``prod((1 - q + q t) ** count)``; chances outside [0, 1] give mixed signs.
+
+    `complements` holds 1 - q, where that is known better than by subtraction.
+    """
+    signed = chances.min(initial=0) < 0 or chances.max(initial=0) > 1
+    floor = _FLOOR_FEW if signed or chances.size < _COMPILE_FROM else _FLOOR_MANY
+    with serial_blas:
+        if complements is None:
+            shift, table = _repeated(chances, counts, floor)
+        else:
+            likely = chances > 0.5
+            repeats = None if counts is None else counts[likely]
+            total = int(np.count_nonzero(likely) if repeats is None else repeats.sum())
+            lost, falling = _repeated(complements[likely], repeats, floor)
+            reflected = total - lost - falling.size + 1, falling[::-1]
+            unlikely = _repeated(np.where(likely, 0.0, chances), counts, floor)
+            shift, table = _multiply(unlikely, reflected, floor)
+    # Rounding 1 - q errs the same way for equal chances, which only rescales the result.
+    return shift, table if signed else table / table.sum()
+
+
+def poisson_table(rate: float) -> Polynomial:
+    """Poisson probabilities, built outwards from the mode so that no large terms cancel."""
+    if rate <= 0:
+        return 0, np.ones(1)
+    mode, reach = int(rate), math.ceil(14 * math.sqrt(rate) + 40)
+    above = np.cumprod(rate / np.arange(mode + 1, mode + reach))
+    below = np.cumprod(np.arange(mode, max(0, mode - reach), -1) / rate)
+    table = np.concatenate([below[::-1], [1.0], above])
+    return mode - below.size, table / table.sum()
+
+
+def _repeated(chances: Array, counts: Array | None, floor: float) -> Polynomial:
+    """Raise the factors to their counts by repeated squaring."""
+    if counts is None:
+        return _product(chances, floor)
+    result: Polynomial = (0, np.ones(1))
+    for bit in reversed(range(int(counts.max(initial=0)).bit_length())):
+        fresh = _product(chances[(counts & (1 << bit)) > 0], floor)
+        result = _multiply(_multiply(result, result, floor), fresh, floor)
+    return result
+
+
+def _product(chances: Array, floor: float) -> Polynomial:
+    if floor == _FLOOR_FEW or chances.size < _COMPILE_FROM:
         parts = [(int(np.count_nonzero(chances == 1)), np.ones(1))]
         parts += _leaves(chances[(chances != 0) & (chances != 1)])
     else:
         from mfshrink._kernels.pmf import product
 
-        floor = _FLOOR_MANY
         parts = map_ranges(
             lambda start, stop: product(chances[start:stop], floor), chances.size, 10 * chances.size
         )
-    with serial_blas:
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=False)
-            parts = [_multiply(*pair, floor) for pair in pairs] + parts[len(parts) // 2 * 2 :]
-    shift, coefficients = parts[0]
-    # Rounding 1 - q errs the same way for equal chances, which only rescales the result.
-    return shift, coefficients if signed else coefficients / coefficients.sum()
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=False)
+        parts = [_multiply(*pair, floor) for pair in pairs] + parts[len(parts) // 2 * 2 :]
+    return parts[0]
 
 
 def _leaves(chances: Array) -> list[Polynomial]:
@@ -57,5 +98,10 @@ def _leaves(chances: Array) -> list[Polynomial]:
 
 def _multiply(left: Polynomial, right: Polynomial, floor: float) -> Polynomial:
     coefficients = np.convolve(left[1], right[1])
+    if not np.isfinite(coefficients).all():
+        raise ValueError(
+            "eigenvalues lie so far outside [0, 1] that the signed probabilities overflow; "
+            "`trace` still gives the mean and variance of N"
+        )
     kept = np.flatnonzero(np.abs(coefficients) >= floor)
     return left[0] + right[0] + int(kept[0]), coefficients[kept[0] : kept[-1] + 1]

@@ -1,0 +1,83 @@
+"""Finding out whether N exists for an operator: it must be symmetric, with eigenvalues in [0, 1]."""
+
+import numpy as np
+import scipy.linalg
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.analysis.distribution import UNIT_SLACK
+from mfshrink.operators.base import BlockOperator
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import SpectralForm
+from mfshrink.solvers.lanczos import Lanczos
+
+# An operator that wraps an iterative solver or single precision is symmetric only to about this.
+_ASYMMETRY = 1e-3
+# These steps find one eigenvalue of 1.01 above a million that fill [0, 1].
+_RANGE_STEPS = 40
+_CHECK_STREAM = 1 << 17
+
+
+def _test_vectors(size: int, count: int, seed: int) -> Array:
+    generators = Probes(seed, 0, count).generators(_CHECK_STREAM)
+    return np.column_stack([rng.standard_normal(size) for rng in generators])
+
+
+def _refuse_asymmetry(gap: float, scale: float) -> None:
+    if gap > _ASYMMETRY * scale:
+        raise ValueError(
+            f"A is not symmetric (A - A' is about {gap / scale:.2g} of its size), so N is not "
+            "defined: pass symmetrize(A, method), or use trace(A) for the degrees of freedom"
+        )
+
+
+def check_symmetry(operator: BlockOperator, seed: int) -> None:
+    """Compare x'Ay with y'Ax for three pairs of random vectors."""
+    vectors = _test_vectors(operator.shape[0], 3, seed)
+    images = operator.apply(vectors)
+    forms = vectors.T @ images
+    _refuse_asymmetry(float(np.abs(forms - forms.T).max()), float(np.linalg.norm(images)) / 3**0.5)
+
+
+def check_range(least: float, greatest: float) -> None:
+    """Refuse eigenvalues that lie outside [0, 1] by more than rounding or a solver's error."""
+    if least < -UNIT_SLACK or greatest > 1 + UNIT_SLACK:
+        found = f"{greatest:.6g} or more" if greatest - 1 > -least else f"{least:.6g} or less"
+        raise ValueError(
+            f"A has an eigenvalue of {found}, outside [0, 1], so N has no proper distribution: "
+            "rescale A, pass its eigenvalues to Spectrum.from_eigenvalues for the signed one, or "
+            "use trace(A, power=(1, 2)) for the moments"
+        )
+
+
+def check_extremes(operator: BlockOperator, seed: int) -> None:
+    """Look for eigenvalues outside [0, 1] with a short Lanczos run."""
+    run = Lanczos(operator.apply, _test_vectors(operator.shape[0], 1, seed))
+    while run.degree < _RANGE_STEPS and not (run.degree and run.exhausted[0]):
+        run.step()
+        # Past a near-breakdown the recurrence would explore only the operator's own noise.
+        if run.tridiagonal(0)[1][-1] < UNIT_SLACK / np.sqrt(operator.shape[0]):
+            break
+    nodes = run.ritz(0)[0]
+    check_range(nodes[0], nodes[-1])
+
+
+def dense_eigenvalues(form: SpectralForm, accuracy: float, *, signed: bool) -> Array:
+    """All the eigenvalues, from the form's matrix. Unless `signed` they must lie in [0, 1]."""
+    size = form.operator.shape[0]
+    matrix = np.empty((size, size))
+    for rows in spans(size, 64):
+        matrix[rows] = form.operator.apply(np.eye(size, rows.stop - rows.start, -rows.start)).T
+    if not form.operator.symmetric:
+        _refuse_asymmetry(float(np.linalg.norm(matrix - matrix.T)), float(np.linalg.norm(matrix)))
+    values = scipy.linalg.eigvalsh(matrix.T, overwrite_a=True, check_finite=False)
+    noise = max(accuracy, 8 * np.sqrt(size) * np.finfo(float).eps)
+    values[np.abs(values) <= min(noise, 1e-12) * np.abs(values).max()] = 0.0
+    if form.filter is not None:
+        values = form.filter(values)
+    if not signed:
+        check_range(values.min(), values.max())
+    if not signed or (values.min() >= -10 * noise and values.max() <= 1 + 10 * noise):
+        values = np.clip(values, 0, 1)
+    values = np.where(np.abs(values - 1) <= min(noise, 1e-12), 1.0, values)
+    return np.append(values, np.ones(form.n_unit))
