@@ -6,6 +6,7 @@ a tile then vectorises whatever the number of columns.
 
 import numpy as np
 
+from mfshrink._arrays import aligned_empty
 from mfshrink._kernels.jit import kernel
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
@@ -47,6 +48,43 @@ def _combine(target: Array, source: Array, keep: Array, add: Array, squares: Arr
             a[i] = value
             partial[i] += value * value
     _add_by_column(partial, squares)
+
+
+@kernel
+def _scale_rows(block: Array, factors: Array, out: Array) -> None:
+    for row in range(block.shape[0]):
+        for column in range(block.shape[1]):
+            out[row, column] = factors[row] * block[row, column]
+
+
+@kernel
+def _finish_gram(
+    out: Array, centres: Array, totals: Array, scales: Array, shifts: Array, block: Array
+) -> None:
+    for row in range(out.shape[0]):
+        centre, scale, shift = centres[row], scales[row], shifts[row]
+        for column in range(out.shape[1]):
+            centred = out[row, column] - centre * totals[column]
+            out[row, column] = scale * centred + shift * block[row, column]
+
+
+def scale_rows(block: Array, factors: Array) -> Array:
+    """``factors[:, None] * block``, which NumPy does slowly for narrow blocks."""
+    out = aligned_empty(block.shape)
+    map_ranges(lambda a, b: _scale_rows(block[a:b], factors[a:b], out[a:b]), len(out), out.size / 2)
+    return out
+
+
+def finish_gram(
+    out: Array, centres: Array, totals: Array, scales: Array, shifts: Array, block: Array
+) -> Array:
+    """Overwrite `out` with ``scales * (out - outer(centres, totals)) + shifts * block``."""
+
+    def part(a: int, b: int) -> None:
+        _finish_gram(out[a:b], centres[a:b], totals, scales[a:b], shifts[a:b], block[a:b])
+
+    map_ranges(part, len(out), out.size / 2)
+    return out
 
 
 def column_dots(left: Array, right: Array) -> Array:

@@ -17,6 +17,8 @@ from numba.extending import intrinsic, models, overload, register_model
 class Vector(types.Type):
     """The numba type of `width` floats held in registers."""
 
+    flags: tuple[str, ...] = ("contract",)  # LLVM may fuse a product and a sum, but not reorder
+
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
         super().__init__(name=f"Vector({dtype}, {width})")
@@ -101,8 +103,7 @@ def _define(instruction: str, *operators: Any) -> None:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             first = _as_vector(context, builder, args[0], left, vector)
             second = _as_vector(context, builder, args[1], right, vector)
-            # "contract" lets LLVM fuse a product and a sum; nothing is reordered.
-            return getattr(builder, instruction)(first, second, flags=("contract",))
+            return getattr(builder, instruction)(first, second, flags=vector.flags)
 
         return vector(left, right), generate
 

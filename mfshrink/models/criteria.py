@@ -22,7 +22,7 @@ NEEDS = {
 
 @dataclass(frozen=True)
 class Terms:
-    """Sums of shape (lams, 1 or targets), for residuals e and eigenvalues q. Unneeded ones are None.
+    """Sums of shape (lams, 1 or targets), for residuals e and eigenvalues q. Others are None.
 
     A sum of squares that is only rounding error should be given as 0.
     """

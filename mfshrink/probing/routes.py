@@ -82,6 +82,10 @@ class Measurable(BlockOperator):
         terms = np.ravel(known.values) ** power
         return float(terms.sum() if known.counts is None else terms @ np.ravel(known.counts))
 
+    def generating_function(self, points: Array) -> Array | None:
+        """The product of ``1 - q + q t`` over the eigenvalues q, at complex t, if it is cheap."""
+        return None
+
     def exact_diagonal(self) -> Array | None:
         """The diagonal, if it is cheap."""
         return None
@@ -103,7 +107,7 @@ class Measurable(BlockOperator):
         return None
 
 
-class _Opaque(Measurable):
+class Opaque(Measurable):
     """An operator known only by its products. It may hold state, so threads take turns."""
 
     concurrent = False
@@ -125,7 +129,7 @@ def as_measurable(operator: Any, name: str = "A") -> Measurable:
         return operator
     if hasattr(operator, "smoother"):
         raise TypeError(f"{name} must be a smoother: pass fit.smoother or model.smoother(lam)")
-    return _Opaque(as_operator(operator, name))
+    return Opaque(as_operator(operator, name))
 
 
 def column_products(left: Array, right: Array) -> Array:

@@ -87,20 +87,22 @@ def trace(  # type: ignore[misc]
         return tuple(estimate[i] for i in range(len(powers))) if several else estimate[0]
 
     try:
-        return unpack(_measure(operator, request, options, n_probes, plain))
+        return unpack(measure_traces(operator, request, options, None, n_probes, plain))
     except ConvergenceError as error:
         error.result = unpack(error.result) if isinstance(error.result, Estimate) else None
         raise
 
 
-def _measure(
+def measure_traces(
     operator: Measurable,
     request: TraceRequest,
     options: ProbeOptions,
-    n_probes: int | None,
-    plain: bool,
+    excess: Excess | None = None,
+    n_probes: int | None = None,
+    plain: bool = False,
 ) -> Estimate:
-    excess = within(request.rtol, request.atol)
+    """One entry per power. `excess` replaces the request's stopping rule."""
+    excess = excess or within(request.rtol, request.atol)
     by_products = ProductSampler(operator, operator, request.powers)
     if plain:
         return estimate_mean(by_products, options, excess, n_probes=n_probes)

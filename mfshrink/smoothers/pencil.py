@@ -135,7 +135,7 @@ class PencilSampler(Sampler):
         """Each power's sample and error. The second power is only rough until `final`."""
         shortfall = state.energy_bound if np.all(state.system.floor) else state.energy_error
         if self.pencil.probes_penalty:
-            first, shortfall = totals - lam * state.form, lam * shortfall
+            first, shortfall = totals - lam * state.form, abs(lam) * shortfall
         else:
             first = state.form
         rows = {1: (first, shortfall)}

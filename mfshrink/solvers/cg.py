@@ -8,7 +8,9 @@ Hestenes and Stiefel (1952). The error estimate is the Gauss-Radau bound of Meur
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
@@ -33,13 +35,14 @@ class System:
     """A symmetric positive definite matrix and its preconditioner, each returning a new block.
 
     `floor` is a proven lower bound on the eigenvalues, or 0. `block` is the number of columns
-    worth solving together.
+    worth solving together. The iteration runs inside `context`, which may limit BLAS's threads.
     """
 
     apply: BlockMap
     precondition: BlockMap | None = None
     floor: float | Array = 0.0
     block: int = 8
+    context: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
 
 class Iterate:
@@ -177,8 +180,10 @@ def approximate(
     system: System, rhs: Array, goal: Goal, *, max_iter: int | None, start: Array | None = None
 ) -> Iterate:
     """Iterate until ``goal(state) <= 1`` in every column: for quadratic forms and rough solves."""
-    state = Iterate(system, rhs, start)
-    if not state.run(goal, DEFAULT_MAX_ITER if max_iter is None else max_iter):
+    with system.context:
+        state = Iterate(system, rhs, start)
+        converged = state.run(goal, DEFAULT_MAX_ITER if max_iter is None else max_iter)
+    if not converged:
         raise ConvergenceError(
             f"conjugate gradients did not converge in {state.steps} iterations: raise max_iter "
             "or lam, or supply a preconditioner"
@@ -207,7 +212,8 @@ def solve(
         scale = np.ldexp(1.0, np.frexp(_largest_by_column(block))[1])
         guess = None if start is None else start[:, columns] / scale
         block = np.divide(block, scale, order="C")
-        solution, report = _solve_block(system, block, guess, rtol, limit, error)
+        with system.context:
+            solution, report = _solve_block(system, block, guess, rtol, limit, error)
         solution *= scale
         parts.append(solution)
         reports.append(report)

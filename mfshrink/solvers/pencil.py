@@ -67,6 +67,10 @@ class Pencil(ABC):
         """(G + lam P)^-1 rhs."""
         return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
 
+    def coefficients(self, solution: Array) -> Array:
+        """The coefficients that a solution stands for."""
+        return solution
+
     # A *source* is a right-hand side whose solutions measure the smoother along a vector. By
     # default the vector is whitened data z and the source is B'z, so that source'x = z'Az. A
     # pencil may instead probe through a factor of P: the source is then P^(1/2) z and

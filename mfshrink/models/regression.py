@@ -1,0 +1,203 @@
+"""What every regression model shares, and the exact problem of any filter."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.labels import axis_of
+from mfshrink.models.base import Model
+from mfshrink.models.criteria import Terms, spectral_terms
+from mfshrink.models.data import Data
+from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
+from mfshrink.operators.matrices import times
+from mfshrink.smoothers.base import Solution
+from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage, kept_shares
+from mfshrink.smoothers.filters import Filter
+from mfshrink.smoothers.regression import Regression
+from mfshrink.solvers.measure import Measure
+from mfshrink.solvers.report import SolveReport
+
+_ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
+_LOO_ENTRIES = 2**23
+
+
+class RegressionModel(Model):
+    """A model whose smoother filters the eigenvalues of a design."""
+
+    _fills_gaps = False
+
+    def __init__(self, regression: Regression) -> None:
+        self.regression, self.shape = regression, regression.shape[:1]
+
+    def __repr__(self) -> str:
+        n, p = self.regression.shape
+        return f"{type(self).__name__}({n} x {p})"
+
+
+class RegressionProblem(Problem):
+    """Coefficients, predictions and their variances. A subclass sets `regression`."""
+
+    regression: Regression
+
+    @property
+    def coef_labels(self) -> Any:  # type: ignore[override]
+        return self.regression.labels
+
+    @cached_property
+    def centred(self) -> tuple[Array, Array]:
+        """The centred, whitened response, and its level."""
+        return self.regression.whiten(self.data.filled)
+
+    def fitted(self, solution: Solution) -> Array:
+        if solution.fitted is not None:
+            return solution.fitted
+        assert solution.coef is not None
+        return self.regression.fitted(solution.coef, self.centred[1])
+
+    def _aligned(self, new: Any) -> Any:
+        """New rows whose labelled columns are in the order of the fit's."""
+        known, given = self.regression.labels, axis_of(new, -1)
+        if known is None or given is None or given.index.equals(known.index):
+            return new
+        if len(missing := known.index.difference(given.index, sort=False)):
+            raise ValueError(f"X lacks columns that the fit was given: {list(missing[:5])}")
+        return new[known.index] if given.dim is None else new.sel({given.dim: known.index})
+
+    def predict(self, lam: float | Array, solution: Solution, new: Any) -> Array:  # type: ignore[override]
+        assert solution.coef is not None
+        return times(self._aligned(new), solution.coef, "X") + solution.intercept
+
+    def _variance_at(self, lam: float) -> Array:
+        from mfshrink.analysis.uncertainty import fitted_variance
+
+        return fitted_variance(self.smoother(lam), self.settings.probing)
+
+    def coef_variance(self, lam: float | Array) -> Array:
+        from mfshrink.analysis.uncertainty import coef_variance
+
+        return for_each_lam(
+            lam, lambda lam: coef_variance(self.smoother(lam), self.settings.probing)
+        )
+
+    def prediction_variance(self, lam: float | Array, new: Any) -> Array:  # type: ignore[override]
+        from mfshrink.analysis.uncertainty import prediction_variance
+
+        new = self._aligned(new)
+        return for_each_lam(lam, lambda lam: prediction_variance(self.smoother(lam), new))
+
+
+class DecomposedProblem(RegressionProblem):
+    """Any filter of a small regression: after one decomposition, every lam is nearly free."""
+
+    def __init__(
+        self, regression: Regression, shrink: Filter, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(data, settings)
+        self.regression, self.filter, self.n_observed = regression, shrink, regression.n_observed
+
+    @property
+    def mu(self) -> Array:
+        return self.regression.decomposition.eigenvalues
+
+    @cached_property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + int(np.isinf(self.mu).sum())
+
+    @property
+    def _spare_rows(self) -> int:
+        """The dimension of the data that no coefficients can fit."""
+        return self.n_observed - self.regression.intercept - len(self.mu)
+
+    @cached_property
+    def coordinates(self) -> Array:
+        return self.regression.decomposition.project(self.centred[0])
+
+    @cached_property
+    def _unfitted(self) -> Array:
+        """The whitened least-squares residuals, with rounding error set to 0."""
+        whitened, level = self.centred
+        left = whitened - self.regression.decomposition.expand(self.coordinates)
+        noise = _ROUNDING * np.einsum("ij,ij->j", whitened, whitened)
+        noise += 1e-31 * self.regression.total_weight * level**2
+        return left * ((np.einsum("ij,ij->j", left, left) > noise) & (self._spare_rows > 0))
+
+    @cached_property
+    def signal(self) -> Measure:
+        unfitted = np.einsum("ij,ij->j", self._unfitted, self._unfitted)
+        return Measure(self.mu[:, None], self.coordinates**2).with_mass(0, unfitted)
+
+    @cached_property
+    def modes(self) -> Measure:
+        modes = Measure.of_eigenvalues(self.mu).with_mass(0, self._spare_rows)
+        return modes.with_mass(np.inf, 1) if self.regression.intercept else modes
+
+    def smoother(self, lam: float) -> DecomposedSmoother:
+        return DecomposedSmoother(self.regression, self.filter, lam)
+
+    def span(self) -> Span:
+        finite = self.mu[np.isfinite(self.mu)]
+        return Span(1e-8 * finite[-1], 1e8 * finite[0]) if finite.size else Span(0.1, 10)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "press" in needs:
+            return Terms(press=self._press(lams))
+        return spectral_terms(self.filter, self.signal, self.modes, lams, needs)
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if self._spare_rows == 0:  # at lam = 0 the criteria are 0/0, and have limits
+            lams = np.where(lams == 0, 1e-4 * self.span().low, lams)
+        return self.terms(lams, needs)
+
+    @cached_property
+    def _spare_leverage(self) -> Array:
+        """One minus the least-squares leverages."""
+        spare = 1 - intercept_leverage(self.regression)
+        for _, vectors in self.regression.decomposition.left_vectors():
+            spare -= np.einsum("ij,ij->i", vectors, vectors)
+        return np.where(spare > 1e-10, spare, 0)
+
+    def _press(self, lams: Array) -> Array:
+        """Both the residual and 1 - leverage are sums of dropped shares, so nothing cancels."""
+        (n, targets), parts = self.data.values.shape, []
+        spare = self._spare_leverage[:, None, None]
+        for some in spans(len(lams), _LOO_ENTRIES // (n * targets)):
+            dropped = self.filter.dropped(self.mu[:, None, None], lams[some])
+            shape = (n, some.stop - some.start, -1)
+            residuals, room = self._unfitted[:, None, :] * (spare > 0), spare
+            for group, vectors in self.regression.decomposition.left_vectors():
+                shares = dropped[group] * self.coordinates[group, None, :]
+                residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)
+                room = room + np.tensordot(vectors**2, dropped[group], 1).reshape(shape)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                residuals /= room
+            parts.append(np.einsum("ijk,ijk->jk", residuals, residuals))
+        return np.concatenate(parts)
+
+    def solve(self, lam: float | Array) -> Solution:
+        kept = kept_shares(self.filter, self.mu, lam)
+        standard = self.regression.decomposition.lift(kept * self.coordinates)
+        return self.regression.solution(standard, self.centred[1], SolveReport())
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        shares = kept_shares(self.filter, self.mu, lams)[:, :, None] * self.coordinates[:, None, :]
+        columns = len(lams) * self.data.n_targets
+        standard = self.regression.decomposition.lift(shares.reshape(len(self.mu), columns))
+        whole = self.regression.solution(
+            standard, np.tile(self.centred[1], len(lams)), SolveReport()
+        )
+        assert whole.coef is not None and whole.intercept is not None
+        groups = spans(columns, self.data.n_targets)
+        return [replace(whole, coef=whole.coef[:, g], intercept=whole.intercept[g]) for g in groups]
+
+    def df(self, lam: float | Array) -> Estimate:
+        df = self.regression.intercept + self.filter.kept(self.mu[:, None], lam).sum(axis=0)
+        return Estimate.exact(df if np.ndim(lam) else df[0])
+
+    def df_path(self, lams: Array) -> Estimate:
+        return self.df(lams)

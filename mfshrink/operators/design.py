@@ -1,0 +1,110 @@
+"""A matrix that is centred, weighted and scaled without being rewritten."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.matrices import Matrix
+
+
+def scale_by(block: Array, factors: Array | None) -> Array:
+    """The block with each row multiplied by its factor; the same block if there are none."""
+    return block if factors is None else block * factors[:, None]
+
+
+class Design(BlockOperator):
+    """``diag(row_scale) (X - outer(left, right)) diag(column_scale)``. None stands for ones.
+
+    Centring is ``right`` = the column means. Zeros there mean no centring.
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        row_scale: Array | None,
+        column_scale: Array | None,
+        left: Array | None,
+        right: Array | None,
+    ) -> None:
+        super().__init__(matrix.shape)
+        self.matrix, self.row_scale, self.column_scale = matrix, row_scale, column_scale
+        self.left, self.right = left, right
+        self.weights = None if row_scale is None else row_scale**2
+
+    @cached_property
+    def _right(self) -> Array:
+        return np.ones(self.shape[1]) if self.right is None else self.right
+
+    @cached_property
+    def _scales(self) -> Array:
+        return np.ones(self.shape[1]) if self.column_scale is None else self.column_scale
+
+    def transposed(self) -> "Design":
+        matrix = self.matrix.transposed()
+        return Design(matrix, self.column_scale, self.row_scale, self.right, self.left)
+
+    def unweighted(self) -> "Design":
+        """The same design with every row at full weight."""
+        return Design(self.matrix, None, self.column_scale, self.left, self.right)
+
+    def apply(self, block: Array) -> Array:
+        block = scale_by(block, self.column_scale)
+        rows = _less_outer(self.matrix.product(block), self.left, self.right, block)
+        return scale_by(rows, self.row_scale)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        block = scale_by(block, self.row_scale)
+        columns = _less_outer(self.matrix.adjoint_product(block), self.right, self.left, block)
+        return scale_by(columns, self.column_scale)
+
+    def gram(self, block: Array, shifts: Array | None = None) -> Array:
+        """``(D'D + diag(shifts)) @ block`` for this design D, in one pass over the matrix."""
+        from mfshrink._kernels.blocks import finish_gram, scale_rows
+
+        scaled = block if self.column_scale is None else scale_rows(block, self.column_scale)
+        # Centring the rows before the second product keeps the cancellation from being squared.
+        out, totals = self.matrix.gram(scaled, self.weights, self.left, _dots(self._right, scaled))
+        shifts = np.zeros(len(out)) if shifts is None else shifts
+        return finish_gram(out, self._right, totals, self._scales, shifts, block)
+
+    def dense_gram(self) -> Array:
+        """D'D, as an array."""
+        gram = self.matrix.dense_gram(self.weights)
+        left = np.ones(self.shape[0]) if self.left is None else self.left
+        if left.any() and self._right.any():
+            weighted = left if self.weights is None else left * self.weights
+            cross = self.matrix.adjoint_product(weighted[:, None])[:, 0]
+            update = np.outer(cross - (weighted @ left) / 2 * self._right, self._right)
+            gram -= update
+            gram -= update.T
+        return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)
+
+
+def _dots(vector: Array | None, block: Array) -> Array:
+    """``vector @ block``. For narrow blocks, BLAS would wake threads that then spin."""
+    if vector is None:
+        return np.einsum("ij->j", block)
+    return np.einsum("i,ij->j", vector, block)
+
+
+def _less_outer(image: Array, left: Array | None, right: Array | None, block: Array) -> Array:
+    """``image - outer(left, right @ block)``, overwriting the image."""
+    offsets = _dots(right, block)
+    if offsets.any():
+        image -= offsets if left is None else np.outer(left, offsets)
+    return image
+
+
+class Gram(BlockOperator):
+    """D'D for a design D."""
+
+    symmetric = True
+
+    def __init__(self, design: Design) -> None:
+        super().__init__((design.shape[1], design.shape[1]))
+        self.design = design
+
+    def apply(self, block: Array) -> Array:
+        return self.design.gram(block)

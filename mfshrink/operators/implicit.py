@@ -1,0 +1,107 @@
+"""A design that is known only by its products."""
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.matrices import DenseMatrix, Matrix
+
+_READ_IN_FULL = 200  # products, which is about what one solve costs
+_MAX_DENSE_ENTRIES = 2**25
+MAX_NORM_PRODUCTS = 10_000
+_SKETCH_PRODUCTS = 24
+
+
+def _unit_blocks(size: int, length: int) -> list[tuple[slice, tuple[int, int, int]]]:
+    groups = spans(size, min(64, 2**22 // max(size, length)))
+    return [(group, (size, group.stop - group.start, -group.start)) for group in groups]
+
+
+def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: bool) -> Matrix:
+    """The operator as a matrix: read in full if that is cheap."""
+    n, p = operator.shape
+    if min(n, p) > _READ_IN_FULL or n * p > _MAX_DENSE_ENTRIES:
+        return OperatorMatrix(operator, norms, exact_norms)
+    product = operator.apply if p <= n else operator.apply_adjoint
+    array = np.hstack([product(np.eye(*eye)) for _, eye in _unit_blocks(min(n, p), max(n, p))])
+    return DenseMatrix(array if p <= n else array.T)
+
+
+class OperatorMatrix(Matrix):
+    """An operator minus `shifts` from its columns.
+
+    Column norms only steer the preconditioner, so a sketch serves, unless they set the scale of
+    the penalty (`exact_norms`). `norms` are those of the weighted columns, if the user has them.
+    """
+
+    exact_limit = _READ_IN_FULL
+    concurrent = False
+
+    def __init__(
+        self,
+        operator: BlockOperator,
+        norms: Array | None = None,
+        exact_norms: bool = False,
+        shifts: Array | None = None,
+    ) -> None:
+        self.operator, self.norms, self.shifts = operator, norms, shifts
+        self.shape = operator.shape
+        self.exact_norms = exact_norms or min(self.shape) <= _READ_IN_FULL
+
+    def product(self, block: Array) -> Array:
+        rows = self.operator.apply(block)
+        return rows if self.shifts is None else rows - self.shifts @ block
+
+    def adjoint_product(self, block: Array) -> Array:
+        columns = self.operator.apply_adjoint(block)
+        return columns if self.shifts is None else columns - np.outer(self.shifts, block.sum(0))
+
+    def transposed(self) -> Matrix:
+        return OperatorMatrix(_Transposed(self))
+
+    def shifted(self, shifts: Array) -> Matrix:
+        total = shifts if self.shifts is None else shifts + self.shifts
+        return OperatorMatrix(self.operator, None, self.exact_norms, total)
+
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        n, p = self.shape
+        w = np.ones(n) if weights is None else weights
+        sums = self.adjoint_product(w[:, None])[:, 0]
+        if self.norms is not None:
+            return sums, self.norms**2
+        if not self.exact_norms:
+            return sums, self._sketched_squares(w, sums)
+        if min(n, p) > MAX_NORM_PRODUCTS:
+            raise ValueError(
+                f"standardizing an operator with over {MAX_NORM_PRODUCTS} rows and columns "
+                "needs column_norms="
+            )
+        blocks = _unit_blocks(min(n, p), max(n, p))
+        if p <= n:
+            return sums, np.concatenate([w @ self.product(np.eye(*eye)) ** 2 for _, eye in blocks])
+        return sums, sum(self.adjoint_product(np.eye(*eye)) ** 2 @ w[rows] for rows, eye in blocks)  # type: ignore[return-value]
+
+    def _sketched_squares(self, w: Array, sums: Array) -> Array:
+        noise = np.random.default_rng(0).standard_normal((len(w), _SKETCH_PRODUCTS))
+        noise *= np.sqrt(w)[:, None]
+        noise -= np.outer(w, noise.sum(axis=0) / w.sum())
+        spread = np.mean(self.adjoint_product(noise) ** 2, axis=1)
+        # Noise in a diagonal preconditioner does harm, so keep only differences that are real.
+        logs = np.log(spread[spread > 0])
+        if logs.size:
+            real = max(0, 1 - 2.2 / _SKETCH_PRODUCTS / max(logs.var(), 1e-300))
+            spread[spread > 0] = np.exp(logs.mean() + real * (logs - logs.mean()))
+        return spread + sums**2 / w.sum()
+
+
+class _Transposed(BlockOperator):
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix.shape[::-1])
+        self.matrix = matrix
+
+    def apply(self, block: Array) -> Array:
+        return self.matrix.adjoint_product(block)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        return self.matrix.product(block)

@@ -1,0 +1,262 @@
+"""The storage behind a design: dense, sparse, or known only by its products."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import spans
+from mfshrink._checks import finite_array, real_array
+from mfshrink._threads import map_ranges, serial_blas
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator, as_operator
+
+_CHUNK_ENTRIES = 2**22
+_CACHE_ENTRIES = 2**17
+_KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
+
+
+def _scaled(rows: Array, factors: Array | None) -> Array:
+    return rows if factors is None else rows * factors[:, None]
+
+
+class Matrix(ABC):
+    """A real matrix X. Blocks are C-ordered float64, and None stands for a vector of ones.
+
+    Attributes
+    ----------
+    exact_limit
+        The largest min(n, p) at which decomposing it beats iterating.
+    block
+        The number of columns worth multiplying together.
+    concurrent
+        Whether several threads should multiply at once.
+    """
+
+    shape: tuple[int, int]
+    exact_limit = 1000
+    block = 8
+    concurrent = True
+
+    @abstractmethod
+    def product(self, block: Array) -> Array:
+        """X @ block."""
+
+    @abstractmethod
+    def adjoint_product(self, block: Array) -> Array:
+        """X' @ block."""
+
+    @abstractmethod
+    def transposed(self) -> "Matrix":
+        """X'."""
+
+    @abstractmethod
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        """The weighted sum, and sum of squares, of each column. NaN in X must raise here."""
+
+    @abstractmethod
+    def shifted(self, shifts: Array) -> "Matrix":
+        """X with a constant subtracted from each column; most of them are 0."""
+
+    def gram(
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+    ) -> tuple[Array, ...]:
+        """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``."""
+        rows = self.product(block)
+        if offsets.any():
+            rows -= offsets if left is None else np.outer(left, offsets)
+        rows = _scaled(rows, weights)
+        totals = (np.ones(len(rows)) if left is None else left) @ rows
+        return np.ascontiguousarray(self.adjoint_product(rows)), totals
+
+    def dense_gram(self, weights: Array | None) -> Array:
+        """X'WX, as an array."""
+        p = self.shape[1]
+        groups = spans(p, _CHUNK_ENTRIES // self.shape[0])
+        units = (np.eye(p, group.stop - group.start, -group.start) for group in groups)
+        return np.hstack([self.gram(u, weights, None, np.zeros(u.shape[1]))[0] for u in units])
+
+
+class DenseMatrix(Matrix):
+    exact_limit = 2500
+    block = 64
+    concurrent = False  # BLAS has threads of its own
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.shape = array, (array.shape[0], array.shape[1])
+
+    def product(self, block: Array) -> Array:
+        return self.array @ block
+
+    def adjoint_product(self, block: Array) -> Array:
+        return np.ascontiguousarray((block.T @ self.array).T)
+
+    def transposed(self) -> Matrix:
+        return DenseMatrix(self.array.T)
+
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        def part(start: int, stop: int) -> Array:
+            rows = self.array[start:stop]
+            if weights is None:
+                return np.array([np.einsum("ij->j", rows), np.einsum("ij,ij->j", rows, rows)])
+            w = weights[start:stop]
+            return np.array([np.einsum("i,ij->j", w, rows), np.einsum("i,ij,ij->j", w, rows, rows)])
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums, squares = np.sum(map_ranges(part, self.shape[0], self.array.size / 4), axis=0)
+        if not np.isfinite(squares).all():
+            finite_array(self.array, "X")
+        return sums, squares
+
+    def shifted(self, shifts: Array) -> Matrix:
+        return DenseMatrix(self.array - shifts)
+
+    def gram(
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+    ) -> tuple[Array, ...]:
+        step = _CACHE_ENTRIES // self.shape[1]
+        if block.shape[1] > 1 or step < 4 or not self.array.flags.c_contiguous:
+            return super().gram(block, weights, left, offsets)
+
+        # One column is bound by memory, so use each slab of rows twice while it is in cache.
+        def part(start: int, stop: int) -> tuple[Array, Array]:
+            out, totals = np.zeros(block.shape), np.zeros(1)
+            for first in range(start, stop, step):
+                rows = slice(first, min(first + step, stop))
+                by_row = (None if vector is None else vector[rows] for vector in (weights, left))
+                image, total = Matrix.gram(DenseMatrix(self.array[rows]), block, *by_row, offsets)
+                out += image
+                totals += total
+            return out, totals
+
+        with serial_blas:
+            parts = map_ranges(part, self.shape[0], self.array.size / 4)
+        return tuple(np.sum(arrays, axis=0) for arrays in zip(*parts, strict=True))
+
+    def dense_gram(self, weights: Array | None) -> Array:
+        if weights is None:
+            return self.array.T @ self.array
+        slabs = spans(self.shape[0], _CHUNK_ENTRIES // self.shape[1])
+        scaled = (_scaled(self.array[rows], np.sqrt(weights[rows])) for rows in slabs)
+        return sum(rows.T @ rows for rows in scaled)  # type: ignore[return-value]
+
+
+class SparseMatrix(Matrix):
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape = array, array.shape
+
+    @cached_property
+    def csr(self) -> Any:
+        return self.array.tocsr()
+
+    @cached_property
+    def _rows(self) -> Any:
+        from mfshrink._kernels.sparse import Rows
+
+        return Rows(self.csr)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"array": self.array, "shape": self.shape}
+
+    def product(self, block: Array) -> Array:
+        return self.array @ block
+
+    def adjoint_product(self, block: Array) -> Array:
+        return self.array.T @ block
+
+    def transposed(self) -> Matrix:
+        return SparseMatrix(self.array.T)
+
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        repeated = True  # entries that share a place must be added before they are squared
+        if self.array.nnz >= _KERNEL_ENTRIES and min(self.shape) > self.exact_limit:
+            sums, squares, repeated = self._rows.moments(weights)
+        if repeated:
+            merged = self.array
+            if not merged.has_canonical_format:
+                merged = merged.copy()
+                merged.sum_duplicates()
+            w = np.ones(self.shape[0]) if weights is None else weights
+            with np.errstate(over="ignore"):
+                squared = type(merged)((merged.data**2, merged.indices, merged.indptr), self.shape)
+            sums, squares = merged.T @ w, squared.T @ w
+        if not np.isfinite(squares).all():
+            check_finite_sparse(self.array, "X")
+        return sums, squares
+
+    def shifted(self, shifts: Array) -> Matrix:
+        return SparseMatrix(self.csr - sp.kron(np.ones((self.shape[0], 1)), shifts[None, :], "csr"))
+
+    def gram(
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+    ) -> tuple[Array, ...]:
+        return self._rows.gram(block, weights, left, offsets)
+
+    def dense_gram(self, weights: Array | None) -> Array:
+        n, p = self.shape
+        lengths = np.diff(self.csr.indptr).astype(np.float64)
+        if 150 * (lengths @ lengths) < n * p**2:  # BLAS is about that much faster per operation
+            scaled = self.csr if weights is None else sp.diags_array(weights) @ self.csr
+            return (self.array.T.tocsr() @ scaled).toarray()
+        slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, _CHUNK_ENTRIES // p))
+        grams = (
+            DenseMatrix(a).dense_gram(None if weights is None else weights[r]) for a, r in slabs
+        )
+        return sum(grams)  # type: ignore[return-value]
+
+
+def check_finite_sparse(array: Any, name: str) -> None:
+    """Refuse NaN and infinity among the stored entries."""
+    if not np.isfinite(array.data).all():
+        entries = array.tocoo()
+        at = np.argmin(np.isfinite(entries.data))
+        where = (int(entries.row[at]), int(entries.col[at]))
+        raise ValueError(f"{name} must be finite, but holds {entries.data[at]} at index {where}")
+
+
+def is_operator(X: Any) -> bool:
+    """Whether X is known only by its products."""
+    return isinstance(X, BlockOperator) or hasattr(X, "matvec")
+
+
+def as_stored(X: Any, name: str = "X") -> DenseMatrix | SparseMatrix:
+    """A dense or sparse matrix as float64, without a copy where that is possible."""
+    if hasattr(X, "sparse") and hasattr(X, "columns"):  # a DataFrame of sparse columns
+        X = X.sparse.to_coo()
+    array = X if sp.issparse(X) else real_array(X, name)
+    if array.ndim != 2:
+        hint = f": for one predictor, pass {name}[:, None]" if array.ndim == 1 else ""
+        raise ValueError(f"{name} must have 2 axes, not shape {array.shape}{hint}")
+    if 0 in array.shape:
+        raise ValueError(f"{name} is empty: its shape is {array.shape}")
+    if not sp.issparse(array):
+        return DenseMatrix(array if array.flags.forc else np.ascontiguousarray(array))
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, not complex")
+    if array.format not in ("csr", "csc"):
+        array = array.tocoo()  # widen the type first, or repeated small integers could overflow
+        return SparseMatrix(
+            sp.csr_array((array.data.astype(np.float64), array.coords), array.shape)
+        )
+    kind = sp.csr_array if array.format == "csr" else sp.csc_array
+    values = np.asarray(array.data, np.float64)
+    return SparseMatrix(kind((values, array.indices, array.indptr), array.shape))
+
+
+def times(X: Any, block: Array, name: str) -> Array:
+    """X @ block for a user's matrix or operator of any kind, with its width checked."""
+    if is_operator(X):
+        operator = as_operator(X, name, square=False)
+        shape, product = operator.shape, operator.apply
+    else:
+        matrix = as_stored(X, name)
+        shape, product = matrix.shape, matrix.product
+    if shape[1] != len(block):
+        raise ValueError(f"{name} must have {len(block)} columns, not {shape[1]}")
+    with np.errstate(invalid="ignore"):
+        result = product(np.ascontiguousarray(block))
+    if not np.isfinite(result).all():
+        matrix.moments(None)  # names the entry at fault
+    return result

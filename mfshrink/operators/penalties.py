@@ -1,0 +1,56 @@
+"""Reading a user's penalty: a vector of factors, a matrix or an operator."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._checks import finite_array, first_position
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.operators.matrices import as_stored, check_finite_sparse, is_operator
+
+
+def read_penalty(penalty: Any, size: int | None, name: str) -> Any:
+    """A checked private copy: a vector if it is diagonal, else an array, CSR array or operator."""
+    if is_operator(penalty):
+        penalty = as_operator(penalty, name)
+    elif sp.issparse(penalty):
+        penalty = as_stored(penalty, name).array.tocsr().copy()
+        penalty.sum_duplicates()
+        check_finite_sparse(penalty, name)
+    else:
+        penalty = finite_array(penalty, name).copy()
+    size = size or (penalty.shape or (0,))[0]
+    if penalty.shape not in ((size,), (size, size)) or size == 0:
+        raise ValueError(f"{name} must have shape ({size},) or {size, size}, not {penalty.shape}")
+    if isinstance(penalty, BlockOperator):
+        vectors = np.random.default_rng(0).standard_normal((size, 2))
+        images = penalty.apply(vectors)
+        lopsided = vectors[:, 0] @ images[:, 1] - vectors[:, 1] @ images[:, 0]
+        _require_symmetric(abs(lopsided), 100 * np.linalg.norm(images), name)
+        return penalty
+    diagonal = penalty if penalty.ndim == 1 else penalty.diagonal()
+    if diagonal.min() < 0:
+        where = first_position(diagonal < 0)
+        raise ValueError(
+            f"{name} must be positive semidefinite, but its diagonal entry {where} is negative"
+        )
+    if penalty.ndim == 1 or (penalty != 0).sum() == np.count_nonzero(diagonal):
+        return diagonal.copy()
+    _require_symmetric(abs(penalty - penalty.T).max(), diagonal.max(), name)
+    return penalty
+
+
+def _require_symmetric(asymmetry: float, scale: float, name: str) -> None:
+    if asymmetry > 1e-10 * scale:
+        raise ValueError(f"{name} must be symmetric: for a difference matrix D, pass D.T @ D")
+
+
+def dense_penalty(penalty: Any) -> Array:
+    """What `read_penalty` returned, as a square array."""
+    if isinstance(penalty, BlockOperator):
+        return penalty.apply(np.eye(penalty.shape[0]))
+    if sp.issparse(penalty):
+        return penalty.toarray()
+    return np.diag(penalty) if penalty.ndim == 1 else penalty

@@ -1,0 +1,239 @@
+"""A regression's set-up, which no lam or response affects, and the base of its smoothers."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_weights, finite_array
+from mfshrink._types import Array, BlockMap
+from mfshrink.labels import axis_of
+from mfshrink.operators.base import as_operator
+from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.implicit import implicit_matrix
+from mfshrink.operators.matrices import Matrix, as_stored, is_operator
+from mfshrink.operators.penalties import dense_penalty, read_penalty
+from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.smoothers.filters import Filter
+from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalty
+from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.preconditioners import users_preconditioner
+from mfshrink.solvers.report import SolveReport
+from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
+
+_EPS = float(np.finfo(float).eps)
+_FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
+_UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
+_MAX_DENSE_PENALTY = 1000
+_MAX_DENSE_ENTRIES = 2**23
+
+
+def _read_matrix(X: Any, column_norms: Any, standardize: bool) -> Matrix:
+    if isinstance(X, Matrix):
+        return X
+    if not is_operator(X):
+        if column_norms is not None:
+            raise ValueError("column_norms is for an operator X; a matrix's are computed")
+        return as_stored(X)
+    operator = as_operator(X, "X", square=False)
+    if column_norms is not None:
+        column_norms = finite_array(column_norms, "column_norms").copy()
+        if column_norms.shape != operator.shape[1:] or column_norms.min() < 0:
+            raise ValueError(f"column_norms must be {operator.shape[1]} non-negative numbers")
+    return implicit_matrix(operator, column_norms, standardize)
+
+
+class Regression:
+    """X in standard form: the `design` D, centred and with rows scaled by the root weights.
+
+    Standardising and positive penalty factors scale D's columns. *Standard* coefficients are those
+    of D; times `scale`, they are in the units of X.
+
+    Attributes
+    ----------
+    penalty
+        The penalty on standard coefficients: None for the identity, a vector of 0 and 1, or a
+        matrix or operator.
+    squares, raw_squares
+        The sums of squares of D's columns, and the same without centring.
+    is_small
+        Whether to use the exact `decomposition`, as opposed to an iterative `pencil`.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        *,
+        intercept: bool = True,
+        standardize: bool = False,
+        weights: Any = None,
+        penalty: Any = None,
+        preconditioner: Any = None,
+        column_norms: Any = None,
+    ) -> None:
+        matrix = _read_matrix(X, column_norms, standardize)
+        n, p = self.shape = matrix.shape
+        self.labels, self.intercept = axis_of(X, 1), bool(intercept)
+        self.weights = w = check_weights(weights, (n,))
+        self.root_weights = None if w is None else np.sqrt(w)
+        self.n_observed = n if w is None else int(np.count_nonzero(w))
+        self.total_weight = float(n if w is None else w.sum())
+        self.preconditioner = preconditioner
+        self.penalty = None if penalty is None else read_penalty(penalty, p, "penalty")
+
+        matrix, means, squares, raw_squares = self._centred(matrix)
+        scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
+        if standardize:
+            scale /= np.sqrt(
+                np.where(squares > 0, squares, 1) * self.n_observed / self.total_weight
+            )
+        if self.penalty is not None and self.penalty.ndim == 1:
+            is_penalised = (self.penalty > 0) | (squares == 0)
+            scale /= np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
+            self.penalty = None if is_penalised.all() else is_penalised.astype(np.float64)
+        # A general penalty ties a constant column's coefficient to its neighbours'.
+        is_general = self.penalty is not None and self.penalty.ndim == 2
+        self.scale = np.where(scale > 0, scale, 1) if is_general and not standardize else scale
+        column_scale = None if (scale == 1).all() else scale
+        self.design = Design(matrix, self.root_weights, column_scale, None, means)
+        self.squares, self.raw_squares = squares * scale**2, raw_squares * scale**2
+
+        self.is_small = min(n, p) <= matrix.exact_limit
+        if is_general:
+            self.is_small &= p <= _MAX_DENSE_PENALTY
+        elif self.penalty is not None:
+            self.is_small &= min(n, p) * p <= _MAX_DENSE_ENTRIES
+
+    def _centred(self, matrix: Matrix) -> tuple[Matrix, Array, Array, Array]:
+        """The matrix to use, its column means, and its sums of squares about them and about 0."""
+        sums, raw = matrix.moments(self.weights)
+        if not np.isfinite(raw).all():
+            raise ValueError("X holds values too large to square: rescale it")
+        if not self.intercept:
+            self.means = np.zeros(len(sums))
+            return matrix, self.means, raw, raw
+        self.means = means = sums / self.total_weight
+        rounding = (8 * _EPS) ** 2 * raw
+        is_far = sums * means > _FAR_FROM_ZERO * (raw - sums * means)
+        if is_far.any():  # such columns are nearly dense already
+            shifts = np.where(is_far, means, 0)
+            matrix = matrix.shifted(shifts)
+            sums, raw = matrix.moments(self.weights)
+            means = sums / self.total_weight
+            self.means = shifts + means
+        squares = raw - sums * means
+        return matrix, means, np.where(squares > rounding + 1e-9 * raw, squares, 0), raw
+
+    def level(self, y: Array) -> Array:
+        """The weighted mean of each column if there is an intercept, and otherwise zeros."""
+        if not self.intercept:
+            return np.zeros(y.shape[1])
+        return np.einsum("ij->j", scale_by(y, self.weights)) / self.total_weight
+
+    def whiten(self, y: Array) -> tuple[Array, Array]:
+        """y centred and scaled by the root weights, and the level taken out of it."""
+        level = self.level(y)
+        centred = y - level
+        correction = self.level(centred)  # what rounding left of a large level
+        centred -= correction
+        return scale_by(centred, self.root_weights), level + correction
+
+    def centre(self, whitened: Array) -> Array:
+        """Project whitened data off the intercept and the rows of weight 0."""
+        root = self.root_weights
+        if root is None:
+            return whitened - self.level(whitened)
+        whitened = scale_by(whitened, root > 0)
+        if self.intercept:
+            whitened -= np.outer(root, np.einsum("i,ij->j", root, whitened) / self.total_weight)
+        return whitened
+
+    def solution(self, standard: Array, level: Array, report: SolveReport) -> Solution:
+        """Standard coefficients in the units of X, with their intercept."""
+        coef = scale_by(standard, self.scale)
+        return Solution(None, coef, level - np.einsum("i,ij->j", self.means, coef), report)
+
+    def fitted(self, coef: Array, level: Array) -> Array:
+        """The fitted values in every row, from coefficients in the units of X."""
+        design = self.design
+        centred = Design(design.matrix, None, None, None, design.right)
+        return centred.apply(coef) + level
+
+    @cached_property
+    def decomposition(self) -> Decomposition:
+        plain = decompose(self.design, self.raw_squares)
+        if self.penalty is None:
+            return plain
+        is_mask = self.penalty.ndim == 1
+        return with_penalty(plain, self.penalty if is_mask else dense_penalty(self.penalty))
+
+    def _standard_preconditioner(self, lam: float) -> BlockMap:
+        given = users_preconditioner(self.preconditioner, lam, self.shape[1])
+        inverse = 1 / np.where(self.scale > 0, self.scale, 1)
+        return lambda block: scale_by(given(scale_by(block, inverse)), inverse)
+
+    @cached_property
+    def primal(self) -> Pencil:
+        """The pencil over the standard coefficients."""
+        given = None if self.preconditioner is None else self._standard_preconditioner
+        if self.penalty is not None and self.penalty.ndim == 2:
+            from mfshrink.solvers.general_penalty import design_pencil
+
+            return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
+        squares = self.squares, self.raw_squares
+        return PrimalPencil(self.design, *squares, self.centre, self.penalty, given)
+
+    @cached_property
+    def dual(self) -> DualPencil:
+        """The pencil over the rows, for the identity penalty."""
+        return DualPencil(self.design.transposed(), self.centre)
+
+    @cached_property
+    def pencil(self) -> Pencil:
+        """The pencil over the smaller space, where that is safe."""
+        live = self.squares[self.squares > 0]
+        if self.penalty is not None or self.preconditioner is not None:
+            return self.primal
+        if len(live) < self.n_observed:
+            return self.primal
+        bulk = np.sort(live)[: max(1, len(live) - 100)].sum() / self.n_observed
+        return self.dual if live.max() < _UNEVEN_COLUMNS * bulk else self.primal
+
+
+class RegressionSmoother(Smoother):
+    """A smoother that goes through coefficients: a `filter` of a `regression`'s eigenvalues."""
+
+    lam: float
+
+    def __init__(self, regression: Regression, shrink: Filter, lam: float) -> None:
+        super().__init__(regression.shape[0], regression.weights)
+        self.regression, self.filter, self.lam = regression, shrink, lam
+        matrix = regression.design.matrix
+        self.probe_block, self.concurrent = min(matrix.block, 16), matrix.concurrent
+
+    @abstractmethod
+    def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
+        """The standard coefficients for centred, whitened data."""
+
+    @abstractmethod
+    def coefficients_adjoint(self, block: Array) -> Array:
+        """The transpose of that map."""
+
+    def solve(self, block: Array) -> Solution:
+        whitened, level = self.regression.whiten(block)
+        standard, report = self.coefficients(whitened)
+        solution = self.regression.solution(standard, level, report)
+        assert solution.coef is not None
+        fitted = self.regression.fitted(solution.coef, level)
+        return Solution(fitted, solution.coef, solution.intercept, report)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        regression, weights = self.regression, self.weights
+        if weights is None:
+            return self.apply(block)
+        if weights.all():
+            return scale_by(self.apply(scale_by(block, 1 / weights)), weights)
+        whitened = self.coefficients_adjoint(regression.design.unweighted().apply_adjoint(block))
+        share = regression.intercept * block.sum(axis=0) / regression.total_weight
+        return scale_by(whitened, regression.root_weights) + np.outer(weights, share)

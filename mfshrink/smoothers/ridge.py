@@ -1,0 +1,117 @@
+"""The ridge smoother of a design that is too large to decompose."""
+
+from copy import copy
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.routes import SpectralForm, TraceRequest
+from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.pencil import PencilSampler
+from mfshrink.smoothers.regression import Regression, RegressionSmoother
+from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.report import SolveReport
+from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
+
+
+class RidgeSmoother(RegressionSmoother):
+    """Each product is one preconditioned solve of `pencil` at `solved_lam`."""
+
+    def __init__(
+        self, regression: Regression, lam: float, rtol: float, max_iter: int | None
+    ) -> None:
+        super().__init__(regression, RIDGE, lam)
+        self.accuracy, self.max_iter = rtol, max_iter
+        self.pencil = pencil = regression.pencil
+        self.is_ridgeless = 0 <= lam < pencil.lam_range[0]
+        if self.is_ridgeless:  # only the primal system is sure to be consistent
+            self.pencil = regression.primal
+        self.solved_lam = lam if lam < np.inf else pencil.lam_range[1]
+        if lam < 0:
+            if not isinstance(pencil, PrimalPencil | DualPencil):
+                raise ValueError("lam must not be negative with a general penalty at this size")
+            pencil.require_definite(lam, max_iter)
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.pencil.n_unit
+
+    @property
+    def _keeps_nothing(self) -> bool:
+        return self.lam == np.inf and self.regression.penalty is None
+
+    def solve_sources(
+        self, sources: Array, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """The pencil's own solutions, from which `Pencil.coefficients` makes coefficients."""
+        if self._keeps_nothing:
+            return np.zeros(sources.shape), SolveReport()
+        return self.pencil.solve(sources, self.solved_lam, self.accuracy, self.max_iter, start)
+
+    def inverse(self, sources: Array) -> Array:
+        """As `solve_sources`, but a missed tolerance raises."""
+        solution, report = self.solve_sources(sources)
+        return report.require(solution)
+
+    def coefficients(
+        self, whitened: Array, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        solution, report = self.solve_sources(self.sources(whitened), start)
+        return self.pencil.coefficients(solution), report
+
+    def sources(self, whitened: Array) -> Array:
+        """The pencil's right-hand sides for centred, whitened data."""
+        return whitened if self.pencil.data_is_source else self.pencil.gather(whitened)
+
+    def coefficients_adjoint(self, block: Array) -> Array:
+        design = self.regression.design
+        if self.pencil.data_is_source:
+            return self.inverse(design.apply(block))
+        if self.is_ridgeless and self.regression.penalty is None:
+            # The block may lie outside the row space, where the primal system has no solution.
+            return design.apply(self.inverse(self.inverse(design.gram(block))))
+        return design.apply(self.inverse(block))
+
+    def exact_trace(self, power: int) -> float | None:
+        if self._keeps_nothing:
+            return self.n_unit
+        if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
+            return self.regression.intercept + np.count_nonzero(self.regression.squares)
+        return None
+
+    def spectral_form(self) -> SpectralForm | None:
+        return SpectralForm(_Similar(self), None, self.n_unit)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        pencil = _probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
+        if pencil is not self.pencil and pencil.n_unit:
+            return None
+        return PencilSampler(pencil, [self.solved_lam], request, self.max_iter, self.n_unit)
+
+
+def _probed_by_rows(pencil: Pencil) -> Pencil:
+    """The same pencil with probes that stay in the row space, where lam = 0 is solvable."""
+    by_rows = copy(pencil)
+    by_rows.probes_penalty = False
+    return by_rows
+
+
+class _Similar(BlockOperator):
+    """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
+
+    symmetric = True
+
+    def __init__(self, smoother: RidgeSmoother) -> None:
+        super().__init__((smoother.pencil.probe_size,) * 2)
+        self.smoother = smoother
+
+    def apply(self, block: Array) -> Array:
+        smoother, pencil = self.smoother, self.smoother.pencil
+        if not pencil.probes_penalty:
+            return pencil.expand(smoother.inverse(pencil.probe_source(block)[0]))
+        if not pencil.n_unit:
+            return smoother.inverse(pencil.gram(block))
+        sources = pencil.probe_source(block)[0]
+        return sources - smoother.solved_lam * pencil.penalty(smoother.inverse(sources))

@@ -1,0 +1,216 @@
+"""The exact route: a singular value decomposition of a design with one small side.
+
+It goes through the Gram matrix of the small side, so the design is never made dense. Squaring
+loses the small singular values of a badly scaled or collinear design; those are found again, a
+few decades at a time, from products with the design itself.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.operators.design import Design
+
+_EPS = float(np.finfo(float).eps)
+_RESOLVED = 1e-6  # one eigendecomposition gives eigenvalues above this share to about 1e-10
+_CHUNK_ENTRIES = 2**22
+_KEPT_ENTRIES = 2**25
+
+
+def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
+    groups = spans(block.shape[1], _CHUNK_ENTRIES // length)
+    return np.hstack([product(np.ascontiguousarray(block[:, group])) for group in groups])
+
+
+def _eigenpairs(design: Design, gram: Array, raw_squares: Array) -> tuple[Array, Array]:
+    """The positive eigenvalues of D'D, largest first, and their vectors.
+
+    `raw_squares` are the columns' sums of squares before centring, which set their rounding error.
+    """
+
+    def through_design(block: Array) -> Array:
+        return _in_chunks(lambda b: design.apply_adjoint(design.apply(b)), block, design.shape[0])
+
+    live = raw_squares > 0
+    values, found = np.empty(0), np.empty((len(gram), 0))
+    if not live.any():
+        return values, found
+    mu, vectors = np.linalg.eigh(gram if live.all() else gram[np.ix_(live, live)])
+    rest = np.zeros((len(gram), len(mu)))
+    rest[live] = vectors
+    product: BlockMap = gram.__matmul__
+    rank_share = (4 * _EPS * max(*design.shape, 64)) ** 2
+    while True:
+        noise = raw_squares @ rest**2
+        if product is through_design:
+            settled = (mu > _RESOLVED * mu.max()) | (mu.max() <= rank_share * noise.min())
+            keep = settled & (mu > rank_share * noise)
+        else:
+            settled = keep = mu > _RESOLVED * max(mu.max(), noise.max())
+            if not keep.any():
+                product = through_design
+        values, found = np.concatenate([values, mu[keep]]), np.hstack([found, rest[:, keep]])
+        rest = rest[:, ~settled]
+        if not rest.size:
+            order = np.argsort(-values)
+            return values[order], found[:, order]
+        rest = rest - found @ (found.T @ product(rest) / values[:, None])
+        mu, rotation = np.linalg.eigh(rest.T @ product(rest))
+        rest = rest @ rotation
+
+
+class Decomposition(ABC):
+    """D L = U, where U has orthonormal columns and L' P L = diag(1 / eigenvalues).
+
+    For the identity penalty P, U holds the left singular vectors, and L the right ones divided by
+    the singular values. A fit keeps a share of each coordinate in U. Eigenvalues are positive and
+    in falling order; infinite ones are unpenalised. One of U and L is stored.
+    """
+
+    def __init__(self, design: Design, eigenvalues: Array, stored: Array, spread: float) -> None:
+        self.design, self.eigenvalues, self._stored = design, eigenvalues, stored
+        # The side that is not stored loses digits in proportion; refinement brings them back.
+        self._refinements = 0 if spread < 1e4 else 1 if spread < 1e12 else 3
+
+    @property
+    def rank(self) -> int:
+        return len(self.eigenvalues)
+
+    @abstractmethod
+    def project(self, whitened: Array) -> Array:
+        """U' @ whitened."""
+
+    @abstractmethod
+    def expand(self, coordinates: Array) -> Array:
+        """U @ coordinates."""
+
+    @abstractmethod
+    def lift(self, coordinates: Array) -> Array:
+        """L @ coordinates: the coefficients of least penalty that give U @ coordinates."""
+
+    @abstractmethod
+    def lift_adjoint(self, block: Array) -> Array:
+        """L' @ block."""
+
+    @cached_property
+    def _whole_left(self) -> Array:
+        return self.expand(np.eye(self.rank))
+
+    def left_vectors(self) -> Iterator[tuple[slice, Array]]:
+        """The columns of U, a group at a time, with their positions."""
+        if self.design.shape[0] * self.rank <= _KEPT_ENTRIES:
+            yield slice(None), self._whole_left
+            return
+        for group in spans(self.rank, _KEPT_ENTRIES // 4 // self.design.shape[0]):
+            yield group, self.expand(np.eye(self.rank, group.stop - group.start, -group.start))
+
+
+class _ByColumns(Decomposition):
+    """L is stored."""
+
+    def project(self, whitened: Array) -> Array:
+        coordinates = self.lift_adjoint(self.design.apply_adjoint(whitened))
+        for _ in range(self._refinements):
+            missed = whitened - self.expand(coordinates)
+            coordinates += self.lift_adjoint(self.design.apply_adjoint(missed))
+        return coordinates
+
+    def expand(self, coordinates: Array) -> Array:
+        return self.design.apply(self.lift(coordinates))
+
+    def lift(self, coordinates: Array) -> Array:
+        return self._stored @ coordinates
+
+    def lift_adjoint(self, block: Array) -> Array:
+        return self._stored.T @ block
+
+
+class _ByRows(Decomposition):
+    """U is stored."""
+
+    def project(self, whitened: Array) -> Array:
+        return self._stored.T @ whitened
+
+    def expand(self, coordinates: Array) -> Array:
+        return self._stored @ coordinates
+
+    def _rough_lift(self, coordinates: Array) -> Array:
+        return self.design.apply_adjoint(self.expand(coordinates / self.eigenvalues[:, None]))
+
+    def lift(self, coordinates: Array) -> Array:
+        coef = self._rough_lift(coordinates)
+        for _ in range(self._refinements):
+            coef += self._rough_lift(coordinates - self.project(self.design.apply(coef)))
+        return coef
+
+    def lift_adjoint(self, block: Array) -> Array:
+        return self.project(self.design.apply(block)) / self.eigenvalues[:, None]
+
+
+def decompose(design: Design, raw_squares: Array) -> Decomposition:
+    """The decomposition under the identity penalty. `raw_squares` are D's before centring."""
+    n, p = design.shape
+    if p <= n:
+        mu, vectors = _eigenpairs(design, design.dense_gram(), raw_squares)
+        return _ByColumns(design, mu, vectors / np.sqrt(mu), _spread(mu))
+    tall = design.transposed()
+    gram = tall.dense_gram()
+    # A row's rounding error comes from its own length and from the means taken out of it.
+    centres = (
+        np.zeros(1)
+        if tall.left is None
+        else tall.left * (tall.row_scale if tall.row_scale is not None else 1)
+    )
+    squares = np.abs(gram.diagonal()) + (centres @ centres) * (
+        1 if design.weights is None else design.weights
+    )
+    mu, vectors = _eigenpairs(tall, gram, squares)
+    return _ByRows(design, mu, vectors, _spread(mu))
+
+
+def _spread(mu: Array) -> float:
+    return mu[0] / mu[-1] if mu.size else 1.0
+
+
+def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
+    """The decomposition under a semidefinite penalty: a dense matrix, or a vector of 0 and 1."""
+    p = plain.design.shape[1]
+    # D = U @ reduced, so the small matrix stands for the design from here on.
+    reduced = plain.lift(np.diag(plain.eigenvalues)).T if plain.rank else np.zeros((1, p))
+    if penalty.ndim == 1:
+        costs, axes = penalty, scipy.sparse.eye_array(p, format="csc")
+    else:
+        balance = 1 / np.sqrt(np.where(penalty.diagonal() > 0, penalty.diagonal(), 1))
+        costs, axes = np.linalg.eigh(penalty * np.outer(balance, balance))
+        axes *= balance[:, None]
+        if costs[0] < -1e-10 * costs[-1]:
+            raise ValueError(
+                "the penalty must be positive semidefinite: it has a negative eigenvalue"
+            )
+    is_free = costs <= 16 * _EPS * costs.max()
+    free, costly = axes[:, is_free], axes[:, ~is_free] / np.sqrt(costs[~is_free])
+    on_free, on_costly = reduced @ free, reduced @ costly
+
+    # Unpenalised directions are fitted by least squares, and taken out of the others.
+    lengths = np.linalg.norm(np.abs(reduced) @ abs(free), axis=0)
+    basis, singular, right = np.linalg.svd(on_free / np.where(lengths > 0, lengths, 1), False)
+    if np.count_nonzero(singular > 1e-9) < free.shape[1]:
+        raise ValueError(
+            f"the penalty leaves {free.shape[1]} directions free, and the observed data determine "
+            f"only {np.count_nonzero(singular > 1e-9)} of them (besides any intercept)"
+        )
+    free_lift = free @ (right.T / singular / lengths[:, None])
+    overlap = basis.T @ on_costly
+    _, singular, right = np.linalg.svd(on_costly - basis @ overlap, full_matrices=False)
+    noise = np.abs(right) @ np.linalg.norm(on_costly, axis=0)
+    keep = singular > 4 * _EPS * max(p, 64) * noise
+    keep[plain.rank - free.shape[1] :] = False
+    steps = right[keep].T / singular[keep]
+    lift = np.hstack([free_lift, costly @ steps - free_lift @ (overlap @ steps)])
+    mu = np.concatenate([np.full(free.shape[1], np.inf), singular[keep] ** 2])
+    return _ByColumns(plain.design, mu, lift, max(1e4, _spread(plain.eigenvalues)))

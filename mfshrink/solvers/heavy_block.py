@@ -1,0 +1,92 @@
+"""A preconditioner for sparse designs whose heaviest columns are collinear, as one-hot codes are.
+
+The heavy columns and the intercept form one dense block that is solved exactly. The other columns
+keep their diagonal, and a symmetric block Gauss-Seidel sweep couples the two.
+"""
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from mfshrink._types import Array, BlockMap
+from mfshrink.operators.design import Design
+from mfshrink.operators.matrices import SparseMatrix
+
+_HEAVY_COLUMNS = 512
+_SAMPLE_ENTRIES = 60_000
+_MAX_SETUP_PASSES = 25  # multiplications to set up, per entry of the design
+_COLLINEAR = 0.05
+
+
+def _scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
+    if factors is None:
+        return rows
+    values = rows.data * np.repeat(factors, np.diff(rows.indptr))
+    return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
+
+
+class HeavyBlock:
+    """The parts of the preconditioner that do not depend on lam."""
+
+    def __init__(self, design: Design, matrix: SparseMatrix, heavy: Array, squares: Array) -> None:
+        from mfshrink._kernels.sparse import Rows
+
+        n, p = design.shape
+        self.heavy, self.squares = heavy, squares
+        scale = np.ones(p) if design.column_scale is None else design.column_scale
+        products = _scaled_rows(matrix.csr[:, heavy], design.weights).T.tocsr() @ matrix.csr
+        products = _scaled_rows(products, scale[heavy])
+        products.data *= scale[products.indices]
+        total = n if design.weights is None else design.weights.sum()
+        sums = total * design.right * scale
+        self.block = products[:, heavy].toarray()
+        if sums.any():
+            products = sp.vstack([products, sp.csr_array(sums[None, :])], "csr")
+            self.block = np.block([[self.block, sums[heavy, None]], [sums[heavy], total]])
+        self._coupling = Rows(products.T.tocsr())
+
+    @classmethod
+    def if_worthwhile(cls, design: Design, raw_squares: Array) -> "HeavyBlock | None":
+        """The preconditioner, if a sample of rows shows that it is cheap and needed."""
+        matrix = design.matrix
+        if not isinstance(matrix, SparseMatrix):
+            return None
+        rows, (n, p) = matrix.csr, design.shape
+        count = min(_HEAVY_COLUMNS, p // 4, int(np.sqrt(rows.nnz) / 2))
+        heavy = np.sort(np.argpartition(raw_squares, p - count - 1)[p - count :])
+        heavy = heavy[raw_squares[heavy] > 0]
+        size = min(n, max(4 * count, n * _SAMPLE_ENTRIES // max(1, rows.nnz)))
+        sample = rows[np.sort(np.random.default_rng(0).choice(n, size, replace=False))]
+        part = sample[:, heavy]
+        setup = np.diff(part.indptr) @ np.diff(sample.indptr).astype(np.float64)
+        if not part.nnz or setup > _MAX_SETUP_PASSES * sample.nnz:
+            return None
+        gram = (part.T @ part).toarray()
+        diagonal = gram.diagonal().copy()
+        if design.right is not None and design.right.any():
+            sums = part.sum(axis=0)
+            gram -= np.outer(sums, sums / size)
+        gram[np.diag_indices_from(gram)] += (diagonal == 0) - _COLLINEAR * diagonal
+        is_definite = scipy.linalg.lapack.dpotrf(gram.T, overwrite_a=True)[1] == 0
+        return None if is_definite else cls(design, matrix, heavy, raw_squares)
+
+    def at(self, shifts: Array) -> BlockMap:
+        """An approximate inverse of D'D + diag(shifts)."""
+        heavy, count = self.heavy, len(self.heavy)
+        block = self.block.copy()
+        # A touch more than rounding error keeps a collinear block definite at tiny lam.
+        block[range(count), range(count)] += np.maximum(shifts[heavy], 1e-12 * self.squares[heavy])
+        factor, _ = scipy.linalg.cho_factor(block, overwrite_a=True, check_finite=False)
+        inverse = np.triu(scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0])
+        inverse = np.ascontiguousarray(inverse + np.triu(inverse, 1).T)
+        diagonal = self.squares + shifts
+        light = np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=diagonal > 0)
+        light[heavy] = 0
+
+        def apply(residual: Array) -> Array:
+            first = inverse[:, :count] @ residual[heavy]
+            solution, coupled = self._coupling.relax(residual, first, light)
+            solution[heavy] = first[:count] - inverse[:count] @ coupled
+            return solution
+
+        return apply
