@@ -10,8 +10,11 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.extending import models, overload, register_model
+
+# Callers leave out the typing context, which the type hints of numba do not know.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):

@@ -7,6 +7,7 @@ import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number, real_array
 from mfshrink._types import Array
+from mfshrink.labels import Axis, check_aligned
 from mfshrink.models.criteria import NEEDS
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
@@ -39,6 +40,7 @@ class Model(ABC):
     _fills_gaps = True  # NaN in y is a missing value, not an error
     _binds_uneven_gaps = False  # `_bind` itself takes targets whose gaps differ
     _least_lam = 0.0
+    _row_labels: Axis | None = None  # those of X, which y's must not contradict
 
     @abstractmethod
     def _bind(self, data: Data, settings: Settings) -> Problem:
@@ -54,7 +56,10 @@ class Model(ABC):
         return self._bind(data, settings)
 
     def _read(self, y: Any) -> Data:
-        return y if isinstance(y, Data) else Data.read(y, self.shape, gaps=self._fills_gaps)
+        if isinstance(y, Data):
+            return y
+        check_aligned(self._row_labels, y, "y")
+        return Data.read(y, self.shape, gaps=self._fills_gaps)
 
     def _read_criterion(self, criterion: str | None) -> str:
         name = self.default_criterion if criterion is None else criterion
@@ -133,7 +138,7 @@ class Model(ABC):
         if (lam is None) == (df is None):
             raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
         settings = read_settings(rtol, max_iter, **probing)
-        model, value, _ = (self, None, None) if lam is None else self._read_lam(lam, ())
+        model, value, _ = (self, 0.0, None) if lam is None else self._read_lam(lam, ())
         problem = model._bind(Data.blank(self.shape), settings)
         if df is not None:
             value = float(by_df(problem, check_number(df, "df", 0))[0])

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.labels import axis_of, label_rows
+from mfshrink.labels import axis_of, in_order, label_rows
 from mfshrink.models.criteria import NEEDS, Terms, score
 from mfshrink.models.problem import Problem
 from mfshrink.smoothers.base import Smoother, Solution
@@ -78,6 +78,16 @@ class Fit:
         return self._layout.like_y(self._problem.data.values - self._fitted)
 
     @cached_property
+    def loo_residuals(self) -> Any:
+        """y minus its prediction from the other observations; NaN in gaps."""
+        return self._layout.like_y(self._problem.loo_residuals(self._lam))
+
+    @cached_property
+    def one_sided(self) -> Any:
+        """For a series, the last value of the fit to each point and those before it."""
+        return self._layout.like_y(self._problem.one_sided(self._lam))
+
+    @cached_property
     def smoother(self) -> Smoother:
         """The LinearOperator that maps y to `fitted`, with y's gaps as zero weights."""
         if self._problem.data.gaps_differ or np.any(self._lam != np.ravel(self._lam)[0]):
@@ -139,7 +149,7 @@ class Fit:
         def arrange(block: Array) -> Any:
             return label_rows(self._layout.by_target(block), axis_of(new, 0), targets)
 
-        targets = self._layout.target_labels
+        targets, new = self._layout.target_labels, in_order(new, self._problem.coef_labels)
         values = arrange(self._problem.predict(self._lam, self._solution, new, *args, **options))
         if not return_stderr:
             return values

@@ -7,6 +7,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
+from mfshrink.labels import label_path
 from mfshrink.models.criteria import NEEDS, score
 from mfshrink.models.problem import Problem
 from mfshrink.smoothers.base import Solution
@@ -40,7 +41,8 @@ class Path:
     @cached_property
     def coef(self) -> Any:
         """The coefficients; None for a model that has none."""
-        return self._rows("coef")
+        coef = self._rows("coef")
+        return None if coef is None else label_path(coef, self.lams, self._problem.coef_labels)
 
     @cached_property
     def intercept(self) -> Any:

@@ -116,16 +116,28 @@ class Problem(ABC):
         """tr A at each lam."""
         return Estimate.stack([self.df(lam) for lam in lams])
 
+    def _leverages(self, lam: float) -> Array:
+        from mfshrink.probing.diagonal import leverage
+
+        return np.asarray(leverage(self.smoother(lam), **self.settings.probing.keywords())).ravel()
+
+    def loo_residuals(self, lam: float | Array) -> Array:
+        """Each observation minus its prediction from the others."""
+        residuals = self.data.values - self.fitted(self.solve(lam))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return residuals / (1 - for_each_lam(lam, self._leverages))
+
+    def one_sided(self, lam: float | Array) -> Array:
+        """The last value of the fit to each point and those before it."""
+        raise AttributeError("only Whittaker in one dimension and Spline have a one-sided filter")
+
     def variance(self, lam: float | Array) -> Array:
         """Posterior variances of the fitted values per unit of noise: (size, 1 or targets)."""
         return for_each_lam(lam, self._variance_at)
 
     def _variance_at(self, lam: float) -> Array:
         """The flat diagonal of X (X'WX + lam P)^-1 X'. This default serves positive weights."""
-        from mfshrink.probing.diagonal import leverage
-
-        smoother = self.smoother(lam)
-        leverages = np.asarray(leverage(smoother, **self.settings.probing.keywords())).ravel()
+        smoother, leverages = self.smoother(lam), self._leverages(lam)
         if smoother.weights is None:
             return leverages
         if not smoother.weights.all():

@@ -1,7 +1,6 @@
 """What every regression model shares, and the exact problem of any filter."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.labels import axis_of
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
@@ -34,6 +32,7 @@ class RegressionModel(Model):
 
     def __init__(self, regression: Regression) -> None:
         self.regression, self.shape = regression, regression.shape[:1]
+        self._row_labels = regression.row_labels
 
     def __repr__(self) -> str:
         n, p = self.regression.shape
@@ -60,18 +59,9 @@ class RegressionProblem(Problem):
         assert solution.coef is not None
         return self.regression.fitted(solution.coef, self.centred[1])
 
-    def _aligned(self, new: Any) -> Any:
-        """New rows whose labelled columns are in the order of the fit's."""
-        known, given = self.regression.labels, axis_of(new, -1)
-        if known is None or given is None or given.index.equals(known.index):
-            return new
-        if len(missing := known.index.difference(given.index, sort=False)):
-            raise ValueError(f"X lacks columns that the fit was given: {list(missing[:5])}")
-        return new[known.index] if given.dim is None else new.sel({given.dim: known.index})
-
     def predict(self, lam: float | Array, solution: Solution, new: Any) -> Array:  # type: ignore[override]
         assert solution.coef is not None
-        return times(self._aligned(new), solution.coef, "X") + solution.intercept
+        return times(new, solution.coef, "X") + solution.intercept
 
     def _variance_at(self, lam: float) -> Array:
         from mfshrink.analysis.uncertainty import fitted_variance
@@ -88,7 +78,6 @@ class RegressionProblem(Problem):
     def prediction_variance(self, lam: float | Array, new: Any) -> Array:  # type: ignore[override]
         from mfshrink.analysis.uncertainty import prediction_variance
 
-        new = self._aligned(new)
         return for_each_lam(lam, lambda lam: prediction_variance(self.smoother(lam), new))
 
 
@@ -191,9 +180,7 @@ class DecomposedProblem(RegressionProblem):
         whole = self.regression.solution(
             standard, np.tile(self.centred[1], len(lams)), SolveReport()
         )
-        assert whole.coef is not None and whole.intercept is not None
-        groups = spans(columns, self.data.n_targets)
-        return [replace(whole, coef=whole.coef[:, g], intercept=whole.intercept[g]) for g in groups]
+        return [whole.targets(group) for group in spans(columns, self.data.n_targets)]
 
     def df(self, lam: float | Array) -> Estimate:
         df = self.regression.intercept + self.filter.kept(self.mu[:, None], lam).sum(axis=0)

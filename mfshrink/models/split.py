@@ -83,3 +83,19 @@ class SplitProblem(Problem):
 
     def variance(self, lam: float | Array) -> Array:
         return self._join([part.variance(own) for part, own in self._each(lam)])
+
+    def loo_residuals(self, lam: float | Array) -> Array:
+        return self._join([part.loo_residuals(own) for part, own in self._each(lam)])
+
+    def one_sided(self, lam: float | Array) -> Array:
+        return self._join([part.one_sided(own) for part, own in self._each(lam)])
+
+    def predict(self, lam: float | Array, solution: Solution, *args: Any, **options: Any) -> Array:
+        pairs = zip(self._each(lam), self._groups, strict=True)
+        return self._join(
+            [part.predict(own, solution.targets(g), *args, **options) for (part, own), g in pairs]
+        )
+
+    def prediction_variance(self, lam: float | Array, *args: Any, **options: Any) -> Array:
+        each = self._each(lam)
+        return self._join([part.prediction_variance(own, *args, **options) for part, own in each])

@@ -125,8 +125,8 @@ class DenseMatrix(Matrix):
             out, totals = np.zeros(block.shape), np.zeros(1)
             for first in range(start, stop, step):
                 rows = slice(first, min(first + step, stop))
-                by_row = (None if vector is None else vector[rows] for vector in (weights, left))
-                image, total = Matrix.gram(DenseMatrix(self.array[rows]), block, *by_row, offsets)
+                w, share = (None if vector is None else vector[rows] for vector in (weights, left))
+                image, total = Matrix.gram(DenseMatrix(self.array[rows]), block, w, share, offsets)
                 out += image
                 totals += total
             return out, totals
@@ -221,11 +221,11 @@ def is_operator(X: Any) -> bool:
     return isinstance(X, BlockOperator) or hasattr(X, "matvec")
 
 
-def as_stored(X: Any, name: str = "X") -> DenseMatrix | SparseMatrix:
+def as_stored(X: Any, name: str = "X") -> Any:
     """A dense or sparse matrix as float64, without a copy where that is possible."""
     if hasattr(X, "sparse") and hasattr(X, "columns"):  # a DataFrame of sparse columns
         X = X.sparse.to_coo()
-    array = X if sp.issparse(X) else real_array(X, name)
+    array: Any = X if sp.issparse(X) else real_array(X, name)
     if array.ndim != 2:
         hint = f": for one predictor, pass {name}[:, None]" if array.ndim == 1 else ""
         raise ValueError(f"{name} must have 2 axes, not shape {array.shape}{hint}")

@@ -21,6 +21,12 @@ class Solution:
     intercept: Array | None = None
     report: SolveReport = field(default_factory=SolveReport)
 
+    def targets(self, index: Array | slice) -> "Solution":
+        """The solution for some of the targets."""
+        arrays = (self.fitted, self.coef, self.intercept)
+        fitted, coef, intercept = (None if a is None else a[..., index] for a in arrays)
+        return Solution(fitted, coef, intercept, self.report)
+
     @classmethod
     def merge(cls, parts: "list[Solution]", targets: list[Array]) -> "Solution":
         """Join solutions, each of which holds the targets with the given indices."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import axis_of
+from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design, scale_by
 from mfshrink.operators.implicit import implicit_matrix
@@ -75,6 +75,8 @@ class Regression:
         matrix = _read_matrix(X, column_norms, standardize)
         n, p = self.shape = matrix.shape
         self.labels, self.intercept = axis_of(X, 1), bool(intercept)
+        self.row_labels = axis_of(X, 0)
+        check_aligned(self.row_labels, weights, "weights")
         self.weights = w = check_weights(weights, (n,))
         self.root_weights = None if w is None else np.sqrt(w)
         self.n_observed = n if w is None else int(np.count_nonzero(w))

@@ -78,7 +78,7 @@ class RidgeSmoother(RegressionSmoother):
         if self._keeps_nothing:
             return self.n_unit
         if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
-            return self.regression.intercept + np.count_nonzero(self.regression.squares)
+            return self.regression.intercept + int(np.count_nonzero(self.regression.squares))
         return None
 
     def spectral_form(self) -> SpectralForm | None:

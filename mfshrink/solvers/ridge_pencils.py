@@ -154,6 +154,7 @@ class DualPencil(_GramPencil):
     data_is_source = True
 
     def __init__(self, design: Design, centre: BlockMap) -> None:
+        assert design.left is not None
         means = design.left if design.weights is None else design.left * design.weights
         squares = design.matrix.moments(design.weights)[1] + means @ design.left
         squares -= 2 * design.matrix.adjoint_product(means[:, None])[:, 0]
