@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 
@@ -18,11 +18,6 @@ _SHORT_ROW = 32
 def along(values: Array, axis: int, ndim: int) -> Array:
     """A vector shaped to broadcast along one axis."""
     return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
-
-
-def polynomials(length: int, order: int) -> Array:
-    """Orthonormal columns that span the vectors whose differences of that order vanish."""
-    return np.linalg.qr(np.vander(np.linspace(-1, 1, length), min(order, length), True))[0]
 
 
 def _copy(target: Array, source: Array) -> None:
@@ -84,6 +79,11 @@ class GridPenalty(BlockOperator):
     @property
     def penalised_axes(self) -> list[int]:
         return [axis for axis, factor in enumerate(self.factors) if factor > 0]
+
+    @property
+    def nullity(self) -> int:
+        pairs = zip(self.grid, self.factors, strict=True)
+        return math.prod(self.order if factor else length for length, factor in pairs)
 
     def diagonal(self) -> Array:
         total = np.zeros(self.grid)
