@@ -1,0 +1,192 @@
+"""Least squares on any chain of small states, by the rotations of `factor`.
+
+Step t has variables x = (state, extra), of which ``back[t] @ x`` is the state of the step before.
+Its rows are ``bounds[t]`` to ``bounds[t + 1]``: row r adds
+``weights[r] * (rows[r] @ x - y[sources[r]])^2``, with 0 for y if the source is negative.
+"""
+
+from typing import Any
+
+from mfshrink._kernels.series.factor import VAGUE, absorb, at, copy, multiply, reset
+from mfshrink._kernels.series.lanes import Count, Number, cells, filled, put, registers, step, take
+from mfshrink._kernels.series.launch import Sweep
+from mfshrink._types import Array
+
+# A PENALTY row's weight is multiplied by lam; DATA rows count towards df and RSS.
+PENALTY, DATA, CONSTRAINT = 0, 1, 2
+_NO_VARIANCE = 1e-200
+
+
+@step
+def _dot(coefficients: Array, vectors: Any, start: int) -> Number:
+    total = float(coefficients[0]) * vectors[start + 1]
+    for j in range(1, len(coefficients)):
+        total = total + float(coefficients[j]) * vectors[start + 1 + j]
+    return total
+
+
+@step
+def _complete(factor: Any, vectors: Any, start: int, known: int, size: int) -> None:
+    """Extend a vector, whose entries 0 to `known` are set, by the factor's later rows."""
+    for i in range(known + 1, size + 1):
+        total = factor[at(i, 0)] * vectors[start]
+        for j in range(1, i):
+            total = total + factor[at(i, j)] * vectors[start + j]
+        vectors[start + i] = -1.0 * total
+
+
+@step
+def _carry(previous: Any, back: Array, factor: Any, row: Any) -> None:
+    """Start a step's factor from what the step before knew of its state."""
+    factor[0] = previous[0]
+    for i in range(1, len(back) + 1):
+        row[0] = previous[at(i, 0)]
+        for k in range(back.shape[1]):
+            total = filled(float(back[i - 1, k]), row[0])
+            for j in range(1, i):
+                total = total + previous[at(i, j)] * float(back[j - 1, k])
+            row[k + 1] = total
+        absorb(factor, back[0], row, previous[at(i, i)])
+
+
+@step
+def _step_back(back: Array, vectors: Any, variances: Any, count: int, work: Any, row: Any) -> None:
+    """Map the mean and `count` directions to the step before, and cut these to as few as needed."""
+    kept, stride = len(back), back.shape[1] + 1
+    zero = filled(0.0, variances[0])
+    reset(work, back, _NO_VARIANCE, zero)
+    for v in range(count, -1, -1):
+        row[0] = zero
+        for i in range(kept):
+            row[i + 1] = _dot(back[i], vectors, v * stride)
+        if v:
+            absorb(work, back, row, variances[v])
+    for i in range(1, kept + 1):
+        vectors[i] = row[i]
+        variances[i] = work[at(i, i)]
+        for j in range(1, kept + 1):
+            vectors[i * stride + j] = work[at(i, j)] if j < i else filled(1.0 * (i == j), zero)
+
+
+@Sweep
+def smooth(
+    y: Array,
+    totals: Array,
+    lams: Array,
+    means: Array,
+    spreads: Array,
+    back: Array,
+    bounds: Array,
+    rows: Array,
+    weights: Array,
+    roles: Array,
+    sources: Array,
+    readout: Array,
+    depth: int,
+    memory: Array,
+    lanes: Count,
+) -> None:
+    """Filter forward; at `depth` 1 go back for the means, and at 2 for the covariances too.
+
+    `totals` gets the least objective, the mantissa and exponent of 1 / determinant, and the
+    variance and the squared residuals summed over DATA rows. `means` gets ``readout @ x`` at each
+    step, and `spreads` its covariance: directions as columns, then a row of their variances.
+    `memory` holds each step's extra rows.
+    """
+    steps, kept, size = back.shape
+    first, stride = at(kept + 1, 0), size + 1
+    length = at(stride, 0) - first
+    for column in range(0, y.shape[1], len(lanes)):
+        lam = take(lams, 0, column, lanes)
+        zero, one = filled(0.0, lam), filled(1.0, lam)
+        factor, work, row, tape = registers(lam), registers(lam), registers(lam), cells(memory, lam)
+        product = (one, zero)
+        for t in range(steps):
+            copy(factor, 0, work, 0, back[0])
+            reset(factor, back[0, 0], VAGUE, lam)
+            if t:
+                _carry(work, back[t], factor, row)
+            for r in range(bounds[t], bounds[t + 1]):
+                row[0] = zero - take(y, sources[r], column, lanes) if sources[r] >= 0 else zero
+                for k in range(size):
+                    row[k + 1] = filled(float(rows[r, k]), lam)
+                weight = float(weights[r]) * (lam if roles[r] == PENALTY else one)
+                absorb(factor, back[0, 0], row, weight)
+            for i in range(1 if t == steps - 1 else kept + 1, stride):
+                product = multiply(product, 1.0 / factor[at(i, i)])
+            for i in range(length if depth else 0):
+                tape[t * length + i] = factor[first + i]
+        put(totals, 0, column, factor[0])
+        put(totals, 1, column, product[0])
+        put(totals, 2, column, product[1])
+        if not depth:
+            continue
+
+        # Vector 0 is the mean; the covariance is the sum of variances[v] times vector v squared.
+        vectors, variances = registers(lam), registers(lam)
+        variances[0] = trace = rss = zero
+        count = size if depth > 1 else 0
+        for t in range(steps - 1, -1, -1):
+            known = 0 if t == steps - 1 else kept
+            for i in range(length):
+                factor[first + i] = tape[t * length + i]
+            for v in range(count + 1):
+                vectors[v * stride] = zero if v else one
+                if v > known:
+                    variances[v] = 1.0 / factor[at(v, v)]
+                    for j in range(1, v + 1):
+                        vectors[v * stride + j] = one if j == v else zero
+                _complete(factor, vectors, v * stride, max(v, known), size)
+            for r in range(bounds[t], bounds[t + 1]):
+                if roles[r] == DATA:
+                    error = _dot(rows[r], vectors, 0)
+                    if sources[r] >= 0:
+                        error = error - take(y, sources[r], column, lanes)
+                    rss = rss + float(weights[r]) * error * error
+                    for v in range(1, count + 1):
+                        part = _dot(rows[r], vectors, v * stride)
+                        trace = trace + float(weights[r]) * variances[v] * part * part
+            for p in range(len(readout) if len(means) else 0):
+                put(means, t * len(readout) + p, column, _dot(readout[p], vectors, 0))
+                for v in range(1, stride if len(spreads) else 0):
+                    start = (t * (len(readout) + 1) + p) * size - 1
+                    put(spreads, start + v, column, _dot(readout[p], vectors, v * stride))
+                    put(spreads, start + (len(readout) - p) * size + v, column, variances[v])
+            _step_back(back[t], vectors, variances, count, work, row)
+        put(totals, 3, column, trace)
+        put(totals, 4, column, rss)
+
+
+@Sweep
+def compress(
+    y: Array,
+    factors: Array,
+    like: Array,
+    pieces: Array,
+    offsets: Array,
+    weights: Array,
+    terms: Count,
+    memory: Array,
+    lanes: Count,
+) -> None:
+    """The factor of a polynomial fit in `offsets`, with so many terms, for each piece of the data.
+
+    Points may come in any order; those of weight 0 are skipped. `memory` holds the factors.
+    """
+    length = at(len(terms) + 1, 0)
+    for column in range(0, y.shape[1], len(lanes)):
+        zero = filled(0.0, take(like, 0, column, lanes))
+        factor, row, tape = registers(zero), registers(zero), cells(memory, zero)
+        reset(factor, terms, VAGUE, zero)
+        for start in range(0, len(factors), length):
+            copy(factor, 0, tape, start, terms)
+        for t in range(len(y)):
+            if weights[t] > 0:
+                row[0], row[1] = zero - take(y, t, column, lanes), filled(1.0, zero)
+                for j in range(1, len(terms)):
+                    row[j + 1] = row[j] * float(offsets[t])
+                copy(tape, pieces[t] * length, factor, 0, terms)
+                absorb(factor, terms, row, filled(float(weights[t]), zero))
+                copy(factor, 0, tape, pieces[t] * length, terms)
+        for i in range(len(factors)):
+            put(factors, i, column, tape[i])

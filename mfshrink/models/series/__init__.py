@@ -1,0 +1,1 @@
+"""What the Whittaker, spline and P-spline models share."""

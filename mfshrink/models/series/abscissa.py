@@ -1,0 +1,86 @@
+"""The x of a spline: numbers, dates or durations, as floats that lose none of their spacing."""
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_number, finite_array, first_position
+from mfshrink._types import Array
+
+_DAY = np.timedelta64(1, "D")
+_KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
+
+
+def _as_array(x: Any) -> Array:
+    """Times in any common form become NumPy's, in UTC if they have a zone."""
+    if hasattr(x, "dtype") and getattr(x.dtype, "tz", None) is not None:
+        x = x.values
+    array = np.asanyarray(x)
+    if array.dtype == object and array.size:
+        first = array.flat[0]
+        if isinstance(first, datetime.timedelta):
+            return array.astype("timedelta64[us]")
+        if isinstance(first, datetime.date):
+            return np.array([_naive(time) for time in array.flat], "M8[us]").reshape(array.shape)
+    if array.dtype.kind == "M" and np.datetime_data(array.dtype)[0] in ("Y", "M"):
+        return array.astype("datetime64[D]")
+    return array
+
+
+def _naive(time: Any) -> Any:
+    if getattr(time, "tzinfo", None) is None:
+        return time
+    return time.astimezone(datetime.UTC).replace(tzinfo=None)
+
+
+@dataclass(frozen=True)
+class Abscissa:
+    """How x is turned into floats. Times are counted in days from `origin`."""
+
+    kind: str
+    origin: Any
+
+    @classmethod
+    def of(cls, x: Any) -> "tuple[Abscissa, Array]":
+        """The scale of a model's x, and a private copy of x on that scale."""
+        array = _as_array(x)
+        if array.ndim != 1 or array.size == 0:
+            raise ValueError(f"x must be a non-empty vector, not of shape {array.shape}")
+        if array.dtype.kind in "Mm":
+            scale = cls(array.dtype.kind, array[0])
+        elif array.dtype.kind == "i" and not np.ma.isMaskedArray(array) and array.min() > 2**53:
+            scale = cls("i", array[0])  # such as nanoseconds since 1970, which floats would round
+        else:
+            scale = cls("f", 0.0)
+        return scale, scale.read(array, "x")
+
+    def read(self, x: Any, name: str) -> Array:
+        """A point or a vector of points, as a vector."""
+        array = np.atleast_1d(_as_array(x))
+        if array.ndim != 1:
+            raise ValueError(f"{name} must be a point or a vector, not of shape {array.shape}")
+        if _KINDS.get(array.dtype.kind, "numbers") != _KINDS[self.kind]:
+            raise TypeError(f"{name} must be {_KINDS[self.kind]}, as x is, not {array.dtype}")
+        if self.kind in "Mm":
+            if (missing := np.isnat(array)).any():
+                raise ValueError(f"{name} has a missing time at index {first_position(missing)}")
+            return (array - self.origin) / _DAY
+        if self.kind == "i" and array.dtype.kind == "i":
+            return (array - self.origin).astype(np.float64)
+        return finite_array(array, name) - self.origin
+
+    def length(self, value: Any, name: str) -> float:
+        """A positive distance along x: for times, a duration or a number of days."""
+        if self.kind in "Mm" and isinstance(value, datetime.timedelta | np.timedelta64):
+            value = float(np.timedelta64(value) / _DAY)
+        return check_number(value, name, 0, strict=True)
+
+
+def check_extent(start: float, stop: float, name: str) -> None:
+    """Refuse a range that is empty, or at whose scale lam could not be held in a float."""
+    if not start < stop:
+        raise ValueError(f"{name} must hold at least 2 distinct points")
+    if not 1e-50 < stop - start < 1e50:
+        raise ValueError(f"{name} spans {stop - start:g}: rescale it to between 1e-50 and 1e50")

@@ -1,0 +1,210 @@
+"""What the Whittaker, spline and P-spline models share."""
+
+import copy
+from abc import abstractmethod
+from typing import Any, Self
+
+import numpy as np
+
+from mfshrink._checks import check_number, check_weights
+from mfshrink._types import Array
+from mfshrink.models.base import Model, read_settings
+from mfshrink.models.data import Data
+from mfshrink.models.fit import Fit
+from mfshrink.models.problem import Problem, Settings
+from mfshrink.models.search import minimise
+from mfshrink.models.series.problem import SeriesProblem
+from mfshrink.models.series.robust import fit_robustly
+from mfshrink.smoothers.base import Smoother
+from mfshrink.solvers.series.correlated import Correlated
+from mfshrink.solvers.series.filtering import Filtering
+from mfshrink.solvers.series.steps import Steps
+from mfshrink.solvers.series.system import System
+
+_MAX_AR1 = 0.99
+_HEAD = 64
+
+
+class SeriesModel(Model):
+    """A model along one axis, solved exactly in linear time.
+
+    Attributes
+    ----------
+    weights
+        Flat weights, or None. After a robust fit, `fit.model.weights` holds the final ones, with a
+        column for each target if there are several.
+    ar1
+        The correlation of neighbouring noise, or "auto"; `fit.model.ar1` is always a number.
+    """
+
+    default_criterion = "reml"
+    weights: Array | None
+    order: int
+    ar1: float | str = 0.0
+    has_cuts = False  # whether any penalty weight is 0
+    max_deriv = 0
+    _binds_uneven_gaps = True
+    _steps: Steps
+    _positions: Array | None = None  # points that share one count once towards fixing the fit
+
+    def _read_ar1(self, ar1: Any) -> None:
+        if isinstance(ar1, str) and ar1 != "auto":
+            raise ValueError(f"ar1 must be a correlation or 'auto', not {ar1!r}")
+        if ar1 is not None:
+            self.ar1 = ar1 if isinstance(ar1, str) else check_number(ar1, "ar1", -1, 1, strict=True)
+            self._binds_uneven_gaps = self.ar1 == 0
+
+    def _read_penalty(self, penalty: Any, count: int) -> Array | None:
+        weights = check_weights(penalty, (max(count, 0),), "penalty weights")
+        self.has_cuts = weights is not None and not weights.all()
+        return weights
+
+    def read_x(self, new: Any) -> Array:
+        """New points, as numbers on the model's own scale."""
+        raise TypeError("Whittaker has no values at new points: mark them as gaps, or use Spline")
+
+    def system(self, weights: Array | None) -> System:
+        """The solver for these weights, which are a block."""
+        if isinstance(self.ar1, str):
+            raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
+        if self.ar1:
+            return Correlated(self._steps, weights, self.ar1)
+        return Filtering(self._steps, weights)
+
+    def reweighted(self, weights: Array) -> Self:
+        """The same model with other checked weights: a block of one column, or one per target."""
+        if weights.shape[1] > 1 and not self._binds_uneven_gaps:
+            raise ValueError(
+                "robust fits and weights for each target need one target at a time on a grid, "
+                "with PSpline, or with ar1"
+            )
+        model = copy.copy(self)
+        model.weights = weights if weights.shape[1] > 1 else weights[:, 0]
+        return model
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        weights = self.weights
+        if not self._binds_uneven_gaps:
+            weights = data.weights(weights)
+        if weights is not None:
+            weights = weights.reshape(len(weights), -1)
+            if weights.shape[1] not in (1, data.n_targets):
+                raise ValueError(
+                    f"this model has weights for {weights.shape[1]} targets, not {data.n_targets}"
+                )
+        if weights is not None or data.has_gaps:
+            self._check_observed(data, weights)
+        return SeriesProblem(self, self.system(weights), data, settings)
+
+    def _needed(self) -> int:
+        """How many observed positions fix what the penalty leaves free."""
+        return min(self.order, self.shape[0])
+
+    def _check_observed(self, data: Data, weights: Array | None) -> None:
+        needed, targets = self._needed(), np.arange(data.n_targets)
+        # The first few points nearly always suffice, which saves a pass over the data.
+        for rows, every in ((slice(_HEAD), True), (slice(None), False)):
+            columns: Any = slice(None) if every else targets
+            values = data.values[rows, columns]
+            seen = values == values
+            if weights is not None:
+                seen &= weights[rows, columns if weights.shape[1] > 1 else slice(None)] > 0
+            positions = None if self._positions is None else self._positions[rows]
+            counts = count_distinct(seen, positions, needed)
+            if counts.min() >= needed:
+                return
+            targets, counts = targets[counts < needed], counts[counts < needed]
+        which = "y"
+        if data.n_targets > 1 and data.n_targets == np.prod(data.layout.targets):
+            index = np.unravel_index(targets[0], data.layout.targets)
+            which = f"series {', '.join(map(str, index))} of y"
+        raise ValueError(
+            f"{which} is observed, with positive weight, at {counts[0]} distinct points, but a "
+            f"penalty of order {self.order} needs at least {needed}"
+        )
+
+    @abstractmethod
+    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
+        """The lam that halves a wave of this period at weight 1, and its radians per point."""
+
+    def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any]) -> Any:
+        if cutoff is None:
+            return lam
+        if lam is not None or options.get("df") is not None:
+            raise ValueError("give only one of lam, df and cutoff")
+        lam, angle = self._cutoff_lam(cutoff)
+        if self.weights is not None:
+            lam *= float(self.weights.mean(where=self.weights > 0))
+        rho = 0.0 if isinstance(self.ar1, str) else self.ar1
+        return lam * (1 + rho**2 - 2 * rho * np.cos(angle)) / (1 - rho**2)
+
+    def _noise_repr(self) -> str:
+        value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
+        return f", ar1={value}" if self.ar1 else ""
+
+    def _with_ar1(self, rho: float) -> Self:
+        model = copy.copy(self)
+        model.ar1 = rho
+        return model
+
+    def _estimate_ar1(self, data: Data) -> Self:
+        """The correlation with the best REML score, each at its own best lam."""
+        settings, reach = read_settings(1e-6, None), np.arctanh(_MAX_AR1)
+
+        def scores(points: Array) -> Array:
+            # Exactly 0 would take the plain filter, whose score has another constant.
+            models = (self._with_ar1(np.tanh(point) or 1e-12) for point in points[:, 0].tolist())
+            return np.array([model._choose(data, settings, "reml").score for model in models])
+
+        best = minimise(scores, -reach, reach, reach / 4, tolerance=5e-3)
+        # Data with no noise at all say nothing of its correlation.
+        return self._with_ar1(float(np.tanh(best.point[0])) if np.isfinite(best.value[0]) else 0.0)
+
+    def smoother(self, lam: Any = None, *, cutoff: Any = None, **options: Any) -> Smoother:
+        """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
+        return super().smoother(self._lam_from(lam, cutoff, options), **options)
+
+    def fit(
+        self, y: Any, lam: Any = None, *, cutoff: Any = None, robust: bool = False, **options: Any
+    ) -> Fit:
+        """Fit y, choosing lam by REML unless `lam`, `df` or `cutoff` is given.
+
+        Parameters
+        ----------
+        y, lam
+            As for every model. NaN or masked values are gaps to fill.
+        cutoff
+            The period of the wave that is halved: slower ones pass, and faster ones do not. It is
+            in points for Whittaker and in the units of x for a spline, and ignores gaps.
+        robust
+            Reweight until outliers have no influence. `fit.model.weights` holds the final weights.
+        **options
+            `df`, `criterion`, `per_target` and the rest of `Model.fit`.
+        """
+        if not isinstance(robust, bool | np.bool_):
+            raise TypeError(f"robust must be True or False, not {robust!r}")
+        data = self._read(y)
+        if robust:
+            return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+        if isinstance(self.ar1, str):
+            return self._estimate_ar1(data).fit(data, lam, cutoff=cutoff, **options)
+        return super().fit(data, self._lam_from(lam, cutoff, options), **options)
+
+
+def count_distinct(seen: Array, positions: Array | None, enough: int) -> Array:
+    """How many different positions each column of the mask holds, counting up to `enough`."""
+    if positions is None:
+        return np.add.reduce(seen, axis=0, dtype=np.int64)
+    left, counts = np.where(seen, positions[:, None], np.inf), np.zeros(seen.shape[1], np.int64)
+    for _ in range(enough):
+        least = left.min(axis=0)
+        counts += least < np.inf
+        left[left == least] = np.inf
+    return counts
+
+
+def difference_cutoff(period: float, order: int) -> tuple[float, float]:
+    """The lam at which a difference penalty halves a wave of `period` steps, and its frequency."""
+    angle = 2 * np.pi / period
+    with np.errstate(divide="ignore", over="ignore"):
+        return float((2 * np.sin(angle / 2)) ** (-2.0 * order)), angle

@@ -1,0 +1,61 @@
+"""The cubic smoothing spline."""
+
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_weights
+from mfshrink._types import Array
+from mfshrink.models.series.abscissa import Abscissa, check_extent
+from mfshrink.models.series.base import SeriesModel
+from mfshrink.solvers.series.steps import Steps
+
+
+class Spline(SeriesModel):
+    """Minimises ``sum w (y - f(x))^2 + lam * integral of f''^2``, with a knot at every point.
+
+    After sorting, time and memory are O(n), and the result is exact at any lam and spacing.
+    Beyond the data, f is a straight line. `fit.predict(x, deriv)` takes derivatives up to 2.
+
+    Parameters
+    ----------
+    x
+        Numbers, dates or durations, in any order and with any ties. Times count in days.
+    weights
+        Precisions of the observations; 0 marks a gap.
+    penalty
+        A weight for each of the ``n - 1`` intervals between the points, in increasing order of x.
+        A weight of 0 cuts the curve there.
+    ar1
+        The correlation of the noise at points that are next in the order of x, or ``"auto"`` to
+        estimate it by REML.
+
+    Examples
+    --------
+    >>> fit = Spline([3.0, 0.0, 1.0, 1.0]).fit([7.0, 1.0, 2.5, 3.5], lam=1)
+    >>> fit.predict([2.0], deriv=1).round(6)
+    array([2.])
+    """
+
+    order = 2
+    max_deriv = 2
+
+    def __init__(
+        self, x: Any, *, weights: Any = None, penalty: Any = None, ar1: float | str | None = None
+    ) -> None:
+        self._abscissa, positions = Abscissa.of(x)
+        check_extent(positions.min(), positions.max(), "x")
+        self.shape, self._positions = positions.shape, positions
+        self.weights = check_weights(weights, self.shape)
+        self._read_ar1(ar1)
+        self._steps = Steps.of_spline(positions, self._read_penalty(penalty, len(positions) - 1))
+
+    def read_x(self, new: Any) -> Array:
+        return self._abscissa.read(new, "the new x")
+
+    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
+        frequency, spacing = 2 * np.pi / self._abscissa.length(period, "cutoff"), self._steps.length
+        return frequency**-4 / spacing, frequency * spacing
+
+    def __repr__(self) -> str:
+        return f"Spline({self.shape[0]} points{self._noise_repr()})"

@@ -1,0 +1,99 @@
+"""The Whittaker-Henderson smoother, of which the Hodrick-Prescott filter is the second order."""
+
+from typing import Any, Self
+
+from mfshrink._checks import check_integer, check_number, check_shape, check_weights
+from mfshrink._types import Array
+from mfshrink.models.base import Model
+from mfshrink.models.data import Data
+from mfshrink.models.problem import Problem, Settings
+from mfshrink.models.series.base import SeriesModel, difference_cutoff
+from mfshrink.solvers.series.steps import Steps
+
+MAX_ORDER = 6
+
+
+class Whittaker(SeriesModel):
+    """Minimises ``sum w (y - z)^2 + lam * sum (differences of z)^2`` over a series or a grid.
+
+    On a series, time and memory are O(n), and the result is exact to about 12 digits at any lam,
+    order and length of gap. On a grid the differences along all axes are summed.
+
+    Parameters
+    ----------
+    shape
+        The length of the series, or the 2 or 3 lengths of a grid.
+    order
+        Of the differences: 1 to 6 on a series, 1 to 3 on a grid. Polynomials of lower degree
+        pass unchanged.
+    weights
+        Precisions of the observations; 0 marks a gap.
+    penalty
+        For a series, a weight for each of the ``n - order`` differences, in the order of
+        ``numpy.diff(z, order)``. Zeros on all the differences that span a step leave it free.
+    ar1
+        For a series, the correlation of neighbouring noise, or ``"auto"`` to estimate it by REML.
+
+    Examples
+    --------
+    >>> fit = Whittaker(5).fit([1.0, 2.0, float("nan"), 4.0, 5.0], lam=1600)
+    >>> fit.fitted.round(6)
+    array([1., 2., 3., 4., 5.])
+    """
+
+    _grid: Model | None = None
+
+    def __init__(
+        self,
+        shape: Any,
+        *,
+        order: int = 2,
+        weights: Any = None,
+        penalty: Any = None,
+        ar1: float | str | None = None,
+    ) -> None:
+        self.shape = check_shape(shape)
+        self.order = check_integer(order, "order", 1, MAX_ORDER)
+        self.weights = check_weights(weights, self.shape)
+        if len(self.shape) == 1:
+            self._read_ar1(ar1)
+            penalty = self._read_penalty(penalty, self.shape[0] - self.order)
+            self._steps = Steps.of_differences(self.shape[0], self.order, penalty)
+        elif penalty is not None or ar1 is not None:
+            raise ValueError(f"penalty and ar1 are for a series, not a grid of shape {self.shape}")
+        else:
+            self.default_criterion, self._binds_uneven_gaps = "gcv", False
+            self._make_grid()
+
+    def _make_grid(self) -> None:
+        from mfshrink.models.grid import GridModel
+
+        self._grid = GridModel(self.shape, self.order, self.weights)
+
+    def reweighted(self, weights: Array) -> Self:
+        model = super().reweighted(weights)
+        if self._grid is not None:
+            model._make_grid()
+        return model
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        if self._grid is None:
+            return super()._bind(data, settings)
+        return self._grid._bind(data, settings)
+
+    def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
+        assert self._grid is not None
+        return self._grid._with_axis_factors(factors)
+
+    def _choose_axis_factors(
+        self, data: Data, settings: Settings, criterion: str
+    ) -> tuple[float, ...]:
+        assert self._grid is not None
+        return self._grid._choose_axis_factors(data, settings, criterion)
+
+    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
+        return difference_cutoff(check_number(period, "cutoff", 2), self.order)
+
+    def __repr__(self) -> str:
+        shape = self.shape[0] if len(self.shape) == 1 else self.shape
+        return f"Whittaker({shape}, order={self.order}{self._noise_repr()})"

@@ -1,0 +1,1 @@
+"""Direct solvers, in linear time, for penalised fits along one axis."""

@@ -1,0 +1,150 @@
+"""Whittaker smoothers and cubic splines whose noise is a first-order autoregression.
+
+The noise e joins the state, and each observation becomes the constraint ``y = z + e / sqrt(w)``.
+A step's variables are the curve's state, e, the penalised terms, and the e of the step before.
+"""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._kernels.series.chain import CONSTRAINT, DATA
+from mfshrink._types import Array
+from mfshrink.solvers.series.chain import (
+    COVARIANCES,
+    LIKELIHOOD,
+    MEANS,
+    Chain,
+    Posterior,
+    Rows,
+    difference_steps,
+    penalty_rows,
+)
+from mfshrink.solvers.series.filtering import FAINT, Filtering
+from mfshrink.solvers.series.steps import Steps
+from mfshrink.solvers.series.system import Curve, System
+
+_EXACT = 1e40
+_CURVE, _NOISE, _EARLIER_NOISE = 0, 1, 2
+_NO_LOO = 'leaving one point out says little when noise is correlated: with ar1, use "reml"'
+
+
+class Correlated(System):
+    """Points k places apart have noise with correlation rho^k. Gaps must have weight 0."""
+
+    limits = (1e-20, 1e120)
+
+    def __init__(self, steps: Steps, weights: Array | None, rho: float) -> None:
+        super().__init__(steps.size, weights, steps.unit)
+        self.steps, self.rho, self.n_unit = steps, rho, min(steps.order, steps.size)
+        self._roots = np.sqrt(steps.sorted(self.inner_weights)[:, 0])
+        self._observed = np.flatnonzero(self._roots)
+
+    def reach(self, wide: bool) -> tuple[float, float, float]:
+        low, high, step = self.steps.reach(wide)
+        ratio = (1 + abs(self.rho)) / (1 - abs(self.rho))
+        # n - df is found by subtraction, so it is unreliable closer to interpolation.
+        return max(low, 1e-4 * self.steps.reach(False)[0]) / ratio, high * ratio, step
+
+    def prepare(self, y: Array) -> Array:
+        return self.steps.sorted(y)
+
+    def _back(self) -> Array:
+        n, order = self.size, self.steps.order
+        if self.steps.x is None:
+            back = np.zeros((order + 1, order + 3))
+            back[:order, [*range(order), order + 1]], back[-1, -1] = difference_steps(order), 1
+            return np.broadcast_to(back, (n, *back.shape))
+        # Over a step of length h, the integral of f''^2 is a sum of two squares.
+        h, back = self.steps.spacing[:n], np.zeros((n, 3, 6))
+        back[:, 0, 0] = back[:, 1, 1] = back[:, 2, 5] = 1
+        back[:, 0, 1], back[:, 1, 3] = h, np.sqrt(h)
+        back[:, 0, 3], back[:, 0, 4] = np.sqrt(h**3 / 4), np.sqrt(h**3 / 12)
+        return back
+
+    def _build(self, *, forcing: bool = False) -> Chain:
+        """With `forcing`, the data are 0 and y holds a right-hand side for z, over FAINT."""
+        back, noise, seen = self._back(), self.steps.order, self._observed
+        basis, every = np.eye(back.shape[2]), np.arange(self.size)
+        groups = []
+        for term in basis[noise + 1 : -1]:
+            groups += penalty_rows(every, term, self.steps.stiffness[: self.size])
+        scale = 1 / np.sqrt(1 - self.rho**2)
+        constraints = basis[noise] + self._roots[seen, None] * basis[0]
+        groups += [
+            Rows(every[:1], basis[-1], 1.0, DATA),
+            Rows(every, (basis[noise] - self.rho * basis[-1]) * scale, 1.0, DATA),
+            Rows(
+                seen,
+                constraints / self._roots[seen, None],
+                _EXACT * self._roots[seen] ** 2,
+                CONSTRAINT,
+                -1 if forcing else seen,
+            ),
+        ]
+        if forcing:
+            groups.append(Rows(every, basis[0], FAINT, CONSTRAINT, every))
+        return Chain(back, groups, basis[[0, noise, -1]])
+
+    @cached_property
+    def _chain(self) -> Chain:
+        return self._build()
+
+    def _read(self, y: Array, lams: Array, depth: int) -> Posterior:
+        return self._chain.run(y, self.inner_lams(lams), depth, read=True)
+
+    def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
+        if "press" in needs:
+            raise ValueError(_NO_LOO)
+        depth = COVARIANCES if "df" in needs or "rss" in needs else LIKELIHOOD
+        result = self._chain.run(y, self.inner_lams(lams), depth)
+        # The noise's own determinant makes likelihoods comparable between values of rho.
+        log_det = result.log_det + self.size * np.log(1 - self.rho**2)
+        log_det -= len(self._observed) * np.log(_EXACT)
+        unobserved = self.size + 1 - len(self._observed)
+        df = result.trace - unobserved
+        return {"energy": result.energy, "log_det": log_det, "df": df, "rss": result.rss}
+
+    def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
+        return self.steps.restored(self._read(y, lams, MEANS).means[:, _CURVE].copy()), None
+
+    def _precision(self, block: Array) -> Array:
+        """The inverse covariance of the observed noise, times a sorted block."""
+        seen, result = self._observed, np.zeros(block.shape)
+        links, scaled = (self.rho ** np.diff(seen))[:, None], (self._roots[:, None] * block)[seen]
+        scaled[1:] = (scaled[1:] - links * scaled[:-1]) / (1 - links**2)
+        scaled[:-1] -= links * scaled[1:]
+        result[seen] = scaled * self._roots[seen, None]
+        return result
+
+    def adjoint(self, block: Array, lam: float) -> Array:
+        scale = np.maximum(np.abs(block).max(axis=0), 1e-300)
+        lams = self.inner_lams(np.full(block.shape[1], lam))
+        y = self.prepare(block) / scale / FAINT
+        curve = self._build(forcing=True).run(y, lams, MEANS, read=True).means[:, _CURVE]
+        return self.steps.restored(self._precision(curve)) * scale
+
+    def variance(self, y: Array, lams: Array) -> Array:
+        variance = self._read(y, lams, COVARIANCES).covariance(_CURVE, _CURVE)
+        return self.steps.restored(variance / self.weight_unit)
+
+    def leverage(self, y: Array, lams: Array) -> Array:
+        """Row t of the noise's posterior covariance, times column t of its prior precision."""
+        result, rho = self._read(y, lams, COVARIANCES), self.rho
+        own, earlier = result.covariance(_NOISE, _NOISE), result.covariance(_NOISE, _EARLIER_NOISE)
+        total = own - rho * earlier
+        total[:-1] += rho * (rho * own[:-1] - earlier[1:])
+        return self.steps.restored(total * (self._roots > 0)[:, None] / (1 - rho**2))
+
+    def loo_residuals(self, y: Array, lams: Array) -> Array:
+        raise ValueError(_NO_LOO)
+
+    def curve(self, y: Array, lams: Array) -> Curve:
+        # The fit is the natural spline through its own values.
+        fitted = self._read(y, lams, MEANS).means[:, _CURVE]
+        close = np.minimum(lams, self.unit) * 1e-12
+        return Filtering(self.steps, self.weights).curve(fitted, close)
+
+    def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
+        raise ValueError("with ar1, standard errors exist at the given x only: add gaps to y there")

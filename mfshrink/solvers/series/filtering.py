@@ -1,0 +1,158 @@
+"""Whittaker smoothers and cubic splines with independent noise, by information filters."""
+
+import math
+from collections.abc import Collection
+from functools import cached_property, partial
+
+import numpy as np
+
+from mfshrink._kernels.series.filters import SLACK, leave_one_out, likelihood, solve
+from mfshrink._types import Array
+from mfshrink.solvers.series.steps import Steps
+from mfshrink.solvers.series.system import Curve, System, log_determinant, widened
+
+_BLOCK = 2048
+# A weight too small to change a fit, which lets a gap carry a right-hand side.
+FAINT = 1e-90
+# Less precision than this comes from the filters' vague start alone.
+UNKNOWN = 1e-70
+
+
+class Filtering(System):
+    """NaN in y is a gap, and targets may differ in their gaps and weights."""
+
+    def __init__(self, steps: Steps, weights: Array | None) -> None:
+        super().__init__(steps.size, weights, steps.unit)
+        self.steps, self.n_unit = steps, min(steps.order, steps.size)
+
+    def for_target(self, target: int) -> "Filtering":
+        if self.weights is None or self.weights.shape[1] == 1:
+            return self
+        alone = Filtering(self.steps, self.weights[:, target : target + 1])
+        alone.weight_unit, alone.unit = self.weight_unit, self.unit
+        return alone
+
+    def reach(self, wide: bool) -> tuple[float, float, float]:
+        return self.steps.reach(wide)
+
+    def prepare(self, y: Array) -> Array:
+        return self.steps.sorted(y)
+
+    @cached_property
+    def _sorted_weights(self) -> Array:
+        weights = self.inner_weights
+        return weights if self.weights is None else self.steps.sorted(weights)
+
+    def _inputs(self, y: Array, lams: Array, weights: Array | None = None) -> list[Array]:
+        weights = self._sorted_weights if weights is None else weights
+        return [y, widened(weights, len(lams)), self.inner_lams(lams)]
+
+    def _shared(self) -> tuple[object, ...]:
+        steps = self.steps
+        return steps.stiffness, steps.spacing, (0,) * steps.order, (0,) * (steps.x is not None)
+
+    def _one_pass(self, y: Array, lams: Array, rows: int = 0) -> list[Array]:
+        """The totals; and with `rows`, the one-sided values and their precisions."""
+        outputs = [np.empty((count, len(lams)), lams.dtype) for count in (3, rows, rows)]
+        work = self.size * 30 * (1 + self.steps.order)
+        likelihood(self._inputs(y, lams) + outputs, self._shared(), cells=0, operations=work)
+        return outputs
+
+    def _two_passes(
+        self, y: Array, lams: Array, wanted: Collection[str] = (), weights: Array | None = None
+    ) -> dict[str, Array]:
+        """The totals, and the `wanted` outputs of the kernel in sorted order."""
+        outputs = {"totals": np.empty((4, len(lams)))}
+        for name in ("predictions", "precisions", "fitted", "slopes", "moments"):
+            outputs[name] = np.empty_like(y) if name in wanted else np.empty((0, len(lams)))
+        order, block = self.steps.order, min(self.size, _BLOCK)
+        leave_one_out(
+            [*self._inputs(y, lams, weights), *outputs.values()],
+            (block, *self._shared()),
+            cells=(block + self.size // block + 1) * math.comb(order + 2, 2),
+            operations=self.size * (200 if self.steps.x is not None else 50 * (1 + order) ** 2),
+        )
+        return outputs
+
+    def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
+        terms = {}
+        if "energy" in needs or "log_det" in needs:
+            totals = self._one_pass(y, lams)[0]
+            terms = {"energy": totals[0], "log_det": log_determinant(totals)}
+        if not terms.keys() >= set(needs):
+            totals = self._two_passes(y, lams)["totals"]
+            terms.update(zip(("df", "residual_df", "rss", "press"), totals, strict=True))
+        return terms
+
+    def _fitted(self, y: Array, lams: Array, weights: Array | None = None) -> Array:
+        if self.steps.x is not None:
+            return self.steps.restored(self._two_passes(y, lams, ["fitted"], weights)["fitted"])
+        fitted, order = np.empty_like(y), self.steps.order
+        solve(
+            [*self._inputs(y, lams, weights), fitted],
+            (self.steps.stiffness, (0,) * order),
+            cells=self.size * order,
+            operations=self.size * 30 * (1 + order),
+        )
+        return fitted
+
+    def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
+        return self._fitted(y, lams), None
+
+    def adjoint(self, block: Array, lam: float) -> Array:
+        weights = np.maximum(self._sorted_weights, FAINT)
+        scale = np.maximum(np.abs(block).max(axis=0), 1e-300)
+        y = self.prepare(block) / scale / weights
+        return self.inner_weights * self._fitted(y, np.full(y.shape[1], lam), weights) * scale
+
+    def _held_out(self, y: Array, lams: Array) -> tuple[Array, Array]:
+        outputs = self._two_passes(y, lams, ["predictions", "precisions"])
+        return outputs["predictions"], outputs["precisions"]
+
+    def variance(self, y: Array, lams: Array) -> Array:
+        precisions = self._held_out(y, lams)[1] + np.where(np.isnan(y), 0, self._sorted_weights)
+        return self.steps.restored(1 / (precisions * self.weight_unit))
+
+    def loo_residuals(self, y: Array, lams: Array) -> Array:
+        predictions, precisions = self._held_out(y, lams)
+        return self.steps.restored(np.where(precisions > UNKNOWN, y - predictions, np.nan))
+
+    def one_sided(self, y: Array, lams: Array) -> Array:
+        _, values, precisions = self._one_pass(y, lams, self.size)
+        return self.steps.restored(np.where(precisions > UNKNOWN, values, np.nan))
+
+    def curve(self, y: Array, lams: Array) -> Curve:
+        outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])
+        local = self.inner_lams(lams) * self.steps.stiffness[1:-1, None] + SLACK
+        ends = outputs["moments"][:-1] / local, outputs["moments"][1:] / local
+        return partial(_evaluate, self.steps, (outputs["fitted"], outputs["slopes"], *ends))
+
+    def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
+        if deriv:
+            raise ValueError("Spline has standard errors for deriv=0 only: PSpline has the others")
+        added = ((0, len(x)), (0, 0))
+        weights = np.pad(self._sorted_weights * self.weight_unit, added)
+        larger = Filtering(self.steps.with_points(x), weights)
+        return larger.variance(larger.prepare(np.pad(y, added)), lams)[self.size :]
+
+
+def _evaluate(steps: Steps, curve: tuple[Array, ...], x: Array, deriv: int) -> Array:
+    """A natural cubic spline, or a derivative, expanded about the nearest point.
+
+    `curve` holds f and f' at the sorted points, and f'' at the start and end of each interval.
+    """
+    assert steps.x is not None
+    values, slopes, starts, ends = curve
+    interval = np.clip(np.searchsorted(steps.x, x, side="right") - 1, 0, steps.size - 2)
+    before, after = x - steps.x[interval], x - steps.x[interval + 1]
+    from_end = before > -after
+    nearest = interval + from_end
+    distance = (np.where(from_end, after, before) / steps.length)[:, None]
+    width = steps.spacing[interval + 1]
+    inside = ((before >= 0) & (after <= 0) & (width > 0))[:, None]
+    second = np.where(from_end[:, None], ends[interval], starts[interval]) * inside
+    third = (ends[interval] - starts[interval]) * inside / np.where(width > 0, width, 1)[:, None]
+    total = third
+    for k, term in reversed(list(enumerate([values[nearest], slopes[nearest], second][deriv:]))):
+        total = term + total * distance / (k + 1)
+    return total / steps.length**deriv
