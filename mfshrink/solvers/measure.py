@@ -31,7 +31,7 @@ class Measure:
 
     def columns(self, index: slice) -> "Measure":
         """The measures of some of the vectors."""
-        nodes = self.nodes if self.nodes.shape[1] == 1 else self.nodes[:, index]
+        nodes = self.nodes[:, index] if self.nodes.shape == self.weights.shape else self.nodes
         return Measure(nodes, self.weights[:, index])
 
     @classmethod
