@@ -49,8 +49,9 @@ def _numbered(path: Path, X: Any, first: int = 0, **others: Any) -> Design:
 
 
 def _read_npz(path: Path) -> Design:
-    with _reading(path, ".npz"), np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:
-        others = {name: stored[name] for name in ("y", "weights") if name in stored}
+    with _reading(path, ".npz"), path.open("rb") as file:
+        stored = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        y, weights = stored.get("y"), stored.get("weights")
         if "format" in stored:
             X = sparse.load_npz(path)
             if hasattr(X, "check_format"):
@@ -59,7 +60,7 @@ def _read_npz(path: Path) -> Design:
             X = stored["X"]
         else:
             raise ValueError(f"it holds {stored.files}, but needs an array X or a sparse matrix")
-    return _numbered(path, X, **others)
+    return _numbered(path, X, y=y, weights=weights)
 
 
 def _read_matrix_market(path: Path) -> Design:
