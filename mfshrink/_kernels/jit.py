@@ -6,14 +6,18 @@ from typing import Any
 import numba
 
 
-def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+def kernel(
+    function: Callable[..., Any] | None = None, *, allocates: bool = True, **options: Any
+) -> Any:
     """Compile on first call, without the GIL, and cache on disk where that is possible.
 
-    Use as ``@kernel`` or ``@kernel(inline="always")``; options go to `numba.njit`.
+    Use as ``@kernel`` or ``@kernel(inline="always")``; options go to `numba.njit`. A kernel that
+    makes and returns no array should say ``allocates=False``: numba then drops the atomic reference
+    counts that it leaves around inlined calls, which can cost ten times the arithmetic.
     """
     if function is None:
-        return lambda function: kernel(function, **options)
-    options = {"nogil": True, "error_model": "numpy", **options}
+        return lambda function: kernel(function, allocates=allocates, **options)
+    options = {"nogil": True, "error_model": "numpy", "_nrt": allocates, **options}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no cache directory is writable

@@ -58,7 +58,7 @@ def _add_row(
             store(out, place, load(out, place, lanes) + factor)
 
 
-@kernel
+@kernel(allocates=False)
 def _gram(
     starts: Array,
     indices: Array,
@@ -83,7 +83,7 @@ def _gram(
     store(totals, 0, total)
 
 
-@kernel
+@kernel(allocates=False)
 def _relax(
     starts: Array,
     indices: Array,
@@ -103,7 +103,7 @@ def _relax(
         _add_row(start, stop, indices, values, relaxed, out, lanes)
 
 
-@kernel
+@kernel(allocates=False)
 def _moments(
     starts: Array, indices: Array, values: Array, weights: Array, out: Array, last_row: Array
 ) -> bool:

@@ -76,6 +76,8 @@ class Model(ABC):
 
     def _read_lam(self, lam: Any, targets: tuple[int, ...]) -> "tuple[Model, Any, Any]":
         """The model to use, its lam (a float, or one per target), and its factors per axis."""
+        if isinstance(lam, float) and lam > self._least_lam:
+            return self, float(lam), None
         values, axes = self._read_lams(lam, "lam"), len(self.shape)
         if values.ndim == 0:
             return self, float(values), None

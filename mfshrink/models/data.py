@@ -26,9 +26,9 @@ class Layout:
         """A (size, 1 or targets) block, arranged as y was."""
         columns = math.prod(self.targets)
         full = block if block.shape[1] == columns else np.repeat(block, columns, axis=1)
-        array = np.moveaxis(
-            full.reshape(self.shape + self.targets), range(len(self.axes)), self.axes
-        )
+        array = full.reshape(self.shape + self.targets)
+        if self.axes != (leading := tuple(range(len(self.axes)))):
+            array = np.moveaxis(array, leading, self.axes)
         return self.labels.attach(array)
 
     def by_target(self, values: Any) -> Any:
@@ -79,9 +79,9 @@ class Data:
             where = first_position(np.isinf(array))
             hint = ": mark a missing value with NaN" if gaps else ""
             raise ValueError(f"y is infinite at index {where}{hint}")
-        array = np.moveaxis(array, axes, range(len(axes)))
-        targets = array.shape[len(axes) :]
         others = [axis for axis in range(array.ndim) if axis not in axes]
+        array = array.transpose(*axes, *others)
+        targets = array.shape[len(axes) :]
         target_labels = axis_of(y, others[0]) if len(others) == 1 else None
         layout = Layout(shape, targets, axes, Labels.of(y), target_labels)
         return cls(array.reshape(math.prod(shape), -1), has_gaps, float(largest), layout)

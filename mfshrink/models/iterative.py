@@ -32,6 +32,7 @@ from mfshrink.solvers.projection import Projection, bisecting_order
 
 _NEAR, _STRIDE = 2.0, 10.0  # ratios of lam: close to a solve, and the longest step beyond one
 _SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough solves
+_SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
 _ROUNDING = 1e-13
 _MAX_SEARCH_PROBES = 64
 _MAX_BASIS_BYTES = 2**31
@@ -199,8 +200,11 @@ class PencilProblem(Problem):
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         known = self._surrogate()
         modes = self._modes(known)
-        if self.pencil.probes_penalty:  # the directions that the design cannot reach
-            modes = modes.with_mass(0, self.n_observed - self.n_unit - modes.weights.sum())
+        count, found = self.n_observed - self.n_unit, modes.weights.sum()
+        if self.pencil.probes_penalty and not self.pencil.data_is_source:
+            modes = modes.with_mass(0, count - found)  # the directions that X cannot reach
+        elif found > 0:  # the count is known, and n - df may be smaller than its sampling error
+            modes = Measure(modes.nodes, modes.weights * count / found)
         modes = modes.with_mass(np.inf, self.n_unit)
         terms = spectral_terms(RIDGE, known.signal, modes, lams, needs)
         noise = _ROUNDING * known.signal.weights.sum(axis=0) * (not self.pencil.data_is_source)
@@ -240,9 +244,13 @@ class PencilProblem(Problem):
                 self._solved_at(wanted)
                 return True
         spread = min(self._spread(known, lam)[0] for lam in (lams.min(), lams.max()))
+        count = min(self._probes_wanted(spread), _MAX_SEARCH_PROBES)
+        return spread >= 1e-2 and self._add_probes(known, count)
+
+    def _add_probes(self, known: Surrogate, wanted: float) -> bool:
         options = self.settings.probing
-        count = int(min(self._probes_wanted(spread), _MAX_SEARCH_PROBES, options.max_probes))
-        if count <= 1.5 * known.n_probes or spread < 1e-2:
+        count = int(min(wanted, options.max_probes))
+        if count <= 1.5 * known.n_probes:
             return False
         sampler = _MeasureSampler(self.pencil, known.lams, self.settings.max_iter)
         with ProbeStream(sampler, options, count, known.n_probes) as stream:
@@ -257,7 +265,14 @@ class PencilProblem(Problem):
         for lam in wanted:
             while (gap := self._gap_near(lam)) is not None:
                 self._solved_at(gap)
-        return self.terms(lams, needs)
+        # A probe's variance is at most twice the smaller of df and n - df.
+        known = self._surrogate()
+        rough = self.terms(wanted[-1:, None], ("df",))
+        variance = 2 * min(rough.df.item(), left := max(rough.residual_df.item(), 1e-300))
+        self._add_probes(known, min(variance / left / (_SCORE_RTOL**2 * left), _MAX_SEARCH_PROBES))
+        # Where lam = 0 interpolates, the criteria are 0/0 and have limits.
+        interpolates = self.pencil.data_is_source or not self.pencil.probes_penalty
+        return self.terms(np.where(lams == 0, least, lams) if interpolates else lams, needs)
 
     def _gap_near(self, lam: float) -> float | None:
         if self._known is None:

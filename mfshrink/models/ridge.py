@@ -1,11 +1,14 @@
 """Ridge regression."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
@@ -14,6 +17,7 @@ from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.solvers.pencil import Pencil
 
 
 class Ridge(RegressionModel):
@@ -83,10 +87,13 @@ class Ridge(RegressionModel):
 
 
 class RidgeProblem(RegressionProblem, PencilProblem):
-    """Ridge on a large design."""
+    """Ridge on a large design. A wide one may suit the primal pencil at large lam only."""
 
-    def __init__(self, regression: Regression, data: Data, settings: Settings) -> None:
-        super().__init__(regression.pencil, regression.weights, data, settings)
+    def __init__(
+        self, regression: Regression, data: Data, settings: Settings, pencil: Pencil | None = None
+    ) -> None:
+        pencil = pencil or regression.pencil_at(regression.primal.typical_lam)
+        super().__init__(pencil, regression.weights, data, settings)
         self.regression = regression
 
     @property
@@ -103,8 +110,52 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         span = super().span()
         return replace(span, below=0.0, above=np.inf) if self.regression.penalty is None else span
 
+    def _suit(self, lams: Array) -> bool:
+        """Start the surrogate afresh on the dual pencil, if one of these lams needs it."""
+        pencil = self.regression.pencil_at(lams.min())
+        if pencil is self.pencil or not pencil.data_is_source or lams.min() == np.inf:
+            return False
+        self.pencil, self._known = pencil, None
+        return True
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        return self._suit(lams) or super().refine(lams, needs)
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if (lams >= 0).all() or "press" in needs:
+            self._suit(lams)
+            return super().final_terms(lams, needs)
+        return Terms.join([self._direct_terms(row) for row in lams], 0)
+
+    def _direct_terms(self, lams: Array) -> Terms:
+        """From a solve and a trace, since the surrogate does not reach below lam = 0."""
+        lam = lams if lams.size > 1 else float(lams[0])
+        residuals = self.regression.whiten(self.data.filled - self.fitted(self.solve(lam)))[0]
+        rss, df = (residuals**2).sum(axis=0)[None], np.reshape(self.df(lam).value, (1, -1))
+        if lams.min() < 0:  # there is no likelihood
+            return Terms(rss, df, None, np.nan * rss, np.nan * df)
+        return replace(self.final_terms(lams[None], ("energy", "log_det")), rss=rss, df=df)
+
+    def _by_pencil(self, lams: Array, method: Callable[[Any, Array], Any]) -> list[Any]:
+        """One row per lam, from a call of `method` for each pencil on the lams that suit it."""
+        pencils, rows = [self.regression.pencil_at(lam) for lam in lams], {}
+        for pencil in dict.fromkeys(pencils):
+            own = np.flatnonzero([other is pencil for other in pencils])
+            part = method(
+                RidgeProblem(self.regression, self.data, self.settings, pencil), lams[own]
+            )
+            rows.update({index: part[row] for row, index in enumerate(own)})
+        return [rows[index] for index in range(len(lams))]
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        return self._by_pencil(lams, PencilProblem.solve_path)
+
+    def df_path(self, lams: Array) -> Estimate:
+        return Estimate.stack(self._by_pencil(lams, PencilProblem.df_path))
+
     def _path_sources(self) -> Array:
-        return self.smoother(self.pencil.typical_lam).sources(self.whitened())
+        whitened = self.whitened()
+        return whitened if self.pencil.data_is_source else self.pencil.gather(whitened)
 
     def _solve_targets(
         self, lam: float, targets: Array, start: Array | None

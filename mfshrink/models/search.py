@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.polynomial.chebyshev import chebvander
 
 from mfshrink._progress import Progress
 from mfshrink._types import Array
@@ -17,6 +18,17 @@ from mfshrink.models.problem import Problem, Span
 _LOG_TOLERANCE = 2e-3
 _MAX_ROUNDS = 40
 _MAX_REFINEMENTS = 60
+
+# Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
+_NODES = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 11))
+_INNER = np.array([1, 2, 3, 4, 6, 7, 8, 9])
+_NODE_ORDER = np.argsort([0, 5, 10, *_INNER])
+_FINE = np.linspace(-1, 1, 129)
+# From values at the nodes to the interpolant on a fine grid, and to two of lower degree that
+# show its error.
+_CURVES = np.array(
+    [chebvander(_FINE, d) @ np.linalg.inv(chebvander(_NODES, 10))[: d + 1] for d in (10, 9, 8)]
+)
 
 # Maps points of shape (candidates, 1 or searches) to values of shape (candidates, searches).
 Objective = Callable[[Array], Array]
@@ -34,11 +46,51 @@ class Minimum:
 def minimise(
     objective: Objective, low: float, high: float, step: float, tolerance: float = _LOG_TOLERANCE
 ) -> Minimum:
-    """Scan the range, then close in on the lowest point by parabolas through three points."""
+    """Scan the range, then interpolate around the lowest point, or failing that close in on it."""
     grid = np.linspace(low, high, max(3, int(np.ceil((high - low) / step - 1e-9)) + 1))
     values = objective(grid[:, None])
-    points = np.broadcast_to(grid[:, None], values.shape)
     ends = values[0], values[-1]
+    middle = np.clip(np.argmin(values, axis=0), 1, len(grid) - 2)
+    points = grid[middle] + (grid[1] - grid[0]) * _NODES[:, None]
+    around = values[middle + np.array([[-1], [0], [1]]), np.arange(len(middle))]
+    values = np.vstack([around, objective(points[_INNER])])[_NODE_ORDER]
+    offsets, lowest = _interpolated_minima(values)
+    vertex, least = grid[middle] + (grid[1] - grid[0]) * offsets[0], values.min(axis=0)
+    resolved = (grid[1] - grid[0]) * np.ptp(offsets, axis=0) < tolerance / 2
+    if not (resolved | (_side(ends, least) != 0)).all():
+        vertex, least = _close_in(objective, points, values, tolerance)
+        lowest = least
+    side = _side(ends, least)
+    point = np.where(side == 0, vertex, np.where(side < 0, low, high))
+    return Minimum(point, np.where(side == 0, lowest, least), side)
+
+
+def _side(ends: tuple[Array, Array], least: Array) -> Array:
+    """Which end of the range is as low as `least`: on a plateau, rounding is no minimum."""
+    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
+    return np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
+
+
+def _interpolated_minima(values: Array) -> tuple[Array, Array]:
+    """Where each of `_CURVES` is lowest (NaN at an end), and the value of the first there."""
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        curves = _CURVES @ (values - values[len(values) // 2])
+        best = np.argmin(curves, axis=1)
+        inner = np.clip(best, 1, len(_FINE) - 2)
+        near = inner + np.array([-1, 0, 1])[:, None, None]
+        left, centre, right = curves[
+            np.arange(len(curves))[:, None], near, np.arange(best.shape[1])
+        ]
+        shift = np.where(inner == best, (left - right) / (2 * (left + right - 2 * centre)), np.nan)
+        lowest = (centre - shift * (left - right) / 4)[0] + values[len(values) // 2]
+    return _FINE[inner] + shift * (_FINE[1] - _FINE[0]), lowest
+
+
+def _close_in(
+    objective: Objective, points: Array, values: Array, tolerance: float
+) -> tuple[Array, Array]:
+    """The lowest point and value, by parabolas through three points. It needs no smoothness."""
+    first, last = points[0], points[-1]
     vertex = np.full(values.shape[1], np.inf)
     for _ in range(_MAX_ROUNDS):
         best = np.argmin(values, axis=0)
@@ -46,7 +98,7 @@ def minimise(
         points, values = (np.take_along_axis(a, around, axis=0) for a in (points, values))
         previous, vertex = vertex, _vertex(points, values)
         # A minimum on an end of the range gets one look inside, and is then accepted.
-        at_end = (points[1] == grid[0]) | (points[1] == grid[-1])
+        at_end = (points[1] == first) | (points[1] == last)
         width = points[2] - points[0]
         settled = (np.abs(vertex - previous) < tolerance) | (width < 2 * tolerance)
         if (settled | (at_end & np.isfinite(previous))).all():
@@ -58,11 +110,7 @@ def minimise(
         order = np.argsort(points, axis=0, kind="stable")
         points, values = (np.take_along_axis(a, order, axis=0) for a in (points, values))
         values = _without_repeats(points, values)
-    least = values.min(axis=0)
-    # On a plateau, rounding must not pass for a minimum.
-    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
-    side = np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
-    return Minimum(np.where(side == 0, vertex, np.where(side < 0, low, high)), least, side)
+    return vertex, values.min(axis=0)
 
 
 def _without_repeats(points: Array, values: Array) -> Array:

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.estimate import Estimate
 from mfshrink.operators.base import BlockOperator, as_operator
 from mfshrink.probing.loop import Sampler
-from mfshrink.probing.probes import ProbeOptions
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,11 @@ class Measurable(BlockOperator):
     probe_block = 8
     concurrent = True
 
+    @property
+    def shrinks(self) -> bool:
+        """Whether the diagonal is known to lie in [0, 1]."""
+        return False
+
     def eigenvalues(self) -> Eigenvalues | None:
         """All the eigenvalues, if they are cheap."""
         return None
@@ -100,10 +103,6 @@ class Measurable(BlockOperator):
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         """A sampler of the diagonal with less variance or cost than z * Az, and bias under atol."""
-        return None
-
-    def estimate_diagonal(self, atol: float, options: ProbeOptions) -> Estimate | None:
-        """The diagonal to a root-mean-square error of atol, by a route that is no plain mean."""
         return None
 
 

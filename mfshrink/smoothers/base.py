@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.probing.diagonal import SquareSampler
+from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import Measurable
 from mfshrink.solvers.report import SolveReport
 
@@ -71,6 +73,13 @@ class Smoother(Measurable):
         solution = self.solve(block)
         assert solution.fitted is not None
         return solution.report.require(np.ascontiguousarray(solution.fitted))
+
+    @property
+    def shrinks(self) -> bool:
+        return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        return SquareSampler(self, self.weights) if self.self_adjoint else None
 
     def __repr__(self) -> str:
         lam = f", lam={self.lam:.6g}" if isinstance(self.lam, float) else ""

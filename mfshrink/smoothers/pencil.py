@@ -12,6 +12,7 @@ from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import SpectralForm, TraceRequest, column_products
 from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.smoothers.diagonals import SignalVariance
 from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
@@ -54,6 +55,11 @@ class PencilSmoother(Smoother):
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return PencilSampler(self.pencil, [self.lam], request, self.max_iter, self.n_unit)
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        if self.pencil.root_rows:
+            return SignalVariance(self, atol, self.weights)
+        return super().diagonal_sampler(atol)
 
 
 class _Whitened(BlockOperator):

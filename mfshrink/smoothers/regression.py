@@ -191,16 +191,34 @@ class Regression:
         """The pencil over the rows, for the identity penalty."""
         return DualPencil(self.design.transposed(), self.centre)
 
+    @property
+    def _is_wide(self) -> bool:
+        return bool(np.count_nonzero(self.squares) >= self.n_observed)
+
     @cached_property
     def pencil(self) -> Pencil:
         """The pencil over the smaller space, where that is safe."""
+        if not self._is_wide or self.penalty is not None or self.preconditioner is not None:
+            return self.primal
         live = self.squares[self.squares > 0]
-        if self.penalty is not None or self.preconditioner is not None:
-            return self.primal
-        if len(live) < self.n_observed:
-            return self.primal
         bulk = np.sort(live)[: max(1, len(live) - 100)].sum() / self.n_observed
         return self.dual if live.max() < _UNEVEN_COLUMNS * bulk else self.primal
+
+    def pencil_at(self, lam: float) -> Pencil:
+        """The pencil that is nearer to diagonal at this lam, so is quicker to solve and to probe.
+
+        That is the primal one even for a wide X, if its columns are uneven and df is far below n.
+        """
+        if self._is_wide and 0 < lam < np.inf:
+            by_column, mean = (
+                self.squares / (self.squares + lam),
+                self.squares.sum() / self.shape[0],
+            )
+            by_row = mean / (mean + lam)
+            is_loose = by_column.sum() < self.n_observed / 2
+            if is_loose and (by_column**2).sum() > self.n_observed * by_row**2:
+                return self.primal
+        return self.pencil
 
 
 class RegressionSmoother(Smoother):

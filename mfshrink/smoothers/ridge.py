@@ -8,6 +8,8 @@ from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import SpectralForm, TraceRequest
+from mfshrink.smoothers.decomposed import intercept_leverage
+from mfshrink.smoothers.diagonals import RidgeLeverage, has_root
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
@@ -24,7 +26,7 @@ class RidgeSmoother(RegressionSmoother):
     ) -> None:
         super().__init__(regression, RIDGE, lam)
         self.accuracy, self.max_iter = rtol, max_iter
-        self.pencil = pencil = regression.pencil
+        self.pencil = pencil = regression.pencil_at(lam)
         self.is_ridgeless = 0 <= lam < pencil.lam_range[0]
         if self.is_ridgeless:  # only the primal system is sure to be consistent
             self.pencil = regression.primal
@@ -89,6 +91,19 @@ class RidgeSmoother(RegressionSmoother):
         if pencil is not self.pencil and pencil.n_unit:
             return None
         return PencilSampler(pencil, [self.solved_lam], request, self.max_iter, self.n_unit)
+
+    @property
+    def has_draws(self) -> bool:
+        """Whether one solve gives a draw whose covariance is (G + lam P)^-1."""
+        return self.lam > 0 and not self.is_ridgeless and has_root(self.regression)
+
+    def exact_diagonal(self) -> Array | None:
+        return intercept_leverage(self.regression) if self._keeps_nothing else None
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        if self.has_draws:
+            return RidgeLeverage(self.regression, self.solved_lam, atol, self.max_iter)
+        return super().diagonal_sampler(atol)
 
 
 def _probed_by_rows(pencil: Pencil) -> Pencil:

@@ -53,6 +53,15 @@ class Pencil(ABC):
     def penalty(self, coef: Array) -> Array:
         """P @ coef."""
 
+    # A pencil that knows a root R, with R'R = P, gives these three. Its leverages and variances
+    # then need far fewer probes.
+    root_rows = 0
+    penalty_diagonal: Array
+
+    def root_adjoint(self, block: Array) -> Array:
+        """R' @ block."""
+        raise NotImplementedError
+
     @abstractmethod
     def system(self, lam: float) -> System:
         """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""

@@ -1,0 +1,34 @@
+"""The fused kernels behind a design, against NumPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+from mfshrink import _threads
+from mfshrink.operators.design import Design
+from mfshrink.operators.matrices import as_stored
+
+
+@pytest.mark.parametrize("columns", [1, 3, 8, 11])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "binary"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_products_match_the_dense_design(monkeypatch, columns, kind, threads):
+    monkeypatch.setattr(_threads, "_WORK_PER_THREAD", 1)
+    rng = np.random.default_rng(0)
+    X = (rng.random((90, 20)) < 0.3) * (1.0 if kind == "binary" else rng.normal(size=(90, 20)))
+    X[[0, 40, 89]] = 0
+    rows, scale, means = rng.random(90), rng.random(20), rng.random(20)
+    design = Design(as_stored(X if kind == "dense" else sp.csr_array(X)), rows, scale, None, means)
+    dense = rows[:, None] * (X - means) * scale
+    for ours, theirs in ((design, dense), (design.transposed(), dense.T)):
+        block = rng.standard_normal((ours.shape[1], columns))
+        shifts = rng.random(len(block))
+        expected = (theirs.T @ theirs + np.diag(shifts)) @ block
+        with _threads.thread_limit(threads):
+            assert_allclose(ours.apply(block), theirs @ block, atol=1e-12)
+            assert_allclose(
+                ours.apply_adjoint(theirs @ block), theirs.T @ theirs @ block, atol=1e-11
+            )
+            assert_allclose(ours.gram(block, shifts), expected, atol=1e-11)
+            assert_allclose(ours.dense_gram(), theirs.T @ theirs, atol=1e-11)
