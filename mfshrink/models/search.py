@@ -56,7 +56,8 @@ def minimise(
     values = np.vstack([around, objective(points[_INNER])])[_NODE_ORDER]
     offsets, lowest = _interpolated_minima(values)
     vertex, least = grid[middle] + (grid[1] - grid[0]) * offsets[0], values.min(axis=0)
-    resolved = (grid[1] - grid[0]) * np.ptp(offsets, axis=0) < tolerance / 2
+    # The lower degrees err about ten times as much as the interpolant does.
+    resolved = (grid[1] - grid[0]) * np.ptp(offsets, axis=0) < 4 * tolerance
     if not (resolved | (_side(ends, least) != 0)).all():
         vertex, least = _close_in(objective, points, values, tolerance)
         lowest = least
