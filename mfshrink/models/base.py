@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number, real_array
+from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.labels import Axis, check_aligned
 from mfshrink.models.criteria import NEEDS
@@ -124,6 +125,7 @@ class Model(ABC):
             ).point[0]
         return factors()
 
+    @takes_client
     def smoother(
         self,
         lam: Any = None,
@@ -146,6 +148,7 @@ class Model(ABC):
             value = float(by_df(problem, check_number(df, "df", 0))[0])
         return problem.smoother(value)
 
+    @takes_client
     def fit(
         self,
         y: Any,
@@ -212,6 +215,7 @@ class Model(ABC):
         fit = Fit(self, problem, lam, solution, criterion, at_boundary, factors)
         return solution.report.require(fit)
 
+    @takes_client
     def path(
         self,
         y: Any,

@@ -33,12 +33,15 @@ class Matrix(ABC):
         The number of columns worth multiplying together.
     concurrent
         Whether several threads should multiply at once.
+    nnz
+        The number of stored entries of a sparse X, which has `rows_at` and `cross_products`.
     """
 
     shape: tuple[int, int]
     exact_limit = 1000
     block = 8
     concurrent = True
+    nnz: int | None = None
 
     @abstractmethod
     def product(self, block: Array) -> Array:
@@ -77,6 +80,14 @@ class Matrix(ABC):
         groups = spans(p, _CHUNK_ENTRIES // self.shape[0])
         units = (np.eye(p, group.stop - group.start, -group.start) for group in groups)
         return np.hstack([self.gram(u, weights, None, np.zeros(u.shape[1]))[0] for u in units])
+
+    def rows_at(self, indices: Array) -> Any:
+        """The rows with these ascending indices, in CSR form."""
+        raise NotImplementedError
+
+    def cross_products(self, columns: Array, weights: Array | None) -> Any:
+        """X[:, columns]'WX, in CSR form."""
+        raise NotImplementedError
 
 
 class DenseMatrix(Matrix):
@@ -145,7 +156,7 @@ class DenseMatrix(Matrix):
 
 class SparseMatrix(Matrix):
     def __init__(self, array: Any) -> None:
-        self.array, self.shape = array, array.shape
+        self.array, self.shape, self.nnz = array, array.shape, array.nnz
 
     @cached_property
     def csr(self) -> Any:
@@ -158,7 +169,7 @@ class SparseMatrix(Matrix):
         return Rows(self.csr)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"array": self.array, "shape": self.shape}
+        return {"array": self.array, "shape": self.shape, "nnz": self.nnz}
 
     def product(self, block: Array) -> Array:
         return self.array @ block
@@ -206,6 +217,20 @@ class SparseMatrix(Matrix):
         )
         return sum(grams)  # type: ignore[return-value]
 
+    def rows_at(self, indices: Array) -> Any:
+        return self.csr[indices]
+
+    def cross_products(self, columns: Array, weights: Array | None) -> Any:
+        return scaled_rows(self.csr[:, columns], weights).T.tocsr() @ self.csr
+
+
+def scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
+    """A CSR matrix with each row multiplied by its factor."""
+    if factors is None:
+        return rows
+    values = rows.data * np.repeat(factors, np.diff(rows.indptr))
+    return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
+
 
 def check_finite_sparse(array: Any, name: str) -> None:
     """Refuse NaN and infinity among the stored entries."""
@@ -251,7 +276,9 @@ def times(X: Any, block: Array, name: str) -> Array:
         operator = as_operator(X, name, square=False)
         shape, product = operator.shape, operator.apply
     else:
-        matrix = as_stored(X, name)
+        from mfshrink.operators.partitioned import read_stored
+
+        matrix = read_stored(X, name, keep=False)
         shape, product = matrix.shape, matrix.product
     if shape[1] != len(block):
         raise ValueError(f"{name} must have {len(block)} columns, not {shape[1]}")

@@ -10,8 +10,9 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import Moments, Sampler
-from mfshrink.probing.probes import Probes
+from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, column_products
+from mfshrink.probing.runner import map_blocks
 
 _SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
 
@@ -57,20 +58,24 @@ class ProductSampler(Sampler):
         values, errors = self._forms(vectors) + self._on_basis[:, :, None]
         return Moments.of(values + self.offset, errors.mean(axis=1))
 
-    def deflated(self, rank: int, seed: int) -> "ProductSampler":
+    def _sketch(self, probes: Probes) -> Array:
+        return self.operator.apply(probes.signs(self.size, _SKETCH_STREAM))
+
+    def deflated(self, rank: int, options: ProbeOptions) -> "ProductSampler":
         """The sampler whose basis has grown to `rank` columns, by a sketch of the range."""
         known = self.basis.shape[1]
         groups = spans(rank - known, self.block)
         sketch = np.empty((self.size, rank), order="F")
         sketch[:, :known] = self.basis
-        for group in groups:
-            probes = Probes(seed, known + group.start, group.stop - group.start)
-            sketch[:, known:][:, group] = self.operator.apply(
-                probes.signs(self.size, _SKETCH_STREAM)
-            )
+        # While it has no basis, the new sampler is light to send to workers.
         sampler = ProductSampler(self.owner, self.operator, self.powers, self.offset)
-        sampler.method = "deflated"
-        sampler.basis = scipy.linalg.qr(sketch, overwrite_a=True, mode="economic")[0]
-        added = (np.ascontiguousarray(sampler.basis[:, known:][:, group]) for group in groups)
-        sampler._on_basis = self._on_basis + sum(self._forms(part).sum(axis=2) for part in added)
+        sharing = len(groups), options.client, self.concurrent
+        probes = (Probes(options.seed, known + g.start, g.stop - g.start) for g in groups)
+        for group, image in zip(groups, map_blocks(sampler._sketch, probes, *sharing), strict=True):
+            sketch[:, known:][:, group] = image
+        basis = scipy.linalg.qr(sketch, overwrite_a=True, mode="economic")[0]
+        added = (np.ascontiguousarray(basis[:, known:][:, group]) for group in groups)
+        on_added = sum(forms.sum(axis=2) for forms in map_blocks(sampler._forms, added, *sharing))
+        sampler.method, sampler.basis = "deflated", basis
+        sampler._on_basis = self._on_basis + on_added
         return sampler

@@ -8,6 +8,7 @@ import numpy as np
 
 from mfshrink._arrays import aligned_empty
 from mfshrink._checks import check_integer
+from mfshrink._cluster import check_client
 from mfshrink._types import Array
 
 DEFAULT_MAX_PROBES = 20_000
@@ -37,10 +38,8 @@ class ProbeOptions:
                 seed = int(np.random.default_rng(rng).integers(2**63))
             except (TypeError, ValueError):
                 raise TypeError(f"rng must be an integer or a Generator, not {rng!r}") from None
-        if client is not None and not hasattr(client, "submit"):
-            raise TypeError(f"client must be a dask.distributed Client, not {client!r}")
         limit = DEFAULT_MAX_PROBES if max_probes is None else max_probes
-        return cls(seed, check_integer(limit, "max_probes", 2), client, progress)
+        return cls(seed, check_integer(limit, "max_probes", 2), check_client(client), progress)
 
     def keywords(self) -> dict[str, Any]:
         """The same options, as arguments for a public function."""

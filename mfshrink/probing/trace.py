@@ -6,6 +6,7 @@ from typing import Any, overload
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number
+from mfshrink._cluster import takes_client
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.probing.hutchinson import ProductSampler
@@ -30,7 +31,8 @@ _FIRST_RANK = 16
 def trace(A: Any, *, power: int = ..., **options: Any) -> Estimate: ...
 @overload
 def trace(A: Any, *, power: Sequence[int], **options: Any) -> tuple[Estimate, ...]: ...
-def trace(  # type: ignore[misc]
+@takes_client  # type: ignore[misc]
+def trace(
     A: Any,
     *,
     power: int | Sequence[int] = 1,
@@ -165,7 +167,7 @@ def _deflate(
     while rank <= largest and (needed := probes_needed(moments, excess)) > max(
         moments.count, 4 * (rank - candidate.basis.shape[1])
     ):
-        candidate = candidate.deflated(rank, options.seed)
+        candidate = candidate.deflated(rank, options)
         trial = gather(candidate, options, excess, give_up=_costs_more_than(2 * rank))
         remaining = probes_needed(trial, excess)
         if remaining < needed:

@@ -12,7 +12,8 @@ from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design, scale_by
 from mfshrink.operators.implicit import implicit_matrix
-from mfshrink.operators.matrices import Matrix, as_stored, is_operator
+from mfshrink.operators.matrices import Matrix, is_operator
+from mfshrink.operators.partitioned import read_stored
 from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import Filter
@@ -35,7 +36,7 @@ def _read_matrix(X: Any, column_norms: Any, standardize: bool) -> Matrix:
     if not is_operator(X):
         if column_norms is not None:
             raise ValueError("column_norms is for an operator X; a matrix's are computed")
-        return as_stored(X)
+        return read_stored(X)
     operator = as_operator(X, "X", square=False)
     if column_norms is not None:
         column_norms = finite_array(column_norms, "column_norms").copy()

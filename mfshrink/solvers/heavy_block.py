@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
-from mfshrink.operators.matrices import SparseMatrix
+from mfshrink.operators.matrices import scaled_rows
 
 _HEAVY_COLUMNS = 512
 _SAMPLE_ENTRIES = 60_000
@@ -18,24 +18,16 @@ _MAX_SETUP_PASSES = 25  # multiplications to set up, per entry of the design
 _COLLINEAR = 0.05
 
 
-def _scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
-    if factors is None:
-        return rows
-    values = rows.data * np.repeat(factors, np.diff(rows.indptr))
-    return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
-
-
 class HeavyBlock:
     """The parts of the preconditioner that do not depend on lam."""
 
-    def __init__(self, design: Design, matrix: SparseMatrix, heavy: Array, squares: Array) -> None:
+    def __init__(self, design: Design, heavy: Array, squares: Array) -> None:
         from mfshrink._kernels.sparse import Rows
 
         n, p = design.shape
         self.heavy, self.squares = heavy, squares
         scale = np.ones(p) if design.column_scale is None else design.column_scale
-        products = _scaled_rows(matrix.csr[:, heavy], design.weights).T.tocsr() @ matrix.csr
-        products = _scaled_rows(products, scale[heavy])
+        products = scaled_rows(design.matrix.cross_products(heavy, design.weights), scale[heavy])
         products.data *= scale[products.indices]
         total = n if design.weights is None else design.weights.sum()
         sums = total * design.right * scale
@@ -48,15 +40,14 @@ class HeavyBlock:
     @classmethod
     def if_worthwhile(cls, design: Design, raw_squares: Array) -> "HeavyBlock | None":
         """The preconditioner, if a sample of rows shows that it is cheap and needed."""
-        matrix = design.matrix
-        if not isinstance(matrix, SparseMatrix):
+        matrix, (n, p) = design.matrix, design.shape
+        if matrix.nnz is None:
             return None
-        rows, (n, p) = matrix.csr, design.shape
-        count = min(_HEAVY_COLUMNS, p // 4, int(np.sqrt(rows.nnz) / 2))
+        count = min(_HEAVY_COLUMNS, p // 4, int(np.sqrt(matrix.nnz) / 2))
         heavy = np.sort(np.argpartition(raw_squares, p - count - 1)[p - count :])
         heavy = heavy[raw_squares[heavy] > 0]
-        size = min(n, max(4 * count, n * _SAMPLE_ENTRIES // max(1, rows.nnz)))
-        sample = rows[np.sort(np.random.default_rng(0).choice(n, size, replace=False))]
+        size = min(n, max(4 * count, n * _SAMPLE_ENTRIES // max(1, matrix.nnz)))
+        sample = matrix.rows_at(np.sort(np.random.default_rng(0).choice(n, size, replace=False)))
         part = sample[:, heavy]
         setup = np.diff(part.indptr) @ np.diff(sample.indptr).astype(np.float64)
         if not part.nnz or setup > _MAX_SETUP_PASSES * sample.nnz:
@@ -68,7 +59,7 @@ class HeavyBlock:
             gram -= np.outer(sums, sums / size)
         gram[np.diag_indices_from(gram)] += (diagonal == 0) - _COLLINEAR * diagonal
         is_definite = scipy.linalg.lapack.dpotrf(gram.T, overwrite_a=True)[1] == 0
-        return None if is_definite else cls(design, matrix, heavy, raw_squares)
+        return None if is_definite else cls(design, heavy, raw_squares)
 
     def at(self, shifts: Array) -> BlockMap:
         """An approximate inverse of D'D + diag(shifts)."""
