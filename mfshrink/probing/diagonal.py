@@ -1,0 +1,243 @@
+"""The diagonal of an operator: for a smoother, the leverages."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._checks import check_integer, check_number, finite_array
+from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
+from mfshrink.estimate import Estimate
+from mfshrink.operators.design import scale_by
+from mfshrink.operators.matrices import as_stored, is_operator
+from mfshrink.probing.loop import (
+    Excess,
+    Moments,
+    ProbeStream,
+    Sampler,
+    estimate_mean,
+    gather,
+    probes_needed,
+)
+from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.routes import Measurable, Opaque, as_measurable
+
+ALWAYS_EXACT_SIZE = 256  # about the number of probes that an estimate would take
+# The error of an estimate scatters about its standard error, so aim a little under the tolerance.
+_MARGIN = 0.8
+_VARIANCE_RTOL = 0.125
+_LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
+_SYMMETRY_STREAM = 1 << 17
+
+
+def leverage(
+    A: Any,
+    *,
+    atol: float = 1e-2,
+    n_probes: int | None = None,
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The diagonal of A: the weight of each observation in its own fitted value.
+
+    It is exact where that is cheap, and otherwise estimated from random probes.
+
+    Parameters
+    ----------
+    A
+        A smoother, or any square matrix or LinearOperator.
+    atol
+        The root-mean-square error allowed over all the entries.
+    n_probes
+        Use exactly this many probes, unless the smoother knows its diagonal.
+    rng, max_probes, client, progress
+        As in `trace`.
+
+    Returns
+    -------
+    Estimate
+        Of flat arrays, with a standard error and an interval for each entry.
+
+    Examples
+    --------
+    >>> from mfshrink import Ridge
+    >>> leverage(Ridge([[1, 0, 1], [0, 1, 1]], intercept=False).smoother(1)).value.round(3)
+    array([0.625, 0.625])
+    """
+    operator = as_measurable(A)
+    atol, n_probes = read_accuracy(atol, n_probes)
+    options = ProbeOptions.read(rng, max_probes, client, progress)
+    if not is_operator(A):
+        return Estimate.exact(finite_array(as_stored(A, "A").array.diagonal(), "A").copy())
+    return measure_diagonal(operator, atol, options, n_probes=n_probes)
+
+
+def read_accuracy(atol: float, n_probes: int | None) -> tuple[float, int | None]:
+    """The `atol` and `n_probes` arguments of a call, checked."""
+    count = None if n_probes is None else check_integer(n_probes, "n_probes")
+    return check_number(atol, "atol", 0, strict=True), count
+
+
+def rms_within(atol: float) -> Excess:
+    """The root-mean-square error must be under `atol`."""
+    return lambda estimate: float(np.sqrt(np.mean(estimate.stderr**2))) / (_MARGIN * atol)
+
+
+def variances_resolved(estimate: Estimate) -> float:
+    """The `Excess` for variances: all but 1% must give standard errors good to about 6%."""
+    uncertain = estimate.stderr > 0
+    if not uncertain.any():
+        return 0.0
+    sizes = np.maximum(estimate.value[uncertain], 1e-14 * np.abs(estimate.value).max())
+    shares = estimate.stderr[uncertain] / np.maximum(sizes, estimate.stderr[uncertain] / 4)
+    return float(np.quantile(shares, 0.99)) / _VARIANCE_RTOL
+
+
+def measure_diagonal(
+    operator: Measurable,
+    atol: float,
+    options: ProbeOptions,
+    excess: Excess | None = None,
+    n_probes: int | None = None,
+) -> Estimate:
+    """The diagonal by the cheapest route. `excess` replaces the stopping rule set by `atol`."""
+    if (known := operator.exact_diagonal()) is not None:
+        return Estimate.exact(known)
+
+    def bounded(estimate: Estimate) -> Estimate:
+        return estimate.clipped(0.0, 1.0) if operator.shrinks else estimate
+
+    try:
+        return bounded(_probed(operator, atol, options, excess or rms_within(atol), n_probes))
+    except ConvergenceError as error:
+        error.result = bounded(error.result) if isinstance(error.result, Estimate) else None
+        raise
+
+
+def _probed(
+    operator: Measurable, atol: float, options: ProbeOptions, excess: Excess, n_probes: int | None
+) -> Estimate:
+    size = operator.shape[0] if operator.shape[0] <= options.max_probes else np.inf
+    if n_probes is None and size <= ALWAYS_EXACT_SIZE:
+        return _by_coordinates(operator, options)
+    sampler = diagonal_sampler(operator, atol)
+    if n_probes is not None:
+        return estimate_mean(sampler, options, excess, n_probes=n_probes)
+    if np.isinf(size):
+        return estimate_mean(sampler, options, excess)
+
+    def dearer_than_exact(moments: Moments, needed: int) -> bool:
+        return moments.count >= 32 and needed > size
+
+    moments = gather(sampler, options, excess, give_up=dearer_than_exact)
+    if probes_needed(moments, excess) > moments.count:
+        return _by_coordinates(operator, options)
+    return moments.estimate(sampler.method)
+
+
+def diagonal_sampler(operator: Measurable, atol: float) -> Sampler:
+    """The operator's own sampler of its diagonal, or else one that only multiplies."""
+    if (own := operator.diagonal_sampler(atol)) is not None:
+        return own
+    if operator.symmetric or (isinstance(operator, Opaque) and _looks_symmetric(operator)):
+        return SquareSampler(operator, None)
+    return _PlainSampler(operator)
+
+
+def _looks_symmetric(operator: Measurable) -> bool:
+    (generator,) = Probes(0, 0, 1).generators(_SYMMETRY_STREAM)
+    vectors = generator.standard_normal((operator.shape[0], 4))
+    images = operator.apply(vectors)
+    forms = vectors.T @ images
+    return bool(np.abs(forms - forms.T).max() <= 1e-8 * np.linalg.norm(images))
+
+
+class _PlainSampler(Sampler):
+    """z * Az (Bekas, Kokiopoulou and Saad, 2007)."""
+
+    def __init__(self, operator: Measurable) -> None:
+        self.operator = operator
+        self.block, self.concurrent = operator.probe_block, operator.concurrent
+
+    def __call__(self, probes: Probes) -> Moments:
+        signs = probes.signs(self.operator.shape[0])
+        return self._moments(signs * self.operator.apply(signs))
+
+    def _moments(self, samples: Array) -> Moments:
+        rounding = 8 * np.finfo(float).eps
+        return Moments.of(samples, (self.operator.accuracy + rounding) * np.abs(samples).mean())
+
+
+class SquareSampler(_PlainSampler):
+    """z * Az with the control variate (Az)^2 - z * AAz, for A symmetric under `weights`.
+
+    Near a projection the control removes nearly all the variance of entries close to 0 or 1. Its
+    coefficient is fitted for each entry from the block's other probes, which adds no bias.
+    """
+
+    method = "control variate"
+
+    def __init__(self, operator: Measurable, weights: Array | None) -> None:
+        super().__init__(operator)
+        self.block = 16
+        self.root = None if weights is None else np.sqrt(weights)
+
+    def _whitened(self, block: Array) -> Array:
+        if self.root is None:
+            return self.operator.apply(block)
+        inverse = np.divide(1, self.root, out=np.zeros(len(block)), where=self.root > 0)
+        return scale_by(self.operator.apply(scale_by(block, inverse)), self.root)
+
+    def __call__(self, probes: Probes) -> Moments:
+        signs = probes.signs(self.operator.shape[0])
+        image = self._whitened(signs)
+        plain, others = signs * image, probes.count - 1
+        if others < _LEAST_OTHERS:
+            return self._moments(plain)
+        control = image**2 - signs * self._whitened(image)
+        mean = over_others(control) / others
+        covariance = over_others(control * plain) - mean * over_others(plain)
+        variance = over_others(control**2) - others * mean**2
+        # The floor keeps a control that is constant by chance, or only solver error, harmless.
+        floor = 0.2 * others * mean**2 + 1e-9 * over_others(image**4) + 1e-300
+        return self._moments(plain - covariance / (np.maximum(variance, 0) + floor) * control)
+
+
+def over_others(samples: Array) -> Array:
+    """For each probe, the sum of the other probes' samples."""
+    return np.einsum("ij->i", samples)[:, None] - samples
+
+
+def unit_columns(size: int, positions: Array) -> Array:
+    """Some columns of the identity."""
+    units = np.zeros((size, len(positions)))
+    units[positions, np.arange(len(positions))] = 1
+    return units
+
+
+def entries_at(product: Callable[[Array], Array], size: int, positions: Array, block: int) -> Array:
+    """Some diagonal entries of an operator, from one product each."""
+    parts = (positions[group] for group in spans(len(positions), block))
+    entries = [product(unit_columns(size, part))[part, np.arange(len(part))] for part in parts]
+    return np.concatenate([np.empty(0), *entries])
+
+
+class _CoordinateSampler(_PlainSampler):
+    def __call__(self, probes: Probes) -> Array:  # type: ignore[override]
+        positions = np.arange(probes.start, probes.start + probes.count)
+        return entries_at(self.operator.apply, self.operator.shape[0], positions, self.block)
+
+
+def _by_coordinates(operator: Measurable, options: ProbeOptions) -> Estimate:
+    with ProbeStream(_CoordinateSampler(operator), options, operator.shape[0]) as stream:
+        return solved(np.concatenate(list(stream)), operator.accuracy)
+
+
+def solved(values: Array, accuracy: float) -> Estimate:
+    """Values that have no sampling error, but come from products of this relative accuracy."""
+    reach = accuracy * np.sqrt(np.abs(values)) * np.maximum(1, np.sqrt(np.abs(values)))
+    return Estimate(values, np.zeros_like(values), (values - reach, values + reach), 0, "exact")

@@ -1,0 +1,211 @@
+"""Samplers of leverages, levels of expression and posterior variances, at one solve a probe.
+
+Stack B on sqrt(lam) R, where R'R = P, and project random signs on the columns of that matrix. The
+coefficients x of the projection have covariance S = (G + lam P)^-1. Each entry of the projection
+has a leverage as its mean square, and each entry of what is left has one minus that leverage. Both
+are used, so values near 0 and near 1 alike get a small relative error. Where the diagonal of the
+system is known, the part of an entry that its own equation predicts is counted exactly (Siden,
+Lindgren, Bolin and Villani, 2018).
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.design import scale_by
+from mfshrink.operators.implicit import OperatorMatrix
+from mfshrink.probing.diagonal import measure_diagonal, over_others, variances_resolved
+from mfshrink.probing.loop import Moments, Sampler, estimate_mean
+from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.routes import Measurable
+from mfshrink.smoothers.decomposed import intercept_leverage
+from mfshrink.smoothers.regression import Regression
+from mfshrink.solvers.cg import System, approximate, ratio_or_zero
+from mfshrink.solvers.pencil import Pencil
+
+VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
+
+
+class _SolvingSampler(Sampler):
+    method = "projection"
+
+    def __init__(self, pencil: Pencil, lam: float, atol: float, max_iter: int | None) -> None:
+        self.pencil, self.lam, self.max_iter, self.root_lam = pencil, lam, max_iter, np.sqrt(lam)
+        self.block, self.concurrent = max(pencil.block, 4), pencil.concurrent
+        # The energy error is the squared error of the whole projection. It may all sit in a few
+        # entries, so it must be small in itself, and smaller where every entry is near 0 or 1.
+        least, most = pencil.lam_range
+        self.energy = (
+            0.3 * atol * min(1, max(lam, least) / pencil.typical_lam * 10, most / lam / 1e6)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_system"}
+
+    @cached_property
+    def _system(self) -> System:
+        return self.pencil.system(self.lam)
+
+    def _solve(self, sources: Array) -> Array:
+        def goal(state: Any) -> Array:
+            return state.energy_error / np.maximum(self.energy, 1e-18 * state.form)
+
+        sources = np.ascontiguousarray(sources)
+        return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
+
+    def _moments(self, samples: Array) -> Moments:
+        return Moments.of(samples, self.energy / len(samples) + 1e-14)
+
+
+class SignalVariance(_SolvingSampler):
+    """`scale` times the diagonal of (W + lam P)^-1, for a pencil that has a root of P."""
+
+    def __init__(self, smoother: Any, atol: float, scale: Array | None = None) -> None:
+        pencil = smoother.pencil
+        lam = float(np.clip(smoother.lam, *pencil.lam_range))
+        super().__init__(pencil, lam, atol, smoother.max_iter)
+        weights = 1.0 if smoother.weights is None else smoother.weights
+        self.own, self.scale = 1 / (weights + lam * pencil.penalty_diagonal), scale
+
+    def __call__(self, probes: Probes) -> Moments:
+        pencil = self.pencil
+        sources = pencil.gather(probes.signs(pencil.rows))
+        sources = sources + self.root_lam * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
+        surprises = self._solve(sources) - scale_by(sources, self.own)
+        return self._moments(scale_by(self.own[:, None] + surprises**2, self.scale))
+
+
+class _Inverse(Measurable):
+    symmetric = True
+
+    def __init__(self, smoother: Any) -> None:
+        super().__init__(smoother.shape)
+        self.smoother, self.accuracy = smoother, smoother.accuracy
+        self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
+
+    def apply(self, block: Array) -> Array:
+        return self.smoother.inverse(block)
+
+
+def signal_variance(smoother: Any, options: ProbeOptions) -> Array:
+    """The diagonal of (W + lam P)^-1 for a `PencilSmoother`, gaps included."""
+    if smoother.pencil.root_rows:
+        sampler = SignalVariance(smoother, VARIANCE_BIAS)
+        return estimate_mean(sampler, options, variances_resolved).value
+    found = measure_diagonal(_Inverse(smoother), VARIANCE_BIAS, options, variances_resolved)
+    return np.maximum(found.value, 0)
+
+
+def has_root(regression: Regression) -> bool:
+    """Whether the samplers below can serve this regression."""
+    return (
+        regression.penalty is None
+        or regression.penalty.ndim == 1
+        or regression.primal.root_rows > 0
+    )
+
+
+def _blend(part: Array, rest: Array, total: Array) -> Array:
+    """Samples of E(part^2), given E(part^2) + E(rest^2) = total: the smaller one says more.
+
+    Each probe is weighted by the other probes of its block, which keeps it unbiased.
+    """
+    direct, indirect = part**2, rest**2
+    own, other = (np.abs(over_others(squares)) for squares in (direct, indirect))
+    own *= np.sqrt(own)
+    other *= np.sqrt(other)
+    return direct + own / (own + other + 1e-300) * (total[:, None] - indirect - direct)
+
+
+class _RidgeSampler(_SolvingSampler):
+    """Solves over the coefficients or over the rows, as the regression's own pencil does."""
+
+    def __init__(
+        self, regression: Regression, lam: float, atol: float, max_iter: int | None
+    ) -> None:
+        super().__init__(regression.pencil, lam, atol, max_iter)
+        self.regression, self.by_rows = regression, regression.pencil.data_is_source
+        # An operator's column norms are only a sketch, or the user's word.
+        self.knows_diagonal = not isinstance(regression.design.matrix, OperatorMatrix)
+
+    def _noise(self, probes: Probes) -> tuple[Array, Array]:
+        """Centred data, and coefficients whose covariance is P."""
+        (n, p), pencil = self.regression.shape, self.pencil
+        data = self.regression.centre(probes.signs(n))
+        if pencil.root_rows:
+            return data, pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
+        return data, scale_by(probes.signs(p, 1), self.regression.penalty)
+
+    def _sources(self, data: Array, prior: Array) -> Array:
+        return self.regression.design.apply_adjoint(data) + self.root_lam * prior
+
+    def _dual_sources(self, data: Array, prior: Array) -> Array:
+        return self.root_lam * data - self.regression.design.apply(prior)
+
+    def _draws(self, data: Array, prior: Array) -> Array:
+        if not self.by_rows:
+            return self._solve(self._sources(data, prior))
+        dual = self._solve(self._dual_sources(data, prior))
+        return (prior + self.regression.design.apply_adjoint(dual)) / self.root_lam
+
+
+class RidgeLeverage(_RidgeSampler):
+    """The diagonal of the smoother."""
+
+    def __call__(self, probes: Probes) -> Moments:
+        regression, (data, prior) = self.regression, self._noise(probes)
+        base = intercept_leverage(regression)
+        total = (1 if regression.weights is None else regression.weights > 0) - base
+        if not self.by_rows:
+            fitted = regression.design.apply(self._draws(data, prior))
+            return self._moments(base[:, None] + _blend(fitted, data - fitted, total))
+        sources = self._dual_sources(data, prior)
+        left = self.root_lam * regression.centre(self._solve(sources))
+        fitted = data - left
+        if self.knows_diagonal:
+            squares = regression.dual.squares
+            share = ratio_or_zero(total, squares + self.lam * total)
+            left -= scale_by(sources, self.root_lam * share)
+            total = share * squares
+        return self._moments(base[:, None] + _blend(fitted, left, total))
+
+
+class RidgeExpression(_RidgeSampler):
+    """The diagonal of I - lam P S, for a diagonal P."""
+
+    def __call__(self, probes: Probes) -> Moments:
+        regression, (data, prior) = self.regression, self._noise(probes)
+        mask, squares = regression.penalty, regression.squares
+        penalised = np.ones(len(squares)) if mask is None else mask
+        sources = self._sources(data, prior)
+        if self.by_rows:
+            expressed = -regression.design.apply_adjoint(
+                self._solve(self._dual_sources(data, prior))
+            )
+            shrunk = prior - expressed
+        else:
+            shrunk = scale_by(self._solve(sources), self.root_lam * penalised)
+            expressed = prior - shrunk
+        total = penalised
+        if self.knows_diagonal:
+            share = penalised / (squares + self.lam)
+            shrunk -= scale_by(sources, self.root_lam * share)
+            total = share * squares
+        samples = scale_by(_blend(expressed, shrunk, total), squares > 0)
+        return self._moments(samples + (1 - penalised)[:, None])
+
+
+class RidgeVariance(_RidgeSampler):
+    """x'Sx for each row x of `rows`."""
+
+    def __init__(
+        self, regression: Regression, lam: float, max_iter: int | None, rows: BlockOperator
+    ) -> None:
+        super().__init__(regression, lam, VARIANCE_BIAS, max_iter)
+        self.rows = rows
+
+    def __call__(self, probes: Probes) -> Moments:
+        return Moments.of(self.rows.apply(self._draws(*self._noise(probes))) ** 2)
