@@ -3,8 +3,9 @@
 It works in log(lam), on batches of candidates, for all the targets at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
@@ -13,7 +14,7 @@ from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.models.criteria import NEEDS, score
-from mfshrink.models.problem import Problem, Span
+from mfshrink.models.problem import Problem, Settings, Span
 
 _LOG_TOLERANCE = 2e-3
 _MAX_ROUNDS = 40
@@ -147,14 +148,28 @@ class Choice:
     at_boundary: Array
 
 
-def _pooled(criterion: str, scores: Array) -> Array:
-    """One score for all the targets: a mean of squared errors, or of log likelihoods."""
+class Searched(Protocol):
+    """What a search asks of a `Problem`, besides its objective."""
+
+    settings: Settings
+
+    def span(self) -> Span: ...
+    def refine(self, lams: Array, needs: Collection[str]) -> bool: ...
+
+
+def pooled(criterion: str, scores: Array) -> tuple[Array, int]:
+    """One score for all the targets, and how many of them bear on lam.
+
+    It is a mean of squared errors, or of log likelihoods.
+    """
+    count = scores.shape[1]
     if criterion in ("reml", "aicc"):
         # A target that is fitted exactly at every lam says nothing about lam.
         scores = np.where(np.isneginf(scores), -1e300 / scores.size, scores)
         informative = ~(scores < -1e200).all(axis=0)
-        scores = scores[:, informative] if informative.any() else scores
-    return scores.mean(axis=1, keepdims=True)
+        count = int(informative.sum())
+        scores = scores[:, informative] if count else scores
+    return scores.mean(axis=1, keepdims=True), count
 
 
 def _limits(minimum: Minimum, span: Span) -> Array:
@@ -163,7 +178,7 @@ def _limits(minimum: Minimum, span: Span) -> Array:
 
 
 def _until_accurate(
-    problem: Problem, needs: tuple[str, ...], attempt: Callable[[Span], Minimum]
+    problem: Searched, needs: tuple[str, ...], attempt: Callable[[Span], Minimum]
 ) -> tuple[Minimum, Span]:
     """Repeat a search until the problem's terms are accurate where it ends."""
     with Progress(problem.settings.probing.progress, "choosing lam", "solve") as progress:
@@ -185,7 +200,13 @@ def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
     def objective(points: Array) -> Array:
         terms = problem.terms(np.exp(points), needs)
         scores = score(criterion, terms, problem.n_observed, problem.n_unit)
-        return scores if per_target or scores.shape[1] == 1 else _pooled(criterion, scores)
+        return scores if per_target or scores.shape[1] == 1 else pooled(criterion, scores)[0]
+
+    return by_score(problem, needs, objective)
+
+
+def by_score(problem: Searched, needs: tuple[str, ...], objective: Objective) -> Choice:
+    """The lam that minimises an objective of log(lam), which reads the terms in `needs`."""
 
     def attempt(span: Span) -> Minimum:
         return minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))

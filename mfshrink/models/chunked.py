@@ -1,0 +1,237 @@
+"""Smoothing a dask array of many series, chunk by chunk."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from mfshrink._cluster import dask_array_in, on_one_thread
+from mfshrink._types import Array
+from mfshrink.labels import Labels
+from mfshrink.models.criteria import NEEDS, score
+from mfshrink.models.data import Data
+from mfshrink.models.fit import Fit
+from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.search import by_score, pooled
+from mfshrink.probing.probes import ProbeOptions
+
+# From a chunk of y and its weights to the model and data that `smooth` would fit.
+Bind = Callable[[Any, Any], tuple[Any, Data]]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What every chunk shares. `weights` and `lam` are used where a chunk has none of its own."""
+
+    bind: Bind
+    axes: tuple[int, ...]
+    weights: Any
+    lam: Any
+    options: dict[str, Any]
+
+    def bound(self, y: Any, weights: Any) -> tuple[Any, Data]:
+        return self.bind(y, self.weights if weights is None else weights)
+
+    def fit(self, y: Any, weights: Any, lams: Any) -> Fit:
+        model, data = self.bound(y, weights)
+        lam = self.lam if lams is None else np.squeeze(lams, self.axes)
+        return model.fit(data, lam, **self.options)
+
+
+def _in_chunk(function: Callable[..., Any], *arrays: Any, block_info: Any) -> Any:
+    try:
+        return on_one_thread(function, *arrays)
+    except ValueError as error:
+        corner = tuple(start for start, _ in block_info[1]["array-location"])
+        raise ValueError(f"{error} (within the chunk of y that starts at {corner})") from error
+
+
+def _per_chunk(function: Callable[..., Any], y: Any, *others: Any) -> Any:
+    """A dask array like y, each of whose chunks is the object that `function` returns."""
+    return da.map_blocks(
+        _in_chunk, function, y, *others, chunks=y.chunks, meta=np.empty((0,) * y.ndim, object)
+    )
+
+
+class _SharedSearch:
+    """The score of one lam for all series. Each question is a pass over the chunks."""
+
+    def __init__(self, job: _Job, y: Any, weights: Any, criterion: str, settings: Settings) -> None:
+        self.job, self.y, self.weights = job, y, weights
+        self.criterion, self.settings = criterion, settings
+        self._refined: tuple[Array, ...] = ()
+
+    def _ask(self, question: Callable[[Problem], Any], every: bool) -> list[Any]:
+        answer = partial(_answer, self.job, self._refined, NEEDS[self.criterion], question)
+        chunks = _per_chunk(answer, self.y, self.weights).to_delayed().ravel()
+        # The range of lam depends on the weights alone.
+        chosen = chunks if every or self.weights is not None else chunks[:1]
+        return list(dask.compute(*chosen, scheduler=self.settings.probing.client))
+
+    def span(self) -> Span:
+        spans = self._ask(lambda problem: problem.span(), every=False)
+        return replace(spans[0], low=min(s.low for s in spans), high=max(s.high for s in spans))
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        changed = any(self._ask(lambda problem: problem.refine(lams, needs), every=False))
+        self._refined += (lams,)
+        return changed
+
+    def scores(self, points: Array) -> Array:
+        means, counts = zip(*self._ask(partial(_score, self.criterion, points), True), strict=True)
+        counted = [(mean, count) for mean, count in zip(means, counts, strict=True) if count]
+        if not counted:
+            return np.mean(means, axis=0)
+        return np.sum([mean * (count / sum(counts)) for mean, count in counted], axis=0)
+
+
+def _answer(
+    job: _Job,
+    refined: tuple[Array, ...],
+    needs: Collection[str],
+    question: Callable[[Problem], Any],
+    y: Any,
+    weights: Any,
+) -> Any:
+    model, data = job.bound(y, weights)
+    problem = model._problem(data, Settings())
+    for lams in refined:
+        problem.refine(lams, needs)
+    return question(problem)
+
+
+def _score(criterion: str, points: Array, problem: Problem) -> tuple[Array, int]:
+    terms = problem.terms(np.exp(points), NEEDS[criterion])
+    return pooled(criterion, score(criterion, terms, problem.n_observed, problem.n_unit))
+
+
+def _plain(read: Callable[[Fit], Any], fit: Fit) -> Array:
+    return np.asarray(on_one_thread(read, fit))
+
+
+def _one_each(read: Callable[[Fit], Any], axes: tuple[int, ...], fit: Fit) -> Array:
+    targets = np.delete(np.shape(fit.fitted), axes)
+    return np.expand_dims(np.broadcast_to(_plain(read, fit), tuple(targets)), axes)
+
+
+class ChunkedFit:
+    """The fits of many series in a dask array. Its arrays are lazy dask arrays.
+
+    It has the attributes of a `Fit` that run over points or over series, with `df` as plain
+    values. Compute those you need together, so that each chunk is fitted once.
+    """
+
+    def __init__(
+        self, fits: Any, axes: tuple[int, ...], labels: Labels, known: dict[str, Any]
+    ) -> None:
+        self._fits, self._axes, self._labels = fits, axes, labels
+        vars(self).update(known)
+
+    def _like_y(self, read: Callable[[Fit], Any]) -> Any:
+        meta = np.empty((0,) * self._fits.ndim)
+        return self._labels.attach(self._fits.map_blocks(partial(_plain, read), meta=meta))
+
+    def _by_series(self, read: Callable[[Fit], Any], dtype: type = float) -> Any:
+        fits, axes = self._fits, self._axes
+        chunks = [(1,) if axis in axes else sizes for axis, sizes in enumerate(fits.chunks)]
+        meta = np.empty((0,) * fits.ndim, dtype)
+        return fits.map_blocks(partial(_one_each, read, axes), chunks=chunks, meta=meta).squeeze(
+            axes
+        )
+
+    fitted = cached_property(lambda self: self._like_y(lambda fit: fit.fitted))
+    residuals = cached_property(lambda self: self._like_y(lambda fit: fit.residuals))
+    loo_residuals = cached_property(lambda self: self._like_y(lambda fit: fit.loo_residuals))
+    one_sided = cached_property(lambda self: self._like_y(lambda fit: fit.one_sided))
+    stderr = cached_property(lambda self: self._like_y(lambda fit: fit.stderr))
+    lam = cached_property(lambda self: self._by_series(lambda fit: fit.lam))
+    df = cached_property(lambda self: self._by_series(lambda fit: fit.df.value))
+    score = cached_property(lambda self: self._by_series(lambda fit: fit.score))
+    noise_var = cached_property(lambda self: self._by_series(lambda fit: fit.noise_var))
+    at_boundary = cached_property(lambda self: self._by_series(lambda fit: fit.at_boundary, bool))
+
+    def band(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper edges of a pointwise band for the true values."""
+        return self._like_y(lambda fit: fit.band(level)[0]), self._like_y(
+            lambda fit: fit.band(level)[1]
+        )
+
+    def __repr__(self) -> str:
+        return f"ChunkedFit(shape={self._fits.shape}, chunks={self._fits.npartitions})"
+
+
+def _whole_series(y: Any, axes: tuple[int, ...]) -> Any:
+    """y with no chunk empty, and none that splits a smoothed axis."""
+    if np.isnan(y.shape).any():
+        raise ValueError("y has chunks of unknown size: call y.compute_chunk_sizes() first")
+    if y.size == 0:
+        raise ValueError(f"y is empty: its shape is {y.shape}")
+    if any(y.numblocks[axis] > 1 for axis in axes):
+        return y.rechunk({axis: -1 if axis in axes else "auto" for axis in range(y.ndim)})
+    return y.rechunk([tuple(size for size in sizes if size) for sizes in y.chunks])
+
+
+def _aligned(values: Any, y: Any, chunks: Any, name: str) -> Any:
+    array = dask_array_in(values)
+    array = da.asarray(np.asarray(values)) if array is None else array
+    if array.shape != (shape := tuple(map(sum, chunks))):
+        raise ValueError(
+            f"{name} must have shape {shape} to match y's {y.shape}, not {array.shape}"
+        )
+    return array.rechunk(chunks)
+
+
+def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -> None:
+    """Refuse what would tie the series together, other than one lam along one axis."""
+    options = job.options
+    if isinstance(model.ar1, str):
+        raise ValueError("for a dask array, give ar1 as a number: estimate it from a few series")
+    if options.get("per_axis"):
+        raise ValueError("for a dask array, give lam for each axis in place of per_axis")
+    if own_weights and options.get("cutoff") is not None:
+        raise ValueError("for a dask array with weights like y, give lam or df in place of cutoff")
+    if searches and (options.get("robust") or len(job.axes) > 1):
+        raise ValueError(
+            "for a dask array, a robust fit or one over several axes needs lam, df, cutoff or "
+            "per_target=True"
+        )
+
+
+def smooth_chunks(
+    bind: Bind, y: Any, axes: tuple[int, ...], weights: Any, lam: Any, options: dict[str, Any]
+) -> ChunkedFit:
+    """`smooth` for a dask array. Only the search for a shared lam is computed here."""
+    labels, y = Labels.of(y), _whole_series(dask_array_in(y), axes)
+    probing = ProbeOptions.read(client=options.get("client"), progress=options.get("progress"))
+    job = _Job(bind, axes, weights, lam, options | {"client": None, "progress": False})
+    own_weights = own_lams = None
+    if weights is not None and np.ndim(weights) == y.ndim:
+        own_weights, job = _aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
+    if np.ndim(lam) and not (isinstance(lam, tuple) and len(lam) == len(axes) > 1):
+        chunks = [sizes for axis, sizes in enumerate(y.chunks) if axis not in axes]
+        own_lams = da.expand_dims(_aligned(lam, y, chunks, "lam"), axes)
+        job = replace(job, lam=1.0)
+
+    # One blank series brings out any bad argument now, and not when the result is computed.
+    blank = np.zeros([size if axis in axes else 1 for axis, size in enumerate(y.shape)])
+    model = job.bound(blank, None)[0]
+    is_free = lam is None and options.get("df") is None and options.get("cutoff") is None
+    searches = is_free and not options.get("per_target")
+    _refuse_coupling(job, model, searches, own_weights is not None)
+    checks = {name: value for name, value in job.options.items() if name != "df"}
+    lam_to_check = 1.0 if job.lam is None and options.get("cutoff") is None else job.lam
+    trial = replace(job, lam=lam_to_check, options=checks).fit(blank, None, None)
+
+    known: dict[str, Any] = {"criterion": trial.criterion}
+    if searches:
+        search = _SharedSearch(job, y, own_weights, trial.criterion, Settings(probing=probing))
+        choice = by_score(search, NEEDS[trial.criterion], search.scores)
+        job = replace(job, lam=float(choice.lam[0]))
+        known |= {"lam": job.lam, "at_boundary": bool(choice.at_boundary[0])}
+    elif own_lams is None and (lam is not None or options.get("cutoff") is not None):
+        known |= {"lam": trial.lam, "at_boundary": False}
+    return ChunkedFit(_per_chunk(job.fit, y, own_weights, own_lams), axes, labels, known)
