@@ -6,19 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from mfshrink._types import Array
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+TEXT = pd.StringDtype("pyarrow")
+NOT_A_NUMBER = "is not a number"
 
-_SEPARATORS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-_GROUPED = {
-    mark: re.compile(
-        rf"[+-]?[1-9]\d{{0,2}}([{other}{_SEPARATORS}])\d{{3}}(\1\d{{3}})*([{mark}]\d*)?"
-    )
-    for mark, other in (".,", ",.")
+_MISSING = "|na|n/a|#n/a|nan|null"
+_MINUS = "\N{MINUS SIGN}"
+_GROUPING = {
+    mark: f"[{other} '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]" for mark, other in (".,", ",.")
 }
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?")
+_NUMBER = {
+    mark: rf"[-+{_MINUS}]?(?:(?:\d+|[1-9]\d?\d?(?:{grouping}\d\d\d)+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+    r"(?:[eE][-+]?\d+)?"
+    for mark, grouping in _GROUPING.items()
+}
+_ANY_NUMBER = "|".join(_NUMBER.values())
+_COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?"
 
 
 class CellError(ValueError):
@@ -29,25 +36,23 @@ class CellError(ValueError):
         self.row = row
 
 
-def _number(cell: str, mark: str) -> float:
-    if cell.lower() in MISSING:
-        return np.nan
-    cell = cell.replace("\N{MINUS SIGN}", "-")
-    if grouped := _GROUPED[mark].fullmatch(cell):
-        cell = cell.replace(grouped[1], "")
-    if "_" in cell or (mark == "," and "." in cell):
-        raise ValueError(cell)
-    return float(cell.replace(mark, "."))
+def as_text(cells: Any) -> Any:
+    """A Series of stripped strings, empty where a value is missing."""
+    return pd.Series(cells).astype(TEXT).fillna("").str.strip()
 
 
-def is_number(cell: str) -> bool:
-    """Whether the text is a finite number with either decimal mark."""
-    for mark in ".,":
-        try:
-            return bool(np.isfinite(_number(cell, mark)))
-        except ValueError:
-            continue
-    return False
+def _match(text: Any, pattern: str) -> Array:
+    return text.str.fullmatch(f"(?:{pattern})", case=False).to_numpy(bool)
+
+
+def are_numbers(text: Any) -> Array:
+    """Which cells are numbers, with either decimal mark."""
+    return _match(text, _ANY_NUMBER)
+
+
+def are_values(cells: Sequence[str]) -> bool:
+    """Whether every cell is a number or a gap."""
+    return bool(_match(as_text(cells), f"{_ANY_NUMBER}|{_MISSING}").all())
 
 
 def _only_reading(
@@ -69,30 +74,28 @@ def _only_reading(
     return readings[0]
 
 
-def numbers(cells: Sequence[str], marks: str) -> tuple[Array, str]:
+def numbers(text: Any, marks: str) -> tuple[Array, str]:
     """The values, NaN where missing, and which of the decimal `marks` they are written with."""
+    missing = _match(text, _MISSING)
 
     def read(mark: str) -> Array:
-        values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
-            try:
-                values[row] = _number(cell, mark)
-            except ValueError:
-                raise CellError(row, "is not a number") from None
-        return values
+        readable = missing | _match(text, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?")
+        for row in np.flatnonzero(~readable)[:1]:
+            raise CellError(row, NOT_A_NUMBER)
+        plain = text.mask(missing).str.replace(_GROUPING[mark], "", regex=True)
+        plain = plain.str.replace(mark, ".").str.replace(_MINUS, "-")
+        return plain.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
 
     return _only_reading(read, marks, "give the decimal mark with --decimal")
 
 
-def look_like_dates(cells: Sequence[str]) -> bool:
+def look_like_dates(text: Any) -> bool:
     """Whether a column of positions holds dates; 20240131 and 202401 count as dates."""
-    return not is_number(cells[0]) or all(map(_COMPACT_DATE.fullmatch, cells))
+    return not are_numbers(text[:1])[0] or bool(_match(text, _COMPACT_DATE).all())
 
 
 def _date_formats(cell: str) -> list[str]:
-    from pandas.tseries.api import guess_datetime_format
-
-    if _COMPACT_DATE.fullmatch(cell):
+    if re.fullmatch(_COMPACT_DATE, cell):
         return ["%Y%m%d" if len(cell) == 8 else "%Y%m"]
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(cell, dayfirst=first) or "" for first in (False, True)]
@@ -102,17 +105,15 @@ def _date_formats(cell: str) -> list[str]:
     return ["ISO8601", *dict.fromkeys(guesses)]
 
 
-def dates(cells: Sequence[str], date_format: str | None) -> Array:
+def dates(text: Any, date_format: str | None) -> Array:
     """The times in UTC, all read by one format."""
-    import pandas as pd
-
     remedy = "give the format, as in --date-format %d/%m/%Y"
 
     def read(way: str) -> Array:
-        times: Any = pd.to_datetime(cells, format=way, errors="coerce", utc=True)
+        times = pd.to_datetime(text, format=way, errors="coerce", utc=True)
         for row in np.flatnonzero(times.isna())[:1]:
             raise CellError(row, f"is not a date like the others; correct it or {remedy}")
-        return times.tz_localize(None).to_numpy()
+        return times.dt.tz_localize(None).to_numpy()
 
-    ways = [date_format] if date_format else _date_formats(cells[0])
+    ways = [date_format] if date_format else _date_formats(text.iloc[0])
     return _only_reading(read, ways, remedy)[0]

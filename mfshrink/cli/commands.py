@@ -118,7 +118,7 @@ def smooth(args: Namespace, probing: Options) -> Result:
             added[f"{name}_lower"], added[f"{name}_upper"] = fit.band()
         if taken := [column for column in added if column in table.frame]:
             raise ValueError(f"{args.input} has a column {taken[0]!r} already; rename it")
-        write_table(table.frame.assign(**added), path, table.delimiter, table.decimal)
+        write_table(table.frame.assign(**added), path, table.decimal)
 
     def draw(figure: Any) -> None:
         ax = _plots().fit(fit, x, ax=figure.subplots())

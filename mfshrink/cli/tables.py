@@ -1,13 +1,13 @@
-"""CSV and Parquet tables, with errors that name the line, the column and the value."""
+"""CSV and Parquet tables, with errors that name the row, the column and the value."""
 
-import csv
 import io
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,18 @@ import numpy as np
 
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
-from mfshrink.cli import cells
 
 with needs_extra("cli"):
-    import clevercsv
+    import duckdb
     import pandas as pd
+    import pyarrow.parquet
+
+    from mfshrink.cli import cells
 
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
-
-Rows = list[tuple[int, list[str]]]  # each with its line number
+# A semicolon, or a field such as 1,5 in quotes or beside a tab: signs that 1.234 may be 1234.
+_COMMA_COUNTRY = re.compile(r';|["\t|]-?[\d.]+,\d+["\t|\n]')
+_TITLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Spelling:
     no_header: bool = False
 
 
+@cache
 def _key(name: str) -> str:
     """What is left of a name without its letter case, letter width and final stop."""
     return unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
@@ -51,16 +54,22 @@ class Table:
     path: Path
     frame: Any
     spelling: Spelling
-    lines: Sequence[int] | None = None
-    delimiter: str = ","
+    commas_expected: bool = False
     decimal: str = "."  # the mark that the table's numbers turned out to have
+
+    @cached_property
+    def _names_by_key(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self.frame.columns:
+            names[_key(name)].append(name)
+        return names
 
     def find(self, name: str) -> str:
         """The column of that name, in any letter case unless that is ambiguous."""
-        names = list(self.frame.columns)
-        found = [n for n in names if n == name] or [n for n in names if _key(n) == _key(name)]
+        alike = self._names_by_key[_key(name)]
+        found = [other for other in alike if other == name] or alike
         if len(found) != 1:
-            count = f"{len(found)} columns" if found else "no column"
+            count, names = f"{len(found)} columns" if found else "no column", list(self.frame)
             raise ValueError(f"{self.path} has {count} called {name!r}; its columns are {names}")
         return found[0]
 
@@ -71,28 +80,18 @@ class Table:
             raise ValueError(f"{self.path} has the columns {names}; choose one with {option}")
         return names[0]
 
-    def _text(self, name: str) -> list[str]:
-        return self.frame[name].astype("string").fillna("").str.strip().tolist()
+    def _text(self, name: str) -> Any:
+        return cells.as_text(self.frame[name])
 
     @contextmanager
     def _locating(self, name: str, advice: str = "") -> Iterator[None]:
         try:
             yield
         except cells.CellError as error:
-            where = f"line {self.lines[error.row]}" if self.lines else f"row {error.row + 1}"
-            cell = self._text(name)[error.row]
-            advice = advice if str(error) == "is not a number" else ""
-            message = f"{self.path}, {where}, column {name!r}: {cell!r} {error}{advice}"
-            raise ValueError(message) from None
-
-    def _marks(self, text: list[str]) -> str:
-        """The decimal marks that are plausible: 1.234 is in doubt only beside signs of a comma."""
-        if self.spelling.decimal:
-            return self.spelling.decimal
-        nearby = (str(cell) for cell in self.frame.iloc[:20, :50].to_numpy().flat)
-        if self.delimiter == ";" or any(map(_DECIMAL_COMMA.fullmatch, nearby)):
-            return ",."
-        return ".," if any("," in cell for cell in text) else "."
+            where = f"{self.path}, data row {error.row + 1}, column {name!r}"
+            advice = advice if str(error) == cells.NOT_A_NUMBER else ""
+            cell = self._text(name).iloc[error.row]
+            raise ValueError(f"{where}: {cell!r} {error}{advice}") from None
 
     def numbers(self, name: str, *, gaps: bool = False, advice: str = "") -> Array:
         """A column as floats, with NaN for missing values if `gaps` are allowed."""
@@ -102,9 +101,10 @@ class Table:
                 values = self.frame[name].to_numpy(np.float64, na_value=np.nan)
             else:
                 text = self._text(name)
-                values, mark = cells.numbers(text, self._marks(text))
-                if mark == "," and any("," in cell for cell in text):
-                    self.decimal = mark
+                has_commas = text.str.contains(",", regex=False).any()
+                plausible = ".," if has_commas or self.commas_expected else "."
+                values, mark = cells.numbers(text, self.spelling.decimal or plausible)
+                self.decimal = mark if has_commas else self.decimal
             for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
                 problem = "is infinite" if np.isinf(values[row]) else "is missing"
                 raise cells.CellError(row, f"{problem}, but a finite number is needed")
@@ -115,7 +115,7 @@ class Table:
         name = self.find(name)
         column, date_format = self.frame[name], self.spelling.date_format
         with self._locating(name):
-            for row in np.flatnonzero(column.isna() | (column == ""))[:1]:
+            for row in np.flatnonzero(column.isna())[:1]:
                 raise cells.CellError(row, "is missing, but every row needs a position")
             if pd.api.types.is_datetime64_any_dtype(column):
                 return pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy()
@@ -127,19 +127,69 @@ class Table:
     def levels(self, name: str) -> tuple[Array, list[str]]:
         """For a column of categories, each row's code and the name of each code."""
         name = self.find(name)
-        text = pd.Series(self._text(name)).str.normalize("NFC")
-        keys = text if self.spelling.level_case == "keep" else text.map(cache(_key))
-        codes = pd.factorize(keys, sort=True)[0]
-        names = text.groupby(codes).first().to_numpy()
+        rows, spellings = pd.factorize(self._text(name))
+        spellings = spellings.str.normalize("NFC").to_numpy(object)
+        keys = spellings if self.spelling.level_case == "keep" else list(map(_key, spellings))
+        _, firsts, codes = np.unique(np.array(keys, object), return_index=True, return_inverse=True)
+        names = spellings[firsts]
         if self.spelling.level_case is None:
             with self._locating(name):
-                for row in np.flatnonzero(text != names[codes])[:1]:
-                    problem = f"differs from {names[codes[row]]!r} only in case or form"
+                for row in np.flatnonzero((spellings != names[codes])[rows])[:1]:
+                    problem = f"differs from {names[codes[rows[row]]]!r} only in case or form"
                     raise cells.CellError(row, f"{problem}; pass --level-case ignore or keep")
-        return codes, list(names)
+        return codes[rows], list(names)
 
 
-def _split(path: Path, spelling: Spelling) -> tuple[Rows, str]:
+def _check_one_column(path: Path, column: Any) -> None:
+    """The reader leaves lines whole where they do not split evenly; this names the odd one."""
+    lines = column.dropna()
+    for mark in ";\t|,":
+        counts = lines.str.count(re.escape(mark)).to_numpy(int)
+        usual = np.bincount(counts).argmax()
+        if usual and (odd := np.flatnonzero(counts != usual)).size:
+            row = next((row for row in odd if row > np.argmax(counts == usual)), odd[0])
+            raise ValueError(
+                f"{path}: the line {lines.iloc[row]!r} has {counts[row] + 1} fields, but most "
+                f"have {usual + 1}; correct it, or pass --delimiter if that is not {mark!r}"
+            )
+        if usual:
+            raise ValueError(f"{path} does not split at {mark!r}: check its quotes")
+
+
+def _records(path: Path, rows: Any) -> Any:
+    """The rows under the header that hold data."""
+    filled = rows.notna().any(axis=1).to_numpy()
+    if not filled.any():
+        raise ValueError(f"{path} has no rows of data below its header {list(rows)}")
+    if rows.shape[1] == 1:
+        for row in np.flatnonzero(~filled[: np.flatnonzero(filled)[-1]])[:1]:
+            raise ValueError(
+                f"{path}, data row {row + 1} is empty, which in a file of one column may or may "
+                "not be a missing value; write NaN there, or delete the line"
+            )
+    rows = rows[filled].reset_index(drop=True)
+    for position, cell in enumerate(rows.iloc[-1].fillna("")):
+        if _TOTAL.fullmatch(cell.strip()) and (rows.iloc[:, position] == cell).sum() == 1:
+            raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
+    return rows.loc[:, (rows.columns != "") | rows.notna().any().to_numpy()]
+
+
+def _header(path: Path, rows: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
+    """The first row that holds the most of the wanted names, and is more than a title."""
+    keys, top = set(map(_key, wanted)), rows.iloc[:_TITLE_ROWS].to_numpy(object, na_value="")
+    found = [(len(keys.intersection(map(_key, row))), min(sum(row != ""), 2)) for row in top]
+    at = found.index(max(found))
+    header = [name.strip() for name in top[at]]
+    if not found[at][0] and cells.are_values(header):
+        raise ValueError(
+            f"{path} starts with values, {header}, where column names should be. With "
+            "--no-header its columns are called 1, 2 and so on; if it is one column with decimal "
+            "commas, pass --delimiter ';'"
+        )
+    return at, header
+
+
+def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     try:
         text = path.read_text(encoding=spelling.encoding)
     except (UnicodeError, LookupError) as error:
@@ -147,95 +197,42 @@ def _split(path: Path, spelling: Spelling) -> tuple[Rows, str]:
             f"{path} cannot be read as {spelling.encoding} text ({error}); "
             "name its encoding, as in --encoding cp1252 or --encoding utf-16"
         ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line} holds a NUL byte; is it text, or UTF-16?")
-    delimiter = spelling.delimiter
-    if delimiter is None:
-        head = "\n".join(text.split("\n", 200)[:200])
-        dialect = clevercsv.Detector().detect(head, delimiters=[",", ";", "\t", "|"])
-        delimiter = (dialect and dialect.delimiter) or ","
-    lines = (line if line.strip(" \n") else "\n" for line in io.StringIO(text))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        return [(reader.line_num, row) for row in reader], delimiter
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: check the quotes ({error})") from None
-
-
-def _filled(row: list[str]) -> list[str]:
-    return [cell.strip() for cell in row if cell.strip()]
-
-
-def _header_index(rows: Rows, wanted: Sequence[str]) -> int:
-    """The first row that names the most wanted columns, passing over titles of one cell."""
-    keys = {_key(name) for name in wanted}
-
-    def merit(index: int) -> tuple[int, int]:
-        names = _filled(rows[index][1])
-        return len(keys.intersection(map(_key, names))), min(len(names), 2 if wanted else 1)
-
-    return max(range(min(len(rows), 200)), key=merit)
-
-
-def _records(path: Path, rows: Rows, header: list[str], delimiter: str) -> Rows:
-    """The rows that hold data, each as long as the header."""
-    width, records = len(header), []
-    blank = None
-    for line, row in rows:
-        if not row or (width > 1 and not "".join(row).strip()):
-            blank = blank or line
-            continue
-        if blank and width == 1:
-            raise ValueError(
-                f"{path}, line {blank} is empty, which in a file of one column may or may not "
-                "be a missing value; write NaN there, or delete the line"
+        with duckdb.connect() as database:
+            read = database.read_csv(
+                io.StringIO(text),
+                sep=spelling.delimiter,
+                skiprows=0 if spelling.no_header else None,
+                header=False,
+                all_varchar=True,  # typed columns would guess at 01/02/2024, and lose the 0s of 007
+                allow_quoted_nulls=False,
+                quotechar='"',
+                escapechar='"',
+                comment="",
             )
-        if len(row) != width:
-            if len(row) < len(header) - (not header[-1]) or _filled(row[width:]):
-                raise ValueError(
-                    f"{path}, line {line} has {len(row)} fields, but the header {header} has "
-                    f"{width}; correct the line, or pass --delimiter if it is not {delimiter!r}"
-                )
-            row = [*row, ""][:width]
-        records.append((line, row))
-    if not records:
-        raise ValueError(f"{path} has no rows of data below its header {header}")
-    line, last = records[-1]
-    for column, cell in enumerate(last):
-        if _TOTAL.fullmatch(cell.strip()) and sum(row[column] == cell for _, row in records) == 1:
-            raise ValueError(f"{path}, line {line} is a row of totals ({cell!r}); delete it")
-    return records
-
-
-def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
-    rows, delimiter = _split(path, spelling)
-    first = next((row for _, row in rows if _filled(row)), None)
-    if first is None:
+            rows = pyarrow.table(read).to_pandas(types_mapper=lambda _: cells.TEXT)
+    except (duckdb.Error, OSError) as error:  # Arrow passes on late errors as OSError
+        cause = " ".join(re.split(r"\n\n|Possible|The search space", str(error))[0].split())
+        raise ValueError(
+            f"{path} is not an even table: check its quotes and each line's number of fields "
+            f"({cause})"
+        ) from None
+    if not rows.notna().any(axis=None):
         raise ValueError(f"{path} is empty")
+    if rows.shape[1] == 1 and spelling.delimiter is None:
+        _check_one_column(path, rows.iloc[:, 0])
     if spelling.no_header:
-        header = [str(number + 1) for number in range(len(first))]
+        at, header = -1, [str(number + 1) for number in range(rows.shape[1])]
     else:
-        at = _header_index(rows, wanted)
-        header, rows = [name.strip() for name in rows[at][1]], rows[at + 1 :]
-        named = {_key(name) for name in wanted} & {_key(name) for name in header}
-        if not named and all(cells.is_number(n) or n.lower() in cells.MISSING for n in header):
-            raise ValueError(
-                f"{path} starts with values, {header}, where column names should be; "
-                "with --no-header its columns are called 1, 2 and so on"
-            )
-    lines, records = zip(*_records(path, rows, header, delimiter), strict=True)
-    frame = pd.DataFrame(list(records), columns=header, dtype=object)
-    used = [bool(name or "".join(frame.iloc[:, i]).strip()) for i, name in enumerate(header)]
-    return Table(path, frame.loc[:, used], spelling, lines, delimiter)
+        at, header = _header(path, rows, wanted)
+    frame = _records(path, rows.iloc[at + 1 :].set_axis(header, axis=1))
+    return Table(path, frame, spelling, bool(_COMMA_COUNTRY.search(text, endpos=10_000)))
 
 
 def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Table:
-    """A Parquet or delimited text file. In the latter, the `wanted` names locate the header."""
+    """A Parquet or delimited text file. In the latter, the header is the row with these names."""
     if path.suffix.lower() != ".parquet":
         return _read_text(path, spelling, wanted)
-    with needs_extra("cli"):
-        import pyarrow.parquet
     with path.open("rb") as file:
         try:
             frame = pyarrow.parquet.read_table(file).to_pandas()
