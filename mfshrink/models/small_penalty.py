@@ -1,6 +1,6 @@
 """The exact route for a short signal under any penalty: ridge on the identity matrix."""
 
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
@@ -9,29 +9,65 @@ from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.regression import DecomposedProblem
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.filters import RIDGE, Filter
 from mfshrink.smoothers.regression import Regression
+from mfshrink.solvers.dense_penalty import DensePenalty, SignalDecomposition
 
 MAX_SIZE = 400
+_CHOLESKY_MARGIN = 1e-3  # a result called exact should be well inside the tolerance
 
 
-def signal_regression(penalty: Any, weights: Array | None) -> Regression:
+class SignalRegression(Regression):
     """The set-up for (W + lam P)^-1 W, which a model may keep while its weights stay the same."""
-    return Regression(np.eye(penalty.shape[0]), intercept=False, weights=weights, penalty=penalty)
+
+    def __init__(self, penalty: DensePenalty, weights: Array | None) -> None:
+        size = len(penalty.matrix)
+        super().__init__(np.eye(size), intercept=False, weights=weights)
+        self.dense, self.penalty = penalty, penalty.matrix
+        self.all_weights = np.ones(size) if weights is None else weights
+        self.scale, self.design.column_scale = np.ones(size), None  # gaps are fitted too
+
+    @cached_property
+    def decomposition(self) -> SignalDecomposition:
+        return SignalDecomposition(self.design, self.dense, self.all_weights)
 
 
 class SmallPenaltyProblem(DecomposedProblem):
     """The coefficients are the fitted values, so none are reported."""
 
+    regression: SignalRegression
+
     predict = Problem.predict  # type: ignore[assignment]
     prediction_variance = Problem.prediction_variance  # type: ignore[assignment]
     coef_variance = Problem.coef_variance
 
-    def __init__(self, regression: Regression, data: Data, settings: Settings) -> None:
-        super().__init__(regression, RIDGE, data, settings)
+    def __init__(
+        self, regression: SignalRegression, data: Data, settings: Settings, shrink: Filter = RIDGE
+    ) -> None:
+        super().__init__(regression, shrink, data, settings)
+
+    @cached_property
+    def centred(self) -> tuple[Array, Array]:
+        # Where constants pass unchanged, a large one need not cost digits.
+        y, weights = self.data.filled, self.regression.all_weights
+        level = y[np.argmax(weights)] * self.regression.dense.keeps_constants
+        return np.sqrt(weights)[:, None] * (y - level), level
 
     def solve(self, lam: float | Array) -> Solution:
-        return Solution(super().solve(lam).coef)
+        if np.ndim(lam) == 0 and self.filter is RIDGE:
+            (whitened, level), weights = self.centred, self.regression.all_weights
+            rhs, rtol = np.sqrt(weights)[:, None] * whitened, _CHOLESKY_MARGIN * self.settings.rtol
+            if (fitted := self.regression.dense.solve(weights, float(lam), rhs, rtol)) is not None:
+                return Solution(fitted + level)
+        return _as_signal(super().solve(lam))
 
     def solve_path(self, lams: Array) -> list[Solution]:
-        return [Solution(solution.coef) for solution in super().solve_path(lams)]
+        return [_as_signal(solution) for solution in super().solve_path(lams)]
+
+    def _variance_at(self, lam: float) -> Array:
+        return self.regression.decomposition.variance(self.smoother(lam).kept, lam)
+
+
+def _as_signal(solution: Solution) -> Solution:
+    assert solution.coef is not None
+    return Solution(solution.coef + solution.intercept)
