@@ -41,6 +41,16 @@ class Terms:
         given = {name: c for name, c in columns.items() if all(part is not None for part in c)}
         return cls(**{name: np.concatenate(column, axis) for name, column in given.items()})
 
+    def per_target(self, shape: tuple[int, ...]) -> "Terms":
+        """From a row for every entry of lams of this shape, each target's terms at its own lams."""
+        targets = np.arange(shape[1])
+
+        def own(rows: Array) -> Array:
+            every = np.broadcast_to(rows, (len(rows), shape[1])).reshape(*shape, -1)
+            return every[:, targets, targets]
+
+        return Terms(**{name: own(rows) for name, rows in vars(self).items() if rows is not None})
+
     def left_over(self, n_observed: Any) -> Array:
         """n - df."""
         return n_observed - self.df if self.residual_df is None else self.residual_df
@@ -86,12 +96,13 @@ def spectral_terms(
     if "energy" in needs:
         terms["energy"] = signal.integrate(shrink.dropped(signal.nodes, lam))
     if "df" in needs or "log_det" in needs:
-        dropped, counts = shrink.dropped(modes.nodes, lam), modes.weights[:, 0]
+        counts = modes.weights[:, 0]
         if "df" in needs:
             terms["df"] = counts @ shrink.kept(modes.nodes, lam)
-            terms["residual_df"] = counts @ dropped
+            terms["residual_df"] = counts @ shrink.dropped(modes.nodes, lam)
         if "log_det" in needs:
             penalised = np.isfinite(modes.nodes[:, 0]) & (counts != 0)
-            with np.errstate(divide="ignore", invalid="ignore"):
-                terms["log_det"] = -counts[penalised] @ np.log(dropped[:, penalised])
+            with np.errstate(invalid="ignore"):
+                logs = shrink.log_dropped(modes.nodes[penalised], lam)
+                terms["log_det"] = -counts[penalised] @ logs
     return Terms(**terms)

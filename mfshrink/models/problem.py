@@ -39,6 +39,8 @@ class Span:
     below: float = 0.0
     above: float = np.inf
     step: float = 0.5
+    # For a family with few members: the lam of each, in falling order. Only these are tried.
+    members: Array | None = None
 
 
 class Problem(ABC):
@@ -75,6 +77,10 @@ class Problem(ABC):
     @abstractmethod
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ."""
+
+    def lam_with_df(self, df: float) -> float | None:
+        """The lam at which tr A is `df`, for a family in which it cannot be searched for."""
+        return None
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         """Make `terms` more accurate near these lams. False if they were accurate already."""

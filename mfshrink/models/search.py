@@ -193,6 +193,14 @@ def _until_accurate(
     )
 
 
+def _best_member(objective: Objective, lams: Array) -> Minimum:
+    with np.errstate(divide="ignore"):
+        points = np.log(lams)
+    values = objective(points[:, None])
+    point = points[np.argmin(values, axis=0)]
+    return Minimum(point, values.min(axis=0), np.sign(point).astype(int) * np.isinf(point))
+
+
 def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
     """The lam that minimises the criterion."""
     needs = NEEDS[criterion]
@@ -209,6 +217,8 @@ def by_score(problem: Searched, needs: tuple[str, ...], objective: Objective) ->
     """The lam that minimises an objective of log(lam), which reads the terms in `needs`."""
 
     def attempt(span: Span) -> Minimum:
+        if span.members is not None:
+            return _best_member(objective, span.members)
         return minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
 
     minimum, span = _until_accurate(problem, needs, attempt)
@@ -238,6 +248,8 @@ def _crossing(excess: Objective, span: Span) -> Minimum:
 
 def by_df(problem: Problem, df: float) -> Array:
     """The lam at which tr A is `df`: one entry, or one per target if their gaps differ."""
+    if (known := problem.lam_with_df(df)) is not None:
+        return np.array([known])
     aim = np.array([df])
 
     def excess(points: Array) -> Array:

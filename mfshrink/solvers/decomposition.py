@@ -173,6 +173,15 @@ def decompose(design: Design, raw_squares: Array) -> Decomposition:
     return _ByRows(design, mu, vectors, _spread(mu))
 
 
+def partial_decomposition(
+    design: Design, mu: Array, vectors: Array, *, of_rows: bool
+) -> Decomposition:
+    """The part of the decomposition that some eigenpairs of D'D, or `of_rows` of DD', give."""
+    if of_rows:
+        return _ByRows(design, mu, vectors, _spread(mu))
+    return _ByColumns(design, mu, vectors / np.sqrt(mu), _spread(mu))
+
+
 def _spread(mu: Array) -> float:
     return mu[0] / mu[-1] if mu.size else 1.0
 

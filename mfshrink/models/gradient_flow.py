@@ -1,0 +1,110 @@
+"""Least-squares gradient flow, stopped early."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from mfshrink._checks import finite_array
+from mfshrink._types import Array
+from mfshrink.labels import check_aligned
+from mfshrink.models.data import Data
+from mfshrink.models.filtered import FilteredModel
+from mfshrink.models.problem import Problem, Settings
+from mfshrink.smoothers.base import Solution
+from mfshrink.smoothers.filters import FLOW
+from mfshrink.smoothers.regression import Regression
+
+
+class GradientFlow(FilteredModel):
+    """Follows ``db/dt = X'W(y - X b)`` until time ``1 / lam``.
+
+    A component of X with eigenvalue mu keeps the share ``1 - exp(-mu / lam)``. This is the limit
+    of gradient descent with small steps, and of boosted ridge with many rounds.
+
+    Parameters
+    ----------
+    X, intercept, standardize, weights, column_norms
+        As in `Ridge`. The intercept is fitted in full at every time.
+    start
+        The coefficients at time 0, in the units of X; zeros by default. With a start, the fitted
+        values are ``X @ start + smoother @ (y - X @ start)``.
+
+    Examples
+    --------
+    >>> GradientFlow([[1, 0, 1], [0, 1, 1]], intercept=False).fit([1, 2], lam=1).coef.round(3)
+    array([0.159, 0.791, 0.95 ])
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        *,
+        intercept: bool = True,
+        standardize: bool = False,
+        weights: Any = None,
+        start: Any = None,
+        column_norms: Any = None,
+    ) -> None:
+        options = {"weights": weights, "column_norms": column_norms}
+        regression = Regression(X, intercept=intercept, standardize=standardize, **options)
+        super().__init__(regression, FLOW)
+        self._start = None if start is None else self._read_start(start)
+
+    def _read_start(self, start: Any) -> Array:
+        check_aligned(self.regression.labels, start, "start")
+        coef, width = finite_array(start, "start"), self.regression.shape[1]
+        if coef.shape != (width,):
+            raise ValueError(f"start must have shape ({width},), not {coef.shape}")
+        return coef[:, None].copy()
+
+    @cached_property
+    def _offset(self) -> Array:
+        """The start's fitted values, centred."""
+        assert self._start is not None
+        return self.regression.fitted(self._start, np.zeros(1))
+
+    def _read(self, y: Any) -> Data:
+        data = super()._read(y)
+        if self._start is None:
+            return data
+        values = data.values - self._offset
+        return replace(data, values=values, largest=float(np.abs(values).max()))
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        problem = super()._bind(data, settings)
+        if self._start is None:
+            return problem
+        level = float(self.regression.means @ self._start[:, 0])
+        return cast(Problem, _Started(problem, self._start, self._offset, level))
+
+
+class _Started:
+    """The problem of what the start leaves unfitted, with the start put back in its answers."""
+
+    def __init__(self, rest: Problem, start: Array, offset: Array, level: float) -> None:
+        self._rest, self._start, self._offset, self._level = rest, start, offset, level
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # unpickling asks for hooks before there is any state
+            raise AttributeError(name)
+        return getattr(self._rest, name)
+
+    @cached_property
+    def data(self) -> Data:
+        return self._rest.data.with_values(self._rest.data.values + self._offset)
+
+    def _moved(self, solution: Solution, sign: int) -> Solution:
+        assert solution.coef is not None and solution.intercept is not None
+        coef = solution.coef + sign * self._start
+        return Solution(None, coef, solution.intercept - sign * self._level, solution.report)
+
+    def solve(self, lam: float | Array) -> Solution:
+        return self._moved(self._rest.solve(lam), 1)
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        return [self._moved(solution, 1) for solution in self._rest.solve_path(lams)]
+
+    def fitted(self, solution: Solution) -> Array:
+        return self._rest.fitted(self._moved(solution, -1)) + self._offset

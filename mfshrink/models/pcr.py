@@ -1,0 +1,97 @@
+"""Principal component regression, with a sharp or a soft cut."""
+
+from typing import Any
+
+from mfshrink._checks import check_integer
+from mfshrink.models.components import AllComponentsProblem, LeadingComponentsProblem
+from mfshrink.models.data import Data
+from mfshrink.models.filtered import FilteredModel
+from mfshrink.models.fit import Fit
+from mfshrink.models.problem import Problem, Settings
+from mfshrink.smoothers.base import Smoother
+from mfshrink.smoothers.filters import RIDGE, SHARP, Bernstein
+from mfshrink.smoothers.regression import Regression
+
+
+class PCR(FilteredModel):
+    """Least squares on the principal components of X whose eigenvalue of X'WX exceeds lam.
+
+    A large X is never decomposed. The sharp cut finds only the components that it keeps, and the
+    soft cut finds none.
+
+    Parameters
+    ----------
+    X, intercept, standardize, weights, column_norms
+        As in `Ridge`. With an intercept, the components are those of the centred X.
+    degree
+        None for a sharp cut. An even number softens it: the smoother is then
+        ``bernstein(Ridge(X).smoother(lam), degree)``, and higher degrees cut more sharply.
+
+    Examples
+    --------
+    >>> fit = PCR([[1, 0, 1], [0, 1, 1]], intercept=False).fit([1, 2], n_components=1)
+    >>> fit.coef.round(3), fit.df.value
+    (array([0.5, 0.5, 1. ]), 1.0)
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        *,
+        degree: int | None = None,
+        intercept: bool = True,
+        standardize: bool = False,
+        weights: Any = None,
+        column_norms: Any = None,
+    ) -> None:
+        shrink = SHARP if degree is None else Bernstein(degree).of(RIDGE)
+        options = {"weights": weights, "column_norms": column_norms}
+        regression = Regression(X, intercept=intercept, standardize=standardize, **options)
+        super().__init__(regression, shrink)
+        self.degree = degree
+        self._latest: list[tuple] = []
+
+    def _counting(
+        self, data: Data, settings: Settings
+    ) -> AllComponentsProblem | LeadingComponentsProblem:
+        if self.regression.is_small:
+            return AllComponentsProblem(self.regression, data, settings)
+        return LeadingComponentsProblem(self.regression, data, settings, self._latest)
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        return (self._counting if self.degree is None else super()._bind)(data, settings)
+
+    def _read_count(self, lam: Any, n_components: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with lam or df in place of n_components."""
+        if n_components is None:
+            return {"lam": lam, **options}
+        if lam is not None or options.get("df") is not None:
+            raise ValueError("give only one of lam, df and n_components")
+        count = check_integer(n_components, "n_components", 0, min(self.regression.shape))
+        if self.degree is None:
+            return {**options, "df": count + self.regression.intercept}
+        problem = self._counting(Data.blank(self.shape), Settings())
+        return {"lam": problem.lam_keeping(count), **options}
+
+    def smoother(
+        self, lam: Any = None, *, n_components: int | None = None, **options: Any
+    ) -> Smoother:
+        """The smoother with this `lam`, `df` or `n_components`, as a LinearOperator. See `fit`."""
+        return super().smoother(**self._read_count(lam, n_components, options))
+
+    def fit(
+        self, y: Any, lam: Any = None, *, n_components: int | None = None, **options: Any
+    ) -> Fit:
+        """Fit y, choosing lam from the data unless `lam`, `df` or `n_components` is given.
+
+        Parameters
+        ----------
+        y, lam
+            As for every model.
+        n_components
+            Put lam between that eigenvalue and the next, at their geometric mean.
+        **options
+            `df`, `criterion`, `rtol` and the rest of `Model.fit`. For a sharp cut, `df` is a whole
+            number, and `rtol` bounds the error in the span of the components.
+        """
+        return super().fit(y, **self._read_count(lam, n_components, options))

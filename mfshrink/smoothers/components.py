@@ -1,0 +1,87 @@
+"""Sharp principal component regression of a design that is too large to decompose."""
+
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.probing.probes import Probes
+from mfshrink.smoothers.decomposed import DecomposedSmoother
+from mfshrink.smoothers.filters import SHARP
+from mfshrink.smoothers.regression import Regression
+from mfshrink.solvers.cg import DEFAULT_MAX_ITER
+from mfshrink.solvers.decomposition import partial_decomposition
+from mfshrink.solvers.lanczos import Lanczos
+from mfshrink.solvers.leading import Cut, Leading, leading_pairs, most_pairs
+from mfshrink.solvers.report import SolveReport, StopReason
+
+MAX_COMPONENTS = 1000
+_COUNTING_DEGREE = 40
+
+
+def component_limit(regression: Regression) -> int:
+    """The most components that are found without a full decomposition."""
+    return min(MAX_COMPONENTS, most_pairs(regression.pencil.size))
+
+
+def count_above(regression: Regression, lam: float) -> tuple[float, float]:
+    """A rough lower bound on the number of eigenvalues above lam, and a rough estimate.
+
+    The weights of a Gauss rule bracket the count (Chebyshev, Markov and Stieltjes).
+    """
+    pencil, probes = regression.pencil, Probes(0, 0, 8)
+    run = Lanczos(pencil.gram, probes.signs(pencil.size))
+    run.advance(_COUNTING_DEGREE)
+    rules = (run.gauss_rule(column) for column in range(probes.count))
+    above = [weights[nodes > lam] for nodes, weights in rules]
+    return np.mean([w[1:].sum() for w in above]), np.mean([w.sum() for w in above])
+
+
+@dataclass(frozen=True)
+class Components:
+    """Leading components, as a `regression` whose decomposition holds just those."""
+
+    regression: Regression
+    pairs: Leading
+    rtol: float
+    max_steps: int
+
+    @classmethod
+    def find(
+        cls, regression: Regression, cut: Cut, expected: int, rtol: float, max_iter: int | None
+    ) -> "Components":
+        pencil, limit = regression.pencil, DEFAULT_MAX_ITER if max_iter is None else max_iter
+        tolerance = rtol * _noise_share(regression, max(1, expected // 2))
+        pairs = leading_pairs(pencil.gram, pencil.size, cut, expected, tolerance, limit)
+        truncated = copy(regression)
+        truncated.is_small = True
+        truncated.decomposition = partial_decomposition(
+            regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.data_is_source
+        )
+        return cls(truncated, pairs, rtol, limit)
+
+    def report(self, lam: float) -> SolveReport:
+        """The error of the fit at lam, relative to the fit to white noise of the same length."""
+        pairs, count = self.pairs, int(np.count_nonzero(self.pairs.values > lam))
+        error = pairs.angle(count) / _noise_share(self.regression, max(1, count))
+        if error <= self.rtol and (count < len(pairs.values) or pairs.next_value <= lam):
+            return SolveReport(pairs.steps, error, StopReason.ESTIMATED)
+        reason = StopReason.MAX_ITER if pairs.steps >= self.max_steps else StopReason.STALLED
+        return SolveReport(pairs.steps, min(error, 1.0) if error > self.rtol else 1.0, reason)
+
+
+def _noise_share(regression: Regression, count: int) -> float:
+    """The share of the length of white noise that this many components hold."""
+    return float(np.sqrt(count / regression.n_observed))
+
+
+class ComponentsSmoother(DecomposedSmoother):
+    """The projection on the components above lam. Its rank is exact, and its span is not."""
+
+    def __init__(self, components: Components, lam: float) -> None:
+        super().__init__(components.regression, SHARP, lam)
+        self.report = components.report(lam)
+
+    def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
+        return super().coefficients(whitened)[0], self.report
