@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._checks import check_integer, check_weights, first_position
+from mfshrink._checks import check_integer, first_position
 from mfshrink._types import Array
-from mfshrink.models.series.abscissa import Abscissa, check_extent
+from mfshrink.models.series.abscissa import check_extent
 from mfshrink.models.series.base import SeriesModel, count_distinct, difference_cutoff
 from mfshrink.models.whittaker import MAX_ORDER
 from mfshrink.solvers.series.basis import Basis, Knots
@@ -63,11 +63,9 @@ class PSpline(SeriesModel):
         periodic: bool = False,
         bounds: Any = None,
     ) -> None:
-        self._abscissa, points = Abscissa.of(x)
-        self.shape, self.periodic = points.shape, bool(periodic)
+        points, self.periodic = self._read_points(x, weights), bool(periodic)
         self.degree = self.max_deriv = check_integer(degree, "degree", 0, _MAX_DEGREE)
         self.order = check_integer(order, "order", 1, MAX_ORDER)
-        self.weights = check_weights(weights, self.shape)
         if n_knots is None:
             n_knots = int(max(8, min(points.size / 4, 4 * np.sqrt(points.size))))
         fewest = max(2, self.order + 2 - (0 if periodic else self.degree))
@@ -111,9 +109,6 @@ class PSpline(SeriesModel):
 
     def system(self, weights: Array | None) -> Basis:
         return Basis(self._knots, self._where, weights)
-
-    def read_x(self, new: Any) -> Array:
-        return self._abscissa.read(new, "the new x")
 
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         knots = self._knots

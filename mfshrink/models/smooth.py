@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_integer, check_weights
+from mfshrink.labels import axis_of, check_aligned
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 from mfshrink.models.series.base import SeriesModel
@@ -56,6 +57,10 @@ def smooth(
     axes = read_axes(axis, len(full), getattr(y, "dims", ()))
     shape = tuple([full[position] for position in axes])
     data = Data.read(y, shape, gaps=True, axes=axes)
+    if len(axes) == 1:
+        for name, value in ("x", x), ("weights", weights):
+            if value is not None and np.ndim(value) == 1:
+                check_aligned(axis_of(y, axes[0]), value, name)
     like_y = weights is not None and np.ndim(weights) == len(full) > len(shape)
     if weights is not None and len(full) > 1 and np.ndim(weights) == len(full):
         weights = check_weights(weights, full).reshape(full)  # type: ignore[union-attr]

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._checks import check_weights
-from mfshrink._types import Array
-from mfshrink.models.series.abscissa import Abscissa, check_extent
+from mfshrink.models.series.abscissa import check_extent
 from mfshrink.models.series.base import SeriesModel
 from mfshrink.solvers.series.steps import Steps
 
@@ -43,15 +41,10 @@ class Spline(SeriesModel):
     def __init__(
         self, x: Any, *, weights: Any = None, penalty: Any = None, ar1: float | str | None = None
     ) -> None:
-        self._abscissa, positions = Abscissa.of(x)
+        self._positions = positions = self._read_points(x, weights)
         check_extent(positions.min(), positions.max(), "x")
-        self.shape, self._positions = positions.shape, positions
-        self.weights = check_weights(weights, self.shape)
         self._read_ar1(ar1)
         self._steps = Steps.of_spline(positions, self._read_penalty(penalty, len(positions) - 1))
-
-    def read_x(self, new: Any) -> Array:
-        return self._abscissa.read(new, "the new x")
 
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         frequency, spacing = 2 * np.pi / self._abscissa.length(period, "cutoff"), self._steps.length

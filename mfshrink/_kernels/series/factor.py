@@ -11,7 +11,7 @@ from typing import Any
 from mfshrink._kernels.series.lanes import Count, Number, filled, if_observed, split_exponent, step
 
 # The weight of a prior that stands for no knowledge, so that no rotation divides 0 by 0.
-VAGUE = 1e-100
+VAGUE = 1e-140
 
 
 @step

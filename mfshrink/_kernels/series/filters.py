@@ -25,7 +25,7 @@ from mfshrink._kernels.series.launch import Sweep
 from mfshrink._types import Array
 
 # What a penalty weight of 0 becomes: far below any lam, and far above VAGUE.
-SLACK = 1e-80
+SLACK = 1e-115
 
 
 @step

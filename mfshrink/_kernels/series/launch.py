@@ -1,6 +1,7 @@
 """Running a recursion over many columns: uncompiled while that is quicker, then on all cores."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +14,21 @@ from mfshrink._types import Array
 LANES = 8
 # A kernel is compiled once running it uncompiled would have taken about as long, in seconds.
 PATIENCE = 1.0
+# On a series longer than this, a third call is taken for the start of a loop, and compiles too.
+_SHORT, _TRIAL_CALLS = 500, 2
 # Uncompiled, an operation takes this many seconds on a float, and ten times more on an array.
-_OPERATION = 1.5e-7
+_OPERATION = 7e-8
 _ARRAY_COST = 10
+# Past this many numbers of working memory, the lanes would cost more than they save.
+_MOST_CELLS = 2**25
+
+
+class _Variant:
+    """A kernel for one kind of number and one order."""
+
+    code: Any = None
+    seconds = 0.0
+    long_calls = 0
 
 
 class Sweep:
@@ -23,8 +36,7 @@ class Sweep:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._compiled: dict[tuple[Any, ...], Any] = {}
-        self._spent = 0.0
+        self._variants: dict[tuple[Any, ...], _Variant] = defaultdict(_Variant)
 
     def __call__(
         self, columns: Sequence[Array], shared: Sequence[Any], *, cells: int, operations: float
@@ -41,27 +53,31 @@ class Sweep:
             The numbers of working memory, and roughly the operations, that one problem needs.
         """
         count, dtype = columns[2].shape[1], columns[2].dtype
-        width = LANES if count > 1 and dtype.kind == "f" and cells * LANES < 2**25 else 1
-        key = (width, dtype, *[len(arg) for arg in shared if isinstance(arg, tuple)])
-        if key not in self._compiled:
-            together = count > _ARRAY_COST and dtype.kind == "f"
-            cost = _ARRAY_COST + count / 50 if together else count
-            if self._spent + operations * _OPERATION * cost < PATIENCE:
+        real = dtype.kind == "f"
+        width = LANES if count > 1 and real and cells * LANES < _MOST_CELLS else 1
+        variant = self._variants[width, real, *[len(a) for a in shared if isinstance(a, tuple)]]
+        if variant.code is None:
+            together = count > _ARRAY_COST and real
+            seconds = operations * _OPERATION * (_ARRAY_COST + count / 50 if together else count)
+            variant.long_calls += len(columns[0]) > _SHORT
+            if variant.seconds + seconds < PATIENCE and variant.long_calls <= _TRIAL_CALLS:
                 start = time.perf_counter()
                 with np.errstate(all="ignore"):
                     lanes = (0,) * (count if together else 1)
                     self._function(*columns, *shared, np.empty((cells, 0)), lanes)
-                self._spent += time.perf_counter() - start
+                variant.seconds += time.perf_counter() - start
                 return
             from mfshrink._kernels.series.lowering import compile_for
 
             example = (*columns, *shared, np.empty((1, 1), dtype), (0,) * width)
-            self._compiled[key] = compile_for(self._function, example)
-        compiled = self._compiled[key]
+            variant.code = compile_for(self._function, example)
+        if count == 1:
+            variant.code(*columns, *shared, np.empty((cells, 1), dtype), (0,))
+            return
 
         def run(first: int, last: int) -> None:
             piece = [array[:, first * width : last * width] for array in columns]
-            compiled(*piece, *shared, aligned_empty((cells, width), dtype), (0,) * width)
+            variant.code(*piece, *shared, aligned_empty((cells, width), dtype), (0,) * width)
 
         groups = -(-count // width)
         map_ranges(run, groups, operations * groups)

@@ -143,7 +143,15 @@ def _take(context: Any, builder: Any, call: Any, args: Any) -> Any:
         return builder.load(_entry(context, builder, call, args, lane))
 
     kind = call.return_type
-    return _each_lane(builder, kind, read) if isinstance(kind, Lanes) else read(0)
+    if not isinstance(kind, Lanes):
+        return read(0)
+    # When the lanes are different lams for one series, one load serves them all.
+    strides = context.make_array(call.args[0])(context, builder, args[0]).strides
+    across, first = builder.extract_value(strides, 1), read(0)
+    slot = cgutils.alloca_once_value(builder, _each_lane(builder, kind, lambda _: first))
+    with builder.if_then(cgutils.is_not_null(builder, across)):
+        builder.store(_each_lane(builder, kind, read), slot)
+    return builder.load(slot)
 
 
 @_compiles(put, lambda array, row, column, value: types.none)

@@ -13,13 +13,15 @@ _DAY = np.timedelta64(1, "D")
 _KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
 
 
-def _as_array(x: Any) -> Array:
+def as_points(x: Any) -> Array:
     """Times in any common form become NumPy's, in UTC if they have a zone."""
-    if hasattr(x, "dtype") and getattr(x.dtype, "tz", None) is not None:
-        x = x.values
+    if getattr(getattr(x, "dtype", None), "tz", None) is not None and hasattr(x.dtype, "unit"):
+        x = np.asarray(x, f"datetime64[{x.dtype.unit}]")
     array = np.asanyarray(x)
     if array.dtype == object and array.size:
         first = array.flat[0]
+        if hasattr(first, "start_time"):  # pandas periods
+            return as_points([period.start_time for period in array.flat]).reshape(array.shape)
         if isinstance(first, datetime.timedelta):
             return array.astype("timedelta64[us]")
         if isinstance(first, datetime.date):
@@ -43,9 +45,8 @@ class Abscissa:
     origin: Any
 
     @classmethod
-    def of(cls, x: Any) -> "tuple[Abscissa, Array]":
-        """The scale of a model's x, and a private copy of x on that scale."""
-        array = _as_array(x)
+    def of(cls, array: Array) -> "tuple[Abscissa, Array]":
+        """The scale of a model's x, and x on that scale."""
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"x must be a non-empty vector, not of shape {array.shape}")
         if array.dtype.kind in "Mm":
@@ -58,7 +59,7 @@ class Abscissa:
 
     def read(self, x: Any, name: str) -> Array:
         """A point or a vector of points, as a vector."""
-        array = np.atleast_1d(_as_array(x))
+        array = np.atleast_1d(as_points(x))
         if array.ndim != 1:
             raise ValueError(f"{name} must be a point or a vector, not of shape {array.shape}")
         if _KINDS.get(array.dtype.kind, "numbers") != _KINDS[self.kind]:
@@ -69,7 +70,8 @@ class Abscissa:
             return (array - self.origin) / _DAY
         if self.kind == "i" and array.dtype.kind == "i":
             return (array - self.origin).astype(np.float64)
-        return finite_array(array, name) - self.origin
+        points = finite_array(array, name)
+        return points - self.origin if self.origin else points
 
     def length(self, value: Any, name: str) -> float:
         """A positive distance along x: for times, a duration or a number of days."""

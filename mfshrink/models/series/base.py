@@ -8,11 +8,13 @@ import numpy as np
 
 from mfshrink._checks import check_number, check_weights
 from mfshrink._types import Array
+from mfshrink.labels import axis_of, check_aligned
 from mfshrink.models.base import Model, read_settings
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.search import minimise
+from mfshrink.models.series.abscissa import Abscissa, as_points
 from mfshrink.models.series.problem import SeriesProblem
 from mfshrink.models.series.robust import fit_robustly
 from mfshrink.smoothers.base import Smoother
@@ -33,6 +35,8 @@ class SeriesModel(Model):
     weights
         Flat weights, or None. After a robust fit, `fit.model.weights` holds the final ones, with a
         column for each target if there are several.
+    x
+        A spline's points as they were given, or None.
     ar1
         The correlation of neighbouring noise, or "auto"; `fit.model.ar1` is always a number.
     """
@@ -40,6 +44,7 @@ class SeriesModel(Model):
     default_criterion = "reml"
     weights: Array | None
     order: int
+    x: Array | None = None
     ar1: float | str = 0.0
     has_cuts = False  # whether any penalty weight is 0
     max_deriv = 0
@@ -55,13 +60,27 @@ class SeriesModel(Model):
             self._binds_uneven_gaps = self.ar1 == 0
 
     def _read_penalty(self, penalty: Any, count: int) -> Array | None:
-        weights = check_weights(penalty, (max(count, 0),), "penalty weights")
+        if penalty is not None and count < 1:
+            raise ValueError(f"penalty has nothing to weight: order {self.order} needs more points")
+        weights = check_weights(penalty, (count,), "penalty weights")
         self.has_cuts = weights is not None and not weights.all()
         return weights
 
+    def _read_points(self, x: Any, weights: Any) -> Array:
+        """Take a spline's x and weights, and return x as numbers on the model's own scale."""
+        self._row_labels = axis_of(x, 0)
+        check_aligned(self._row_labels, weights, "weights")
+        self.x = np.array(as_points(x), subok=True)
+        self._abscissa, points = Abscissa.of(self.x)
+        self.shape = points.shape
+        self.weights = check_weights(weights, self.shape)
+        return points
+
     def read_x(self, new: Any) -> Array:
         """New points, as numbers on the model's own scale."""
-        raise TypeError("Whittaker has no values at new points: mark them as gaps, or use Spline")
+        if self.x is None:
+            raise TypeError("Whittaker has no values at new x: mark them as gaps, or use Spline")
+        return self._abscissa.read(new, "the new x")
 
     def system(self, weights: Array | None) -> System:
         """The solver for these weights, which are a block."""

@@ -85,12 +85,16 @@ class SeriesProblem(Problem):
         return Span(low, high, step=step)
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        """Look much further, once, if a search ends on an end of the usual range."""
-        span = self.span()
-        if self._wide or (span.low * 1.001 < lams.min() and lams.max() < span.high / 1.001):
+        """Look much further, once, if a search ends on an end of the usual range.
+
+        Beyond that range only an exact df can lie, or the best lam for nearly tied points.
+        """
+        for_df = "df" in needs and "rss" not in needs
+        if self._wide or not (for_df or self._model.x is not None):
             return False
-        self._wide = True
-        return True
+        span = self.span()
+        self._wide = lams.min() < span.low * 1.001 or (for_df and lams.max() > span.high / 1.001)
+        return self._wide
 
     @cached_property
     def _centred(self) -> tuple[Array, Array]:

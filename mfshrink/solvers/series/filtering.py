@@ -13,9 +13,9 @@ from mfshrink.solvers.series.system import Curve, System, log_determinant, widen
 
 _BLOCK = 2048
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
-FAINT = 1e-90
+FAINT = 1e-125
 # Less precision than this comes from the filters' vague start alone.
-UNKNOWN = 1e-70
+UNKNOWN = 1e-100
 
 
 class Filtering(System):

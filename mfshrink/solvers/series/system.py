@@ -29,7 +29,7 @@ class System(ABC):
 
     n_unit: int
     # Inside, no lam outside these bounds can be told from the nearer one.
-    limits = (1e-40, 1e120)
+    limits = (1e-60, 1e120)
 
     def __init__(self, size: int, weights: Array | None, unit: float = 1.0) -> None:
         self.size, self.weights = size, weights
@@ -89,7 +89,7 @@ class System(ABC):
 
     def one_sided(self, y: Array, lams: Array) -> Array:
         """The last value of the fit to each point and those before it."""
-        raise ValueError("a one-sided fit needs Whittaker or Spline, without ar1")
+        raise AttributeError("only Whittaker and Spline, without ar1, have a one-sided filter")
 
     @abstractmethod
     def curve(self, y: Array, lams: Array) -> Curve:

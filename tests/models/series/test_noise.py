@@ -1,0 +1,95 @@
+"""Correlated noise and outliers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.signal import lfilter
+
+import mfshrink as mf
+
+
+def ar1_precision(rho, weights):
+    seen = np.flatnonzero(weights)
+    covariance = rho ** np.abs(seen[:, None] - seen) / np.sqrt(np.outer(*[weights[seen]] * 2))
+    precision = np.zeros((len(weights), len(weights)))
+    precision[np.ix_(seen, seen)] = np.linalg.inv(covariance)
+    return precision
+
+
+@pytest.mark.parametrize(("order", "rho"), [(1, 0.5), (2, 0.8), (3, -0.4), (None, 0.7)])
+def test_ar1_matches_generalised_least_squares(ref, order, rho):
+    rng = np.random.default_rng(0)
+    y, weights = ref.noisy_wave(24), rng.uniform(0.5, 2, 24)
+    y[[0, 9, 10]] = np.nan
+    if order is None:
+        x = np.arange(24) + rng.uniform(-0.3, 0.3, 24)
+        model, penalty = mf.Spline(x, weights=weights, ar1=rho), ref.spline_penalty(x)
+    else:
+        model = mf.Whittaker(24, order=order, weights=weights, ar1=rho)
+        penalty = ref.difference_penalty(24, order)
+    precision = ar1_precision(rho, weights * ~np.isnan(y))
+    exact = ref.dense_fit(y, 2.0, penalty, order or 2, weights, precision=precision)
+    fit = ref.assert_same_fit(model, y, 2.0, exact, ["reml", "gcv", "aicc"])
+    if order is None:
+        new = np.array([-1.0, 9.5, 17.2])
+        padded = np.pad(precision, (0, 3))
+        exact = ref.dense_fit(
+            np.r_[y, [np.nan] * 3], 2.0, ref.spline_penalty(np.r_[x, new]), 2, precision=padded
+        )
+        assert_allclose(fit.predict(new), exact.fitted[24:], atol=1e-8)
+
+
+@pytest.mark.parametrize("spline", [False, True])
+def test_modelled_noise_is_not_mistaken_for_signal(spline):
+    t = np.linspace(0, 1, 1000)
+    sine, x = np.sin(4 * np.pi * t), t if spline else None
+    y = sine + lfilter([0.18], [1, -0.8], np.random.default_rng(0).standard_normal(1000))
+    assert float(mf.smooth(y, x=x).df) > 100
+    for ar1 in 0.8, "auto":
+        fit = mf.smooth(y, x=x, ar1=ar1)
+        assert fit.model.ar1 == pytest.approx(0.8, abs=0.05)
+        assert float(fit.df) < 16
+        assert np.std(fit.fitted - sine) < 0.12
+        assert fit.noise_var == pytest.approx(0.09, rel=0.25)
+
+
+def test_ar1_refuses_what_it_cannot_mean(ref):
+    y = ref.noisy_wave(20)
+    with pytest.raises(ValueError, match='with ar1, use "reml"'):
+        mf.smooth(y, ar1=0.5, criterion="loo")
+    with pytest.raises(ValueError, match="estimated by fit"):
+        mf.Whittaker(20, ar1="auto").smoother(1)
+
+
+@pytest.mark.parametrize(
+    "model", [mf.Whittaker(300), mf.Spline(range(300)), mf.PSpline(range(300))]
+)
+def test_outliers_lose_their_influence(ref, model):
+    clean = ref.noisy_wave(300, gaps=0.05)
+    y, outliers = clean.copy(), [0, 40, 41, 42, 150, 222, 299]
+    y[outliers] = [30, 10, 10, 10, -1e6, 8, -20]
+    clean[outliers] = np.nan
+    fit, expected = model.fit(y, robust=True), model.fit(clean)
+    assert_allclose(fit.fitted, expected.fitted, atol=0.08)
+    assert not fit.model.weights[outliers].any()
+    assert fit.noise_var == pytest.approx(expected.noise_var, rel=0.15)
+    assert_allclose(fit.model.fit(y, fit.lam).fitted, fit.fitted)
+    assert model.weights is None
+
+
+def test_robust_series_are_reweighted_apart(ref):
+    y = np.array([ref.noisy_wave(120, seed, 0.1) * 10**seed for seed in range(3)])
+    y[[0, 1, 2], [20, 50, 90]] = 1e4
+    fit = mf.smooth(y, 100, axis=1, robust=True)
+    for seed, row in enumerate(y):
+        alone = mf.smooth(row, 100, robust=True)
+        assert_allclose(fit.fitted[seed], alone.fitted, atol=0.02 * 10**seed)
+        assert np.abs(alone.fitted).max() < 3 * 10**seed
+
+
+@pytest.mark.parametrize("lam", [None, 100.0])
+def test_robust_fit_of_a_line_with_one_spike(lam):
+    line = 2 + 0.5 * np.arange(50)
+    y = line.copy()
+    y[20] = 100
+    assert_allclose(mf.smooth(y, lam, robust=True).fitted, line, atol=1e-6)
