@@ -16,7 +16,7 @@ from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
 _WIDTHS = (1, 4, 8)
-_ONE, _TWO = np.uint64(1), np.uint64(2)
+_ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
 
 @kernel(inline="always")
@@ -27,12 +27,15 @@ def _row_times(
     width = np.uint64(len(lanes))
     even, odd, at = splat(0.0, lanes), splat(0.0, lanes), start
     if values.size:
-        while at + _ONE < stop:
+        while at + _THREE < stop:
+            first = values[at] * load(block, indices[at] * width, lanes)
+            second = values[at + _ONE] * load(block, indices[at + _ONE] * width, lanes)
+            first += values[at + _TWO] * load(block, indices[at + _TWO] * width, lanes)
+            second += values[at + _THREE] * load(block, indices[at + _THREE] * width, lanes)
+            even, odd, at = even + first, odd + second, at + _TWO + _TWO
+        while at < stop:
             even += values[at] * load(block, indices[at] * width, lanes)
-            odd += values[at + _ONE] * load(block, indices[at + _ONE] * width, lanes)
-            at += _TWO
-        if at < stop:
-            even += values[at] * load(block, indices[at] * width, lanes)
+            at += _ONE
     else:
         while at + _ONE < stop:
             even += load(block, indices[at] * width, lanes)

@@ -306,17 +306,17 @@ class PencilProblem(Problem):
         ]
         return parts[0] if len(parts) == 1 else Solution.merge(parts, groups)
 
-    def _path_sources(self) -> Array:
-        return self.pencil.gather(self.whitened())
-
     def solve_path(self, lams: Array) -> list[Solution]:
         targets = np.arange(self.data.n_targets)
-        projection, solutions = Projection(self.pencil, self._path_sources()), {}
+        projection, solutions = (
+            Projection(self.pencil, self.pencil.response_source(self.whitened())),
+            {},
+        )
         room = _MAX_BASIS_BYTES // projection.sources.nbytes
         with Progress(self.settings.probing.progress, "path", "lam") as progress:
             for index in bisecting_order(lams):
                 lam = float(lams[index])
-                regular = self.pencil.lam_range[0] <= lam < np.inf
+                regular = self.pencil.in_range(lam)
                 guess = projection.guess(lam) if regular else None
                 solutions[index], vectors = self._solve_targets(lam, targets, guess)
                 if regular and solutions[index].report.iterations and len(projection.basis) < room:
@@ -325,7 +325,7 @@ class PencilProblem(Problem):
         return [solutions[index] for index in range(len(lams))]
 
     def df_path(self, lams: Array) -> Estimate:
-        regular = (lams >= self.pencil.lam_range[0]) & np.isfinite(lams)
+        regular = self.pencil.in_range(lams)
         if regular.sum() < 3:
             return super().df_path(lams)
         # A df of a few needs thousands of plain probes for 1%, and no one reads it so finely.

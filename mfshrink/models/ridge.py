@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.problem import Problem, Settings, Span, group_equal
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.ridge_pencils import GramPencil
 
 
 class Ridge(RegressionModel):
@@ -147,21 +149,56 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             rows.update({index: part[row] for row, index in enumerate(own)})
         return [rows[index] for index in range(len(lams))]
 
+    def _solve_each(
+        self, pencil: GramPencil, lams: Array, targets: Array, start: Array | None
+    ) -> Solution:
+        """One column per pair of a lam and a target, solved in blocks."""
+        settings, sources = self.settings, pencil.response_source(self.whitened())[:, targets]
+        vectors, report = pencil.solve_each(sources, lams, settings.rtol, settings.max_iter, start)
+        standard = pencil.coefficients(vectors)
+        return self.regression.solution(standard, self.centred[1][targets], report)
+
+    def solve(self, lam: float | Array) -> Solution:
+        pencil, lams = self.pencil, np.asarray(lam)
+        if not (lams.ndim and isinstance(pencil, GramPencil)):
+            return super().solve(lam)
+        together = np.flatnonzero(pencil.in_range(lams))
+        solution = self._solve_each(pencil, lams[together], together, None)
+        if not solution.report.converged:
+            return super().solve(lam)
+        alone = np.setdiff1d(np.arange(len(lams)), together)
+        values, groups = group_equal(lams[alone])
+        groups = [alone[group] for group in groups[: len(values)]]
+        parts = [self._solve_targets(*pair, None)[0] for pair in zip(values, groups, strict=True)]
+        return Solution.merge([solution, *parts], [together, *groups])
+
     def solve_path(self, lams: Array) -> list[Solution]:
+        regular = self.pencil.in_range(lams)
+        own, count = lams[regular], self.data.n_targets
+        pencil = self.regression.pencil_at(own.min()) if len(own) > 2 else None
+        if isinstance(pencil, GramPencil) and pencil.is_even(own.min()):
+            rtol, max_iter = self.settings.rtol, self.settings.max_iter
+            start = pencil.path_guesses(
+                pencil.response_source(self.whitened()), own, rtol, max_iter
+            )
+            pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
+            whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
+            if whole.report.converged:
+                rows = map(whole.targets, spans(len(own) * count, count))
+                cases = zip(lams, regular, strict=True)
+                return [next(rows) if known else self.solve(lam) for lam, known in cases]
         return self._by_pencil(lams, PencilProblem.solve_path)
 
     def df_path(self, lams: Array) -> Estimate:
         return Estimate.stack(self._by_pencil(lams, PencilProblem.df_path))
-
-    def _path_sources(self) -> Array:
-        whitened = self.whitened()
-        return whitened if self.pencil.data_is_source else self.pencil.gather(whitened)
 
     def _solve_targets(
         self, lam: float, targets: Array, start: Array | None
     ) -> tuple[Solution, Array]:
         smoother = self.smoother(lam)
         start = start if smoother.pencil is self.pencil else None
-        vectors, report = smoother.solve_sources(smoother.sources(self.whitened(targets)), start)
+        vectors, report = smoother.solve_sources(
+            smoother.pencil.response_source(self.whitened(targets)), start
+        )
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors

@@ -208,16 +208,12 @@ class Regression:
     def pencil_at(self, lam: float) -> Pencil:
         """The pencil that is nearer to diagonal at this lam, so is quicker to solve and to probe.
 
-        That is the primal one even for a wide X, if its columns are uneven and df is far below n.
+        That is the primal one even for a wide X, if fewer than n columns carry most of the df.
         """
         if self._is_wide and 0 < lam < np.inf:
-            by_column, mean = (
-                self.squares / (self.squares + lam),
-                self.squares.sum() / self.shape[0],
-            )
-            by_row = mean / (mean + lam)
-            is_loose = by_column.sum() < self.n_observed / 2
-            if is_loose and (by_column**2).sum() > self.n_observed * by_row**2:
+            shares = self.squares / (self.squares + lam)
+            shares /= shares.max()
+            if shares.sum() ** 2 < self.n_observed * (shares**2).sum():
                 return self.primal
         return self.pencil
 

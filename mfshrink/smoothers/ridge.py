@@ -15,7 +15,7 @@ from mfshrink.smoothers.pencil import PencilSampler
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
-from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
+from mfshrink.solvers.ridge_pencils import GramPencil, PrimalPencil
 
 
 class RidgeSmoother(RegressionSmoother):
@@ -32,7 +32,7 @@ class RidgeSmoother(RegressionSmoother):
             self.pencil = regression.primal
         self.solved_lam = lam if lam < np.inf else pencil.lam_range[1]
         if lam < 0:
-            if not isinstance(pencil, PrimalPencil | DualPencil):
+            if not isinstance(pencil, GramPencil):
                 raise ValueError("lam must not be negative with a general penalty at this size")
             pencil.require_definite(lam, max_iter)
 
@@ -60,12 +60,8 @@ class RidgeSmoother(RegressionSmoother):
     def coefficients(
         self, whitened: Array, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        solution, report = self.solve_sources(self.sources(whitened), start)
+        solution, report = self.solve_sources(self.pencil.response_source(whitened), start)
         return self.pencil.coefficients(solution), report
-
-    def sources(self, whitened: Array) -> Array:
-        """The pencil's right-hand sides for centred, whitened data."""
-        return whitened if self.pencil.data_is_source else self.pencil.gather(whitened)
 
     def coefficients_adjoint(self, block: Array) -> Array:
         design = self.regression.design

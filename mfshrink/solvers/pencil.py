@@ -76,6 +76,14 @@ class Pencil(ABC):
         """(G + lam P)^-1 rhs."""
         return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
 
+    def in_range(self, lams: Array | float) -> Array:
+        """Which lams need no special treatment as a limit."""
+        return (lams >= self.lam_range[0]) & np.isfinite(lams)
+
+    def response_source(self, whitened: Array) -> Array:
+        """The right-hand sides that fit whitened data."""
+        return whitened if self.data_is_source else self.gather(whitened)
+
     def coefficients(self, solution: Array) -> Array:
         """The coefficients that a solution stands for."""
         return solution

@@ -8,27 +8,35 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design, scale_by
 from mfshrink.solvers.cg import (
+    DEFAULT_MAX_ITER,
+    Goal,
     Iterate,
     NotPositiveDefinite,
     System,
     ratio_or_zero,
+    relative_error,
     solve,
 )
 from mfshrink.solvers.heavy_block import HeavyBlock
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import jacobi
 from mfshrink.solvers.report import SolveReport, StopReason
+from mfshrink.solvers.shifted import shifted_solutions
+
+_CLOSE = 6.0  # the ratio of lams that one preconditioner serves
+_EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
 
 def _with_squares(sources: Array) -> tuple[Array, Array]:
     return sources, np.einsum("ij,ij->j", sources, sources)
 
 
-class _GramPencil(Pencil):
+class GramPencil(Pencil):
     """D'D + lam I, probed through the identity. `centre` is the projection that centres data."""
 
     probes_penalty = True
@@ -60,6 +68,62 @@ class _GramPencil(Pencil):
     def _threads(self) -> AbstractContextManager[Any]:
         return serial_blas if self.concurrent else nullcontext()
 
+    def _error(self, lam: float | Array) -> Goal:
+        """The relative error of the coefficients."""
+        return relative_error
+
+    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
+        """A bound on that for lam > 0, from b'x and the squared lengths of r and x."""
+        return np.sqrt(ratio_or_zero(residual / lam**2, solution))
+
+    def solve_each(
+        self, rhs: Array, lams: Array, rtol: float, max_iter: int | None, start: Array | None
+    ) -> tuple[Array, SolveReport]:
+        """Each column at its own lam in `lam_range`. Close lams share a preconditioner."""
+        solution, reports, waiting = np.empty(rhs.shape), [], np.argsort(lams)
+        while waiting.size:
+            count = min(self.block, np.count_nonzero(lams[waiting] <= _CLOSE * lams[waiting[0]]))
+            group, waiting = np.split(waiting, [count])
+            own, guess = lams[group], None if start is None else start[:, group]
+            system, error = self._system_for(own), self._error(own)
+            solution[:, group], report = solve(
+                system, rhs[:, group], rtol=rtol, max_iter=max_iter, start=guess, error=error
+            )
+            reports.append(report)
+        return solution, SolveReport.worst(reports)
+
+    def _system_for(self, lams: Array) -> System:
+        from mfshrink._kernels.blocks import combine
+
+        middle = float(np.sqrt(lams[0] * lams[-1]))
+        shared = self.system(middle)
+
+        def product(block: Array) -> Array:
+            image = shared.apply(block)
+            combine(image, 1, self.penalty(block), lams - middle)
+            return image
+
+        return replace(shared, apply=product, floor=lams if shared.floor else 0.0)
+
+    def is_even(self, lam: float) -> bool:
+        """Whether a preconditioner would do little at this lam."""
+        live = self.squares[self.squares > 0] + lam
+        return bool(live.size and live.max() <= _EVEN * live.min())
+
+    def path_guesses(self, rhs: Array, lams: Array, rtol: float, max_iter: int | None) -> Array:
+        """Starting points of shape (size, lams, columns) for a pencil that `is_even`."""
+
+        def excess(lam: float, *sums: Array) -> Array:
+            return self._error_bound(lam, *sums) / (0.8 * rtol)
+
+        steps = DEFAULT_MAX_ITER if max_iter is None else max_iter
+        with self._threads():
+            parts = [
+                shifted_solutions(self.gram, rhs[:, columns], lams, excess, steps)
+                for columns in spans(rhs.shape[1], self.block)
+            ]
+        return np.concatenate(parts, axis=2)
+
     def require_definite(self, lam: float, max_iter: int | None) -> None:
         """Refuse a negative lam past the smallest eigenvalue, which a random solve runs into."""
         try:
@@ -72,7 +136,7 @@ class _GramPencil(Pencil):
             ) from None
 
 
-class PrimalPencil(_GramPencil):
+class PrimalPencil(GramPencil):
     """Over the coefficients. `penalised` marks, by 1 and 0, those that lam applies to."""
 
     def __init__(
@@ -98,6 +162,10 @@ class PrimalPencil(_GramPencil):
 
     def penalty(self, coef: Array) -> Array:
         return scale_by(coef, self.penalised)
+
+    def is_even(self, lam: float) -> bool:
+        is_plain = self.penalised is None and self.preconditioner is None
+        return is_plain and super().is_even(lam) and self._heavy_block is None
 
     def probe_source(self, probes: Array) -> tuple[Array, Array]:
         if not self.probes_penalty:
@@ -148,7 +216,7 @@ class PrimalPencil(_GramPencil):
         return solve(plain, rhs, rtol=rtol, max_iter=max_iter)
 
 
-class DualPencil(_GramPencil):
+class DualPencil(GramPencil):
     """Over the rows: `design` is D', and the solution is the residual divided by lam."""
 
     data_is_source = True
@@ -178,19 +246,24 @@ class DualPencil(_GramPencil):
         block = self.design.matrix.block
         return System(product, jacobi(diagonal), max(lam, 0.0), block, self._threads())
 
+    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
+        # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).
+        return np.sqrt(ratio_or_zero(residual / (4 * lam), form - lam * solution))
+
+    def _error(self, lam: float | Array) -> Goal:
+        def error(state: Iterate) -> Array:
+            form, solution = state.form, state.solution_square
+            if np.all(lam > 0):
+                return self._error_bound(lam, state.residual_square, form, solution)
+            return np.sqrt(ratio_or_zero(10 * state.energy_error, form - lam * solution))
+
+        return error
+
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        def coefficient_error(state: Iterate) -> Array:
-            # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).
-            size = state.form - lam * state.solution_square
-            error = state.energy_bound / 4 if lam > 0 else 10 * state.energy_error
-            return np.sqrt(ratio_or_zero(error, size))
-
-        system = self.system(lam)
-        return solve(
-            system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=coefficient_error
-        )
+        system, error = self.system(lam), self._error(lam)
+        return solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=error)
 
     def coefficients(self, solution: Array) -> Array:
         """The coefficients that a solution stands for."""

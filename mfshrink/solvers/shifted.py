@@ -1,0 +1,52 @@
+"""Solutions of (G + lam I) x = b at many lam, from one Lanczos run.
+
+A shift leaves the Krylov space unchanged, so the run for the smallest lam serves all the others.
+It allows no preconditioner.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import solve_banded
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.solvers.lanczos import Lanczos
+
+_STEPS_PER_LOOK = 6
+_MAX_BASIS_BYTES = 2**30
+
+# From lam, |b - Ax|^2, b'x and |x|^2 to the error as a multiple of what is allowed.
+Excess = Callable[[float, Array, Array, Array], Array]
+
+
+def _coordinates(run: Lanczos, column: int, lam: float) -> tuple[Array, float]:
+    """One solution in the run's basis, and the length of its residual."""
+    diagonal, coupling = run.tridiagonal(column)
+    first = run.norms[column] * np.eye(len(diagonal), 1)[:, 0]
+    found = solve_banded((1, 1), [np.roll(coupling, 1), diagonal + lam, coupling], first)
+    return np.pad(found, (0, run.degree - len(found))), coupling[-1] * found[-1]
+
+
+def _is_enough(run: Lanczos, lam: float, excess: Excess) -> bool:
+    pairs = [_coordinates(run, column, lam) for column in range(len(run.norms))]
+    found, residuals = map(np.array, zip(*pairs, strict=True))
+    return bool(excess(lam, residuals**2, run.norms * found[:, 0], (found**2).sum(1)).max() <= 1)
+
+
+def shifted_solutions(
+    gram: BlockMap, rhs: Array, lams: Array, excess: Excess, max_steps: int
+) -> Array:
+    """Unchecked solutions of shape (size, lams, columns); rough ones if the basis fills up."""
+    run, basis = Lanczos(gram, rhs), []
+    room = max(1, min(max_steps, _MAX_BASIS_BYTES // rhs.nbytes))
+    while run.degree < room and not (basis and _is_enough(run, lams.min(), excess)):
+        basis += [run.step() for _ in range(min(_STEPS_PER_LOOK, room - run.degree))]
+    solutions = np.zeros((len(rhs), len(lams), rhs.shape[1]))
+    for column in range(rhs.shape[1]):
+        weights = np.column_stack([_coordinates(run, column, lam)[0] for lam in lams])
+        for steps in spans(run.degree, 128):
+            solutions[:, :, column] += (
+                np.array([v[:, column] for v in basis[steps]]).T @ weights[steps]
+            )
+    return solutions
