@@ -198,6 +198,8 @@ class PencilProblem(Problem):
         return Span(max(least, min(self._surrogate().lams) / _STRIDE), most, least, most)
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "log_det" in needs:
+            self.pencil.require_null_space("REML")
         known = self._surrogate()
         modes = self._modes(known)
         count, found = self.n_observed - self.n_unit, modes.weights.sum()

@@ -84,6 +84,15 @@ class Pencil(ABC):
         """The right-hand sides that fit whitened data."""
         return whitened if self.data_is_source else self.gather(whitened)
 
+    knows_null_space = True  # if not, `n_unit` counts only a part of it
+
+    def require_null_space(self, purpose: str) -> None:
+        if not self.knows_null_space:
+            raise ValueError(
+                f"{purpose} needs the null space of the penalty, which a short search could not "
+                "find: give it to Penalized as null_space=, or choose a finite lam by GCV"
+            )
+
     def coefficients(self, solution: Array) -> Array:
         """The coefficients that a solution stands for."""
         return solution
