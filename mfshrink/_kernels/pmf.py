@@ -101,5 +101,5 @@ def product(chances: Array, floor: float) -> tuple[int, Array]:
     # stack holds one product per power of two, which comes to under five times as many.
     widest = int(np.sqrt(-2 * np.log(floor) * chances.size)) + leaf + 2
     space = np.empty((3, 5 * widest + 64 * _BLOCK))
-    shift, size = _product(np.require(chances, requirements="CW"), leaf, floor, space)
+    shift, size = _product(np.require(chances, requirements=("C", "W")), leaf, floor, space)
     return shift, space[0, :size].copy()

@@ -203,10 +203,24 @@ class Spectrum:
         self._refuse_signed("sampling")
         return np.random.default_rng(random_state).choice(self.sizes, size, p=self.probabilities)
 
-    def __repr__(self) -> str:
+    def _source(self) -> str:
         source = f"{self.method}, error {self.error:.2g}" if self.error else self.method
-        source += f", {self.n_probes} probes" * bool(self.n_probes) + ", signed" * self.signed
-        return f"Spectrum(mean {self.mean():.6g}, variance {self.var():.6g}, {source})"
+        return source + f", {self.n_probes} probes" * bool(self.n_probes) + ", signed" * self.signed
+
+    def summary(self) -> str:
+        """A few lines for a person to read."""
+        rows = {"mean (df)": f"{self.mean():.6g}", "variance": f"{self.var():.6g}"}
+        if not self.signed:
+            low, high = self.interval()
+            rows |= {
+                "std deviation": f"{self.std():.4g}",
+                "95% of models": f"{low:.0f} to {high:.0f}",
+            }
+        rows["method"] = self._source()
+        return "\n".join(["Model size N", *(f"  {name:15}{text}" for name, text in rows.items())])
+
+    def __repr__(self) -> str:
+        return f"Spectrum(mean {self.mean():.6g}, variance {self.var():.6g}, {self._source()})"
 
     @cached_property
     def _tails(self) -> tuple[Array, Array]:

@@ -1,13 +1,20 @@
 """The distribution of a smoother's model size N, by the cheapest route that is accurate enough."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, overload
 
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink.analysis.distribution import UNIT_SLACK, Spectrum, exact_spectrum
-from mfshrink.analysis.spectrum_checks import check_extremes, check_symmetry, dense_eigenvalues
+from mfshrink.analysis.spectrum_checks import (
+    as_chances,
+    check_extremes,
+    check_symmetry,
+    dense_eigenvalues,
+    symmetric_form,
+)
 from mfshrink.analysis.spectrum_inversion import by_inversion
 from mfshrink.analysis.spectrum_lanczos import Job, by_lanczos
 from mfshrink.analysis.spectrum_normal import (
@@ -16,9 +23,10 @@ from mfshrink.analysis.spectrum_normal import (
     normal_error,
     normal_spectrum,
 )
+from mfshrink.analysis.spectrum_plan import Subject
 from mfshrink.errors import ConvergenceError
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.probing.routes import Eigenvalues, Measurable, SpectralForm, as_measurable
+from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
 
 __all__ = ["Spectrum", "spectrum"]
 
@@ -28,7 +36,11 @@ _ALWAYS_DENSE, _CHEAP_DENSE, _LARGEST_DENSE = 300, 4000, 10_000
 _ALWAYS_INVERT = 100_000
 
 
-def spectrum(
+@overload
+def spectrum(A: list[Any] | tuple[Any, ...], **options: Any) -> Any: ...
+@overload
+def spectrum(A: object, **options: Any) -> Spectrum: ...
+def spectrum(  # type: ignore[misc]
     A: Any,
     *,
     tol: float = 0.05,
@@ -38,7 +50,7 @@ def spectrum(
     max_probes: int | None = None,
     client: Any = None,
     progress: bool | None = None,
-) -> Spectrum:
+) -> Spectrum | list[Spectrum]:
     """The distribution of the model size N, whose mean is the degrees of freedom tr A.
 
     N is a sum of independent Bernoulli variables, one for each eigenvalue of A (Keith Knight,
@@ -47,7 +59,8 @@ def spectrum(
     Parameters
     ----------
     A
-        A smoother, or any symmetric matrix or LinearOperator with eigenvalues in [0, 1].
+        A smoother, or any symmetric matrix or LinearOperator with eigenvalues in [0, 1]. A list
+        of them gives a list of results, and filters of one design then share their products.
     tol
         The total variation distance allowed: no event's probability is further out than this,
         with 95% confidence if probes are drawn. Their number grows as ``1 / tol**2``.
@@ -76,89 +89,127 @@ def spectrum(
     >>> round(N.mean(), 3), round(float(N.pmf(11)), 3)
     (11.215, 0.237)
     """
-    operator = as_measurable(A)
+    several = isinstance(A, list | tuple) and all(np.ndim(part) == 2 for part in A)
+    given = list(A) if several else [A]
+    smoothers = [as_measurable(part) for part in given]
     tol = check_number(tol, "tol", 0, 1, strict=True)
-    n_unit = check_integer(n_unit, "n_unit", 0, operator.shape[0])
+    n_unit = check_integer(n_unit, "n_unit", 0, min((s.shape[0] for s in smoothers), default=None))
     check_choice(method, "method", ("auto", "exact", "lanczos", "normal", "poisson"))
     options = ProbeOptions.read(rng, max_probes, client, progress)
     approximate = method in ("normal", "poisson")
-    route = "auto" if approximate else method
-    found = _measure(operator, operator is A, route, n_unit, tol, options)
-    if found.mean() < n_unit * (1 - UNIT_SLACK) - 3 * found.error * (1 + abs(found.var())) ** 0.5:
-        raise ValueError(f"n_unit is {n_unit}, but the eigenvalues sum to only {found.mean():.6g}")
+    found = _measure(smoothers, "auto" if approximate else method, n_unit, tol, options)
+    for N in found:
+        if N.mean() < n_unit * (1 - UNIT_SLACK) - 3 * N.error * (1 + abs(N.var())) ** 0.5:
+            raise ValueError(f"n_unit is {n_unit}, but the eigenvalues sum to only {N.mean():.6g}")
     if approximate:
-        return found if found.method == method else found.approximated(method)
-    if found.error > tol:
-        cause = "the signed probabilities cancel" if found.signed else "of rounding"
-        raise ConvergenceError(
-            f"the distribution of N is only within {found.error:.2g}, not tol={tol:g}, because "
-            f"{cause}: raise tol, or use trace(A, power=(1, 2)) for the moments",
-            found,
-        )
-    return found
+        found = [N if N.method == method else N.approximated(method) for N in found]
+    result = found if several else found[0]
+    if not approximate and (missed := [N for N in found if N.error > tol]):
+        raise ConvergenceError(_why_missed(missed[0], tol, options), result)
+    return result
+
+
+def _why_missed(best: Spectrum, tol: float, options: ProbeOptions) -> str:
+    fault = f"the distribution of N is only within {best.error:.2g}, not tol={tol:g}"
+    if not best.n_probes:
+        cause = "the signed probabilities cancel" if best.signed else "of rounding"
+        return f"{fault}, because {cause}: raise tol, or use trace(A, power=(1, 2)) for the moments"
+    hint = "A is nearly a projection, so N is a count of eigenvalues that could not be resolved; "
+    return (
+        f"after {best.n_probes} probes {fault}: {hint * (best.var() < 0.05 * best.mean())}raise "
+        f"tol or max_probes (now {options.max_probes}), or use trace(A) for the mean alone"
+    )
 
 
 def _measure(
-    operator: Measurable, ours: bool, method: str, n_unit: int, tol: float, options: ProbeOptions
-) -> Spectrum:
-    if method != "lanczos" and (known := operator.eigenvalues()) is not None:
-        return exact_spectrum(known, n_unit)
-    form = operator.spectral_form() or SpectralForm(operator)
-    size, n_unit = form.operator.shape[0], max(n_unit, operator.n_unit, form.n_unit)
-    support = n_unit, min(operator.shape[0], size + form.n_unit)
-    moments = None if method == "lanczos" else _exact_moments(operator)
-    if moments and (found := _from_exact_moments(operator, moments, support, method, tol)):
+    smoothers: list[Measurable], method: str, n_unit: int, tol: float, options: ProbeOptions
+) -> list[Spectrum]:
+    """Whatever needs products goes in groups that share an operator."""
+    found: dict[int, Spectrum] = {}
+    groups: list[dict[int, Subject]] = []
+    for index, smoother in enumerate(smoothers):
+        if method != "lanczos" and (known := smoother.eigenvalues()) is not None:
+            found[index] = exact_spectrum(known, n_unit)
+            continue
+        subject = _subject(smoother, n_unit, method != "lanczos")
+        if cheap := _from_exact_moments(subject, method, tol):
+            found[index] = cheap
+            continue
+        partners = (g for g in groups if _share_operator(next(iter(g.values())).form, subject.form))
+        if group := next(partners, None):
+            group[index] = subject
+        else:
+            groups.append({index: subject})
+    for group in groups:
+        job = Job(list(group.values()), tol, options)
+        found.update(zip(group, _from_products(job, method), strict=True))
+    return [found[index] for index in range(len(smoothers))]
+
+
+def _share_operator(first: SpectralForm, second: SpectralForm) -> bool:
+    return bool(first.filter and second.filter and first.operator == second.operator)
+
+
+def _subject(smoother: Measurable, n_unit: int, with_moments: bool) -> Subject:
+    form = smoother.spectral_form() or SpectralForm(symmetric_form(smoother))
+    most = min(smoother.shape[0], form.operator.shape[0] + form.n_unit)
+    support = max(n_unit, smoother.n_unit, form.n_unit), most
+    return Subject(smoother, form, support, _exact_moments(smoother) if with_moments else None)
+
+
+def _exact_moments(smoother: Measurable) -> tuple[float, float] | None:
+    """The mean and variance of N, if they are known and are those of a proper distribution."""
+    first = smoother.exact_trace(1)
+    second = None if first is None else smoother.exact_trace(2)
+    if first is None or second is None or second - first > 1e-9 * max(first, 1):
+        return None
+    return first, max(first - second, 0.0)
+
+
+def _from_exact_moments(subject: Subject, method: str, tol: float) -> Spectrum | None:
+    """The routes that need no products: a generating function, or the Normal."""
+    if subject.moments is None:
+        return None
+    size, variance = subject.smoother.shape[0], subject.moments[1]
+    invert = partial(
+        by_inversion, subject.smoother.generating_function, subject.moments, subject.support
+    )
+    if (method == "exact" or size <= _ALWAYS_INVERT) and (found := invert(1e-13, "exact")):
         return found
+    # With almost no variance both N and the Normal sit on the whole number nearest to the mean.
+    error = min(normal_error(variance), 2.2 * variance if variance < 1e-3 else 1.0)
+    if method == "auto" and error <= tol and size > _ALWAYS_DENSE:
+        return normal_spectrum(subject.moments, subject.support, error)
+    return invert(tol / 100, "inversion")
 
-    def by_decomposition() -> Spectrum:
-        values = dense_eigenvalues(form, operator.accuracy, signed=ours)
-        found = exact_spectrum(Eigenvalues(values), n_unit)
-        return replace(found, error=found.error + operator.accuracy * found.mean() ** 0.5)
 
+def _from_products(job: Job, method: str) -> list[Spectrum]:
+    first, size, seed = job.subjects[0], job.size, job.options.seed
     if method == "exact" and size > _LARGEST_DENSE:
         raise ValueError(
             f"method='exact' would have to decompose a matrix of {size} rows, and the limit is "
             f"{_LARGEST_DENSE}: use method='auto' with a smaller tol"
         )
     if method == "exact" or (method == "auto" and size <= _ALWAYS_DENSE):
-        return by_decomposition()
-    if not form.operator.symmetric:
-        check_symmetry(form.operator, options.seed)
-    # A smoother with traces of its own is a penalised fit, and its products are too dear to spare.
-    if not (moments or form.filter or has_own_sampler(operator, tol)):
-        check_extremes(form.operator, options.seed)
-    normal_may_do = method == "auto" and not moments
-    if normal_may_do and (found := by_traces(operator, form, support, tol, options)):
-        return found
-    affordable = method == "auto" and size <= min(_CHEAP_DENSE, options.max_probes)
-    job = Job(operator, form, support, tol, options, moments)
-    return by_lanczos(job, size if affordable else np.inf) or by_decomposition()
+        return _by_decomposition(job)
+    if not job.operator.symmetric:
+        check_symmetry(job.operator, seed)
+    if not (job.is_filtered or first.moments):
+        # A smoother with its own traces is a penalised fit, whose products are too dear to spare.
+        if not has_own_sampler(first.smoother, job.tol):
+            check_extremes(job.operator, seed)
+        if method == "auto" and (found := by_traces(first, job.tol, job.options)):
+            return [found]
+    affordable = method == "auto" and size <= min(_CHEAP_DENSE, job.options.max_probes)
+    return by_lanczos(job, size if affordable else np.inf) or _by_decomposition(job)
 
 
-def _exact_moments(operator: Measurable) -> tuple[float, float] | None:
-    """The mean and variance of N, if they are known and are those of a proper distribution."""
-    first = operator.exact_trace(1)
-    second = None if first is None else operator.exact_trace(2)
-    if first is None or second is None or second - first > 1e-9 * max(first, 1):
-        return None
-    return first, max(first - second, 0.0)
-
-
-def _from_exact_moments(
-    operator: Measurable,
-    moments: tuple[float, float],
-    support: tuple[int, int],
-    method: str,
-    tol: float,
-) -> Spectrum | None:
-    """The routes that need no products: a generating function, or the Normal."""
-    generating_function = getattr(operator, "generating_function", None)
-    if generating_function and (method == "exact" or operator.shape[0] <= _ALWAYS_INVERT):
-        return by_inversion(generating_function, moments, support, 1e-13, "exact")
-    # With almost no variance both N and the Normal sit on the whole number nearest to the mean.
-    error = min(normal_error(moments[1]), 2.2 * moments[1] if moments[1] < 1e-3 else 1.0)
-    if method == "auto" and error <= tol and operator.shape[0] > _ALWAYS_DENSE:
-        return normal_spectrum(moments, support, error)
-    if generating_function:
-        return by_inversion(generating_function, moments, support, tol / 100, "inversion")
-    return None
+def _by_decomposition(job: Job) -> list[Spectrum]:
+    values, found = dense_eigenvalues(job.operator), []
+    for subject in job.subjects:
+        accuracy = 0.0 if job.is_filtered else subject.smoother.accuracy
+        ours = not isinstance(subject.smoother, Opaque)
+        chances = as_chances(values, subject.form, accuracy, signed=ours)
+        N = exact_spectrum(Eigenvalues(chances), subject.support[0])
+        found.append(replace(N, error=N.error + accuracy * abs(N.mean()) ** 0.5))
+    return found

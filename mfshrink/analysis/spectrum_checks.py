@@ -1,4 +1,4 @@
-"""Finding out whether N exists for an operator: it must be symmetric, with eigenvalues in [0, 1]."""
+"""Whether N exists for an operator: it must be symmetric, with eigenvalues in [0, 1]."""
 
 import numpy as np
 import scipy.linalg
@@ -8,7 +8,8 @@ from mfshrink._types import Array
 from mfshrink.analysis.distribution import UNIT_SLACK
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.probes import Probes
-from mfshrink.probing.routes import SpectralForm
+from mfshrink.probing.routes import Measurable, SpectralForm
+from mfshrink.smoothers.base import Smoother
 from mfshrink.solvers.lanczos import Lanczos
 
 # An operator that wraps an iterative solver or single precision is symmetric only to about this.
@@ -16,6 +17,28 @@ _ASYMMETRY = 1e-3
 # These steps find one eigenvalue of 1.01 above a million that fill [0, 1].
 _RANGE_STEPS = 40
 _CHECK_STREAM = 1 << 17
+
+
+class _Whitened(BlockOperator):
+    """``W^(1/2) A W^(-1/2)``, which has the eigenvalues of a weighted smoother."""
+
+    symmetric = True
+
+    def __init__(self, smoother: Smoother, weights: Array) -> None:
+        super().__init__(smoother.shape)
+        self.smoother, self.roots = smoother, np.sqrt(weights)[:, None]
+
+    def apply(self, block: Array) -> Array:
+        return self.roots * self.smoother.apply(
+            block / np.where(self.roots > 0, self.roots, np.inf)
+        )
+
+
+def symmetric_form(smoother: Measurable) -> BlockOperator:
+    """The operator with any weights taken out. Unless it says so, it may yet not be symmetric."""
+    if isinstance(smoother, Smoother) and smoother.self_adjoint and smoother.weights is not None:
+        return _Whitened(smoother, smoother.weights)
+    return smoother
 
 
 def _test_vectors(size: int, count: int, seed: int) -> Array:
@@ -62,19 +85,24 @@ def check_extremes(operator: BlockOperator, seed: int) -> None:
     check_range(nodes[0], nodes[-1])
 
 
-def dense_eigenvalues(form: SpectralForm, accuracy: float, *, signed: bool) -> Array:
-    """All the eigenvalues, from the form's matrix. Unless `signed` they must lie in [0, 1]."""
-    size = form.operator.shape[0]
+def dense_eigenvalues(operator: BlockOperator) -> Array:
+    """All the eigenvalues, from the operator's matrix."""
+    size = operator.shape[0]
     matrix = np.empty((size, size))
     for rows in spans(size, 64):
-        matrix[rows] = form.operator.apply(np.eye(size, rows.stop - rows.start, -rows.start)).T
-    if not form.operator.symmetric:
+        matrix[rows] = operator.apply(np.eye(size, rows.stop - rows.start, -rows.start)).T
+    if not operator.symmetric:
         _refuse_asymmetry(float(np.linalg.norm(matrix - matrix.T)), float(np.linalg.norm(matrix)))
-    values = scipy.linalg.eigvalsh(matrix.T, overwrite_a=True, check_finite=False)
-    noise = max(accuracy, 8 * np.sqrt(size) * np.finfo(float).eps)
-    values[np.abs(values) <= min(noise, 1e-12) * np.abs(values).max()] = 0.0
+    return scipy.linalg.eigvalsh(matrix.T, overwrite_a=True, check_finite=False)
+
+
+def as_chances(values: Array, form: SpectralForm, accuracy: float, *, signed: bool) -> Array:
+    """The smoother's eigenvalues from its form's. Unless `signed` they must lie in [0, 1]."""
+    noise = max(accuracy, 8 * np.sqrt(values.size) * np.finfo(float).eps)
+    values = np.where(np.abs(values) <= min(noise, 1e-12) * np.abs(values).max(), 0.0, values)
     if form.filter is not None:
-        values = form.filter(values)
+        check_range(values.min() / max(values.max(), 1.0), 0.0)
+        values = form.filter(np.maximum(values, 0))
     if not signed:
         check_range(values.min(), values.max())
     if not signed or (values.min() >= -10 * noise and values.max() <= 1 + 10 * noise):

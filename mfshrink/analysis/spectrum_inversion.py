@@ -50,16 +50,18 @@ def cleaned(start: int, table: Array, floor: float, support: tuple[int, int]) ->
 
 
 def by_inversion(
-    generating_function: Callable[[Array], Array],
+    generating_function: Callable[[Array], Array | None],
     moments: tuple[float, float],
     support: tuple[int, int],
     accuracy: float,
     method: str,
-) -> Spectrum:
+) -> Spectrum | None:
     """The distribution to an absolute `accuracy`, or that of the function if it is coarser."""
     mean, variance = moments
     window = Window.around(variance, variance, accuracy)
-    start, table = window.invert(generating_function(np.exp(1j * window.angles)), mean)
+    if (values := generating_function(np.exp(1j * window.angles))) is None:
+        return None
+    start, table = window.invert(values, mean)
     noise = max(accuracy / window.width, -2 * table.min(), 1e-15)
     error = accuracy + abs(table.sum() - 1) + noise * window.width
     start, table = cleaned(start, table, noise, support)

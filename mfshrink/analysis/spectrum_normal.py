@@ -7,17 +7,15 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.analysis.distribution import Spectrum, confined, normal_table
+from mfshrink.analysis.spectrum_plan import PER_SHIFT, PER_SPREAD, Subject
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.probing.hutchinson import ProductSampler
 from mfshrink.probing.loop import Sampler, gather
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
+from mfshrink.probing.routes import Measurable, TraceRequest
 from mfshrink.probing.trace import cheapest_mean
 
-# The total variation between Normals, per standard deviation of shift and per relative change of
-# variance.
-PER_SHIFT, PER_SPREAD = 0.4, 0.242
 # The Edgeworth terms of the most skewed Bernoulli sum, the Poisson, per 1/sd and per 1/variance.
 _SKEWNESS, _KURTOSIS = 0.126, 0.06
 _FIRST_PROBES = 64
@@ -74,18 +72,10 @@ def _sampling_error(traces: Estimate) -> float:
     return float(PER_SHIFT * widths[0] / math.sqrt(variance) + PER_SPREAD * widths.sum() / variance)
 
 
-def by_traces(
-    operator: Measurable,
-    form: SpectralForm,
-    support: tuple[int, int],
-    tol: float,
-    options: ProbeOptions,
-) -> Spectrum | None:
+def by_traces(subject: Subject, tol: float, options: ProbeOptions) -> Spectrum | None:
     """The Normal with estimated moments; None as soon as the variance proves too small for it."""
-    least = _least_variance(tol)
+    operator, form, least = subject.smoother, subject.form, _least_variance(tol)
     by_products = ProductSampler(operator, form.operator, (1, 2), form.n_unit)
-    if form.filter is not None:
-        by_products = ProductSampler(operator, operator, (1, 2))
 
     def sampler(variance: float, share: float) -> Sampler:
         return operator.trace_sampler(_request(tol, variance, share)) or by_products
@@ -98,7 +88,7 @@ def by_traces(
     def result(traces: Estimate) -> Spectrum:
         moments = float(traces.value[0]), max(_variance(traces), 0.0)
         error = min(1.0, normal_error(moments[1]) + _sampling_error(traces))
-        return normal_spectrum(moments, support, error, traces.n_probes)
+        return normal_spectrum(moments, subject.support, error, traces.n_probes)
 
     # The first run guesses how accurate its solves must be, and is usually the only one.
     first = gather(
@@ -115,16 +105,5 @@ def by_traces(
         except ConvergenceError as error:
             if not isinstance(error.result, Estimate):
                 raise
-            raise missed(result(error.result), tol, options) from None
+            traces = error.result
     return result(traces) if _variance(traces) >= least else None
-
-
-def missed(best: Spectrum, tol: float, options: ProbeOptions) -> ConvergenceError:
-    """The error for a distribution that the probes allowed cannot pin down."""
-    hint = "A is nearly a projection, so N is a count of eigenvalues that could not be resolved; "
-    return ConvergenceError(
-        f"after {best.n_probes} probes the distribution of N is only within {best.error:.2g}, not "
-        f"tol={tol:g}: {hint * (best.var() < 0.05 * best.mean())}raise tol or max_probes (now "
-        f"{options.max_probes}), or use trace(A) for the mean alone",
-        best,
-    )

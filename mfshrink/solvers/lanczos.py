@@ -3,7 +3,7 @@
 Reference: Golub and Meurant, *Matrices, Moments and Quadrature with Applications* (2010).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,8 @@ from mfshrink.errors import ConvergenceError
 
 # A new direction this small, relative to the operator, is rounding error.
 _BREAKDOWN = 1e-13
-# The degree grows by this factor between two looks at the quadrature error.
-_GROWTH = 1.3
+# The degree grows by the first factor between looks at the error, and is compared over the second.
+_GROWTH, _LOOK_BACK = 1.15, 1.3
 
 
 class Lanczos:
@@ -174,24 +174,37 @@ def quadrature(
     itself at an earlier degree: at half the degree if no bound is given.
     """
     run = Lanczos(apply, block)
-    degree = min(2, max_degree)
+    degree, everything = min(2, max_degree), range(block.shape[1])
+
+    def suffices(result: Quadrature, share: float = 1.0) -> bool:
+        allowed = atol + rtol * np.abs(result.values).mean(axis=-1)
+        return bool(np.all(share * result.errors.mean(axis=-1) <= allowed))
+
     while True:
         run.advance(degree)
-        result = _evaluate(run, function, lower, upper)
-        allowed = atol + rtol * np.abs(result.values).mean(axis=-1)
-        if np.all(result.errors.mean(axis=-1) <= allowed):
-            return result
-        if degree >= max_degree:
-            raise ConvergenceError(
-                f"Lanczos quadrature still has an error of {result.errors.mean(axis=-1).max():.2g} "
-                f"at degree {degree}: loosen the tolerance, or use a smoother filter",
-                result,
-            )
+        # The rules can cost more than the products, so one column shows when to look at all.
+        live = np.flatnonzero(~run.exhausted)
+        scouting = live.size > 1 and degree < max_degree
+        if not scouting or suffices(_evaluate(run, live[:1], function, lower, upper), 0.8):
+            result = _evaluate(run, everything, function, lower, upper)
+            if suffices(result):
+                return result
+            if degree >= max_degree:
+                worst = result.errors.mean(axis=-1).max()
+                raise ConvergenceError(
+                    f"Lanczos quadrature still has an error of {worst:.2g} at degree {degree}: "
+                    "loosen the tolerance, or use a smoother filter",
+                    result,
+                )
         degree = min(max_degree, max(degree + 1, int(degree * _GROWTH)))
 
 
 def _evaluate(
-    run: Lanczos, function: Callable[[Array], Array], lower: float | None, upper: float | None
+    run: Lanczos,
+    columns: Iterable[int],
+    function: Callable[[Array], Array],
+    lower: float | None,
+    upper: float | None,
 ) -> Quadrature:
     floor, ceiling = -np.inf if lower is None else lower, np.inf if upper is None else upper
 
@@ -199,7 +212,7 @@ def _evaluate(
         return function(np.clip(rule[0], floor, ceiling)) @ rule[1]
 
     values, errors, least, greatest = [], [], np.inf, -np.inf
-    for column, exhausted in enumerate(run.exhausted):
+    for column in columns:
         rule = run.gauss_rule(column)
         first, last = rule[0][0], rule[0][-1]
         least, greatest = min(least, first), max(greatest, last)
@@ -207,10 +220,10 @@ def _evaluate(
         margin = _BREAKDOWN * max(abs(first), abs(last))
         ends = [min(floor, first - margin), max(ceiling, last + margin)]
         rivals = []
-        if not exhausted:
+        if not run.exhausted[column]:
             rivals = [run.radau_rule(column, end) for end in ends if np.isfinite(end)]
             if len(rivals) < 2:
-                earlier = int(run.degree / _GROWTH) if rivals else run.degree // 2
+                earlier = int(run.degree / _LOOK_BACK) if rivals else run.degree // 2
                 rivals.append(run.gauss_rule(column, max(1, earlier)))
         value = integrate(rule)
         values.append(value)
