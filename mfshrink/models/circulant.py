@@ -9,6 +9,7 @@ import numpy as np
 from mfshrink._checks import check_integer, check_shape, check_weights, finite_array
 from mfshrink._types import Array
 from mfshrink.models.base import Model
+from mfshrink.models.circulant_gaps import uneven_problem
 from mfshrink.models.data import Data
 from mfshrink.models.fourier import FourierProblem
 from mfshrink.models.problem import Problem, Settings
@@ -35,7 +36,8 @@ def _read_stencil(stencil: Any, order: int, axes: int) -> Array:
 class Circulant(Model):
     """Minimises ``sum w (y - z)^2 + lam * sum (periodic differences of z)^2``.
 
-    With equal weights and no gaps, everything is exact and costs a few FFTs.
+    With equal weights and no gaps, everything is exact and costs a few FFTs. Otherwise a series is
+    solved directly in O(n), still with exact traces, and a grid by conjugate gradients.
 
     Parameters
     ----------
@@ -77,7 +79,7 @@ class Circulant(Model):
         if weights is None or weights.min() == weights.max():
             weight = 1.0 if weights is None else float(weights[0])
             return FourierProblem(self.penalty, weight, data, settings)
-        raise NotImplementedError("Circulant takes no gaps or unequal weights")
+        return uneven_problem(self.penalty, weights, data, settings)
 
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape

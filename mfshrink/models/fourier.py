@@ -24,10 +24,10 @@ _NEAR_LIMIT = 1e-6
 _MOST_SCANNED = 60
 
 
-def periodic_span(penalty: PeriodicPenalty, least_weight: float, mean_weight: float) -> Span:
+def periodic_span(penalty: PeriodicPenalty, lightest: float, heaviest: float) -> Span:
     """From where the smoother as good as interpolates to where only the free waves are left."""
     least, greatest = penalty.extremes
-    low, high = _NEAR_LIMIT * least_weight / greatest, min(mean_weight / least / _NEAR_LIMIT, 1e300)
+    low, high = _NEAR_LIMIT * lightest / greatest, min(heaviest / least / _NEAR_LIMIT, 1e300)
     return Span(low, high, step=max(0.5, (math.log10(high) - math.log10(low)) / _MOST_SCANNED))
 
 
@@ -115,6 +115,8 @@ class FourierProblem(Problem):
         return True
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        # At lam = 0 the criteria are 0/0, and have limits.
+        lams = np.where(lams == 0, _NEAR_LIMIT * self.span().low, lams)
         return self._terms(lams, needs, not self._is_binned)
 
     def solve(self, lam: float | Array) -> Solution:

@@ -10,10 +10,15 @@ from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.probing.routes import Eigenvalues
-from mfshrink.smoothers.base import Smoother
+from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import RIDGE, Filter
+from mfshrink.smoothers.pencil import PencilSmoother
+from mfshrink.solvers.periodic import PeriodicPencil
+from mfshrink.solvers.ring import FreeFactor, Ring, RingFactor
 
 _CHUNK = 2**15
+# The step of a central difference of fourth order in log(lam), good to about 1e-11.
+_STEP = 2.0**-8
 
 
 def relative_to(weight: float, symbol: Array) -> Array:
@@ -66,3 +71,91 @@ class FourierSmoother(Smoother):
 
     def exact_diagonal(self) -> Array:
         return np.full(self.shape[0], self.exact_trace(1) / self.shape[0])
+
+
+def _limit_eigenvalues(pencil: PeriodicPencil, lam: float) -> Eigenvalues | None:
+    """At either limit of lam the smoother is a projection."""
+    if pencil.keeps_only_free(lam):
+        return Eigenvalues(np.ones(1), np.array([pencil.n_unit]))
+    if pencil.interpolates(lam):
+        return Eigenvalues(np.ones(1), np.array([np.count_nonzero(pencil.weights)]))
+    return None
+
+
+class RingSmoother(Smoother):
+    """``(W + lam P)^-1 W`` for a periodic series, by a direct solve, with exact traces."""
+
+    lam: float
+
+    def __init__(self, ring: Ring, lam: float) -> None:
+        super().__init__(ring.pencil.size, ring.pencil.weights)
+        self.ring, self.lam, self.n_unit = ring, lam, ring.pencil.n_unit
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "factor"}
+
+    @cached_property
+    def factor(self) -> RingFactor | FreeFactor:
+        return self.ring.factor(self.lam)
+
+    def apply(self, block: Array) -> Array:
+        return self.factor.solve(block)[0]
+
+    def apply_adjoint(self, block: Array) -> Array:
+        return self.ring.pencil.gram(self.factor.solve(block, weighted=False)[0])
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        return _limit_eigenvalues(self.ring.pencil, self.lam)
+
+    def exact_diagonal(self) -> Array:
+        return np.clip(self.ring.pencil.weights * self.factor.inverse_diagonal()[0], 0, 1)
+
+    @cached_property
+    def _df(self) -> float:
+        return float(self.exact_diagonal().sum())
+
+    @cached_property
+    def _variance_of_size(self) -> float:
+        """Minus the slope of df in log(lam), taken from the smaller of df and n - df."""
+        weights = self.ring.pencil.weights
+        nearly_all = self._df > np.count_nonzero(weights) / 2
+
+        def curve(steps: int) -> float:
+            variances, slack = self.ring.factor(self.lam * np.exp(steps * _STEP)).inverse_diagonal()
+            return -slack.sum(where=weights > 0) if nearly_all else (weights * variances).sum()
+
+        return max(0.0, (8 * (curve(-1) - curve(1)) - curve(-2) + curve(2)) / (12 * _STEP))
+
+    def exact_trace(self, power: int) -> float | None:
+        if power > 2 or self.eigenvalues():
+            return super().exact_trace(power)
+        return self._df if power == 1 else self._df - self._variance_of_size
+
+
+class PeriodicSmoother(PencilSmoother):
+    """``(W + lam P)^-1 W`` for a periodic grid or a wide stencil, by conjugate gradients."""
+
+    pencil: PeriodicPencil
+
+    def solve(self, block: Array, start: Array | None = None) -> Solution:
+        solution = super().solve(block, start)
+        if self.pencil.interpolates(self.lam) and solution.fitted is not None:
+            np.copyto(solution.fitted, block, where=self.pencil.weights[:, None] > 0)
+        return solution
+
+    def apply_adjoint(self, block: Array) -> Array:
+        # The solution grows as 1 / lam in the gaps, which the weights then drop.
+        pencil = self.pencil
+        stiffness = pencil.solvable(self.lam) * pencil.penalty_diagonal[0] / pencil.weights.max()
+        rtol = max(self.accuracy * min(1.0, stiffness) ** 0.5, min(self.accuracy, 1e-12))
+        solution, report = pencil.solve(block, self.lam, rtol, self.max_iter)
+        return report.require(pencil.gram(solution))
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        return _limit_eigenvalues(self.pencil, self.lam)
+
+    def exact_diagonal(self) -> Array | None:
+        pencil = self.pencil
+        if pencil.keeps_only_free(self.lam):
+            return pencil.weights * pencil.free.variance()
+        return (pencil.weights > 0).astype(np.float64) if pencil.interpolates(self.lam) else None

@@ -1,0 +1,132 @@
+"""W + lam P on a periodic grid, solved by conjugate gradients with FFTs."""
+
+from functools import partial
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.operators.periodic import PeriodicPenalty
+from mfshrink.solvers.cg import System, solve
+from mfshrink.solvers.free_waves import FreeWaves
+from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.report import SolveReport
+
+_CELLS_PER_BLOCK = 2**17
+_ROUNDING = 1e-15
+# The search stops this close to the limits of lam, and solves take them as reached at `_AT_LIMIT`.
+_NEAR_LIMIT, _AT_LIMIT = 1e-4, 1e-13
+# Each level of the preconditioner serves weights this many times lower than the one before.
+_LEVEL_RATIO = 64.0
+
+
+class _Levels:
+    """An approximate inverse of W + lam P: a sum of convolutions, each behind its own mask.
+
+    The first inverts the operator for the greatest weight. Each further one adds the slower waves
+    that a lower weight lets through, where the weights are that low on the scale of those waves.
+    That keeps the iteration count moderate over holes, at small lam and with uneven weights.
+    """
+
+    def __init__(self, penalty: PeriodicPenalty, weights: Array, lam: float) -> None:
+        self._penalty, stiffness = penalty, lam * penalty.symbol
+        least, greatest = lam * np.array(penalty.extremes)
+        # A heavier weight than the penalty's just pins its cell, which the diagonal handles.
+        freedom = greatest / (greatest + weights[:, None])
+        self._diagonal = (1 - freedom) * freedom / greatest
+        felt = weights[:, None] * freedom
+        amounts, level, lightest = penalty.analyse(felt), felt.max(), felt.min()
+        inverse = 1 / (level + stiffness)
+        self._terms = [(freedom, inverse)]
+        while lightest < (edge := level / np.sqrt(_LEVEL_RATIO)) and level > least:
+            level /= _LEVEL_RATIO
+            previous, inverse = inverse, 1 / (level + stiffness)
+            window = penalty.combine(level * inverse[:, None] + 0j) ** 2
+            local = np.maximum(penalty.combine(penalty.analyse(window / window.sum()) * amounts), 0)
+            if (lightest := local.min()) < edge:
+                self._terms.append((freedom * edge / (edge + local), inverse - previous))
+
+    def __call__(self, block: Array) -> Array:
+        total = self._diagonal * block
+        for mask, gains in self._terms:
+            part = self._penalty.convolve(mask * block, gains)
+            part *= mask
+            total += part
+        return total
+
+
+class PeriodicPencil(Pencil):
+    """The pencil of a periodic grid with flat `weights`, which may be zero."""
+
+    def __init__(self, penalty: PeriodicPenalty, weights: Array) -> None:
+        self.operator, self.weights, self._roots = penalty, weights, np.sqrt(weights)[:, None]
+        self.size = self.rows = len(weights)
+        self.free = FreeWaves(penalty, weights)
+        self.n_unit, self.root_rows = self.free.dimension, self.size
+        self.penalty_diagonal = np.broadcast_to(
+            penalty.total(penalty.symbol) / self.size, self.size
+        )
+        self.block = int(np.clip(_CELLS_PER_BLOCK // self.size, 1, 8))
+        least, greatest = penalty.extremes
+        self.least_weight = float(weights.min(where=weights > 0, initial=np.inf))
+        self._turns = self.least_weight / greatest, float(weights.max()) / least
+        self.lam_range = _NEAR_LIMIT * self._turns[0], min(self._turns[1] / _NEAR_LIMIT, 1e300)
+        middle = weights.mean() / (least**0.3 * greatest**0.7)
+        self.typical_lam = float(np.clip(middle, *self.lam_range))
+
+    def expand(self, coef: Array) -> Array:
+        return self._roots * coef
+
+    def gather(self, whitened: Array) -> Array:
+        return self._roots * whitened
+
+    def gram(self, coef: Array) -> Array:
+        return self.weights[:, None] * coef
+
+    def penalty(self, coef: Array) -> Array:
+        return self.operator.apply(coef)
+
+    def root_adjoint(self, block: Array) -> Array:
+        return self.operator.convolve(block, np.sqrt(self.operator.symbol))
+
+    def penalised_part(self, whitened: Array) -> Array:
+        part = whitened * (self._roots > 0)
+        rounding = _ROUNDING * np.linalg.norm(part, axis=0)
+        for _ in range(2):  # the second pass removes the rounding of a large level
+            part -= self.expand(self.free.solve(self.gather(part)))
+        return part * (np.linalg.norm(part, axis=0) > rounding)
+
+    def interpolates(self, lam: float) -> bool:
+        """Whether lam is too small to tell from 0."""
+        return lam <= _AT_LIMIT * self._turns[0]
+
+    def keeps_only_free(self, lam: float) -> bool:
+        """Whether lam is too large to tell from infinity."""
+        return lam * _AT_LIMIT >= self._turns[1] or self.n_unit == self.size
+
+    def solvable(self, lam: float) -> float:
+        """A finite positive lam with the same smoother."""
+        return min(max(lam, _AT_LIMIT * self._turns[0]), self._turns[1] / _AT_LIMIT)
+
+    def _multiply(self, stiffness: Array, block: Array) -> Array:
+        # By FFT, since a stencil would lose the slow waves to cancellation at large lam.
+        product = self.operator.convolve(block, stiffness)
+        product += self.gram(block)
+        return product
+
+    def system(self, lam: float) -> System:
+        lam = self.solvable(lam)
+        multiply = partial(self._multiply, lam * self.operator.symbol)
+        return System(multiply, _Levels(self.operator, self.weights, lam), block=self.block)
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """The free waves are solved apart, so neither an offset nor a huge lam costs digits."""
+        free = self.free.solve(rhs)
+        rest = rhs - self.gram(free)
+        if self.keeps_only_free(lam):
+            return free + self.free.solve(rest), SolveReport()
+        start = None if start is None else self.free.residuals(start)
+        solution, report = solve(self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start)
+        solution += free
+        return solution, report
