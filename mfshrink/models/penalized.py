@@ -1,0 +1,158 @@
+"""Smoothing under the user's own quadratic penalty."""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._checks import check_weights, finite_array
+from mfshrink._types import Array, BlockMap
+from mfshrink.labels import axis_of, check_aligned
+from mfshrink.models.base import Model
+from mfshrink.models.criteria import Terms
+from mfshrink.models.data import Data
+from mfshrink.models.iterative import PencilProblem
+from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
+from mfshrink.operators.penalties import dense_penalty, read_penalty
+from mfshrink.smoothers.penalized import PenalizedSmoother
+from mfshrink.solvers.dense_penalty import DensePenalty
+from mfshrink.solvers.general_penalty import SignalPencil
+from mfshrink.solvers.null_space import NullSpace, annihilates
+from mfshrink.solvers.penalty import as_penalty
+from mfshrink.solvers.preconditioners import users_preconditioner
+
+
+class SignalModel(Model):
+    """A signal under one penalty. The set-up for the model's own weights is kept between fits."""
+
+    def __init__(self, size: int, matrix: Any, weights: Any) -> None:
+        self.shape, self._row_labels = (size,), axis_of(matrix, 0)
+        check_aligned(self._row_labels, weights, "weights")
+        self.weights = check_weights(weights, self.shape)
+
+    @abstractmethod
+    def _regression(self, weights: Array | None) -> SignalRegression:
+        """The set-up of a short signal."""
+
+    @abstractmethod
+    def _pencil(self, weights: Array | None) -> SignalPencil:
+        """The set-up of a long one."""
+
+    def _set_up(self, weights: Array | None) -> SignalRegression | SignalPencil:
+        return self._regression(weights) if self.shape[0] <= MAX_SIZE else self._pencil(weights)
+
+    @cached_property
+    def _without_gaps(self) -> SignalRegression | SignalPencil:
+        return self._set_up(self.weights)
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        weights = data.weights(self.weights)
+        set_up = self._set_up(weights) if data.has_gaps else self._without_gaps
+        if isinstance(set_up, SignalRegression):
+            return SmallPenaltyProblem(set_up, data, settings)
+        return PenalizedProblem(set_up, weights, data, settings)
+
+
+class Penalized(SignalModel):
+    """Minimises ``sum(w * (y - z)**2) + lam * z'Pz``, so that A = (W + lam P)^-1 W.
+
+    Up to 400 points, every result is exact. Longer signals are solved by conjugate gradients.
+
+    Parameters
+    ----------
+    P
+        A symmetric positive semidefinite matrix (dense or sparse) or LinearOperator, or a vector
+        for a diagonal one. For a difference matrix D, pass ``D.T @ D``.
+    weights
+        One precision per point. A zero weight, like NaN in y, marks a gap to fill.
+    preconditioner
+        An approximate inverse of ``W + lam P``, or a function from lam to one. By default it is
+        the diagonal, a banded factor or algebraic multigrid, as suits P and lam.
+    null_space
+        Columns that span the null space of P. Only REML and an infinite lam need it, and only
+        where they say that they could not find it.
+
+    Examples
+    --------
+    >>> D = np.diff(np.eye(4), 2, axis=0)
+    >>> Penalized(D.T @ D).fit([0, 1, np.nan, 3], lam=10).fitted.round(3) + 0
+    array([0., 1., 2., 3.])
+    """
+
+    def __init__(
+        self, P: Any, *, weights: Any = None, preconditioner: Any = None, null_space: Any = None
+    ) -> None:
+        penalty = read_penalty(P, None, "P")
+        size = penalty.shape[0]
+        super().__init__(size, P, weights)
+        self._given = None
+        if preconditioner is not None:
+            self._given = partial(users_preconditioner, preconditioner, size=size)
+        if size <= MAX_SIZE:
+            self._dense = DensePenalty.of_matrix(dense_penalty(penalty), "P")
+            product: BlockMap = self._dense.matrix.__matmul__
+            largest = self._dense.matrix.max()
+        else:
+            self._penalty = as_penalty(penalty, keep_operator=preconditioner is not None)
+            product, largest = self._penalty.apply, self._penalty.largest
+        self._null_space = None
+        if null_space is not None:
+            basis = _read_basis(null_space, size)
+            if basis.size and not annihilates(product, basis, 1e3 * largest):
+                raise ValueError(
+                    "null_space must hold null vectors of P, but P @ null_space is not 0"
+                )
+            self._null_space = NullSpace(sp.csc_array(basis), True)
+
+    def _regression(self, weights: Array | None) -> SignalRegression:
+        return SignalRegression(self._dense, weights)
+
+    def _pencil(self, weights: Array | None) -> SignalPencil:
+        return SignalPencil(self._penalty, weights, self._given, self._null_space)
+
+
+def _read_basis(columns: Any, size: int) -> Array:
+    basis = finite_array(columns.toarray() if sp.issparse(columns) else columns, "null_space")
+    if basis.ndim not in (1, 2) or len(basis) != size:
+        raise ValueError(f"null_space must have {size} rows, not shape {basis.shape}")
+    basis = basis[:, None] if basis.ndim == 1 else basis
+    lengths = np.linalg.norm(basis, axis=0)
+    basis, upper = np.linalg.qr(basis / np.where(lengths > 0, lengths, 1))
+    if np.count_nonzero(np.abs(upper.diagonal()) > 1e-10) < len(lengths):
+        raise ValueError("null_space must have independent columns")
+    return np.ascontiguousarray(basis)
+
+
+class PenalizedProblem(PencilProblem):
+    """A long signal. The whole null space of P is sought only by a search for lam, or for REML."""
+
+    pencil: SignalPencil
+
+    def smoother(self, lam: float) -> PenalizedSmoother:
+        settings = self.settings
+        return PenalizedSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
+
+    def _complete(self) -> None:
+        if self.pencil.completed is not self.pencil:
+            self.pencil, self._known = self.pencil.completed, None
+
+    def span(self) -> Span:
+        self._complete()
+        span = super().span()
+        left = self._spread(self._surrogate(), span.high)[1]
+        is_limit = self.pencil.knows_null_space and left < 1e-2
+        return replace(span, below=0.0, above=np.inf if is_limit else span.high)
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "log_det" in needs or self.pencil.is_limit(lams.max()):
+            self._complete()
+            self._surrogate()  # start in the middle of the range, far below its generous end
+        return super().final_terms(lams, needs)
+
+    def _variance_at(self, lam: float) -> Array:
+        return self.smoother(lam).variance(self.settings.probing)

@@ -1,0 +1,83 @@
+"""The smoother of a long signal under a general penalty."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.probing.routes import Eigenvalues
+from mfshrink.smoothers.base import Solution
+from mfshrink.smoothers.diagonals import signal_variance
+from mfshrink.smoothers.pencil import PencilSmoother
+from mfshrink.solvers.general_penalty import SignalPencil
+
+
+class PenalizedSmoother(PencilSmoother):
+    """(W + lam P)^-1 W. Its limits are exact, and so are its leverages if P has a narrow band."""
+
+    pencil: SignalPencil
+
+    @property
+    def _interpolates(self) -> bool:
+        return self.lam < self.pencil.solvable(0.0)
+
+    def solve(self, block: Array, start: Array | None = None) -> Solution:
+        if not self._interpolates:
+            return super().solve(block, start)
+        observed = self.pencil.diagonal[:, None] > 0
+        if observed.all():
+            return Solution(block.copy())
+        solution = super().solve(block, start)
+        assert solution.fitted is not None
+        np.copyto(solution.fitted, block, where=observed)
+        return solution
+
+    def apply_adjoint(self, block: Array) -> Array:
+        pencil, solution = self.pencil, self.inverse(block)
+        lam = pencil.solvable(self.lam)
+        is_heavy = pencil.diagonal > 4 * lam * pencil.matrix.diagonal
+        if pencil.is_limit(lam) or not is_heavy.any():
+            return self._weighted(solution)
+        # The solution is of size 1 / lam in the gaps, and its error would swamp the other rows.
+        rest = block - lam * pencil.penalty(solution)
+        return np.where(is_heavy[:, None], rest, self._weighted(solution))
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        if self._interpolates:
+            return Eigenvalues(np.ones(1), np.array([np.count_nonzero(self.pencil.diagonal)]))
+        if self.pencil.is_limit(self.lam):
+            return Eigenvalues(np.ones(1), np.array([self.pencil.limit.basis.shape[1]]))
+        return None
+
+    @cached_property
+    def _exact_variance(self) -> Array | None:
+        pencil = self.pencil
+        if pencil.is_limit(self.lam):
+            return pencil.limit.diagonal()
+        return pencil.matrix.inverse_diagonal(pencil.diagonal, pencil.solvable(self.lam))
+
+    def exact_diagonal(self) -> Array | None:
+        if self._interpolates:
+            return (self.pencil.diagonal > 0).astype(np.float64)
+        variance = self._exact_variance
+        return None if variance is None else np.minimum(self.pencil.diagonal * variance, 1)
+
+    def exact_trace(self, power: int) -> float | None:
+        if power == 1 and (diagonal := self.exact_diagonal()) is not None:
+            return float(diagonal.sum())
+        return super().exact_trace(power)
+
+    def variance(self, options: ProbeOptions) -> Array:
+        """The diagonal of (W + lam P)^-1."""
+        pencil, used = self.pencil, self.pencil.solvable(self.lam)
+        if (variance := self._exact_variance) is None:
+            used = max(used, pencil.lam_range[0])
+            nearby = PenalizedSmoother(pencil, used, self.weights, self.accuracy, self.max_iter)
+            variance = signal_variance(nearby, options)
+        if used <= self.lam:
+            return variance
+        # As lam vanishes, only the variances in the gaps still change.
+        return np.where(
+            pencil.diagonal > 0, variance, variance * used / self.lam if self.lam else np.inf
+        )

@@ -1,0 +1,147 @@
+"""Algebraic multigrid for ``diag(shifts) + scale * M``, by smoothed aggregation.
+
+Vanek, Mandel and Brezina (1996), with pyamg's aggregates. The hierarchy is that of M alone, so one
+serves every lam and every pattern of gaps: the shifts are lumped onto each level's diagonal.
+Nothing is random, and Jacobi smoothing makes the cycle the same on any number of threads.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._threads import map_ranges
+from mfshrink._types import Array, BlockMap
+from mfshrink.operators.coupling import Coupling
+from mfshrink.solvers.band import Band
+from mfshrink.solvers.preconditioners import jacobi
+
+_COARSEST = 300
+_STRONG = 0.1
+# Jacobi steps divide by a row's sum of magnitudes over these numbers. Any below 2 converges.
+_RELAXATION, _SMOOTHING = 1.7, 1.5
+# Smoothing is given up where it would fill the coarse matrix, as it does around hubs.
+_MOST_FILL = 12
+# Unsmoothed aggregates overstate the energy of smooth vectors by about this factor.
+_STEP_ENERGY = 1.5
+_LIFT = 1e-14  # keeps the coarse levels definite at any lam
+
+
+def _times(left: Any, right: Any) -> Any:
+    """A product of CSR arrays, on all the threads."""
+
+    def part(first: int, last: int) -> Any:
+        starts = left.indptr[first : last + 1]
+        entries = slice(starts[0], starts[-1])
+        arrays = left.data[entries], left.indices[entries], starts - starts[0]
+        return sp.csr_array(arrays, (last - first, left.shape[1])) @ right
+
+    parts = map_ranges(part, left.shape[0], 2 * left.nnz)
+    return parts[0] if len(parts) == 1 else sp.vstack(parts, "csr")
+
+
+def _aggregates(coupling: Coupling) -> Any:
+    """A matrix of zeros and ones that puts each node with an edge in one group."""
+    from pyamg.aggregation import standard_aggregation
+
+    strong, neighbours = coupling.strong_edges(_STRONG)
+    groups = sp.csr_array(standard_aggregation(strong)[0])
+    labels = np.full(coupling.size, -1, np.int32)
+    labels[np.diff(groups.indptr) > 0] = groups.indices[: groups.nnz]
+    # The others follow their strongest edges, which lead to a strong one.
+    left = np.flatnonzero((labels < 0) & (coupling.sizes > 0))
+    for _ in range(coupling.size.bit_length()):
+        labels[left] = labels[neighbours[left]]
+        neighbours[left] = neighbours[neighbours[left]]
+        left = left[labels[left] < 0]
+    starts = np.concatenate([[0], np.cumsum(labels >= 0)]).astype(np.int32)
+    return sp.csr_array((np.ones(starts[-1]), labels[labels >= 0], starts), groups.shape)
+
+
+class Level:
+    """One matrix of the hierarchy. The next is built when a cycle first needs it."""
+
+    def __init__(self, coupling: Coupling) -> None:
+        self.coupling = coupling
+
+    @cached_property
+    def band(self) -> Band:
+        return Band(self.coupling)
+
+    @cached_property
+    def transfer(self) -> "Transfer":
+        return Transfer(self.coupling)
+
+    def cycle(self, shifts: Array, scale: float) -> BlockMap:
+        """An approximate inverse of ``diag(shifts) + scale * M``, itself positive definite."""
+        return self._cycle(shifts + _LIFT * scale * self.coupling.diagonal, scale)
+
+    def _cycle(self, shifts: Array, scale: float) -> BlockMap:
+        coupling = self.coupling
+        if coupling.size <= _COARSEST:
+            return self.band.factor(shifts, scale)
+        pull, edges = scale * coupling.sizes, coupling.edges
+        own = shifts + scale * coupling.excess
+        divisors = shifts + (scale * np.abs(coupling.diagonal) + pull) / _RELAXATION
+        gains = np.divide(1, divisors, out=np.zeros_like(divisors), where=divisors > 0)
+        relax, system = jacobi(divisors), (coupling.sign * scale, own)
+        if (pull <= 2 * np.abs(own)).all():
+            return lambda rhs: edges.residual(rhs, relax(rhs), *system, gains)
+        transfer = self.transfer
+        # A node's neighbours feel its shift only through the edges between them.
+        felt = np.divide(shifts * pull, shifts + pull, out=np.zeros_like(pull), where=pull > 0)
+        coarse = transfer.coarser._cycle(transfer.lumped(felt), scale / transfer.overstatement)
+
+        def apply(rhs: Array) -> Array:
+            solution = relax(rhs)
+            correction = coarse(transfer.down.product(edges.residual(rhs, solution, *system)))
+            return edges.residual(rhs, transfer.up.product(correction, solution), *system, gains)
+
+        return apply
+
+
+class RenumberedLevel(Level):
+    """A finest level that keeps neighbours close in memory, which also gives neater aggregates."""
+
+    def __init__(self, coupling: Coupling) -> None:
+        renumbered, place = coupling.in_traversal_order()
+        super().__init__(renumbered)
+        self._order = coupling.traversal.order
+        self._inward, self._outward = _selection(self._order), _selection(place)
+
+    def cycle(self, shifts: Array, scale: float) -> BlockMap:
+        inner = super().cycle(shifts[self._order], scale)
+        return lambda rhs: self._outward(inner(self._inward(rhs)))
+
+
+def _selection(rows: Array) -> BlockMap:
+    from mfshrink._kernels.graph import Edges
+
+    starts = np.arange(len(rows) + 1, dtype=np.int32)
+    return Edges(sp.csr_array((np.ones(len(rows)), rows, starts), (len(rows),) * 2)).product
+
+
+class Transfer:
+    """The prolongation T from the `coarser` level, whose matrix is T'MT."""
+
+    def __init__(self, coupling: Coupling) -> None:
+        from mfshrink._kernels.graph import Edges
+
+        matrix, up = coupling.assembled, _aggregates(coupling)
+        image, down = _times(matrix, up), up.T.tocsr()
+        coarse, self.overstatement = _times(down, image), _STEP_ENERGY
+        lengths = np.diff(coarse.indptr).astype(np.float64)
+        if lengths @ lengths <= _MOST_FILL * matrix.nnz:
+            sizes = np.abs(coupling.diagonal) + coupling.sizes
+            steps = (coupling.sizes > 0) * _SMOOTHING / np.where(sizes > 0, sizes, 1)
+            image.data *= np.repeat(steps, np.diff(image.indptr))
+            up = up - image
+            down = up.T.tocsr()
+            coarse, self.overstatement = _times(down, _times(matrix, up)), 1.0
+        self.up, self.down, self._down = Edges(up), Edges(down), down
+        self.coarser = Level(Coupling(coarse, balanced=coupling.balanced))
+
+    def lumped(self, shifts: Array) -> Array:
+        """A diagonal that stands for T' diag(shifts) T."""
+        return np.maximum(self._down @ shifts, 0)

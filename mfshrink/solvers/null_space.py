@@ -1,0 +1,139 @@
+"""The directions that a penalty leaves free, and the least-squares fit within them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.errors import ConvergenceError
+from mfshrink.operators.coupling import Coupling
+from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
+
+_MAX_DIFFERENCE_ORDER = 8
+_ROUNDING = 1e-13
+_SEARCH_STEPS, _SEARCH_BLOCKS = 500, (8, 32)
+MAX_COUPLED = 2000
+
+
+@dataclass(frozen=True)
+class NullSpace:
+    """Null vectors as the columns of a sparse `basis`, and whether they are known to be all.
+
+    If `disjoint`, each column is 1 on a connected component and 0 elsewhere.
+    """
+
+    basis: Any
+    complete: bool
+    disjoint: bool = False
+
+
+def annihilates(penalty: BlockMap, vectors: Array, scale: float) -> bool:
+    """Whether each vector's product is only rounding error, where P has entries up to `scale`."""
+    leaks = np.abs(penalty(vectors)).max(axis=0)
+    return bool((leaks <= _ROUNDING * scale * np.abs(vectors).max(axis=0)).all())
+
+
+def evident_null_space(coupling: Coupling) -> NullSpace:
+    """What the structure shows: the polynomials under a difference, or constants by component."""
+    size, order, walk = coupling.size, coupling.bandwidth, coupling.traversal
+    if 1 < order <= _MAX_DIFFERENCE_ORDER and not coupling.attracts and coupling.balanced:
+        # A full outer diagonal makes P v = 0 a recurrence, with at most `order` solutions.
+        powers = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), order - 1).copy("C")
+        is_recurrence = coupling.matrix.diagonal(order).all()
+        if is_recurrence and annihilates(coupling.apply, powers, coupling.sizes.max() / 100):
+            return NullSpace(sp.csc_array(powers), True)
+    basis = sp.csc_array((np.ones(size), walk.order, walk.bounds), (size, len(walk.bounds) - 1))
+    if not coupling.balanced:
+        basis = basis[:, basis.T @ np.abs(coupling.excess) == 0]
+    return NullSpace(basis, coupling.is_dominant, True)
+
+
+def require_observed(components: Any, totals: Array) -> None:
+    """Refuse a component (a column of a CSC array) whose total weight is 0."""
+    if not totals.all():
+        members = components[:, [np.argmin(totals)]].indices
+        count = np.count_nonzero(totals == 0)
+        raise ValueError(
+            f"the connected component of node {members.min()} ({len(members)} of "
+            f"{components.shape[0]} nodes) has no observed value with a positive weight, so "
+            "nothing determines its fit"
+            + (f"; {count} components are in that state" if count > 1 else "")
+        )
+
+
+@dataclass(frozen=True)
+class FreeFit:
+    """N (N'GN)^-1 N' for a basis N of null vectors: the inverse of G + lam P at infinite lam."""
+
+    basis: Any
+    inverse: Any
+
+    @classmethod
+    def of(cls, basis: Any, gram: BlockMap, diagonal: Array) -> "FreeFit":
+        """For any G, whose `diagonal` sets the scale of its rounding error."""
+        count = basis.shape[1]
+        if count > MAX_COUPLED:
+            raise ValueError(
+                f"the penalty leaves {count} directions free, and at most {MAX_COUPLED} are allowed"
+            )
+        inner = np.empty((count, count))
+        for group in spans(count, 8):
+            inner[:, group] = basis.T @ gram(basis[:, group].toarray(order="C"))
+        lengths = np.sqrt(basis.power(2).T @ diagonal)
+        lengths[lengths == 0] = 1
+        values, vectors = np.linalg.eigh(inner / np.outer(lengths, lengths))
+        if (rank := np.count_nonzero(values > 10 * _ROUNDING)) < count:
+            raise ValueError(
+                f"the penalty leaves {count} directions free, and the observed data determine "
+                f"only {rank} of them (besides any intercept)"
+            )
+        root = vectors / np.sqrt(values) / lengths[:, None]
+        return cls(basis, sp.csr_array(root @ root.T))
+
+    def joined(self, other: "FreeFit") -> "FreeFit":
+        """The fit within both spaces, which must be orthogonal under G."""
+        basis = sp.hstack([self.basis, other.basis], "csc")
+        return FreeFit(basis, sp.block_diag([self.inverse, other.inverse], "csr"))
+
+    def __call__(self, rhs: Array) -> Array:
+        return self.basis @ (self.inverse @ (self.basis.T @ rhs))
+
+    def diagonal(self) -> Array:
+        return (self.basis @ self.inverse).multiply(self.basis).sum(axis=1)
+
+
+def _settled(state: Iterate) -> Array:
+    return ratio_or_zero(state.energy_error, 1e-14 * state.form)
+
+
+def survivors(system: System, product: BlockMap, vectors: Array) -> Array | None:
+    """What is left of vectors after taking off, three times, the solution for their `product`.
+
+    Directions that the product annihilates survive. None if the solves take too long.
+    """
+    try:
+        for _ in range(3):
+            state = approximate(system, product(vectors), _settled, max_iter=_SEARCH_STEPS)
+            vectors = vectors - state.solution
+    except ConvergenceError:
+        return None
+    return vectors
+
+
+def search_null_space(
+    remains: Callable[[Array], Array | None], penalty: BlockMap, size: int, scale: float
+) -> Array | None:
+    """A basis of what `remains` of random vectors, if that is clearly a whole null space."""
+    for width in _SEARCH_BLOCKS:
+        left = remains(np.random.default_rng(0).standard_normal((size, width)))
+        if left is None:
+            return None
+        vectors, lengths, _ = np.linalg.svd(left, full_matrices=False)
+        basis = np.ascontiguousarray(vectors[:, lengths > 1e-3])
+        if basis.shape[1] <= width - 3:
+            return basis if not basis.size or annihilates(penalty, basis, scale) else None
+    return None

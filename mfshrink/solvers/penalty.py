@@ -1,0 +1,263 @@
+"""A large penalty, with the set-up that depends on neither the weights nor lam.
+
+It also chooses the preconditioner for W + lam P: the diagonal, a banded factor, or multigrid.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.coupling import Coupling
+from mfshrink.solvers.aggregation import Level, RenumberedLevel
+from mfshrink.solvers.band import Band, bandwidth
+from mfshrink.solvers.null_space import NullSpace, annihilates, evident_null_space
+from mfshrink.solvers.preconditioners import jacobi
+
+_READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to iterate on
+# Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
+# depth of the graph. Multigrid, with its set-up, costs as much as about 150 of those iterations.
+_SOFT, _SHALLOW = 200, 50
+_WALK_STEPS = 8
+_WEAK_EDGE = 1e-3
+# The most operations for a banded factor: of a Laplacian, of anything else, and to invert it.
+_BAND_WORK, _HARD_BAND_WORK, _EXACT_WORK = 3e7, 2e10, 3e8
+_THIN_BAND, _BAND_ENTRIES = 16, 3e7
+_CONDITIONED = 1e8
+
+
+class Penalty(ABC):
+    """A symmetric positive semidefinite P.
+
+    Attributes
+    ----------
+    diagonal
+        The diagonal of P; only its scale is right unless `knows_diagonal`.
+    root_rows
+        The number of rows of a root R with R'R = P; 0 if none is known.
+    """
+
+    size: int
+    diagonal: Array
+    knows_diagonal = False
+    root_rows = 0
+    power = 1
+    concurrent = True
+
+    @abstractmethod
+    def apply(self, block: Array) -> Array:
+        """P @ block."""
+
+    @abstractmethod
+    def shifted(self, weights: Array, lam: float) -> BlockMap:
+        """The product with W + lam P."""
+
+    @property
+    @abstractmethod
+    def null_space(self) -> NullSpace:
+        """The null vectors that are known without solving anything."""
+
+    @cached_property
+    def largest(self) -> float:
+        """The largest diagonal entry, or 1 if there is none."""
+        return float(self.diagonal.max()) or 1.0
+
+    @property
+    def least(self) -> float:
+        """A lower bound on the positive eigenvalues, or the smallest that rounding leaves."""
+        return 1e-10 * self.largest
+
+    def preconditioner(self, weights: Array, lam: float) -> BlockMap:
+        """An approximate inverse of W + lam P."""
+        return jacobi(weights + lam * self.diagonal)
+
+    def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
+        """The diagonal of (W + lam P)^-1, if it is cheap."""
+        return None
+
+    def root_adjoint(self, block: Array) -> Array:
+        """R' @ block."""
+        raise NotImplementedError
+
+
+class OperatorPenalty(Penalty):
+    """A penalty known only by its products."""
+
+    concurrent = False
+
+    def __init__(self, operator: BlockOperator) -> None:
+        self.operator, self.size = operator, operator.shape[0]
+        noise = np.random.default_rng(0).standard_normal((self.size, 1))
+        mean = np.vdot(noise, operator.apply(noise)) / self.size
+        if mean < 0:
+            raise ValueError("the penalty must be positive semidefinite, but its trace is negative")
+        self.diagonal = np.full(self.size, mean)
+
+    def apply(self, block: Array) -> Array:
+        return self.operator.apply(block)
+
+    def shifted(self, weights: Array, lam: float) -> BlockMap:
+        return lambda block: weights[:, None] * block + lam * self.apply(block)
+
+    @cached_property
+    def null_space(self) -> NullSpace:
+        ones = np.ones((self.size, 1))
+        count = int(annihilates(self.apply, ones, self.largest / 10))
+        return NullSpace(sp.csc_array(ones[:, :count]), False)
+
+
+class SparsePenalty(Penalty):
+    """A power of a sparse matrix. Only a Laplacian is ever raised above the first."""
+
+    def __init__(self, coupling: Coupling, power: int = 1) -> None:
+        self.coupling, self.power, self.size = coupling, power, coupling.size
+        self.diagonal, self.knows_diagonal = coupling.diagonal, power <= 2
+        if power > 1:
+            self.diagonal = coupling.assembled.power(2).sum(axis=1) ** (power / 2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_band", "_finest", "_root")}
+
+    def _repeated(self, block: Array, times: int) -> Array:
+        for _ in range(times):
+            block = self.coupling.apply(block)
+        return block
+
+    def apply(self, block: Array) -> Array:
+        return self._repeated(block, self.power)
+
+    def shifted(self, weights: Array, lam: float) -> BlockMap:
+        coupling = self.coupling
+        shifts = weights if coupling.balanced else weights + lam * coupling.excess
+        last = partial(coupling.edges.differences, scale=coupling.sign * lam, shifts=shifts)
+        return lambda block: last(self._repeated(block, self.power - 1), other=block)
+
+    @cached_property
+    def null_space(self) -> NullSpace:
+        return evident_null_space(self.coupling)
+
+    @property
+    def least(self) -> float:
+        coupling = self.coupling
+        if not (coupling.is_dominant and coupling.strongest):
+            return super().least
+        anchor = coupling.excess.min(where=coupling.excess > 0, initial=np.inf)
+        weakest = max(min(coupling.weakest, anchor), 1e-10 * coupling.strongest)
+        return max((weakest / (self.size * coupling.traversal.depth)) ** self.power, 1e-100)
+
+    @cached_property
+    def _root(self) -> Any:
+        """A sparse F with FF' = M, or None."""
+        incidence = self.coupling.incidence()
+        if incidence is None and self._band_costs_under(_HARD_BAND_WORK):
+            return self._band.factor(np.zeros(self.size), 1.0).root()
+        return incidence
+
+    @property
+    def root_rows(self) -> int:  # type: ignore[override]
+        if self.power % 2 == 0:
+            return self.size
+        return 0 if self._root is None else self._root.shape[1]
+
+    def root_adjoint(self, block: Array) -> Array:
+        return self._repeated(self._root @ block if self.power % 2 else block, self.power // 2)
+
+    # The choice of preconditioner.
+
+    @cached_property
+    def _band(self) -> Band:
+        return Band(self.coupling, self.power)
+
+    @cached_property
+    def _finest(self) -> Level:
+        coupling = self.coupling
+        is_scattered = coupling.bandwidth > 8 * coupling.traversal.bandwidth
+        return (RenumberedLevel if is_scattered else Level)(coupling)
+
+    @property
+    def _is_laplacian(self) -> bool:
+        return self.power == 1 and self.coupling.attracts
+
+    def _band_costs_under(self, work: float) -> bool:
+        width = bandwidth(self.coupling, self.power)
+        is_cheap = self.size * width**2 <= work and self.size * width <= _BAND_ENTRIES
+        return is_cheap or width <= _THIN_BAND
+
+    @cached_property
+    def _mixes_fast(self) -> bool:
+        """Whether all nodes are few strong edges apart, so that P's own conditioning is good."""
+        coupling, limit = self.coupling, _SHALLOW if self._is_laplacian else _SHALLOW / 3
+        walk = coupling.traversal
+        if walk.depth > limit or coupling.weakest > _WEAK_EDGE * coupling.strongest:
+            return walk.depth <= limit
+        strong = Coupling(coupling.strong_edges(_WEAK_EDGE)[0], is_adjacency=True).traversal
+        before, after = (np.count_nonzero(np.diff(t.bounds) > 1) for t in (walk, strong))
+        return strong.depth <= limit and bool(after <= before)
+
+    def _is_soft(self, weights: Array, lam: float) -> bool:
+        """Whether a random walk from any node is soon absorbed by the weights."""
+        coupling = self.coupling
+        own = weights if coupling.balanced else weights + lam * coupling.excess.clip(0)
+        whole = weights + lam * self.diagonal
+        caught = share = np.divide(own, whole, out=np.ones(self.size), where=whole > 0)
+        if share.min() * _SOFT >= 1 or share.mean() * _SOFT < 1:
+            return bool(share.min() * _SOFT >= 1)
+        if not coupling.attracts:
+            coupling = Coupling(abs(coupling.matrix), is_adjacency=True)
+        steps = 1 / np.where(coupling.sizes > 0, coupling.sizes, 1)
+        for count in range(2, 1 + (_WALK_STEPS if self._is_laplacian else _WALK_STEPS // 2)):
+            spread = coupling.edges.differences(caught[:, None], coupling.sign)[:, 0]
+            caught = share + (1 - share) * (caught - steps * spread)
+            if caught.min() * _SOFT >= count:
+                return True
+        return False
+
+    def preconditioner(self, weights: Array, lam: float) -> BlockMap:
+        is_narrow = self._band_costs_under(_BAND_WORK)
+        if not is_narrow and (self._mixes_fast or self._is_soft(weights, lam)):
+            return super().preconditioner(weights, lam)
+        if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):
+            return self._band.factor(weights, lam)
+        if self.power == 1:
+            return self._finest.cycle(weights, lam)
+        scale = lam ** (1 / self.power)
+        cycle = self._finest.cycle(self._local_mean(weights, scale) ** (1 / self.power), scale)
+
+        def repeated(block: Array) -> Array:
+            for _ in range(self.power):
+                block = cycle(block)
+            return block
+
+        return repeated
+
+    def _local_mean(self, weights: Array, scale: float) -> Array:
+        """The weights averaged over about the reach of the smoother."""
+        if weights.min() == weights.max():
+            return weights
+        level = np.full(self.size, 4 * weights.mean() ** (1 / self.power))
+        sums = self._finest.cycle(level, scale)(np.column_stack([weights, np.ones(self.size)]))
+        return np.maximum(sums[:, 0] / sums[:, 1], 0)
+
+    def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
+        if not self._band_costs_under(_EXACT_WORK):
+            return None
+        diagonal = self._band.factor(weights, lam).inverse_diagonal()
+        return diagonal if (diagonal * lam * self.diagonal).max() < _CONDITIONED else None
+
+
+def as_penalty(penalty: Any, *, keep_operator: bool) -> Penalty:
+    """What `read_penalty` returned. A small operator is read in full unless `keep_operator`."""
+    size = penalty.shape[0]
+    if isinstance(penalty, BlockOperator):
+        if keep_operator or size > _READ_IN_FULL:
+            return OperatorPenalty(penalty)
+        units = (np.eye(size, group.stop - group.start, -group.start) for group in spans(size, 64))
+        penalty = sp.hstack([sp.csc_array(penalty.apply(block)) for block in units])
+        penalty = (penalty + penalty.T) / 2
+    matrix = sp.diags_array(penalty) if penalty.ndim == 1 else penalty
+    return SparsePenalty(Coupling(sp.csr_array(matrix)))
