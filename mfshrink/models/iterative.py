@@ -17,6 +17,7 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
+from mfshrink.models.leave_one_out import estimated_press, final_press, loo_residuals, refine_press
 from mfshrink.models.problem import Problem, Settings, Span, group_equal
 from mfshrink.probing.loop import ProbeStream, Sampler, within
 from mfshrink.probing.probes import Probes
@@ -129,6 +130,7 @@ class PencilProblem(Problem):
         self.pencil, self.weights = pencil, weights
         self.n_observed = pencil.rows if weights is None else int(np.count_nonzero(weights))
         self._known: Surrogate | None = None
+        self.known_press: dict[float, Array] = {}
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -213,13 +215,11 @@ class PencilProblem(Problem):
         if terms.rss is not None:
             terms = replace(terms, rss=np.where(terms.rss < noise, 0.0, terms.rss))
         if "press" in needs:
-            terms = replace(terms, press=self._press(lams))
+            terms = replace(terms, press=estimated_press(self, lams))
         return terms
 
-    def _press(self, lams: Array) -> Array:
-        from mfshrink.models.leave_one_out import estimated_press
-
-        return estimated_press(self, lams)
+    def loo_residuals(self, lam: float | Array) -> Array:
+        return loo_residuals(self, lam)
 
     def _next_lam(self, known: Surrogate, lam: float) -> float | None:
         """Where to solve so that the surrogate can be trusted at `lam`; None if it can be."""
@@ -245,6 +245,8 @@ class PencilProblem(Problem):
             if (wanted := self._next_lam(known, lam)) is not None:
                 self._solved_at(wanted)
                 return True
+        if "press" in needs:
+            return refine_press(self, lams)
         spread = min(self._spread(known, lam)[0] for lam in (lams.min(), lams.max()))
         count = min(self._probes_wanted(spread), _MAX_SEARCH_PROBES)
         return spread >= 1e-2 and self._add_probes(known, count)
@@ -260,6 +262,8 @@ class PencilProblem(Problem):
         return True
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "press" in needs:
+            return Terms(press=final_press(self, lams))
         least, most = self.pencil.lam_range
         wanted = np.unique(np.clip(lams, least, most))[::-1]
         if "log_det" in needs:  # it sums df over all larger lam

@@ -78,7 +78,9 @@ class RegressionProblem(Problem):
     def prediction_variance(self, lam: float | Array, new: Any) -> Array:  # type: ignore[override]
         from mfshrink.analysis.uncertainty import prediction_variance
 
-        return for_each_lam(lam, lambda lam: prediction_variance(self.smoother(lam), new))
+        return for_each_lam(
+            lam, lambda lam: prediction_variance(self.smoother(lam), new, self.settings.probing)
+        )
 
 
 class DecomposedProblem(RegressionProblem):

@@ -7,6 +7,7 @@ import numpy as np
 
 from mfshrink._arrays import spans
 from mfshrink._checks import check_integer, check_number, finite_array
+from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
@@ -32,6 +33,7 @@ _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control varia
 _SYMMETRY_STREAM = 1 << 17
 
 
+@takes_client
 def leverage(
     A: Any,
     *,

@@ -9,12 +9,11 @@ Lindgren, Bolin and Villani, 2018).
 """
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator
+from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import scale_by
 from mfshrink.operators.implicit import OperatorMatrix
 from mfshrink.probing.diagonal import measure_diagonal, over_others, variances_resolved
@@ -25,6 +24,10 @@ from mfshrink.smoothers.decomposed import intercept_leverage
 from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.cg import System, approximate, ratio_or_zero
 from mfshrink.solvers.pencil import Pencil
+
+if TYPE_CHECKING:
+    from mfshrink.smoothers.pencil import PencilSmoother
+    from mfshrink.smoothers.ridge import RidgeSmoother
 
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 
@@ -63,7 +66,7 @@ class _SolvingSampler(Sampler):
 class SignalVariance(_SolvingSampler):
     """`scale` times the diagonal of (W + lam P)^-1, for a pencil that has a root of P."""
 
-    def __init__(self, smoother: Any, atol: float, scale: Array | None = None) -> None:
+    def __init__(self, smoother: "PencilSmoother", atol: float, scale: Array | None = None) -> None:
         pencil = smoother.pencil
         lam = float(np.clip(smoother.lam, *pencil.lam_range))
         super().__init__(pencil, lam, atol, smoother.max_iter)
@@ -81,7 +84,7 @@ class SignalVariance(_SolvingSampler):
 class _Inverse(Measurable):
     symmetric = True
 
-    def __init__(self, smoother: Any) -> None:
+    def __init__(self, smoother: "PencilSmoother") -> None:
         super().__init__(smoother.shape)
         self.smoother, self.accuracy = smoother, smoother.accuracy
         self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
@@ -90,8 +93,8 @@ class _Inverse(Measurable):
         return self.smoother.inverse(block)
 
 
-def signal_variance(smoother: Any, options: ProbeOptions) -> Array:
-    """The diagonal of (W + lam P)^-1 for a `PencilSmoother`, gaps included."""
+def signal_variance(smoother: "PencilSmoother", options: ProbeOptions) -> Array:
+    """The diagonal of (W + lam P)^-1, gaps included."""
     if smoother.pencil.root_rows:
         sampler = SignalVariance(smoother, VARIANCE_BIAS)
         return estimate_mean(sampler, options, variances_resolved).value
@@ -121,13 +124,12 @@ def _blend(part: Array, rest: Array, total: Array) -> Array:
 
 
 class _RidgeSampler(_SolvingSampler):
-    """Solves over the coefficients or over the rows, as the regression's own pencil does."""
+    """Solves over the coefficients or over the rows, as the smoother's own pencil does."""
 
-    def __init__(
-        self, regression: Regression, lam: float, atol: float, max_iter: int | None
-    ) -> None:
-        super().__init__(regression.pencil, lam, atol, max_iter)
-        self.regression, self.by_rows = regression, regression.pencil.data_is_source
+    def __init__(self, smoother: "RidgeSmoother", atol: float) -> None:
+        super().__init__(smoother.pencil, smoother.solved_lam, atol, smoother.max_iter)
+        self.regression = regression = smoother.regression
+        self.by_rows = smoother.pencil.data_is_source
         # An operator's column norms are only a sketch, or the user's word.
         self.knows_diagonal = not isinstance(regression.design.matrix, OperatorMatrix)
 
@@ -199,13 +201,11 @@ class RidgeExpression(_RidgeSampler):
 
 
 class RidgeVariance(_RidgeSampler):
-    """x'Sx for each row x of `rows`."""
+    """The diagonal of T S T', where `rows` is the product with T."""
 
-    def __init__(
-        self, regression: Regression, lam: float, max_iter: int | None, rows: BlockOperator
-    ) -> None:
-        super().__init__(regression, lam, VARIANCE_BIAS, max_iter)
+    def __init__(self, smoother: "RidgeSmoother", rows: BlockMap) -> None:
+        super().__init__(smoother, VARIANCE_BIAS)
         self.rows = rows
 
     def __call__(self, probes: Probes) -> Moments:
-        return Moments.of(self.rows.apply(self._draws(*self._noise(probes))) ** 2)
+        return Moments.of(self.rows(self._draws(*self._noise(probes))) ** 2)

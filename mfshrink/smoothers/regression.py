@@ -58,6 +58,8 @@ class Regression:
         matrix or operator.
     squares, raw_squares
         The sums of squares of D's columns, and the same without centring.
+    constant_scale
+        The `scale` that each constant column would have had, and 0 for the others.
     is_small
         Whether to use the exact `decomposition`, as opposed to an iterative `pencil`.
     """
@@ -87,17 +89,20 @@ class Regression:
 
         matrix, means, squares, raw_squares = self._centred(matrix)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
+        self.constant_scale = (1 - scale) * (not standardize)
         if standardize:
             scale /= np.sqrt(
                 np.where(squares > 0, squares, 1) * self.n_observed / self.total_weight
             )
         if self.penalty is not None and self.penalty.ndim == 1:
             is_penalised = (self.penalty > 0) | (squares == 0)
-            scale /= np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
+            roots = np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
+            scale, self.constant_scale = scale / roots, self.constant_scale / roots
             self.penalty = None if is_penalised.all() else is_penalised.astype(np.float64)
         # A general penalty ties a constant column's coefficient to its neighbours'.
         is_general = self.penalty is not None and self.penalty.ndim == 2
         self.scale = np.where(scale > 0, scale, 1) if is_general and not standardize else scale
+        self.constant_scale *= not is_general
         column_scale = None if (scale == 1).all() else scale
         self.design = Design(matrix, self.root_weights, column_scale, None, means)
         self.squares, self.raw_squares = squares * scale**2, raw_squares * scale**2

@@ -98,7 +98,7 @@ class RidgeSmoother(RegressionSmoother):
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         if self.has_draws:
-            return RidgeLeverage(self.regression, self.solved_lam, atol, self.max_iter)
+            return RidgeLeverage(self, atol)
         return super().diagonal_sampler(atol)
 
 

@@ -1,0 +1,156 @@
+"""The level of expression: how far each predictor is switched on in a shrunken fit.
+
+Keith Knight, "Shrinkage estimation, model averaging, and degrees of freedom".
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_choice
+from mfshrink._cluster import takes_client
+from mfshrink._types import Array
+from mfshrink.analysis.directions import (
+    MAX_SIDE,
+    by_predictor,
+    decomposed,
+    read_positions,
+    regression_smoother,
+    squared_loadings,
+)
+from mfshrink.analysis.loe_exact import ExactExpression, ridgeless_pair
+from mfshrink.analysis.loe_solved import solved_expression
+from mfshrink.errors import ConvergenceError
+from mfshrink.estimate import Estimate
+from mfshrink.labels import label_rows
+from mfshrink.probing.diagonal import read_accuracy
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.regression import RegressionSmoother
+from mfshrink.smoothers.ridge import RidgeSmoother
+
+_METHODS = ("auto", "exact", "small_lam", "large_lam")
+
+
+@takes_client
+def loe(
+    A: Any,
+    subset: Any = None,
+    *,
+    predictors: Any = None,
+    method: str = "auto",
+    atol: float = 1e-2,
+    n_probes: int | None = None,
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The level of expression (LoE) of each predictor, or of a subset taken together.
+
+    A ridge fit is a weighted average of the least-squares fits on all subsets of predictors. LoE
+    is the total weight of those that hold the predictor: ``1 - lam * inv(X'X + lam I)[j, j]``.
+    Other filters are read as ridge with the penalty that they imply. LoE does not depend on y, so
+    it is **not** variable importance.
+
+    Parameters
+    ----------
+    A
+        The smoother of a regression model.
+    subset
+        Positions, labels or a mask. The result is one number: the weight of the sub-models that
+        hold all of these predictors.
+    predictors
+        Positions, labels or a mask. The result has the LoE of each, without sampling error; for a
+        large ridge, each costs one solve.
+    method
+        ``"auto"`` is exact for a small design, and probes a large ridge. ``"exact"`` decomposes
+        the design, which boosting, gradient flow and PCR always need. ``"small_lam"`` and
+        ``"large_lam"`` are ridge's first-order and second-order expansions about 0 and infinity.
+        All but probing need min(n, p) of at most 5,000.
+    atol
+        The root-mean-square error allowed over all the predictors, when probing.
+    n_probes, rng, max_probes, client, progress
+        As in `trace`.
+
+    Returns
+    -------
+    Estimate
+        Its arrays carry X's column labels.
+
+    Examples
+    --------
+    >>> from mfshrink import Ridge
+    >>> A = Ridge([[1, 0, 1], [0, 1, 1]], intercept=False).smoother(1)
+    >>> loe(A).value.round(3), round(loe(A, [0, 2]).value, 3)
+    (array([0.375, 0.375, 0.5  ]), 0.125)
+    """
+    smoother = regression_smoother(A, "loe")
+    regression, method = smoother.regression, check_choice(method, "method", _METHODS)
+    atol, n_probes = read_accuracy(atol, n_probes)
+    options = ProbeOptions.read(rng, max_probes, client, progress)
+    read = partial(read_positions, size=regression.shape[1], labels=regression.labels)
+    if subset is not None:
+        if predictors is not None:
+            raise ValueError("give subset, for one joint value, or predictors, for one each")
+        return _joint(smoother, read(subset, name="subset"), method)
+    chosen = None if predictors is None else read(predictors, name="predictors")
+
+    def labelled(estimate: Estimate) -> Estimate:
+        if smoother.lam >= 0:
+            estimate = estimate.clipped(0.0, 1.0) if method in _METHODS[:2] else estimate
+        if chosen is None or regression.labels is None:
+            return estimate.rearranged(partial(by_predictor, regression))
+        labels = replace(regression.labels, index=regression.labels.index[chosen])
+        return estimate.rearranged(lambda values: label_rows(values, labels))
+
+    if method != "auto" or not isinstance(smoother, RidgeSmoother):
+        every = _from_decomposition(smoother, method)
+        return labelled(every if chosen is None else every[chosen])
+    if chosen is not None:
+        return labelled(solved_expression(smoother).each(chosen))
+    try:
+        return labelled(solved_expression(smoother).estimate(atol, options, n_probes))
+    except ConvergenceError as error:
+        error.result = labelled(error.result) if isinstance(error.result, Estimate) else None
+        raise
+
+
+def _exact(smoother: RegressionSmoother) -> ExactExpression:
+    task = "exact loe" if smoother.filter == RIDGE else "loe of any filter but ridge"
+    return ExactExpression(smoother, decomposed(smoother.regression, task))
+
+
+def _joint(smoother: RegressionSmoother, positions: Array, method: str) -> Estimate:
+    if method not in _METHODS[:2]:
+        raise ValueError(f"method={method!r} is for single predictors, not a subset")
+    if len(positions) > MAX_SIDE:
+        raise ValueError(f"subset may hold {MAX_SIDE:,} predictors, not {len(positions):,}")
+    if method == "auto" and isinstance(smoother, RidgeSmoother):
+        estimate = solved_expression(smoother).joint(positions)
+    else:
+        estimate = Estimate.exact(_exact(smoother).joint(positions))
+    return estimate.clipped(0.0, 1.0).rearranged(float) if smoother.lam >= 0 else estimate
+
+
+def _from_decomposition(smoother: RegressionSmoother, method: str) -> Estimate:
+    if method in _METHODS[:2]:
+        return Estimate.exact(_exact(smoother).singles())
+    regression, lam = smoother.regression, smoother.lam
+    if smoother.filter != RIDGE or regression.penalty is not None:
+        raise ValueError(f"method={method!r} is for ridge with a positive diagonal penalty")
+    if (lam == 0 and method == "large_lam") or (np.isinf(lam) and method == "small_lam"):
+        raise ValueError(f"method={method!r} has no value at lam={lam}")
+    decomposition = decomposed(regression, f"method={method!r}")
+    if method == "small_lam":
+        ridgeless, variances = ridgeless_pair(decomposition)
+        values = ridgeless - lam * variances
+    else:
+        mu = decomposition.eigenvalues
+        values = squared_loadings(decomposition, None, mu * (mu / lam - (mu / lam) ** 2))
+    # The interval reaches to the true value, so that it shows how good the expansion is.
+    truth = ExactExpression(smoother, decomposition).singles()
+    interval = np.minimum(values, truth), np.maximum(values, truth)
+    return Estimate(values, np.zeros(len(values)), interval, 0, method)
