@@ -26,7 +26,7 @@ class PSpline(SeriesModel):
         Numbers, dates or durations, in any order and with any ties. Times count in days.
     n_knots
         The number of evenly spaced knots, counting both bounds. The default, the smaller of
-        ``n / 4`` and ``4 sqrt(n)`` but at least 8, leaves the smoothness to lam.
+        ``n / 4`` and ``20 sqrt(n)`` but at least 8, is meant to leave the smoothness to lam.
     degree
         Of the B-splines, 0 to 5.
     order
@@ -67,7 +67,7 @@ class PSpline(SeriesModel):
         self.degree = self.max_deriv = check_integer(degree, "degree", 0, _MAX_DEGREE)
         self.order = check_integer(order, "order", 1, MAX_ORDER)
         if n_knots is None:
-            n_knots = int(max(8, min(points.size / 4, 4 * np.sqrt(points.size))))
+            n_knots = int(max(8, min(points.size / 4, 20 * np.sqrt(points.size))))
         fewest = max(2, self.order + 2 - (0 if periodic else self.degree))
         self.n_knots = check_integer(n_knots, "n_knots", fewest)
         intervals = self.n_knots - 1

@@ -1,10 +1,13 @@
 """One call to smooth a series, many series, or a grid."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mfshrink._checks import check_integer, check_weights
+from mfshrink._cluster import dask_array_in
+from mfshrink._types import Array
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
@@ -30,7 +33,8 @@ def smooth(
     Parameters
     ----------
     y
-        An array, Series, DataFrame or DataArray. NaN or masked values are gaps.
+        An array, Series, DataFrame or DataArray. NaN or masked values are gaps. A dask array of
+        many series is smoothed lazily, chunk by chunk.
     lam
         The amount of smoothing. By default it is chosen from the data: one value for all the
         series, or one for each with ``per_target=True``.
@@ -53,18 +57,29 @@ def smooth(
     >>> smooth([1.0, 2.0, float("nan"), 4.0]).fitted.round(6)
     array([1., 2., 3., 4.])
     """
+    ndim = np.ndim(y)
+    axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
+    bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
+    if len(axes) < ndim and dask_array_in(y) is not None:
+        from mfshrink.models.chunked import smooth_chunks
+
+        return smooth_chunks(bind, y, axes, weights, lam, options)  # type: ignore[return-value]
+    model, data = bind(y, weights)
+    return model.fit(data, lam, **options)
+
+
+def _bind(
+    y: Any, weights: Any, *, axes: tuple[int, ...], x: Any, order: int, penalty: Any, ar1: Any
+) -> tuple[SeriesModel, Data]:
     full = np.shape(y)
-    axes = read_axes(axis, len(full), getattr(y, "dims", ()))
     shape = tuple([full[position] for position in axes])
     data = Data.read(y, shape, gaps=True, axes=axes)
-    if len(axes) == 1:
-        for name, value in ("x", x), ("weights", weights):
-            if value is not None and np.ndim(value) == 1:
-                check_aligned(axis_of(y, axes[0]), value, name)
+    for name, value in ("x", x), ("weights", weights):
+        if value is not None and np.ndim(value) == 1:
+            check_aligned(axis_of(y, axes[0]), value, name)
     like_y = weights is not None and np.ndim(weights) == len(full) > len(shape)
-    if weights is not None and len(full) > 1 and np.ndim(weights) == len(full):
-        weights = check_weights(weights, full).reshape(full)  # type: ignore[union-attr]
-        weights = np.moveaxis(weights, axes, range(len(axes)))
+    if weights is not None and np.ndim(weights) == len(full) > 1:
+        weights = _arranged_weights(weights, y, axes)
     shared = {"weights": None if like_y else weights, "penalty": penalty, "ar1": ar1}
     model: SeriesModel
     if x is None:
@@ -75,10 +90,22 @@ def smooth(
         raise ValueError(f"x has {model.shape[0]} points, but y has {shape[0]} along its axis")
     if like_y:
         model = model.reweighted(weights.reshape(data.values.shape))
-    return model.fit(data, lam, **options)
+    return model, data
 
 
-def read_axes(axis: Any, ndim: int, names: tuple[Any, ...] = ()) -> tuple[int, ...]:
+def _arranged_weights(weights: Any, y: Any, axes: tuple[int, ...]) -> Array:
+    """Weights shaped like y, with the smoothed axes first."""
+    if hasattr(weights, "dims") and set(weights.dims) == set(getattr(y, "dims", ())):
+        weights = weights.transpose(*y.dims)
+    check_aligned(axis_of(y, 0), weights, "weights")
+    if np.ndim(y) == 2 and hasattr(weights, "columns"):
+        check_aligned(axis_of(y, 1), weights.T, "the transpose of weights")
+    flat = check_weights(weights, np.shape(y))
+    assert flat is not None
+    return np.moveaxis(flat.reshape(np.shape(y)), axes, range(len(axes)))
+
+
+def _read_axes(axis: Any, ndim: int, names: tuple[Any, ...] = ()) -> tuple[int, ...]:
     """The axes to smooth, as positions counted from the first."""
     if ndim == 0:
         raise ValueError("y must be a series, not a single value")

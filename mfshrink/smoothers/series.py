@@ -53,13 +53,8 @@ class SeriesSmoother(Smoother):
         return self._traces[power - 1] if power <= 2 else None
 
     def exact_diagonal(self) -> Array:
-        return np.clip(
-            self._system.leverage(self._blank(1), np.array([self.lam]))[:, 0], *self._range
-        )
-
-    @property
-    def _range(self) -> tuple[float, float]:
-        return (0.0, 1.0) if self.self_adjoint else (-np.inf, np.inf)
+        diagonal = self._system.leverage(self._blank(1), np.array([self.lam]))[:, 0]
+        return np.clip(diagonal, 0, 1) if self.shrinks else diagonal
 
     def generating_function(self, points: Array) -> Array:
         """E(t^N) = det(t W + lam P) / det(W + lam P), at complex t off the negative real axis."""

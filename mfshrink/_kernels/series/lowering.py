@@ -42,7 +42,7 @@ def compile_for(function: Callable[..., None], example: Sequence[Any]) -> Any:
 
 @cache
 def _dispatcher(function: Callable[..., None]) -> Any:
-    return kernel(function, _nrt=False)
+    return kernel(function, allocates=False)
 
 
 def _loose_type(value: Any) -> Any:

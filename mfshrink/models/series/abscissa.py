@@ -62,6 +62,8 @@ class Abscissa:
         array = np.atleast_1d(as_points(x))
         if array.ndim != 1:
             raise ValueError(f"{name} must be a point or a vector, not of shape {array.shape}")
+        if self.kind == "M" and array.dtype.kind == "U":
+            array = as_points(array.astype("datetime64"))
         if _KINDS.get(array.dtype.kind, "numbers") != _KINDS[self.kind]:
             raise TypeError(f"{name} must be {_KINDS[self.kind]}, as x is, not {array.dtype}")
         if self.kind in "Mm":
@@ -76,7 +78,10 @@ class Abscissa:
     def length(self, value: Any, name: str) -> float:
         """A positive distance along x: for times, a duration or a number of days."""
         if self.kind in "Mm" and isinstance(value, datetime.timedelta | np.timedelta64):
-            value = float(np.timedelta64(value) / _DAY)
+            duration = np.timedelta64(value)
+            if np.datetime_data(duration.dtype)[0] in ("Y", "M"):
+                raise ValueError(f"{name} must have a fixed length: give it in days, not {value}")
+            value = float(duration / _DAY)
         return check_number(value, name, 0, strict=True)
 
 

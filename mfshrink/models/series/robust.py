@@ -1,7 +1,9 @@
 """Fits that resist outliers, by iteratively reweighted least squares.
 
-Weights follow Hampel's three-part rule. Residuals within 2 standard deviations keep their full
-weight, so on clean data lam and the noise variance mean what they do in a plain fit.
+Huber's weights first cap each residual's pull. That problem is convex, so an outlier cannot take
+its neighbours with it. A few steps of Hampel's three-part rule then drop the outliers, so that they
+do not sway lam; many steps would eat into a curve that lam fits badly. Residuals within 2 standard
+deviations keep their full weight, so on clean data the fit is close to the plain one.
 """
 
 from typing import Any
@@ -9,74 +11,101 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.errors import ConvergenceError
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 
 _FULL_WEIGHT, _DESCENT, _NO_WEIGHT = 2.0, 3.0, 6.0
 _MEDIAN_OF_NORMAL = 0.6744897501960817
-_MAX_ROUNDS, _MAX_STEPS = 10, 200
+_MAX_ROUNDS, _CAPPING_STEPS, _DROPPING_STEPS = 10, 50, 8
 # Iteration ends when no residual moves by more than this many standard deviations.
-_TOLERANCE = 1e-3
-_ROUND_TOLERANCE = 2e-2
+_TOLERANCE = 0.02
 _CHOICE_OPTIONS = ("df", "cutoff", "per_target", "per_axis")
 
 
-def _deviation(sizes: Array) -> Array:
-    """A standard deviation for each target that outliers do not inflate."""
-    return np.nanmedian(sizes, axis=0) / _MEDIAN_OF_NORMAL
-
-
-def _weights(sizes: Array, *, redescend: bool) -> Array:
+def _huber(sizes: Array) -> Array:
     """For residuals in standard deviations; a gap keeps its weight."""
-    sizes = np.fmax(sizes, _FULL_WEIGHT)
-    weights = _FULL_WEIGHT / sizes
-    if redescend:
-        weights *= np.clip((_NO_WEIGHT - sizes) / (_NO_WEIGHT - _DESCENT), 0, 1)
-    return weights
+    return _FULL_WEIGHT / np.fmax(sizes, _FULL_WEIGHT)
+
+
+def _hampel(sizes: Array) -> Array:
+    return _huber(sizes) * np.clip((_NO_WEIGHT - np.fmax(sizes, 0)) / (_NO_WEIGHT - _DESCENT), 0, 1)
+
+
+class _Reweighting:
+    """The latest fit to the data, with `factors` on the model's own weights.
+
+    Attributes
+    ----------
+    sizes
+        The absolute residuals at weight 1, with NaN in gaps.
+    spread
+        A standard deviation for each target, from the median of those.
+    """
+
+    def __init__(self, model: Any, data: Data, fit: Fit) -> None:
+        self._data, size = data, len(data.values)
+        self._base = (
+            np.ones((size, 1)) if model.weights is None else model.weights.reshape(size, -1)
+        )
+        seen = (self._base > 0) & ~np.isnan(data.values)
+        self._roots, self._counts = np.where(seen, np.sqrt(self._base), np.nan), seen.sum(axis=0)
+        # With no noise at all, rounding error must not pass for outliers.
+        self._least = np.maximum(1e-12 * self._median(np.abs(data.values) * self._roots), 1e-300)
+        self._keep(fit, np.ones((1, 1)))
+
+    def _median(self, block: Array) -> Array:
+        """Of each column's observed entries; several times quicker than `numpy.nanmedian`."""
+        return np.sort(block, axis=0)[self._counts // 2, np.arange(block.shape[1])]
+
+    def _keep(self, fit: Fit, factors: Array) -> None:
+        self.fit, self.factors = fit, factors
+        self.sizes = np.abs(self._data.values - fit._fitted) * self._roots
+        self.spread = np.maximum(self._median(self.sizes) / _MEDIAN_OF_NORMAL, self._least)
+
+    def refit(self, model: Any, factors: Array, lam: Any, options: dict[str, Any]) -> None:
+        self._keep(model.reweighted(self._base * factors).fit(self._data, lam, **options), factors)
+
+    def scale(self) -> Array:
+        """`spread`, counting the penalty z'W(y - z) too, as REML's noise variance does.
+
+        Without it, the smoother's own bias would pass for outliers where the noise is smaller.
+        """
+        fitted = self.fit._fitted
+        curve = (fitted - fitted.mean(axis=0)) * self._roots
+        unit = np.maximum(np.fmax.reduce(np.abs(curve), axis=0), self.spread)
+        pulls = (self._data.values - fitted) * (self.factors * self._roots / unit)
+        penalty = np.nansum(pulls * (curve / unit), axis=0) / self._counts
+        return np.hypot(self.spread, unit * np.sqrt(np.maximum(penalty, 0)))
+
+    def is_close_to(self, sizes: Array) -> bool:
+        """Whether these sizes are the present ones; an outlier is judged relative to itself."""
+        allowed = _TOLERANCE * np.fmax(self.spread, self.sizes / _NO_WEIGHT)
+        return not (np.abs(self.sizes - sizes) > allowed).any()
 
 
 def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
-    """Alternate between choosing lam for given weights, and reweighting at that lam.
-
-    The first round only caps each residual's pull. That problem is convex, so an outlier cannot
-    take its neighbours with it. Later rounds hold the scale fixed, so each step is a descent.
-    """
-    base = np.ones((len(data.values), 1)) if model.weights is None else model.weights
-    base = base.reshape(len(data.values), -1)
-    roots = np.where(base > 0, np.sqrt(base), np.nan)
-    # With no noise at all, rounding error must not pass for outliers.
-    least = np.maximum(1e-12 * _deviation(np.abs(data.values) * roots), 1e-300)
+    """Alternate between reweighting at a given lam, and choosing lam for those weights."""
+    work = _Reweighting(model, data, model.fit(data, lam, **options))
     at_lam = {name: value for name, value in options.items() if name not in _CHOICE_OPTIONS}
-
-    def sizes_of(fit: Fit) -> Array:
-        return np.abs(data.values - fit._fitted) * roots
-
-    def moved(sizes: Array, before: Array, scale: Array) -> float:
-        return float(np.nanmax(np.abs(sizes - before) / np.fmax(scale, sizes / _NO_WEIGHT)))
-
-    fit = model.fit(data, lam, **options)
     if options.get("cutoff") is not None and not isinstance(model.ar1, str):
-        lam, options = fit.lam, at_lam
-    for round_ in range(_MAX_ROUNDS):
-        sizes = start = sizes_of(fit)
-        scale, settled = np.maximum(_deviation(sizes), least), False
-        for _ in range(_MAX_STEPS if round_ else _MAX_STEPS // 4):
+        lam, options = work.fit.lam, at_lam
+
+    def reweight(steps: int, *, drop: bool) -> None:
+        for _ in range(steps):
+            before = work.sizes
             with np.errstate(over="ignore"):
-                weights = base * _weights(sizes / scale, redescend=round_ > 0)
-            before, sizes = (
-                sizes,
-                sizes_of(fit.model.reweighted(weights).fit(data, fit.lam, **at_lam)),
-            )
-            if settled := moved(sizes, before, scale) < (
-                _TOLERANCE if round_ else _ROUND_TOLERANCE
-            ):
-                break
-            if round_ == 0:
-                scale = np.maximum(_deviation(sizes), least)
-        fit = model.reweighted(weights).fit(data, lam, **options)
-        if round_ and settled and moved(sizes_of(fit), start, scale) < _ROUND_TOLERANCE:
+                factors = _hampel(before / work.scale()) if drop else _huber(before / work.spread)
+            work.refit(work.fit.model, factors, work.fit.lam, at_lam)
+            if work.is_close_to(before):
+                return
+
+    reweight(_CAPPING_STEPS, drop=False)
+    for _ in range(_MAX_ROUNDS):
+        start = work.sizes
+        reweight(_DROPPING_STEPS, drop=True)
+        if lam is not None and not isinstance(model.ar1, str):
             break
-    if not settled:
-        raise ConvergenceError("the robust weights did not settle: give a larger lam", fit)
-    return fit
+        work.refit(model, work.factors, lam, options)
+        if work.is_close_to(start):
+            break
+    return work.fit

@@ -88,6 +88,16 @@ def test_robust_series_are_reweighted_apart(ref):
 
 
 @pytest.mark.parametrize("lam", [None, 100.0])
+@pytest.mark.parametrize("noise", [0, 1e-3])
+@pytest.mark.parametrize("spike", [0, 5])
+def test_bias_is_not_mistaken_for_outliers(lam, noise, spike):
+    curve = np.sin(np.linspace(0, 9, 300))
+    y = curve + noise * np.random.default_rng(0).standard_normal(300)
+    y[20] += spike
+    assert_allclose(mf.smooth(y, lam, robust=True).fitted, curve, atol=5e-3)
+
+
+@pytest.mark.parametrize("lam", [None, 100.0])
 def test_robust_fit_of_a_line_with_one_spike(lam):
     line = 2 + 0.5 * np.arange(50)
     y = line.copy()

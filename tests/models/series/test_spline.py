@@ -114,7 +114,7 @@ def test_times_count_in_days_in_every_form():
     by_duration = fit.model.fit(y, cutoff=datetime.timedelta(days=3))
     assert by_duration.lam == pytest.approx(expected.model.fit(y, cutoff=3).lam)
     months = mf.Spline(pd.period_range("2024-01", periods=3, freq="M")).fit([0, 31, 60], 1)
-    assert_allclose(months.predict(np.datetime64("2024-01-11")), 10)
+    assert_allclose(months.predict("2024-01-11"), 10)
     with pytest.raises(TypeError, match="must be dates"):
         fit.predict([1.0])
 
