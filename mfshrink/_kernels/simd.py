@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 # Callers leave out the typing context, which the type hints of numba do not know.
@@ -82,6 +83,22 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, offset, vector), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring the entry at a flat index into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = _address(context, builder, signature, args, Vector(array.dtype, 1))
+        # For reading, into the second level of the data cache.
+        builder.call(function, [builder.bitcast(address, pointer), number(0), number(2), number(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, offset), generate
 
 
 @intrinsic(prefer_literal=True)

@@ -11,11 +11,13 @@ import numpy as np
 
 from mfshrink._arrays import aligned_empty, spans
 from mfshrink._kernels.jit import kernel
-from mfshrink._kernels.simd import load, splat, store
+from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
 _WIDTHS = (1, 4, 8)
+_CACHED_ENTRIES = 2**20  # a larger block is read from memory, so its rows are asked for early
+_ROWS_AHEAD = 4
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
 
@@ -75,8 +77,13 @@ def _gram(
     lanes: Any,
 ) -> None:
     offset, total = load(offsets, 0, lanes), splat(0.0, lanes)
+    width, is_uncached = np.uint64(len(lanes)), block.size > _CACHED_ENTRIES
     for row in range(starts.size - 1):
         start, stop = starts[row], starts[row + 1]
+        if is_uncached and row + _ROWS_AHEAD + 1 < starts.size:
+            for at in range(starts[row + _ROWS_AHEAD], starts[row + _ROWS_AHEAD + 1]):
+                prefetch(block, indices[at] * width)
+                prefetch(out, indices[at] * width)
         share = left[row] if left.size else 1.0
         product = _row_times(start, stop, indices, values, block, lanes) - share * offset
         if weights.size:
@@ -179,7 +186,8 @@ class Rows:
         self.starts = matrix.indptr.astype(np.uint64)
         indices, values = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
         narrowest = np.min_scalar_type(max(self.columns, 256))
-        self.indices = _frozen(indices.astype(narrowest))
+        is_as_wide = narrowest.itemsize == indices.itemsize
+        self.indices = _frozen(indices.view(narrowest) if is_as_wide else indices.astype(narrowest))
         all_ones = (values[:64] == 1).all() and (values == 1).all()
         self.values = _NOTHING if all_ones else _frozen(values)
 

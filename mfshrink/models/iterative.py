@@ -36,6 +36,7 @@ _SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough 
 _SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
 _ROUNDING = 1e-13
 _MAX_SEARCH_PROBES = 64
+_LONG_PROBE = 2**17
 _MAX_BASIS_BYTES = 2**31
 
 
@@ -155,8 +156,10 @@ class PencilProblem(Problem):
 
     def _first_probes(self) -> int:
         """How many probes ride along with the targets: enough to fill their last block."""
-        spare = -self.data.n_targets % self.pencil.block
-        return spare if 2 * spare >= self.pencil.block else spare + self.pencil.block
+        # Long probes are precise, and a full block of them would not fit in the cache.
+        block = min(self.pencil.block, 4) if self.pencil.size > _LONG_PROBE else self.pencil.block
+        spare = -self.data.n_targets % block
+        return spare if 2 * spare >= block else spare + block
 
     def _probes_wanted(self, spread: float) -> float:
         """The probes that fix the slope of df to about 5%, where Var(N) is `spread`."""
@@ -271,11 +274,13 @@ class PencilProblem(Problem):
         for lam in wanted:
             while (gap := self._gap_near(lam)) is not None:
                 self._solved_at(gap)
-        # A probe's variance is at most twice the smaller of df and n - df.
+        # A probe's variance is at most twice the sum of squares of q, or of 1 - q.
         known = self._surrogate()
-        rough = self.terms(wanted[-1:, None], ("df",))
-        variance = 2 * min(rough.df.item(), left := max(rough.residual_df.item(), 1e-300))
-        self._add_probes(known, min(variance / left / (_SCORE_RTOL**2 * left), _MAX_SEARCH_PROBES))
+        modes, left = self._modes(known), self.terms(wanted[-1:, None], ("df",)).residual_df.item()
+        shares = (share(modes.nodes, wanted[-1]) for share in (RIDGE.kept, RIDGE.dropped))
+        variance = 2 * min(modes.integrate(share**2)[0] for share in shares)
+        count = variance / max(_SCORE_RTOL * left, 1e-100) ** 2
+        self._add_probes(known, min(count, _MAX_SEARCH_PROBES))
         # Where lam = 0 interpolates, the criteria are 0/0 and have limits.
         interpolates = self.pencil.data_is_source or not self.pencil.probes_penalty
         return self.terms(np.where(lams == 0, least, lams) if interpolates else lams, needs)
@@ -330,15 +335,16 @@ class PencilProblem(Problem):
                 progress.advance(total=len(lams))
         return [solutions[index] for index in range(len(lams))]
 
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return PencilSampler(self.pencil, lams, request, self.settings.max_iter, self.n_unit)
+
     def df_path(self, lams: Array) -> Estimate:
         regular = self.pencil.in_range(lams)
         if regular.sum() < 3:
             return super().df_path(lams)
         # A df of a few needs thousands of plain probes for 1%, and no one reads it so finely.
         request = TraceRequest((1,), 1e-2, 0.25)
-        sampler = PencilSampler(
-            self.pencil, lams[regular], request, self.settings.max_iter, self.n_unit
-        )
+        sampler = self._path_sampler(lams[regular], request)
         shared = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
         rows = (shared[index] for index in range(regular.sum()))
         pairs = zip(lams, regular, strict=True)

@@ -4,9 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
+from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrices import Matrix
+
+_CACHED_ENTRIES = 2**16
 
 
 def scale_by(block: Array, factors: Array | None) -> Array:
@@ -93,7 +96,8 @@ def _less_outer(image: Array, left: Array | None, right: Array | None, block: Ar
     """``image - outer(left, right @ block)``, overwriting the image."""
     offsets = _dots(right, block)
     if offsets.any():
-        image -= offsets if left is None else np.outer(left, offsets)
+        for rows in spans(len(image), _CACHED_ENTRIES // len(offsets)):
+            image[rows] -= offsets if left is None else np.outer(left[rows], offsets)
     return image
 
 

@@ -172,10 +172,10 @@ class SparseMatrix(Matrix):
         return {"array": self.array, "shape": self.shape, "nnz": self.nnz}
 
     def product(self, block: Array) -> Array:
-        return self.array @ block
+        return _sparse_product(self.array, block)
 
     def adjoint_product(self, block: Array) -> Array:
-        return self.array.T @ block
+        return _sparse_product(self.array.T, block)
 
     def transposed(self) -> Matrix:
         return SparseMatrix(self.array.T)
@@ -221,7 +221,20 @@ class SparseMatrix(Matrix):
         return self.csr[indices]
 
     def cross_products(self, columns: Array, weights: Array | None) -> Any:
-        return scaled_rows(self.csr[:, columns], weights).T.tocsr() @ self.csr
+        chosen = scaled_rows(self.csr[:, columns], weights).T.tocsr()
+
+        def part(first: int, last: int) -> Any:  # rows with equal numbers of entries
+            low, high = np.searchsorted(chosen.indptr[:-1], [first, last])
+            return chosen[low:high] @ self.csr
+
+        return sp.vstack(map_ranges(part, chosen.nnz + 1, chosen.nnz), "csr")
+
+
+def _sparse_product(array: Any, block: Array) -> Array:
+    """SciPy's product, with wide blocks shared between threads."""
+    work = array.nnz * (block.shape[1] // 16)
+    parts = map_ranges(lambda first, last: array @ block[:, first:last], block.shape[1], work)
+    return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
 def scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
