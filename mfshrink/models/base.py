@@ -9,17 +9,16 @@ from mfshrink._checks import check_choice, check_integer, check_number, real_arr
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.labels import Axis, check_aligned
+from mfshrink.models.axis_search import best_axis_factors
 from mfshrink.models.criteria import NEEDS
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.search import Choice, by_criterion, by_df, minimise
+from mfshrink.models.search import Choice, by_criterion, by_df
 from mfshrink.models.split import SplitProblem
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.base import Smoother
-
-_MAX_AXIS_RATIO = 1e8
 
 
 def read_settings(rtol: float, max_iter: int | None, **probing: Any) -> Settings:
@@ -50,6 +49,10 @@ class Model(ABC):
     def _with_axis_factors(self, factors: tuple[float, ...]) -> "Model":
         """The model whose penalty along each axis is multiplied by its factor, from 0 to 1."""
         raise TypeError(f"{type(self).__name__} takes one lam, not one per axis")
+
+    def _rival(self, factors: tuple[float, ...], expected_lam: float | None) -> "Model":
+        """`_with_axis_factors`, for a model whose best score is compared with other factors'."""
+        return self._with_axis_factors(factors)
 
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
@@ -104,26 +107,10 @@ class Model(ABC):
     def _choose_axis_factors(
         self, data: Data, settings: Settings, criterion: str
     ) -> tuple[float, ...]:
-        """The ratios between the axes' lams that minimise the criterion, one axis at a time."""
-        logs = np.zeros(len(self.shape))
-
-        def factors() -> tuple[float, ...]:
-            return tuple(np.exp(logs - logs.max()).tolist())
-
-        def best_score(axis: int, log_ratio: float) -> Array:
-            logs[axis] = log_ratio
-            return self._with_axis_factors(factors())._choose(data, settings, criterion).score
-
-        reach = np.log(_MAX_AXIS_RATIO)
-        for axis in [1] if len(logs) == 2 else [1, 2, 0, 1]:
-            logs[axis] = minimise(
-                lambda points, axis=axis: np.array([best_score(axis, p) for p in points[:, 0]]),  # type: ignore[misc]
-                -reach,
-                reach,
-                reach / 4,
-                tolerance=0.05,
-            ).point[0]
-        return factors()
+        """The ratios between the axes' lams that minimise the criterion."""
+        return best_axis_factors(
+            lambda *trial: self._rival(*trial)._choose(data, settings, criterion), len(self.shape)
+        )
 
     @takes_client
     def smoother(

@@ -8,28 +8,33 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
-from mfshrink.models.iterative import PencilProblem, Surrogate
+from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.probing.loop import estimate_mean
+from mfshrink.probing.diagonal import variances_resolved
+from mfshrink.probing.loop import Sampler, estimate_mean
 from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import TraceRequest
+from mfshrink.smoothers.diagonals import VARIANCE_BIAS
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.grid import CompleteGridSmoother, GridSmoother
-from mfshrink.smoothers.grid_trace import Control
+from mfshrink.smoothers.grid_trace import Control, GridTraceSampler
 from mfshrink.smoothers.grid_variance import VarianceSampler
-from mfshrink.solvers.grid import GridPencil, GridSetup
+from mfshrink.solvers.binning import binned
+from mfshrink.solvers.grid import ROUNDING, GridPencil, GridSetup
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.modes import GridModes
 
-_BINS_PER_E_FOLD = 64
 _MOST_UNBINNED = 8192
-_ROUNDING = 1e-14
+_NEAR_ZERO = 1e-12
 # The control variate divides the variance of a probe by about this much, or more.
 _CONTROL_GAIN = 10
-# All but 1% of the sampled variances have at most this relative standard error.
-_VARIANCE_RTOL = 0.125
+# This close to the least lam the fit damps nothing by 1%, and the surrogate's errors make minima.
+_FLAT_END = 100.0
+# Ratios of lam: to a solve at which the score is taken as exact, and between the solves above it.
+_AT_A_SOLVE, _RUNG = 1.2, 10.0
+_AT_A_LIMIT = 0.1  # in degrees of freedom
 
 
 def _binned(measure: Measure) -> Measure:
@@ -37,20 +42,9 @@ def _binned(measure: Measure) -> Measure:
     nodes = measure.nodes[:, 0]
     if len(nodes) <= _MOST_UNBINNED:
         return measure
-    finite = np.isfinite(nodes)
-    position = np.log(nodes[finite]) * _BINS_PER_E_FOLD
-    first = np.floor(position.min(initial=0))
-    lower = (position - first).astype(np.intp)
-    share, count = position - first - lower, lower.max(initial=0) + 2
-    weights = [
-        np.bincount(lower, column * (1 - share), count)
-        + np.bincount(lower + 1, column * share, count)
-        for column in measure.weights[finite].T
-    ]
-    centres = np.exp((first + np.arange(count)[:, None]) / _BINS_PER_E_FOLD)
-    return Measure(centres, np.column_stack(weights)).with_mass(
-        np.inf, measure.weights[~finite].sum(axis=0)
-    )
+    costs, weights = binned(1 / nodes, measure.weights)
+    with np.errstate(divide="ignore"):
+        return Measure(1 / costs[:, None], weights)
 
 
 class CompleteGridProblem(Problem):
@@ -77,7 +71,7 @@ class CompleteGridProblem(Problem):
         amounts = self._modes.analyse(y - y[:1])
         penalised = self._modes.values.ravel() > 0
         left = np.linalg.norm(amounts[penalised], axis=0)
-        return amounts * (left > _ROUNDING * np.linalg.norm(y, axis=0))
+        return amounts * (left > ROUNDING * np.linalg.norm(y, axis=0))
 
     @cached_property
     def _measures(self) -> tuple[Measure, Measure]:
@@ -95,6 +89,7 @@ class CompleteGridProblem(Problem):
         return self.final_terms(lams, needs)
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        lams = np.where(lams == 0, _NEAR_ZERO * self.span().low, lams)  # the criteria have limits
         terms = spectral_terms(RIDGE, *self._measures, lams, needs)
         if "press" in needs:
             terms = replace(terms, press=np.array([self._press(row) for row in lams]))
@@ -111,11 +106,11 @@ class CompleteGridProblem(Problem):
 
 
 class GridProblem(PencilProblem):
-    """A grid with gaps or weights. One probe steers the search, with a control where df is low."""
+    """A grid with gaps or weights. A control variate lets one probe steer the search."""
 
     pencil: GridPencil
     _control: Control | None = None
-    _corrections: tuple[Measure, ...] = ()
+    _corrections: tuple[Measure, ...] = ()  # one for each probe
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_control": None, "_corrections": ()}
@@ -125,56 +120,94 @@ class GridProblem(PencilProblem):
         return GridSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
 
     def span(self) -> Span:
-        return replace(super().span(), below=0.0, above=np.inf)
-
-    def _first_probes(self) -> int:
-        return 1
+        span = super().span()
+        low = max(span.low, _FLAT_END * self.pencil.lam_range[0])
+        return replace(span, low=low, below=0.0, above=np.inf)
 
     def _probes_wanted(self, spread: float) -> float:
         return super()._probes_wanted(spread) / _CONTROL_GAIN
 
-    def _modes(self, known: Surrogate) -> Measure:
-        modes, corrections = super()._modes(known), self._corrections[: known.n_probes]
-        if not corrections:
-            return modes
-        mean = sum(correction.weights for correction in corrections) / known.n_probes
-        nodes = np.vstack([modes.nodes, corrections[0].nodes])
-        return Measure(nodes, np.vstack([modes.weights, mean]))
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return GridTraceSampler(self.pencil, lams, request, self.settings.max_iter)
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         terms = super().terms(lams, needs)
+        corrections = self._corrections[: self._surrogate().n_probes]
+        if not corrections:
+            return terms
+        mean = np.mean([correction.weights for correction in corrections], axis=0)
+        control = Measure(corrections[0].nodes, mean)
+        shift = spectral_terms(RIDGE, control, control, lams, {"df", "log_det"} & set(needs))
+        if terms.log_det is not None:
+            terms = replace(terms, log_det=terms.log_det + shift.log_det)
         if terms.df is None:
             return terms
-        # Far from any solve, the control corrects a sample that the projection has not caught.
-        shortfall = np.maximum(self.n_unit - terms.df, 0)
-        return replace(terms, df=terms.df + shortfall, residual_df=terms.residual_df - shortfall)
+        # Near interpolation the probes need no help, and the control would only add noise.
+        change = np.maximum(shift.df * terms.residual_df / self.n_observed, self.n_unit - terms.df)
+        return replace(terms, df=terms.df + change, residual_df=terms.residual_df - change)
+
+    def _correct(self, lam: float) -> bool:
+        """Set up the control, if it helps at this lam, for all the probes. True if any is new."""
+        known, before = self._surrogate(), self._corrections
+        if self._control is None and self._spread(known, lam)[1] < self.n_observed / 8:
+            self._control = Control(self.pencil, self.pencil.solvable(lam))
+        if self._control is None or len(before) >= known.n_probes:
+            return False
+        seed, size = self.settings.probing.seed, self.pencil.size
+        probes = (Probes(seed, i, 1).signs(size) for i in range(len(before), known.n_probes))
+        self._corrections = (*before, *(_binned(self._control.correction(z)) for z in probes))
+        return True
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        known, lam = self._surrogate(), float(lams.max())
-        if self._control is None and self._next_lam(known, lam) is None:
-            spread, df = self._spread(known, lam)
-            noisy = super()._probes_wanted(spread) > known.n_probes / 2
-            if noisy and df < self.n_observed / 8:
-                self._control = Control(self.pencil, lam)
-                self._correct()
-                return True
-        changed = super().refine(lams, needs)
-        self._correct()
-        return changed
+        lam = float(lams.min())
+        is_near = self._control is not None or self._next_lam(self._surrogate(), lam) is None
+        return (is_near and self._correct(lam)) or super().refine(lams, needs)
 
-    def _correct(self) -> None:
-        """Bring the control up to date with the probes."""
-        if self._control is not None:
-            for index in range(len(self._corrections), self._surrogate().n_probes):
-                probe = Probes(self.settings.probing.seed, index, 1).signs(self.pencil.size)
-                self._corrections += (_binned(self._control.correction(probe)),)
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "press" in needs:
+            return super().final_terms(lams, needs)
+        least = self.pencil.lam_range[0]
+        inside = np.maximum(lams, least)
+        terms = super().final_terms(inside, needs)
+        if self._correct(float(inside.min())):
+            terms = self.terms(inside, needs)
+        # Below the range that is searched, every residual shrinks in proportion to lam.
+        share = np.maximum(np.minimum(lams, least), self.pencil.solvable(0)) / least
+        if terms.rss is not None:
+            terms = replace(terms, rss=terms.rss * share**2)
+        if terms.df is not None:
+            left = terms.residual_df
+            terms = replace(terms, df=terms.df + left * (1 - share), residual_df=left * share)
+        if terms.energy is not None:
+            log_det = terms.log_det - (self.n_observed - self.n_unit) * np.log(share)
+            terms = replace(terms, energy=terms.energy * share, log_det=log_det)
+        return terms
 
     def _variance_at(self, lam: float) -> Array:
         if self.pencil.is_trend(lam):
             return self.pencil.trend.variance()
+        sampler = VarianceSampler(self.pencil, lam, VARIANCE_BIAS, self.settings.max_iter)
+        return estimate_mean(sampler, self.settings.probing, variances_resolved).value
 
-        def excess(estimate: Estimate) -> float:
-            return float(np.quantile(estimate.stderr / estimate.value, 0.99)) / _VARIANCE_RTOL
 
-        sampler = VarianceSampler(self.pencil, lam, _VARIANCE_RTOL, self.settings.max_iter)
-        return np.asarray(estimate_mean(sampler, self.settings.probing, excess))
+class RivalGridProblem(GridProblem):
+    """One of several penalties whose best scores are compared, so slopes alone will not do."""
+
+    def _probes_wanted(self, spread: float) -> float:
+        return 0  # the rivals must share their probes, so that sampling errors cancel
+
+    def _solved_near(self, lam: float, reach: float) -> None:
+        if np.abs(np.log(np.array(self._surrogate().lams) / lam)).min() > np.log(reach):
+            self._solved_at(lam)
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        if super().refine(lams, needs):
+            return True
+        before, lam = self._surrogate(), float(lams[0])
+        if self._spread(before, lam)[0] > _AT_A_LIMIT:
+            self._solved_near(lam, _AT_A_SOLVE)
+            # The log determinant sums df over all larger lam.
+            while "log_det" in needs and self._spread(self._surrogate(), lam)[1] > _AT_A_LIMIT:
+                lam *= _RUNG
+                self._solved_near(lam, np.sqrt(_RUNG))
+        return self._surrogate() is not before

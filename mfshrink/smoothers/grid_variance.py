@@ -93,7 +93,7 @@ class VarianceSampler(Sampler):
     ) -> None:
         self.pencil, self.lam, self.scale = pencil, pencil.solvable(lam), scale
         self.rtol, self.max_iter = min(bias, _LOOSEST_SOLVE) / 4, max_iter
-        self.block, self.concurrent = pencil.block, pencil.concurrent
+        self.block, self.concurrent = max(pencil.block, 2), pencil.concurrent
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_parts"}
@@ -103,9 +103,9 @@ class VarianceSampler(Sampler):
         return self.pencil.system(self.lam), _Predictor(self.pencil, self.lam)
 
     def __call__(self, probes: Probes) -> Moments:
-        pencil, penalty, (system, predictor) = self.pencil, self.pencil.setup.penalty, self._parts
+        pencil, (system, predictor) = self.pencil, self._parts
         sources = pencil.gather(probes.signs(pencil.size))
-        sources += np.sqrt(self.lam) * penalty.root_adjoint(probes.signs(penalty.root_rows, 1))
+        sources += np.sqrt(self.lam) * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         draws, report = pencil.solve(sources, self.lam, self.rtol, self.max_iter, system=system)
         pairs = zip(report.require(draws).T, sources.T, strict=True)
         surprises = np.array([draw - predictor(source) for draw, source in pairs])

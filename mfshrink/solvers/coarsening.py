@@ -6,10 +6,10 @@ spline of the differenced coefficients, so the Galerkin operator with its mass m
 again weights plus weighted squared differences. One stencil kernel therefore serves every level.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
 from mfshrink._types import Array
 from mfshrink.operators.fields import NO_CELLS, Axis, Stencil, binomials, over_rows
@@ -26,12 +26,25 @@ class _Mixing:
     shares: Array
 
     @classmethod
-    def of(cls, matrix: sp.csr_array) -> "_Mixing":
-        counts = np.diff(matrix.indptr)[:, None]
+    def of(cls, rows: Array, columns: Array, values: Array) -> "_Mixing":
+        """The matrix with these entries, which leave no row empty."""
+        counts = np.bincount(rows)[:, None]
         terms = np.arange(counts.max())
-        entries = matrix.indptr[:-1, None] + np.minimum(terms, counts - 1)
-        shares = np.where(terms < counts, matrix.data[entries], 0.0)
-        return cls(matrix.indices[entries].astype(np.uint32), shares)
+        starts = np.cumsum(counts, axis=0) - counts
+        entries = np.argsort(rows, kind="stable")[starts + np.minimum(terms, counts - 1)]
+        return cls(columns[entries].astype(np.uint32), values[entries] * (terms < counts))
+
+    @classmethod
+    def dense(cls, matrix: Array) -> "_Mixing":
+        columns = np.arange(matrix.shape[1], dtype=np.uint32)
+        return cls(np.tile(columns, (len(matrix), 1)), np.ascontiguousarray(matrix))
+
+    @classmethod
+    def identity(cls, length: int) -> "_Mixing":
+        return cls(np.arange(length, dtype=np.uint32)[:, None], np.ones((length, 1)))
+
+    def __matmul__(self, values: Array) -> Array:
+        return np.einsum("ij,ij...->i...", self.shares, values[self.sources])
 
     def kron(self, inner: "_Mixing", inner_length: int) -> "_Mixing":
         sources = self.sources[:, None, :, None] * inner_length + inner.sources[:, None]
@@ -43,9 +56,9 @@ class _Mixing:
 class _TensorMap:
     """The Kronecker product of one sparse matrix for each axis, applied to fields."""
 
-    def __init__(self, matrices: list[sp.csr_array]) -> None:
-        planes, rows, self._columns = (_Mixing.of(sp.csr_array(matrix)) for matrix in matrices)
-        self._rows = planes.kron(rows, matrices[1].shape[1])
+    def __init__(self, matrices: Sequence[_Mixing], source: Stencil) -> None:
+        planes, rows, self._columns = matrices
+        self._rows = planes.kron(rows, source.lengths[1])
 
     def shrink(self, out: Array, x: Array, between: Array) -> None:
         """Set the coarse field `out` to the map of the fine field `x`."""
@@ -83,30 +96,28 @@ class _Line:
 
     axis: Axis
     strength: float
-    prolongations: tuple[sp.csr_array, ...] = ()
+    prolongations: tuple[_Mixing, ...] = ()
 
 
-def _subdivision(length: int, degree: int) -> sp.csr_array:
-    """The matrix that takes B-spline coefficients to `length` of them at half the spacing."""
-    fine, tap = np.divmod(np.arange(length * (degree + 2)), degree + 2)
-    twice_coarse = fine + tap - 1
-    used = twice_coarse % 2 == 0
-    shares = binomials(degree + 1)[tap[used]] / 2**degree
-    starts = np.searchsorted(fine[used], np.arange(length + 1))
-    return sp.csr_array((shares, twice_coarse[used] // 2, starts))
+# A coarser line, and the matrices that prolong from it, restrict to it and pool weights on it.
+_Move = tuple[_Line, _Mixing, _Mixing, _Mixing]
 
 
-def _halve(line: _Line, order: int) -> tuple[_Line, sp.csr_array, sp.csr_array]:
-    prolongation = _subdivision(len(line.axis.mass), order)
-    restriction = sp.csr_array(prolongation.T)
+def _halve(line: _Line, order: int) -> _Move:
+    """Keep the B-splines at twice the spacing."""
+    fine, tap = np.divmod(np.arange(len(line.axis.mass) * (order + 2)), order + 2)
+    coarse, skipped = np.divmod(fine + tap - 1, 2)
+    fine, coarse, tap = (values[skipped == 0] for values in (fine, coarse, tap))
+    shares = binomials(order + 1)[tap] / 2**order
+    prolongation, restriction = _Mixing.of(fine, coarse, shares), _Mixing.of(coarse, fine, shares)
     stiffness = line.axis.stiffness
     stiffness = np.add.reduceat(stiffness, np.arange(0, len(stiffness), 2)) / 4**order
     axis = Axis(restriction @ line.axis.mass, stiffness)
-    coarse = _Line(axis, line.strength / 4**order, (*line.prolongations, prolongation))
-    return coarse, prolongation, restriction
+    halved = _Line(axis, line.strength / 4**order, (*line.prolongations, prolongation))
+    return halved, prolongation, restriction, restriction
 
 
-def _collapse(line: _Line, order: int) -> tuple[_Line, sp.csr_array, sp.csr_array]:
+def _collapse(line: _Line, order: int) -> _Move:
     """Keep only the unpenalised polynomials, in the orthonormal basis that is most localised."""
     basis = values = np.vander(np.linspace(-1, 1, len(line.axis.mass)), order)
     for prolongation in reversed(line.prolongations):
@@ -115,12 +126,15 @@ def _collapse(line: _Line, order: int) -> tuple[_Line, sp.csr_array, sp.csr_arra
     _, rotation = np.linalg.eigh(orthonormal.T * np.linspace(-1, 1, len(values)) @ orthonormal)
     basis = basis @ np.linalg.solve(triangle, rotation)
     pooling = (basis**2 / (line.axis.mass @ basis**2)).T
-    return _Line(Axis(np.ones(order), np.empty(0)), 0.0), sp.csr_array(basis), sp.csr_array(pooling)
+    collapsed = _Line(Axis(np.ones(order), np.empty(0)), 0.0)
+    return collapsed, _Mixing.dense(basis), _Mixing.dense(basis.T), _Mixing.dense(pooling)
 
 
-def _coarsen(line: _Line, order: int) -> tuple[_Line, sp.csr_array, sp.csr_array]:
-    short = len(line.axis.stiffness) <= _SHORT
-    return (_collapse if short else _halve)(line, order)
+def _move(line: _Line, order: int, chosen: bool) -> _Move:
+    if not chosen:
+        identity = _Mixing.identity(len(line.axis.mass))
+        return line, identity, identity, identity
+    return (_collapse if len(line.axis.stiffness) <= _SHORT else _halve)(line, order)
 
 
 def coarsenings(fine: Stencil) -> list[Coarsening]:
@@ -135,17 +149,10 @@ def coarsenings(fine: Stencil) -> list[Coarsening]:
         strengths = [line.strength for line in lines]
         chosen = [strength >= strongest / 2**order for strength in strengths]
         spread = 2**order * sum(strengths) / min(np.compress(chosen, strengths))
-        prolongations = [sp.eye_array(len(line.axis.mass), format="csr") for line in lines]
-        poolings = list(prolongations)
-        for index in np.flatnonzero(chosen):
-            lines[index], prolongations[index], poolings[index] = _coarsen(lines[index], order)
-        steps.append(
-            Coarsening(
-                Stencil([line.axis for line in lines], order),
-                _TensorMap([matrix.T for matrix in prolongations]),
-                _TensorMap(prolongations),
-                _TensorMap(poolings),
-                spread,
-            )
-        )
+        moves = (_move(line, order, flag) for line, flag in zip(lines, chosen, strict=True))
+        lines, prolong, restrict, pool = map(list, zip(*moves, strict=True))
+        coarse = Stencil([line.axis for line in lines], order)
+        maps = _TensorMap(restrict, fine), _TensorMap(prolong, coarse), _TensorMap(pool, fine)
+        steps.append(Coarsening(coarse, *maps, spread))
+        fine = coarse
     return steps

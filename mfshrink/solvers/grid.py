@@ -7,12 +7,12 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty
-from mfshrink.solvers.cg import System, solve
+from mfshrink.solvers.cg import System, ratio_or_zero, solve
 from mfshrink.solvers.coarsening import Coarsening, coarsenings
 from mfshrink.solvers.modes import GridModes, ModeStore
 from mfshrink.solvers.multigrid import Multigrid
 from mfshrink.solvers.pencil import Pencil
-from mfshrink.solvers.report import SolveReport
+from mfshrink.solvers.report import SolveReport, StopReason
 from mfshrink.solvers.trend import Trend
 
 # Columns share no work in a stencil, so only small grids gain from solving several at once.
@@ -21,6 +21,7 @@ _CELLS_PER_BLOCK = 2**17
 _MOST_CELLS_SIDE_BY_SIDE = 2**22
 # The search stops this close to the limits of lam, and solves treat them as reached at the cube.
 _NEAR_LIMIT = 1e-4
+ROUNDING = 1e-14  # what is left of y at this share of its length is rounding error
 
 
 class GridSetup:
@@ -54,19 +55,18 @@ class GridSetup:
 class GridPencil(Pencil):
     """The pencil of a grid with flat `weights`, which may be zero."""
 
-    def __init__(self, setup: GridSetup, weights: Array) -> None:
+    def __init__(self, setup: GridSetup, weights: Array, typical_lam: float | None = None) -> None:
         self.setup, self.weights = setup, weights
         self.size = self.rows = len(weights)
         self.trend = Trend(setup.penalty, weights)
-        self.n_unit = self.trend.dimension
+        self.n_unit, self.root_rows = self.trend.dimension, setup.penalty.root_rows
         self.block = int(np.clip(_CELLS_PER_BLOCK // self.size, 1, 8))
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
         least_weight = weights.min(where=weights > 0, initial=np.inf)
         self.lam_range = setup.lam_range(least_weight, weights.mean())
-        # Here the smoother averages about 10 cells along each axis.
-        self.typical_lam = float(
-            np.clip(weights.mean() * 10.0**setup.penalty.order, *self.lam_range)
-        )
+        if typical_lam is None:  # here the smoother averages about 10 cells along each axis
+            typical_lam = weights.mean() * 10.0**setup.penalty.order
+        self.typical_lam = float(np.clip(typical_lam, *self.lam_range))
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_packed_weights", "_roots")}
@@ -82,7 +82,8 @@ class GridPencil(Pencil):
     def expand(self, coef: Array) -> Array:
         return self._roots * coef
 
-    gather = expand
+    def gather(self, whitened: Array) -> Array:
+        return self._roots * whitened
 
     def gram(self, coef: Array) -> Array:
         return self.weights[:, None] * coef
@@ -90,10 +91,19 @@ class GridPencil(Pencil):
     def penalty(self, coef: Array) -> Array:
         return self.setup.penalty.apply(coef)
 
+    @property
+    def penalty_diagonal(self) -> Array:  # type: ignore[override]
+        return self.setup.penalty.diagonal()
+
+    def root_adjoint(self, block: Array) -> Array:
+        return self.setup.penalty.root_adjoint(block)
+
     def penalised_part(self, whitened: Array) -> Array:
         part = whitened * (self._roots > 0)
         for _ in range(2):  # the second pass removes the rounding of a large trend
             part -= self.expand(self.trend.solve(self.gather(part)))
+        lengths = np.linalg.norm(part, axis=0), np.linalg.norm(whitened, axis=0)
+        part[:, lengths[0] <= ROUNDING * lengths[1]] = 0
         return part
 
     def interpolates(self, lam: float) -> bool:
@@ -138,5 +148,10 @@ class GridPencil(Pencil):
         solution, report = solve(
             system or self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start
         )
+        if not report.converged:
+            # Near the trend the rest is too small to matter, and rounding may swamp it.
+            sizes = (np.linalg.norm(part, axis=0) for part in (solution, solution + trend))
+            if (error := report.error * float(ratio_or_zero(*sizes).max())) <= rtol:
+                report = SolveReport(report.iterations, error, StopReason.ESTIMATED)
         solution += trend
         return solution, report
