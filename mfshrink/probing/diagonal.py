@@ -145,12 +145,12 @@ def diagonal_sampler(operator: Measurable, atol: float) -> Sampler:
     """The operator's own sampler of its diagonal, or else one that only multiplies."""
     if (own := operator.diagonal_sampler(atol)) is not None:
         return own
-    if operator.symmetric or (isinstance(operator, Opaque) and _looks_symmetric(operator)):
+    if operator.symmetric or (isinstance(operator, Opaque) and looks_symmetric(operator)):
         return SquareSampler(operator, None)
     return _PlainSampler(operator)
 
 
-def _looks_symmetric(operator: Measurable) -> bool:
+def looks_symmetric(operator: Measurable) -> bool:
     (generator,) = Probes(0, 0, 1).generators(_SYMMETRY_STREAM)
     vectors = generator.standard_normal((operator.shape[0], 4))
     images = operator.apply(vectors)
@@ -201,15 +201,15 @@ class SquareSampler(_PlainSampler):
         if others < _LEAST_OTHERS:
             return self._moments(plain)
         control = image**2 - signs * self._whitened(image)
-        mean = over_others(control) / others
-        covariance = over_others(control * plain) - mean * over_others(plain)
-        variance = over_others(control**2) - others * mean**2
+        mean = _over_others(control) / others
+        covariance = _over_others(control * plain) - mean * _over_others(plain)
+        variance = _over_others(control**2) - others * mean**2
         # The floor keeps a control that is constant by chance, or only solver error, harmless.
-        floor = 0.2 * others * mean**2 + 1e-9 * over_others(image**4) + 1e-300
+        floor = 0.2 * others * mean**2 + 1e-9 * _over_others(image**4) + 1e-300
         return self._moments(plain - covariance / (np.maximum(variance, 0) + floor) * control)
 
 
-def over_others(samples: Array) -> Array:
+def _over_others(samples: Array) -> Array:
     """For each probe, the sum of the other probes' samples."""
     return np.einsum("ij->i", samples)[:, None] - samples
 
