@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_HEADER = (
+HEADER = (
     "| Job | mfshrink | Warm-up | Peer | Peer's time | Speed-up | Target | Notes |\n"
     "|---|---|---|---|---|---|---|---|"
 )
@@ -100,6 +100,6 @@ def run(*rows: Callable[[], None]) -> None:
     chosen = parser.parse_args().rows or list(named)
     if unknown := [name for name in chosen if name not in named]:
         parser.error(f"no row called {unknown[0]}; choose from {', '.join(named)}")
-    print(_HEADER, flush=True)
+    print(HEADER, flush=True)
     for name in chosen:
         named[name]()

@@ -14,6 +14,8 @@ from mfshrink.models.criteria import NEEDS, Terms, score
 from mfshrink.models.problem import Problem
 from mfshrink.smoothers.base import Smoother, Solution
 
+_EAGER_TARGETS = 16
+
 
 class Fit:
     """A model fitted to y. Whatever costs extra is computed on first use.
@@ -27,8 +29,6 @@ class Fit:
         The model that was fitted.
     lam
         The amount of shrinkage: a float, an array with one per target, or a tuple per axis.
-    fitted
-        The fitted values, with gaps filled in.
     criterion
         The name of the criterion behind `score`.
     at_boundary
@@ -54,8 +54,17 @@ class Fit:
         if axis_factors is not None:
             self.lam = tuple(lam * factor for factor in axis_factors)
         self.at_boundary = layout.by_target(at_boundary) if np.ndim(lam) else bool(at_boundary[0])
-        self._fitted = problem.fitted(solution)
-        self.fitted = layout.like_y(self._fitted)
+        if problem.data.n_targets <= _EAGER_TARGETS:  # cheap now, and X may change later
+            self._fitted = problem.fitted(solution)
+
+    @cached_property
+    def _fitted(self) -> Array:
+        return self._problem.fitted(self._solution)
+
+    @cached_property
+    def fitted(self) -> Any:
+        """The fitted values, with gaps filled in."""
+        return self._layout.like_y(self._fitted)
 
     def _by_predictor(self, block: Array) -> Any:
         array = self._layout.by_target(block)

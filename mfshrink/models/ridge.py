@@ -18,8 +18,12 @@ from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.solvers.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge_pencils import GramPencil
+
+_EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits
 
 
 class Ridge(RegressionModel):
@@ -84,8 +88,38 @@ class Ridge(RegressionModel):
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         if self.regression.is_small:
-            return DecomposedProblem(self.regression, RIDGE, data, settings)
+            return SmallRidgeProblem(self.regression, RIDGE, data, settings)
         return RidgeProblem(self.regression, data, settings)
+
+
+class SmallRidgeProblem(DecomposedProblem):
+    """Ridge on a design with a small side. One given lam needs no decomposition."""
+
+    def solve(self, lam: float | Array) -> Solution:
+        is_searched = "coordinates" in vars(self)
+        is_plain = np.ndim(lam) == 0 and 0 < lam < np.inf and self.regression.penalty is None
+        found = self._without_decomposing(float(lam)) if is_plain and not is_searched else None
+        if found is None:
+            return super().solve(lam)
+        return self.regression.solution(found[0], self.centred[1], found[1])
+
+    def _without_decomposing(self, lam: float) -> tuple[Array, SolveReport] | None:
+        regression, whitened, rtol = self.regression, self.centred[0], self.settings.rtol
+        design = regression.design
+        if steps_before_forming(design, whitened.shape[1]):
+            pencil = regression.pencil
+            assert isinstance(pencil, GramPencil)
+            sources = pencil.response_source(whitened)
+            if easy := pencil.solve_if_easy(sources, lam, rtol, self.settings.max_iter):
+                return pencil.coefficients(easy[0]), easy[1]
+        live, is_wide = regression.squares > 0, design.shape[0] < design.shape[1]
+        cancellation = np.max(regression.raw_squares[live] / regression.squares[live], initial=1)
+        inverse = Cholesky(design.transposed() if is_wide else design, lam, cancellation)
+        if inverse.error > min(rtol, _EXACT):
+            return None
+        if is_wide:
+            return design.apply_adjoint(inverse(whitened)), SolveReport()
+        return inverse(design.apply_adjoint(whitened)), SolveReport()
 
 
 class RidgeProblem(RegressionProblem, PencilProblem):

@@ -9,6 +9,7 @@ from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrices import Matrix
 
+FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
 _CACHED_ENTRIES = 2**16
 
 
@@ -45,6 +46,10 @@ class Design(BlockOperator):
         return np.ones(self.shape[1]) if self.column_scale is None else self.column_scale
 
     def transposed(self) -> "Design":
+        return self._transposed
+
+    @cached_property
+    def _transposed(self) -> "Design":
         matrix = self.matrix.transposed()
         return Design(matrix, self.column_scale, self.row_scale, self.right, self.left)
 
@@ -72,7 +77,8 @@ class Design(BlockOperator):
         shifts = np.zeros(len(out)) if shifts is None else shifts
         return finish_gram(out, self._right, totals, self._scales, shifts, block)
 
-    def dense_gram(self) -> Array:
+    @cached_property
+    def formed_gram(self) -> Array:
         """D'D, as an array."""
         gram = self.matrix.dense_gram(self.weights)
         left = np.ones(self.shape[0]) if self.left is None else self.left
@@ -80,8 +86,7 @@ class Design(BlockOperator):
             weighted = left if self.weights is None else left * self.weights
             cross = self.matrix.adjoint_product(weighted[:, None])[:, 0]
             update = np.outer(cross - (weighted @ left) / 2 * self._right, self._right)
-            gram -= update
-            gram -= update.T
+            gram -= update + update.T
         return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)
 
 

@@ -1,6 +1,7 @@
 """A design that is known only by its products."""
 
 import numpy as np
+from scipy.special import polygamma
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array
@@ -10,7 +11,8 @@ from mfshrink.operators.matrices import DenseMatrix, Matrix
 _READ_IN_FULL = 200  # products, which is about what one solve costs
 _MAX_DENSE_ENTRIES = 2**25
 MAX_NORM_PRODUCTS = 10_000
-_SKETCH_PRODUCTS = 24
+_SKETCH_PRODUCTS = (3, 21)  # the second lot only if the first shows uneven columns
+_EVEN_LOG_VARIANCE = 0.2
 
 
 def _unit_blocks(size: int, length: int) -> list[tuple[slice, tuple[int, int, int]]]:
@@ -83,16 +85,21 @@ class OperatorMatrix(Matrix):
         return sums, sum(self.adjoint_product(np.eye(*eye)) ** 2 @ w[rows] for rows, eye in blocks)  # type: ignore[return-value]
 
     def _sketched_squares(self, w: Array, sums: Array) -> Array:
-        noise = np.random.default_rng(0).standard_normal((len(w), _SKETCH_PRODUCTS))
-        noise *= np.sqrt(w)[:, None]
-        noise -= np.outer(w, noise.sum(axis=0) / w.sum())
-        spread = np.mean(self.adjoint_product(noise) ** 2, axis=1)
-        # Noise in a diagonal preconditioner does harm, so keep only differences that are real.
-        logs = np.log(spread[spread > 0])
+        rng, total, drawn = np.random.default_rng(0), np.zeros(self.shape[1]), 0
+        for count in _SKETCH_PRODUCTS:
+            noise = rng.standard_normal((len(w), count)) * np.sqrt(w)[:, None]
+            noise -= np.outer(w, noise.sum(axis=0) / w.sum())
+            total += (self.adjoint_product(noise) ** 2).sum(axis=1)
+            drawn += count
+            logs = np.log(total[total > 0] / drawn)
+            # Noise in a diagonal preconditioner does harm, so keep only differences that are real.
+            real = logs.var() - 1.1 * polygamma(1, drawn / 2) if logs.size else 0
+            if real < _EVEN_LOG_VARIANCE:
+                break
         if logs.size:
-            real = max(0, 1 - 2.2 / _SKETCH_PRODUCTS / max(logs.var(), 1e-300))
-            spread[spread > 0] = np.exp(logs.mean() + real * (logs - logs.mean()))
-        return spread + sums**2 / w.sum()
+            share = real / logs.var() if real > 0 else 0
+            total[total > 0] = np.exp(logs.mean() + share * (logs - logs.mean()))
+        return total + sums**2 / w.sum()
 
 
 class _Transposed(BlockOperator):

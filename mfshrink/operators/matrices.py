@@ -29,6 +29,8 @@ class Matrix(ABC):
     ----------
     exact_limit
         The largest min(n, p) at which decomposing it beats iterating.
+    formed_limit
+        The largest min(n, p) at which its smaller Gram matrix may be formed.
     block
         The number of columns worth multiplying together.
     concurrent
@@ -39,6 +41,7 @@ class Matrix(ABC):
 
     shape: tuple[int, int]
     exact_limit = 1000
+    formed_limit = 0
     block = 8
     concurrent = True
     nnz: int | None = None
@@ -74,6 +77,11 @@ class Matrix(ABC):
         totals = (np.ones(len(rows)) if left is None else left) @ rows
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
 
+    @property
+    def forming_cost(self) -> float:
+        """The CG steps that take as long as forming the Gram matrix; 0 if both are quick."""
+        return 0
+
     def dense_gram(self, weights: Array | None) -> Array:
         """X'WX, as an array."""
         p = self.shape[1]
@@ -92,6 +100,7 @@ class Matrix(ABC):
 
 class DenseMatrix(Matrix):
     exact_limit = 2500
+    formed_limit = 8192  # the Gram matrix is never larger than the array itself
     block = 64
     concurrent = False  # BLAS has threads of its own
 
@@ -145,6 +154,10 @@ class DenseMatrix(Matrix):
         with serial_blas:
             parts = map_ranges(part, self.shape[0], self.array.size / 4)
         return tuple(np.sum(arrays, axis=0) for arrays in zip(*parts, strict=True))
+
+    @property
+    def forming_cost(self) -> float:
+        return min(self.shape) / 50 * (self.array.size > 30 * _KERNEL_ENTRIES)
 
     def dense_gram(self, weights: Array | None) -> Array:
         if weights is None:
@@ -204,6 +217,11 @@ class SparseMatrix(Matrix):
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
         return self._rows.gram(block, weights, left, offsets)
+
+    @property
+    def forming_cost(self) -> float:
+        entries = self.array.nnz
+        return 40 + 5 * entries / max(self.shape) if entries > _KERNEL_ENTRIES else 0
 
     def dense_gram(self, weights: Array | None) -> Array:
         n, p = self.shape

@@ -10,7 +10,7 @@ from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
-from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.design import FAR_FROM_ZERO, Design, scale_by
 from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.matrices import Matrix, is_operator
 from mfshrink.operators.partitioned import read_stored
@@ -24,7 +24,6 @@ from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
 
 _EPS = float(np.finfo(float).eps)
-_FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
 _MAX_DENSE_PENALTY = 1000
 _MAX_DENSE_ENTRIES = 2**23
@@ -123,7 +122,7 @@ class Regression:
             return matrix, self.means, raw, raw
         self.means = means = sums / self.total_weight
         rounding = (8 * _EPS) ** 2 * raw
-        is_far = sums * means > _FAR_FROM_ZERO * (raw - sums * means)
+        is_far = sums * means > FAR_FROM_ZERO * (raw - sums * means)
         if is_far.any():  # such columns are nearly dense already
             shifts = np.where(is_far, means, 0)
             matrix = matrix.shifted(shifts)
@@ -215,7 +214,8 @@ class Regression:
 
         That is the primal one even for a wide X, if fewer than n columns carry most of the df.
         """
-        if self._is_wide and 0 < lam < np.inf:
+        is_formed = self.shape[0] <= self.design.matrix.formed_limit
+        if self._is_wide and 0 < lam < np.inf and not is_formed:
             shares = self.squares / (self.squares + lam)
             shares /= shares.max()
             if shares.sum() ** 2 < self.n_observed * (shares**2).sum():

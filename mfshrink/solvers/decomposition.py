@@ -14,7 +14,7 @@ import scipy.sparse
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import Design
+from mfshrink.operators.design import Design, scale_by
 
 _EPS = float(np.finfo(float).eps)
 _RESOLVED = 1e-6  # one eigendecomposition gives eigenvalues above this share to about 1e-10
@@ -156,19 +156,14 @@ def decompose(design: Design, raw_squares: Array) -> Decomposition:
     """The decomposition under the identity penalty. `raw_squares` are D's before centring."""
     n, p = design.shape
     if p <= n:
-        mu, vectors = _eigenpairs(design, design.dense_gram(), raw_squares)
+        mu, vectors = _eigenpairs(design, design.formed_gram, raw_squares)
         return _ByColumns(design, mu, vectors / np.sqrt(mu), _spread(mu))
     tall = design.transposed()
-    gram = tall.dense_gram()
+    gram = tall.formed_gram
     # A row's rounding error comes from its own length and from the means taken out of it.
-    centres = (
-        np.zeros(1)
-        if tall.left is None
-        else tall.left * (tall.row_scale if tall.row_scale is not None else 1)
-    )
-    squares = np.abs(gram.diagonal()) + (centres @ centres) * (
-        1 if design.weights is None else design.weights
-    )
+    means = np.zeros((p, 1)) if design.right is None else design.right[:, None]
+    centre = (scale_by(means, design.column_scale) ** 2).sum()
+    squares = np.abs(gram.diagonal()) + centre * (1 if design.weights is None else design.weights)
     mu, vectors = _eigenpairs(tall, gram, squares)
     return _ByRows(design, mu, vectors, _spread(mu))
 

@@ -1,5 +1,6 @@
 """Ridge at scale: D'D + lam I over the coefficients, or DD' + lam I over the rows."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 from mfshrink._arrays import spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.design import FAR_FROM_ZERO, Design, scale_by
 from mfshrink.solvers.cg import (
     DEFAULT_MAX_ITER,
     Goal,
@@ -21,7 +22,9 @@ from mfshrink.solvers.cg import (
     ratio_or_zero,
     relative_error,
     solve,
+    solve_within,
 )
+from mfshrink.solvers.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.heavy_block import HeavyBlock
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import jacobi
@@ -42,8 +45,11 @@ class GramPencil(Pencil):
     probes_penalty = True
     n_unit = 0
 
+    _last: tuple[float, System] | None = None
+
     def __init__(self, design: Design, squares: Array, centre: BlockMap) -> None:
         self.design, self.squares, self.centre = design, squares, centre
+        self.is_formed = design.shape[1] <= min(design.shape[0], design.matrix.formed_limit)
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
         self.concurrent = design.matrix.concurrent
         middle = float(np.median(squares[squares > 0])) if squares.any() else 1.0
@@ -57,7 +63,51 @@ class GramPencil(Pencil):
         return self.design.apply_adjoint(whitened)
 
     def gram(self, coef: Array) -> Array:
-        return self.design.gram(coef)
+        return self.design.formed_gram @ coef if self.is_formed else self.design.gram(coef)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_last", "_heavy_block")}
+
+    @abstractmethod
+    def _shifts(self, lam: float) -> Array:
+        """What lam adds to the diagonal."""
+
+    @abstractmethod
+    def _unformed_system(self, lam: float) -> System:
+        """The system, with a preconditioner that needs no Gram matrix."""
+
+    def system(self, lam: float) -> System:
+        if (last := self._last) is None or last[0] != lam:
+            system = self._unformed_system(lam)
+            if self.is_formed and self.in_range(lam):
+                inverse = Cholesky(self.design, self._shifts(lam), FAR_FROM_ZERO)
+                system = replace(system, precondition=inverse) if inverse.error < np.inf else system
+            self._last = last = lam, system
+        return last[1]
+
+    def solve_if_easy(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None
+    ) -> tuple[Array, SolveReport] | None:
+        """The solution, if CG will reach it sooner than the Gram matrix could be formed."""
+        budget = steps_before_forming(self.design, rhs.shape[1])
+        if not (budget and self.in_range(lam)):
+            return None
+        system, error = self._unformed_system(lam), self._error(lam)
+        return solve_within(system, rhs, min(budget, max_iter or np.inf), rtol, error)
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        if (
+            self.is_formed
+            and start is None
+            and (easy := self.solve_if_easy(rhs, lam, rtol, max_iter))
+        ):
+            return easy
+        system, error = self.system(lam), self._error(lam)
+        if isinstance(inverse := system.precondition, Cholesky) and inverse.error <= rtol:
+            return inverse(rhs), SolveReport(0, inverse.error)
+        return solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=error)
 
     def penalty(self, coef: Array) -> Array:
         return coef
@@ -151,10 +201,8 @@ class PrimalPencil(GramPencil):
         super().__init__(design, squares, centre)
         self.rows, self.raw_squares = design.shape[0], raw_squares
         self.penalised, self.preconditioner = penalised, preconditioner
+        self.is_formed &= preconditioner is None
         self.n_unit = 0 if penalised is None else int(np.count_nonzero(penalised == 0))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_heavy_block"}
 
     @cached_property
     def _heavy_block(self) -> HeavyBlock | None:
@@ -172,9 +220,12 @@ class PrimalPencil(GramPencil):
             return self.data_source(probes)
         return _with_squares(self.penalty(probes))
 
-    def system(self, lam: float) -> System:
+    def _shifts(self, lam: float) -> Array:
         shifts = np.where(self.squares > 0, lam, abs(lam))  # an empty column is no obstacle
-        shifts = shifts if self.penalised is None else shifts * self.penalised
+        return shifts if self.penalised is None else shifts * self.penalised
+
+    def _unformed_system(self, lam: float) -> System:
+        shifts = self._shifts(lam)
         with self._threads():
             if self.preconditioner is not None:
                 precondition = self.preconditioner(lam)
@@ -201,9 +252,8 @@ class PrimalPencil(GramPencil):
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        system = self.system(lam)
         if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
-            coef, report = solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start)
+            coef, report = super().solve(rhs, lam, rtol, max_iter, start)
             if report.reason != StopReason.STALLED or lam < 0:
                 return coef, report
         # So small a lam cannot hold the null space of X at zero. Without a preconditioner the
@@ -212,7 +262,7 @@ class PrimalPencil(GramPencil):
             raise ValueError(
                 f"lam={lam:g} is too small for a large collinear design with unpenalised columns"
             )
-        plain = replace(system, precondition=None, floor=0.0)
+        plain = replace(self._unformed_system(lam), precondition=None, floor=0.0)
         return solve(plain, rhs, rtol=rtol, max_iter=max_iter)
 
 
@@ -233,8 +283,11 @@ class DualPencil(GramPencil):
     def data_source(self, whitened: Array) -> tuple[Array, Array]:
         return _with_squares(self.centre(whitened))
 
-    def system(self, lam: float) -> System:
-        shifts = np.full(self.size, lam)
+    def _shifts(self, lam: float) -> Array:
+        return np.full(self.size, lam)
+
+    def _unformed_system(self, lam: float) -> System:
+        shifts = self._shifts(lam)
         level = 0.0 if lam > 0 else self.typical_lam / 10 - lam
 
         def product(block: Array) -> Array:
@@ -258,12 +311,6 @@ class DualPencil(GramPencil):
             return np.sqrt(ratio_or_zero(10 * state.energy_error, form - lam * solution))
 
         return error
-
-    def solve(
-        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
-    ) -> tuple[Array, SolveReport]:
-        system, error = self.system(lam), self._error(lam)
-        return solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=error)
 
     def coefficients(self, solution: Array) -> Array:
         """The coefficients that a solution stands for."""

@@ -17,6 +17,7 @@ SHAPES = pytest.mark.parametrize("shape", [(150, 60), (60, 150)], ids=["tall", "
 @pytest.fixture(params=["exact", "iterative"])
 def route(request, monkeypatch):
     if request.param == "iterative":
+        monkeypatch.setattr(matrices.DenseMatrix, "formed_limit", 0)
         for kind in (matrices.Matrix, matrices.DenseMatrix, implicit.OperatorMatrix):
             monkeypatch.setattr(kind, "exact_limit", 0)
         monkeypatch.setattr(implicit, "_READ_IN_FULL", 0)
@@ -313,6 +314,24 @@ def test_many_targets_with_a_lam_each(route):
         assert fit.lam[target] == pytest.approx(mf.Ridge(X).fit(Y[:, target]).lam, rel=0.15)
 
 
+@SHAPES
+@pytest.mark.parametrize("steps", [0, 20, 500])
+@pytest.mark.parametrize("exact_limit", [0, 100])
+def test_a_formed_gram_matrix(monkeypatch, shape, steps, exact_limit):
+    monkeypatch.setattr(matrices.DenseMatrix, "exact_limit", exact_limit)
+    monkeypatch.setattr(matrices.DenseMatrix, "forming_cost", steps)
+    X, y = make(shape, noise=3)
+    X = X.cumsum(axis=1)
+    model = mf.Ridge(X)
+    for lam in (1e-6, 1, 1e9):
+        assert_fits(model.fit(y, lam), Dense(X, lam), y)
+    if steps != 20:
+        assert (model.fit(y, 1e5).solve.iterations > 3) == (steps == 500)
+    fit = model.fit(y + X[:, 30])
+    assert_fits(fit, Dense(X, fit.lam), y + X[:, 30])
+    assert_close(model.path(y, [3, 2, 1]).coef[2], Dense(X, 1).to_coef @ y)
+
+
 def test_one_hot_codes_converge_quickly():
     rng = np.random.default_rng(0)
     fine = rng.integers(1200, size=20_000)
@@ -340,13 +359,14 @@ def test_no_square_array_of_the_long_side(shape):
 
 
 def test_a_missed_tolerance_raises_with_the_best_fit(monkeypatch):
-    monkeypatch.setattr(matrices.DenseMatrix, "exact_limit", 0)
+    monkeypatch.setattr(matrices.Matrix, "exact_limit", 0)
     X, y = make((150, 60))
+    dense, X = Dense(X, 1), sp.csr_array(X)
     needed = mf.Ridge(X).fit(y, 1).solve.iterations
     assert mf.Ridge(X).fit(y, 1, max_iter=needed).solve.converged
     with pytest.raises(mf.ConvergenceError, match="max_iter") as caught:
         mf.Ridge(X).fit(y, 1, max_iter=needed - 3)
-    assert_close(caught.value.result.coef, Dense(X, 1).to_coef @ y, 1e-3)
+    assert_close(caught.value.result.coef, dense.to_coef @ y, 1e-3)
 
 
 @pytest.mark.parametrize(

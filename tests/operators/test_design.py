@@ -31,4 +31,4 @@ def test_products_match_the_dense_design(monkeypatch, columns, kind, threads):
                 ours.apply_adjoint(theirs @ block), theirs.T @ theirs @ block, atol=1e-11
             )
             assert_allclose(ours.gram(block, shifts), expected, atol=1e-11)
-            assert_allclose(ours.dense_gram(), theirs.T @ theirs, atol=1e-11)
+            assert_allclose(ours.formed_gram, theirs.T @ theirs, atol=1e-11)
