@@ -10,7 +10,7 @@ _LANES = 8
 _BLOCK = 4 * _LANES
 
 
-@kernel
+@kernel(allocates=False)
 def _leaves(chances: Array, floor: float, rows: Array) -> int:
     """Multiply out every `_LANES`-th factor in each lane; returns the number of rows in use."""
     top = 0
@@ -32,7 +32,7 @@ def _leaves(chances: Array, floor: float, rows: Array) -> int:
     return top + 1
 
 
-@kernel
+@kernel(allocates=False)
 def _convolve(left: Array, right: Array, padded: Array, out: Array) -> int:
     """Four vectors of outputs stay in registers while `left` streams past them."""
     for i in range(_BLOCK):

@@ -68,7 +68,7 @@ class Spectrum:
         Notes
         -----
         Exact probabilities have a relative error under 1e-9 down to 1e-30 (1e-280 for fewer than
-        30,000 eigenvalues). Time is O(r log r) for r eigenvalues.
+        2,000 eigenvalues). Time is O(r log r) for r eigenvalues.
 
         Examples
         --------

@@ -18,7 +18,9 @@ _COMPILE_FROM = 30_000
 # Coefficients under a floor are dropped. The lower floor is just clear of underflow; the higher
 # one leaves probabilities of 1e-30 their full relative accuracy at a seventh of the work.
 _FLOOR_FEW, _FLOOR_MANY = 1e-300, 1e-46
+_MANY = 2000
 _LEAF = 64
+_UNTRIMMED = 300  # looking for negligible ends of so short a product costs more than it saves
 
 
 def bernoulli_sum(
@@ -29,7 +31,7 @@ def bernoulli_sum(
     `complements` holds 1 - q, where that is known better than by subtraction.
     """
     signed = chances.min(initial=0) < 0 or chances.max(initial=0) > 1
-    floor = _FLOOR_FEW if signed or chances.size < _COMPILE_FROM else _FLOOR_MANY
+    floor = _FLOOR_FEW if signed or chances.size < _MANY else _FLOOR_MANY
     with serial_blas:
         if complements is None:
             shift, table = _repeated(chances, counts, floor)
@@ -41,6 +43,7 @@ def bernoulli_sum(
             reflected = total - lost - falling.size + 1, falling[::-1]
             unlikely = _repeated(np.where(likely, 0.0, chances), counts, floor)
             shift, table = _multiply(unlikely, reflected, floor)
+    shift, table = _trimmed((shift, table), floor)
     # Rounding 1 - q errs the same way for equal chances, which only rescales the result.
     return shift, table if signed else table / table.sum()
 
@@ -97,11 +100,16 @@ def _leaves(chances: Array) -> list[Polynomial]:
 
 
 def _multiply(left: Polynomial, right: Polynomial, floor: float) -> Polynomial:
-    coefficients = np.convolve(left[1], right[1])
+    product = left[0] + right[0], np.convolve(left[1], right[1])
+    return product if product[1].size <= _UNTRIMMED else _trimmed(product, floor)
+
+
+def _trimmed(polynomial: Polynomial, floor: float) -> Polynomial:
+    shift, coefficients = polynomial
     if not np.isfinite(coefficients).all():
         raise ValueError(
             "eigenvalues lie so far outside [0, 1] that the signed probabilities overflow; "
             "`trace` still gives the mean and variance of N"
         )
     kept = np.flatnonzero(np.abs(coefficients) >= floor)
-    return left[0] + right[0] + int(kept[0]), coefficients[kept[0] : kept[-1] + 1]
+    return shift + int(kept[0]), coefficients[kept[0] : kept[-1] + 1]

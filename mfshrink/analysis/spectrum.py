@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number
+from mfshrink._cluster import takes_client
 from mfshrink.analysis.distribution import UNIT_SLACK, Spectrum, exact_spectrum
 from mfshrink.analysis.spectrum_checks import (
     as_chances,
@@ -40,7 +41,8 @@ _ALWAYS_INVERT = 100_000
 def spectrum(A: list[Any] | tuple[Any, ...], **options: Any) -> Any: ...
 @overload
 def spectrum(A: object, **options: Any) -> Spectrum: ...
-def spectrum(  # type: ignore[misc]
+@takes_client  # type: ignore[misc]
+def spectrum(
     A: Any,
     *,
     tol: float = 0.05,
@@ -205,9 +207,9 @@ def _from_products(job: Job, method: str) -> list[Spectrum]:
 
 
 def _by_decomposition(job: Job) -> list[Spectrum]:
-    values, found = dense_eigenvalues(job.operator), []
+    values, found = dense_eigenvalues(job.operator, job.subjects[0].smoother, job.options), []
     for subject in job.subjects:
-        accuracy = 0.0 if job.is_filtered else subject.smoother.accuracy
+        accuracy = subject.smoother.accuracy
         ours = not isinstance(subject.smoother, Opaque)
         chances = as_chances(values, subject.form, accuracy, signed=ours)
         N = exact_spectrum(Eigenvalues(chances), subject.support[0])

@@ -1,5 +1,7 @@
 """Whether N exists for an operator: it must be symmetric, with eigenvalues in [0, 1]."""
 
+from functools import partial
+
 import numpy as np
 import scipy.linalg
 
@@ -7,8 +9,9 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.analysis.distribution import UNIT_SLACK
 from mfshrink.operators.base import BlockOperator
-from mfshrink.probing.probes import Probes
+from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, SpectralForm
+from mfshrink.probing.runner import map_blocks
 from mfshrink.smoothers.base import Smoother
 from mfshrink.solvers.lanczos import Lanczos
 
@@ -17,6 +20,7 @@ _ASYMMETRY = 1e-3
 # These steps find one eigenvalue of 1.01 above a million that fill [0, 1].
 _RANGE_STEPS = 40
 _CHECK_STREAM = 1 << 17
+_DENSE_BLOCK = 128
 
 
 class _Whitened(BlockOperator):
@@ -85,12 +89,19 @@ def check_extremes(operator: BlockOperator, seed: int) -> None:
     check_range(nodes[0], nodes[-1])
 
 
-def dense_eigenvalues(operator: BlockOperator) -> Array:
+def _rows(operator: BlockOperator, rows: slice) -> Array:
+    return operator.apply(np.eye(operator.shape[0], rows.stop - rows.start, -rows.start)).T
+
+
+def dense_eigenvalues(operator: BlockOperator, owner: Measurable, options: ProbeOptions) -> Array:
     """All the eigenvalues, from the operator's matrix."""
     size = operator.shape[0]
-    matrix = np.empty((size, size))
-    for rows in spans(size, 64):
-        matrix[rows] = operator.apply(np.eye(size, rows.stop - rows.start, -rows.start)).T
+    matrix, groups = np.empty((size, size)), spans(size, _DENSE_BLOCK)
+    sharing = len(groups), options.client, owner.concurrent
+    for rows, part in zip(
+        groups, map_blocks(partial(_rows, operator), groups, *sharing), strict=True
+    ):
+        matrix[rows] = part
     if not operator.symmetric:
         _refuse_asymmetry(float(np.linalg.norm(matrix - matrix.T)), float(np.linalg.norm(matrix)))
     return scipy.linalg.eigvalsh(matrix.T, overwrite_a=True, check_finite=False)

@@ -8,6 +8,7 @@ one operator share the basis, the probes and every Lanczos run.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -21,9 +22,10 @@ from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import column_products
+from mfshrink.probing.runner import map_blocks
 from mfshrink.solvers.lanczos import quadrature
 
-_MAX_BASIS_BYTES = 2**30
+_MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 8
 _SKETCH_STREAM, _PILOT_STREAM = 1 << 18, 1 << 19
 # Both a probe and a basis vector cost about this many products.
@@ -58,8 +60,11 @@ class Job:
         return self.operator.shape[0]
 
     def in_blocks(self, task: Callable[[Array], Array], vectors: Array) -> Array:
-        groups = spans(vectors.shape[1], self.subjects[0].smoother.probe_block)
-        return np.concatenate([task(np.ascontiguousarray(vectors[:, g])) for g in groups], axis=-1)
+        smoother = self.subjects[0].smoother
+        groups = spans(vectors.shape[1], smoother.probe_block)
+        blocks = (np.ascontiguousarray(vectors[:, group]) for group in groups)
+        results = map_blocks(task, blocks, len(groups), self.options.client, smoother.concurrent)
+        return np.concatenate(list(results), axis=-1)
 
     def pilot(self, basis: Array, variances: Sequence[float]) -> list[Array]:
         """For each smoother, a few samples of the mean and variance outside the basis."""
@@ -138,9 +143,8 @@ def by_lanczos(job: Job, dense_cost: float) -> list[Spectrum] | None:
     fixed = np.zeros((2, sum(plan.atol.size for plan in plans), 1))
     if rank := basis.shape[1]:
         # Ritz vectors are nearly eigenvectors, so their quadrature ends almost at once.
-        inner = job.in_blocks(lambda part: basis.T @ job.operator.apply(part), basis)
-        rotation = np.linalg.eigh(inner)[1]
-        fixed = job.in_blocks(lambda part: sampler.of(basis @ part, 1 / rank), rotation)
+        rotation = np.linalg.eigh(basis.T @ job.in_blocks(job.operator.apply, basis))[1]
+        fixed = job.in_blocks(partial(sampler.of, share=1 / rank), basis @ rotation)
     return _probe(job, basis, plans, sampler.split(fixed.sum(axis=2, keepdims=True)))
 
 

@@ -103,7 +103,6 @@ class Plan:
         # By Parseval's identity, over these angles and their mirror images.
         cut = np.linalg.norm(np.tile(np.abs(values[0]), 2) * truncation[2:]) / np.sqrt(2)
         solver = subject.smoother.accuracy * centre[0] / np.sqrt(max(moments[1], 1.0))
-        solver *= subject.form.filter is None  # a filter's operator is applied without solving
         improper = -tables[0][tables[0] < 0].sum()
         error = min(1.0, float(sampling + cut + solver + improper) + self.tol / 100)
         if tables[0].max() <= 0:

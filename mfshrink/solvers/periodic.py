@@ -17,40 +17,51 @@ _ROUNDING = 1e-15
 _NEAR_LIMIT, _AT_LIMIT = 1e-4, 1e-13
 # Each level of the preconditioner serves weights this many times lower than the one before.
 _LEVEL_RATIO = 64.0
+_PINNING = 10.0
 
 
 class _Levels:
     """An approximate inverse of W + lam P: a sum of convolutions, each behind its own mask.
 
-    The first inverts the operator for the greatest weight. Each further one adds the slower waves
-    that a lower weight lets through, where the weights are that low on the scale of those waves.
-    That keeps the iteration count moderate over holes, at small lam and with uneven weights.
+    The first inverts the operator for the greatest local weight. Each further one adds the slower
+    waves that a lower weight lets through, where the weights are that low on the scale of those
+    waves. That keeps the iteration count moderate over holes, at small lam and with uneven weights.
     """
 
     def __init__(self, penalty: PeriodicPenalty, weights: Array, lam: float) -> None:
-        self._penalty, stiffness = penalty, lam * penalty.symbol
+        self._penalty, self._stiffness = penalty, lam * penalty.symbol
         least, greatest = lam * np.array(penalty.extremes)
-        # A heavier weight than the penalty's just pins its cell, which the diagonal handles.
-        freedom = greatest / (greatest + weights[:, None])
-        self._diagonal = (1 - freedom) * freedom / greatest
-        felt = weights[:, None] * freedom
-        amounts, level, lightest = penalty.analyse(felt), felt.max(), felt.min()
-        inverse = 1 / (level + stiffness)
+        felt, freedom, self._diagonal = weights[:, None], None, None
+        if _PINNING * weights.max() > greatest:
+            # A weight that outdoes the penalty just pins its cell, which a diagonal handles.
+            freedom = greatest / (greatest + felt)
+            felt, self._diagonal = felt * freedom, (1 - freedom) * freedom / greatest
+        self._felt = penalty.analyse(felt)
+        local = self._local(felt.mean())
+        level, lightest = local.max(), local.min()
+        inverse = 1 / (level + self._stiffness)
         self._terms = [(freedom, inverse)]
         while lightest < (edge := level / np.sqrt(_LEVEL_RATIO)) and level > least:
             level /= _LEVEL_RATIO
-            previous, inverse = inverse, 1 / (level + stiffness)
-            window = penalty.combine(level * inverse[:, None] + 0j) ** 2
-            local = np.maximum(penalty.combine(penalty.analyse(window / window.sum()) * amounts), 0)
-            if (lightest := local.min()) < edge:
-                self._terms.append((freedom * edge / (edge + local), inverse - previous))
+            if (lightest := (local := self._local(level)).min()) < edge:
+                previous, inverse = inverse, 1 / (level + self._stiffness)
+                mask = edge / (edge + local) * (1 if freedom is None else freedom)
+                self._terms.append((mask, inverse - previous))
+
+    def _local(self, level: float) -> Array:
+        """The weights, averaged over the square of the kernel of the smoother for that weight."""
+        penalty = self._penalty
+        window = penalty.combine((level / (level + self._stiffness))[:, None]) ** 2
+        return np.maximum(penalty.combine(penalty.analyse(window / window.sum()) * self._felt), 0)
 
     def __call__(self, block: Array) -> Array:
-        total = self._diagonal * block
+        total = None if self._diagonal is None else self._diagonal * block
         for mask, gains in self._terms:
-            part = self._penalty.convolve(mask * block, gains)
-            part *= mask
-            total += part
+            part = self._penalty.convolve(block if mask is None else mask * block, gains)
+            if mask is not None:
+                part *= mask
+            total = part if total is None else np.add(total, part, out=total)
+        assert total is not None
         return total
 
 
