@@ -36,9 +36,9 @@ def _describe(N: Spectrum) -> None:
         print(f"  {sizes:>18} {weight:6.1%} {'#' * round(_BAR_WIDTH * weight / weights.max())}")
 
 
-def _regression(n_rows: int | None) -> None:
+def _regression() -> None:
     with _step("1. Arrival delays of the flights that left New York in 2013"):
-        X, y = datasets.flights(n_rows=n_rows)
+        X, y = datasets.flights()
         n, p = X.shape
         print(f"  {n:,} flights, {p:,} one-hot predictors (plane, route, hour, date...)")
         print(f"  The smoother matrix would take {8 * n**2 / 1e9:,.0f} GB. It is never formed.")
@@ -70,8 +70,8 @@ def _series(size: int) -> None:
         _describe(mf.spectrum(fit.smoother))
 
 
-def show(n_flights: int | None = None, n_points: int = 10_000_000) -> None:
-    """Print both examples, on all the flights or a sample of them."""
+def show() -> None:
+    """Print both examples."""
     print("The first run also compiles the kernels, so later runs are faster.")
-    _regression(n_flights)
-    _series(n_points)
+    _regression()
+    _series(10_000_000)

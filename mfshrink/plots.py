@@ -13,6 +13,7 @@ from mfshrink._types import Array
 from mfshrink.labels import axis_of
 
 with needs_extra("plots"):
+    from matplotlib.dates import ConciseDateFormatter
     from matplotlib.ticker import MaxNLocator
 
 if TYPE_CHECKING:
@@ -56,9 +57,9 @@ def _label(ax: Any, x: Any, y: Any) -> None:
     ax.set_ylabel(str(y), parse_math=False)
 
 
-def _name(labelled: Any, default: str) -> Any:
+def _name(labelled: Any) -> Any:
     name = getattr(labelled, "name", None) if np.ndim(labelled) == 1 else None
-    return default if name is None else name
+    return "" if name is None else name
 
 
 def _lam_axis(ax: Any, lams: Array) -> Array:
@@ -79,9 +80,10 @@ def spectrum(spectra: Any, *, ax: Any = None) -> Any:
         visible = np.flatnonzero(np.abs(N.probabilities) > 1e-4 * np.abs(N.probabilities).max())
         sizes = np.arange(max(N.sizes[visible[0]] - 1, 0), N.sizes[visible[-1]] + 2)
         (line,) = ax.plot(sizes, N.pmf(sizes), marker="o" * (len(sizes) < 60), markersize=4)
-        ax.fill_between(sizes, N.pmf(sizes), color=line.get_color(), alpha=0.12, linewidth=0)
+        if len(named) <= 2:
+            ax.fill_between(sizes, N.pmf(sizes), color=line.get_color(), alpha=0.12, linewidth=0)
         lines.append(line)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     ax.ticklabel_format(axis="x", useOffset=False)
     _label(ax, "model size N", "probability")
     _legend(ax, lines, [name for name, _ in named])
@@ -119,14 +121,20 @@ def fit(fit: "Fit", x: Any = None, *, level: float | None = 0.95, ax: Any = None
     arrays = [fit.fitted, fit.residuals, *(() if level is None else fit.band(level))]
     columns = [np.moveaxis(np.asarray(a), fit._layout.axes[0], 0).reshape(size, -1) for a in arrays]
     ax, places, several = _axes(ax), places[rows], columns[0].shape[1] > 1
+    lines = []
     for fitted, residuals, *band in zip(*(a[rows, :_MAX_SERIES].T for a in columns), strict=True):
         (line,) = ax.plot(places, fitted, zorder=3)
+        lines.append(line)
         dots = {"color": line.get_color() if several else "0.45", "alpha": 0.6, "rasterized": True}
         ax.plot(places, fitted + residuals, ".", markersize=5 if size < 500 else 2, **dots)
         if band:
             shade = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0, "zorder": 2}
             ax.fill_between(places, *band, **shade)
-    _label(ax, _name(x, "x"), _name(fit.fitted, "y"))
+    if places.dtype.kind == "M":
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    _label(ax, _name(x), _name(fit.fitted))
+    if (targets := fit._layout.target_labels) is not None:
+        _legend(ax, lines, targets.index[:_MAX_SERIES])
     return ax
 
 
@@ -212,7 +220,7 @@ def loe(loe: "Estimate | Array", thresholds: Sequence[float] = (), *, ax: Any = 
     return ax
 
 
-def filters(smoothers: Any, eigenvalues: Any = None, *, ax: Any = None) -> Any:
+def filters(smoothers: Any, eigenvalues: Any = (), *, ax: Any = None) -> Any:
     """The share of each principal direction that regression smoothers keep.
 
     Parameters
@@ -220,19 +228,18 @@ def filters(smoothers: Any, eigenvalues: Any = None, *, ax: Any = None) -> Any:
     smoothers
         One smoother of `Ridge`, `Boosted`, `GradientFlow` or `PCR`, or a list or dict of them.
     eigenvalues
-        Those of X'X, to mark on the axis. By default the range is set by the smoothers' lams.
+        Those of X'X, to mark on the axis.
     """
     named = _named(smoothers)
     if unknown := [A for _, A in named if not hasattr(A, "filter")]:
         raise TypeError(f"smoothers must come from a regression model, but one is {unknown[0]!r}")
     ax = _axes(ax)
-    if eigenvalues is None:
-        ends = np.outer([abs(A.lam) for _, A in named if 0 < abs(A.lam) < np.inf] or 1, [0.01, 100])
-    else:
-        ends = np.extract(np.greater(eigenvalues, 0), eigenvalues)
-        ax.plot(ends, np.full(ends.size, -0.03), "|", color="0.3")
+    marks = np.extract(np.greater(eigenvalues, 0), eigenvalues)
+    lams = np.array([abs(A.lam) for _, A in named if 0 < abs(A.lam) < np.inf] or [1])
+    ends = np.concatenate([marks, lams / 30, lams * 30])
     mu = np.geomspace(ends.min(), ends.max(), 1000)
     lines = [ax.semilogx(mu, A.filter.kept(mu, A.lam))[0] for _, A in named]
+    ax.scatter(marks, np.full(marks.size, -0.03), marker="|", color="0.3")
     _label(ax, "eigenvalue of X'X", "share kept")
     _legend(ax, lines, [name for name, _ in named])
     return ax

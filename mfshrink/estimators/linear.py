@@ -1,66 +1,21 @@
-"""The models as scikit-learn estimators. Needs the ``sklearn`` extra."""
+"""Regressors with coefficients."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
+from sklearn.base import MultiOutputMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 import mfshrink as mf
-from mfshrink._checks import check_integer
-from mfshrink._extras import needs_extra
 from mfshrink._types import Array
-
-with needs_extra("sklearn"):
-    from sklearn.base import (
-        BaseEstimator,
-        MultiOutputMixin,
-        OneToOneFeatureMixin,
-        RegressorMixin,
-        TransformerMixin,
-    )
-    from sklearn.utils.validation import check_is_fitted, validate_data
-
-if TYPE_CHECKING:
-    from mfshrink.estimate import Estimate
-    from mfshrink.models.base import Model
-    from mfshrink.models.fit import Fit
-
-__all__ = [
-    "BoostedRidgeRegressor",
-    "GradientFlowRegressor",
-    "PCRegressor",
-    "RidgeCV",
-    "RidgeRegressor",
-    "RowSmoother",
-    "SplineRegressor",
-]
+from mfshrink.estimators.base import FitRegressor, read_weights
+from mfshrink.models.base import Model
+from mfshrink.models.fit import Fit
 
 
-def _weights(sample_weight: Any, size: int) -> Any:
-    if sample_weight is None:
-        return None
-    weights = np.asarray(sample_weight)
-    return np.full(size, weights) if weights.ndim == 0 else weights
-
-
-class _Regressor(RegressorMixin, BaseEstimator):
-    """A regressor that keeps its `Fit`."""
-
-    fit_: "Fit"
-
-    @property
-    def lam_(self) -> Any:
-        """The amount of shrinkage used."""
-        return self.fit_.lam
-
-    @property
-    def df_(self) -> "Estimate":
-        """The degrees of freedom, computed on first use."""
-        return self.fit_.df
-
-
-class _LinearRegressor(MultiOutputMixin, _Regressor, ABC):
+class _LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
     """A regressor on dense or sparse X, a LinearOperator or a dask array."""
 
     lam: Any
@@ -70,11 +25,12 @@ class _LinearRegressor(MultiOutputMixin, _Regressor, ABC):
     standardize: bool
     rtol: float
     random_state: Any
+    _min_samples = 1
 
     @abstractmethod
-    def _model(self, X: Any, **design: Any) -> "Model": ...
+    def _model(self, X: Any, **design: Any) -> Model: ...
 
-    def _fit_model(self, model: "Model", y: Array, **options: Any) -> "Fit":
+    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
         return model.fit(y, self.lam, df=self.df, **options)
 
     def _validate(self, X: Any, *y: Any, **options: Any) -> Any:
@@ -84,9 +40,10 @@ class _LinearRegressor(MultiOutputMixin, _Regressor, ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y, which may have a column per target. Weights are precisions."""
-        X, y = self._validate(X, y, multi_output=True, y_numeric=True)
+        least = self._min_samples
+        X, y = self._validate(X, y, multi_output=True, y_numeric=True, ensure_min_samples=least)
         y = np.asarray(y)
-        weights = _weights(sample_weight, X.shape[0])
+        weights = read_weights(sample_weight, X.shape[0])
         model = self._model(
             X, intercept=self.fit_intercept, standardize=self.standardize, weights=weights
         )
@@ -154,7 +111,7 @@ class RidgeRegressor(_LinearRegressor):
         self.fit_intercept, self.standardize = fit_intercept, standardize
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> "Model":
+    def _model(self, X: Any, **design: Any) -> Model:
         return mf.Ridge(X, **design)
 
 
@@ -195,7 +152,7 @@ class RidgeCV(RidgeRegressor):
         self.fit_intercept, self.standardize = fit_intercept, standardize
         self.rtol, self.random_state = rtol, random_state
 
-    def _fit_model(self, model: "Model", y: Array, **options: Any) -> "Fit":
+    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
         if self.alphas is None:
             return model.fit(y, per_target=self.alpha_per_target, **options)
         path = model.path(y, np.ravel(self.alphas), **options)
@@ -237,7 +194,7 @@ class BoostedRidgeRegressor(RidgeRegressor):
         self.fit_intercept, self.standardize = fit_intercept, standardize
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> "Model":
+    def _model(self, X: Any, **design: Any) -> Model:
         return mf.Boosted(mf.Ridge(X, **design), self.rounds)
 
 
@@ -247,7 +204,7 @@ class GradientFlowRegressor(RidgeRegressor):
     The parameters and attributes are those of `RidgeRegressor`.
     """
 
-    def _model(self, X: Any, **design: Any) -> "Model":
+    def _model(self, X: Any, **design: Any) -> Model:
         return mf.GradientFlow(X, **design)
 
 
@@ -265,6 +222,8 @@ class PCRegressor(RidgeRegressor):
 
     The other parameters and the attributes are those of `RidgeRegressor`.
     """
+
+    _min_samples = 2
 
     def __init__(
         self,
@@ -284,113 +243,8 @@ class PCRegressor(RidgeRegressor):
         self.fit_intercept, self.standardize = fit_intercept, standardize
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> "Model":
+    def _model(self, X: Any, **design: Any) -> Model:
         return mf.PCR(X, degree=self.degree, **design)
 
-    def _fit_model(self, model: "Model", y: Array, **options: Any) -> "Fit":
+    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
         return super()._fit_model(model, y, n_components=self.n_components, **options)
-
-
-class SplineRegressor(_Regressor):
-    """A cubic smoothing spline in one feature, by `mfshrink.Spline`.
-
-    Parameters
-    ----------
-    lam, df, criterion
-        As in `Model.fit`.
-    feature
-        The index of the column of X to use. By default, the one whose spline has the least
-        generalised cross-validation error; the others then play no part.
-
-    Attributes
-    ----------
-    feature_
-        The index of the column used.
-    lam_, df_, fit_
-        As in `RidgeRegressor`.
-    """
-
-    def __init__(
-        self,
-        lam: float | None = None,
-        *,
-        df: float | None = None,
-        criterion: str | None = None,
-        feature: int | None = None,
-    ) -> None:
-        self.lam, self.df, self.criterion, self.feature = lam, df, criterion, feature
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit y. Weights are precisions."""
-        X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2)
-        weights = _weights(sample_weight, len(X))
-        if self.feature is not None:
-            features = [check_integer(self.feature, "feature", 0, X.shape[1] - 1)]
-        else:
-            features = np.flatnonzero(np.ptp(X, axis=0)).tolist() if X.shape[1] > 1 else []
-
-        def fit_to(feature: int) -> "tuple[int, Fit]":
-            model = mf.Spline(X[:, feature], weights=weights)
-            return feature, model.fit(y, self.lam, df=self.df, criterion=self.criterion)
-
-        def error(candidate: "tuple[int, Fit]") -> float:
-            fit = candidate[1]
-            return fit.model.fit(y, fit.lam, criterion="gcv").score
-
-        fits = map(fit_to, features or [0])
-        self.feature_, self.fit_ = min(fits, key=error) if len(features) > 1 else next(fits)
-        return self
-
-    def predict(self, X: Any) -> Array:
-        """The spline at the rows of X; it is linear beyond the data."""
-        check_is_fitted(self, "fit_")
-        return self.fit_.predict(validate_data(self, X, reset=False)[:, self.feature_])
-
-
-class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
-    """Smooths each row, such as a spectrum or a time course, and fills its NaN gaps.
-
-    Parameters
-    ----------
-    lam
-        The weight of the penalty. By default `fit` chooses one value for all the training rows.
-    order
-        The order of the differences penalised.
-    criterion
-        As in `Model.fit`.
-
-    Attributes
-    ----------
-    lam_
-        The value that `transform` uses.
-    """
-
-    def __init__(
-        self, lam: float | None = None, *, order: int = 2, criterion: str | None = None
-    ) -> None:
-        self.lam, self.order, self.criterion = lam, order, criterion
-
-    def _smooth(self, X: Any, lam: float | None, *, reset: bool) -> "Fit":
-        X = validate_data(self, X, reset=reset, ensure_all_finite=False)
-        return mf.smooth(X, lam, axis=1, order=self.order, criterion=self.criterion)
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Choose `lam_`."""
-        self.fit_transform(X)
-        return self
-
-    def fit_transform(self, X: Any, y: Any = None) -> Array:
-        """Choose `lam_`, and return the smoothed rows."""
-        fit = self._smooth(X, self.lam, reset=True)
-        self.lam_ = fit.lam
-        return fit.fitted
-
-    def transform(self, X: Any) -> Array:
-        """The smoothed rows."""
-        check_is_fitted(self)
-        return self._smooth(X, self.lam_, reset=False).fitted
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags

@@ -1,0 +1,23 @@
+"""The models as scikit-learn estimators. Needs the ``sklearn`` extra."""
+
+from mfshrink._extras import needs_extra
+
+with needs_extra("sklearn"):
+    from mfshrink.estimators.curves import RowSmoother, SplineRegressor
+    from mfshrink.estimators.linear import (
+        BoostedRidgeRegressor,
+        GradientFlowRegressor,
+        PCRegressor,
+        RidgeCV,
+        RidgeRegressor,
+    )
+
+__all__ = [
+    "BoostedRidgeRegressor",
+    "GradientFlowRegressor",
+    "PCRegressor",
+    "RidgeCV",
+    "RidgeRegressor",
+    "RowSmoother",
+    "SplineRegressor",
+]

@@ -1,0 +1,128 @@
+"""Estimators that fit smooth curves."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import mfshrink as mf
+from mfshrink._checks import check_integer
+from mfshrink._types import Array
+from mfshrink.estimators.base import FitRegressor, read_weights
+from mfshrink.models.fit import Fit
+
+
+class SplineRegressor(FitRegressor):
+    """A cubic smoothing spline in one feature, by `mfshrink.Spline`.
+
+    Parameters
+    ----------
+    lam, df, criterion
+        As in `Model.fit`.
+    feature
+        The index of the column of X to use. By default, the one whose spline has the least
+        generalised cross-validation error; the others then play no part.
+
+    Attributes
+    ----------
+    feature_
+        The index of the column used.
+    lam_, df_, fit_
+        As in `RidgeRegressor`.
+    """
+
+    def __init__(
+        self,
+        lam: float | None = None,
+        *,
+        df: float | None = None,
+        criterion: str | None = None,
+        feature: int | None = None,
+    ) -> None:
+        self.lam, self.df, self.criterion, self.feature = lam, df, criterion, feature
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit y. Weights are precisions."""
+        X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2)
+        weights = read_weights(sample_weight, len(X))
+        if self.feature is not None:
+            features = [check_integer(self.feature, "feature", 0, X.shape[1] - 1)]
+        else:
+            features = np.flatnonzero(np.ptp(X, axis=0)).tolist() if X.shape[1] > 1 else []
+
+        def fit_to(feature: int) -> tuple[int, Fit]:
+            model = mf.Spline(X[:, feature], weights=weights)
+            return feature, model.fit(y, self.lam, df=self.df, criterion=self.criterion)
+
+        def error(candidate: tuple[int, Fit]) -> float:
+            fit = candidate[1]
+            return fit.model.fit(y, fit.lam, criterion="gcv").score
+
+        fits = map(fit_to, features or [0])
+        self.feature_, self.fit_ = min(fits, key=error) if len(features) > 1 else next(fits)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """The spline at the rows of X; it is linear beyond the data."""
+        check_is_fitted(self, "fit_")
+        return self.fit_.predict(validate_data(self, X, reset=False)[:, self.feature_])
+
+
+class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Smooths each row, such as a spectrum or a time course, and fills its NaN gaps.
+
+    Parameters
+    ----------
+    lam
+        The weight of the penalty. By default `fit` chooses one value for all the training rows.
+    order
+        The order of the differences penalised. A row with fewer values than this gets the
+        polynomial of least degree through them, and an empty row stays NaN.
+    criterion
+        As in `Model.fit`.
+
+    Attributes
+    ----------
+    lam_
+        The value that `transform` uses.
+    """
+
+    def __init__(
+        self, lam: float | None = None, *, order: int = 2, criterion: str | None = None
+    ) -> None:
+        self.lam, self.order, self.criterion = lam, order, criterion
+
+    def _smooth(self, X: Any, lam: float | None, *, reset: bool) -> tuple[Array, Any]:
+        X = validate_data(self, X, reset=reset, ensure_all_finite=False)
+        order = check_integer(self.order, "order", 1)
+        counts = X.shape[1] - np.isnan(X).view(np.uint8).sum(axis=1, dtype=np.uint32)
+        if counts.min() >= order:
+            fit = mf.smooth(X, lam, axis=1, order=order, criterion=self.criterion)
+            return fit.fitted, fit.lam
+        smoothed, orders = X.astype(np.float64), np.minimum(counts, order)
+        for each in np.unique(orders[orders > 0])[::-1]:
+            rows = orders == each
+            fit = mf.smooth(X[rows], lam, axis=1, order=each, criterion=self.criterion)
+            smoothed[rows], lam = fit.fitted, fit.lam
+        return smoothed, lam
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Choose `lam_`."""
+        self.fit_transform(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Array:
+        """Choose `lam_`, and return the smoothed rows."""
+        smoothed, self.lam_ = self._smooth(X, self.lam, reset=True)
+        return smoothed
+
+    def transform(self, X: Any) -> Array:
+        """The smoothed rows."""
+        check_is_fitted(self)
+        return self._smooth(X, self.lam_, reset=False)[0]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags

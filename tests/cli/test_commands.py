@@ -1,0 +1,230 @@
+import csv
+import json
+import socket
+import subprocess
+import sys
+
+import dask
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import LocalCluster
+from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.interpolate import make_smoothing_spline
+from scipy.io import mmwrite
+from sklearn.datasets import dump_svmlight_file
+from sklearn.linear_model import Ridge
+
+import mfshrink as mf
+from mfshrink.cli.main import main
+
+rng = np.random.default_rng(0)
+X = rng.standard_normal((30, 3)).round(4)
+Y = (X @ [1, -2, 0.5] + rng.standard_normal(30)).round(4)
+TABLE = pd.DataFrame(X, columns=list("abc")).assign(y=Y)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder; returns its output, or its error if one is due."""
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_csv("table.csv", index=False)
+
+    def run(line, code=0):
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        assert main(line.split()) == code, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        if code:
+            assert not out
+            assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+        return err if code else out
+
+    return run
+
+
+def whittaker(y, lam):
+    differences = np.diff(np.eye(len(y)), 2, axis=0)
+    system = np.diag(1.0 * np.isfinite(y)) + lam * differences.T @ differences
+    return np.linalg.solve(system, np.nan_to_num(y))
+
+
+def test_smooth_fills_gaps_and_keeps_the_files_conventions(run):
+    y = np.where(np.arange(30) == 7, np.nan, Y)
+    pd.DataFrame({"id": "007", "y": y}).to_csv("in.csv", sep=";", decimal=",", index=False)
+    run("smooth in.csv --column Y --lam 5 --band -o out.csv")
+    out = pd.read_csv("out.csv", sep=";", decimal=",", dtype={"id": str})
+    assert list(out) == ["id", "y", "y_smooth", "y_lower", "y_upper"]
+    assert set(out["id"]) == {"007"}
+    assert_allclose(out["y_smooth"], whittaker(y, 5))
+    assert (out["y_lower"] < out["y_smooth"]).all() and (out["y_smooth"] < out["y_upper"]).all()
+
+
+def test_smooth_against_positions_is_a_spline(run):
+    TABLE.assign(w=np.arange(1, 31)).to_parquet("in.parquet")
+    run("smooth in.parquet --column y --x a --weights w --lam 2 -o out.parquet")
+    out = pd.read_parquet("out.parquet").sort_values("a")
+    assert_allclose(out["y_smooth"], make_smoothing_spline(out.a, out.y, out.w, 2)(out.a), 1e-6)
+
+
+def test_smooth_an_array(run):
+    np.save("in.npy", X)
+    assert "--axis" in run("smooth in.npy", 2)
+    run("smooth in.npy --axis 0 --lam 5 -o out.npy")
+    assert_allclose(np.load("out.npy")[:, 1], whittaker(X[:, 1], 5))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "table.csv --target y",
+        "dense.npz",
+        "sparse.npz --y y.npy",
+        "X.mtx --y table.csv --target y",
+        "X.npy --y y.npy",
+        "from0.svm",
+        "from1.svm",
+    ],
+)
+def test_ridge_reads_every_format(run, source):
+    np.savez("dense.npz", X=X, y=Y)
+    sparse.save_npz("sparse.npz", sparse.csc_array(X))
+    mmwrite("X.mtx", sparse.coo_array(X))
+    np.save("X.npy", X)
+    np.save("y.npy", Y)
+    dump_svmlight_file(X, Y, "from0.svm")
+    dump_svmlight_file(X, Y, "from1.svm", zero_based=False)
+    facts = json.loads(run(f"ridge {source} --lam 3 --json -o coef.csv"))
+    reference = Ridge(3).fit(X, Y)
+    assert_allclose(pd.read_csv("coef.csv")["coef"], [reference.intercept_, *reference.coef_])
+    squares = np.linalg.svd(X - X.mean(0), compute_uv=False) ** 2
+    assert facts["df"] == pytest.approx(1 + np.sum(squares / (squares + 3)))
+
+
+def test_ridge_codes_categories(run):
+    table = TABLE.assign(site=list("pqr") * 10)
+    table.to_csv("in.csv", index=False)
+    assert "--categorical" in run("ridge in.csv --target y", 2)
+    run("ridge in.csv --target y --categorical site --lam 3 -o coef.tsv")
+    coded = pd.get_dummies(table.drop(columns="y"), prefix_sep="=")
+    coef = pd.read_csv("coef.tsv", sep="\t", index_col=0)["coef"]
+    assert_allclose(coef[coded.columns], Ridge(3).fit(coded, Y).coef_)
+
+
+def test_spectrum_of_each_kind(run):
+    design = np.array([[1.0, 0, 1], [0, 1, 1]])
+    np.save("design.npy", design)
+    np.save("smoother.npy", design @ np.linalg.solve(design.T @ design + np.eye(3), design.T))
+    np.save("eigenvalues.npy", [0.75, 0.5])
+    for source in (
+        "design.npy --lam 1 --no-intercept",
+        "smoother.npy --kind smoother",
+        "eigenvalues.npy --kind eigenvalues",
+    ):
+        facts = json.loads(run(f"spectrum {source} --json -o pmf.csv"))
+        assert facts["mean"] == pytest.approx(1.25)
+        assert_allclose(pd.read_csv("pmf.csv")["probability"][:3], [1 / 8, 4 / 8, 3 / 8])
+
+
+def test_json_is_strict_at_an_infinite_lam(run):
+    facts = json.loads(run("ridge table.csv --target y --lam inf --json"), parse_constant=int)
+    assert facts["lam"] == "inf"
+
+
+@pytest.mark.parametrize(
+    "line", ["smooth in.csv --column $y^$", "ridge in.csv --target c", "spectrum in.csv --df 2"]
+)
+def test_pictures_take_any_column_name(run, line):
+    TABLE.rename(columns={"y": "$y^$"}).to_csv("in.csv", index=False)
+    run(f"{line} --plot out.png")
+    assert matplotlib.image.imread("out.png").std() > 0.02
+
+
+def test_copied_text_cannot_become_a_formula(run):
+    texts = ["=1+1", "+cmd|x", "-2+3", "@SUM(A1)", "\t=1", "\uff1d1", "-1.5", "plain"]
+    pd.DataFrame({"=head": texts, "y": Y[:8]}).to_csv("in.csv", index=False)
+    run("smooth in.csv --column y --lam 1 -o out.csv")
+    with open("out.csv", encoding="utf-8") as file:
+        written = [row[0] for row in csv.reader(file)]
+    assert written == ["'=head", *(f"'{text}" for text in texts[:6]), "-1.5", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("smooth table.csv --column y -o ./table.csv", "it is an input"),
+        ("smooth table.csv --column y -o link.csv", "it is an input"),
+        ("smooth table.csv --column y -o out.xlsx", "must end in .csv"),
+        ("smooth table.csv --column y -o no/out.csv", "no folder"),
+        ("smooth table.csv --column y --lam -1 -o old.csv", "lam must be"),
+        ("smooth table.csv --column y --x a --order 3", "--order does not apply"),
+        ("smooth table.csv", "choose one with --column"),
+        ("smooth absent.csv", "absent.csv"),
+        ("smooth objects.npy", "allow_pickle"),
+        ("ridge objects.npz", "allow_pickle"),
+        ("ridge text.npz", "not a readable .npz"),
+        ("ridge text.mtx", "not a readable Matrix Market"),
+        ("ridge text.svm", "not a readable svmlight"),
+        ("ridge outside.npz", "not a readable .npz"),
+        ("ridge table.csv", "no response"),
+        ("ridge table.csv --target y --predictors a y", "more than one role"),
+        ("ridge indexed.csv --target y", "column with no name"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(run, tmp_path, line, cause):
+    (tmp_path / "link.csv").symlink_to("table.csv")
+    for name in ("old.csv", "text.npz", "text.mtx", "text.svm"):
+        (tmp_path / name).write_text("some words\n")
+    np.save("objects.npy", np.array([{}, {}]))
+    np.savez("objects.npz", X=np.array([{}, {}]))
+    np.savez("outside.npz", format="csr", shape=(1, 2), data=[1.0], indices=[9], indptr=[0, 1])
+    TABLE.to_csv("indexed.csv")
+    assert cause in run(line, 2)
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [(mf.ConvergenceError("x"), 3), (OSError("full"), 1), (KeyboardInterrupt, 130)],
+)
+def test_a_late_failure_leaves_no_output(run, monkeypatch, error, code):
+    def fail(*args, **options):
+        raise error
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
+    assert run("ridge table.csv --target y -o coef.csv --plot out.png", code)
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert '".[cluster]"' in run("ridge table.csv --target y --scheduler unused", 1)
+
+
+def test_seed_scheduler_and_progress(run, capsys):
+    diagonal = np.random.default_rng(0).uniform(0.3, 0.7, 20_000)
+    off = np.full(diagonal.size - 1, 0.1)
+    sparse.save_npz("A.npz", sparse.diags_array([off, diagonal, off], offsets=[-1, 0, 1]))
+    line = "spectrum A.npz --kind smoother --tol 0.2 --json"
+    first, second = (json.loads(run(f"{line} --seed {seed}")) for seed in (1, 2))
+    assert first["mean"] != second["mean"]
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **options) as cluster:
+        assert (
+            main(f"{line} --seed 1 --progress --scheduler {cluster.scheduler_address}".split()) == 0
+        )
+        assert cluster.scheduler.n_tasks
+    out, err = capsys.readouterr()
+    assert json.loads(out)["mean"] == pytest.approx(first["mean"])
+    assert "probe" in err
+
+
+def test_a_scheduler_that_is_down(run):
+    with socket.socket() as deaf, dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}):
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        assert address in run(f"ridge table.csv --target y --scheduler {address}", 1)
+
+
+def test_the_process_exits_with_the_code():
+    done = subprocess.run([sys.executable, "-m", "mfshrink", "smooth", "absent.npy"], check=False)
+    assert done.returncode == 2

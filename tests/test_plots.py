@@ -1,0 +1,120 @@
+"""Each picture draws the right numbers, on the axes that it is given."""
+
+import io
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mfshrink as mf
+from mfshrink import plots
+
+rng = np.random.default_rng(0)
+X = pd.DataFrame(rng.standard_normal((30, 3)), columns=["a", "$b^$", "c"])
+Y = X @ [1, -3, 0.5] + rng.standard_normal(30)
+LAMS = np.array([10.0, 0.1, 100.0, 1.0])
+RISING = np.argsort(LAMS)
+
+
+@pytest.fixture
+def ax():
+    figure = Figure(figsize=(3, 2), dpi=30)
+    yield figure.subplots()
+    figure.savefig(io.BytesIO())  # bad labels and scales fail only when they are drawn
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_spectra_are_overlaid(ax):
+    spectra = {"positive": [0.75, 0.5], "signed": [1.2, 2.0]}
+    plots.spectrum({k: mf.Spectrum.from_eigenvalues(q) for k, q in spectra.items()}, ax=ax)
+    assert legend(ax) == list(spectra)
+    assert_allclose(ax.lines[0].get_xydata(), [[0, 0.125], [1, 0.5], [2, 0.375], [3, 0]])
+    assert_allclose(ax.lines[1].get_ydata(), [0.2, -1.6, 2.4, 0])
+
+
+def test_a_spline_is_drawn_in_the_order_of_x(ax):
+    fit, order = mf.Spline(X["a"]).fit(Y, 1.0), np.argsort(X["a"].to_numpy())
+    curve, data = plots.fit(fit, level=0.5, ax=ax).lines
+    assert_allclose(curve.get_xydata().T, [X["a"][order], fit.fitted[order]])
+    assert_allclose(data.get_ydata(), Y[order])
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == fit.band(0.5)[1].max()
+
+
+@pytest.mark.parametrize("make", [pd.date_range, pd.period_range])
+def test_a_series_is_drawn_against_its_index(ax, make):
+    y = pd.Series(Y.to_numpy(), make("2024-01-01", periods=30, freq="D", name="day"), name="tide")
+    plots.fit(mf.smooth(y, 1.0), ax=ax)
+    assert_array_equal(
+        ax.lines[0].get_xdata(), np.arange("2024-01-01", "2024-01-31", dtype="M8[D]")
+    )
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("day", "tide")
+
+
+def test_series_along_rows(ax):
+    fit = mf.smooth(X.to_numpy().T, 1.0, axis=1)
+    curves = plots.fit(fit, level=None, ax=ax).lines[::2]
+    assert_allclose([curve.get_ydata() for curve in curves], fit.fitted)
+
+
+def test_an_image_shows_its_gaps(ax):
+    values = np.where(rng.random((6, 7)) < 0.2, np.nan, rng.random((6, 7)))
+    fit = mf.smooth(values, 1.0, axis=(0, 1))
+    before, after = (panel.images[0] for panel in plots.image(fit, ax=ax.figure.subplots(1, 2)))
+    assert_allclose(before.get_array().filled(np.nan), values)
+    assert_allclose(after.get_array(), fit.fitted)
+    assert before.get_clim() == after.get_clim()
+    with pytest.raises(ValueError, match="pair of axes"):
+        plots.image(fit, ax=ax)
+    with pytest.raises(ValueError, match=r"plots\.image"):
+        plots.fit(fit, ax=ax)
+
+
+def test_a_path_shows_its_criterion_and_df(ax):
+    path = mf.Ridge(X).path(Y, LAMS)
+    score, best = plots.path(path, ax=ax).lines
+    assert_allclose(score.get_xydata().T, [LAMS[RISING], path.score[RISING]])
+    assert best.get_xdata() == LAMS[path.score.argmin()]
+    assert_allclose(ax.figure.axes[1].lines[0].get_ydata(), path.df.value[RISING])
+
+
+def test_coefficients_are_named_from_the_largest_down(ax):
+    path = mf.Ridge(X).path(Y, [np.inf, 1, 0, -1])
+    plots.coefficients(path, ax=ax)
+    assert legend(ax) == ["$b^$", "a", "c"]
+    assert_allclose(ax.lines[1].get_xydata().T, [[-1, 0, 1], path.coef["a"].iloc[:0:-1]])
+
+
+def test_loe_with_thresholds(ax):
+    loe = mf.loe(mf.Ridge(X).smoother(20.0))
+    points, *thresholds = plots.loe(loe, (0.2, 0.9), ax=ax).lines
+    assert_allclose(points.get_ydata(), loe.value)
+    assert [line.get_ydata()[0] for line in thresholds] == [0.2, 0.9]
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(X)
+
+
+def test_filter_curves(ax):
+    plots.filters([mf.Ridge(X).smoother(2.0), mf.GradientFlow(X).smoother(2.0)], ax=ax)
+    mu = ax.lines[0].get_xdata()
+    assert_allclose([line.get_ydata() for line in ax.lines], [mu / (mu + 2), -np.expm1(-mu / 2)])
+    with pytest.raises(TypeError, match="regression model"):
+        plots.filters(mf.Whittaker(9).smoother(1.0), ax=ax)
+
+
+def test_bias_and_variance_add_up(ax):
+    risk = mf.risk(mf.Ridge(X), [1, -3, 0.5], 4.0, lams=LAMS)
+    bias, variance, mse, _ = (line.get_ydata() for line in plots.risk(risk, ax=ax).lines)
+    assert_allclose(bias + variance, mse)
+    assert_allclose(variance, risk.total_variance[RISING])
+
+
+def test_a_figure_is_made_when_none_is_given():
+    matplotlib.use("agg")
+    ax = plots.spectrum(mf.Spectrum.from_eigenvalues([0.5]))
+    assert ax.figure.axes == [ax]
+    matplotlib.pyplot.close(ax.figure)
