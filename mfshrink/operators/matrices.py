@@ -9,12 +9,11 @@ import scipy.sparse as sp
 
 from mfshrink._arrays import spans
 from mfshrink._checks import finite_array, real_array
-from mfshrink._threads import map_ranges, serial_blas
+from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
 
 _CHUNK_ENTRIES = 2**22
-_CACHE_ENTRIES = 2**17
 _KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
 
 
@@ -111,7 +110,9 @@ class DenseMatrix(Matrix):
         return self.array @ block
 
     def adjoint_product(self, block: Array) -> Array:
-        return np.ascontiguousarray((block.T @ self.array).T)
+        if block.shape[1] > self.block:
+            return self.array.T @ block
+        return np.ascontiguousarray((block.T @ self.array).T)  # BLAS is quicker this way round
 
     def transposed(self) -> Matrix:
         return DenseMatrix(self.array.T)
@@ -136,28 +137,16 @@ class DenseMatrix(Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        step = _CACHE_ENTRIES // self.shape[1]
-        if block.shape[1] > 1 or step < 4 or not self.array.flags.c_contiguous:
+        if block.shape[1] > 1 or not self.array.flags.c_contiguous:
             return super().gram(block, weights, left, offsets)
+        from mfshrink._kernels.dense import dense_gram_product
 
-        # One column is bound by memory, so use each slab of rows twice while it is in cache.
-        def part(start: int, stop: int) -> tuple[Array, Array]:
-            out, totals = np.zeros(block.shape), np.zeros(1)
-            for first in range(start, stop, step):
-                rows = slice(first, min(first + step, stop))
-                w, share = (None if vector is None else vector[rows] for vector in (weights, left))
-                image, total = Matrix.gram(DenseMatrix(self.array[rows]), block, w, share, offsets)
-                out += image
-                totals += total
-            return out, totals
-
-        with serial_blas:
-            parts = map_ranges(part, self.shape[0], self.array.size / 4)
-        return tuple(np.sum(arrays, axis=0) for arrays in zip(*parts, strict=True))
+        image, total = dense_gram_product(self.array, block.ravel(), weights, left, offsets[0])
+        return image[:, None], np.array([total])
 
     @property
     def forming_cost(self) -> float:
-        return min(self.shape) / 50 * (self.array.size > 30 * _KERNEL_ENTRIES)
+        return min(self.shape) / 25 * (self.array.size > 30 * _KERNEL_ENTRIES)
 
     def dense_gram(self, weights: Array | None) -> Array:
         if weights is None:

@@ -1,8 +1,12 @@
 """One lam of a design whose smaller Gram matrix is formed: a Cholesky factor, not eigenvectors."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import numpy as np
 from scipy.linalg import lapack
 
+from mfshrink._threads import serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.design import Design
 
@@ -15,6 +19,11 @@ def steps_before_forming(design: Design, columns: int) -> float:
     """The CG steps worth trying on so many columns before the Gram matrix is formed, or 0."""
     steps = design.matrix.forming_cost / np.sqrt(columns)
     return steps if steps >= _FEWEST_STEPS else 0
+
+
+def _threads_for(operations: float) -> AbstractContextManager[Any]:
+    """SciPy's BLAS has its own threads, which NumPy's hold up by spinning after a product."""
+    return serial_blas if 1e5 < operations < 2e9 else nullcontext()
 
 
 class Cholesky:
@@ -31,10 +40,12 @@ class Cholesky:
         matrix *= self._scale.T
         np.fill_diagonal(matrix, 1)
         norm = lapack.dlange("1", matrix.T)
-        self._factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
-        reciprocal = 0 if failed else lapack.dpocon(self._factor, norm)[0]
+        with _threads_for(len(matrix) ** 3 / 3):
+            self._factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
+            reciprocal = 0 if failed else lapack.dpocon(self._factor, norm)[0]
         self.error = _ROUNDING * cancellation / reciprocal if reciprocal > 0 else np.inf
 
     def __call__(self, block: Array) -> Array:
-        solution = lapack.dpotrs(self._factor, block * self._scale, overwrite_b=True)[0]
+        with _threads_for(2 * len(block) * block.size):
+            solution = lapack.dpotrs(self._factor, block * self._scale, overwrite_b=True)[0]
         return np.multiply(solution, self._scale, order="C")

@@ -16,6 +16,7 @@ _HEAVY_COLUMNS = 512
 _SAMPLE_ENTRIES = 60_000
 _MAX_SETUP_PASSES = 25  # multiplications to set up, per entry of the design
 _COLLINEAR = 0.05
+_FEWEST_ENTRIES = 4
 
 
 class HeavyBlock:
@@ -49,6 +50,8 @@ class HeavyBlock:
         size = min(n, max(4 * count, n * _SAMPLE_ENTRIES // max(1, matrix.nnz)))
         sample = matrix.rows_at(np.sort(np.random.default_rng(0).choice(n, size, replace=False)))
         part = sample[:, heavy]
+        # Columns that the sample barely meets would look collinear by chance.
+        part = part[:, np.bincount(part.indices, minlength=len(heavy)) >= _FEWEST_ENTRIES]
         setup = np.diff(part.indptr) @ np.diff(sample.indptr).astype(np.float64)
         if not part.nnz or setup > _MAX_SETUP_PASSES * sample.nnz:
             return None

@@ -229,7 +229,7 @@ class PrimalPencil(GramPencil):
         with self._threads():
             if self.preconditioner is not None:
                 precondition = self.preconditioner(lam)
-            elif lam >= 0 and self._heavy_block is not None:
+            elif 0 <= lam < self.squares.max() and self._heavy_block is not None:
                 precondition = self._heavy_block.at(shifts)
             else:
                 precondition = jacobi(self.squares + shifts)
