@@ -20,7 +20,7 @@ from scipy import sparse
 
 import mfshrink as mf
 from mfshrink._threads import serial_blas, thread_limit
-from mfshrink.operators import rounds
+from mfshrink.operators import placement, rounds
 from mfshrink.operators.partitioned import read_stored
 from scaling import workloads
 from scaling.harness import Timing, duration, peak_megabytes, report, run, timed
@@ -219,7 +219,7 @@ def round_costs():
             )
         show("5e7 entries held", seconds(X, 8))
         show("1e8 entries held", seconds(stored_design(sparse_chunk, 40)[1], 8))
-        with mock.patch.object(rounds, "_WORKER_SHARE", 0):
+        with mock.patch.object(placement, "_WORKER_SHARE", 0):
             show("5e7 entries streamed", seconds(X, 8))
 
 

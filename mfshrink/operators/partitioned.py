@@ -62,8 +62,7 @@ class PartitionedMatrix(Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        sums = self.rounds.total(_gram, block, offsets, kept=[weights, left])
-        return tuple(np.require(array, requirements=["C", "W"]) for array in sums)
+        return self.rounds.total(_gram, block, offsets, kept=[weights, left])
 
     def dense_gram(self, weights: Array | None) -> Array:
         return self.rounds.total(_dense_gram, kept=[weights])[0]
@@ -132,8 +131,7 @@ def _moments(part: "Loaded", weights: Array | None) -> tuple[Array, Array]:
 def _gram(
     part: "Loaded", block: Array, offsets: Array, weights: Array | None, left: Array | None
 ) -> tuple[Array, ...]:
-    # Arrays may arrive read-only, for which the kernels would be compiled again.
-    return part.matrix.gram(block, weights, left, offsets.copy())
+    return part.matrix.gram(block, weights, left, offsets)
 
 
 def _dense_gram(part: "Loaded", weights: Array | None) -> tuple[Array]:

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import add
+from functools import partial
+from itertools import chain
+from operator import add, iadd
 from typing import Any
 from uuid import uuid4
 
@@ -19,15 +20,16 @@ import numpy as np
 from dask.optimization import cull
 from dask.sizeof import sizeof
 
+from mfshrink._arrays import aligned_copy
 from mfshrink._cluster import call_on, client_for, is_open, itself, on_one_thread, sending_data
 from mfshrink._threads import thread_count
 from mfshrink._types import Array
 from mfshrink.operators.chunks import Chunks, Graph, Part
+from mfshrink.operators.placement import Layout, on_threads, on_workers
 
-_FAN_IN = 4
-_LOCAL_BYTES = 2**28
-# Dask starts to spill when a worker's process reaches 70% of its limit.
-_WORKER_SHARE, _PROCESS_BYTES, _COPIES_WHILE_LOADING = 0.6, 2**28, 3
+Sums = tuple[Any, ...]
+
+_FAN_IN = 4  # a power of two
 # Arguments this small ride inside every task, which is quicker than fetching them from a peer.
 _INLINE_BYTES = 2**21
 _KEPT_VECTORS = 2
@@ -59,12 +61,45 @@ def _release(futures: Iterable[Any]) -> None:
         future.release()
 
 
-def _added(*terms: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(reduce(add, column) for column in zip(*terms, strict=True))
+def _pairwise(terms: list[Any], value: Callable[[Any], Sums], plus: Any) -> Sums:
+    """The sum over a binary tree. Summing aligned runs of 2^k terms first gives the same bits."""
+    if len(terms) == 1:
+        return value(terms[0])
+    half = 1 << (len(terms) - 1).bit_length() - 1
+    left, right = (_pairwise(side, value, plus) for side in (terms[:half], terms[half:]))
+    return tuple(map(plus, left, right))
 
 
-def _on_part(function: Callable[..., Any], loaded: Any, common: tuple[Any, ...], *rows: Any) -> Any:
-    return on_one_thread(function, loaded, *common, *rows)
+def _added(*terms: Sums) -> Sums:
+    return _pairwise(list(terms), itself, add)
+
+
+class _Common:
+    """The arguments that every part gets. Blocks arrive as the kernels want them: aligned."""
+
+    def __init__(self, values: Iterable[Any], arriving: bool = False) -> None:
+        self.values = tuple(
+            aligned_copy(v) if arriving and isinstance(v, np.ndarray) and v.dtype == float else v
+            for v in values
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Common, (self.values, True)
+
+    def __sizeof__(self) -> int:
+        return sizeof(self.values)
+
+
+def _on_run(function: Callable[..., Any], summed: bool, common: _Common, jobs: list[Any]) -> Any:
+    """A job is a loaded part, or a part and its inputs; and its share of the arrays by row."""
+
+    def result(job: list[Any]) -> Any:
+        part, inputs, rows = job
+        return function(
+            part.load(*inputs) if isinstance(part, Part) else part, *common.values, *rows
+        )
+
+    return _pairwise(jobs, result, iadd) if summed else [result(job) for job in jobs]
 
 
 def _constant(value: Any) -> tuple[Any]:
@@ -78,7 +113,7 @@ class _Placement:
 
     client: Any
     workers: dict[str, int]
-    homes: list[list[str]]
+    layout: Layout
     parts: dict[int, Any] = field(default_factory=dict)
     vectors: list[tuple[Array, list[Any]]] = field(default_factory=list)
 
@@ -86,31 +121,6 @@ class _Placement:
         if self.client is not None:
             _release(self.parts.values())
             _release(future for _, futures in self.vectors for future in futures)
-
-
-def _divide(parts: list[Part], client: Any, workers: dict[str, int]) -> tuple[list[Any], list[int]]:
-    """Each part's worker, in runs of equal bytes per thread, and the parts that fit in memory."""
-    sizes = np.array([part.nbytes for part in parts], np.float64)
-    if client is None:
-        return [[]] * len(parts), np.flatnonzero(np.cumsum(sizes) <= _LOCAL_BYTES).tolist()
-    if not workers:
-        return [[]] * len(parts), []
-    addresses = sorted(workers)
-    threads = np.cumsum([workers[address] for address in addresses])
-    owners = np.searchsorted(threads / threads[-1], (np.cumsum(sizes) - sizes / 2) / sizes.sum())
-    limits = {
-        address: info["memory_limit"] or np.inf
-        for address, info in client.scheduler_info()["workers"].items()
-    }
-    resident: list[int] = []
-    for owner, address in enumerate(addresses):
-        own = np.flatnonzero(owners == owner)
-        limit = limits.get(address, min(limits.values(), default=0))
-        loading = _COPIES_WHILE_LOADING * workers[address] * sizes.max()
-        resident += own[
-            np.cumsum(sizes[own]) <= _WORKER_SHARE * limit - _PROCESS_BYTES - loading
-        ].tolist()
-    return [[addresses[owner]] for owner in owners], resident
 
 
 class Rounds:
@@ -137,16 +147,16 @@ class Rounds:
     ) -> list[Any]:
         """The result of each part, or of `only` some."""
         with self._placed() as placement:
-            graph, homes = self._graph(placement, function, common, [], only)
-            return compute(placement.client, graph, list(homes), homes)
+            graph, homes = self._graph(placement, function, common, None, only)
+            return list(chain(*compute(placement.client, graph, list(homes), homes)))
 
     def total(
         self,
-        function: Callable[..., tuple[Any, ...]],
+        function: Callable[..., Sums],
         *common: Any,
         by_row: Sequence[Array] = (),
         kept: Sequence[Array | None] = (),
-    ) -> tuple[Any, ...]:
+    ) -> Sums:
         """The sums of the parts' results, over a tree that no number of workers changes.
 
         The function also gets its rows of the arrays in `by_row` and then in `kept`. The latter
@@ -161,29 +171,34 @@ class Rounds:
                 level = [(name, len(graph) + index) for index in range(len(groups))]
                 for key, group in zip(level, groups, strict=True):
                     graph[key], homes[key] = (_added, *group), homes[group[len(group) // 2]]
-            return _added(*compute(placement.client, graph, level, homes))
+            sums = _added(*compute(placement.client, graph, level, homes))
+        # Callers overwrite their results, and what a worker sent may be read-only.
+        return tuple(total.copy() for total in sums) if len(level) == 1 else sums
 
     def _graph(
         self,
         placement: _Placement,
         function: Callable[..., Any],
         common: tuple[Any, ...],
-        columns: list[list[Any]],
+        columns: list[list[Any]] | None,
         only: Iterable[int] | None,
     ) -> tuple[Graph, Graph]:
-        """The round's tasks, and the worker for each part's, in order."""
-        parts, token = self.chunks.parts, uuid4().hex
-        graph, homes = dict(self.chunks.shared), {}
-        arguments: Any = _constant(common)
-        if len(parts) * sizeof(common) > _INLINE_BYTES:
-            key = f"mfshrink-block-{token}"
-            graph[key], arguments = arguments, key
-        name = f"mfshrink-{function.__name__.strip('_')}-{token}"
+        """The round's tasks, and each one's worker, in order. With `columns`, tasks give sums."""
+        parts, layout, token = self.chunks.parts, placement.layout, uuid4().hex
+        runs = defaultdict(list)
         for index in range(len(parts)) if only is None else only:
-            part, rows = parts[index], (column[index] for column in columns)
-            loaded = placement.parts.get(index) or (part.load, *part.inputs)
-            graph[name, index] = (partial(_on_part, function), loaded, arguments, *rows)
-            homes[name, index] = placement.homes[index]
+            held, rows = placement.parts.get(index), [column[index] for column in columns or ()]
+            source = [parts[index], parts[index].inputs] if held is None else [held, []]
+            runs[index - index % layout.run].append([*source, rows])
+        graph, homes = dict(self.chunks.shared), {}
+        arguments: Any = _Common(common)
+        if len(runs) * sizeof(arguments) > _INLINE_BYTES:
+            key = f"mfshrink-block-{token}"
+            graph[key], arguments = _constant(arguments), key
+        name = f"mfshrink-{function.__name__.strip('_')}-{token}"
+        task = partial(on_one_thread, _on_run, function, columns is not None)
+        for first, jobs in runs.items():
+            graph[name, first], homes[name, first] = (task, arguments, jobs), layout.homes[first]
         return graph, homes
 
     def _by_part(self, array: Array | None) -> list[Any]:
@@ -204,7 +219,7 @@ class Rounds:
     def _hold(self, placement: _Placement, label: str, tasks: dict[int, Any]) -> list[Any]:
         name = f"mfshrink-{label}-{uuid4().hex}"
         graph = {(name, index): task for index, task in tasks.items()}
-        homes = {key: placement.homes[key[1]] for key in graph}
+        homes = {key: placement.layout.homes[key[1]] for key in graph}
         return _start(placement.client, self.chunks.shared | graph, list(graph), homes)
 
     @contextmanager
@@ -228,8 +243,14 @@ class Rounds:
 
     def _place(self, client: Any, workers: dict[str, int]) -> _Placement:
         parts = self.chunks.parts
-        homes, resident = _divide(parts, client, workers)
-        placement = _Placement(client, workers, homes)
+        sizes = np.array([part.nbytes for part in parts], np.float64)
+        if client is None:
+            layout = on_threads(sizes, thread_count())
+        else:
+            known = client.scheduler_info()["workers"]
+            limits = {address: info["memory_limit"] or np.inf for address, info in known.items()}
+            layout = on_workers(sizes, workers, limits)
+        placement, resident = _Placement(client, workers, layout), layout.resident
         if self.keep and resident:
             loads = {i: (on_one_thread, parts[i].load, *parts[i].inputs) for i in resident}
             placement.parts = dict(zip(resident, self._hold(placement, "part", loads), strict=True))

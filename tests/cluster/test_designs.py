@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import xarray
 
 import mfshrink as mf
-from mfshrink.operators import chunks, rounds
+from mfshrink.operators import chunks, placement, rounds
 from mfshrink.operators.partitioned import read_stored
 
 
@@ -89,7 +89,7 @@ def test_chunks_that_cannot_be_used(monkeypatch):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_large_designs_stream_from_disk(in_files, large, wide, monkeypatch):
-    monkeypatch.setattr(rounds, "_LOCAL_BYTES", 0)
+    monkeypatch.setattr(placement, "_LOCAL_BYTES", 0)
     X, y, _ = large
     X, y = (X.T.tocsr(), y[:1100]) if wide else (X, y)
     chunked, readers = in_files(X, [0, 400, len(y)])
@@ -146,7 +146,7 @@ def test_the_client_of_trace_reaches_the_chunks(client, in_files, large):
 
 
 def test_chunks_that_do_not_fit_are_loaded_in_every_round(client, in_files, monkeypatch):
-    monkeypatch.setattr(rounds, "_WORKER_SHARE", 0)
+    monkeypatch.setattr(placement, "_WORKER_SHARE", 0)
     monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
     X, y, _ = small(60, 9, sparse=False)
     chunked, readers = in_files(X, range(0, 61, 10))
@@ -178,3 +178,24 @@ def test_a_fit_pickles_and_outlives_its_client(client):
     for each in (fit, copy):
         np.testing.assert_allclose(each.smoother @ y, fit.fitted)
         assert 1 < each.df.value < 10
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 16, 37, 100])
+def test_sums_have_the_same_bits_however_parts_are_grouped(count, monkeypatch):
+    monkeypatch.setattr(chunks, "_PART_BYTES", 0)
+    rng = np.random.default_rng(count)
+    X, block = rng.standard_normal((2 * count, 20)), rng.standard_normal((2 * count, 2))
+    results = []
+    for run in (1, 2, 16):
+        monkeypatch.setattr(placement, "_RUN_LENGTHS", (run, 1))
+        monkeypatch.setattr(placement, "_IMBALANCE", np.inf)
+        results.append(read_stored(da.from_array(X, (2, -1))).adjoint_product(block))
+    np.testing.assert_allclose(results[0], X.T @ block)
+    np.testing.assert_array_equal(results[1:], results[:1] * 2)
+
+
+def test_workers_get_parts_by_their_threads_and_keep_them_by_their_memory():
+    layout = placement.on_workers(np.full(64, 4e7), {"a": 1, "b": 3}, {"a": 1e9, "b": np.inf})
+    assert layout.homes == [["a"]] * 16 + [["b"]] * 48
+    assert layout.run == 16
+    assert layout.resident == [*range(5), *range(16, 64)]
