@@ -1,26 +1,105 @@
 """Any model, refitted to its own residuals."""
 
 from copy import copy
+from dataclasses import replace
+from typing import Any
 
 from mfshrink.models.base import Model
+from mfshrink.models.boosted_signal import ExactBoosting, IterativeBoosting
 from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
-from mfshrink.models.problem import Problem, Settings
+from mfshrink.models.fourier import FourierProblem
+from mfshrink.models.iterative import PencilProblem
+from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.regression import RegressionModel
 from mfshrink.models.ridge import Ridge
-from mfshrink.smoothers.filters import RIDGE, Twicing
+from mfshrink.smoothers.filters import RIDGE, Twicing, transition
+from mfshrink.smoothers.regression import Regression
 
 
 class Boosted(Model):
-    """`model` fitted `rounds` times, each time to what the earlier fits left."""
+    """A model fitted `rounds` times, each time to what the earlier fits left.
+
+    Where the model's smoother at lam is A, this one's is ``I - (I - A)^rounds``. More rounds
+    shrink less, and the cut between what is kept and dropped gets steeper. Any number of rounds
+    costs one Lanczos run at most. Coefficients and `predict` work wherever the model's do.
+
+    Parameters
+    ----------
+    model
+        A regression, series, grid or graph model.
+    rounds
+        At least 1. Two rounds are Tukey's twicing.
+
+    Examples
+    --------
+    >>> ridge = Ridge([[1, 0, 1], [0, 1, 1]], intercept=False)
+    >>> Boosted(ridge, rounds=2).fit([1, 2], lam=1).coef.round(4)
+    array([0.0938, 0.8438, 0.9375])
+    """
+
+    model: Model
 
     def __init__(self, model: Model, rounds: int = 2) -> None:
-        self.model, self.rounds, self.shape = model, rounds, model.shape
+        if not isinstance(model, Model):
+            raise TypeError(
+                f"model must be a model such as Ridge(X), not {type(model).__name__}: for a "
+                "smoother or a matrix, use twice(A, rounds)"
+            )
+        self.rounds = Twicing(rounds).degree
+        if isinstance(model, Boosted):
+            model, self.rounds = model.model, self.rounds * model.rounds
+        self.model, self.shape = model, model.shape
         self._fills_gaps, self._row_labels = model._fills_gaps, model._row_labels
+        self._filtered = self._as_filtered(model)
+
+    def _as_filtered(self, model: Model) -> Model | None:
+        """A model that gives the boosted fits by itself, if there is one."""
+        if self.rounds == 1:
+            return model
         if isinstance(model, Ridge):
             model = FilteredModel(model.regression, RIDGE)
-        assert isinstance(model, FilteredModel)
-        self._filtered = copy(model)
-        self._filtered.filter = Twicing(rounds).of(model.filter)
+        if isinstance(model, FilteredModel):
+            model = copy(model)
+            model.filter = Twicing(self.rounds).of(model.filter)
+            return model
+        if isinstance(model, RegressionModel):
+            raise TypeError(f"{model!r} cannot be boosted: use twice(model.smoother(lam), rounds)")
+        return None
+
+    @property
+    def regression(self) -> Regression:
+        """The set-up of a boosted regression."""
+        return self.model.regression  # type: ignore[attr-defined]
+
+    def _read(self, y: Any) -> Data:
+        return self.model._read(y)
+
+    def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
+        return Boosted(self.model._with_axis_factors(factors), self.rounds)
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return self._filtered._bind(data, settings)
+        if self._filtered is not None:
+            return self._filtered._bind(data, settings)
+        base = self.model._bind(data, settings)
+        if isinstance(base, FourierProblem):
+            return _FourierBoosting(base, self.rounds)
+        if isinstance(base, PencilProblem):
+            return IterativeBoosting(self.model, base, self.rounds)
+        return ExactBoosting(self.model, base, self.rounds)
+
+    def __repr__(self) -> str:
+        return f"Boosted({self.model!r}, rounds={self.rounds})"
+
+
+class _FourierBoosting(FourierProblem):
+    def __init__(self, base: FourierProblem, rounds: int) -> None:
+        shrink = Twicing(rounds).of(RIDGE)
+        super().__init__(base.penalty, base.weight, base.data, base.settings, shrink)
+        self._rounds = rounds
+
+    def span(self) -> Span:
+        span, greatest = super().span(), transition(self.filter, 1e-12)[1]
+        # Below this, the residuals and n - df would both underflow.
+        low = max(span.low, self.weight / self.penalty.extremes[1] / greatest)
+        return replace(span, low=low, high=min(self._rounds * span.high, 1e300))

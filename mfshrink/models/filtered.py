@@ -1,12 +1,31 @@
 """Regressions whose smoother is any smooth filter of the design's eigenvalues."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
 from mfshrink.models.data import Data
+from mfshrink.models.measured import MeasuredProblem, View, scan_step
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.regression import DecomposedProblem, RegressionModel
+from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
+from mfshrink.probing.loop import within
+from mfshrink.probing.quadrature import QuadratureSampler
+from mfshrink.probing.routes import SpectralForm, TraceRequest, column_products
+from mfshrink.probing.trace import cheapest_mean
+from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import Filter, transition
+from mfshrink.smoothers.krylov import (
+    DesignGram,
+    KrylovSmoother,
+    gram_serves,
+    gram_solutions,
+    kept_share,
+)
 from mfshrink.smoothers.regression import Regression
+from mfshrink.smoothers.ridge import RidgeSmoother
 
 
 class FilteredModel(RegressionModel):
@@ -17,13 +36,8 @@ class FilteredModel(RegressionModel):
         self.filter = shrink
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return ExactProblem(self.regression, self.filter, data, settings)
-
-
-def scan_step(shrink: Filter) -> float:
-    """The decades of lam between two looks at a criterion: steeper filters need more looks."""
-    low, high = transition(shrink, 0.1)
-    return float(np.clip(np.log10(high / low) / 4, 0.005, 0.5))
+        kind = ExactProblem if self.regression.is_small else KrylovProblem
+        return kind(self.regression, self.filter, data, settings)
 
 
 class ExactProblem(DecomposedProblem):
@@ -35,3 +49,76 @@ class ExactProblem(DecomposedProblem):
             return super().span()
         low, high = transition(self.filter, 1e-12)
         return Span(finite[-1] / high, finite[0] / low, step=scan_step(self.filter))
+
+
+class KrylovProblem(RegressionProblem, MeasuredProblem):
+    """A filter of a large design."""
+
+    def __init__(
+        self, regression: Regression, shrink: Filter, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(regression.pencil, regression.weights, shrink, data, settings)
+        self.regression = regression
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.pencil.n_unit
+
+    def smoother(self, lam: float) -> KrylovSmoother:  # type: ignore[override]
+        settings = self.settings
+        return KrylovSmoother(self.regression, self.filter, lam, settings.rtol, settings.max_iter)
+
+    def whitened(self, targets: Any = slice(None)) -> Array:
+        return np.ascontiguousarray(self.centred[0][:, targets])
+
+    def _ridge_lam(self, lam: float) -> float | None:
+        return None if gram_serves(self.regression, self.filter, lam) else super()._ridge_lam(lam)
+
+    def _view(self, ridge_lam: float | None) -> View:
+        regression, pencil, whitened = self.regression, self.pencil, self.whitened()
+        removed = int(regression.intercept)
+        if ridge_lam is not None:
+            ridge = RidgeSmoother(regression, ridge_lam, 1e-6, self.settings.max_iter)
+
+            def apply(block: Array) -> Array:
+                standard, report = ridge.coefficients(regression.centre(block))
+                return report.require(regression.design.apply(standard))
+
+            return View(apply, ridge_lam, whitened, regression.centre, None, removed)
+        if pencil.data_is_source:
+            return View(pencil.gram, None, whitened, regression.centre, None, removed)
+        totals = column_products(whitened, whitened)
+        return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
+
+    def _by_gram(self, lams: Array) -> Array:
+        return np.array([gram_serves(self.regression, self.filter, lam) for lam in lams])
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        shared, pencil, settings = self._by_gram(lams), self.pencil, self.settings
+        if not shared.any():
+            return super().solve_path(lams)
+        sources = pencil.response_source(self.whitened())
+        solutions, report = gram_solutions(
+            self.regression, self.filter, lams[shared], sources, settings.rtol, settings.max_iter
+        )
+        if not report.converged and settings.max_iter is None:
+            return super().solve_path(lams)
+        rows = (
+            self.regression.solution(pencil.coefficients(solution), self.centred[1], report)
+            for solution in solutions
+        )
+        return [next(rows) if s else self.solve(lam) for lam, s in zip(lams, shared, strict=True)]
+
+    def df_path(self, lams: Array) -> Estimate:
+        shared = self._by_gram(lams)
+        if shared.sum() < 2:
+            return super().df_path(lams)
+        # As for ridge, no one reads a df of a few to 1%.
+        request, gram = TraceRequest((1,), 1e-2, 0.25), DesignGram(self.regression)
+        filters = [partial(kept_share, self.filter, lam) for lam in lams[shared]]
+        form = SpectralForm(gram, None, self.n_unit)
+        sampler = QuadratureSampler(self.smoother(lams[0]), form, filters, gram.top, request)
+        found = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
+        rows = (found[index] for index in range(len(filters)))
+        pairs = zip(lams, shared, strict=True)
+        return Estimate.stack([next(rows) if known else self.df(lam) for lam, known in pairs])

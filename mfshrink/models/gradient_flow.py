@@ -12,7 +12,7 @@ from mfshrink.labels import check_aligned
 from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.smoothers.base import Solution
+from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import FLOW
 from mfshrink.smoothers.regression import Regression
 
@@ -94,6 +94,11 @@ class _Started:
     @cached_property
     def data(self) -> Data:
         return self._rest.data.with_values(self._rest.data.values + self._offset)
+
+    def smoother(self, lam: float) -> Smoother:
+        smoother = self._rest.smoother(lam)
+        smoother.start = self._start[:, 0]  # type: ignore[attr-defined]
+        return smoother
 
     def _moved(self, solution: Solution, sign: int) -> Solution:
         assert solution.coef is not None and solution.intercept is not None

@@ -15,6 +15,7 @@ from mfshrink.solvers.decomposition import partial_decomposition
 from mfshrink.solvers.lanczos import Lanczos
 from mfshrink.solvers.leading import Cut, Leading, leading_pairs, most_pairs
 from mfshrink.solvers.report import SolveReport, StopReason
+from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
 
 MAX_COMPONENTS = 1000
 _COUNTING_DEGREE = 40
@@ -52,8 +53,9 @@ class Components:
         cls, regression: Regression, cut: Cut, expected: int, rtol: float, max_iter: int | None
     ) -> "Components":
         pencil, limit = regression.pencil, DEFAULT_MAX_ITER if max_iter is None else max_iter
+        assert isinstance(pencil, PrimalPencil | DualPencil)
         tolerance = rtol * _noise_share(regression, max(1, expected // 2))
-        pairs = leading_pairs(pencil.gram, pencil.size, cut, expected, tolerance, limit)
+        pairs = leading_pairs(pencil.gram, pencil.squares, cut, expected, tolerance, limit)
         truncated = copy(regression)
         truncated.is_small = True
         truncated.decomposition = partial_decomposition(

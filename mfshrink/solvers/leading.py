@@ -19,6 +19,7 @@ _BLOCK = 8
 _SPARE_ROWS = 96
 _ROUNDING = 1e-14  # residuals fall no further below the largest eigenvalue
 _RESOLVED = 1e-6  # smaller eigenvalues are found again, once the larger ones are taken out
+_NULL = 1e-10  # an eigenvalue this far below a typical diagonal entry is rounding error
 _SLAB = 512
 
 
@@ -94,7 +95,7 @@ def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) ->
         squares, rotation = np.linalg.eigh(block.T @ block)
         if squares[0] > 0.25:
             return block @ (rotation / np.sqrt(squares))
-        least = 1e-7
+        least = _ROUNDING
 
 
 class _Run:
@@ -170,13 +171,14 @@ def _may_hide_copies(values: Array, residuals: Array) -> bool:
 
 
 def leading_pairs(
-    apply: BlockMap, size: int, cut: Cut, expected: int, tolerance: float, max_steps: int
+    apply: BlockMap, diagonal: Array, cut: Cut, expected: int, tolerance: float, max_steps: int
 ) -> Leading:
     """The pairs within the cut, until their `angle` is within the tolerance or can fall no more.
 
     `expected` forecasts their number. The result depends on no seed, beyond the tolerance.
     """
-    rng, noise = np.random.default_rng(0), 0.0
+    rng, size = np.random.default_rng(0), len(diagonal)
+    noise = _NULL * float(np.median(diagonal[diagonal > 0])) if diagonal.any() else 0.0
     found = Leading(np.empty(0), np.empty(0), np.empty((0, size)), 0.0, 0.0, 0)
     with serial_blas:
         while True:

@@ -1,0 +1,156 @@
+"""Several models side by side, at equal degrees of freedom."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_number
+from mfshrink._cluster import takes_client
+from mfshrink._types import Array
+from mfshrink.analysis.distribution import Spectrum
+from mfshrink.analysis.spectrum import spectrum
+from mfshrink.models.base import Model
+from mfshrink.models.fit import Fit
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.smoothers.base import Smoother
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A table with one row for each model. It prints as text, and ``dict(table)`` has its columns.
+
+    Attributes
+    ----------
+    names
+        The models' names.
+    lam, mean, var
+        The lam that gives the df, and E(N) and Var(N) there.
+    criterion, score
+        The criterion's name, and its value averaged over the targets; None without y.
+    smoothers, spectra, fits
+        By name: each smoother, its distribution of N, and its fit if y was given.
+    """
+
+    names: list[str]
+    lam: Array
+    mean: Array
+    var: Array
+    criterion: str
+    score: Array | None
+    smoothers: dict[str, Smoother]
+    spectra: dict[str, Spectrum]
+    fits: dict[str, Fit]
+
+    def _columns(self) -> dict[str, Any]:
+        scores = {} if self.score is None else {self.criterion: self.score}
+        return {
+            "model": self.names,
+            "lam": self.lam,
+            "E(N)": self.mean,
+            "Var(N)": self.var,
+            **scores,
+        }
+
+    def keys(self) -> list[str]:
+        """The headings of the columns."""
+        return list(self._columns())
+
+    def __getitem__(self, heading: str) -> Any:
+        return self._columns()[heading]
+
+    def summary(self) -> str:
+        """The table as text."""
+        width, (_, *headings) = max(map(len, ["model", *self.names])), self.keys()
+        lines = ["model".ljust(width) + "".join(f"{heading:>14}" for heading in headings)]
+        for name, *cells in zip(*self._columns().values(), strict=True):
+            lines.append(name.ljust(width) + "".join(f"{cell:14.6g}" for cell in cells))
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+
+def _named(models: Any) -> dict[str, Model]:
+    if not isinstance(models, Iterable):
+        raise TypeError(f"models must be a list or dict of models, not one {type(models).__name__}")
+    if isinstance(models, Mapping):
+        named = {str(name): model for name, model in models.items()}
+    else:
+        listed = list(models)
+        texts = [repr(model) for model in listed]
+        names = [
+            f"{text} #{i + 1}" if texts.count(text) > 1 else text for i, text in enumerate(texts)
+        ]
+        named = dict(zip(names, listed, strict=True))
+    if not named:
+        raise ValueError("models is empty")
+    for model in named.values():
+        if not isinstance(model, Model):
+            raise TypeError(f"models must hold models such as Ridge(X), not {type(model).__name__}")
+    if len(shapes := {model.shape for model in named.values()}) > 1:
+        raise ValueError(f"models must all fit data of one shape, not {sorted(shapes)}")
+    return named
+
+
+@takes_client
+def compare(
+    models: Any,
+    *,
+    df: float,
+    y: Any = None,
+    criterion: str = "gcv",
+    tol: float = 0.05,
+    rtol: float = 1e-6,
+    **probing: Any,
+) -> Comparison:
+    """Tune several models to the same df, and tabulate their lam, E(N), Var(N) and criterion.
+
+    At equal df, a smaller Var(N) means a sharper cut between what is kept and what is dropped.
+
+    Parameters
+    ----------
+    models
+        A list of models, or a dict from names to models, for data of one shape.
+    df
+        The degrees of freedom, counting the intercept.
+    y
+        Data to fit. Without it, there is no criterion.
+    criterion, rtol, **probing
+        As in `Model.fit`.
+    tol
+        As in `spectrum`.
+
+    Examples
+    --------
+    >>> from mfshrink import PCR, Ridge
+    >>> X = np.diag([3.0, 2.0, 1.0])
+    >>> compare([Ridge(X, intercept=False), PCR(X, intercept=False)], df=2).var.round(2)
+    array([0.52, 0.  ])
+    """
+    named, df = _named(models), check_number(df, "df", 0)
+    options = ProbeOptions.read(**probing).keywords()
+    fits, smoothers = {}, {}
+    for name, model in named.items():
+        try:
+            if y is None:
+                smoothers[name] = model.smoother(df=df, rtol=rtol, **options)
+            else:
+                fits[name] = model.fit(y, df=df, criterion=criterion, rtol=rtol, **options)
+                smoothers[name] = fits[name].smoother
+        except ValueError as error:
+            error.add_note(f"while fitting {name}")
+            raise
+    spectra = spectrum(list(smoothers.values()), tol=tol, **options)
+    return Comparison(
+        list(named),
+        np.array([smoother.lam for smoother in smoothers.values()]),
+        np.array([N.mean() for N in spectra]),
+        np.array([N.var() for N in spectra]),
+        criterion,
+        None if y is None else np.array([np.mean(fit.score) for fit in fits.values()]),
+        smoothers,
+        dict(zip(named, spectra, strict=True)),
+        fits,
+    )

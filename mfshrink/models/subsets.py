@@ -1,0 +1,136 @@
+"""An ensemble of regressions on random subsets of the columns."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_integer
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.models.criteria import Terms
+from mfshrink.models.data import Data
+from mfshrink.models.filtered import FilteredModel
+from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.regression import RegressionModel, RegressionProblem
+from mfshrink.operators.design import scale_by
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.probing.routes import column_products
+from mfshrink.smoothers.base import Smoother
+from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.regression import Regression
+from mfshrink.smoothers.subsets import Members, SubsetsSmoother
+
+_MAX_ENTRIES = 2**28
+
+
+class RandomSubsets(RegressionModel):
+    """The mean of many regressions, each on a random set of the columns of X.
+
+    Each member is a ridge fit with the given lam, so ``lam=0`` averages least-squares fits. Every
+    member is decomposed once; after that a fit costs two passes over X, and df is exact.
+
+    Parameters
+    ----------
+    X, intercept, standardize, weights, column_norms
+        As in `Ridge`. Every member has the intercept.
+    n_columns
+        The number of columns in each set, drawn without replacement.
+    n_models
+        The number of sets, drawn independently.
+    rng
+        A seed or Generator for the sets. The default seed is fixed.
+
+    Attributes
+    ----------
+    subsets
+        The indices of the columns, with one row for each member.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).standard_normal((30, 8))
+    >>> RandomSubsets(X, n_columns=3).fit(X[:, 0], lam=0).df.value
+    4.0
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        n_columns: int,
+        n_models: int = 100,
+        *,
+        intercept: bool = True,
+        standardize: bool = False,
+        weights: Any = None,
+        column_norms: Any = None,
+        rng: Any = None,
+    ) -> None:
+        options = {"weights": weights, "column_norms": column_norms}
+        super().__init__(Regression(X, intercept=intercept, standardize=standardize, **options))
+        n, p = self.regression.shape
+        size, count = (
+            check_integer(n_columns, "n_columns", 1, p),
+            check_integer(n_models, "n_models"),
+        )
+        if (entries := count * size * min(size, n)) > _MAX_ENTRIES:
+            raise ValueError(
+                f"the members would hold {entries:.3g} numbers, and the limit is "
+                f"{_MAX_ENTRIES:.3g}: lower n_columns or n_models"
+            )
+        generator = np.random.default_rng(ProbeOptions.read(rng).seed)
+        self.subsets = np.sort([generator.choice(p, size, replace=False) for _ in range(count)])
+
+    @cached_property
+    def _members(self) -> Members:
+        return Members.of(self.regression, self.subsets)
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        return _SubsetsProblem(self.regression, self._members, data, settings)
+
+    def equivalent_ridge(self, lam: float = 0.0, **options: Any) -> Smoother:
+        """The ridge smoother of all of X that has the same df as this ensemble at `lam`.
+
+        Its own `lam` is the equivalent penalty. The options are those of `smoother`.
+        """
+        ridge = FilteredModel(self.regression, RIDGE)
+        return ridge.smoother(df=self.smoother(lam).exact_trace(1), **options)
+
+
+class _SubsetsProblem(RegressionProblem):
+    coef_variance = Problem.coef_variance
+    prediction_variance = Problem.prediction_variance  # type: ignore[assignment]
+    _variance_at = Problem._variance_at
+
+    def __init__(
+        self, regression: Regression, members: Members, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(data, settings)
+        self.regression, self._members = regression, members
+        self.n_observed, self.n_unit = regression.n_observed, int(regression.intercept)
+
+    def smoother(self, lam: float) -> SubsetsSmoother:
+        return SubsetsSmoother(self.regression, self._members, lam)
+
+    def span(self) -> Span:
+        mu = self._members.eigenvalues
+        return Span(1e-8 * mu.min(), 1e8 * mu.max()) if mu.size else Span(0.1, 10)
+
+    def df(self, lam: float | Array) -> Estimate:
+        kept = RIDGE.kept(self._members.eigenvalues[:, None], lam)
+        df = self.n_unit + kept.sum(axis=0) / self._members.count
+        return Estimate.exact(df if np.ndim(lam) else df[0])
+
+    def _squares(self, lam: Array, leave_out: bool) -> Array:
+        own = float(lam[0]) if len(lam) == 1 else lam
+        residuals = self.data.filled - self.fitted(self.solve(own))
+        residuals = self.loo_residuals(own) if leave_out else residuals
+        return column_products(scale_by(residuals, self.regression.weights), residuals)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "log_det" in needs:
+            raise ValueError("criterion='reml' is not defined for an ensemble: use another")
+        terms = {"df": np.array([self.df(row).value for row in lams])}
+        for name in {"rss", "press"}.intersection(needs):
+            terms[name] = np.array([self._squares(row, name == "press") for row in lams])
+        return Terms(**terms)

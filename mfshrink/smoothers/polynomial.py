@@ -1,0 +1,71 @@
+"""Twicing and the Bernstein polynomial of any smoother."""
+
+from typing import Any
+
+from mfshrink.probing.diagonal import looks_symmetric
+from mfshrink.probing.routes import as_measurable
+from mfshrink.smoothers.base import Smoother
+from mfshrink.smoothers.circulant import FourierSmoother
+from mfshrink.smoothers.decomposed import DecomposedSmoother
+from mfshrink.smoothers.filters import SHARP, Bernstein, Polynomial, Twicing
+from mfshrink.smoothers.function import FunctionSmoother
+from mfshrink.smoothers.krylov import KrylovSmoother
+from mfshrink.smoothers.ridge import RidgeSmoother
+
+
+def twice(A: Any, rounds: int = 2) -> Smoother:
+    """``I - (I - A)^rounds``: A fitted `rounds` times, each time to what the earlier fits left.
+
+    Many rounds of a symmetric or weighted smoother cost one Lanczos run, of a few times
+    ``sqrt(rounds)`` products. They cost nothing extra where its eigenvectors are known.
+
+    Parameters
+    ----------
+    A
+        A smoother, or any square matrix or LinearOperator.
+    rounds
+        At least 1. Two rounds are Tukey's twicing.
+
+    Examples
+    --------
+    >>> twice([[0.5, 0.0], [0.0, 0.1]]) @ [1.0, 1.0]
+    array([0.75, 0.19])
+    """
+    return _polynomial_of(A, Twicing(rounds))
+
+
+def bernstein(A: Any, degree: int) -> Smoother:
+    """A polynomial of A that keeps the eigenvalues above 1/2 and drops those below.
+
+    Eigenvalue q becomes the chance that a Binomial(degree, q) is at least ``degree / 2``. For
+    ridge, this tends to principal component regression. It is stable at any degree.
+
+    Parameters
+    ----------
+    A
+        A smoother, or any square matrix or LinearOperator.
+    degree
+        An even number. The step is about ``1 / sqrt(degree)`` wide.
+
+    Examples
+    --------
+    >>> (bernstein([[0.7, 0.0], [0.0, 0.3]], 100) @ [1.0, 1.0]).round(4)
+    array([1., 0.])
+    """
+    return _polynomial_of(A, Bernstein(degree))
+
+
+def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
+    base = as_measurable(A)
+    if not isinstance(base, Smoother):
+        return FunctionSmoother(base, polynomial, base.symmetric or looks_symmetric(base))
+    if polynomial.degree == 1 or (isinstance(base, DecomposedSmoother) and base.filter == SHARP):
+        return base
+    if isinstance(base, DecomposedSmoother):
+        return DecomposedSmoother(base.regression, polynomial.of(base.filter), base.lam)
+    if isinstance(base, FourierSmoother):
+        return FourierSmoother(base.penalty, base.weight, base.lam, polynomial.of(base.filter))
+    if isinstance(base, RidgeSmoother | KrylovSmoother) and base.lam >= 0:
+        shrink = polynomial.of(base.filter)
+        return KrylovSmoother(base.regression, shrink, base.lam, base.accuracy, base.max_iter)
+    return FunctionSmoother(base, polynomial, base.self_adjoint)

@@ -1,0 +1,173 @@
+"""Symmetric stand-ins for a smoother that is not symmetric, so that it has a model size N."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_choice, check_number
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.quadrature import QuadratureSampler
+from mfshrink.probing.routes import (
+    Eigenvalues,
+    Measurable,
+    SpectralForm,
+    TraceRequest,
+    as_measurable,
+)
+from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.solvers.arnoldi import arnoldi_times
+from mfshrink.solvers.extremes import extreme_eigenvalues
+from mfshrink.solvers.matrix_function import Functions, function_times
+
+_DENSE_SIZE = 1000
+_SLACK = 1e-6
+_RANGE_RTOL = 3e-4
+
+
+def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-4) -> Smoother:
+    """A symmetric smoother that stands for A, as Knight proposes for defining its model size.
+
+    Up to 1,000 rows the result is exact. Beyond that, A is only multiplied, by itself and by its
+    transpose.
+
+    Parameters
+    ----------
+    A
+        A smoother, a square matrix, or a LinearOperator with ``rmatvec``.
+    method
+        ``"average"`` is ``(A + A') / 2``, which keeps the trace. ``"singular"`` is
+        ``(A A')^(1/2)``, whose eigenvalues are A's singular values. ``"cohen"`` is
+        ``I - ((I - A)'(I - A))^(1/2)``, with the same size of bias as A and no more variance
+        (Cohen, 1966).
+    check
+        Raise a ValueError unless the eigenvalues lie in [0, 1], which no method guarantees.
+    rtol
+        For a large A, the relative error allowed in each product with a square root.
+
+    Examples
+    --------
+    >>> symmetrize([[0.5, 0.5], [0.1, 0.5]], "average") @ np.eye(2)
+    array([[0.5, 0.3],
+           [0.3, 0.5]])
+    """
+    base = as_measurable(A)
+    check_choice(method, "method", ("average", "singular", "cohen"))
+    rtol = check_number(rtol, "rtol", 0, 1, strict=True)
+    result: _Dense | _Average | _Root
+    if base.shape[0] <= _DENSE_SIZE:
+        result = _Dense(base.apply(np.eye(base.shape[0])), method)
+    else:
+        result = _Average(base) if method == "average" else _Root(base, method == "cohen", rtol)
+    if check:
+        least, greatest = result.extremes()
+        if max(-least, greatest - 1) > max(_SLACK, 10 * base.accuracy):
+            raise ValueError(
+                f"with method={method!r} the eigenvalues reach from {least:.6g} to {greatest:.6g}, "
+                "outside [0, 1], so N has no proper distribution: try another method, or pass "
+                "check=False"
+            )
+    return result
+
+
+class _Dense(Smoother):
+    def __init__(self, matrix: Array, method: str) -> None:
+        super().__init__(len(matrix))
+        if method == "average":
+            self._values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+        elif method == "singular":
+            vectors, self._values, _ = np.linalg.svd(matrix)
+        else:
+            vectors, singular, _ = np.linalg.svd(np.eye(len(matrix)) - matrix.T)
+            self._values = 1 - singular
+        self._matrix = (vectors * self._values) @ vectors.T
+
+    def apply(self, block: Array) -> Array:
+        return self._matrix @ block
+
+    def extremes(self) -> tuple[float, float]:
+        return self._values.min(), self._values.max()
+
+    def eigenvalues(self) -> Eigenvalues:
+        inside = np.clip(self._values, 0, 1)
+        return Eigenvalues(np.where(np.abs(inside - self._values) <= _SLACK, inside, self._values))
+
+    def exact_diagonal(self) -> Array:
+        return self._matrix.diagonal().copy()
+
+
+class _Average(Smoother):
+    def __init__(self, base: Measurable) -> None:
+        super().__init__(base.shape[0])
+        self.base, self.accuracy, self.concurrent = base, base.accuracy, base.concurrent
+
+    def apply(self, block: Array) -> Array:
+        return (self.base.apply(block) + self.base.apply_adjoint(block)) / 2
+
+    def extremes(self) -> tuple[float, float]:
+        return extreme_eigenvalues(self.apply, self.shape[0], _RANGE_RTOL, self.accuracy)
+
+    def exact_trace(self, power: int) -> float | None:
+        return self.base.exact_trace(1) if power == 1 else None
+
+    def exact_diagonal(self) -> Array | None:
+        return self.base.exact_diagonal()
+
+
+class _Square(BlockOperator):
+    """A A', or for the `complement`, (I - A)'(I - A)."""
+
+    symmetric = True
+
+    def __init__(self, base: Measurable, complement: bool) -> None:
+        super().__init__(base.shape)
+        self.base, self.complement = base, complement
+
+    def apply(self, block: Array) -> Array:
+        if not self.complement:
+            return self.base.apply(self.base.apply_adjoint(block))
+        residual = block - self.base.apply(block)
+        return residual - self.base.apply_adjoint(residual)
+
+
+def _from_square(complement: bool, squares: Array) -> Array:
+    roots = np.sqrt(np.maximum(squares, 0))
+    return 1 - roots if complement else roots
+
+
+class _Root(Smoother):
+    def __init__(self, base: Measurable, complement: bool, rtol: float) -> None:
+        super().__init__(base.shape[0])
+        self._square, self._share = _Square(base, complement), partial(_from_square, complement)
+        self.accuracy, self.concurrent = max(rtol, base.accuracy), base.concurrent
+
+    @cached_property
+    def _square_range(self) -> tuple[float, float]:
+        square = self._square
+        return extreme_eigenvalues(square.apply, self.shape[0], _RANGE_RTOL, square.base.accuracy)
+
+    def extremes(self) -> tuple[float, float]:
+        ends = self._share(np.array(self._square_range))
+        return ends.min(), ends.max()
+
+    def _on_small(self, matrix: Array) -> Array:
+        squares, vectors = np.linalg.eigh(matrix)
+        return vectors @ (self._share(squares) * vectors[0])
+
+    def solve(self, block: Array) -> Solution:
+        fitted = arnoldi_times(self._square.apply, block, self._on_small, self.accuracy, len(block))
+        if fitted is not None:
+            return Solution(fitted)
+        points = np.append(0, np.geomspace(1e-12, 1, 60)) * self._square_range[1]
+        functions = Functions(lambda squares: self._share(squares)[None], points, (0.0,))
+        rows, report = function_times(self._square.apply, block, functions, self.accuracy, None)
+        return Solution(rows[0], report=report)
+
+    def spectral_form(self) -> SpectralForm:
+        return SpectralForm(self._square, self._share)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler:
+        top = 1.001 * self._square_range[1]
+        return QuadratureSampler(self, self.spectral_form(), [self._share], top, request)
