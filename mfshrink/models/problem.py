@@ -12,6 +12,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.labels import Axis
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
+from mfshrink.probing.diagonal import VARIANCE_BIAS, leverage, measure_diagonal, variances_resolved
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.trace import trace
 from mfshrink.smoothers.base import Smoother, Solution
@@ -123,8 +124,6 @@ class Problem(ABC):
         return Estimate.stack([self.df(lam) for lam in lams])
 
     def _leverages(self, lam: float) -> Array:
-        from mfshrink.probing.diagonal import leverage
-
         return np.asarray(leverage(self.smoother(lam), **self.settings.probing.keywords())).ravel()
 
     def loo_residuals(self, lam: float | Array) -> Array:
@@ -143,7 +142,8 @@ class Problem(ABC):
 
     def _variance_at(self, lam: float) -> Array:
         """The flat diagonal of X (X'WX + lam P)^-1 X'. This default serves positive weights."""
-        smoother, leverages = self.smoother(lam), self._leverages(lam)
+        smoother, options = self.smoother(lam), self.settings.probing
+        leverages = measure_diagonal(smoother, VARIANCE_BIAS, options, variances_resolved).value
         if smoother.weights is None:
             return leverages
         if not smoother.weights.all():

@@ -13,6 +13,7 @@ _MAX_DENSE_ENTRIES = 2**25
 MAX_NORM_PRODUCTS = 10_000
 _SKETCH_PRODUCTS = (3, 21)  # the second lot only if the first shows uneven columns
 _EVEN_LOG_VARIANCE = 0.2
+_LOG_NOISE = 1.5  # the full sketch is never further off than this
 
 
 def _unit_blocks(size: int, length: int) -> list[tuple[slice, tuple[int, int, int]]]:
@@ -92,13 +93,16 @@ class OperatorMatrix(Matrix):
             total += (self.adjoint_product(noise) ** 2).sum(axis=1)
             drawn += count
             logs = np.log(total[total > 0] / drawn)
-            # Noise in a diagonal preconditioner does harm, so keep only differences that are real.
-            real = logs.var() - 1.1 * polygamma(1, drawn / 2) if logs.size else 0
-            if real < _EVEN_LOG_VARIANCE:
+            if not logs.size:
                 break
-        if logs.size:
-            share = real / logs.var() if real > 0 else 0
-            total[total > 0] = np.exp(logs.mean() + share * (logs - logs.mean()))
+            # Noise in a diagonal preconditioner does harm, so keep only differences that are real.
+            gaps, real = logs - logs.mean(), logs.var() - 1.1 * polygamma(1, drawn / 2)
+            is_even = real < _EVEN_LOG_VARIANCE and gaps.max() < 2 * _LOG_NOISE
+            if is_even or drawn == sum(_SKETCH_PRODUCTS):
+                noise_share = 1 - real / logs.var() if real > 0 else 1
+                noise = gaps if is_even else noise_share * gaps.clip(-_LOG_NOISE, _LOG_NOISE)
+                total[total > 0] = np.exp(logs - noise)
+                break
         return total + sums**2 / w.sum()
 
 

@@ -123,7 +123,7 @@ def test_narrow_types_are_read_as_float64(route, dtype, store):
 
 
 @SHAPES
-@pytest.mark.parametrize("store", [np.array, sp.csr_array])
+@pytest.mark.parametrize("store", [np.array, sp.csr_array, as_products])
 @pytest.mark.parametrize(("level", "spread"), [(1.7e9, 3e7), (1e8, 1)])
 def test_a_column_far_from_zero(route, shape, store, level, spread):
     X, y = make(shape)
