@@ -1,7 +1,7 @@
 """The criteria that choose lam, from sums that each model provides in its own way."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,17 @@ class Terms:
             return every[:, targets, targets]
 
         return Terms(**{name: own(rows) for name, rows in vars(self).items() if rows is not None})
+
+    def nearer_zero(self, share: Array, n_penalised: int) -> "Terms":
+        """The terms at a share of these lams, where each residual is proportional to lam."""
+        terms = self if self.rss is None else replace(self, rss=self.rss * share**2)
+        if terms.df is not None:
+            left = terms.residual_df
+            terms = replace(terms, df=terms.df + left * (1 - share), residual_df=left * share)
+        if terms.energy is not None:
+            log_det = terms.log_det - n_penalised * np.log(share)
+            terms = replace(terms, energy=terms.energy * share, log_det=log_det)
+        return terms
 
     def left_over(self, n_observed: Any) -> Array:
         """n - df."""
