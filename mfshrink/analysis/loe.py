@@ -31,7 +31,8 @@ from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import RegressionSmoother
 from mfshrink.smoothers.ridge import RidgeSmoother
 
-_METHODS = ("auto", "exact", "small_lam", "large_lam")
+_EXPANSIONS = ("small_lam", "large_lam")
+_METHODS = ("auto", "exact", *_EXPANSIONS)
 
 
 @takes_client
@@ -99,16 +100,18 @@ def loe(
     chosen = None if predictors is None else read(predictors, name="predictors")
 
     def labelled(estimate: Estimate) -> Estimate:
-        if smoother.lam >= 0:
-            estimate = estimate.clipped(0.0, 1.0) if method in _METHODS[:2] else estimate
+        if smoother.lam >= 0 and method not in _EXPANSIONS:
+            estimate = estimate.clipped(0.0, 1.0)
         if chosen is None or regression.labels is None:
             return estimate.rearranged(partial(by_predictor, regression))
         labels = replace(regression.labels, index=regression.labels.index[chosen])
         return estimate.rearranged(lambda values: label_rows(values, labels))
 
-    if method != "auto" or not isinstance(smoother, RidgeSmoother):
-        every = _from_decomposition(smoother, method)
+    if method in _EXPANSIONS:
+        every = _expansion(smoother, method)
         return labelled(every if chosen is None else every[chosen])
+    if method == "exact" or not isinstance(smoother, RidgeSmoother):
+        return labelled(Estimate.exact(_exact(smoother).singles(chosen)))
     if chosen is not None:
         return labelled(solved_expression(smoother).each(chosen))
     try:
@@ -124,7 +127,7 @@ def _exact(smoother: RegressionSmoother) -> ExactExpression:
 
 
 def _joint(smoother: RegressionSmoother, positions: Array, method: str) -> Estimate:
-    if method not in _METHODS[:2]:
+    if method in _EXPANSIONS:
         raise ValueError(f"method={method!r} is for single predictors, not a subset")
     if len(positions) > MAX_SIDE:
         raise ValueError(f"subset may hold {MAX_SIDE:,} predictors, not {len(positions):,}")
@@ -135,9 +138,7 @@ def _joint(smoother: RegressionSmoother, positions: Array, method: str) -> Estim
     return estimate.clipped(0.0, 1.0).rearranged(float) if smoother.lam >= 0 else estimate
 
 
-def _from_decomposition(smoother: RegressionSmoother, method: str) -> Estimate:
-    if method in _METHODS[:2]:
-        return Estimate.exact(_exact(smoother).singles())
+def _expansion(smoother: RegressionSmoother, method: str) -> Estimate:
     regression, lam = smoother.regression, smoother.lam
     if smoother.filter != RIDGE or regression.penalty is not None:
         raise ValueError(f"method={method!r} is for ridge with a positive diagonal penalty")

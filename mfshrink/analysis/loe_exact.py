@@ -4,6 +4,9 @@ A filter implies a penalty. Its inverse is a prior covariance C, of which the da
 E, and LoE(J) = det(E_JJ) / det(C_JJ). Both are sums of positive terms, so nothing cancels.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -20,6 +23,7 @@ from mfshrink.analysis.directions import (
     squared_loadings,
 )
 from mfshrink.probing.diagonal import unit_columns
+from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import kept_shares
 from mfshrink.smoothers.regression import RegressionSmoother
 from mfshrink.solvers.decomposition import Decomposition
@@ -40,6 +44,8 @@ class ExactExpression:
         self.kept = kept_shares(smoother.filter, self.mu, smoother.lam)[:, 0]
         self.prior, self.null_prior = implied_prior(smoother.filter, self.mu, smoother.lam)
         self.has_null_space = has_null_space(regression, decomposition)
+        error = smoother.report.error if isinstance(smoother, ComponentsSmoother) else 0.0
+        self.zero = max(_ZERO_LOADING, error)
         self.root: Array | None = None
         if has_general_penalty(regression):
             self.null_basis, self.balance, self.root = prior_root(regression, decomposition)
@@ -50,23 +56,28 @@ class ExactExpression:
             self.is_free = np.zeros(regression.shape[1], bool) if mask is None else mask == 0
             self.scale = np.ones(regression.shape[1])
 
-    def singles(self) -> Array:
-        """LoE(j) for every j."""
-        zeros = np.zeros(self.free)
+    def singles(self, positions: Array | None = None) -> Array:
+        """LoE(j) for every j, or for these."""
+        zeros, chosen = np.zeros(self.free), slice(None) if positions is None else positions
         mu, kept, prior = (np.append(zeros, a) for a in (self.mu, self.kept, self.prior))
-        weights = np.column_stack([prior * kept, prior, np.ones(len(mu))])
-        sums = np.zeros((len(self.scale), 3))
-        for group, columns in lifted(self.decomposition):
-            squares = (columns / self.scale[:, None]) ** 2 * mu[group]
+        weights = np.column_stack([prior * kept, prior, np.ones(len(mu))]) * mu[:, None]
+        scales = self.scale[chosen, None] ** 2
+        if positions is not None and len(positions) < len(mu):
+            groups: Iterable[tuple[slice, Array]] = [(slice(None), self._rows(positions).T)]
+        else:
+            groups = ((group, columns[chosen]) for group, columns in lifted(self.decomposition))
+        sums = np.zeros((len(scales), 3))
+        for group, columns in groups:
+            squares = np.square(columns, out=columns)
             magnified = np.abs(prior[group]) > _MAGNIFIES * self.null_prior
             if magnified.any():
-                squares[(squares < _ZERO_LOADING**2) & magnified] = 0
+                squares[(squares * mu[group] < self.zero**2 * scales) & magnified] = 0
             sums += squares @ weights[group]
-        explained, total, reached = sums.T
+        explained, total, reached = (sums / scales).T
         if self.has_null_space:
             total = total + self.null_prior * np.maximum(1 - reached, 0)
         levels = np.divide(explained, total, out=np.zeros(len(total)), where=total != 0)
-        return np.where(self.is_free, 1.0, levels)
+        return np.where(self.is_free[chosen], 1.0, levels)
 
     def joint(self, positions: Array) -> float:
         """LoE(J)."""
@@ -74,7 +85,7 @@ class ExactExpression:
             contrasts = np.eye(len(positions))[:, ~self.is_free[positions]]
         else:
             contrasts = penalised_contrasts(self.null_basis[positions]) / self.balance[positions]
-            factor = np.linalg.qr(self.root[positions].T @ contrasts, "r")
+            factor: Any = np.linalg.qr(self.root[positions].T @ contrasts, "r")
             contrasts = np.linalg.solve(factor.T, contrasts.T).T
         whole = np.eye(contrasts.shape[1])
         if not whole.size:
@@ -89,7 +100,7 @@ class ExactExpression:
         kept = np.append(self.kept, np.zeros(len(whole)))
         if prior.min() > 0 and prior.max() > _MAGNIFIES * prior.min():
             order = np.argsort(-prior, kind="stable")
-            rows, kept = _graded_basis(rows[order], np.sqrt(prior[order])), kept[order]
+            rows, kept = _graded_basis(rows[order], np.sqrt(prior[order]), self.zero), kept[order]
             prior = np.ones(len(prior))
         top, bottom = (np.linalg.slogdet(rows.T * w @ rows) for w in (prior * kept, prior))
         return float(bottom.sign and top.sign * bottom.sign * np.exp(top[1] - bottom[1]))
@@ -99,7 +110,9 @@ class ExactExpression:
         p = len(self.scale)
         groups = spans(len(positions), CHUNK_ENTRIES // max(self.decomposition.design.shape))
         units = (unit_columns(p, positions[group]) for group in groups)
-        return np.hstack([self.decomposition.lift_adjoint(block) for block in units])
+        return np.hstack(
+            [np.empty((self.decomposition.rank, 0)), *map(self.decomposition.lift_adjoint, units)]
+        )
 
 
 def penalised_contrasts(null_rows: Array) -> Array:
@@ -108,7 +121,7 @@ def penalised_contrasts(null_rows: Array) -> Array:
     return left[:, np.count_nonzero(singular > TOUCHES_NULL_SPACE) :]
 
 
-def _graded_basis(rows: Array, scales: Array) -> Array:
+def _graded_basis(rows: Array, scales: Array, zero: float) -> Array:
     """An orthonormal basis of the columns of ``scales[:, None] * rows``, for falling scales.
 
     The columns are first rotated into steps, so that a heavy row's rounding error cannot pass for
@@ -118,9 +131,9 @@ def _graded_basis(rows: Array, scales: Array) -> Array:
     for column in range(rows.shape[1]):
         rest = rows[:, column:]
         lengths = np.linalg.norm(rest, axis=1)
-        if lengths.max() <= _ZERO_LOADING:
+        if lengths.max() <= zero:
             return np.zeros(rows.shape)
-        leading.append(first := int(np.argmax(lengths > _ZERO_LOADING)))
+        leading.append(first := int(np.argmax(lengths > zero)))
         mirror = rest[first] / lengths[first]
         mirror[0] += np.copysign(1, mirror[0])
         rest -= np.outer(rest @ mirror, mirror / abs(mirror[0]))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class _GeneralPenalty(Sampler):
 
     @cached_property
     def _diagonal(self) -> Array:
-        penalty = self.smoother.regression.penalty
+        penalty: Any = self.smoother.regression.penalty
         return penalty.diagonal() if hasattr(penalty, "diagonal") else np.ones(self.pencil.size)
 
     def _penalised(self, block: Array) -> Array:

@@ -21,8 +21,9 @@ from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import DecomposedSmoother, kept_shares
 from mfshrink.smoothers.filters import RIDGE, SHARP, transition
 from mfshrink.smoothers.regression import RegressionSmoother
+from mfshrink.smoothers.ridge import RidgeSmoother
 
-_SEARCH_PROBES = 16
+_SEARCH_PROBES = 32
 _SCANS_PER_DECADE = 8
 _TIE = 1e-12
 
@@ -181,10 +182,18 @@ class _SolvedCurve(_Curve):
         self.member, self.family, self.options = member, family, options
         self.known: dict[float, float] = {}
 
+    def _smoother(self, lam: float) -> RegressionSmoother:
+        member = self.member
+        if lam == member.lam:
+            return member
+        if self.family is not None:
+            return self.family.smoother(lam)
+        if isinstance(member, RidgeSmoother):
+            return RidgeSmoother(self.regression, lam, member.accuracy, member.max_iter)
+        raise ValueError("at this size, other values of lam need the model in place of A")
+
     def _errors(self, lam: float, n_probes: int | None) -> tuple[Array, Array]:
-        if self.family is None and lam != self.member.lam:
-            raise ValueError("at this size, other values of lam need the model in place of A")
-        smoother = self.member if lam == self.member.lam else self.family.smoother(lam)
+        smoother = self._smoother(lam)
         expected, report = smoother.coefficients(self.regression.design.apply(self.standard))
         bias = self.lost + self.reported(report.require(expected) - self.standard)
         variance = sampling_variance(smoother, self.rows, self.options, n_probes)
@@ -283,6 +292,13 @@ class Risk:
     def beats_least_squares(self) -> tuple[float, float]:
         """The range of lam around `best_lam` with total MSE no more than at 0; (0, 0) if none."""
         return self._curve.better_range(self.best_lam)
+
+    def summary(self) -> str:
+        """A table of the totals, with a row per lam."""
+        totals = (self.total_squared_bias, self.total_variance, self.total_mse)
+        rows = [[f"{cell:.6g}" for cell in row] for row in np.column_stack([self._lams, *totals])]
+        header = ["lam", "squared bias", "variance", "mse"]
+        return "\n".join("".join(cell.rjust(14) for cell in row) for row in [header, *rows])
 
     def __repr__(self) -> str:
         if self.lams is None:

@@ -109,7 +109,7 @@ def _least_squares(matrices: Array, targets: Array) -> tuple[Array, Array]:
     lengths = np.linalg.norm(matrices, axis=1)
     lengths[lengths == 0] = 1
     last = np.broadcast_to(targets, (count, rows))[..., None]
-    factor = np.linalg.qr(np.concatenate([matrices / lengths[:, None], last], axis=2), "r")
+    factor: Any = np.linalg.qr(np.concatenate([matrices / lengths[:, None], last], axis=2), "r")
     triangle, projected = factor[:, :size, :size], factor[:, :size, size:]
     pivots = np.abs(np.einsum("cii->ci", triangle))
     full = pivots.min(axis=1) > _DEPENDENT

@@ -11,7 +11,7 @@ from copy import copy
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import chebyshev
+from numpy.polynomial import Chebyshev
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array
@@ -30,6 +30,7 @@ from mfshrink.operators.matrices import is_operator
 from mfshrink.operators.partitioned import read_stored
 from mfshrink.probing.diagonal import (
     ALWAYS_EXACT_SIZE,
+    VARIANCE_BIAS,
     measure_diagonal,
     unit_columns,
     variances_resolved,
@@ -38,7 +39,7 @@ from mfshrink.probing.loop import Moments, Sampler, estimate_mean
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.smoothers.decomposed import DecomposedSmoother
-from mfshrink.smoothers.diagonals import VARIANCE_BIAS, RidgeVariance
+from mfshrink.smoothers.diagonals import RidgeVariance
 from mfshrink.smoothers.filters import transition
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
 from mfshrink.smoothers.ridge import RidgeSmoother
@@ -59,9 +60,10 @@ def new_rows(regression: Regression, new: Any, name: str = "X") -> Design:
     if not isinstance(matrix, OperatorMatrix):
         matrix.moments(None)  # refuses NaN
     means = regression.design.right
+    assert means is not None
     if (shifts := regression.means - means).any():
         matrix = matrix.shifted(shifts)
-    return Design(matrix, None, regression.design.column_scale, None, means)
+    return Design(matrix, None, regression.scale, None, means)
 
 
 def _row_squares(rows: Design, factors: Array) -> Array:
@@ -184,7 +186,7 @@ class _Reshaped:
         self, smoother: RegressionSmoother, ridge: RidgeSmoother, rows: Design, root: bool
     ) -> None:
         self.ridge, self.rows = _rough(ridge) if root else ridge, rows
-        self.series = np.ones(1)
+        self.series: Array = np.ones(1)
         if smoother is ridge or not 0 < ridge.lam < np.inf:
             return
 
@@ -194,7 +196,7 @@ class _Reshaped:
                 0.5 if root else 1
             )
 
-        series = chebyshev.chebinterpolate(ratio, _MAX_DEGREE)
+        series: Array = Chebyshev.interpolate(ratio, _MAX_DEGREE).coef
         tails = np.cumsum(np.abs(series[::-1]))[::-1]
         self.series = series[
             : max(1, np.count_nonzero(tails > (_ROOT_ERROR if root else ridge.accuracy)))
@@ -276,7 +278,7 @@ def _unseen_variance(smoother: RegressionSmoother, rows: Design) -> Array | floa
     if not regression.constant_scale.any() or not (gain := _null_gain(smoother)):
         return 0.0
     squares = _row_squares(rows, regression.constant_scale)
-    noise = _IN_ROW_SPACE * np.sum((rows.right * regression.constant_scale) ** 2)
+    noise = _IN_ROW_SPACE * np.sum((regression.constant_scale * np.asarray(rows.right)) ** 2)
     return _times_gain(np.where(squares > noise, squares, 0), gain)
 
 
@@ -286,7 +288,7 @@ def fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
     if isinstance(smoother, DecomposedSmoother) and (weights is None or weights.all()):
         leverages = np.maximum(smoother.exact_diagonal(), 0)
         return leverages if weights is None else leverages / weights
-    rows = regression.design.unweighted()
+    rows = Design(regression.design.matrix, None, regression.scale, None, regression.design.right)
     unseen = 0.0 if weights is None else _unseen_variance(smoother, rows)
     return _posterior(smoother, rows, options) + unseen
 

@@ -3,7 +3,7 @@
 Keith Knight, "Shrinkage estimation, model averaging, and degrees of freedom".
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
 from mfshrink.analysis.directions import by_predictor, decomposed, refuse_large
 from mfshrink.analysis.loe_exact import ridgeless_pair
+from mfshrink.labels import axis_of
 from mfshrink.smoothers.regression import Regression
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class VarianceInflation:
     """Two numbers for each predictor. At full rank they are 1 and the classical VIF.
 
@@ -38,7 +39,7 @@ class VarianceInflation:
 
     loe: Any
     variance: Any
-    eigenvalues: Array = field(repr=False)
+    eigenvalues: Array
     n_predictors: int
     standardized: bool
 
@@ -75,6 +76,18 @@ class VarianceInflation:
             return np.nan
         inverse, share = self.eigenvalues[-1] / self.eigenvalues, self.rank / self.n_predictors
         return float(np.sqrt((1 - share) / (np.mean(inverse**2) / inverse.mean() ** 2 - share)))
+
+    def summary(self) -> str:
+        """The ten predictors that are most aliased and, among equals, most inflated."""
+        levels, variances = np.asarray(self.loe), np.asarray(self.variance)
+        labels = axis_of(self.loe, 0)
+        names = range(len(levels)) if labels is None else labels.index
+        worst = np.lexsort((-variances, levels.round(9), levels == 0))[:10]
+        rows = [f"  {names[j]!s:20}{levels[j]:10.4f}{variances[j]:14.6g}" for j in worst]
+        return "\n".join([repr(self), f"  {'predictor':20}{'loe':>10}{'variance':>14}", *rows])
+
+    def __repr__(self) -> str:
+        return f"VarianceInflation({self.n_predictors} predictors, rank {self.rank})"
 
 
 def vif(

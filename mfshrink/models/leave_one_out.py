@@ -21,17 +21,18 @@ from mfshrink.models.criteria import NEEDS, score
 from mfshrink.operators.design import scale_by
 from mfshrink.probing.diagonal import diagonal_sampler, entries_at
 from mfshrink.probing.loop import Moments, ProbeStream
+from mfshrink.smoothers.base import Solution
 from mfshrink.solvers.report import StopReason
 
 if TYPE_CHECKING:
     from mfshrink.models.iterative import PencilProblem
 
 _KNOTS_PER_DECADE = 2
-_FIRST_PROBES = 32
+_FIRST_PROBES = 16
 # The relative standard error of PRESS: the first if it is cheap, the second at most.
 _BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
 _CHEAP_SOLVES = 64
-_SHARE_OF_EXCESS = 0.05  # far above its minimum, PRESS need only be right beside that gap
+_SHARE_OF_EXCESS = 0.1  # far above its minimum, PRESS need only be right beside that gap
 _RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a vector
 _LEVERAGE_BIAS = 1e-2
 _NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted from the others
@@ -54,20 +55,25 @@ class _LeftOut:
             self.sampler = diagonal_sampler(smoother, _LEVERAGE_BIAS)
             self._probe(min(_FIRST_PROBES, self.options.max_probes))
         self._update()
-        self.residuals = self._solved()
+        self.residuals = self._solved(problem)
         # Dividing by 1 - leverage magnifies the error of the solve.
         magnified = np.sqrt(np.mean(1 / np.maximum(self.room, _NO_ROOM) ** 2))
         share = np.sqrt(self._squares().sum() / max((problem.whitened() ** 2).sum(), 1e-300))
         if (rtol := max(1e-4 * min(1, share) / magnified, 1e-12)) < problem.settings.rtol:
-            self.problem = copy(problem)
-            self.problem.settings = replace(problem.settings, rtol=rtol)
-            self.residuals = self._solved()
+            self.residuals = self._solved(self._with_rtol(rtol))
 
-    def _solved(self) -> Array:
-        solution = self.problem.solve(self.lam)
+    def _with_rtol(self, rtol: float) -> "PencilProblem":
+        problem = copy(self.problem)
+        problem.settings = replace(problem.settings, rtol=rtol)
+        return problem
+
+    def _fitted(self, solution: Solution) -> Array:
         if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
             solution.report.require(None)
-        return self.problem.data.filled - self.problem.fitted(solution)
+        return self.problem.fitted(solution)
+
+    def _solved(self, problem: "PencilProblem") -> Array:
+        return problem.data.filled - self._fitted(problem.solve(self.lam))
 
     def _probe(self, total: int) -> None:
         with ProbeStream(self.sampler, self.options, total, self.probes) as stream:
@@ -78,13 +84,11 @@ class _LeftOut:
         self.probes = total
 
     def _solve_rows(self, rows: Array) -> None:
-        smoother = self.problem.smoother(self.lam)
+        room = self.room[rows] * np.where(self.spread[rows] < 0.1, 1, 1e-3)  # or it may be far less
+        smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
 
         def product(units: Array) -> Array:
-            solution = smoother.solve(units)
-            if solution.report.reason != StopReason.STALLED:
-                solution.report.require(None)
-            return self.problem.fitted(solution)
+            return self._fitted(smoother.solve(units))
 
         self.exact[rows] = entries_at(product, len(self.exact), rows, smoother.probe_block)
         self.is_exact[rows] = True
@@ -135,8 +139,11 @@ class _LeftOut:
         self, measure: Callable[[], tuple[float, Array]], allowed: Callable[[], float]
     ) -> None:
         """Double the probes or solve as many rows, whichever helps more, until the error is met."""
-        while (found := measure())[0] > allowed():
-            (error, parts), open_rows = found, np.flatnonzero(~self.is_exact)
+        while True:
+            error, parts = measure()
+            if not error > allowed():
+                return
+            open_rows = np.flatnonzero(~self.is_exact)
             step = min(self.probes, self.options.max_probes - self.solves)
             if step <= 0:
                 raise ConvergenceError(
@@ -146,7 +153,7 @@ class _LeftOut:
                 )
             worst = open_rows[np.argsort(-parts[open_rows])[:step]]
             needed = self.probes * (error / allowed()) ** 2
-            if len(open_rows) < min(needed, 4 * step) or parts[worst].sum() > parts.sum() / 2:
+            if len(open_rows) < min(needed, 4 * step) or parts[worst].sum() > 0.6 * parts.sum():
                 self._solve_rows(worst)
             else:
                 self._probe(self.probes + step)
@@ -163,7 +170,7 @@ def _solvable(problem: "PencilProblem", lams: Array) -> Array:
 def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
     """Each observation minus its prediction from the others, to about 2% as a vector."""
     residuals = np.empty(problem.data.filled.shape)
-    lams = _solvable(problem, np.broadcast_to(lam, residuals.shape[1]))
+    lams = _solvable(problem, np.broadcast_to(lam, problem.data.n_targets))
     for value in np.unique(lams):
         left_out = _LeftOut(problem, float(value))
         left_out.improve(left_out.residual_error, lambda: _RESIDUAL_ERROR)
@@ -245,11 +252,13 @@ def final_press(problem: "PencilProblem", lams: Array) -> Array:
     lams = _solvable(problem, np.broadcast_to(lams, (len(lams), problem.data.n_targets)))
     lattice, press = _knots(problem, *problem.pencil.lam_range, 0), np.empty(lams.shape)
     between = (lams >= lattice.min(initial=np.inf)) & (lams <= lattice.max(initial=0))
-    knots = _knots(problem, lams[between].min(), lams[between].max(), 0) if between.any() else []
+    knots = (
+        _knots(problem, lams[between].min(), lams[between].max(), 0) if between.any() else lattice
+    )
     if len(np.unique(lams[between])) > max(len(knots), 4):
         if len(knots) < 4:
             knots = _knots(problem, knots[-1], knots[0], 1)
-        _add_knots(problem, np.asarray(knots))
+        _add_knots(problem, knots)
         press = estimated_press(problem, np.where(between, lams, knots[0]))
     else:
         between[:] = False

@@ -29,6 +29,7 @@ ALWAYS_EXACT_SIZE = 256  # about the number of probes that an estimate would tak
 # The error of an estimate scatters about its standard error, so aim a little under the tolerance.
 _MARGIN = 0.8
 _VARIANCE_RTOL = 0.125
+VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
 _SYMMETRY_STREAM = 1 << 17
 
@@ -91,6 +92,8 @@ def rms_within(atol: float) -> Excess:
 
 def variances_resolved(estimate: Estimate) -> float:
     """The `Excess` for variances: all but 1% must give standard errors good to about 6%."""
+    if estimate.n_probes < 2:
+        return np.inf
     uncertain = estimate.stderr > 0
     if not uncertain.any():
         return 0.0

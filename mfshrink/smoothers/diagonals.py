@@ -16,7 +16,7 @@ import numpy as np
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import scale_by
 from mfshrink.operators.implicit import OperatorMatrix
-from mfshrink.probing.diagonal import measure_diagonal, over_others, variances_resolved
+from mfshrink.probing.diagonal import VARIANCE_BIAS, measure_diagonal, variances_resolved
 from mfshrink.probing.loop import Moments, Sampler, estimate_mean
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
@@ -29,21 +29,16 @@ if TYPE_CHECKING:
     from mfshrink.smoothers.pencil import PencilSmoother
     from mfshrink.smoothers.ridge import RidgeSmoother
 
-VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
-
 
 class _SolvingSampler(Sampler):
     method = "projection"
 
     def __init__(self, pencil: Pencil, lam: float, atol: float, max_iter: int | None) -> None:
         self.pencil, self.lam, self.max_iter, self.root_lam = pencil, lam, max_iter, np.sqrt(lam)
-        self.block, self.concurrent = max(pencil.block, 4), pencil.concurrent
+        self.block, self.concurrent = min(pencil.block, 16), pencil.concurrent
         # The energy error is the squared error of the whole projection. It may all sit in a few
-        # entries, so it must be small in itself, and smaller where every entry is near 0 or 1.
-        least, most = pencil.lam_range
-        self.energy = (
-            0.3 * atol * min(1, max(lam, least) / pencil.typical_lam * 10, most / lam / 1e6)
-        )
+        # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
+        self.energy = 0.3 * atol * min(1, 10 * lam / pencil.typical_lam)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_system"}
@@ -54,13 +49,13 @@ class _SolvingSampler(Sampler):
 
     def _solve(self, sources: Array) -> Array:
         def goal(state: Any) -> Array:
-            return state.energy_error / np.maximum(self.energy, 1e-18 * state.form)
+            return state.energy_error / np.maximum(self.energy, 1e-22 * state.form + 1e-300)
 
         sources = np.ascontiguousarray(sources)
         return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
 
-    def _moments(self, samples: Array) -> Moments:
-        return Moments.of(samples, self.energy / len(samples) + 1e-14)
+    def _bias(self, entries: int) -> float:
+        return self.energy / entries + 1e-14
 
 
 class SignalVariance(_SolvingSampler):
@@ -78,7 +73,8 @@ class SignalVariance(_SolvingSampler):
         sources = pencil.gather(probes.signs(pencil.rows))
         sources = sources + self.root_lam * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         surprises = self._solve(sources) - scale_by(sources, self.own)
-        return self._moments(scale_by(self.own[:, None] + surprises**2, self.scale))
+        samples = scale_by(self.own[:, None] + surprises**2, self.scale)
+        return Moments.of(samples, self._bias(len(samples)))
 
 
 class _Inverse(Measurable):
@@ -111,18 +107,6 @@ def has_root(regression: Regression) -> bool:
     )
 
 
-def _blend(part: Array, rest: Array, total: Array) -> Array:
-    """Samples of E(part^2), given E(part^2) + E(rest^2) = total: the smaller one says more.
-
-    Each probe is weighted by the other probes of its block, which keeps it unbiased.
-    """
-    direct, indirect = part**2, rest**2
-    own, other = (np.abs(over_others(squares)) for squares in (direct, indirect))
-    own *= np.sqrt(own)
-    other *= np.sqrt(other)
-    return direct + own / (own + other + 1e-300) * (total[:, None] - indirect - direct)
-
-
 class _RidgeSampler(_SolvingSampler):
     """Solves over the coefficients or over the rows, as the smoother's own pencil does."""
 
@@ -130,8 +114,16 @@ class _RidgeSampler(_SolvingSampler):
         super().__init__(smoother.pencil, smoother.solved_lam, atol, smoother.max_iter)
         self.regression = regression = smoother.regression
         self.by_rows = smoother.pencil.data_is_source
+        self.energy *= min(1, regression.squares.sum() / self.lam / 10) ** 3
         # An operator's column norms are only a sketch, or the user's word.
         self.knows_diagonal = not isinstance(regression.design.matrix, OperatorMatrix)
+
+    def _blended(self, known: Array, part: Array, rest: Array, total: Array) -> Moments:
+        """Samples of known + E(part^2), where E(part^2) + E(rest^2) = total."""
+        from mfshrink._kernels.blend import blend
+
+        mean, squares = blend(part, rest, total)
+        return Moments(part.shape[1], known + mean, squares, self._bias(len(mean)))
 
     def _noise(self, probes: Probes) -> tuple[Array, Array]:
         """Centred data, and coefficients whose covariance is P."""
@@ -163,7 +155,8 @@ class RidgeLeverage(_RidgeSampler):
         total = (1 if regression.weights is None else regression.weights > 0) - base
         if not self.by_rows:
             fitted = regression.design.apply(self._draws(data, prior))
-            return self._moments(base[:, None] + _blend(fitted, data - fitted, total))
+            data -= fitted
+            return self._blended(base, fitted, data, total)
         sources = self._dual_sources(data, prior)
         left = self.root_lam * regression.centre(self._solve(sources))
         fitted = data - left
@@ -172,7 +165,7 @@ class RidgeLeverage(_RidgeSampler):
             share = ratio_or_zero(total, squares + self.lam * total)
             left -= scale_by(sources, self.root_lam * share)
             total = share * squares
-        return self._moments(base[:, None] + _blend(fitted, left, total))
+        return self._blended(base, fitted, left, total)
 
 
 class RidgeExpression(_RidgeSampler):
@@ -196,8 +189,8 @@ class RidgeExpression(_RidgeSampler):
             share = penalised / (squares + self.lam)
             shrunk -= scale_by(sources, self.root_lam * share)
             total = share * squares
-        samples = scale_by(_blend(expressed, shrunk, total), squares > 0)
-        return self._moments(samples + (1 - penalised)[:, None])
+        expressed[squares == 0] = 0
+        return self._blended(1 - penalised, expressed, shrunk, total * (squares > 0))
 
 
 class RidgeVariance(_RidgeSampler):

@@ -1,0 +1,90 @@
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+import mfshrink as mf
+from mfshrink.operators.matrices import DenseMatrix
+
+
+def uneven(n, p, targets=()):
+    """Heavy-tailed rows, so that a few have leverages near 1."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n, p)) * rng.lognormal(0, 1, (n, 1))
+    return X, X @ rng.standard_normal((p, *targets)) / 4 + rng.standard_normal((n, *targets))
+
+
+def both_routes(monkeypatch, X, **options):
+    exact = mf.Ridge(X, **options)
+    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
+    return exact, mf.Ridge(X, **options)
+
+
+def test_six_real_refits(monkeypatch):
+    (X, y), w = uneven(6, 2), np.arange(1.0, 7)
+    refits = [mf.Ridge(X, weights=w * (np.arange(6) != i)).fit(y, 0.5) for i in range(6)]
+    expected = np.array([y[i] - refit.fitted[i] for i, refit in enumerate(refits)])
+    for model in both_routes(monkeypatch, X, weights=w):
+        fit = model.fit(y, 0.5, criterion="loo")
+        assert_allclose(fit.loo_residuals, expected, 1e-5)
+        assert_allclose(fit.score, w @ expected**2 / 6, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1500, 100), (200, 400)])
+def test_search_path_and_residuals(shape, monkeypatch):
+    X, y = uneven(*shape)
+    exact, large = both_routes(monkeypatch, X, weights=np.arange(len(X)) % 9)
+    best, fit = exact.fit(y, criterion="loo"), large.fit(y, criterion="loo")
+    same = exact.fit(y, fit.lam, criterion="loo")
+    assert same.score < best.score * 1.003
+    assert_allclose(pickle.loads(pickle.dumps(fit)).score, same.score, 0.005)
+    assert np.linalg.norm(fit.loo_residuals - same.loo_residuals) < 0.04 * np.linalg.norm(
+        same.loo_residuals
+    )
+    lams = np.append(np.geomspace(10, 1000, 12), np.inf)
+    found, expected = (model.path(y, lams, criterion="loo").score for model in (large, exact))
+    assert_allclose(found, expected, 0.02)
+    assert abs(exact.fit(y, 10).score / expected[0] - 1) > 0.05  # GCV is no substitute here
+
+
+def test_one_lam_per_target(monkeypatch):
+    X, y = uneven(300, 40, (2,))
+    y[:, 1] += 5 * np.random.default_rng(1).standard_normal(300)
+    exact, large = both_routes(monkeypatch, X)
+    fit = large.fit(y, criterion="loo", per_target=True)
+    assert_allclose(fit.score, exact.fit(y, criterion="loo", per_target=True).score, 0.01)
+
+
+def test_limits_of_lam(monkeypatch):
+    X, y = uneven(120, 8)
+    exact, large = both_routes(monkeypatch, X)
+    lams = [0, -1, np.inf]
+    assert_allclose(*(m.path(y, lams, criterion="loo").score for m in (large, exact)), 0.005)
+    assert large.fit(X[:, 0], criterion="loo").lam < 1e-3
+
+
+def test_too_few_probes_raise(monkeypatch):
+    X, y = uneven(400, 200)
+    fit = both_routes(monkeypatch, X)[1].fit(y, 1, criterion="loo", max_probes=40)
+    with pytest.raises(mf.ConvergenceError, match="max_probes"):
+        _ = fit.score
+
+
+def test_a_signal_with_gaps():
+    side, rng = 24, np.random.default_rng(0)
+    steps = sp.csr_array(np.diff(np.eye(side), axis=0))
+    P = sp.kronsum(steps.T @ steps, steps.T @ steps).tocsr()
+    y = np.sin(np.arange(side**2) / 90) + 0.3 * rng.standard_normal(side**2)
+    seen = rng.random(side**2) > 0.2
+    for model in (mf.Penalized(P), mf.Whittaker((side, side), order=1)):
+        fit = model.fit(np.where(seen, y, np.nan).reshape(model.shape), criterion="loo")
+
+        def score(lam):
+            A = np.linalg.solve(np.diag(seen) + lam * P.toarray(), np.diag(seen))
+            return np.mean(((y - A @ y) / (1 - A.diagonal()))[seen] ** 2)
+
+        assert_allclose(fit.score, score(fit.lam), 0.005)
+        assert score(fit.lam) < 1.002 * min(score(fit.lam / 2), score(fit.lam * 2))
+        assert np.array_equal(np.isnan(fit.loo_residuals).ravel(), ~seen)
