@@ -1,6 +1,5 @@
 """Completes the two pages of the manual that are made from other files."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import mfshrink
@@ -9,7 +8,6 @@ import mfshrink
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "api.md":
         paths = [f"mfshrink.{module}.{name}" for name, module in mfshrink._MODULES.items()]
-        paths = [path for path in paths if find_spec(path.rpartition(".")[0])]
         return markdown.replace("<!-- public names -->", "\n".join(f"::: {p}" for p in paths))
     if page.file.src_uri == "benchmarks.md":
         areas = sorted(Path(__file__).parent.glob("benchmarks/*.md"))

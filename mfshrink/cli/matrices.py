@@ -1,5 +1,6 @@
 """Arrays and designs from files. Nothing here unpickles."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from mfshrink._types import Array
 
 if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
+
+_COMMENTS = re.compile(rb"(\s*%.*)*")
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,12 @@ def _read_npz(path: Path) -> Design:
 def _read_matrix_market(path: Path) -> Design:
     from scipy.io import mmread
 
-    with _reading(path, "Matrix Market"), path.open("rb") as file:
-        X = mmread(file, spmatrix=False)
+    with _reading(path, "Matrix Market"):
+        X = mmread(path, spmatrix=False)  # given an open file, a bad line can abort the process
+        # SciPy reads a number up to the first character that it does not know: 2,5 as 2.
+        entries = _COMMENTS.sub(b"", path.read_bytes(), count=1)
+        if odd := entries.translate(None, b"0123456789+-.eE \t\r\n")[:1]:
+            raise ValueError(f"its entries hold {odd.decode('latin-1')!r}; write numbers as 2.5e-3")
     return _numbered(path, X, 1)
 
 

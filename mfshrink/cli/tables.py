@@ -26,6 +26,7 @@ with needs_extra("cli"):
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 # A semicolon, or a field such as 1,5 in quotes or beside a tab: signs that 1.234 may be 1234.
 _COMMA_COUNTRY = re.compile(r';|["\t|]-?[\d.]+,\d+["\t|\n]')
+_BLANK_LINE = re.compile(r"\n +(?=\n|$)")
 _TITLE_ROWS = 100
 
 
@@ -158,7 +159,11 @@ def _check_one_column(path: Path, column: Any) -> None:
 
 def _records(path: Path, rows: Any) -> Any:
     """The rows under the header that hold data."""
-    filled = rows.notna().any(axis=1).to_numpy()
+    present = np.column_stack(
+        [cells.as_text(column).ne("").to_numpy(bool) for _, column in rows.items()]
+    )
+    # In a file of one column, pandas writes a gap as "".
+    filled = present.any(axis=1) if rows.shape[1] > 1 else rows.notna().to_numpy()[:, 0]
     if not filled.any():
         raise ValueError(f"{path} has no rows of data below its header {list(rows)}")
     if rows.shape[1] == 1:
@@ -171,7 +176,7 @@ def _records(path: Path, rows: Any) -> Any:
     for position, cell in enumerate(rows.iloc[-1].fillna("")):
         if _TOTAL.fullmatch(cell.strip()) and (rows.iloc[:, position] == cell).sum() == 1:
             raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
-    return rows.loc[:, (rows.columns != "") | rows.notna().any().to_numpy()]
+    return rows.loc[:, (rows.columns != "") | present.any(axis=0)]
 
 
 def _header(path: Path, rows: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
@@ -200,7 +205,7 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     try:
         with duckdb.connect() as database:
             read = database.read_csv(
-                io.StringIO(text),
+                io.StringIO(_BLANK_LINE.sub("\n", text)),
                 sep=spelling.delimiter,
                 skiprows=0 if spelling.no_header else None,
                 header=False,

@@ -165,6 +165,8 @@ def test_copied_text_cannot_become_a_formula(run):
         ("ridge objects.npz", "allow_pickle"),
         ("ridge text.npz", "not a readable .npz"),
         ("ridge text.mtx", "not a readable Matrix Market"),
+        ("ridge marked.mtx", "not a readable Matrix Market"),
+        ("ridge comma.mtx", "its entries hold ','"),
         ("ridge text.svm", "not a readable svmlight"),
         ("ridge outside.npz", "not a readable .npz"),
         ("ridge table.csv", "no response"),
@@ -176,6 +178,9 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, tmp_path, line, cause):
     (tmp_path / "link.csv").symlink_to("table.csv")
     for name in ("old.csv", "text.npz", "text.mtx", "text.svm"):
         (tmp_path / name).write_text("some words\n")
+    market = "%%MatrixMarket matrix coordinate real general\n% note\n1 1 1\n1 1 2,5\n"
+    (tmp_path / "marked.mtx").write_text(market, encoding="utf-8-sig")
+    (tmp_path / "comma.mtx").write_text(market)
     np.save("objects.npy", np.array([{}, {}]))
     np.savez("objects.npz", X=np.array([{}, {}]))
     np.savez("outside.npz", format="csr", shape=(1, 2), data=[1.0], indices=[9], indptr=[0, 1])

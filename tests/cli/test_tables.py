@@ -47,7 +47,7 @@ SAME = {
     "title": "Report, May\n\n" + SEMICOLONS,
     "title like a column": "Level,,\n,,\n" + CLEAN,
     "separator line": "sep=;\n" + SEMICOLONS,
-    "empty rows": CLEAN.replace("\n2024-05", "\n\n,,\n2024-05") + ",,\n\n",
+    "empty rows": CLEAN.replace("\n2024-05", "\n\n  \n , ,\n2024-05") + ",,\n\n",
     "capitals": CLEAN.upper(),
     "empty last column": CLEAN.replace("\n", ",\n"),
     "words for missing": CLEAN.replace("b,", "b,N/A"),
@@ -81,6 +81,7 @@ REFUSED = {
     "day;level\n1;1,5\n2;2.5\n": "row 2.*not a number",
     "level\n1,5\n2,5\n3,5\n": "--delimiter",
     "level\n1\n\n3\n": "row 2 is empty",
+    "level\n1\n2\n  \n3\n": "row 3 is empty",
     "1.5\n2.5\n": "--no-header",
 }
 
