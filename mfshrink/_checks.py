@@ -37,6 +37,15 @@ def finite_array(values: Any, name: str) -> Array:
     return array
 
 
+def check_finite_sparse(array: Any, name: str) -> None:
+    """Refuse complex numbers, NaN and infinity among the stored entries."""
+    if not np.isfinite(real_array(array.data, name)).all():
+        entries = array.tocoo()
+        at = np.argmin(np.isfinite(entries.data))
+        where = (int(entries.row[at]), int(entries.col[at]))
+        raise ValueError(f"{name} must be finite, but holds {entries.data[at]} at index {where}")
+
+
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "weights") -> Array | None:
     """A flat private copy of non-negative weights of that shape; None stays None."""
     if weights is None:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
-from mfshrink._checks import finite_array, real_array
+from mfshrink._checks import check_finite_sparse, finite_array, real_array
 from mfshrink._types import Array
 
 
@@ -73,8 +73,22 @@ def _checked_block(block: Any) -> Array:
     return np.ascontiguousarray(array)
 
 
+class _StoredOperator(BlockOperator):
+    """A dense or sparse matrix of finite float64 entries."""
+
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix.shape)
+        self.matrix = matrix
+
+    def apply(self, block: Array) -> Array:
+        return np.ascontiguousarray(self.matrix @ block)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        return np.ascontiguousarray(self.matrix.T @ block)
+
+
 class UserOperator(BlockOperator):
-    """A user's matrix or operator, whose every output is checked."""
+    """A user's operator, whose every output is checked."""
 
     def __init__(self, operator: LinearOperator, name: str) -> None:
         super().__init__(operator.shape)
@@ -91,18 +105,21 @@ class UserOperator(BlockOperator):
 
     def _product(self, block: Array, on_vector: str, on_block: str, rows: int) -> Array:
         # Copies go in and out: the user's code may overwrite its input or reuse its output.
+        result = np.empty((rows, block.shape[1]))
         if block.shape[1] > 1 and _takes_blocks(self.operator, on_block):
-            result = np.array(getattr(self.operator, on_block)(block.copy()))
+            self._keep(getattr(self.operator, on_block)(block.copy()), result)
         else:
-            product = getattr(self.operator, on_vector)
-            result = np.column_stack([np.array(product(column.copy())) for column in block.T])
-        result = real_array(result, f"the output of {self.name}")
-        if result.shape != (rows, block.shape[1]):
-            expected = (rows, block.shape[1])
-            raise ValueError(f"{self.name} returned shape {result.shape} in place of {expected}")
-        if not np.isfinite(result).all():
+            for column, place in zip(block.T, result.T, strict=True):
+                self._keep(getattr(self.operator, on_vector)(column.copy()), place)
+        return result
+
+    def _keep(self, output: Any, place: Array) -> None:
+        values = real_array(output, f"the output of {self.name}")
+        if values.shape != place.shape:
+            raise ValueError(f"{self.name} returned shape {values.shape} in place of {place.shape}")
+        if not np.isfinite(values).all():
             raise ValueError(f"{self.name} returned NaN or infinity for a finite input")
-        return np.ascontiguousarray(result)
+        place[...] = values
 
 
 def _takes_blocks(operator: Any, method: str) -> bool:
@@ -125,11 +142,19 @@ def _takes_blocks(operator: Any, method: str) -> bool:
 def as_operator(operator: Any, name: str = "A", *, square: bool = True) -> BlockOperator:
     """Ours unchanged; a dense or sparse matrix or any other operator, wrapped."""
     if not isinstance(operator, BlockOperator):
-        if not (sp.issparse(operator) or hasattr(operator, "matvec")):
+        is_stored = not hasattr(operator, "matvec")
+        if sp.issparse(operator):
+            operator = operator if operator.format in ("csr", "csc") else operator.tocsr()
+            check_finite_sparse(operator, name)
+            operator = operator.astype(np.float64, copy=False)
+        elif is_stored:
             operator = finite_array(operator, name)
         if len(operator.shape) != 2:
             raise ValueError(f"{name} must have 2 axes, not shape {operator.shape}")
-        operator = UserOperator(aslinearoperator(operator), name)
+        if is_stored:
+            operator = _StoredOperator(operator)
+        else:
+            operator = UserOperator(aslinearoperator(operator), name)
     if square and operator.shape[0] != operator.shape[1]:
         raise ValueError(f"{name} must be square, not of shape {operator.shape}")
     if 0 in operator.shape:

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import spans
-from mfshrink._checks import finite_array, real_array
+from mfshrink._checks import check_finite_sparse, finite_array, real_array
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
@@ -250,15 +250,6 @@ def scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
         return rows
     values = rows.data * np.repeat(factors, np.diff(rows.indptr))
     return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
-
-
-def check_finite_sparse(array: Any, name: str) -> None:
-    """Refuse NaN and infinity among the stored entries."""
-    if not np.isfinite(array.data).all():
-        entries = array.tocoo()
-        at = np.argmin(np.isfinite(entries.data))
-        where = (int(entries.row[at]), int(entries.col[at]))
-        raise ValueError(f"{name} must be finite, but holds {entries.data[at]} at index {where}")
 
 
 def is_operator(X: Any) -> bool:
