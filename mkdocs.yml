@@ -22,3 +22,4 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+validation: {links: {not_found: info}}

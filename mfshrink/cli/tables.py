@@ -163,7 +163,7 @@ def _records(path: Path, rows: Any) -> Any:
         [cells.as_text(column).ne("").to_numpy(bool) for _, column in rows.items()]
     )
     # In a file of one column, pandas writes a gap as "".
-    filled = present.any(axis=1) if rows.shape[1] > 1 else rows.notna().to_numpy()[:, 0]
+    filled: Any = present.any(axis=1) if rows.shape[1] > 1 else rows.notna().to_numpy()[:, 0]
     if not filled.any():
         raise ValueError(f"{path} has no rows of data below its header {list(rows)}")
     if rows.shape[1] == 1:
