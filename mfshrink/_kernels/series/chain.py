@@ -5,6 +5,7 @@ Its rows are ``bounds[t]`` to ``bounds[t + 1]``: row r adds
 ``weights[r] * (rows[r] @ x - y[sources[r]])^2``, with 0 for y if the source is negative.
 """
 
+from functools import partial
 from typing import Any
 
 from mfshrink._kernels.series.factor import VAGUE, absorb, at, copy, multiply, reset
@@ -68,13 +69,28 @@ def _step_back(back: Array, vectors: Any, variances: Any, count: int, work: Any,
             vectors[i * stride + j] = work[at(i, j)] if j < i else filled(1.0 * (i == j), zero)
 
 
-@Sweep
+@step
+def _push(pull: Any, back: Array, readout: Array, forces: Any, room: Any) -> None:
+    """Carry the linear term ``-2 pull . x`` to this step's variables, and add its own forces."""
+    for k in range(back.shape[1]):
+        total = filled(0.0, pull[0])
+        for i in range(len(back)):
+            total = total + float(back[i, k]) * pull[i + 1]
+        for p in range(len(readout)):
+            total = total + float(readout[p, k]) * forces[p]
+        room[k] = total
+    for k in range(back.shape[1]):
+        pull[k + 1] = room[k]
+
+
+@partial(Sweep, effort=3)
 def smooth(
     y: Array,
     totals: Array,
     lams: Array,
     means: Array,
     spreads: Array,
+    forces: Array,
     back: Array,
     bounds: Array,
     rows: Array,
@@ -91,7 +107,8 @@ def smooth(
     `totals` gets the least objective, the mantissa and exponent of 1 / determinant, and the
     variance and the squared residuals summed over DATA rows. `means` gets ``readout @ x`` at each
     step, and `spreads` its covariance: directions as columns, then a row of their variances.
-    `memory` holds each step's extra rows.
+    `forces`, if it has rows, is laid out as `means` and is added to the right-hand side of the
+    normal equations. `memory` holds each step's extra rows.
     """
     steps, kept, size = back.shape
     first, stride = at(kept + 1, 0), size + 1
@@ -100,7 +117,9 @@ def smooth(
         lam = take(lams, 0, column, lanes)
         zero, one = filled(0.0, lam), filled(1.0, lam)
         factor, work, row, tape = registers(lam), registers(lam), registers(lam), cells(memory, lam)
-        product = (one, zero)
+        product, pull = (one, zero), registers(lam)
+        for i in range(stride):
+            pull[i] = zero
         for t in range(steps):
             copy(factor, 0, work, 0, back[0])
             reset(factor, back[0, 0], VAGUE, lam)
@@ -112,8 +131,17 @@ def smooth(
                     row[k + 1] = filled(float(rows[r, k]), lam)
                 weight = float(weights[r]) * (lam if roles[r] == PENALTY else one)
                 absorb(factor, back[0, 0], row, weight)
-            for i in range(1 if t == steps - 1 else kept + 1, stride):
-                product = multiply(product, 1.0 / factor[at(i, i)])
+            if len(forces):
+                for p in range(len(readout)):
+                    row[p] = take(forces, t * len(readout) + p, column, lanes)
+                _push(pull, back[t], readout, row, work)
+            for i in range(size, 0 if t == steps - 1 else kept, -1):
+                inverse = 1.0 / factor[at(i, i)]
+                product = multiply(product, inverse)
+                if len(forces):
+                    factor[at(i, 0)] = factor[at(i, 0)] - pull[i] * inverse
+                    for j in range(1, i):
+                        pull[j] = pull[j] - pull[i] * factor[at(i, j)]
             for i in range(length if depth else 0):
                 tape[t * length + i] = factor[first + i]
         put(totals, 0, column, factor[0])

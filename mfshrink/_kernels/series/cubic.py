@@ -28,11 +28,11 @@ def advance(factor: Any, h: float, variance: Number) -> Number:
         + h * (spread * (1.0 / 3.0) + 0.5 * drift)
     )
     inverse, fall = 1.0 / total, 1.0 / growth
-    gradient = factor[_INTERCEPT] - slope * factor[_LEVEL]
-    slope = (carried * slope + spread + 3.0 * drift) * inverse
-    factor[_INTERCEPT] = gradient * ((carried - h * drift) * inverse) + slope * factor[_LEVEL]
-    factor[_LEVEL] = factor[_LEVEL] - h * gradient
-    factor[_SLOPE] = slope
+    level, intercept = factor[_LEVEL], factor[_INTERCEPT]
+    keep, gain = (carried - h * drift) * inverse, (spread + (3.0 + rise) * drift) * inverse
+    factor[_INTERCEPT] = keep * intercept + gain * level
+    factor[_LEVEL] = (1.0 + rise) * level - h * intercept
+    factor[_SLOPE] = (carried * slope + spread + 3.0 * drift) * inverse
     factor[_LEVEL_WEIGHT] = both * inverse
     factor[_SLOPE_WEIGHT] = total * fall
     return fall

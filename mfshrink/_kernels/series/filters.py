@@ -186,10 +186,10 @@ def leave_one_out(
                 if len(predictions):
                     put(predictions, t, column, prediction)
                     put(precisions, t, column, precision)
-                if len(spline) and len(fitted):
+                if len(fitted):
                     value = rest * prediction + leverage * value
                     put(fitted, t, column, value)
-                    if len(slopes):
+                    if len(spline) and len(slopes):
                         slope, moment = cubic.derivatives(factor, mirror, value)
                         put(slopes, t, column, slope)
                         put(moments, t, column, moment)

@@ -14,7 +14,9 @@ from mfshrink._types import Array
 LANES = 8
 # A kernel is compiled once running it uncompiled would have taken about as long, in seconds.
 PATIENCE = 1.0
-# On a series longer than this, a third call is taken for the start of a loop, and compiles too.
+# So it is for one job that would take this share of that time, since more usually follow.
+_LARGE_SHARE = 0.25
+# And on a series longer than this, a third call is taken for the start of a loop.
 _SHORT, _TRIAL_CALLS = 500, 2
 # Uncompiled, an operation takes this many seconds on a float, and ten times more on an array.
 _OPERATION = 7e-8
@@ -32,10 +34,13 @@ class _Variant:
 
 
 class Sweep:
-    """A kernel ``function(*columns, *shared, memory, lanes)`` written with `lanes` numbers."""
+    """A kernel ``function(*columns, *shared, memory, lanes)`` written with `lanes` numbers.
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+    `effort` is how many times longer than usual it takes to compile.
+    """
+
+    def __init__(self, function: Callable[..., None], effort: float = 1.0) -> None:
+        self._function, self._effort = function, effort
         self._variants: dict[tuple[Any, ...], _Variant] = defaultdict(_Variant)
 
     def __call__(
@@ -60,7 +65,9 @@ class Sweep:
             together = count > _ARRAY_COST and real
             seconds = operations * _OPERATION * (_ARRAY_COST + count / 50 if together else count)
             variant.long_calls += len(columns[0]) > _SHORT
-            if variant.seconds + seconds < PATIENCE and variant.long_calls <= _TRIAL_CALLS:
+            patience = PATIENCE * self._effort
+            affordable = seconds < min(_LARGE_SHARE * patience, patience - variant.seconds)
+            if affordable and variant.long_calls <= _TRIAL_CALLS:
                 start = time.perf_counter()
                 with np.errstate(all="ignore"):
                     lanes = (0,) * (count if together else 1)

@@ -15,7 +15,6 @@ from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.series import SeriesSmoother
-from mfshrink.solvers.series.filtering import UNKNOWN
 from mfshrink.solvers.series.system import Curve, System, widened
 
 _SQUARES = ("energy", "rss", "press")
@@ -40,11 +39,9 @@ class SeriesProblem(Problem):
     def _check_pieces(self) -> None:
         """Penalty weights of 0 free more directions, and the data must fix each of them."""
         system = self._system
-        variance = self._for_targets(system.variance, system.unit, shared=True)
-        if (free := variance * system.weight_unit * UNKNOWN > 1).any():
+        if place := self._for_targets(system.loose_place, system.unit, shared=True):
             raise ValueError(
-                f"penalty weights of 0 cut off point {np.argwhere(free)[0, 0]} from too few "
-                "observed values to fix it"
+                f"penalty weights of 0 cut off {place} from too few observed values to fix it"
             )
         self.n_unit = np.rint(self._evaluate(np.array([[np.inf]]), ["df"])["df"][0]).astype(int)
 

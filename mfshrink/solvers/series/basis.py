@@ -15,6 +15,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from mfshrink._kernels.series.chain import CONSTRAINT, DATA, compress
+from mfshrink._kernels.series.factor import VAGUE
 from mfshrink._types import Array
 from mfshrink.solvers.series.chain import (
     COVARIANCES,
@@ -26,7 +27,6 @@ from mfshrink.solvers.series.chain import (
     difference_steps,
     penalty_rows,
 )
-from mfshrink.solvers.series.filtering import FAINT
 from mfshrink.solvers.series.system import Curve, System
 
 _EXACT = 1e150
@@ -141,7 +141,7 @@ class Basis(System):
         """Which compressed rows are more than rounding error: ties and few points leave fewer."""
         rows, weights = self._rows
         sizes = (weights * (rows**2).sum(axis=1)).reshape(-1, self._terms)
-        return (sizes > np.maximum(1e-26 * sizes.sum(axis=1, keepdims=True), FAINT)).ravel()
+        return (sizes > np.maximum(1e-26 * sizes.sum(axis=1, keepdims=True), 1e10 * VAGUE)).ravel()
 
     @cached_property
     def _density(self) -> float:
@@ -167,8 +167,8 @@ class Basis(System):
         left_over = factors[:, 0, 0].sum(axis=0) + self._rows[1][dropped] @ values[dropped] ** 2
         return np.vstack([values, left_over, y])
 
-    def _build(self, *, forcing: bool = False) -> Chain:
-        """With `forcing`, the data are 0 and y holds a right-hand side, over FAINT."""
+    @cached_property
+    def _chain(self) -> Chain:
         knots, order = self.knots, self.knots.order
         kept = max(order, knots.degree)
         border = kept * knots.periodic
@@ -200,16 +200,8 @@ class Basis(System):
                 np.pad(steps, (len(early), 0)), np.vstack([*early, terms]), penalty
             )
         (rows, weights), real = self._rows, np.flatnonzero(self._real)
-        sources = -1 if forcing else real
-        groups.append(Rows(real // self._terms, rows[real] @ readout, weights[real], DATA, sources))
-        if forcing:
-            every, powers = np.arange(self._count), np.tile(readout, (knots.intervals, 1))
-            groups.append(Rows(every // self._terms, powers, FAINT, CONSTRAINT, every))
+        groups.append(Rows(real // self._terms, rows[real] @ readout, weights[real], DATA, real))
         return Chain(np.broadcast_to(back, (knots.intervals, *back.shape)), groups, readout)
-
-    @cached_property
-    def _chain(self) -> Chain:
-        return self._build()
 
     def _read(self, y: Array, lams: Array, depth: int) -> Posterior:
         return self._chain.run(y, self.inner_lams(lams), depth, read=True)
@@ -244,13 +236,16 @@ class Basis(System):
         ]
 
     def adjoint(self, block: Array, lam: float) -> Array:
-        (piece, offset), scale = self.where, np.maximum(np.abs(block).max(axis=0), 1e-300)
+        piece, offset = self.where
         moments = np.zeros((self.knots.intervals, self._terms, block.shape[1]))
         for power in range(self._terms):
-            np.add.at(moments[:, power], piece, block / scale * offset[:, None] ** power)
-        y, lams = moments.reshape(self._count, -1) / FAINT, np.full(block.shape[1], lam)
-        means = self._build(forcing=True).run(y, self.inner_lams(lams), MEANS, read=True).means
-        return self.inner_weights * self.knots.evaluate(means, self.where) * scale
+            np.add.at(moments[:, power], piece, block * offset[:, None] ** power)
+        means = self._chain.respond(moments, self._count, self.inner_lams(np.array([lam])))
+        return self.inner_weights * self.knots.evaluate(means, self.where)
+
+    def loose_place(self, y: Array, lams: Array) -> str | None:
+        step = self._read(y, lams, COVARIANCES).loose_step()
+        return None if step is None else f"the interval after knot {step}"
 
     def _variance_at(self, result: Posterior, where: tuple[Array, Array], deriv: int = 0) -> Array:
         directions = result.directions * np.sqrt(result.variances)[:, None]

@@ -8,9 +8,10 @@ import numpy as np
 from mfshrink._kernels.series.chain import CONSTRAINT, PENALTY, smooth
 from mfshrink._kernels.series.filters import SLACK
 from mfshrink._types import Array
-from mfshrink.solvers.series.system import log_determinant
+from mfshrink.solvers.series.system import log_determinant, repeated
 
 LIKELIHOOD, MEANS, COVARIANCES = 0, 1, 2
+_LOOSE = 1e12
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Posterior:
     directions: Array
     variances: Array
 
+    def loose_step(self) -> int | None:
+        """The first step with a direction that only rounding error fixes."""
+        sizes = np.abs(self.directions).max(axis=1) * np.sqrt(np.abs(self.variances))
+        loose = np.argwhere(~(sizes < _LOOSE))
+        return int(loose[0, 0]) if len(loose) else None
+
     def covariance(self, first: int, second: int) -> Array:
         """Between two readouts, at each step."""
         return (self.directions[:, first] * self.directions[:, second] * self.variances).sum(1)
@@ -69,16 +76,25 @@ class Chain:
             self._roles[place], self._sources[place] = group.role, group.sources
         self._n_penalties = int(np.count_nonzero(self._roles == PENALTY))
 
-    def run(self, y: Array, lams: Array, depth: int, *, read: bool = False) -> Posterior:
+    def respond(self, forces: Array, size: int, lam: Array) -> Array:
+        """The readouts that solve the normal equations for these forces on them, with data of 0."""
+        count = forces.shape[-1]
+        y, lams = repeated(0.0, (size, count)), np.full((1, count), lam)
+        return self.run(y, lams, MEANS, read=True, forces=forces.reshape(-1, count)).means
+
+    def run(
+        self, y: Array, lams: Array, depth: int, *, read: bool = False, forces: Array | None = None
+    ) -> Posterior:
         """One pass with a row of lams. `log_det` leaves out one log(lam) for each penalty."""
         (steps, kept, size), count = self._back.shape, lams.shape[1]
         shown, readouts = steps * read, len(self._readout)
         totals = np.zeros((5, count), lams.dtype)
         means = np.empty((shown, readouts, count), lams.dtype)
         spreads = np.empty((shown * (depth == COVARIANCES), readouts + 1, size, count), lams.dtype)
+        forces = totals[:0] if forces is None else forces
         rows = self._bounds, self._rows, self._weights, self._roles, self._sources
         smooth(
-            [y, totals, lams, means.reshape(-1, count), spreads.reshape(-1, count)],
+            [y, totals, lams, means.reshape(-1, count), spreads.reshape(-1, count), forces],
             (self._back, *rows, self._readout, depth),
             cells=steps * (math.comb(size + 2, 2) - math.comb(kept + 2, 2)) * (depth > 0),
             operations=(len(self._rows) + steps * kept) * 8 * size**2 * (1 + depth),

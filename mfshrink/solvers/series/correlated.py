@@ -21,11 +21,12 @@ from mfshrink.solvers.series.chain import (
     difference_steps,
     penalty_rows,
 )
-from mfshrink.solvers.series.filtering import FAINT, Filtering
+from mfshrink.solvers.series.filtering import Filtering
 from mfshrink.solvers.series.steps import Steps
 from mfshrink.solvers.series.system import Curve, System
 
 _EXACT = 1e40
+_LEAST_ADJOINT_LAM = 1e-9
 _CURVE, _NOISE, _EARLIER_NOISE = 0, 1, 2
 _NO_LOO = 'leaving one point out says little when noise is correlated: with ar1, use "reml"'
 
@@ -33,13 +34,14 @@ _NO_LOO = 'leaving one point out says little when noise is correlated: with ar1,
 class Correlated(System):
     """Points k places apart have noise with correlation rho^k. Gaps must have weight 0."""
 
-    limits = (1e-20, 1e120)
-
     def __init__(self, steps: Steps, weights: Array | None, rho: float) -> None:
         super().__init__(steps.size, weights, steps.unit)
         self.steps, self.rho, self.n_unit = steps, rho, min(steps.order, steps.size)
         self._roots = np.sqrt(steps.sorted(self.inner_weights)[:, 0])
         self._observed = np.flatnonzero(self._roots)
+        # Tied points leave residuals at any lam, and their rounding would outweigh a smaller one.
+        has_ties = not steps.spacing[1:-1].all()
+        self.limits = 1e-11 * self._roots.max() ** 2 if has_ties else 1e-20, 1e120
 
     def reach(self, wide: bool) -> tuple[float, float, float]:
         low, high, step = self.steps.reach(wide)
@@ -63,8 +65,8 @@ class Correlated(System):
         back[:, 0, 3], back[:, 0, 4] = np.sqrt(h**3 / 4), np.sqrt(h**3 / 12)
         return back
 
-    def _build(self, *, forcing: bool = False) -> Chain:
-        """With `forcing`, the data are 0 and y holds a right-hand side for z, over FAINT."""
+    @cached_property
+    def _chain(self) -> Chain:
         back, noise, seen = self._back(), self.steps.order, self._observed
         basis, every = np.eye(back.shape[2]), np.arange(self.size)
         groups = []
@@ -80,16 +82,10 @@ class Correlated(System):
                 constraints / self._roots[seen, None],
                 _EXACT * self._roots[seen] ** 2,
                 CONSTRAINT,
-                -1 if forcing else seen,
+                seen,
             ),
         ]
-        if forcing:
-            groups.append(Rows(every, basis[0], FAINT, CONSTRAINT, every))
         return Chain(back, groups, basis[[0, noise, -1]])
-
-    @cached_property
-    def _chain(self) -> Chain:
-        return self._build()
 
     def _read(self, y: Array, lams: Array, depth: int) -> Posterior:
         return self._chain.run(y, self.inner_lams(lams), depth, read=True)
@@ -119,11 +115,25 @@ class Correlated(System):
         return result
 
     def adjoint(self, block: Array, lam: float) -> Array:
-        scale = np.maximum(np.abs(block).max(axis=0), 1e-300)
-        lams = self.inner_lams(np.full(block.shape[1], lam))
-        y = self.prepare(block) / scale / FAINT
-        curve = self._build(forcing=True).run(y, lams, MEANS, read=True).means[:, _CURVE]
-        return self.steps.restored(self._precision(curve)) * scale
+        forces = np.zeros((self.size, 3, block.shape[1]))
+        forces[:, _CURVE] = self.prepare(block)
+        inner = self.inner_lams(np.array([lam]))
+        if not self._roots.all():
+            # In a gap the solution grows as 1 / lam, and its rounding would swamp the rest.
+            inner = np.maximum(inner, _LEAST_ADJOINT_LAM * self._roots[self._observed].min() ** 2)
+        means = self._chain.respond(forces, self.size, inner)
+        return self.steps.restored(self._precision(means[:, _CURVE]))
+
+    def loose_place(self, y: Array, lams: Array) -> str | None:
+        steps = self.steps
+        if steps.x is None:
+            return Filtering(steps, self.weights).loose_place(y, lams)
+        # Each piece needs two observed positions: rounding error would set a free slope.
+        piece = np.cumsum((steps.stiffness == 0) & (steps.spacing > 0))[: self.size]
+        distinct = self._observed[np.unique(steps.x[self._observed], return_index=True)[1]]
+        counts = np.bincount(piece[distinct], minlength=piece[-1] + 1)
+        loose = np.flatnonzero(steps.restored(counts[piece] < 2))
+        return f"point {loose[0]}" if loose.size else None
 
     def variance(self, y: Array, lams: Array) -> Array:
         variance = self._read(y, lams, COVARIANCES).covariance(_CURVE, _CURVE)

@@ -13,9 +13,9 @@ from mfshrink.solvers.series.system import Curve, System, log_determinant, widen
 
 _BLOCK = 2048
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
-FAINT = 1e-125
+_FAINT = 1e-125
 # Less precision than this comes from the filters' vague start alone.
-UNKNOWN = 1e-100
+_UNKNOWN = 1e-100
 
 
 class Filtering(System):
@@ -84,26 +84,29 @@ class Filtering(System):
             terms.update(zip(("df", "residual_df", "rss", "press"), totals, strict=True))
         return terms
 
-    def _fitted(self, y: Array, lams: Array, weights: Array | None = None) -> Array:
+    def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
         if self.steps.x is not None:
-            return self.steps.restored(self._two_passes(y, lams, ["fitted"], weights)["fitted"])
+            return self.steps.restored(self._two_passes(y, lams, ["fitted"])["fitted"]), None
         fitted, order = np.empty_like(y), self.steps.order
         solve(
-            [*self._inputs(y, lams, weights), fitted],
+            [*self._inputs(y, lams), fitted],
             (self.steps.stiffness, (0,) * order),
             cells=self.size * order,
             operations=self.size * 30 * (1 + order),
         )
-        return fitted
-
-    def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
-        return self._fitted(y, lams), None
+        return fitted, None
 
     def adjoint(self, block: Array, lam: float) -> Array:
-        weights = np.maximum(self._sorted_weights, FAINT)
+        weights = np.maximum(self._sorted_weights, _FAINT)
         scale = np.maximum(np.abs(block).max(axis=0), 1e-300)
         y = self.prepare(block) / scale / weights
-        return self.inner_weights * self._fitted(y, np.full(y.shape[1], lam), weights) * scale
+        # Substitution would lose the small values at observed points among large ones in gaps.
+        solved = self._two_passes(y, np.full(y.shape[1], lam), ["fitted"], weights)["fitted"]
+        return self.inner_weights * self.steps.restored(solved) * scale
+
+    def loose_place(self, y: Array, lams: Array) -> str | None:
+        loose = np.argwhere(self.variance(y, lams) * self.weight_unit * _UNKNOWN > 1)
+        return f"point {loose[0, 0]}" if len(loose) else None
 
     def _held_out(self, y: Array, lams: Array) -> tuple[Array, Array]:
         outputs = self._two_passes(y, lams, ["predictions", "precisions"])
@@ -115,11 +118,11 @@ class Filtering(System):
 
     def loo_residuals(self, y: Array, lams: Array) -> Array:
         predictions, precisions = self._held_out(y, lams)
-        return self.steps.restored(np.where(precisions > UNKNOWN, y - predictions, np.nan))
+        return self.steps.restored(np.where(precisions > _UNKNOWN, y - predictions, np.nan))
 
     def one_sided(self, y: Array, lams: Array) -> Array:
         _, values, precisions = self._one_pass(y, lams, self.size)
-        return self.steps.restored(np.where(precisions > UNKNOWN, values, np.nan))
+        return self.steps.restored(np.where(precisions > _UNKNOWN, values, np.nan))
 
     def curve(self, y: Array, lams: Array) -> Curve:
         outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])

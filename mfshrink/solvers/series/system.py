@@ -76,6 +76,10 @@ class System(ABC):
         """The transposed smoother times a block that has not been prepared."""
 
     @abstractmethod
+    def loose_place(self, y: Array, lams: Array) -> str | None:
+        """In words, the first place that neither the data nor the penalty fixes."""
+
+    @abstractmethod
     def variance(self, y: Array, lams: Array) -> Array:
         """The posterior variance of each fitted value per unit of noise."""
 

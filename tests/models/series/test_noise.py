@@ -53,10 +53,27 @@ def test_modelled_noise_is_not_mistaken_for_signal(spline):
         assert fit.noise_var == pytest.approx(0.09, rel=0.25)
 
 
+@pytest.mark.parametrize(("order", "lam"), [(2, 1e-4), (4, 1e16), (6, 100)])
+def test_ar1_keeps_its_digits(ref, order, lam):
+    y = ref.noisy_wave(150)
+    y[20:130] = np.nan
+    exact = ref.precise_whittaker(y, lam, order)
+    fitted = mf.smooth(y, lam, order=order, ar1=1e-14).fitted
+    assert_allclose(fitted, exact, atol=1e-11 * np.abs(exact).max())
+
+
+def test_ar1_at_lam_zero_with_ties_is_the_limit():
+    model = mf.Spline([3, 4, 4, 0], weights=[1, 1, 5, 0], ar1=-0.5)
+    y = [-2.2, -1.8, -0.6, 0]
+    assert_allclose(model.fit(y, 0).fitted, model.fit(y, 1e-6).fitted, rtol=1e-5)
+
+
 def test_ar1_refuses_what_it_cannot_mean(ref):
     y = ref.noisy_wave(20)
     with pytest.raises(ValueError, match='with ar1, use "reml"'):
         mf.smooth(y, ar1=0.5, criterion="loo")
+    with pytest.raises(ValueError, match="cut off point 3"):
+        mf.smooth(y[:5], 1, x=[0, 1, 2, 3, 3], penalty=[1, 1, 0, 1], ar1=0.5)
     with pytest.raises(ValueError, match="estimated by fit"):
         mf.Whittaker(20, ar1="auto").smoother(1)
 

@@ -87,6 +87,17 @@ def test_targets_with_their_own_gaps_and_lam(ref, criterion):
         assert_allclose(fit.loo_residuals[:, j], alone.loo_residuals, atol=1e-3)
 
 
+def test_penalty_weights_of_zero_free_coefficients(ref):
+    x, y, penalty = np.linspace(0, 1, 30), ref.noisy_wave(30), np.ones(INTERVALS + 1)
+    penalty[-2:] = 0
+    rows = differences(3, 2, False)
+    exact = ref.dense_fit(y, 2.0, rows.T * penalty @ rows, 4, basis=basis(x, 3, False))
+    model = mf.PSpline(x, n_knots=INTERVALS + 1, penalty=penalty)
+    ref.assert_same_fit(model, y, 2.0, exact, ["reml"])
+    with pytest.raises(ValueError, match="cut off the interval after knot 6"):
+        model.fit(np.where(x < 0.85, y, np.nan), 2.0)
+
+
 def test_cutoff_halves_that_period():
     x = np.linspace(0, 4, 400, endpoint=False)
     fit = mf.PSpline(x, n_knots=41, periodic=True, bounds=(0, 4)).fit(

@@ -75,6 +75,36 @@ def test_compiling_and_threads_change_no_bit(ref, monkeypatch, count, x):
             assert_array_equal(plain, compiled)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_awkward_smoothers_agree_with_their_own_matrices(seed):
+    """Gaps at the ends, ties, cuts and the limits of lam, in every combination."""
+    rng, n = np.random.default_rng(seed), 12
+    x = rng.random(n) if seed % 2 else np.arange(n) // 2
+    weights = rng.choice([0, 0.01, 1, 1, 5], n)
+    weights[[2, 4, 7, 9]] = 1
+
+    def penalty(count):
+        cut = (np.arange(count) == count // 2) & (rng.random() < 0.3)
+        return np.where(cut, 0, rng.choice([1, 30], count))
+
+    ar1, order = rng.choice([0, 0, 0.8]), int(rng.integers(1, 4))
+    knots = {"n_knots": 5, "degree": order, "periodic": seed % 4 == 0}
+    model = [
+        lambda: mf.Whittaker(n, order=order, weights=weights, penalty=penalty(n - order), ar1=ar1),
+        lambda: mf.Spline(np.sort(x), weights=weights, penalty=penalty(n - 1), ar1=ar1),
+        lambda: mf.PSpline(x, weights=weights, **knots),
+    ][seed % 3]()
+    smoother = model.smoother(rng.choice([1e-6 if ar1 or seed % 3 == 2 else 0, 1e-3, 1, np.inf]))
+    matrix = smoother @ np.eye(n)
+    close = {"atol": 1e-7 * np.abs(matrix).max()}
+    assert_allclose(matrix.sum(axis=1), 1, **close)
+    assert_allclose(smoother.T @ np.eye(n), matrix.T, **close)
+    assert_allclose(mf.leverage(smoother).value, np.diag(matrix), atol=1e-7)
+    assert_allclose(mf.trace(smoother, power=2).value, np.trace(matrix @ matrix), atol=1e-6)
+    mean = mf.spectrum(smoother).pmf(np.arange(n + 1)) @ np.arange(n + 1)
+    assert_allclose(mean, np.trace(matrix), atol=1e-6)
+
+
 def test_leverages_are_right_across_checkpoints(ref):
     y = ref.noisy_wave(5000, gaps=0.1)
     residuals = mf.smooth(y, 1e5).loo_residuals
