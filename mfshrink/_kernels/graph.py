@@ -10,7 +10,7 @@ import numpy as np
 
 from mfshrink._arrays import aligned_empty
 from mfshrink._kernels.jit import kernel
-from mfshrink._kernels.simd import load, splat, store
+from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._kernels.sparse import _NOTHING, _by_width, _frozen
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
@@ -38,8 +38,11 @@ def _differences(
     width = np.uint64(len(lanes))
     for row in range(np.uint64(first), np.uint64(last)):
         own, total = load(block, row * width, lanes), splat(0.0, lanes)
-        for at in range(starts[row], starts[row + _ONE]):
-            total += values[at] * (own - load(block, indices[at] * width, lanes))
+        at, stop = np.uint64(starts[row]), np.uint64(starts[row + _ONE])
+        while at < stop:
+            step = own - load(block, indices[at] * width, lanes)
+            total += values[at] * step if values.size else step
+            at += _ONE
         total = scale * total
         if subtract:
             total = load(other, row * width, lanes) - total - shifts[row] * own
@@ -81,17 +84,18 @@ def _hashed(row: Any, column: Any) -> Any:
 def _survey(
     first: int, last: int, starts: Array, indices: Array, values: Array, sums: Array, sizes: Array
 ) -> tuple[float, float, float, float, float]:
-    least, most, weakest, lopsided, band = 0.0, 0.0, np.inf, 0.0, 0
+    least, most, weakest, lopsided, band = np.inf, -np.inf, np.inf, 0.0, 0
     for row in range(first, last):
         total = size = 0.0
         for at in range(starts[row], starts[row + 1]):
             column, value = int(indices[at]), values[at]
             lopsided += value * (_hashed(row, column) - _hashed(column, row))
-            if column != row and value != 0:
+            if column != row:
                 total += value
                 size += abs(value)
                 least, most = min(least, value), max(most, value)
-                weakest, band = min(weakest, abs(value)), max(band, column - row)
+                if value != 0:
+                    weakest, band = min(weakest, abs(value)), max(band, column - row)
         sums[row], sizes[row] = total, size
     return least, most, weakest, lopsided / 2.0**32, float(band)
 
@@ -100,9 +104,9 @@ def _survey(
 def _traverse(
     starts: Array, indices: Array, values: Array, order: Array, bounds: Array
 ) -> tuple[int, int, int]:
-    seen = np.zeros(order.size, np.bool_)
+    seen = np.zeros(starts.size - 1, np.bool_)
     tail = count = depth = band = 0
-    for root in range(order.size):
+    for root in range(seen.size):
         if seen[root]:
             continue
         bounds[count], order[tail], seen[root] = tail, root, True
@@ -112,11 +116,15 @@ def _traverse(
             if head == level_end:
                 level, level_end = level + 1, tail
             row = order[head]
+            prefetch(starts, order[min(head + 16, tail - 1)])
+            prefetch(indices, starts[order[min(head + 8, tail - 1)]])
+            prefetch(indices, starts[order[min(head + 8, tail - 1)] + _ONE])
             for at in range(starts[row], starts[row + _ONE]):
                 column = indices[at]
-                if not seen[column] and values[at] != 0:
-                    order[tail], seen[column] = column, True
-                    tail += 1
+                is_edge = values[at] != 0 if values.size else True
+                order[tail] = column
+                tail += is_edge & (not seen[column])
+                seen[column] |= is_edge
             band = max(band, tail - 1 - head)
             head += 1
         depth = max(depth, level)
@@ -137,7 +145,9 @@ def _renumber(
 ) -> None:
     new_values, new_indices, new_starts = new
     for row in range(first, last):
-        to = np.uint64(new_starts[row])
+        to, soon = np.uint64(new_starts[row]), starts[order[min(row + 8, last - 1)]]
+        prefetch(indices, soon)
+        prefetch(values, soon)
         for at in range(starts[order[row]], starts[order[row] + _ONE]):
             new_indices[to], new_values[to] = place[indices[at]], values[at]
             to += _ONE
@@ -195,11 +205,16 @@ def _unsigned(indices: Array) -> Array:
 
 
 class Edges:
-    """A float64 CSR matrix with fewer than 2^31 entries, in the form that the kernels read."""
+    """A float64 CSR matrix with fewer than 2^31 entries, in the form that the kernels read.
 
-    def __init__(self, matrix: Any) -> None:
+    Passes are quicker if told the `span` of the values off the diagonal: equal ones are not read.
+    """
+
+    def __init__(self, matrix: Any, span: tuple[float, float] = (-np.inf, np.inf)) -> None:
         self.size, self.entries = matrix.shape[0], matrix.nnz
         self._arrays = _unsigned(matrix.indptr), _unsigned(matrix.indices), _frozen(matrix.data)
+        self._bare = (*self._arrays[:2], _NOTHING)
+        self._span = span
 
     def _on_threads(self, function: Any, width: int, *arguments: Any) -> list[Any]:
         """Run a kernel on groups of rows that hold equal work."""
@@ -207,18 +222,20 @@ class Edges:
 
         def part(first: int, last: int) -> Any:
             low, high = np.searchsorted(starts[:-1], np.array([first, last], np.uint32))
-            return function(int(low), int(high), *self._arrays, *arguments)
+            return function(int(low), int(high), *arguments)
 
         return map_ranges(part, total, (total + 2 * self.size) * (1 + width / 2))
 
     def _run(
         self, scale: float, shifts: Array, gains: Array, subtract: bool, block: Array, other: Array
     ) -> Array:
+        least, most = self._span
+        arrays, scale = (self._bare, scale * most) if least == most else (self._arrays, scale)
+        terms = float(scale), _frozen(shifts), _frozen(gains), subtract
+
         def group(lanes: tuple[int, ...], block: Array, other: Array) -> tuple[Array]:
-            out, options = aligned_empty(block.shape), (_frozen(shifts), _frozen(gains), subtract)
-            self._on_threads(
-                _differences, len(lanes), float(scale), *options, block, other, out, lanes
-            )
+            out = aligned_empty(block.shape)
+            self._on_threads(_differences, len(lanes), *arrays, *terms, block, other, out, lanes)
             return (out,)
 
         return _by_width(group, block, other)[0]
@@ -240,30 +257,32 @@ class Edges:
 
         def group(lanes: tuple[int, ...], block: Array, *given: Array) -> tuple[Array]:
             out = given[0] if given else aligned_empty((self.size, len(lanes)))
-            self._on_threads(_product, len(lanes), bool(given), block, out, lanes)
+            self._on_threads(_product, len(lanes), *self._arrays, bool(given), block, out, lanes)
             return (out,)
 
         return _by_width(group, block, *([] if onto is None else [onto]))[0]
 
     def survey(self) -> tuple[Array, Array, Array]:
         """Off the diagonal: the row sums, those of the magnitudes, and a table with one row per
-        thread of least and most (with 0), least magnitude, a checksum of asymmetry, and bandwidth.
+        thread of least, most, least nonzero magnitude, a checksum of asymmetry, and bandwidth.
         """
         sums, sizes = np.empty((2, self.size))
-        return sums, sizes, np.array(self._on_threads(_survey, 2, sums, sizes))
+        return sums, sizes, np.array(self._on_threads(_survey, 2, *self._arrays, sums, sizes))
 
     def traverse(self) -> tuple[Array, Array, int, int]:
         """Breadth-first order, where each component starts in it, its depth and its bandwidth."""
-        order, bounds = np.empty(self.size, np.uint32), np.empty(self.size + 1, np.int32)
-        count, depth, band = _traverse(*self._arrays, order, bounds)
-        return order.view(np.int32), bounds[: count + 1].copy(), depth, band
+        order, bounds = np.empty(self.size + 1, np.uint32), np.empty(self.size + 1, np.int32)
+        may_hold_zeros = self._span[0] <= 0 <= self._span[1]
+        arrays = self._arrays if may_hold_zeros else self._bare
+        count, depth, band = _traverse(*arrays, order, bounds)
+        return order[:-1].view(np.int32), bounds[: count + 1].copy(), depth, band
 
     def renumbered(self, order: Array, place: Array) -> tuple[Array, Array, Array]:
         """The CSR arrays with row and column ``order[i]`` moved to i; `place` is the inverse."""
         starts = np.zeros(self.size + 1, np.int32)
         np.cumsum(np.diff(self._arrays[0])[order], out=starts[1:])
         new = np.empty(self.entries), np.empty(self.entries, np.int32), starts
-        self._on_threads(_renumber, 2, _unsigned(order), place, new)
+        self._on_threads(_renumber, 2, *self._arrays, _unsigned(order), place, new)
         return new
 
     def strongest(self) -> tuple[Array, Array]:

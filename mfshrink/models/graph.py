@@ -53,8 +53,10 @@ class Graph(SignalModel):
             raise ValueError(f"adjacency must be square, not of shape {matrix.shape}")
         super().__init__(matrix.shape[0], adjacency, weights)
         self.order = check_integer(order, "order", 1, _MAX_ORDER)
-        if self.shape[0] <= MAX_SIZE:
-            self._dense = self._dense_penalty(matrix)
+        dense = self._dense_penalty(matrix) if self.shape[0] <= MAX_SIZE else None
+        self._is_small = dense is not None
+        if dense is not None:
+            self._dense = dense
             return
         coupling = Coupling(sp.csr_array(matrix), is_adjacency=True)
         # The checksum's rounding grows with the graph, so a doubt is settled entry by entry.
@@ -62,13 +64,18 @@ class Graph(SignalModel):
             _check_edges(coupling.matrix)
         self._penalty = SparsePenalty(coupling, self.order)
 
-    def _dense_penalty(self, matrix: Any) -> DensePenalty:
+    def _dense_penalty(self, matrix: Any) -> DensePenalty | None:
+        """None if some edges are so weak that the rounding of the degrees would drown them."""
         self._edges = edges = matrix.toarray() if sp.issparse(matrix) else matrix.copy()
         if not (np.isfinite(edges).all() and edges.min() >= 0 and (edges == edges.T).all()):
             _check_edges(sp.csr_array(edges))
         np.fill_diagonal(edges, 0)
         laplacian = np.diag(edges.sum(axis=1)) - edges
         first = DensePenalty.of_matrix(laplacian, "the Laplacian")
+        if not first.is_accurate or (
+            first.nullity > 1 and first.nullity != self._components.shape[1]
+        ):
+            return None
         if self.order == 1:
             return first
         root = np.linalg.matrix_power(laplacian, self.order // 2)

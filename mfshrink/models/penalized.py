@@ -19,7 +19,9 @@ from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
 from mfshrink.operators.penalties import dense_penalty, read_penalty
-from mfshrink.smoothers.penalized import PenalizedSmoother
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.routes import TraceRequest
+from mfshrink.smoothers.penalized import PenalizedSampler, PenalizedSmoother
 from mfshrink.solvers.dense_penalty import DensePenalty
 from mfshrink.solvers.general_penalty import SignalPencil
 from mfshrink.solvers.null_space import NullSpace, annihilates
@@ -29,6 +31,8 @@ from mfshrink.solvers.preconditioners import users_preconditioner
 
 class SignalModel(Model):
     """A signal under one penalty. The set-up for the model's own weights is kept between fits."""
+
+    _is_small: bool
 
     def __init__(self, size: int, matrix: Any, weights: Any) -> None:
         self.shape, self._row_labels = (size,), axis_of(matrix, 0)
@@ -44,7 +48,7 @@ class SignalModel(Model):
         """The set-up of a long one."""
 
     def _set_up(self, weights: Array | None) -> SignalRegression | SignalPencil:
-        return self._regression(weights) if self.shape[0] <= MAX_SIZE else self._pencil(weights)
+        return self._regression(weights) if self._is_small else self._pencil(weights)
 
     @cached_property
     def _without_gaps(self) -> SignalRegression | SignalPencil:
@@ -93,10 +97,12 @@ class Penalized(SignalModel):
         self._given = None
         if preconditioner is not None:
             self._given = partial(users_preconditioner, preconditioner, size=size)
-        if size <= MAX_SIZE:
-            self._dense = DensePenalty.of_matrix(dense_penalty(penalty), "P")
-            product: BlockMap = self._dense.matrix.__matmul__
-            largest = self._dense.matrix.max()
+        dense = DensePenalty.of_matrix(dense_penalty(penalty), "P") if size <= MAX_SIZE else None
+        # Iteration checks its answer against P itself, so it serves where a root of P is too rough.
+        self._is_small = dense is not None and dense.is_accurate
+        if dense is not None and self._is_small:
+            self._dense, largest = dense, dense.matrix.max()
+            product: BlockMap = dense.matrix.__matmul__
         else:
             self._penalty = as_penalty(penalty, keep_operator=preconditioner is not None)
             product, largest = self._penalty.apply, self._penalty.largest
@@ -152,7 +158,15 @@ class PenalizedProblem(PencilProblem):
         if "log_det" in needs or self.pencil.is_limit(lams.max()):
             self._complete()
             self._surrogate()  # start in the middle of the range, far below its generous end
-        return super().final_terms(lams, needs)
+        if "press" in needs:
+            return super().final_terms(lams, needs)
+        least = self.pencil.lam_range[0]
+        share = np.clip(lams, self.pencil.solvable(0.0), least) / least
+        terms = super().final_terms(np.maximum(lams, least), needs)
+        return terms.nearer_zero(share, self.n_observed - self.n_unit)
+
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return PenalizedSampler(self.pencil, lams, request, self.settings.max_iter)
 
     def _variance_at(self, lam: float) -> Array:
         return self.smoother(lam).variance(self.settings.probing)

@@ -14,6 +14,7 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.dense_penalty import DensePenalty, SignalDecomposition
 
 MAX_SIZE = 400
+_ROUNDING = 1e-13
 _CHOLESKY_MARGIN = 1e-3  # a result called exact should be well inside the tolerance
 
 
@@ -52,6 +53,16 @@ class SmallPenaltyProblem(DecomposedProblem):
         y, weights = self.data.filled, self.regression.all_weights
         level = y[np.argmax(weights)] * self.regression.dense.keeps_constants
         return np.sqrt(weights)[:, None] * (y - level), level
+
+    @cached_property
+    def coordinates(self) -> Array:
+        """With rounding error set to 0, for a signal that lies in the null space."""
+        found, penalised = super().coordinates, np.isfinite(self.mu)
+        sizes = np.linalg.norm(
+            np.sqrt(self.regression.all_weights)[:, None] * self.data.filled, axis=0
+        )
+        found[penalised] *= np.linalg.norm(found[penalised], axis=0) > _ROUNDING * sizes
+        return found
 
     def solve(self, lam: float | Array) -> Solution:
         if np.ndim(lam) == 0 and self.filter is RIDGE:

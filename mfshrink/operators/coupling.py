@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
 
 from mfshrink._types import Array
 
@@ -44,13 +45,15 @@ class Coupling:
     """
 
     def __init__(self, matrix: Any, *, is_adjacency: bool = False, balanced: bool = False) -> None:
+        from mfshrink._kernels.graph import Edges
+
         if max(matrix.nnz, matrix.shape[0]) > MAX_ENTRIES:
             raise ValueError(f"a sparse penalty or graph may have at most {MAX_ENTRIES} entries")
         self.matrix, self.size, self.sign = matrix, matrix.shape[0], 1.0 if is_adjacency else -1.0
-        sums, self.sizes, table = self.edges.survey()
-        least, most = table[:, 0].min(), table[:, 1].max()
+        sums, self.sizes, table = Edges(matrix).survey()
+        self._span = least, most = table[:, 0].min(), table[:, 1].max()
         self.attracts = bool(least >= 0 if is_adjacency else most <= 0)
-        self.weakest, self.strongest = table[:, 2].min(), max(most, -least)
+        self.weakest, self.strongest = table[:, 2].min(), max(most, -least, 0.0)
         self.asymmetry, self.bandwidth = table[:, 3].sum(), int(table[:, 4].max())
         self.excess, self.diagonal = np.zeros(self.size), sums if is_adjacency else -sums
         self.balanced = is_adjacency or balanced
@@ -67,7 +70,7 @@ class Coupling:
     def edges(self) -> Any:
         from mfshrink._kernels.graph import Edges
 
-        return Edges(self.matrix)
+        return Edges(self.matrix, self._span)
 
     @property
     def is_dominant(self) -> bool:
@@ -108,6 +111,19 @@ class Coupling:
         rows = np.concatenate([upper.row, upper.col, anchored])
         columns = np.concatenate([every[: upper.nnz], every])
         return sp.csr_array((values, (rows, columns)), (self.size, len(every)))
+
+    def stranded(self, weights: Array, share: float) -> int | None:
+        """A node in a group with no weight, whose outward edges are under a share of its own."""
+        if self.weakest > share * self.strongest:
+            return None
+        count, groups = connected_components(self.strong_edges(share)[0], directed=False)
+        entries = self.matrix.tocoo()
+        leaves = groups[entries.row] != groups[entries.col]
+        outward = np.bincount(groups[entries.row], np.abs(entries.data) * leaves, count)
+        held = outward + np.bincount(groups, np.abs(self.excess), count)
+        is_loose = held < share * np.bincount(groups, self.sizes, count)
+        is_stranded = (is_loose & (np.bincount(groups, weights, count) == 0))[groups]
+        return int(np.argmax(is_stranded)) if is_stranded.any() else None
 
     def strong_edges(self, share: float) -> tuple[Any, Array]:
         """The pattern of edges that reach a share of the largest at both their ends, and each

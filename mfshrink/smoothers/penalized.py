@@ -1,16 +1,44 @@
 """The smoother of a long signal under a general penalty."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.probing.routes import Eigenvalues
+from mfshrink.probing.routes import Eigenvalues, TraceRequest
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.diagonals import signal_variance
-from mfshrink.smoothers.pencil import PencilSmoother
+from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
 from mfshrink.solvers.general_penalty import SignalPencil
+
+
+class PenalizedSampler(PencilSampler):
+    """Samples of tr(A) and tr(A^2), with the smoothest modes as a control variate."""
+
+    pencil: SignalPencil
+
+    def __init__(
+        self,
+        pencil: SignalPencil,
+        lams: Sequence[float] | Array,
+        request: TraceRequest,
+        max_iter: int | None,
+    ) -> None:
+        super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
+        if pencil.control(self.lams.max()) is not None:
+            self.method = "control variate"
+
+    def forms(self, vectors: Array) -> Array:
+        forms, control = super().forms(vectors), self.pencil.control(self.lams.max())
+        if control is not None:
+            kept = RIDGE.kept(control.nodes, self.lams[:, None, None])
+            shares = np.array([share**power for share in kept for power in self.request.powers])
+            forms[0] += control.correction(vectors).integrate(shares)
+        return forms
 
 
 class PenalizedSmoother(PencilSmoother):
@@ -67,6 +95,9 @@ class PenalizedSmoother(PencilSmoother):
         if power == 1 and (diagonal := self.exact_diagonal()) is not None:
             return float(diagonal.sum())
         return super().exact_trace(power)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        return PenalizedSampler(self.pencil, [self.lam], request, self.max_iter)
 
     def variance(self, options: ProbeOptions) -> Array:
         """The diagonal of (W + lam P)^-1."""

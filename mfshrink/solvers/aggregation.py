@@ -5,7 +5,7 @@ serves every lam and every pattern of gaps: the shifts are lumped onto each leve
 Nothing is random, and Jacobi smoothing makes the cycle the same on any number of threads.
 """
 
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from mfshrink.solvers.band import Band
 from mfshrink.solvers.preconditioners import jacobi
 
 _COARSEST = 300
-_STRONG = 0.1
+_STRONG = 0.2
 # Jacobi steps divide by a row's sum of magnitudes over these numbers. Any below 2 converges.
-_RELAXATION, _SMOOTHING = 1.7, 1.5
+_RELAXATION, _SMOOTHING = 1.85, 1.7
 # Smoothing is given up where it would fill the coarse matrix, as it does around hubs.
 _MOST_FILL = 12
 # Unsmoothed aggregates overstate the energy of smooth vectors by about this factor.
 _STEP_ENERGY = 1.5
+_CYCLE_SPECTRUM = (0.2, 1.15)  # the usual range of the eigenvalues of a cycle times its matrix
 _LIFT = 1e-14  # keeps the coarse levels definite at any lam
 
 
@@ -73,9 +74,48 @@ class Level:
     def transfer(self) -> "Transfer":
         return Transfer(self.coupling)
 
-    def cycle(self, shifts: Array, scale: float) -> BlockMap:
-        """An approximate inverse of ``diag(shifts) + scale * M``, itself positive definite."""
-        return self._cycle(shifts + _LIFT * scale * self.coupling.diagonal, scale)
+    def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
+        """An approximate inverse of ``diag(shifts) + scale * M``, itself positive definite.
+
+        Each further step divides its error by about 2.5.
+        """
+        shifts = shifts + _LIFT * scale * self.coupling.diagonal
+        cycle = self._cycle(shifts, scale)
+        return cycle if steps <= 1 else self._accelerated(cycle, shifts, scale, steps)
+
+    def _accelerated(self, cycle: BlockMap, shifts: Array, scale: float, steps: int) -> BlockMap:
+        """Chebyshev iteration on the cycle. An odd number of steps is positive definite."""
+        from mfshrink._kernels.blocks import combine
+
+        coupling, (low, high) = self.coupling, _CYCLE_SPECTRUM
+        system = coupling.sign * scale, shifts + scale * coupling.excess
+        centre, reach = (high + low) / 2, (high - low) / 2
+
+        def apply(rhs: Array) -> Array:
+            step, ratio = cycle(rhs) / centre, reach / centre
+            solution = step.copy()
+            for _ in range((steps | 1) - 1):
+                previous, ratio = ratio, 1 / (2 * centre / reach - ratio)
+                update = cycle(coupling.edges.residual(rhs, solution, *system))
+                combine(step, previous * ratio, update, 2 * ratio / reach)
+                combine(solution, 1, step, 1)
+            return solution
+
+        return apply
+
+    def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
+        """The first level of at `most` so many nodes: the restriction to it, M and W on it."""
+        level, gram, steps, scale = self, sp.diags_array(weights, format="csr"), [], 1.0
+        while level.coupling.size > most:
+            transfer = level.transfer
+            level, gram, scale = (
+                transfer.coarser,
+                transfer.galerkin(gram),
+                scale / transfer.overstatement,
+            )
+            steps.append(transfer.down.product)
+        restrict = partial(reduce, lambda block, step: step(block), steps)
+        return restrict, scale * level.coupling.assembled.toarray(), gram.toarray()
 
     def _cycle(self, shifts: Array, scale: float) -> BlockMap:
         coupling = self.coupling
@@ -110,9 +150,13 @@ class RenumberedLevel(Level):
         self._order = coupling.traversal.order
         self._inward, self._outward = _selection(self._order), _selection(place)
 
-    def cycle(self, shifts: Array, scale: float) -> BlockMap:
-        inner = super().cycle(shifts[self._order], scale)
+    def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
+        inner = super().cycle(shifts[self._order], scale, steps)
         return lambda rhs: self._outward(inner(self._inward(rhs)))
+
+    def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
+        restrict, stiffness, gram = super().coarsened(weights[self._order], most)
+        return lambda block: restrict(self._inward(block)), stiffness, gram
 
 
 def _selection(rows: Array) -> BlockMap:
@@ -139,8 +183,12 @@ class Transfer:
             up = up - image
             down = up.T.tocsr()
             coarse, self.overstatement = _times(down, _times(matrix, up)), 1.0
-        self.up, self.down, self._down = Edges(up), Edges(down), down
+        self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
         self.coarser = Level(Coupling(coarse, balanced=coupling.balanced))
+
+    def galerkin(self, matrix: Any) -> Any:
+        """T' matrix T."""
+        return _times(self._down, _times(matrix, self._up))
 
     def lumped(self, shifts: Array) -> Array:
         """A diagonal that stands for T' diag(shifts) T."""

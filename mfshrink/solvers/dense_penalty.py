@@ -14,6 +14,7 @@ from mfshrink.operators.design import Design
 from mfshrink.solvers.decomposition import Decomposition
 
 _EPS = float(np.finfo(float).eps)
+_LEAST_RCOND = 1e-5
 
 
 def undetermined(index: int) -> ValueError:
@@ -27,8 +28,11 @@ def undetermined(index: int) -> ValueError:
 class DensePenalty:
     """P = D'D, given a `root` D with any number of rows and the dimension of its null space.
 
-    `noise` is the relative size of D's own errors.
+    `noise` is the relative size of D's own errors. `is_accurate` says whether they leave the
+    smallest eigenvalues of P right to about six digits.
     """
+
+    is_accurate = True
 
     def __init__(self, root: Array, nullity: int, noise: float = 1e-13) -> None:
         self.root, self.nullity, self.noise = root, nullity, noise
@@ -38,8 +42,13 @@ class DensePenalty:
 
     @classmethod
     def of_matrix(cls, matrix: Array, name: str) -> "DensePenalty":
-        """From P itself, by a Cholesky factorisation with pivoting."""
+        """From P itself: by a Cholesky factorisation with pivoting, unless it is a difference."""
         size, diagonal = len(matrix), matrix.diagonal()
+        if 0 < (order := int(np.count_nonzero(matrix[0])) - 1) < min(size, 10):
+            root = np.sqrt(diagonal[0]) * np.diff(np.eye(size), order, axis=0)
+            penalty = cls(root, order)
+            if np.abs(penalty.matrix - matrix).max() <= 8 * _EPS * diagonal.max():
+                return penalty
         lengths = np.sqrt(np.where(diagonal > 0, diagonal, 1))
         balanced = matrix / np.outer(lengths, lengths)
         factor, pivots, rank, _ = lapack.dpstrf(balanced, tol=16 * size * _EPS)
@@ -48,7 +57,9 @@ class DensePenalty:
         remainder = balanced[np.ix_(left, left)] - root[:, left].T @ root[:, left]
         if np.abs(remainder).max(initial=0) > 1e-8:
             raise ValueError(f"{name} must be positive semidefinite: it has a negative eigenvalue")
-        return cls(root * lengths, size - rank, 1e-9)
+        penalty = cls(root * lengths, size - rank, 1e-9)
+        penalty.is_accurate = not rank or lapack.dtrcon(factor[:rank, :rank])[0] > _LEAST_RCOND
+        return penalty
 
     def solve(self, weights: Array, lam: float, rhs: Array, rtol: float) -> Array | None:
         """(W + lam P)^-1 rhs by Cholesky; None unless that is sure to be within `rtol`."""

@@ -17,7 +17,8 @@ import scipy.sparse as sp
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
-from mfshrink.solvers.cg import Iterate, System, ratio_or_zero, relative_error, solve
+from mfshrink.solvers.cg import Goal, Iterate, System, ratio_or_zero, solve
+from mfshrink.solvers.coarse_modes import CoarseModes
 from mfshrink.solvers.dense_penalty import undetermined
 from mfshrink.solvers.null_space import (
     FreeFit,
@@ -33,7 +34,7 @@ from mfshrink.solvers.report import SolveReport
 Preconditioner = Callable[[float], BlockMap]
 
 _NEAR_LIMIT = 1e-4  # the search stops this close to the limits of lam
-_ZERO, _INFINITE = 1e-13, 1e120  # stiffnesses, lam * P_ii / G_ii, that stand for the limits
+_ZERO, _INFINITE = 1e-13, 1e28  # stiffnesses, lam * P_ii / G_ii, that stand for the limits
 _DEFLATED = 1e7  # past this stiffness, rounding would leak into the null space
 _NULL_SEARCH = 1e13
 _setting_up = threading.RLock()  # threads that want the same system build it once
@@ -51,12 +52,14 @@ class PenaltyPencil(Pencil):
         lightest = diagonal.min(where=diagonal > 0, initial=diagonal.max()) or 1.0
         self.unit_lam = float(lightest / matrix.largest)  # no row is stiff below this
         self.lam_range = (_NEAR_LIMIT * self.unit_lam, mean / matrix.least / _NEAR_LIMIT)
+        stiffest = _INFINITE * max(diagonal.max(), lightest) / matrix.largest
+        self._infinite = float(max(stiffest, self.lam_range[1] / _NEAR_LIMIT))
         typical = 10.0**matrix.power * mean / (matrix.diagonal.mean() or 1.0)
         self.typical_lam = float(np.clip(typical, *self.lam_range))
         self._latest: tuple[float, System] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        return {**vars(self), "_latest": None, "_control": None}
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -86,7 +89,7 @@ class PenaltyPencil(Pencil):
 
     def is_limit(self, lam: float) -> bool:
         """Whether only the null space is kept."""
-        return lam >= _INFINITE * self.unit_lam
+        return lam >= self._infinite
 
     def system(self, lam: float) -> System:
         with _setting_up:
@@ -115,8 +118,28 @@ class PenaltyPencil(Pencil):
         self.require_null_space("an infinite lam")
         return self.free
 
-    def _goal(self, lam: float, rtol: float) -> Callable[[Iterate], Array]:
-        return relative_error
+    def _goal(self, lam: float, rtol: float, kept: Array, rest: Array) -> Goal:
+        """The error as a share of the whole solution, of which `kept` is known already.
+
+        That part counts for no more than a hundredth of the size of the `rest` of the data, so an
+        offset in y cannot loosen the tolerance.
+        """
+        from mfshrink._kernels.blocks import column_dots
+
+        scale = np.maximum(np.abs(rest).max(), 1e-300)
+        kept, rest, heaviest = kept / scale, rest / scale, self.diagonal.max()
+        sizes = np.maximum(column_dots(rest, rest), 1e-300)
+        with np.errstate(over="ignore"):
+            length = min((column_dots(kept, kept) / sizes).min(), 1e-4 / heaviest**2)
+            energy = min((column_dots(kept, self.gram(kept)) / sizes).min(), 1e-4 / heaviest)
+
+        def error(state: Iterate) -> Array:
+            sizes = column_dots(state.rhs, state.rhs)
+            whole = np.sqrt(state.solution_square + length * sizes)
+            share = ratio_or_zero(state.energy_error, state.form + energy * sizes)
+            return np.maximum(ratio_or_zero(state.error_norm, whole), np.sqrt(share))
+
+        return error
 
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
@@ -124,19 +147,17 @@ class PenaltyPencil(Pencil):
         if self.is_limit(lam):
             kept = self.limit(rhs)
             return kept + self.limit(rhs - self.gram(kept)), SolveReport()
-        kept, goal = self.free(rhs), self._goal(lam, rtol)
+        kept = self.free(rhs)
+        rhs = rhs - self.gram(kept)
+        goal = self._goal(lam, rtol, kept, rhs)
         if start is not None:
             start = start - self.free(self.gram(start))
-        rest, report = solve(
-            self.system(lam),
-            rhs - self.gram(kept),
-            rtol=rtol,
-            max_iter=max_iter,
-            start=start,
-            error=goal,
-        )
-        rest += kept
-        return rest, report
+        system = self.system(lam)
+        rest, report = solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=goal)
+        # The iteration's error is hardest to see in the null space, where it can be taken out.
+        kept += rest
+        kept += self.free(rhs - self.gram(rest))
+        return kept, report
 
     def _unseen(self, lam: float, where: Array) -> Array | None:
         """A vector within `where` that G + lam P all but annihilates, if one is found."""
@@ -146,7 +167,7 @@ class PenaltyPencil(Pencil):
         left = survivors(system, system.apply, noise / lengths)
         if left is None or (size := np.linalg.norm(left * lengths)) < 1e-5:
             return None
-        return left[:, 0] if np.vdot(left, system.apply(left)) < 1e-20 * size**2 else None
+        return left[:, 0] if np.vdot(left, system.apply(left)) < 1e-16 * size**2 else None
 
 
 class SignalPencil(PenaltyPencil):
@@ -159,6 +180,7 @@ class SignalPencil(PenaltyPencil):
         given: Preconditioner | None = None,
         null_space: NullSpace | None = None,
     ) -> None:
+        self._control: CoarseModes | None = None
         self.rows, self._is_uniform = matrix.size, weights is None
         weights = np.ones(matrix.size) if weights is None else weights
         super().__init__(matrix, weights, given)
@@ -170,7 +192,10 @@ class SignalPencil(PenaltyPencil):
             self.free = FreeFit(basis, sp.diags_array(1 / totals, format="csr"))
         else:
             self.free = FreeFit.of(basis, self.gram, weights)
-        if not self.knows_null_space and not weights.all():
+        has_gaps = not weights.all()
+        if has_gaps:
+            matrix.require_anchored(weights)
+        if has_gaps and not self.knows_null_space:
             lam = self.typical_lam if given else self.unit_lam
             if (unseen := self._unseen(lam, weights == 0)) is not None:
                 raise undetermined(int(np.argmax(np.abs(unseen))))
@@ -208,6 +233,14 @@ class SignalPencil(PenaltyPencil):
         kept = self.free(sources)
         totals = np.einsum("i,ij,ij->j", self.diagonal > 0, probes, probes)
         return sources - self.gram(kept), totals - np.einsum("ij,ij->j", sources, kept)
+
+    def control(self, lam: float) -> CoarseModes | None:
+        """A control variate for traces, if one is worth its set-up at this lam."""
+        if not self.matrix.has_few_modes(self.diagonal, lam):
+            return None
+        with _setting_up:
+            self._control = self._control or self.matrix.coarse_modes(self.diagonal)
+        return self._control
 
     @cached_property
     def completed(self) -> "SignalPencil":
@@ -288,12 +321,13 @@ class DesignPencil(PenaltyPencil):
         left = survivors(system, system.apply, coef)
         return left is None or bool(self.diagonal @ left[:, 0] ** 2 > 1e-8)
 
-    def _goal(self, lam: float, rtol: float) -> Callable[[Iterate], Array]:
+    def _goal(self, lam: float, rtol: float, kept: Array, rest: Array) -> Goal:
+        usual = super()._goal(lam, rtol, kept, rest)
         # Only lam P holds the null space of D. The iteration cannot see how weakly until its
         # residual is smaller than that.
         hold = lam * self.matrix.diagonal.mean() / (self.diagonal.mean() or 1.0)
         if hold > 1e4 * rtol or not self._is_collinear:
-            return relative_error
+            return usual
         if hold < 1e-10:
             raise ValueError(
                 f"lam={lam:g} is too small for a large collinear design with a general penalty"
@@ -302,7 +336,7 @@ class DesignPencil(PenaltyPencil):
         def error(state: Iterate) -> Array:
             sizes = np.einsum("ij,ij->j", state.rhs, state.rhs)
             residual = np.sqrt(ratio_or_zero(state.residual_square, sizes))
-            return np.maximum(relative_error(state), rtol * residual / (1e-4 * hold))
+            return np.maximum(usual(state), rtol * residual / (1e-4 * hold))
 
         return error
 

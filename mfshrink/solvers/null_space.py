@@ -11,7 +11,7 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.operators.coupling import Coupling
-from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.solvers.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
 
 _MAX_DIFFERENCE_ORDER = 8
 _ROUNDING = 1e-13
@@ -115,12 +115,16 @@ def survivors(system: System, product: BlockMap, vectors: Array) -> Array | None
 
     Directions that the product annihilates survive. None if the solves take too long.
     """
-    try:
-        for _ in range(3):
+    for round_ in range(3):
+        try:
             state = approximate(system, product(vectors), _settled, max_iter=_SEARCH_STEPS)
-            vectors = vectors - state.solution
-    except ConvergenceError:
-        return None
+        except ConvergenceError:
+            return None
+        except NotPositiveDefinite:
+            if not round_:
+                raise
+            break  # the product is now rounding error, which a singular system cannot absorb
+        vectors = vectors - state.solution
     return vectors
 
 

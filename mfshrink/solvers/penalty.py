@@ -16,6 +16,8 @@ from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.coupling import Coupling
 from mfshrink.solvers.aggregation import Level, RenumberedLevel
 from mfshrink.solvers.band import Band, bandwidth
+from mfshrink.solvers.cg import Iterate, NotPositiveDefinite, System, ratio_or_zero
+from mfshrink.solvers.coarse_modes import CoarseModes
 from mfshrink.solvers.null_space import NullSpace, annihilates, evident_null_space
 from mfshrink.solvers.preconditioners import jacobi
 
@@ -23,11 +25,13 @@ _READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to i
 # Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
 # depth of the graph. Multigrid, with its set-up, costs as much as about 150 of those iterations.
 _SOFT, _SHALLOW = 200, 50
-_WALK_STEPS = 8
-_WEAK_EDGE = 1e-3
+_SHARPENING = 0.6
+_PILOT_STEPS, _WALK_STEPS = 25, 8
+_WEAK_EDGE, _THREAD = 1e-3, 1e-16
 # The most operations for a banded factor: of a Laplacian, of anything else, and to invert it.
 _BAND_WORK, _HARD_BAND_WORK, _EXACT_WORK = 3e7, 2e10, 3e8
 _THIN_BAND, _BAND_ENTRIES = 16, 3e7
+_FEW_MODES = 3000
 _CONDITIONED = 1e8
 
 
@@ -79,6 +83,17 @@ class Penalty(ABC):
     def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
         """The diagonal of (W + lam P)^-1, if it is cheap."""
         return None
+
+    def require_anchored(self, weights: Array) -> None:
+        """Refuse gaps whose ties to the observed points are lost in rounding."""
+        return
+
+    def has_few_modes(self, weights: Array, lam: float) -> bool:
+        """Whether `coarse_modes` would hold most of the variance of a probe."""
+        return False
+
+    def coarse_modes(self, weights: Array) -> CoarseModes:
+        raise NotImplementedError
 
     def root_adjoint(self, block: Array) -> Array:
         """R' @ block."""
@@ -167,6 +182,13 @@ class SparsePenalty(Penalty):
     def root_adjoint(self, block: Array) -> Array:
         return self._repeated(self._root @ block if self.power % 2 else block, self.power // 2)
 
+    def require_anchored(self, weights: Array) -> None:
+        if (node := self.coupling.stranded(weights, _THREAD ** (1 / self.power))) is not None:
+            raise ValueError(
+                f"node {node} is in a group of unobserved nodes whose edges to the others are too "
+                "weak, beside its own, to determine its fit: strengthen them or drop the group"
+            )
+
     # The choice of preconditioner.
 
     @cached_property
@@ -190,14 +212,29 @@ class SparsePenalty(Penalty):
 
     @cached_property
     def _mixes_fast(self) -> bool:
-        """Whether all nodes are few strong edges apart, so that P's own conditioning is good."""
+        """Whether M's own conditioning is good, so that Jacobi will do at any lam."""
         coupling, limit = self.coupling, _SHALLOW if self._is_laplacian else _SHALLOW / 3
         walk = coupling.traversal
-        if walk.depth > limit or coupling.weakest > _WEAK_EDGE * coupling.strongest:
-            return walk.depth <= limit
-        strong = Coupling(coupling.strong_edges(_WEAK_EDGE)[0], is_adjacency=True).traversal
-        before, after = (np.count_nonzero(np.diff(t.bounds) > 1) for t in (walk, strong))
-        return strong.depth <= limit and bool(after <= before)
+        if walk.depth > limit:
+            return False
+        if coupling.weakest < _WEAK_EDGE * coupling.strongest:
+            strong = Coupling(coupling.strong_edges(_WEAK_EDGE)[0], is_adjacency=True).traversal
+            before, after = (np.count_nonzero(np.diff(t.bounds) > 1) for t in (walk, strong))
+            if strong.depth > limit or after > before:
+                return False
+        return self._pilot_converges()
+
+    def _pilot_converges(self) -> bool:
+        """A tree is shallow too, and only a few steps on M tell it from a network."""
+        coupling, free = self.coupling, self.null_space.basis
+        noise = np.random.default_rng(0).random((self.size, 1)) - 0.5
+        noise *= np.sqrt(coupling.diagonal)[:, None]
+        noise -= free @ (free.T @ noise / np.diff(free.indptr)[:, None])
+        state = Iterate(System(coupling.apply, jacobi(coupling.diagonal)), noise, None)
+        try:
+            return state.run(lambda s: ratio_or_zero(s.energy_error, 1e-3 * s.form), _PILOT_STEPS)
+        except NotPositiveDefinite:
+            return False
 
     def _is_soft(self, weights: Array, lam: float) -> bool:
         """Whether a random walk from any node is soon absorbed by the weights."""
@@ -219,14 +256,21 @@ class SparsePenalty(Penalty):
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         is_narrow = self._band_costs_under(_BAND_WORK)
-        if not is_narrow and (self._mixes_fast or self._is_soft(weights, lam)):
+        if not is_narrow and (self._is_soft(weights, lam) or self._mixes_fast):
             return super().preconditioner(weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):
             return self._band.factor(weights, lam)
         if self.power == 1:
             return self._finest.cycle(weights, lam)
-        scale = lam ** (1 / self.power)
-        cycle = self._finest.cycle(self._local_mean(weights, scale) ** (1 / self.power), scale)
+        # W + lam L^k is close to (W^(1/k) + lam^(1/k) L)^k. Each further factor magnifies the
+        # error of a cycle by the root of its condition number, so the cycles must be sharpened.
+        scale, coupling = lam ** (1 / self.power), self.coupling
+        shifts = self._local_mean(weights, scale) ** (1 / self.power)
+        condition = min(
+            scale * coupling.diagonal.mean() / shifts.mean(), coupling.traversal.depth**2
+        )
+        steps = _SHARPENING * (self.power - 1) * np.log(max(condition, 1))
+        cycle = self._finest.cycle(shifts, scale, int(steps))
 
         def repeated(block: Array) -> Array:
             for _ in range(self.power):
@@ -242,6 +286,15 @@ class SparsePenalty(Penalty):
         level = np.full(self.size, 4 * weights.mean() ** (1 / self.power))
         sums = self._finest.cycle(level, scale)(np.column_stack([weights, np.ones(self.size)]))
         return np.maximum(sums[:, 0] / sums[:, 1], 0)
+
+    def has_few_modes(self, weights: Array, lam: float) -> bool:
+        if not (self.coupling.is_dominant and self.coupling.strongest):
+            return False
+        kept = (weights.mean() / (lam * self.diagonal.mean())) ** (1 / self.power)
+        return bool(kept < 0.1 and kept * self.size < _FEW_MODES) and not self._mixes_fast
+
+    def coarse_modes(self, weights: Array) -> CoarseModes:
+        return CoarseModes(self._finest, weights, self.power)
 
     def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
         if not self._band_costs_under(_EXACT_WORK):
