@@ -98,7 +98,7 @@ class LeadingComponentsProblem(_Counting):
         self.regression, self._latest = regression, latest
         self.n_observed, self.n_unit = regression.n_observed, int(regression.intercept)
         self._limit = component_limit(regression)
-        self._searched = min(_FIRST_SEARCH, self._limit)
+        self._searched = min(_FIRST_SEARCH, self._limit) or 1
         self._found: Components | None = None
         self._all: AllComponentsProblem | None = None
 
@@ -138,9 +138,9 @@ class LeadingComponentsProblem(_Counting):
         if self._found and self._found.pairs.steps >= self._found.max_steps:
             return self._found
         least, likely = count_above(self.regression, lam)
-        if least <= 1.5 * self._limit:
+        if least < 1.5 * self._limit:
             found = self._find(Cut(self._limit, lam), int(min(likely, 2 * least, self._limit)))
-            if len(found.pairs.values) < self._limit or found.pairs.next_value <= lam:
+            if len(found.pairs.values) < self._limit or found.pairs.next_bound <= lam:
                 return found
         return self._decomposed(f"lam={lam:g} keeps over {max(least, self._limit):.0f} components")
 

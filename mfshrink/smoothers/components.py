@@ -67,7 +67,7 @@ class Components:
         """The error of the fit at lam, relative to the fit to white noise of the same length."""
         pairs, count = self.pairs, int(np.count_nonzero(self.pairs.values > lam))
         error = pairs.angle(count) / _noise_share(self.regression, max(1, count))
-        if error <= self.rtol and (count < len(pairs.values) or pairs.next_value <= lam):
+        if error <= self.rtol and (count < len(pairs.values) or pairs.next_bound <= lam):
             return SolveReport(pairs.steps, error, StopReason.ESTIMATED)
         reason = StopReason.MAX_ITER if pairs.steps >= self.max_steps else StopReason.STALLED
         return SolveReport(pairs.steps, min(error, 1.0) if error > self.rtol else 1.0, reason)

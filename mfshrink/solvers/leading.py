@@ -5,7 +5,7 @@ recurrence it keeps an orthogonal basis, so that no eigenvalue is counted twice.
 sine theorem of Davis and Kahan (1970), with Ritz values in place of eigenvalues.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,12 +20,13 @@ _SPARE_ROWS = 96
 _ROUNDING = 1e-14  # residuals fall no further below the largest eigenvalue
 _RESOLVED = 1e-6  # smaller eigenvalues are found again, once the larger ones are taken out
 _NULL = 1e-10  # an eigenvalue this far below a typical diagonal entry is rounding error
-_SLAB = 512
+_SLAB = 2048
 
 
 def most_pairs(size: int) -> int:
     """How many pairs fit a basis that is under its cap, and well under the size of the space."""
-    return max(0, min(size // 8, (MAX_BASIS_BYTES // (8 * size) - _SPARE_ROWS) * 2 // 3))
+    by_memory = (MAX_BASIS_BYTES // (8 * size) - _SPARE_ROWS) * 2 // 3
+    return max(0, min(size // 8, by_memory)) if size > 2 * _SPARE_ROWS else 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Leading:
     next_value: float
     next_residual: float
     steps: int
+
+    @property
+    def next_bound(self) -> float:
+        return self.next_value + self.next_residual
 
     def angle(self, count: int) -> float:
         """The sine of the angle between the span of the first `count` vectors and the true one."""
@@ -151,14 +156,14 @@ class _Run:
 
 def _merged(found: Leading, run: _Run, cut: Cut) -> tuple[Leading, Array]:
     """The best pairs of both, without vectors, and where each stands in the joined lists."""
-    values = np.concatenate([found.values, run.values, [found.next_value]])
-    residuals = np.concatenate([found.residuals, 2 * run.residuals, [found.next_residual]])
-    order = np.argsort(-values[:-1], kind="stable")
-    order, rest = np.split(order, [min(cut.among(values[:-1]), len(order) - 1)])
+    values = np.concatenate([found.values, run.values])
+    residuals = np.concatenate([found.residuals, run.residuals])
+    order = np.argsort(-values, kind="stable")
+    order, rest = np.split(order, [min(cut.among(values), len(order) - _BLOCK)])
     # The run's first pair outside the cut may still be rising, even if a locked one is above it.
-    rivals = np.concatenate([rest[:1], rest[rest >= len(found.values)][:1], [-1]])
+    rivals = np.concatenate([rest[:1], rest[rest >= len(found.values)][:1]])
     nearest = rivals[np.argmax(values[rivals] + residuals[rivals])]
-    following = float(values[nearest]), float(residuals[nearest])
+    following = float(values[nearest]), 2 * float(residuals[nearest])
     steps = found.steps + run.steps
     return Leading(values[order], residuals[order], found.vectors, *following, steps), order
 
@@ -192,16 +197,12 @@ def leading_pairs(
                 new = run.ritz_vectors(fresh.sum(), np.empty((fresh.sum(), size)))
                 vectors = np.vstack([found.vectors, new])[order]
             if not again:
-                following = (0.0, 0.0) if best.next_value <= noise else _following(best)
-                return Leading(best.values, best.residuals, vectors, *following, best.steps)
-            # Only what drops out of the locked pairs stays known: the next run finds the rest.
-            found = Leading(best.values, best.residuals, vectors, 0.0, 0.0, best.steps)
+                best = replace(best, vectors=vectors)
+                is_last = best.next_value <= noise
+                return replace(best, next_value=0.0, next_residual=0.0) if is_last else best
+            found = replace(best, vectors=vectors, next_value=0.0, next_residual=0.0)
             noise = max(noise, 1e-26 * run.values[0] ** 2 / best.values[-1])
             expected = max(expected - len(order), _BLOCK)
-
-
-def _following(pairs: Leading) -> tuple[float, float]:
-    return pairs.next_value, pairs.next_residual
 
 
 def _converge(
@@ -210,23 +211,24 @@ def _converge(
     """Cycle the run. Returns `_merged`, and whether another run must look for further pairs."""
     size, locked = run.basis.shape[1], len(found.values)
     while True:
-        rows = min(3 * count + _SPARE_ROWS, MAX_BASIS_BYTES // (8 * size), (size - locked) // 2)
+        rows = min(2 * count + _SPARE_ROWS, MAX_BASIS_BYTES // (8 * size), (size - locked) // 2)
         rows = max(rows, len(run.basis))
         run.cycle(min(count + (rows - count) // 4, rows - 2 * _BLOCK), rows)
         limit = _RESOLVED * run.values[0]
         best, order = _merged(found, run, Cut(cut.count, max(cut.threshold, limit)))
         own = int(np.count_nonzero(order >= locked))
         count = max(count, own)
-        is_graded = len(order) < cut.count and limit > cut.threshold
-        is_graded |= 0 < len(order) == cut.count and best.values[-1] < limit
         above = int(np.count_nonzero(run.values[:own] > (1 + TIE) * best.next_value))
-        hides = _may_hide_copies(run.values[:above], run.residuals[:above])
-        again = own > 0 and (hides or (is_graded and best.next_value <= limit))
-        floor = max(_ROUNDING * run.values[0], 1e-3 * cut.threshold * (not own))
+        is_graded = len(order) < cut.count and limit > cut.threshold
+        again = is_graded or _may_hide_copies(run.values[:above], run.residuals[:above])
         if found.steps + run.steps >= max_steps:
             return best, order, False
-        if run.residuals[: own + (not (again or is_graded))].max(initial=0) <= floor:
+        if run.residuals[: own + (not again)].max() <= _ROUNDING * run.values[0]:
             return best, order, again
-        is_complete = len(order) == cut.count or sum(_following(best)) <= cut.threshold
-        if not again and is_complete and best.angle(len(order)) <= tolerance:
+        # The next eigenvalue must be clear of the threshold, or of a cut halfway to the last.
+        bound = cut.threshold
+        if len(order) == cut.count:
+            bound = max(bound, np.sqrt(best.values[-1] * max(best.next_value, 0)))
+        is_accurate = not own or best.angle(len(order)) <= tolerance
+        if not again and is_accurate and best.next_bound <= bound:
             return best, order, False
