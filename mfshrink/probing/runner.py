@@ -100,13 +100,10 @@ def _on_cluster(
             parcels = shipments.send(task)
         except StaysHere as found:
             found.matrix.rounds.use(client)
+            results: Iterator[Any] = map(task, blocks)
         else:
-            try:
-                yield from _stream(blocks, wanted, client, shipments, parcels)
-                return
-            finally:
-                parcels[-1].release()
-        yield from map(task, blocks)
+            results = _stream(blocks, wanted, client, shipments, parcels)
+        yield from results
 
 
 def _stream(
@@ -124,8 +121,7 @@ def _stream(
         while True:
             if time.monotonic() >= roll_call:
                 workers = client.nthreads()
-                for worker in workers:
-                    shipments.keep_on(worker)
+                shipments.keep(parcels, workers)
                 threads = max(1, sum(workers.values()))
                 roll_call = time.monotonic() + _ROLL_CALL_SECONDS
             finished.clear()

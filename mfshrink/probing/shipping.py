@@ -6,7 +6,7 @@ operators, and refers to those already sent by their place in an earlier parcel.
 
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from io import BytesIO
 from typing import Any, Self
 from uuid import uuid4
@@ -114,10 +114,11 @@ class Shipments:
         self._futures: list[Any] = []
         self._sent: list[Any] = []  # kept alive, so that their ids stay their own
         self._places: dict[int, Place] = {}
-        self._keepers: dict[tuple[str, str], Any] = {}
+        self._task: tuple[Parcel, Any] | None = None  # the last one, and its future
+        self._keepers: dict[str, dict[str, Any]] = {}  # by key, then worker
 
     def send(self, task: Any) -> list[Any]:
-        """Futures of the parcels that make up the task. The caller releases the last one."""
+        """Futures of the parcels that make up the task."""
         number = len(self._futures)
         outer: dict[int, tuple[int, Any]] = {}
         inner: dict[int, Any] = {}
@@ -138,17 +139,22 @@ class Shipments:
             operators += inner.values()
             self._sent += operators
             self._places |= {id(value): (number, at) for at, value in enumerate(operators)}
-        return [*self._futures, self._submit(own)]
+        # A sampler that runs again keeps its own set-up too.
+        if self._task is None or not np.array_equal(self._task[0].payload, own.payload):
+            self._task = own, self._submit(own)
+        return [*self._futures, self._task[1]]
 
     def _submit(self, parcel: Parcel) -> Any:
         with sending_data():
             return self._client.submit(itself, parcel, key=f"mfshrink-send-{uuid4().hex}")
 
-    def keep_on(self, worker: str) -> None:
-        """Hold the operators on a worker. Between tasks, dask drops all copies but one."""
-        for future in self._futures:
-            if (worker, future.key) not in self._keepers:
-                self._keepers[worker, future.key] = self._client.submit(
+    def keep(self, futures: list[Any], workers: Collection[str]) -> None:
+        """Hold these parcels on every worker. Between tasks, dask drops all copies but one."""
+        self._keepers = {future.key: self._keepers.get(future.key, {}) for future in futures}
+        for future in futures:
+            keepers = self._keepers[future.key]
+            for worker in set(workers) - keepers.keys():
+                keepers[worker] = self._client.submit(
                     itself,
                     future,
                     key=f"mfshrink-keep-{uuid4().hex}",
@@ -160,5 +166,6 @@ class Shipments:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for future in (*self._keepers.values(), *self._futures):
+        keepers = [future for by_worker in self._keepers.values() for future in by_worker.values()]
+        for future in (*keepers, *self._futures, *(self._task or ())[1:]):
             future.release()
