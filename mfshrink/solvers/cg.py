@@ -10,6 +10,7 @@ Hestenes and Stiefel (1952). The error estimate is the Gauss-Radau bound of Meur
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,10 @@ class Iterate:
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
         if (self._rho < 0).any():
             raise NotPositiveDefinite("the preconditioner is not positive definite")
+
+    @cached_property
+    def rhs_square(self) -> Array:
+        return self._dots(self.rhs, self.rhs)
 
     def _over_ritz(self, values: Array) -> Array:
         """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""
