@@ -173,6 +173,8 @@ def _from_exact_moments(subject: Subject, method: str, tol: float) -> Spectrum |
     if subject.moments is None:
         return None
     size, variance = subject.smoother.shape[0], subject.moments[1]
+    if variance == 0:  # a projection
+        return exact_spectrum(Eigenvalues(np.ones(1), np.array([subject.moments[0]])), 0)
     invert = partial(
         by_inversion, subject.smoother.generating_function, subject.moments, subject.support
     )
@@ -192,7 +194,11 @@ def _from_products(job: Job, method: str) -> list[Spectrum]:
             f"method='exact' would have to decompose a matrix of {size} rows, and the limit is "
             f"{_LARGEST_DENSE}: use method='auto' with a smaller tol"
         )
-    if method == "exact" or (method == "auto" and size <= _ALWAYS_DENSE):
+    # Only eigenvalues give the signed distribution of a negative lam.
+    signed = np.min(getattr(first.smoother, "lam", None) or 0) < 0
+    if method == "exact" or (
+        method == "auto" and size <= (_CHEAP_DENSE if signed else _ALWAYS_DENSE)
+    ):
         return _by_decomposition(job)
     if not job.operator.symmetric:
         check_symmetry(job.operator, seed)

@@ -158,8 +158,10 @@ def _outstanding_subspace(
     fewest = needed = job.probes_needed(pilots, variances)
     largest = min(job.size, _MAX_BASIS_BYTES // (8 * job.size), job.options.max_probes)
     rank = max(_FIRST_RANK, 8 * int(np.ceil(1.2 * mass / 8)))
-    while basis.shape[1] < largest and mass < largest and needed > max(rank, 2 * MIN_PROBES):
-        if rank > limit:
+    while basis.shape[1] < largest and mass < largest and rank <= limit:
+        # A few dominant eigenvalues skew the samples, and a pilot then often forecasts too few.
+        skewed = not basis.size and rank <= 2 * MIN_PROBES and needed > 1
+        if needed <= max(rank, 2 * MIN_PROBES) and not skewed:
             break
         basis = _extended(job, basis, min(rank, largest))
         needed = job.probes_needed(job.pilot(basis, variances), variances)
