@@ -30,7 +30,7 @@ SPECTRA = {
 }
 # Loose tolerances leave few probes, which is where an interval is most likely to fail.
 RTOL, TOL = 0.05, 0.15
-FEWEST_SEEDS, DEFAULT_SEEDS = 20, 400
+FEWEST_SEEDS, MOST_SEEDS, DEFAULT_SEEDS = 20, 100, 400
 
 
 def rotated(values: Array) -> sparse.csr_array:
@@ -185,10 +185,10 @@ def spectrum_trial(case: Case, seed: int) -> tuple[list[float], str]:
     return [np.abs(gaps).sum() / 2 / TOL], N.method
 
 
-def cell(trial: Callable, case: Case, most_seeds: int) -> str:
+def cell(trial: Callable, case: Case) -> str:
     """The share of errors within bounds, the seeds, the 95th percentile and the usual route."""
     errors, routes = [], Counter()
-    for seed in range(most_seeds):
+    for seed in range(MOST_SEEDS):
         error, route = trial(case, seed)
         errors.append(error)
         routes[route] += 1
@@ -200,10 +200,10 @@ def cell(trial: Callable, case: Case, most_seeds: int) -> str:
     return f"{covered:.0%} of {len(errors)}, {upper.max():.2f}, {routes.most_common(1)[0][0]}"
 
 
-def table(trial: Callable, most_seeds: int, models: list[str]) -> None:
+def table(trial: Callable, models: list[str]) -> None:
     print(f"| Model | {' | '.join(SPECTRA)} |\n|{'---|' * (len(SPECTRA) + 1)}")
     for model in models:
-        cells = [cell(trial, MODELS[model](name), most_seeds) for name in SPECTRA]
+        cells = [cell(trial, MODELS[model](name)) for name in SPECTRA]
         print(f"| {model} | {' | '.join(cells)} |", flush=True)
 
 
@@ -231,8 +231,8 @@ def defaults(_: list[str]) -> None:
 
 TABLES = {
     "defaults": defaults,
-    "trace": partial(table, trace_trial, 200),
-    "spectrum": partial(table, spectrum_trial, 100),
+    "trace": partial(table, trace_trial),
+    "spectrum": partial(table, spectrum_trial),
 }
 
 if __name__ == "__main__":

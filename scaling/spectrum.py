@@ -25,8 +25,8 @@ def _tail_error(pmf: np.ndarray, chances: np.ndarray) -> float:
             variance = tilted @ (1 - tilted)
             tilt += np.clip((max(k, 0.5) - tilted.sum()) / variance, -1, 1)
             tilted = chances * np.exp(tilt) / (1 + chances * np.expm1(tilt))
-        width = int(10 * variance**0.5) + 40
-        angles = 2 * np.pi * np.arange(1, min(width // 2, 60)) / width
+        width = 2 * int(5 * variance**0.5) + 41
+        angles = 2 * np.pi * np.arange(1, min(width // 2 + 1, 60)) / width
         logs = [
             np.log1p(-4 * tilted * (1 - tilted) * np.sin(a / 2) ** 2).sum() / 2
             + 1j * np.arctan2(tilted * np.sin(a), 1 - 2 * tilted * np.sin(a / 2) ** 2).sum()
