@@ -7,7 +7,7 @@ many threads or workers ran them.
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.special import stdtrit
@@ -33,6 +33,7 @@ class Moments:
     mean: Array
     squares: Array  # the sum of squared deviations from the mean
     bias: Array | float = 0.0
+    least_count: ClassVar[int] = MIN_PROBES  # from which the interval is to be trusted
 
     @classmethod
     def of(cls, samples: Array, bias: Array | float = 0.0) -> "Moments":
@@ -69,6 +70,8 @@ class Sampler:
         The name that estimates carry.
     block
         The number of probes worth handling together.
+    first_probes
+        The number of probes to start on, before any forecast.
     size
         The probe length, if each sample is a quadratic form in ``probes.signs(size)`` plus a
         constant: that many coordinate vectors then give the exact mean. Otherwise None.
@@ -78,6 +81,7 @@ class Sampler:
 
     method = "hutchinson"
     block = 8
+    first_probes = MIN_PROBES
     size: int | None = None
     concurrent = True
 
@@ -103,7 +107,7 @@ class ProbeStream:
     ) -> None:
         self._stop = options.max_probes if stop is None else stop
         self._block, self.drawn = sampler.block, start
-        self.expected = MIN_PROBES if stop is None else stop
+        self.expected = sampler.first_probes if stop is None else stop
         blocks = (
             kind(options.seed, first, min(sampler.block, self._stop - first))
             for first in range(start, self._stop, sampler.block)
@@ -148,7 +152,7 @@ def probes_needed(moments: Moments, excess: Excess) -> int:
     """A forecast of the probes that will meet the tolerance; at most `count` once it is met."""
     ratio = min(excess(moments.estimate("")), 1e6)
     if ratio <= 1:
-        return max(MIN_PROBES, moments.count)
+        return max(moments.least_count, moments.count)
     shrinking = (1 + _SKEW_ALLOWANCE / moments.count) ** 2  # the widening fades with more probes
     return max(moments.count + 1, int(moments.count * ratio**2 / shrinking))
 
