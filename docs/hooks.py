@@ -7,7 +7,7 @@ import mfshrink
 
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "api.md":
-        paths = [f"mfshrink.{module}.{name}" for name, module in mfshrink._MODULES.items()]
+        paths = [f"{getattr(mfshrink, name).__module__}.{name}" for name in mfshrink.__all__]
         return markdown.replace("<!-- public names -->", "\n".join(f"::: {p}" for p in paths))
     if page.file.src_uri == "benchmarks.md":
         areas = sorted(Path(__file__).parent.glob("benchmarks/*.md"))

@@ -180,7 +180,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             part = method(
                 RidgeProblem(self.regression, self.data, self.settings, pencil), lams[own]
             )
-            rows.update({index: part[row] for row, index in enumerate(own)})
+            rows.update({index: part[row] for row, index in enumerate(own.tolist())})
         return [rows[index] for index in range(len(lams))]
 
     def _solve_each(

@@ -132,7 +132,7 @@ class GramPencil(Pencil):
         """Each column at its own lam in `lam_range`. Close lams share a preconditioner."""
         solution, reports, waiting = np.empty(rhs.shape), [], np.argsort(lams)
         while waiting.size:
-            count = min(self.block, np.count_nonzero(lams[waiting] <= _CLOSE * lams[waiting[0]]))
+            count = min(self.block, int(np.sum(lams[waiting] <= _CLOSE * lams[waiting[0]])))
             group, waiting = np.split(waiting, [count])
             own, guess = lams[group], None if start is None else start[:, group]
             system, error = self._system_for(own), self._error(own)

@@ -38,7 +38,8 @@ def shifted_solutions(
     gram: BlockMap, rhs: Array, lams: Array, excess: Excess, max_steps: int
 ) -> Array:
     """Unchecked solutions of shape (size, lams, columns); rough ones if the basis fills up."""
-    run, basis = Lanczos(gram, rhs), []
+    run = Lanczos(gram, rhs)
+    basis: list[Array] = []
     room = max(1, min(max_steps, _MAX_BASIS_BYTES // rhs.nbytes))
     while run.degree < room and not (basis and _is_enough(run, lams.min(), excess)):
         basis += [run.step() for _ in range(min(_STEPS_PER_LOOK, room - run.degree))]

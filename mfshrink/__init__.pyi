@@ -1,0 +1,35 @@
+# The public names. Each is loaded on first use, so that importing the package costs nothing.
+from .analysis.loe import loe as loe
+from .analysis.risk import risk as risk
+from .analysis.spectrum import Spectrum as Spectrum
+from .analysis.spectrum import spectrum as spectrum
+from .analysis.submodels import submodels as submodels
+from .analysis.vif import vif as vif
+from .errors import ConvergenceError as ConvergenceError
+from .estimate import Estimate as Estimate
+from .models.boosted import Boosted as Boosted
+from .models.circulant import Circulant as Circulant
+from .models.compare import compare as compare
+from .models.fit import Fit as Fit
+from .models.gradient_flow import GradientFlow as GradientFlow
+from .models.graph import Graph as Graph
+from .models.lasso import lasso_smoother as lasso_smoother
+from .models.path import Path as Path
+from .models.pcr import PCR as PCR
+from .models.penalized import Penalized as Penalized
+from .models.pspline import PSpline as PSpline
+from .models.ridge import Ridge as Ridge
+from .models.smooth import smooth as smooth
+from .models.spline import Spline as Spline
+from .models.subsets import RandomSubsets as RandomSubsets
+from .models.whittaker import Whittaker as Whittaker
+from .probing.diagonal import leverage as leverage
+from .probing.trace import trace as trace
+from .smoothers.base import Smoother as Smoother
+from .smoothers.ensemble import distance as distance
+from .smoothers.ensemble import ensemble as ensemble
+from .smoothers.polynomial import bernstein as bernstein
+from .smoothers.polynomial import twice as twice
+from .smoothers.symmetrize import symmetrize as symmetrize
+
+__version__: str
