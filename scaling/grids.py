@@ -14,8 +14,8 @@ from scaling.harness import peak_megabytes, report, run, timed
 
 LAM, RTOL, DF_RTOL = 1e3, 1e-6, 1e-3
 MOST_AMG_STEPS = 100
-SIZES = [(256, 2), (1024, 2), (4096, 2), (64, 3), (128, 3), (256, 3)]
-LAMS = [1e-2, 1.0, 1e3, 1e8]
+SIZES = [(256, 2), (1024, 2), (4096, 2), (64, 3), (256, 3)]
+LAMS = [1e-2, 1e2, 1e8]
 UNEVEN_LAMS = [(1e4, 1e-2, 1e-2), (1e2, 1e8, 1e8)]
 
 

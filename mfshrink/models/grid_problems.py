@@ -12,11 +12,10 @@ from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.probing.diagonal import variances_resolved
+from mfshrink.probing.diagonal import VARIANCE_BIAS, variances_resolved
 from mfshrink.probing.loop import Sampler, estimate_mean
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import TraceRequest
-from mfshrink.smoothers.diagonals import VARIANCE_BIAS
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.grid import CompleteGridSmoother, GridSmoother
 from mfshrink.smoothers.grid_trace import Control, GridTraceSampler
@@ -173,15 +172,7 @@ class GridProblem(PencilProblem):
             terms = self.terms(inside, needs)
         # Below the range that is searched, every residual shrinks in proportion to lam.
         share = np.maximum(np.minimum(lams, least), self.pencil.solvable(0)) / least
-        if terms.rss is not None:
-            terms = replace(terms, rss=terms.rss * share**2)
-        if terms.df is not None:
-            left = terms.residual_df
-            terms = replace(terms, df=terms.df + left * (1 - share), residual_df=left * share)
-        if terms.energy is not None:
-            log_det = terms.log_det - (self.n_observed - self.n_unit) * np.log(share)
-            terms = replace(terms, energy=terms.energy * share, log_det=log_det)
-        return terms
+        return terms.nearer_zero(share, self.n_observed - self.n_unit)
 
     def _variance_at(self, lam: float) -> Array:
         if self.pencil.is_trend(lam):

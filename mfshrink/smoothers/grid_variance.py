@@ -93,7 +93,7 @@ class VarianceSampler(Sampler):
     ) -> None:
         self.pencil, self.lam, self.scale = pencil, pencil.solvable(lam), scale
         self.rtol, self.max_iter = min(bias, _LOOSEST_SOLVE) / 4, max_iter
-        self.block, self.concurrent = max(pencil.block, 2), pencil.concurrent
+        self.block, self.concurrent = pencil.block, pencil.concurrent
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_parts"}

@@ -185,6 +185,16 @@ def test_intervals_for_df_cover_and_the_control_cuts_the_variance():
     assert np.mean([run.stderr**2 for run in runs]) * 8 < plain.stderr**2 * 32 / 10
 
 
+def test_the_control_adds_no_variance_beside_heavy_weights():
+    weights = np.where(np.random.default_rng(0).random((21, 24)) < 0.1, 1e4, 1.0)
+    smoother = mf.Whittaker(weights.shape, weights=weights).smoother(1e3)
+    roots = np.sqrt(weights.ravel())
+    symmetric = roots[:, None] * Dense(0 * weights, 1e3, weights=weights).inverse * roots
+    plain_variance = 2 * (np.sum(symmetric**2) - np.sum(symmetric.diagonal() ** 2))
+    # Taking each of the 4 polynomials out of the probes may add 2.
+    assert mf.trace(smoother, n_probes=64).stderr ** 2 * 64 < plain_variance + 8
+
+
 def test_leverages_and_standard_errors(route):
     fit, dense = pair(route)
     leverages = mf.leverage(fit.smoother).value
@@ -263,7 +273,7 @@ def test_data_without_noise_reach_a_limit(route):
     i, j = np.indices(gaps.shape)
     plane, wave = smooth(gaps + 0.1 * i - 0.3 * j), smooth(gaps + np.sin(i / 4) * np.cos(j / 5))
     assert_allclose(plane.fitted, 0.1 * i - 0.3 * j, atol=1e-10)
-    assert route == "small" or (plane.lam, plane.at_boundary) == (np.inf, True)
+    assert (plane.lam, plane.at_boundary) == (np.inf, True)
     assert (wave.lam, wave.at_boundary) == (0, True)
 
 
