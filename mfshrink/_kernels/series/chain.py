@@ -41,13 +41,14 @@ def _carry(previous: Any, back: Array, factor: Any, row: Any) -> None:
     """Start a step's factor from what the step before knew of its state."""
     factor[0] = previous[0]
     for i in range(1, len(back) + 1):
-        row[0] = previous[at(i, 0)]
+        first = at(i, 0)
+        row[0] = previous[first]
         for k in range(back.shape[1]):
             total = filled(float(back[i - 1, k]), row[0])
             for j in range(1, i):
-                total = total + previous[at(i, j)] * float(back[j - 1, k])
+                total = total + previous[first + j] * float(back[j - 1, k])
             row[k + 1] = total
-        absorb(factor, back[0], row, previous[at(i, i)])
+        absorb(factor, back[0], row, previous[first + i])
 
 
 @step

@@ -23,9 +23,11 @@ def at(row: int, column: int) -> int:
 @step
 def reset(factor: Any, size: Count, weight: float, like: Number) -> None:
     """Give each entry of the state the value 0 with that weight."""
-    for i in range(len(size) + 1):
-        for j in range(i + 1):
-            factor[at(i, j)] = filled(weight if 0 < i == j else 0.0, like)
+    zero, diagonal = filled(0.0, like), filled(weight, like)
+    for i in range(at(len(size) + 1, 0)):
+        factor[i] = zero
+    for i in range(1, len(size) + 1):
+        factor[at(i, i)] = diagonal
 
 
 @step
@@ -39,16 +41,16 @@ def copy(source: Any, start: int, target: Any, target_start: int, size: Count) -
 def absorb(factor: Any, size: Count, row: Any, weight: Number) -> None:
     """Add ``weight * (row . s)^2``. The row is overwritten."""
     for i in range(len(size), 0, -1):
-        pivot = row[i]
+        first, pivot = at(i, 0), row[i]
         pull = weight * pivot
-        total = factor[at(i, i)] + pull * pivot
+        total = factor[first + i] + pull * pivot
         inverse = 1.0 / total
-        keep, gain = factor[at(i, i)] * inverse, pull * inverse
+        keep, gain = factor[first + i] * inverse, pull * inverse
         for j in range(i):
-            old = factor[at(i, j)]
-            factor[at(i, j)] = keep * old + gain * row[j]
+            old = factor[first + j]
+            factor[first + j] = keep * old + gain * row[j]
             row[j] = row[j] - pivot * old
-        factor[at(i, i)] = total
+        factor[first + i] = total
         weight = weight * keep
     factor[0] = factor[0] + weight * row[0] * row[0]
 

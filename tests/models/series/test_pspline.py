@@ -98,6 +98,17 @@ def test_penalty_weights_of_zero_free_coefficients(ref):
         model.fit(np.where(x < 0.85, y, np.nan), 2.0)
 
 
+def test_compiled_kernels_match_dense_algebra(ref, monkeypatch):
+    monkeypatch.setattr("mfshrink._kernels.series.launch.PATIENCE", 0)
+    x, y = np.linspace(0, 1, 60), ref.noisy_wave(60, gaps=0.2)
+    rows = differences(3, 2, False)
+    exact = ref.dense_fit(y, 0.1, rows.T @ rows, 2, basis=basis(x, 3, False))
+    fit = mf.PSpline(x, n_knots=INTERVALS + 1).fit(y, 0.1)
+    assert_allclose(fit.fitted, exact.fitted)
+    assert_allclose(fit.stderr, exact.stderr)
+    assert_allclose(fit.smoother.T @ x, exact.matrix.T @ x, atol=1e-12)
+
+
 def test_cutoff_halves_that_period():
     x = np.linspace(0, 4, 400, endpoint=False)
     fit = mf.PSpline(x, n_knots=41, periodic=True, bounds=(0, 4)).fit(
