@@ -27,13 +27,18 @@ def first_position(mask: Array) -> int | tuple[int, ...]:
     return index[0] if len(index) == 1 else index
 
 
+def _not_finite(name: str, value: float, where: Any) -> ValueError:
+    shown = "NaN" if np.isnan(value) else value  # scikit-learn's checks look for this spelling
+    return ValueError(f"{name} must be finite, but holds {shown} at index {where}")
+
+
 def finite_array(values: Any, name: str) -> Array:
     """As `real_array`, refusing NaN and infinity."""
     array = real_array(values, name)
     finite = np.isfinite(array)
     if not finite.all():
         where = first_position(~finite)
-        raise ValueError(f"{name} must be finite, but holds {array[where]} at index {where}")
+        raise _not_finite(name, array[where], where)
     return array
 
 
@@ -43,7 +48,7 @@ def check_finite_sparse(array: Any, name: str) -> None:
         entries = array.tocoo()
         at = np.argmin(np.isfinite(entries.data))
         where = (int(entries.row[at]), int(entries.col[at]))
-        raise ValueError(f"{name} must be finite, but holds {entries.data[at]} at index {where}")
+        raise _not_finite(name, entries.data[at], where)
 
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "weights") -> Array | None:
