@@ -161,7 +161,7 @@ def _deflate(
     """Double the deflated subspace for as long as that promises to save probes."""
     mean, variance = abs(moments.mean[0]), moments.squares[0] / max(1, moments.count - 1)
     # The eigenvalues that matter number about df, and at most 2 mean^2 / variance.
-    dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-300))
+    dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-100))
     rank = max(_FIRST_RANK, 8 * int(np.ceil(dominant / 4)))
     largest = min(_MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
     while rank <= largest and (needed := probes_needed(moments, excess)) > max(
