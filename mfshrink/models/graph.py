@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
-from mfshrink._checks import check_integer
+from mfshrink._checks import check_finite_sparse, check_integer
 from mfshrink._types import Array
 from mfshrink.models.penalized import SignalModel
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression
 from mfshrink.operators.coupling import Coupling
-from mfshrink.operators.matrices import as_stored, check_finite_sparse, is_operator
+from mfshrink.operators.matrices import as_stored, is_operator
 from mfshrink.solvers.dense_penalty import DensePenalty
 from mfshrink.solvers.general_penalty import SignalPencil
 from mfshrink.solvers.null_space import require_observed

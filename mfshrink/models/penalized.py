@@ -109,7 +109,7 @@ class Penalized(SignalModel):
         self._null_space = None
         if null_space is not None:
             basis = _read_basis(null_space, size)
-            if basis.size and not annihilates(product, basis, 1e3 * largest):
+            if not annihilates(product, basis, 1e3 * largest):
                 raise ValueError(
                     "null_space must hold null vectors of P, but P @ null_space is not 0"
                 )

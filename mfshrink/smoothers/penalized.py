@@ -4,16 +4,39 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
 from mfshrink._types import Array
-from mfshrink.probing.loop import Sampler
-from mfshrink.probing.probes import ProbeOptions
+from mfshrink.estimate import Estimate
+from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
+from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Eigenvalues, TraceRequest
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.diagonals import signal_variance
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
 from mfshrink.solvers.general_penalty import SignalPencil
+
+_NEARLY_NORMAL = 1e4  # the df from which the skew of one sample cannot matter
+_FEW_PROBES = 4  # the df * rtol^2 from which three probes are sure to be enough
+
+
+class _Bounded(Moments):
+    """Samples of a large df. Their variance is at most 2 df, so one of them gives an interval."""
+
+    least_count = 1
+
+    def __add__(self, other: Moments) -> Moments:
+        return _Bounded(**vars(super().__add__(other)))
+
+    def estimate(self, method: str) -> Estimate:
+        if self.count >= MIN_PROBES:
+            return super().estimate(method)
+        stderr = np.sqrt(2 * self.mean / self.count)
+        reach = ndtri(0.975) * stderr + self.bias
+        return Estimate(
+            self.mean, stderr, (self.mean - reach, self.mean + reach), self.count, method
+        )
 
 
 class PenalizedSampler(PencilSampler):
@@ -31,6 +54,16 @@ class PenalizedSampler(PencilSampler):
         super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
         if pencil.control(self.lams.max()) is not None:
             self.method = "control variate"
+        if len(self.lams) == 1 and request.powers == (1,) and pencil.matrix.knows_diagonal:
+            weights = pencil.diagonal
+            whole = weights + self.lams[0] * pencil.matrix.diagonal
+            least_df = np.sum(weights / whole)
+            if least_df > _NEARLY_NORMAL and least_df * request.rtol**2 > _FEW_PROBES:
+                self.block = self.first_probes = 1
+
+    def __call__(self, probes: Probes) -> Moments:
+        moments = super().__call__(probes)
+        return _Bounded(**vars(moments)) if self.first_probes == 1 else moments
 
     def forms(self, vectors: Array) -> Array:
         forms, control = super().forms(vectors), self.pencil.control(self.lams.max())

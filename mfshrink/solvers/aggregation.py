@@ -60,6 +60,20 @@ def _aggregates(coupling: Coupling) -> Any:
     return sp.csr_array((np.ones(starts[-1]), labels[labels >= 0], starts), groups.shape)
 
 
+class Relaxation:
+    """Damped Jacobi steps on ``diag(shifts) + scale * M``. Called, it takes two from zero."""
+
+    def __init__(self, coupling: Coupling, shifts: Array, scale: float) -> None:
+        divisors = shifts + scale / _RELAXATION * (np.abs(coupling.diagonal) + coupling.sizes)
+        gains = np.divide(1, divisors, out=np.zeros_like(divisors), where=divisors > 0)
+        own = shifts if coupling.balanced else shifts + scale * coupling.excess
+        self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
+        self.first, self.step = jacobi(divisors), partial(self.residual, gains=gains)
+
+    def __call__(self, rhs: Array) -> Array:
+        return self.step(rhs, self.first(rhs))
+
+
 class Level:
     """One matrix of the hierarchy. The next is built when a cycle first needs it."""
 
@@ -87,8 +101,7 @@ class Level:
         """Chebyshev iteration on the cycle. An odd number of steps is positive definite."""
         from mfshrink._kernels.blocks import combine
 
-        coupling, (low, high) = self.coupling, _CYCLE_SPECTRUM
-        system = coupling.sign * scale, shifts + scale * coupling.excess
+        residual, (low, high) = Relaxation(self.coupling, shifts, scale).residual, _CYCLE_SPECTRUM
         centre, reach = (high + low) / 2, (high - low) / 2
 
         def apply(rhs: Array) -> Array:
@@ -96,7 +109,7 @@ class Level:
             solution = step.copy()
             for _ in range((steps | 1) - 1):
                 previous, ratio = ratio, 1 / (2 * centre / reach - ratio)
-                update = cycle(coupling.edges.residual(rhs, solution, *system))
+                update = cycle(residual(rhs, solution))
                 combine(step, previous * ratio, update, 2 * ratio / reach)
                 combine(solution, 1, step, 1)
             return solution
@@ -121,22 +134,18 @@ class Level:
         coupling = self.coupling
         if coupling.size <= _COARSEST:
             return self.band.factor(shifts, scale)
-        pull, edges = scale * coupling.sizes, coupling.edges
-        own = shifts + scale * coupling.excess
-        divisors = shifts + (scale * np.abs(coupling.diagonal) + pull) / _RELAXATION
-        gains = np.divide(1, divisors, out=np.zeros_like(divisors), where=divisors > 0)
-        relax, system = jacobi(divisors), (coupling.sign * scale, own)
-        if (pull <= 2 * np.abs(own)).all():
-            return lambda rhs: edges.residual(rhs, relax(rhs), *system, gains)
+        pull, relaxation = scale * coupling.sizes, Relaxation(coupling, shifts, scale)
+        if (pull <= 2 * shifts).all():
+            return relaxation
         transfer = self.transfer
         # A node's neighbours feel its shift only through the edges between them.
         felt = np.divide(shifts * pull, shifts + pull, out=np.zeros_like(pull), where=pull > 0)
         coarse = transfer.coarser._cycle(transfer.lumped(felt), scale / transfer.overstatement)
 
         def apply(rhs: Array) -> Array:
-            solution = relax(rhs)
-            correction = coarse(transfer.down.product(edges.residual(rhs, solution, *system)))
-            return edges.residual(rhs, transfer.up.product(correction, solution), *system, gains)
+            solution = relaxation.first(rhs)
+            correction = coarse(transfer.down.product(relaxation.residual(rhs, solution)))
+            return relaxation.step(rhs, transfer.up.product(correction, solution))
 
         return apply
 

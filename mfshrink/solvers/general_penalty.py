@@ -134,7 +134,7 @@ class PenaltyPencil(Pencil):
             energy = min((column_dots(kept, self.gram(kept)) / sizes).min(), 1e-4 / heaviest)
 
         def error(state: Iterate) -> Array:
-            sizes = column_dots(state.rhs, state.rhs)
+            sizes = state.rhs_square
             whole = np.sqrt(state.solution_square + length * sizes)
             share = ratio_or_zero(state.energy_error, state.form + energy * sizes)
             return np.maximum(ratio_or_zero(state.error_norm, whole), np.sqrt(share))
@@ -334,8 +334,7 @@ class DesignPencil(PenaltyPencil):
             )
 
         def error(state: Iterate) -> Array:
-            sizes = np.einsum("ij,ij->j", state.rhs, state.rhs)
-            residual = np.sqrt(ratio_or_zero(state.residual_square, sizes))
+            residual = np.sqrt(ratio_or_zero(state.residual_square, state.rhs_square))
             return np.maximum(usual(state), rtol * residual / (1e-4 * hold))
 
         return error

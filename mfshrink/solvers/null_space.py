@@ -33,8 +33,8 @@ class NullSpace:
 
 def annihilates(penalty: BlockMap, vectors: Array, scale: float) -> bool:
     """Whether each vector's product is only rounding error, where P has entries up to `scale`."""
-    leaks = np.abs(penalty(vectors)).max(axis=0)
-    return bool((leaks <= _ROUNDING * scale * np.abs(vectors).max(axis=0)).all())
+    columns = (np.ascontiguousarray(column[:, None]) for column in vectors.T)
+    return all(np.abs(penalty(v)).max() <= _ROUNDING * scale * np.abs(v).max() for v in columns)
 
 
 def evident_null_space(coupling: Coupling) -> NullSpace:
@@ -42,20 +42,24 @@ def evident_null_space(coupling: Coupling) -> NullSpace:
     size, order, walk = coupling.size, coupling.bandwidth, coupling.traversal
     if 1 < order <= _MAX_DIFFERENCE_ORDER and not coupling.attracts and coupling.balanced:
         # A full outer diagonal makes P v = 0 a recurrence, with at most `order` solutions.
-        powers = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), order - 1).copy("C")
+        powers = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), order - 1)
         is_recurrence = coupling.matrix.diagonal(order).all()
         if is_recurrence and annihilates(coupling.apply, powers, coupling.sizes.max() / 100):
             return NullSpace(sp.csc_array(powers), True)
-    basis = sp.csc_array((np.ones(size), walk.order, walk.bounds), (size, len(walk.bounds) - 1))
+    counts, labels = np.diff(walk.bounds), np.zeros(size, np.int32)
+    # The first component is usually most of the graph, and its labels are right already.
+    labels[walk.order[counts[0] :]] = np.repeat(np.arange(1, len(counts)), counts[1:])
+    starts = np.arange(size + 1, dtype=np.int32)
+    basis = sp.csr_array((np.ones(size), labels, starts), (size, len(counts)))
     if not coupling.balanced:
         basis = basis[:, basis.T @ np.abs(coupling.excess) == 0]
     return NullSpace(basis, coupling.is_dominant, True)
 
 
 def require_observed(components: Any, totals: Array) -> None:
-    """Refuse a component (a column of a CSC array) whose total weight is 0."""
+    """Refuse a component (a column of a sparse array) whose total weight is 0."""
     if not totals.all():
-        members = components[:, [np.argmin(totals)]].indices
+        members = components[:, [np.argmin(totals)]].nonzero()[0]
         count = np.count_nonzero(totals == 0)
         raise ValueError(
             f"the connected component of node {members.min()} ({len(members)} of "
@@ -139,5 +143,5 @@ def search_null_space(
         vectors, lengths, _ = np.linalg.svd(left, full_matrices=False)
         basis = np.ascontiguousarray(vectors[:, lengths > 1e-3])
         if basis.shape[1] <= width - 3:
-            return basis if not basis.size or annihilates(penalty, basis, scale) else None
+            return basis if annihilates(penalty, basis, scale) else None
     return None

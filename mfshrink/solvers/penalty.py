@@ -229,7 +229,7 @@ class SparsePenalty(Penalty):
         coupling, free = self.coupling, self.null_space.basis
         noise = np.random.default_rng(0).random((self.size, 1)) - 0.5
         noise *= np.sqrt(coupling.diagonal)[:, None]
-        noise -= free @ (free.T @ noise / np.diff(free.indptr)[:, None])
+        noise -= free @ (free.T @ noise / (free.T @ np.ones((self.size, 1))))
         state = Iterate(System(coupling.apply, jacobi(coupling.diagonal)), noise, None)
         try:
             return state.run(lambda s: ratio_or_zero(s.energy_error, 1e-3 * s.form), _PILOT_STEPS)

@@ -124,6 +124,17 @@ def test_the_control_variate_is_unbiased_and_cuts_the_variance(multigrid):
     assert sum(run.interval[0] <= truth <= run.interval[1] for run in runs) >= 36
 
 
+def test_one_probe_gives_a_large_df_an_honest_interval():
+    side = 200
+    ring = sp.diags_array([1.0] * 4, offsets=[1 - side, -1, 1, side - 1], shape=(side, side))
+    costs = 2 - 2 * np.cos(2 * np.pi * np.arange(side) / side)
+    truth = np.sum(1 / (1 + 0.5 * np.add.outer(costs, costs)))
+    smoother = mf.Graph(sp.kronsum(ring, ring)).smoother(0.5)
+    runs = [mf.trace(smoother, rtol=0.03, rng=seed) for seed in range(30)]
+    assert all(run.n_probes == 1 and run.half_width < 0.03 * run.value for run in runs)
+    assert sum(run.interval[0] <= truth <= run.interval[1] for run in runs) >= 29
+
+
 @pytest.mark.parametrize("size", [60, 500])
 def test_limits_of_lam(route, size):
     edges, y = in_pieces(size)
