@@ -10,6 +10,7 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.analysis.directions import has_general_penalty
 from mfshrink.analysis.loe_exact import TOUCHES_NULL_SPACE, penalised_contrasts
+from mfshrink.analysis.pooling import Pooling
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved, unit_columns
@@ -20,6 +21,8 @@ from mfshrink.smoothers.diagonals import RidgeExpression
 from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.cg import System, solve
 from mfshrink.solvers.preconditioners import jacobi
+
+_LEAST_PROBES = 16  # with fewer, a pooled estimate understates its error
 
 
 def solved_expression(smoother: RidgeSmoother) -> "_DiagonalPenalty | _GeneralPenalty":
@@ -69,7 +72,17 @@ class _DiagonalPenalty(Measurable):
         return RidgeExpression(smoother, atol)
 
     def estimate(self, atol: float, options: ProbeOptions, n_probes: int | None) -> Estimate:
-        return measure_diagonal(self, atol, options, n_probes=n_probes)
+        smoother = self.smoother
+        if not smoother.has_draws:
+            return measure_diagonal(self, atol, options, n_probes=n_probes)
+        squares = smoother.regression.squares * ~self.is_free[:, 0]
+        pooled = Pooling(squares / (squares + smoother.lam))
+
+        def excess(unbiased: Estimate) -> float:
+            too_few = min(_LEAST_PROBES, options.max_probes) / unbiased.n_probes
+            return max(rms_within(atol)(pooled(unbiased)), too_few)
+
+        return pooled(measure_diagonal(self, atol, options, excess, n_probes))
 
     def each(self, positions: Array) -> Estimate:
         return solved(

@@ -34,7 +34,7 @@ _BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
 _CHEAP_SOLVES = 64
 _SHARE_OF_EXCESS = 0.1  # far above its minimum, PRESS need only be right beside that gap
 _RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a vector
-_LEVERAGE_BIAS = 1e-2
+_LEVERAGE_BIAS = 2e-3
 _NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted from the others
 
 
@@ -47,7 +47,9 @@ class _LeftOut:
         self.weights = np.ones(size) if problem.weights is None else problem.weights
         self.is_exact, self.exact = self.weights == 0, np.zeros(size)
         self.moments = Moments(2, np.zeros(size), np.zeros(size))
-        self.probes = self.solves = 0
+        self.probes = self.drawn = self.solves = 0
+        # Rows are chosen for exact solves by their estimates, which leaves the others too low.
+        self.selection_bias = 0.0
         self.block_means: deque[Array] = deque(maxlen=16)
         if (known := smoother.exact_diagonal()) is not None:
             self.is_exact[:], self.exact = True, known
@@ -75,13 +77,17 @@ class _LeftOut:
     def _solved(self, problem: "PencilProblem") -> Array:
         return problem.data.filled - self._fitted(problem.solve(self.lam))
 
-    def _probe(self, total: int) -> None:
-        with ProbeStream(self.sampler, self.options, total, self.probes) as stream:
+    def _probe(self, count: int, afresh: bool = False) -> None:
+        if afresh:
+            self.block_means.clear()
+            self.probes, self.selection_bias = 0, 0.0
+        with ProbeStream(self.sampler, self.options, self.drawn + count, self.drawn) as stream:
             for block in stream:
                 self.moments = self.moments + block if self.block_means else block
                 self.block_means.append(block.mean)
-        self.solves += total - self.probes
-        self.probes = total
+        self.probes += count
+        self.drawn += count
+        self.solves += count
 
     def _solve_rows(self, rows: Array) -> None:
         room = self.room[rows] * np.where(self.spread[rows] < 0.1, 1, 1e-3)  # or it may be far less
@@ -92,6 +98,7 @@ class _LeftOut:
 
         self.exact[rows] = entries_at(product, len(self.exact), rows, smoother.probe_block)
         self.is_exact[rows] = True
+        self.selection_bias += 2 * self._shares()[rows] @ self.spread[rows]
         self.solves += len(rows)
 
     def _update(self) -> None:
@@ -141,10 +148,12 @@ class _LeftOut:
         """Double the probes or solve as many rows, whichever helps more, until the error is met."""
         while True:
             error, parts = measure()
-            if not error > allowed():
+            open_rows, is_met = np.flatnonzero(~self.is_exact), not error > allowed()
+            is_biased = bool(open_rows.size) and self.selection_bias > allowed() / 2
+            if is_met and not is_biased:
                 return
-            open_rows = np.flatnonzero(~self.is_exact)
-            step = min(self.probes, self.options.max_probes - self.solves)
+            spare = self.options.max_probes - self.solves
+            step = min(self.probes, spare)
             if step <= 0:
                 raise ConvergenceError(
                     f"after {self.solves} solves the leave-one-out error at lam={self.lam:.6g} is "
@@ -153,10 +162,13 @@ class _LeftOut:
                 )
             worst = open_rows[np.argsort(-parts[open_rows])[:step]]
             needed = self.probes * (error / allowed()) ** 2
-            if len(open_rows) < min(needed, 4 * step) or parts[worst].sum() > 0.6 * parts.sum():
+            dominate = not is_met and parts[worst].sum() > 0.6 * parts.sum()
+            if dominate or len(open_rows) < min(needed, 4 * step):
                 self._solve_rows(worst)
+            elif is_biased:
+                self._probe(max(2, step if is_met else min(2 * step, spare)), afresh=True)
             else:
-                self._probe(self.probes + step)
+                self._probe(step)
             self._update()
 
 

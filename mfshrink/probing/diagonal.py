@@ -1,6 +1,7 @@
 """The diagonal of an operator: for a smoother, the leverages."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from mfshrink.probing.routes import Measurable, Opaque, as_measurable
 
 ALWAYS_EXACT_SIZE = 256  # about the number of probes that an estimate would take
 # The error of an estimate scatters about its standard error, so aim a little under the tolerance.
-_MARGIN = 0.8
+_MARGIN = 0.85
 _VARIANCE_RTOL = 0.125
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
@@ -100,6 +101,32 @@ def variances_resolved(estimate: Estimate) -> float:
     sizes = np.maximum(estimate.value[uncertain], 1e-14 * np.abs(estimate.value).max())
     shares = estimate.stderr[uncertain] / np.maximum(sizes, estimate.stderr[uncertain] / 4)
     return float(np.quantile(shares, 0.99)) / _VARIANCE_RTOL
+
+
+@dataclass(frozen=True)
+class SquareMoments(Moments):
+    """Moments of squares, whose means lie between two bounds.
+
+    A mean that is too near a bound also has too small a standard error, so a symmetric interval
+    would miss on the far side. These are symmetric on the logit scale.
+    """
+
+    bounds: tuple[Any, Any] = (0.0, np.inf)
+
+    def __add__(self, other: Moments) -> "SquareMoments":
+        return SquareMoments(**vars(super().__add__(other)), bounds=self.bounds)
+
+    def estimate(self, method: str) -> Estimate:
+        plain = super().estimate(method)
+        above, below = self.mean - self.bounds[0], self.bounds[1] - self.mean
+        with np.errstate(all="ignore"):
+            reach = plain.half_width - self.bias
+            growth, odds = np.exp(np.minimum(reach / above + reach / below, 30)), above / below
+            rise = above * (growth - 1) / (1 + odds * growth)
+            fall = above * (growth - 1) / (growth + odds)
+        inside = (above > 0) & (below > 0)
+        fall, rise = (np.where(inside, step, reach) + self.bias for step in (fall, rise))
+        return replace(plain, interval=(self.mean - fall, self.mean + rise))
 
 
 def measure_diagonal(

@@ -16,7 +16,12 @@ import numpy as np
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import scale_by
 from mfshrink.operators.implicit import OperatorMatrix
-from mfshrink.probing.diagonal import VARIANCE_BIAS, measure_diagonal, variances_resolved
+from mfshrink.probing.diagonal import (
+    VARIANCE_BIAS,
+    SquareMoments,
+    measure_diagonal,
+    variances_resolved,
+)
 from mfshrink.probing.loop import Moments, Sampler, estimate_mean
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
@@ -38,7 +43,7 @@ class _SolvingSampler(Sampler):
         self.block, self.concurrent = min(pencil.block, 16), pencil.concurrent
         # The energy error is the squared error of the whole projection. It may all sit in a few
         # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
-        self.energy = 0.3 * atol * min(1, 10 * lam / pencil.typical_lam)
+        self.energy = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_system"}
@@ -74,7 +79,9 @@ class SignalVariance(_SolvingSampler):
         sources = sources + self.root_lam * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         surprises = self._solve(sources) - scale_by(sources, self.own)
         samples = scale_by(self.own[:, None] + surprises**2, self.scale)
-        return Moments.of(samples, self._bias(len(samples)))
+        least = self.own if self.scale is None else self.own * self.scale
+        moments = Moments.of(samples, self._bias(len(samples)))
+        return SquareMoments(**vars(moments), bounds=(least, np.inf))
 
 
 class _Inverse(Measurable):
@@ -123,7 +130,8 @@ class _RidgeSampler(_SolvingSampler):
         from mfshrink._kernels.blend import blend
 
         mean, squares = blend(part, rest, total)
-        return Moments(part.shape[1], known + mean, squares, self._bias(len(mean)))
+        bias, bounds = self._bias(len(mean)), (known, known + total)
+        return SquareMoments(part.shape[1], known + mean, squares, bias, bounds)
 
     def _noise(self, probes: Probes) -> tuple[Array, Array]:
         """Centred data, and coefficients whose covariance is P."""

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
+from mfshrink.analysis import pooling
 from mfshrink.operators.matrices import DenseMatrix
 
 TINY = np.array([[1.0, 0, 1], [0, 1, 1]])
@@ -186,8 +187,8 @@ def test_labels():
         ((150, 400), 0, "identity"),
         ((900, 280), -2, "identity"),
         ((300, 280), 100, "some free"),
-        ((300, 280), 1, "general"),
-        ((300, 280), 100, "partly singular"),
+        ((80, 60), 1, "general"),
+        ((120, 100), 100, "partly singular"),
     ],
 )
 def test_probes_cover_the_truth(shape, lam, kind, monkeypatch):
@@ -203,6 +204,21 @@ def test_probes_cover_the_truth(shape, lam, kind, monkeypatch):
     assert 0.5 < error / np.linalg.norm(found.stderr) < 1.5
     assert lam < 0 or (low.min() >= 0 and high.max() <= 1)
     assert np.sqrt(np.mean((mf.loe(A, atol=0.05).value - truth) ** 2)) < 0.05
+
+
+def test_pooling_helps_and_still_shows_an_aliased_pair(monkeypatch):
+    X = sp.random_array((1200, 1500), density=0.01, rng=0, format="csr")
+    X = sp.hstack([X, X[:, [0]]], "csr")
+    truth = 1 - 0.5 * np.linalg.inv(gram(X.toarray()) + 0.5 * np.eye(1501)).diagonal()
+    found = mf.loe(mf.Ridge(X).smoother(0.5), atol=0.02)
+    (low, high), error = found.interval, np.sqrt(np.mean((found.value - truth) ** 2))
+    monkeypatch.setattr(pooling, "_LEAST_GROUPS", np.inf)
+    unpooled = mf.loe(mf.Ridge(X).smoother(0.5), n_probes=found.n_probes).value
+    assert error < 0.02 and error < 0.9 * np.sqrt(np.mean((unpooled - truth) ** 2))
+    assert 0.7 < error / np.sqrt(np.mean(found.stderr**2)) < 1.3
+    assert np.mean((low <= truth) & (truth <= high)) >= 0.92
+    assert ((low <= found.value) & (found.value <= high)).all()
+    assert_allclose(found.value[[0, -1]], truth[0], atol=0.1)
 
 
 def test_probes_repeat_and_report_a_miss(iterative):

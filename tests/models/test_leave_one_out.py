@@ -49,6 +49,13 @@ def test_search_path_and_residuals(shape, monkeypatch):
     assert abs(exact.fit(y, 10).score / expected[0] - 1) > 0.05  # GCV is no substitute here
 
 
+def test_choosing_rows_to_solve_adds_no_bias(monkeypatch):
+    X, y = uneven(3000, 120)
+    exact, large = both_routes(monkeypatch, X)
+    scores = [large.fit(y, 20, criterion="loo", rng=seed).score for seed in range(5)]
+    assert_allclose(np.mean(scores), exact.fit(y, 20, criterion="loo").score, 3 * 0.0015 / 5**0.5)
+
+
 def test_one_lam_per_target(monkeypatch):
     X, y = uneven(300, 40, (2,))
     y[:, 1] += 5 * np.random.default_rng(1).standard_normal(300)
