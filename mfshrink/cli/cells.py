@@ -1,4 +1,4 @@
-"""The meaning of a column of text. A column with two meanings is refused, never guessed at."""
+"""Between a column of text and its values. A column with two meanings is refused, not guessed."""
 
 import re
 import warnings
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 from pandas.tseries.api import guess_datetime_format
 
 from mfshrink._types import Array
@@ -25,6 +26,7 @@ _NUMBER = {
     for mark, grouping in _GROUPING.items()
 }
 _ANY_NUMBER = "|".join(_NUMBER.values())
+_FORMULA_START = "(?:[\t\r]|[ \n]*[-=+@\uff0d\uff1d\uff0b\uff20])"  # the last four are full-width
 _COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?"
 
 
@@ -117,3 +119,15 @@ def dates(text: Any, date_format: str | None) -> Array:
 
     ways = [date_format] if date_format else _date_formats(text.iloc[0])
     return _only_reading(read, ways, remedy)[0]
+
+
+def as_written(column: Any, decimal: str) -> Any:
+    """Cells for a text file, with a leading apostrophe where a spreadsheet would run a formula."""
+    if column.dtype.kind == "f":
+        # Arrow writes floats many times faster than pandas.
+        text = pyarrow.array(column, from_pandas=True).cast(pyarrow.string())
+        return text.to_pandas(types_mapper=lambda _: TEXT).str.replace(".", decimal)
+    text = column.astype(TEXT)
+    risky = text.str.match(_FORMULA_START).to_numpy(bool, na_value=False, copy=True)
+    risky[risky] = ~are_numbers(text[risky].str.strip(" "))
+    return text.mask(risky, "'" + text)

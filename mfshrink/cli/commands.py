@@ -11,7 +11,6 @@ import numpy as np
 import mfshrink as mf
 from mfshrink._types import Array
 from mfshrink.cli.matrices import MATRIX_READERS, Design, read_npy, table_design
-from mfshrink.cli.outputs import write_table
 
 if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
@@ -113,6 +112,8 @@ def smooth(args: Namespace, probing: Options) -> Result:
     fit = mf.smooth(y, x=x, weights=weights, **options)
 
     def write(path: Path) -> None:
+        from mfshrink.cli.tables import write_table
+
         added = {f"{name}_smooth": fit.fitted}
         if args.band:
             added[f"{name}_lower"], added[f"{name}_upper"] = fit.band()
@@ -164,7 +165,7 @@ def _ridge_fit(args: Namespace, design: Design, probing: Options) -> "Fit":
 
 
 def _write_columns(path: Path, **columns: Any) -> None:
-    from mfshrink.cli.tables import pd
+    from mfshrink.cli.tables import pd, write_table
 
     write_table(pd.DataFrame(columns), path)
 
@@ -191,7 +192,7 @@ def ridge(args: Namespace, probing: Options) -> Result:
 
 def spectrum(args: Namespace, probing: Options) -> Result:
     """Find the distribution of N for a ridge design, a smoother matrix or a list of eigenvalues."""
-    setting = {}
+    setting: Options = {}
     if args.kind != "design":
         shrinkage = ("lam", "df", "criterion", "standardize", "no-intercept", "weights", "y")
         _refuse(args, f"--kind {args.kind}", *shrinkage, "categorical")

@@ -247,3 +247,23 @@ def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Ta
         raise ValueError(f"{path} has no rows of data")
     frame = frame.reset_index(drop=not any(frame.index.names) and frame.index.dtype.kind == "i")
     return Table(path, frame.rename(columns=str), spelling)
+
+
+def write_table(frame: Any, path: Path, decimal: str = ".") -> None:
+    """Write a DataFrame in the format that the path's suffix names."""
+    if path.suffix == ".parquet":
+        frame.to_parquet(path, index=False)
+        return
+    # The header goes in as a row, since DuckDB would change empty and repeated names.
+    header = cells.as_written(pd.Series(frame.columns), decimal)
+    columns = {
+        str(at): pd.concat([header[at : at + 1], cells.as_written(column, decimal)]).array
+        for at, (_, column) in enumerate(frame.items())
+    }
+    delimiter = "\t" if path.suffix == ".tsv" else ";" if decimal == "," else ","
+    try:
+        with duckdb.connect() as database:
+            rows = database.from_arrow(pyarrow.table(columns))
+            rows.write_csv(str(path.absolute()), sep=delimiter, header=False)
+    except duckdb.IOException as error:
+        raise OSError(str(error)) from None

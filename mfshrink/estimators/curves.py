@@ -13,6 +13,10 @@ from mfshrink.estimators.base import FitRegressor, read_weights
 from mfshrink.models.fit import Fit
 
 
+def _observed(X: Array) -> Array:
+    return np.count_nonzero(~np.isnan(X), axis=1)
+
+
 class SplineRegressor(FitRegressor):
     """A cubic smoothing spline in one feature, by `mfshrink.Spline`.
 
@@ -96,8 +100,8 @@ class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _smooth(self, X: Any, lam: float | None, *, reset: bool) -> tuple[Array, Any]:
         X = validate_data(self, X, reset=reset, ensure_all_finite=False)
         order = check_integer(self.order, "order", 1)
-        counts = X.shape[1] - np.isnan(X).view(np.uint8).sum(axis=1, dtype=np.uint32)
-        if counts.min() >= order:
+        # The first columns nearly always show that no row is short, at a fraction of the cost.
+        if _observed(X[:, : 16 * order]).min() >= order or (counts := _observed(X)).min() >= order:
             fit = mf.smooth(X, lam, axis=1, order=order, criterion=self.criterion)
             return fit.fitted, fit.lam
         smoothed, orders = X.astype(np.float64), np.minimum(counts, order)

@@ -36,7 +36,8 @@ class _LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
     def _validate(self, X: Any, *y: Any, **options: Any) -> Any:
         implicit = isinstance(X, LinearOperator) or hasattr(X, "__dask_graph__")
         formats = {"accept_sparse": ("csr", "csc", "coo"), "skip_check_array": implicit}
-        return validate_data(self, X, *y, **formats, **options)
+        # The model finds NaN and infinity in a pass over X that it makes anyway.
+        return validate_data(self, X, *y, ensure_all_finite=False, **formats, **options)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y, which may have a column per target. Weights are precisions."""

@@ -68,6 +68,20 @@ def test_smooth_against_positions_is_a_spline(run):
     assert_allclose(out["y_smooth"], make_smoothing_spline(out.a, out.y, out.w, 2)(out.a), 1e-6)
 
 
+def test_other_columns_are_copied_in_order(run):
+    size = 150_000  # enough for the writer to use several threads
+    table = pd.DataFrame({"y": np.random.default_rng(0).random(size), "id": range(size)})
+    table["day"] = pd.Timestamp("2024-01-31 12:30")
+    table["note"] = np.resize(['a "b", c', "two\nlines", "plain"], size)
+    table[:6].to_parquet("in.parquet")
+    table[["y", "id"]].to_csv("in.csv", index=False)
+    for source, expected in {"in.parquet": table[:6], "in.csv": table[["y", "id"]]}.items():
+        run(f"smooth {source} --column y --lam 1 -o out.csv")
+        out = pd.read_csv("out.csv").drop(columns="y_smooth")
+        dated = out.assign(day=pd.to_datetime(out["day"])) if "day" in out else out
+        pd.testing.assert_frame_equal(dated, expected, check_dtype=False, rtol=1e-12)
+
+
 def test_smooth_an_array(run):
     np.save("in.npy", X)
     assert "--axis" in run("smooth in.npy", 2)
