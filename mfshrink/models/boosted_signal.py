@@ -37,7 +37,7 @@ class _Boosting(Problem):
         if not base.self_adjoint:
             shape, base = self._twicing, self._base.smoother(lam)
         smoother = kind(base, shape, base.self_adjoint, self.settings.max_iter)
-        smoother.lam = lam
+        smoother.lam, smoother.rtol = lam, min(smoother.rtol, self.settings.rtol)
         return smoother
 
     def _rebound(self, values: Array) -> Problem:

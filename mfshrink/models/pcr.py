@@ -95,3 +95,7 @@ class PCR(FilteredModel):
             number, and `rtol` bounds the error in the span of the components.
         """
         return super().fit(y, **self._read_count(lam, n_components, options))
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text if self.degree is None else f"{text[:-1]}, degree={self.degree})"

@@ -30,8 +30,7 @@ Base = TypeVar("Base", bound=Measurable)
 DIRECT_DEGREE = 12  # up to here, a polynomial's own recurrence takes no more products than Lanczos
 # Arnoldi takes one column at a time, and saves products only at a high degree.
 _ARNOLDI_DEGREE, _ARNOLDI_COLUMNS = 200, 16
-_EXACT_RTOL = 1e-10  # for a base whose products have only rounding error
-_SHARES = np.sort(np.concatenate([expit(np.linspace(-25, 25, 100)), np.linspace(0, 1, 64)[1:-1]]))
+_SHARES = np.sort(np.concatenate([expit(np.linspace(-25, 8, 67)), np.linspace(0, 1, 64)[1:-1]]))
 
 
 @dataclass(frozen=True)
@@ -78,13 +77,16 @@ def correction(shape: Shape, q: Array) -> Array:
     return excess / (q * rest)
 
 
+def _steepness(shape: Shape) -> float:
+    return max(1.0, float((np.diff(share_of(shape, None, _SHARES)) / np.diff(_SHARES)).max()))
+
+
 def sharpened(base: Base, shape: Shape, rtol: float) -> Base:
     """An iterative base whose error stays under rtol when the shape has magnified it."""
     if not base.accuracy:
         return base
-    slope = np.abs(np.diff(share_of(shape, None, _SHARES)) / np.diff(_SHARES))[:-20].max()
     tighter = copy(base)
-    tighter.accuracy = max(rtol / (4 * max(slope, 1)), min(rtol, 1e-11))
+    tighter.accuracy = max(rtol / (4 * _steepness(shape)), min(rtol, 1e-11))
     return tighter
 
 
@@ -113,7 +115,9 @@ def respond(
         q, vectors = np.linalg.eigh(whitened(np.eye(len(block))))
         change = vectors @ scale_by(vectors.T @ residual, correction(shape, q))
         return block + scale_by(change, inverse), SolveReport()
-    functions = Functions(lambda q: correction(shape, q)[None], _SHARES, (0.5, 1.0))
+    # Where the shape is still linear, closer points would only magnify the base's rounding.
+    points = _SHARES[_SHARES * _steepness(shape) > 1e-2]
+    functions = Functions(lambda q: correction(shape, q)[None], points, (0.5, 1.0))
     changes, report = function_times(whitened, residual, functions, rtol / 2, limit)
     return block + scale_by(changes[0], inverse), report
 
@@ -135,8 +139,10 @@ def _respond_to_any(shape: Polynomial, apply: BlockMap, block: Array, rtol: floa
 class FunctionSmoother(Smoother):
     """A `shape` of the `base`. Lanczos needs a base that is `self_adjoint` under its weights.
 
-    `accuracy` is 0 if the base has only rounding error.
+    If the base has only rounding error, `accuracy` is 0, and products are within `rtol`.
     """
+
+    rtol = 1e-9
 
     def __init__(
         self, base: Measurable, shape: Shape, self_adjoint: bool, max_iter: int | None = None
@@ -162,7 +168,7 @@ class FunctionSmoother(Smoother):
 
     def response(self, block: Array) -> tuple[Array, SolveReport]:
         """The data whose fit by the base is this smoother's fit to the block."""
-        fit, reports, rtol = self._fitter(), [], self.accuracy or _EXACT_RTOL
+        fit, reports, rtol = self._fitter(), [], self.accuracy or self.rtol
 
         def apply(vectors: Array) -> Array:
             solution = fit(vectors)
@@ -185,7 +191,7 @@ class FunctionSmoother(Smoother):
         adjoint = sharpened(self.base, self.function, self.accuracy).apply_adjoint
         if not self.self_adjoint:
             assert isinstance(self.function, Polynomial)
-            rtol = self.accuracy or _EXACT_RTOL
+            rtol = self.accuracy or self.rtol
             return adjoint(_respond_to_any(self.function, adjoint, block, rtol))
         response, report = self.response(scale_by(adjoint(block), _inverse(self.weights)))
         return report.require(scale_by(response, self.weights))

@@ -21,13 +21,14 @@ from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.solvers.arnoldi import arnoldi_times
 from mfshrink.solvers.extremes import extreme_eigenvalues
 from mfshrink.solvers.matrix_function import Functions, function_times
+from mfshrink.solvers.report import SolveReport
 
 _DENSE_SIZE = 1000
 _SLACK = 1e-6
 _RANGE_RTOL = 3e-4
 
 
-def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-4) -> Smoother:
+def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-3) -> Smoother:
     """A symmetric smoother that stands for A, as Knight proposes for defining its model size.
 
     Up to 1,000 rows the result is exact. Beyond that, A is only multiplied, by itself and by its
@@ -45,7 +46,7 @@ def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-4) -
     check
         Raise a ValueError unless the eigenvalues lie in [0, 1], which no method guarantees.
     rtol
-        For a large A, the relative error allowed in each product with a square root.
+        For a large A, the error allowed in a product with a square root, relative to the data.
 
     Examples
     --------
@@ -132,9 +133,12 @@ class _Square(BlockOperator):
         return residual - self.base.apply_adjoint(residual)
 
 
+def _root(squares: Array) -> Array:
+    return np.sqrt(np.maximum(squares, 0))
+
+
 def _from_square(complement: bool, squares: Array) -> Array:
-    roots = np.sqrt(np.maximum(squares, 0))
-    return 1 - roots if complement else roots
+    return 1 - _root(squares) if complement else _root(squares)
 
 
 class _Root(Smoother):
@@ -152,18 +156,23 @@ class _Root(Smoother):
         ends = self._share(np.array(self._square_range))
         return ends.min(), ends.max()
 
-    def _on_small(self, matrix: Array) -> Array:
+    def _lifted(self, squares: Array) -> Array:
+        """The root, plus 1 for the complement, so that its error is measured against the data."""
+        return _root(squares) + self._square.complement
+
+    def _first_column(self, matrix: Array) -> Array:
         squares, vectors = np.linalg.eigh(matrix)
-        return vectors @ (self._share(squares) * vectors[0])
+        return vectors @ (self._lifted(squares) * vectors[0])
 
     def solve(self, block: Array) -> Solution:
-        fitted = arnoldi_times(self._square.apply, block, self._on_small, self.accuracy, len(block))
-        if fitted is not None:
-            return Solution(fitted)
-        points = np.append(0, np.geomspace(1e-12, 1, 60)) * self._square_range[1]
-        functions = Functions(lambda squares: self._share(squares)[None], points, (0.0,))
-        rows, report = function_times(self._square.apply, block, functions, self.accuracy, None)
-        return Solution(rows[0], report=report)
+        apply, report = self._square.apply, SolveReport()
+        rtol = self.accuracy / (1 + self._square.complement)
+        image = arnoldi_times(apply, block, self._first_column, rtol, len(block))
+        if image is None:
+            points = np.append(0, np.geomspace(1e-12, 1, 60)) * self._square_range[1]
+            functions = Functions(lambda squares: self._lifted(squares)[None], points, (0.0,))
+            (image,), report = function_times(apply, block, functions, rtol, None)
+        return Solution(2 * block - image if self._square.complement else image, report=report)
 
     def spectral_form(self) -> SpectralForm:
         return SpectralForm(self._square, self._share)

@@ -48,7 +48,9 @@ class Functions:
         """A column's answers as (functions, degree) weights on its basis, and the worst error."""
         nodes, vectors = run.ritz(column)
         at_nodes, reach = self.values(nodes), np.abs(nodes).max()
-        points = np.append(self.points, [nodes[0] - 1e-3 * abs(nodes[0]), 1.001 * nodes[-1]])
+        points, spread = self.points, 1.001 * np.linspace(nodes[0], nodes[-1], 16)
+        margin = 1e-2 * np.ptp(points)  # the spectrum may reach further than was foreseen
+        points = np.append(points, spread[(spread < -margin) | (spread > points.max() + margin)])
         distances = nodes[:, None] - points
         apart = (np.abs(distances) > 1e-7 * np.abs(points) + 1e-15 * reach).all(axis=0)
         at_points = self.values(points[apart])

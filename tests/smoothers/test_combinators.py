@@ -200,7 +200,7 @@ def test_symmetrize(method, iterate, monkeypatch):
         symmetrized(matrix, method),
         rng.standard_normal(N),
     )
-    assert norm(A @ y - expected @ y) <= 1e-4 * norm(expected @ y)
+    assert norm(A @ y - expected @ y) <= (1e-3 if iterate else 1e-12) * norm(y)
     df = mf.trace(A)
     assert abs(df.value - np.trace(expected)) <= 2 * df.half_width + 1e-9
     assert_allclose(mf.spectrum(A).var(), np.trace(expected - expected @ expected), rtol=1e-6)
@@ -209,7 +209,17 @@ def test_symmetrize(method, iterate, monkeypatch):
     with pytest.raises(ValueError, match=r"outside \[0, 1\]"):
         mf.symmetrize(np.roll(matrix, 9, axis=1), method)
     expected = symmetrized(matrix, method) @ y
-    assert norm(mf.symmetrize(matrix, method, check=False) @ y - expected) <= 1e-4 * norm(expected)
+    assert norm(mf.symmetrize(matrix, method, check=False) @ y - expected) <= 1e-3 * norm(y)
+
+
+def test_cohens_root_of_nearest_neighbours_on_smooth_and_rough_data(monkeypatch):
+    monkeypatch.setattr("mfshrink.smoothers.symmetrize._DENSE_SIZE", 0)
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.random(N))
+    matrix = (np.abs(x[:, None] - x).argsort(axis=1).argsort(axis=1) < 7) / 7
+    Y = np.column_stack([x, rng.standard_normal(N)])
+    errors = mf.symmetrize(matrix, "cohen", check=False) @ Y - symmetrized(matrix, "cohen") @ Y
+    assert (norm(errors, axis=0) <= 1e-3 * norm(Y, axis=0)).all()
 
 
 def test_the_published_counterexample():
