@@ -39,6 +39,7 @@ class Boosted(Model):
     """
 
     model: Model
+    rounds: int
 
     def __init__(self, model: Model, rounds: int = 2) -> None:
         if not isinstance(model, Model):
@@ -48,7 +49,8 @@ class Boosted(Model):
             )
         self.rounds = Twicing(rounds).degree
         if isinstance(model, Boosted):
-            model, self.rounds = model.model, self.rounds * model.rounds
+            self.rounds *= model.rounds
+            model = model.model
         self.model, self.shape = model, model.shape
         self._fills_gaps, self._row_labels = model._fills_gaps, model._row_labels
         self._filtered = self._as_filtered(model)
