@@ -90,7 +90,8 @@ def _fits(name, size=SIZE, with_pyamg=True):
             end = "stopped after " * (seconds > limit)
             notes.append(f"{peer} {end}{steps} steps" + f" in {duration(seconds)}" * (peer != best))
         job = f"Fit, {name}, lam {lam}" + f", {size:,} nodes" * (size != SIZE)
-        report(job, ours, best, peers[best][0], target=1, notes="; ".join(notes))
+        target = 1 if size == SIZE else None
+        report(job, ours, best, peers[best][0], target=target, notes="; ".join(notes))
 
 
 def _cheapest_quadrature(system, smoother, df, spread):

@@ -76,8 +76,7 @@ def _product(
 @kernel(inline="always")
 def _hashed(row: Any, column: Any) -> Any:
     """An arbitrary number below 2^32 that depends on the order of its arguments."""
-    mixed = (np.uint64(row) * _ODD) ^ (np.uint64(column) * _OTHER_ODD)
-    return np.int64(((mixed ^ (mixed >> _HALF)) * _ODD) >> _HALF)
+    return np.int64(((np.uint64(row) * _ODD) ^ (np.uint64(column) * _OTHER_ODD)) >> _HALF)
 
 
 @kernel(allocates=False)

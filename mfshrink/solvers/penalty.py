@@ -241,16 +241,16 @@ class SparsePenalty(Penalty):
         coupling = self.coupling
         own = weights if coupling.balanced else weights + lam * coupling.excess.clip(0)
         whole = weights + lam * self.diagonal
-        caught = share = np.divide(own, whole, out=np.ones(self.size), where=whole > 0)
-        if share.min() * _SOFT >= 1 or share.mean() * _SOFT < 1:
-            return bool(share.min() * _SOFT >= 1)
-        if not coupling.attracts:
-            coupling = Coupling(abs(coupling.matrix), is_adjacency=True)
-        steps = 1 / np.where(coupling.sizes > 0, coupling.sizes, 1)
-        for count in range(2, 1 + (_WALK_STEPS if self._is_laplacian else _WALK_STEPS // 2)):
-            spread = coupling.edges.differences(caught[:, None], coupling.sign)[:, 0]
-            caught = share + (1 - share) * (caught - steps * spread)
-            if caught.min() * _SOFT >= count:
+        caught = np.divide(own, whole, out=np.ones(self.size), where=whole > 0)
+        stiff = np.flatnonzero(caught < 1 / _SOFT)
+        if not stiff.size or caught.mean() < 1 / _SOFT:
+            return not stiff.size
+        rows, shares = coupling.matrix[stiff], caught[stiff]
+        np.abs(rows.data, out=rows.data)
+        onward = (1 - shares) / (rows @ np.ones(self.size))
+        for count in range(1, 1 + (_WALK_STEPS if self._is_laplacian else _WALK_STEPS // 2)):
+            caught[stiff] = reached = shares + onward * (rows @ caught)
+            if reached.min() * _SOFT >= count:
                 return True
         return False
 

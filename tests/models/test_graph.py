@@ -51,7 +51,7 @@ def route(request, monkeypatch):
     if request.param != "band":
         monkeypatch.setattr(penalty.SparsePenalty, "_band_costs_under", lambda *_: False)
         monkeypatch.setattr(penalty.SparsePenalty, "_mixes_fast", request.param == "jacobi")
-        monkeypatch.setattr(penalty, "_SOFT", 0)
+        monkeypatch.setattr(penalty.SparsePenalty, "_is_soft", lambda *_: False)
     return request.param
 
 
@@ -223,6 +223,14 @@ def test_a_gap_that_hangs_by_a_thread_is_filled(size, thread):
         mf.Graph(edges).fit(y, 0.01)
 
 
+def test_a_hole_calls_for_multigrid_where_scattered_gaps_do_not():
+    edges, y, points = neighbours(20_000)
+    model = mf.Graph(edges)
+    assert model.fit(np.where(np.arange(20_000) % 3, y, np.nan), 0.01).solve.iterations < 60
+    assert "_finest" not in vars(model._penalty)
+    assert model.fit(np.where(points[:, 0] < 0.5, y, np.nan), 0.01).solve.iterations < 40
+
+
 def test_a_tree_and_a_second_order_take_few_iterations(monkeypatch):
     monkeypatch.setattr(penalty, "_HARD_BAND_WORK", 0)
     edges, y, _ = neighbours(8000)
@@ -293,6 +301,8 @@ def test_bad_graphs_are_refused(size):
         bad[3, 7], bad[7, 3] = value, mirror
         with pytest.raises(ValueError, match=message):
             mf.Graph(bad)
+    with pytest.raises(ValueError, match="symmetric"):
+        mf.Graph(sp.eye_array(size, k=1) + sp.eye_array(size, k=1 - size))
     with pytest.raises(ValueError, match="square"):
         mf.Graph(edges[:, 1:])
     with pytest.raises(ValueError, match="order"):
