@@ -33,6 +33,8 @@ DENSE_SHAPE = (5_000, 500)
 def cluster(workers, memory_limit="6 GB"):
     with (
         mock.patch.dict(os.environ),  # starting workers sets thread counts there
+        # Or the cluster gives up on a killed worker that is still restarting.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
@@ -189,11 +191,11 @@ def beyond_memory():
 
 
 def round_costs():
-    """The terms of the cost model, each from a design in which it dominates, and two checks."""
+    """The terms of the cost model, each from a design in which it dominates, and three checks."""
 
-    def seconds(X, width):
-        matrix, block = read_stored(X), np.ones((X.shape[1], width))
-        product = lambda: matrix.gram(block, None, None, np.zeros(width))  # noqa: E731
+    def seconds(X):
+        matrix, block = read_stored(X), np.ones((X.shape[1], 8))
+        product = lambda: matrix.gram(block, None, None, np.zeros(8))  # noqa: E731
         product()
         return float(np.median([timed(product, repeat=1, warm_up=False).seconds for _ in range(5)]))
 
@@ -204,33 +206,49 @@ def round_costs():
             [da.from_delayed(chunk(*shape, format="csr"), shape, float) for _ in range(parts)]
         )
 
-    def show(job, time_taken):
-        report(f"One round: {job}", Timing(time_taken, 0, None))
-
     files, X, _ = stored_design(sparse_chunk, 20)
-    with thread_limit(1):
-        show("a chunk in memory, one thread, 8 columns", seconds(load(files[0]), 8))
+    multiply = seconds(sparse.vstack([load(paths) for paths in files])) / 20
+    read = timed(lambda: [read_stored(load(paths))._rows.columns for paths in files]).seconds / 20
     with cluster(2) as client, mock.patch("mfshrink.operators.chunks._PART_BYTES", 0):
         load_kernels(client)
-        for parts, columns in ((4, 8), (16, 8), (64, 8), (256, 8), (16, 50_000), (64, 50_000)):
-            show(
-                f"{parts} empty parts, {columns} x 8 block",
-                seconds(nearly_empty(parts, columns), 8),
-            )
-        show("5e7 entries held", seconds(X, 8))
-        show("1e8 entries held", seconds(stored_design(sparse_chunk, 40)[1], 8))
+        few, many, wide_few, wide_many = (
+            seconds(nearly_empty(parts, columns)) for columns in (8, 50_000) for parts in (16, 128)
+        )
+        with mock.patch.object(placement, "_RUN_LENGTHS", (1,)):
+            per_task = (seconds(nearly_empty(128, 8)) - many) / 120
+        per_part, per_wide_part = (many - few) / 112, (wide_many - wide_few) / 112
+        latency = few - 16 * per_part
+        moving = wide_few - 16 * per_wide_part - latency
+        terms = {
+            "latency": latency,
+            "a task": per_task,
+            "a part": per_part,
+            "a part's 3.2 MB sum, one thread": 2 * (per_wide_part - per_part),
+            "moving a 3.2 MB block and its sums": moving,
+            "multiplying 2.5e6 entries, one thread": 2 * multiply,
+            "reading 2.5e6 entries, one thread": read,
+        }
+        note("Terms", "; ".join(f"{name} {duration(value)}" for name, value in terms.items()))
+
+        def check(job, design, chunks, tasks, reading=0.0):
+            each = per_wide_part + multiply + reading / 2
+            model = latency + moving + tasks * per_task + chunks * each
+            report(f"One round, {job}", Timing(seconds(design), 0, None), "the model", model)
+
+        check("5e7 entries held", X, 20, 10)
+        check("2e8 entries held", stored_design(sparse_chunk, 80)[1], 80, 10)
         with mock.patch.object(placement, "_WORKER_SHARE", 0):
-            show("5e7 entries streamed", seconds(X, 8))
+            check("5e7 entries streamed", X, 20, 10, read)
 
 
-def killed(mode, job, count=20):
+def killed(mode, job, count):
     """Kill a worker at a random moment of each run. Its nanny then starts another."""
-    choices = random.Random(0)
+    choices = random.Random()
     with cluster(2) as client:
         expected = timed(lambda: job(client), repeat=1)
         right = hits = 0
         while hits < count:
-            client.wait_for_workers(2)
+            client.wait_for_workers(2, timeout=60)
             victim = psutil.Process(choices.choice(list(client.run(os.getpid).values())))
             kill = mock.Mock(wraps=victim.kill)
             timer = threading.Timer(choices.uniform(0, expected.seconds), kill)
@@ -243,19 +261,19 @@ def killed(mode, job, count=20):
     note(f"A worker killed, {mode}", f"{right} of {hits} answers identical to an undisturbed run")
 
 
-def kill_probes():
+def kill_probes(count=20):
     A = mf.Ridge(workloads.flights_small()[0]).smoother(10.0)
-    killed("probes", lambda client: mf.trace(A, rtol=1e-3, client=client).value)
+    killed("probes", lambda client: mf.trace(A, rtol=1e-3, client=client).value, count)
 
 
-def kill_chunks():
+def kill_chunks(count=20):
     _, X, y = stored_design(sparse_chunk, 4)
 
     def job(_):
         fit = mf.Ridge(X).fit(y, 1000.0)
         return np.append(fit.coef, fit.df.value)
 
-    killed("row chunks", job)
+    killed("row chunks", job, count)
 
 
 def command_line():

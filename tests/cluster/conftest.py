@@ -17,6 +17,8 @@ from distributed import Client, LocalCluster
 def cluster(tmp_path_factory):
     with (
         mock.patch.dict(os.environ),  # starting workers sets thread counts there
+        # Or the cluster gives up on a killed worker that is still restarting.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,
