@@ -88,11 +88,11 @@ def circulant(left, right):
     A = mf.Circulant(200).smoother(1600)
     N, sizes = mf.spectrum(A), range(8, 15)
     show("Circulant, n 200, lam 1600", {"P(N = k)": N.pmf(sizes)}, sizes)
-    runs = [mf.trace(A, power=(1, 2), n_probes=50, method="hutchinson", rng=s) for s in range(200)]
+    runs = [mf.trace(A, power=(1, 2), n_probes=50, method="hutchinson", rng=s) for s in range(500)]
     estimates = np.array([(df.value, df.value - square.value) for df, square in runs])
     rows = {
         "exact": [N.mean(), N.var()],
-        "50 probes: mean of 200 runs": estimates.mean(axis=0),
+        "50 probes: mean of 500 runs": estimates.mean(axis=0),
         "50 probes: their deviation": estimates.std(axis=0, ddof=1),
     }
     show("Its moments", rows, ["E(N)", "Var(N)"])

@@ -116,14 +116,17 @@ def leave_one_out():
 
     X, y = workloads.flights_small()
     ours = timed(lambda: mf.Ridge(X).path(y, LAMS, criterion="loo").score)
-    peer = RidgeCV(LAMS, store_cv_results=True)
+    # The peer takes seconds for each lam, so it is given a quarter of them, with the best one.
+    peer = RidgeCV(LAMS[::4], store_cv_results=True)
     theirs = timed(lambda: peer.fit(X, y).cv_results_.mean(axis=0), repeat=1, warm_up=False)
-    errors, best = ours.result / theirs.result - 1, theirs.result.argmin()
+    errors, best = ours.result[::4] / theirs.result - 1, theirs.result.argmin()
     notes = (
         f"{errors[best]:+.3%} at the best lam, at most {np.abs(errors).max():.2%} elsewhere; "
-        f"picks lam {LAMS[ours.result.argmin()]:.3g}, the peer {LAMS[best]:.3g}"
+        f"picks lam {LAMS[ours.result.argmin()]:.3g}, the peer {LAMS[::4][best]:.3g}"
     )
-    report("Leave-one-out, 50 lams", ours, "`RidgeCV`", theirs, target=50, notes=notes)
+    report(
+        "Leave-one-out, 50 lams", ours, "`RidgeCV`, 13 of the lams", theirs, target=50, notes=notes
+    )
 
 
 def uneven_design(seed=0, n=12_000, p=2_000):

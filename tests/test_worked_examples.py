@@ -17,8 +17,6 @@ SCRIPT = Path(__file__).parent.parent / "examples" / "worked_examples.py"
     ],
 )
 def test_prints_the_published_values_and_draws(name, published, capsys):
-    for package in ("matplotlib", "sklearn", "faraway"):
-        pytest.importorskip(package)
     script = runpy.run_path(str(SCRIPT))
     axes = script["Figure"]().subplots(1, 2)
     script[name](*axes)
