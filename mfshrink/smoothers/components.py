@@ -1,10 +1,12 @@
 """Sharp principal component regression of a design that is too large to decompose."""
 
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
 
+from mfshrink._threads import serial_blas
 from mfshrink._types import Array
 from mfshrink.probing.probes import Probes
 from mfshrink.smoothers.decomposed import DecomposedSmoother
@@ -19,6 +21,7 @@ from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
 
 MAX_COMPONENTS = 1000
 _COUNTING_DEGREE = 40
+_FORMING_SHARE = 64
 
 
 def component_limit(regression: Regression) -> int:
@@ -55,7 +58,10 @@ class Components:
         pencil, limit = regression.pencil, DEFAULT_MAX_ITER if max_iter is None else max_iter
         assert isinstance(pencil, PrimalPencil | DualPencil)
         tolerance = rtol * _noise_share(regression, max(1, expected // 2))
-        pairs = leading_pairs(pencil.gram, pencil.squares, cut, expected, tolerance, limit)
+        # A dense design's pencil forms its Gram matrix, which a few components do not repay.
+        apply = pencil.design.gram if _FORMING_SHARE * expected < pencil.size else pencil.gram
+        with serial_blas if pencil.concurrent else nullcontext():
+            pairs = leading_pairs(apply, pencil.squares, cut, expected, tolerance, limit)
         truncated = copy(regression)
         truncated.is_small = True
         truncated.decomposition = partial_decomposition(

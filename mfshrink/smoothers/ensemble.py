@@ -72,7 +72,7 @@ class Ensemble(Smoother):
         for share, part in zip(self.shares, parts, strict=True):
             if part is None:
                 return None
-            total = total + share * part
+            total += share * part
         return total
 
     def apply(self, block: Array) -> Array:

@@ -180,10 +180,10 @@ class Twicing(Polynomial):
         return self.degree * np.where(q < 0.5, np.log1p(-np.minimum(q, 0.5)), log_rest)
 
     def response(self, apply: BlockMap, block: Array) -> Array:
-        total = residual = block
+        total, residual = block.copy(), block.copy()
         for _ in range(self.degree - 1):
-            residual = residual - apply(residual)
-            total = total + residual
+            residual -= apply(residual)
+            total += residual
         return total
 
 
@@ -220,11 +220,14 @@ class Bernstein(Polynomial):
     def response(self, apply: BlockMap, block: Array) -> Array:
         # p(q) = q + (2q - 1) sum c_j u^j + c_half u^half, over 0 < j < half, where u = q (1 - q)
         # and c_j = choose(2j, j) / 2. No term exceeds 1 while |4u| <= 1, so nothing cancels.
-        total, term = block, block - apply(block)
+        total, term = block.copy(), block - apply(block)
         for j in range(1, self.degree // 2):
             image = apply(term)
-            total = total + 2 * image - term
-            term = (4 * j + 2) / (j + 1) * (image - apply(image))
+            term -= image
+            total += image
+            total -= term
+            term = image - apply(image)
+            term *= (4 * j + 2) / (j + 1)
         return total + term
 
 

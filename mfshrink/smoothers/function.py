@@ -28,6 +28,7 @@ from mfshrink.solvers.report import SolveReport
 Base = TypeVar("Base", bound=Measurable)
 
 DIRECT_DEGREE = 12  # up to here, a polynomial's own recurrence takes no more products than Lanczos
+_SHORT_DEGREE = 48
 # Arnoldi takes one column at a time, and saves products only at a high degree.
 _ARNOLDI_DEGREE, _ARNOLDI_COLUMNS = 200, 16
 _SHARES = np.sort(np.concatenate([expit(np.linspace(-25, 8, 67)), np.linspace(0, 1, 64)[1:-1]]))
@@ -162,6 +163,12 @@ class FunctionSmoother(Smoother):
     def _root(self) -> Array | None:
         return None if self.weights is None else np.sqrt(self.weights)
 
+    @property
+    def _is_short(self) -> bool:
+        """Whether Lanczos would need nearly as many products to reach full accuracy."""
+        is_low = isinstance(self.function, Polynomial) and self.function.degree <= _SHORT_DEGREE
+        return is_low and not self.accuracy
+
     def _fitter(self) -> Callable[[Array], Solution]:
         base = sharpened(self.base, self.function, self.accuracy)
         return base.solve if isinstance(base, Smoother) else lambda b: Solution(base.apply(b))
@@ -175,7 +182,7 @@ class FunctionSmoother(Smoother):
             reports.append(solution.report)
             return np.ascontiguousarray(solution.fitted)
 
-        if isinstance(self.function, Polynomial) and not self.self_adjoint:
+        if isinstance(self.function, Polynomial) and (self._is_short or not self.self_adjoint):
             return _respond_to_any(self.function, apply, block, rtol), SolveReport.worst(reports)
         response, report = respond(self.function, apply, block, self._root, rtol, self.max_iter)
         return response, SolveReport.worst([report, *reports])

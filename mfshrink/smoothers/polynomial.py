@@ -1,9 +1,10 @@
 """Twicing and the Bernstein polynomial of any smoother."""
 
+from functools import cached_property
 from typing import Any
 
 from mfshrink.probing.diagonal import looks_symmetric
-from mfshrink.probing.routes import as_measurable
+from mfshrink.probing.routes import Measurable, as_measurable
 from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.circulant import FourierSmoother
 from mfshrink.smoothers.decomposed import DecomposedSmoother
@@ -58,7 +59,7 @@ def bernstein(A: Any, degree: int) -> Smoother:
 def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
     base = as_measurable(A)
     if not isinstance(base, Smoother):
-        return FunctionSmoother(base, polynomial, base.symmetric or looks_symmetric(base))
+        return _OfUsersOperator(base, polynomial)
     if polynomial.degree == 1 or (isinstance(base, DecomposedSmoother) and base.filter == SHARP):
         return base
     if isinstance(base, DecomposedSmoother):
@@ -69,3 +70,19 @@ def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
         shrink = polynomial.of(base.filter)
         return KrylovSmoother(base.regression, shrink, base.lam, base.accuracy, base.max_iter)
     return FunctionSmoother(base, polynomial, base.self_adjoint)
+
+
+class _OfUsersOperator(FunctionSmoother):
+    """Testing for symmetry costs products, so it waits until something depends on the answer."""
+
+    def __init__(self, base: Measurable, polynomial: Polynomial) -> None:
+        super().__init__(base, polynomial, False)
+        del self.self_adjoint, self.symmetric
+
+    @cached_property
+    def self_adjoint(self) -> bool:  # type: ignore[override]
+        return self.base.symmetric or looks_symmetric(self.base)
+
+    @cached_property
+    def symmetric(self) -> bool:  # type: ignore[override]
+        return self.self_adjoint

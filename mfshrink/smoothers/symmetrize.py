@@ -105,7 +105,10 @@ class _Average(Smoother):
         self.base, self.accuracy, self.concurrent = base, base.accuracy, base.concurrent
 
     def apply(self, block: Array) -> Array:
-        return (self.base.apply(block) + self.base.apply_adjoint(block)) / 2
+        total = self.base.apply(block)
+        total += self.base.apply_adjoint(block)
+        total /= 2
+        return total
 
     def extremes(self) -> tuple[float, float]:
         return extreme_eigenvalues(self.apply, self.shape[0], _RANGE_RTOL, self.accuracy)

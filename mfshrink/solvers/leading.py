@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mfshrink._arrays import spans
-from mfshrink._threads import map_ranges, serial_blas
+from mfshrink._threads import map_ranges
 from mfshrink._types import Array, BlockMap
 
 TIE = 1e-9  # eigenvalues this close, in relative terms, may differ only by rounding
@@ -185,24 +185,23 @@ def leading_pairs(
     rng, size = np.random.default_rng(0), len(diagonal)
     noise = _NULL * float(np.median(diagonal[diagonal > 0])) if diagonal.any() else 0.0
     found = Leading(np.empty(0), np.empty(0), np.empty((0, size)), 0.0, 0.0, 0)
-    with serial_blas:
-        while True:
-            run = _Run(apply, found.vectors, rng)
-            floored = Cut(cut.count, max(cut.threshold, noise))
-            best, order, again = _converge(run, found, floored, expected, tolerance, max_steps)
-            fresh = order >= len(found.values)
-            if fresh.all():
-                vectors = run.ritz_vectors(len(order), np.empty((len(order), size)))
-            else:
-                new = run.ritz_vectors(fresh.sum(), np.empty((fresh.sum(), size)))
-                vectors = np.vstack([found.vectors, new])[order]
-            if not again:
-                best = replace(best, vectors=vectors)
-                is_last = best.next_value <= noise
-                return replace(best, next_value=0.0, next_residual=0.0) if is_last else best
-            found = replace(best, vectors=vectors, next_value=0.0, next_residual=0.0)
-            noise = max(noise, 1e-26 * run.values[0] ** 2 / best.values[-1])
-            expected = max(expected - len(order), _BLOCK)
+    while True:
+        run = _Run(apply, found.vectors, rng)
+        floored = Cut(cut.count, max(cut.threshold, noise))
+        best, order, again = _converge(run, found, floored, expected, tolerance, max_steps)
+        fresh = order >= len(found.values)
+        if fresh.all():
+            vectors = run.ritz_vectors(len(order), np.empty((len(order), size)))
+        else:
+            new = run.ritz_vectors(fresh.sum(), np.empty((fresh.sum(), size)))
+            vectors = np.vstack([found.vectors, new])[order]
+        if not again:
+            best = replace(best, vectors=vectors)
+            is_last = best.next_value <= noise
+            return replace(best, next_value=0.0, next_residual=0.0) if is_last else best
+        found = replace(best, vectors=vectors, next_value=0.0, next_residual=0.0)
+        noise = max(noise, 1e-26 * run.values[0] ** 2 / best.values[-1])
+        expected = max(expected - len(order), _BLOCK)
 
 
 def _converge(

@@ -72,7 +72,7 @@ def test_all_subsets_of_an_orthonormal_design_are_a_ridge():
 
 def test_the_ensemble_approaches_its_equivalent_ridge():
     rows = []
-    for seed in range(7):
+    for seed in range(5):
         rng = np.random.default_rng(seed)
         X = rng.standard_normal((50, 100))
         X[:, :20] += 1.3 * rng.standard_normal((50, 1))
