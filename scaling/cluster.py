@@ -117,7 +117,7 @@ def load_kernels(client=None):
 def probes():
     X, _ = workloads.flights()
 
-    def job(client, rtol=8e-5):
+    def job(client, rtol=7.7e-5):
         return mf.trace(mf.Ridge(X).smoother(10.0), rtol=rtol, client=client)
 
     with thread_limit(1), serial_blas:

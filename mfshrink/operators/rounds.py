@@ -20,6 +20,7 @@ import numpy as np
 from dask.optimization import cull
 from dask.sizeof import sizeof
 
+from mfshrink._allocator import reusing_memory
 from mfshrink._arrays import aligned_copy
 from mfshrink._cluster import call_on, client_for, is_open, itself, on_one_thread, sending_data
 from mfshrink._threads import thread_count
@@ -100,6 +101,11 @@ def _on_run(function: Callable[..., Any], summed: bool, common: _Common, jobs: l
         )
 
     return _pairwise(jobs, result, iadd) if summed else [result(job) for job in jobs]
+
+
+@reusing_memory()
+def _on_worker(*args: Any) -> Any:
+    return _on_run(*args)
 
 
 def _constant(value: Any) -> tuple[Any]:
@@ -196,7 +202,8 @@ class Rounds:
             key = f"mfshrink-block-{token}"
             graph[key], arguments = _constant(arguments), key
         name = f"mfshrink-{function.__name__.strip('_')}-{token}"
-        task = partial(on_one_thread, _on_run, function, columns is not None)
+        run = _on_run if placement.client is None else _on_worker
+        task = partial(on_one_thread, run, function, columns is not None)
         for first, jobs in runs.items():
             graph[name, first], homes[name, first] = (task, arguments, jobs), layout.homes[first]
         return graph, homes

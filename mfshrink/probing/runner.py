@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from threadpoolctl import threadpool_limits
 
+from mfshrink._allocator import reusing_memory
 from mfshrink._cluster import call_on, on_one_thread, sending_data
 from mfshrink._threads import serial_blas, thread_count, thread_limit
 from mfshrink.probing.shipping import Parcel, Shipments, StaysHere, unpack
@@ -19,7 +20,7 @@ from mfshrink.probing.shipping import Parcel, Shipments, StaysHere, unpack
 Task = Callable[[Any], Any]
 
 # Quick blocks share a task, until it is long enough to hide the scheduler's few milliseconds.
-_TASK_SECONDS = 0.25
+_TASK_SECONDS = 0.4
 _MAX_BLOCKS_PER_TASK = 64
 _ROLL_CALL_SECONDS = 0.5
 
@@ -74,6 +75,7 @@ def _on_threads(task: Task, blocks: Iterator[Any], wanted: Callable[[], int]) ->
         yield from results
 
 
+@reusing_memory()
 def _timed(task: Task, blocks: list[Any]) -> tuple[list[Any], float]:
     start = time.perf_counter()
     return [task(block) for block in blocks], time.perf_counter() - start
