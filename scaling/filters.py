@@ -128,7 +128,7 @@ def hard_boost_reviews():
     _boost("reviews")
 
 
-def _spectra(name, lam):
+def _spectra(name, lam, degree):
     X, _ = getattr(workloads, name)()
     ridge = mf.Ridge(X)
     smoothers = {
@@ -136,7 +136,7 @@ def _spectra(name, lam):
         "twicing": mf.Boosted(ridge).smoother(2 * lam),
         "boosting": mf.Boosted(ridge, ROUNDS).smoother(ROUNDS * lam),
         "flow": mf.GradientFlow(X).smoother(lam),
-        "Bernstein": _soft_model(X).smoother(lam),
+        "Bernstein": mf.PCR(X, degree=degree).smoother(lam),
     }
     mf.trace(smoothers["flow"], n_probes=8, rtol=0.5)
     alone = {
@@ -148,12 +148,13 @@ def _spectra(name, lam):
     )
     slowest = max(alone, key=alone.get)
     notes = "alone: " + ", ".join(f"{key} {seconds:.2g} s" for key, seconds in alone.items())
-    job = f"Five spectra, {name}, lam {lam:g}, `tol=0.1`"
+    job = f"Five spectra, {name}, degree {degree}"
     report(job, together, f"{slowest} alone", alone[slowest], target=1 / 1.5, notes=notes)
 
 
 def spectra_reviews():
-    _spectra("reviews", LAM["reviews"])
+    _spectra("reviews", LAM["reviews"], 4)
+    _spectra("reviews", LAM["reviews"], DEGREE)
 
 
 def search():

@@ -28,6 +28,7 @@ from mfshrink.analysis.spectrum_plan import Subject
 from mfshrink.errors import ConvergenceError
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
+from mfshrink.smoothers.krylov import sharing_runs
 
 __all__ = ["Spectrum", "spectrum"]
 
@@ -93,7 +94,7 @@ def spectrum(
     """
     several = isinstance(A, list | tuple) and all(np.ndim(part) == 2 for part in A)
     given = list(A) if several else [A]
-    smoothers = [as_measurable(part) for part in given]
+    smoothers = sharing_runs([as_measurable(part) for part in given])
     tol = check_number(tol, "tol", 0, 1, strict=True)
     n_unit = check_integer(n_unit, "n_unit", 0, min((s.shape[0] for s in smoothers), default=None))
     check_choice(method, "method", ("auto", "exact", "lanczos", "normal", "poisson"))

@@ -253,6 +253,16 @@ def test_filters_of_equal_designs_share_their_spectral_form(monkeypatch):
     assert first != other
 
 
+def test_ridge_joins_the_runs_of_other_filters():
+    mu = np.linspace(0.1, 9, 3000)
+    X, k = sp.diags_array(np.sqrt(mu)), np.arange(3001)
+    models = mf.Ridge(X, intercept=False), mf.GradientFlow(X, intercept=False)
+    found = mf.spectrum([model.smoother(2.0) for model in models])
+    for N, q in zip(found, [mu / (mu + 2), -np.expm1(-mu / 2)], strict=True):
+        assert N.method == "lanczos"
+        assert np.abs(N.pmf(k) - mf.Spectrum.from_eigenvalues(q).pmf(k)).sum() / 2 < 0.05
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
