@@ -28,8 +28,8 @@ def first_position(mask: Array) -> int | tuple[int, ...]:
 
 
 def _not_finite(name: str, value: float, where: Any) -> ValueError:
-    shown = "NaN" if np.isnan(value) else value  # scikit-learn's checks look for this spelling
-    return ValueError(f"{name} must be finite, but holds {shown} at index {where}")
+    # scikit-learn's checks look for "NaN", so spelled.
+    return ValueError(f"{name} must be finite, with no NaN, but holds {value} at index {where}")
 
 
 def finite_array(values: Any, name: str) -> Array:
