@@ -7,6 +7,13 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/hooks.py]
+nav:
+  - index.md
+  - Tutorials: [series.md, grids.md, ridge.md, operators.md, cluster.md]
+  - More models: [filters.md, graphs.md, circulant.md]
+  - Reading a fit: [spectrum.md, expression.md]
+  - Interfaces: [estimators.md, labels.md, plots.md, cli.md, migration.md]
+  - Reference: [api.md, limits.md, benchmarks.md, architecture.md]
 plugins:
   - search
   - mkdocstrings:
@@ -22,4 +29,4 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
-validation: {links: {not_found: info}}
+validation: {links: {not_found: info}, nav: {not_found: info}}
