@@ -159,11 +159,11 @@ def memory():
 
 def sizes():
     _smooth(workloads.grid(64), LAM)
-    for side, axes in SIZES:
-        y = workloads.grid(side, axes=axes)
+    for gaps, (side, axes) in product(("random", "hole"), SIZES):
+        y = workloads.grid(side, gaps, axes=axes)
         ours = timed(lambda y=y: _smooth(y, LAM), repeat=2 if y.size > 2**22 else 5, warm_up=False)
         notes = f"{1e9 * ours.seconds / y.size:.0f} ns a cell"
-        report(f"{_name(side, axes)}, random", ours, notes=notes)
+        report(f"{_name(side, axes)}, {gaps}", ours, notes=notes)
 
 
 def most_iterations(side, axes, order, lams):
