@@ -200,7 +200,9 @@ class SparseMatrix(Matrix):
         return sums, squares
 
     def shifted(self, shifts: Array) -> Matrix:
-        return SparseMatrix(self.csr - sp.kron(np.ones((self.shape[0], 1)), shifts[None, :], "csr"))
+        return SparseMatrix(
+            self.csr - sp.kron(sp.coo_array(np.ones((self.shape[0], 1))), shifts[None, :], "csr")
+        )
 
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
