@@ -123,9 +123,15 @@ class FourierProblem(Problem):
         if not np.any(lam):
             return Solution(self.data.filled.copy())
         if np.ndim(lam):
-            gains = for_each_lam(lam, lambda value: self.smoother(value).kept)
-        else:
-            gains = self.smoother(float(lam)).kept[:, None]
+            return self._filtered(for_each_lam(lam, lambda value: self.smoother(value).kept))
+        if "_amounts" in vars(self):
+            return self._filtered(self.smoother(float(lam)).kept[:, None])
+        return super().solve(lam)  # a lone fit filters its transform in place
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        return [self._filtered(self.smoother(float(lam)).kept[:, None]) for lam in lams]
+
+    def _filtered(self, gains: Array) -> Solution:
         return Solution(self.penalty.combine(self._amounts * gains))
 
     def _variance_at(self, lam: float) -> Array:
