@@ -58,8 +58,8 @@ def map_ranges(task: Callable[[int, int], Result], size: int, work: float) -> li
 
     `work` is the rough number of operations in all; small jobs run as one piece.
     """
-    pieces = int(min(thread_count(), size, work // _WORK_PER_THREAD))
-    if pieces <= 1:
+    pieces = int(min(size, work // _WORK_PER_THREAD))
+    if pieces <= 1 or (pieces := min(pieces, thread_count())) == 1:
         return [task(0, size)]
 
     def run(piece: int) -> Result:

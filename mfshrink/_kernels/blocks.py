@@ -4,6 +4,9 @@ A block is read as one flat array, in tiles that hold a whole number of rows. Th
 a tile then vectorises whatever the number of columns.
 """
 
+from collections.abc import Callable
+from functools import reduce
+
 import numpy as np
 
 from mfshrink._arrays import aligned_empty
@@ -17,37 +20,42 @@ _TILE = 256
 @kernel
 def _tiled(values: Array) -> Array:
     tile = np.empty(max(1, _TILE // values.size) * values.size)
-    for i in range(tile.size):
-        tile[i] = values[i % values.size]
+    for start in range(0, tile.size, values.size):
+        for column in range(values.size):
+            tile[start + column] = values[column]
     return tile
 
 
 @kernel
-def _add_by_column(tile: Array, sums: Array) -> None:
-    for i in range(tile.size):
-        sums[i % sums.size] += tile[i]
+def _by_column(tile: Array, columns: int) -> Array:
+    sums = np.zeros(columns)
+    for start in range(0, tile.size, columns):
+        for column in range(columns):
+            sums[column] += tile[start + column]
+    return sums
 
 
 @kernel
-def _dots(left: Array, right: Array, sums: Array) -> None:
-    partial = _tiled(sums)
+def _dots(left: Array, right: Array, columns: int) -> Array:
+    partial = _tiled(np.zeros(columns))
     for start in range(0, left.size, partial.size):
         a, b = left[start : start + partial.size], right[start:]
         for i in range(a.size):
             partial[i] += a[i] * b[i]
-    _add_by_column(partial, sums)
+    return _by_column(partial, columns)
 
 
 @kernel
-def _combine(target: Array, source: Array, keep: Array, add: Array, squares: Array) -> None:
-    keep_tile, add_tile, partial = _tiled(keep), _tiled(add), _tiled(squares)
+def _combine(target: Array, source: Array, factors: Array) -> Array:
+    keep, add = _tiled(factors[0]), _tiled(factors[1])
+    partial = np.zeros(keep.size)
     for start in range(0, target.size, partial.size):
         a, b = target[start : start + partial.size], source[start:]
         for i in range(a.size):
-            value = keep_tile[i] * a[i] + add_tile[i] * b[i]
+            value = keep[i] * a[i] + add[i] * b[i]
             a[i] = value
             partial[i] += value * value
-    _add_by_column(partial, squares)
+    return _by_column(partial, factors.shape[1])
 
 
 @kernel
@@ -87,26 +95,23 @@ def finish_gram(
     return out
 
 
+def _summed(part: Callable[[int, int], Array], block: Array) -> Array:
+    return reduce(np.add, map_ranges(part, len(block), block.size / 2))
+
+
 def column_dots(left: Array, right: Array) -> Array:
     """The inner product of each column of `left` with the same column of `right`."""
-
-    def part(start: int, stop: int) -> Array:
-        sums = np.zeros(left.shape[1])
-        _dots(left[start:stop].ravel(), right[start:stop].ravel(), sums)
-        return sums
-
-    return np.sum(map_ranges(part, len(left), left.size / 2), axis=0)
+    columns = left.shape[1]
+    return _summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
 
 
 def combine(target: Array, keep: Array | float, source: Array, add: Array | float) -> Array:
     """Set ``target = keep * target + add * source`` and return its squared column norms."""
-    columns = target.shape[1]
-    keeps, adds = np.full(columns, keep, np.float64), np.full(columns, add, np.float64)
+    factors = np.empty((2, target.shape[1]))
+    factors[0], factors[1] = keep, add
 
     def part(start: int, stop: int) -> Array:
-        squares = np.zeros(columns)
         flat = target[start:stop].reshape(-1, copy=False)
-        _combine(flat, source[start:stop].ravel(), keeps, adds, squares)
-        return squares
+        return _combine(flat, source[start:stop].ravel(), factors)
 
-    return np.sum(map_ranges(part, len(target), target.size / 2), axis=0)
+    return _summed(part, target)

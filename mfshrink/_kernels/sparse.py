@@ -144,7 +144,8 @@ def _rows_of(vector: Array | None, rows: slice) -> Array:
 
 
 def _padded(block: Array, width: int) -> Array:
-    if block.shape[1] == width and block.flags.carray and block.ctypes.data % (8 * width) == 0:
+    fits = block.shape[1] == width and block.flags.carray
+    if fits and (width == 1 or len(block) < 1000 or block.ctypes.data % (8 * width) == 0):
         return block
     padded = aligned_empty((len(block), width))
     padded[:, block.shape[1] :] = 0

@@ -139,7 +139,7 @@ class PencilSampler(Sampler):
 
     def _read(self, state: Iterate, lam: float, totals: Array, final: bool) -> Array:
         """Each power's sample and error. The second power is only rough until `final`."""
-        shortfall = state.energy_bound if np.all(state.system.floor) else state.energy_error
+        shortfall = state.energy_bound if state.is_bounded else state.energy_error
         if self.pencil.probes_penalty:
             first, shortfall = totals - lam * state.form, abs(lam) * shortfall
         else:

@@ -7,6 +7,7 @@ Hestenes and Stiefel (1952). The error estimate is the Gauss-Radau bound of Meur
 (2019), with the smallest Ritz value in place of the smallest eigenvalue.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Iterate:
 
         self._dots, self._combine = column_dots, combine
         self.system, self.rhs, self.steps = system, rhs, 0
+        self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
         if start is None:
             self.solution = aligned_empty(rhs.shape)
@@ -85,9 +87,9 @@ class Iterate:
         else:
             self._search = self.system.precondition(self.residual)
             self._rho = self._dots(self.residual, self._search)
-        if not np.isfinite(self._rho).all():
+        if not math.isfinite(self._rho.sum()):
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
-        if (self._rho < 0).any():
+        if self._rho.min() < 0:
             raise NotPositiveDefinite("the preconditioner is not positive definite")
 
     @cached_property
@@ -96,6 +98,8 @@ class Iterate:
 
     def _over_ritz(self, values: Array) -> Array:
         """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""
+        if self.ritz.max() < np.inf:
+            return values * (_RITZ_SAFETY / self.ritz)
         scaled = np.where(np.isinf(self.ritz), np.inf, _RITZ_SAFETY * values / self.ritz)
         return np.where(self._rho == 0, 0.0, scaled)
 
@@ -103,7 +107,7 @@ class Iterate:
     def energy_error(self) -> Array:
         """An estimate of e'Ae for the error e, which is the shortfall of `form`."""
         estimate = self._over_ritz(self._rho * self._radau)
-        return np.minimum(estimate, self.energy_bound) if np.all(self.system.floor) else estimate
+        return np.minimum(estimate, self.energy_bound) if self.is_bounded else estimate
 
     @property
     def energy_bound(self) -> Array:
@@ -113,7 +117,7 @@ class Iterate:
     @property
     def error_norm(self) -> Array:
         """The Euclidean norm of the error: a bound if there is a floor, or else an estimate."""
-        if np.all(self.system.floor):
+        if self.is_bounded:
             return np.sqrt(self.residual_square) / self.system.floor
         return self._over_ritz(np.sqrt(self._dots(self._search, self._search)))
 
@@ -127,15 +131,15 @@ class Iterate:
         if (curvature[active] <= 0).any():
             raise NotPositiveDefinite("the matrix is not positive definite")
         rho = self._rho
-        length = np.divide(rho, curvature, out=np.zeros_like(rho), where=active)
+        length = np.divide(rho, curvature, out=np.zeros(len(rho)), where=active)
         self.solution_square = self._combine(self.solution, 1, self._direction, length)
         self.residual_square = self._combine(self.residual, 1, image, -length)
         del image, self._search
         self._precondition()
-        ratio = np.divide(self._rho, rho, out=np.zeros_like(rho), where=active)
+        ratio = np.divide(self._rho, rho, out=np.zeros(len(rho)), where=active)
         self.form = self.form + length * rho
         self._radau = self._radau / (self._radau + ratio) ** active
-        self.ritz = np.minimum(self.ritz, np.where(active, ratio_or_zero(1.0, length), np.inf))
+        self.ritz = np.minimum(self.ritz, np.divide(curvature, rho, self.ritz.copy(), where=active))
         self._lengths.append(length)
         self._ratios.append(ratio)
         self.steps += 1
@@ -172,6 +176,8 @@ Goal = Callable[[Iterate], Array]
 
 def ratio_or_zero(top: Array | float, bottom: Array) -> Array:
     """A quotient in which 0/0 is 0, and anything else over a number not above 0 is infinite."""
+    if (bottom > 0).all():
+        return top / bottom
     fill = np.where(np.equal(top, 0), 0.0, np.full(np.shape(bottom), np.inf))
     return np.divide(top, bottom, out=fill, where=bottom > 0)
 

@@ -42,7 +42,7 @@ class HeavyBlock:
     def if_worthwhile(cls, design: Design, raw_squares: Array) -> "HeavyBlock | None":
         """The preconditioner, if a sample of rows shows that it is cheap and needed."""
         matrix, (n, p) = design.matrix, design.shape
-        if matrix.nnz is None:
+        if matrix.nnz is None or matrix.nnz < _SAMPLE_ENTRIES / 2:
             return None
         count = min(_HEAVY_COLUMNS, p // 4, int(np.sqrt(matrix.nnz) / 2))
         heavy = np.sort(np.argpartition(raw_squares, p - count - 1)[p - count :])
