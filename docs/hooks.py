@@ -1,5 +1,6 @@
 """Completes the two pages of the manual that are made from other files."""
 
+import re
 from pathlib import Path
 
 import mfshrink
@@ -11,5 +12,7 @@ def on_page_markdown(markdown, page, **_):
         return markdown.replace("<!-- public names -->", "\n".join(f"::: {p}" for p in paths))
     if page.file.src_uri == "benchmarks.md":
         areas = sorted(Path(__file__).parent.glob("benchmarks/*.md"))
-        return "\n\n".join([markdown, *(area.read_text(encoding="utf-8") for area in areas)])
-    return markdown
+        for area in areas:
+            text = area.read_text(encoding="utf-8").replace("](../", "](")
+            markdown += f'\n\n<a id="{area.stem}"></a>\n\n{text}'
+    return re.sub(r"\]\(benchmarks/(\w+)\.md[^)]*\)", r"](benchmarks.md#\1)", markdown)
