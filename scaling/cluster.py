@@ -216,12 +216,14 @@ def round_costs():
         )
         with mock.patch.object(placement, "_RUN_LENGTHS", (1,)):
             per_task = (seconds(nearly_empty(128, 8)) - many) / 120
+            per_wide_task = (seconds(nearly_empty(16, 50_000)) - wide_few) / 14
         per_part, per_wide_part = (many - few) / 112, (wide_many - wide_few) / 112
         latency = few - 16 * per_part
         moving = wide_few - 16 * per_wide_part - latency
         terms = {
             "latency": latency,
             "a task": per_task,
+            "a task with a 3.2 MB sum": per_wide_task,
             "a part": per_part,
             "a part's 3.2 MB sum, one thread": 2 * (per_wide_part - per_part),
             "moving a 3.2 MB block and its sums": moving,
@@ -232,7 +234,7 @@ def round_costs():
 
         def check(job, design, chunks, tasks, reading=0.0):
             each = per_wide_part + multiply + reading / 2
-            model = latency + moving + tasks * per_task + chunks * each
+            model = latency + moving + tasks * per_wide_task + chunks * each
             report(f"One round, {job}", Timing(seconds(design), 0, None), "the model", model)
 
         check("5e7 entries held", X, 20, 10)
