@@ -171,7 +171,7 @@ class Submodels:
         shifted = self._mu + self.lam
         sign = (-1.0) ** (np.count_nonzero(shifted < 0) + missing * (self.lam < 0))
         power = missing * np.log(abs(self.lam)) if missing else 0.0
-        return sign, float(power - np.log(np.abs(shifted)).sum() - self._log_free)
+        return float(sign), float(power - np.log(np.abs(shifted)).sum() - self._log_free)
 
     def signed_log_weight(self, subset: Any) -> tuple[float, float]:
         """The sign and the logarithm of the size of the weight of exactly this subset."""
