@@ -34,8 +34,8 @@ class Boosted(Model):
     Examples
     --------
     >>> ridge = Ridge([[1, 0, 1], [0, 1, 1]], intercept=False)
-    >>> Boosted(ridge, rounds=2).fit([1, 2], lam=1).coef.round(4)
-    array([0.0938, 0.8438, 0.9375])
+    >>> Boosted(ridge, rounds=2).fit([1, 2], lam=1).coef.round(5)
+    array([0.09375, 0.84375, 0.9375 ])
     """
 
     model: Model

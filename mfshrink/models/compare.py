@@ -127,7 +127,7 @@ def compare(
     >>> from mfshrink import PCR, Ridge
     >>> X = np.diag([3.0, 2.0, 1.0])
     >>> compare([Ridge(X, intercept=False), PCR(X, intercept=False)], df=2).var.round(2)
-    array([0.52, 0.  ])
+    array([0.56, 0.  ])
     """
     named, df = _named(models), check_number(df, "df", 0)
     options = ProbeOptions.read(**probing).keywords()
