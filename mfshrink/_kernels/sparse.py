@@ -184,6 +184,7 @@ class Rows:
 
     def __init__(self, matrix: Any) -> None:
         self.columns = matrix.shape[1]
+        self._cuts: dict[tuple[int, int], list[int]] = {}
         self.starts = matrix.indptr.astype(np.uint64)
         indices, values = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
         narrowest = np.min_scalar_type(max(self.columns, 256))
@@ -197,7 +198,10 @@ class Rows:
         entries = int(self.starts[-1]) + 1
 
         def part(first: int, last: int) -> Any:
-            low, high = np.searchsorted(self.starts[:-1], np.array([first, last], np.uint64))
+            if (first, last) not in self._cuts:
+                ends = np.array([first, last], np.uint64)
+                self._cuts[first, last] = np.searchsorted(self.starts[:-1], ends).tolist()
+            low, high = self._cuts[first, last]
             return task(slice(low, high), (self.starts[low : high + 1], self.indices, self.values))
 
         # Each thread fills an output of its own, which must not outweigh its share of the work.

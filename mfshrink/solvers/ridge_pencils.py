@@ -164,14 +164,13 @@ class GramPencil(Pencil):
         """Starting points of shape (size, lams, columns) for a pencil that `is_even`."""
 
         def excess(lam: float, *sums: Array) -> Array:
-            return self._error_bound(lam, *sums) / (0.8 * rtol)
+            return self._error_bound(lam, *sums) / (0.88 * rtol)
 
         steps = DEFAULT_MAX_ITER if max_iter is None else max_iter
-        with self._threads():
-            parts = [
-                shifted_solutions(self.gram, rhs[:, columns], lams, excess, steps)
-                for columns in spans(rhs.shape[1], self.block)
-            ]
+        parts = [
+            shifted_solutions(self.gram, rhs[:, columns], lams, excess, steps, self._threads())
+            for columns in spans(rhs.shape[1], self.block)
+        ]
         return np.concatenate(parts, axis=2)
 
     def require_definite(self, lam: float, max_iter: int | None) -> None:

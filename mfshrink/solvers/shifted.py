@@ -5,11 +5,12 @@ It allows no preconditioner.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_banded
 
-from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.solvers.lanczos import Lanczos
 
@@ -35,19 +36,23 @@ def _is_enough(run: Lanczos, lam: float, excess: Excess) -> bool:
 
 
 def shifted_solutions(
-    gram: BlockMap, rhs: Array, lams: Array, excess: Excess, max_steps: int
+    gram: BlockMap,
+    rhs: Array,
+    lams: Array,
+    excess: Excess,
+    max_steps: int,
+    context: AbstractContextManager[Any],
 ) -> Array:
-    """Unchecked solutions of shape (size, lams, columns); rough ones if the basis fills up."""
-    run = Lanczos(gram, rhs)
-    basis: list[Array] = []
+    """Unchecked solutions of shape (size, lams, columns); rough ones if the basis fills up.
+
+    The iteration runs inside `context`.
+    """
     room = max(1, min(max_steps, _MAX_BASIS_BYTES // rhs.nbytes))
-    while run.degree < room and not (basis and _is_enough(run, lams.min(), excess)):
-        basis += [run.step() for _ in range(min(_STEPS_PER_LOOK, room - run.degree))]
-    solutions = np.zeros((len(rhs), len(lams), rhs.shape[1]))
-    for column in range(rhs.shape[1]):
-        weights = np.column_stack([_coordinates(run, column, lam)[0] for lam in lams])
-        for steps in spans(run.degree, 128):
-            solutions[:, :, column] += (
-                np.array([v[:, column] for v in basis[steps]]).T @ weights[steps]
-            )
-    return solutions
+    run, basis = Lanczos(gram, rhs), np.empty((rhs.shape[1], room, len(rhs)))  # paged in as filled
+    with context:
+        for step in range(room):
+            basis[:, step] = run.step().T
+            if (step + 1) % _STEPS_PER_LOOK == 0 and _is_enough(run, lams.min(), excess):
+                break
+    weights = [[_coordinates(run, column, lam)[0] for lam in lams] for column in range(len(basis))]
+    return (basis[:, : run.degree].mT @ np.array(weights).mT).transpose(1, 2, 0)
