@@ -89,7 +89,7 @@ def _path(name):
     """The loop is timed at 3 of the 50 values, and interpolated in logs."""
     X, y = getattr(workloads, name)()
     lams, sampled = np.geomspace(*RANGE[name], 50), [0, 24, 49]
-    ours = timed(lambda: mf.Ridge(X).path(y, lams).coef, repeat=1)
+    ours = timed(lambda: mf.Ridge(X).path(y, lams).coef, repeat=2)
     exact = np.array([mf.Ridge(X).fit(y, lam, rtol=1e-8).coef for lam in lams[sampled]])
     times = [_scikit_learn(X, y, *pair) for pair in zip(lams[sampled], exact, strict=True)]
     loop = np.exp(np.interp(range(50), sampled, np.log(times))).sum()

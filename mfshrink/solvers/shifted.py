@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_banded
 
+from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.solvers.lanczos import Lanczos
 
 _STEPS_PER_LOOK = 6
+_SLAB_STEPS = 64
 _MAX_BASIS_BYTES = 2**30
 
 # From lam, |b - Ax|^2, b'x and |x|^2 to the error as a multiple of what is allowed.
@@ -48,11 +50,17 @@ def shifted_solutions(
     The iteration runs inside `context`.
     """
     room = max(1, min(max_steps, _MAX_BASIS_BYTES // rhs.nbytes))
-    run, basis = Lanczos(gram, rhs), np.empty((rhs.shape[1], room, len(rhs)))  # paged in as filled
+    run, slabs = Lanczos(gram, rhs), []
     with context:
         for step in range(room):
-            basis[:, step] = run.step().T
+            if step % _SLAB_STEPS == 0:
+                slabs.append(np.empty((rhs.shape[1], _SLAB_STEPS, len(rhs))))
+            slabs[-1][:, step % _SLAB_STEPS] = run.step().T
             if (step + 1) % _STEPS_PER_LOOK == 0 and _is_enough(run, lams.min(), excess):
                 break
-    weights = [[_coordinates(run, column, lam)[0] for lam in lams] for column in range(len(basis))]
-    return (basis[:, : run.degree].mT @ np.array(weights).mT).transpose(1, 2, 0)
+    columns = range(rhs.shape[1])
+    weights = np.array([[_coordinates(run, column, lam)[0] for lam in lams] for column in columns])
+    solutions = np.zeros((len(columns), len(lams), len(rhs)))
+    for slab, steps in zip(slabs, spans(run.degree, _SLAB_STEPS), strict=True):
+        solutions += weights[:, :, steps] @ slab[:, : steps.stop - steps.start]
+    return solutions.T
