@@ -15,7 +15,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check . .ci
 	$(BIN)/ruff format --check . .ci
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 examples: $(VENV)/has-test
 	$(BIN)/python -m pytest -q .ci/examples.py $(ARGS)
