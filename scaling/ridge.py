@@ -86,9 +86,9 @@ def one_fit():
 
 
 def _path(name):
-    """The loop is timed at 3 of the 50 values, and interpolated in logs."""
+    """The loop is timed at 8 of the 50 values, and interpolated in logs."""
     X, y = getattr(workloads, name)()
-    lams, sampled = np.geomspace(*RANGE[name], 50), [0, 24, 49]
+    lams, sampled = np.geomspace(*RANGE[name], 50), list(range(0, 50, 7))
     ours = timed(lambda: mf.Ridge(X).path(y, lams).coef, repeat=2)
     exact = np.array([mf.Ridge(X).fit(y, lam, rtol=1e-8).coef for lam in lams[sampled]])
     times = [_scikit_learn(X, y, *pair) for pair in zip(lams[sampled], exact, strict=True)]
@@ -108,34 +108,43 @@ def path_reviews():
 _ADELIE = """
 import sys, time, adelie as ad, numpy as np, scipy.sparse as sp
 X, y = sp.csc_matrix(sp.load_npz(sys.argv[1])), np.load(sys.argv[1])["y"]
-lams = np.geomspace(float(sys.argv[2]), float(sys.argv[3]), 50)[::-1] / len(y)
-start = time.perf_counter()
-state = ad.grpnet(ad.matrix.sparse(X), ad.glm.gaussian(y), alpha=0, lmda_path=lams,
-                  early_exit=False, progress_bar=False)
-np.savez(sys.argv[4], seconds=time.perf_counter() - start, coef=state.betas.toarray()[::-1])
+lams, times = np.geomspace(float(sys.argv[2]), float(sys.argv[3]), 50)[::-1] / len(y), []
+for threads in (1, 2):
+    start = time.perf_counter()
+    state = ad.grpnet(ad.matrix.sparse(X, n_threads=threads), ad.glm.gaussian(y), alpha=0,
+                      lmda_path=lams, early_exit=False, progress_bar=False, n_threads=threads)
+    times.append(time.perf_counter() - start)
+np.savez(sys.argv[4], seconds=min(times), coef=state.betas.toarray()[::-1])
 """
 
 
+def _beside_adelie(name):
+    """adelie keeps its default tolerance. Ours is the loosest at which errors are no larger."""
+    (X, y), lams = getattr(workloads, name)(), np.geomspace(*RANGE[name], 50)
+    with TemporaryDirectory() as folder:
+        out = Path(folder) / "path.npz"
+        arguments = map(str, (workloads.CACHE / f"{name}.npz", *RANGE[name], out))
+        subprocess.run([os.environ["ADELIE_PYTHON"], "-c", _ADELIE, *arguments], check=True)
+        theirs = dict(np.load(out))
+    exact = mf.Ridge(X).path(y, lams, rtol=1e-4).coef
+
+    def summary(coef):
+        return np.quantile(_errors(coef, exact), [0.5, 1])
+
+    for rtol in (0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3):
+        ours = timed(lambda rtol=rtol: mf.Ridge(X).path(y, lams, rtol=rtol).coef, repeat=1)
+        if (summary(ours.result) <= summary(theirs["coef"])).all():
+            break
+    own, other = (
+        " and ".join(f"{e:.1%}" for e in summary(c)) for c in (ours.result, theirs["coef"])
+    )
+    notes = f"median and worst error {own}, against {other}"
+    report(f"Path of 50, {name}", ours, "adelie", float(theirs["seconds"]), target=2, notes=notes)
+
+
 def adelie():
-    """adelie keeps its default tolerance, and ours is set to the median error that it reaches."""
     for name in LAM:
-        (X, y), lams = getattr(workloads, name)(), np.geomspace(*RANGE[name], 50)
-        with TemporaryDirectory() as folder:
-            out = Path(folder) / "path.npz"
-            arguments = map(str, (workloads.CACHE / f"{name}.npz", *RANGE[name], out))
-            subprocess.run([os.environ["ADELIE_PYTHON"], "-c", _ADELIE, *arguments], check=True)
-            theirs = dict(np.load(out))
-        exact = mf.Ridge(X).path(y, lams, rtol=1e-5).coef
-        errors = _errors(theirs["coef"], exact)
-        rtol = float(np.median(errors))
-        ours = timed(
-            lambda X=X, y=y, lams=lams, rtol=rtol: mf.Ridge(X).path(y, lams, rtol=rtol).coef,
-            repeat=1,
-        )
-        notes = f"worst error {_errors(ours.result, exact).max():.0e} against {errors.max():.0e}"
-        report(
-            f"Path of 50, {name}", ours, "adelie", float(theirs["seconds"]), target=2, notes=notes
-        )
+        _beside_adelie(name)
 
 
 def growth():

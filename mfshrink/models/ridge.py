@@ -20,9 +20,11 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.projection import Projection, bisecting_order
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge_pencils import GramPencil
 
+_ANCHORS = 9  # solves along a path, from which the others are guessed
 _EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits
 
 
@@ -131,6 +133,15 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         pencil = pencil or regression.pencil_at(regression.primal.typical_lam)
         super().__init__(pencil, regression.weights, data, settings)
         self.regression = regression
+        self._gathered: Array | None = None
+
+    def _sources(self, pencil: Pencil) -> Array:
+        """The right-hand sides of all the targets, which every lam shares."""
+        if pencil.data_is_source:
+            return self.centred[0]
+        if self._gathered is None:
+            self._gathered = pencil.gather(self.whitened())
+        return self._gathered
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -172,14 +183,15 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             return Terms(rss, df, None, np.nan * rss, np.nan * df)
         return replace(self.final_terms(lams[None], ("energy", "log_det")), rss=rss, df=df)
 
+    def _on(self, pencil: Pencil) -> "RidgeProblem":
+        return RidgeProblem(self.regression, self.data, self.settings, pencil)
+
     def _by_pencil(self, lams: Array, method: Callable[[Any, Array], Any]) -> list[Any]:
         """One row per lam, from a call of `method` for each pencil on the lams that suit it."""
         pencils, rows = [self.regression.pencil_at(lam) for lam in lams], {}
         for pencil in dict.fromkeys(pencils):
             own = np.flatnonzero([other is pencil for other in pencils])
-            part = method(
-                RidgeProblem(self.regression, self.data, self.settings, pencil), lams[own]
-            )
+            part = method(self._on(pencil), lams[own])
             rows.update({index: part[row] for row, index in enumerate(own.tolist())})
         return [rows[index] for index in range(len(lams))]
 
@@ -187,7 +199,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         self, pencil: GramPencil, lams: Array, targets: Array, start: Array | None
     ) -> Solution:
         """One column per pair of a lam and a target, solved in blocks."""
-        settings, sources = self.settings, pencil.response_source(self.whitened())[:, targets]
+        settings, sources = self.settings, self._sources(pencil)[:, targets]
         vectors, report = pencil.solve_each(sources, lams, settings.rtol, settings.max_iter, start)
         standard = pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report)
@@ -206,22 +218,44 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         parts = [self._solve_targets(*pair, None)[0] for pair in zip(values, groups, strict=True)]
         return Solution.merge([solution, *parts], [together, *groups])
 
-    def solve_path(self, lams: Array) -> list[Solution]:
-        regular = self.pencil.in_range(lams)
+    def _projected_guesses(self, lams: Array) -> Array:
+        """Starting points of shape (size, lams, targets), from solves at a few of the lams."""
+        sources, settings = self._sources(self.pencil), self.settings
+        projection = Projection(self.pencil, sources)
+        for lam in lams[bisecting_order(lams)[:_ANCHORS]]:
+            guess = projection.guess(lam)
+            solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
+            projection = projection.extended(lam, solution)
+        return np.stack([projection.guess(lam) for lam in lams], axis=1)  # type: ignore[arg-type]
+
+    def _path_in_blocks(self, lams: Array) -> list[Solution]:
+        """Many lams of one pencil: guessed together, and then checked and finished in blocks."""
+        pencil, regular, settings = self.pencil, self.pencil.in_range(lams), self.settings
         own, count = lams[regular], self.data.n_targets
-        pencil = self.regression.pencil_at(own.min()) if len(own) > 2 else None
-        if isinstance(pencil, GramPencil) and pencil.is_even(own.min()):
-            rtol, max_iter = self.settings.rtol, self.settings.max_iter
+        if not isinstance(pencil, GramPencil) or len(own) < 3:
+            return PencilProblem.solve_path(self, lams)
+        if pencil.is_even(own.min()):
             start = pencil.path_guesses(
-                pencil.response_source(self.whitened()), own, rtol, max_iter
+                self._sources(pencil), own, settings.rtol, settings.max_iter
             )
-            pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
-            whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
-            if whole.report.converged:
-                rows = map(whole.targets, spans(len(own) * count, count))
-                cases = zip(lams, regular, strict=True)
-                return [next(rows) if known else self.solve(lam) for lam, known in cases]
-        return self._by_pencil(lams, PencilProblem.solve_path)
+        elif len(own) > 2 * _ANCHORS:
+            start = self._projected_guesses(own)
+        else:
+            return PencilProblem.solve_path(self, lams)
+        pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
+        whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
+        if not whole.report.converged:  # a lam alone has more ways out of a stall
+            return PencilProblem.solve_path(self, lams)
+        rows = map(whole.targets, spans(len(own) * count, count))
+        cases = zip(lams, regular, strict=True)
+        return [next(rows) if known else self.solve(lam) for lam, known in cases]
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        least = np.min(lams[self.pencil.in_range(lams)], initial=np.inf)
+        pencil = self.regression.pencil_at(least)
+        if isinstance(pencil, GramPencil) and least < np.inf and pencil.is_even(least):
+            return self._on(pencil)._path_in_blocks(lams)
+        return self._by_pencil(lams, RidgeProblem._path_in_blocks)
 
     def df_path(self, lams: Array) -> Estimate:
         return Estimate.stack(self._by_pencil(lams, PencilProblem.df_path))
@@ -231,8 +265,6 @@ class RidgeProblem(RegressionProblem, PencilProblem):
     ) -> tuple[Solution, Array]:
         smoother = self.smoother(lam)
         start = start if smoother.pencil is self.pencil else None
-        vectors, report = smoother.solve_sources(
-            smoother.pencil.response_source(self.whitened(targets)), start
-        )
+        vectors, report = smoother.solve_sources(self._sources(smoother.pencil)[:, targets], start)
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors

@@ -274,10 +274,12 @@ def test_a_path_in_any_order(route, shape):
 
 
 @SHAPES
-def test_a_path_of_even_columns_and_several_targets(route, shape):
+@pytest.mark.parametrize("unevenness", [0, 1])
+def test_a_long_path_of_several_targets(route, shape, unevenness):
     rng = np.random.default_rng(0)
     X, Y = rng.standard_normal(shape), rng.standard_normal((shape[0], 3)) * [1, 0, 1e100]
-    lams = np.r_[np.geomspace(1e-2, 1e3, 12), 0]
+    X *= rng.lognormal(0, unevenness, shape[1])
+    lams = np.r_[np.geomspace(1e-2, 1e3, 20), 0]
     path = mf.Ridge(X).path(Y, lams)
     for coef, lam in zip(path.coef, lams, strict=True):
         assert_close(coef / [1, 1, 1e100], Dense(X, lam).to_coef @ Y / [1, 1, 1e100])
