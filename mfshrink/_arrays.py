@@ -1,4 +1,4 @@
-"""Allocation of the blocks that kernels work on."""
+"""Blocks of columns: allocating, slicing and scaling them, with NumPy alone."""
 
 import math
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 
 from mfshrink._types import Array
 
+EPS = float(np.finfo(float).eps)
+CHUNK_ENTRIES = 2**22  # the size of a temporary, where a large product is taken in pieces
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 2**16  # bytes: a smaller array is passed over sooner than it is aligned
 
@@ -32,3 +34,27 @@ def spans(size: int, step: int) -> list[slice]:
     """Consecutive slices of at most `step` that cover ``range(size)``."""
     step = max(1, step)
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def unit_columns(size: int, positions: Array | slice) -> Array:
+    """Some columns of the identity: at these positions, or over one of `spans`."""
+    if isinstance(positions, slice):
+        return np.eye(size, positions.stop - positions.start, -positions.start)
+    units = np.zeros((size, len(positions)))
+    units[positions, np.arange(len(positions))] = 1
+    return units
+
+
+def scale_by(block: Array, factors: Array | None) -> Array:
+    """The block with each row multiplied by its factor; the same block if there are none."""
+    return block if factors is None else block * factors[:, None]
+
+
+def column_products(left: Array, right: Array) -> Array:
+    """The inner product of matching columns, without loading the compiled kernels."""
+    return np.einsum("ij,ij->j", left, right)
+
+
+def quotient(top: Array | float, bottom: Array) -> Array:
+    """``top / bottom`` in the shape of `bottom`, and 0 wherever that is not positive."""
+    return np.divide(top, bottom, out=np.zeros(bottom.shape), where=bottom > 0)

@@ -96,9 +96,9 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
     return value
 
 
-def check_shape(shape: Any, max_axes: int = 3) -> tuple[int, ...]:
-    """A length, or up to `max_axes` lengths, as a tuple."""
+def check_shape(shape: Any) -> tuple[int, ...]:
+    """A length, or up to 3 lengths, as a tuple."""
     lengths = tuple(shape) if np.iterable(shape) else (shape,)
-    if not 1 <= len(lengths) <= max_axes:
-        raise ValueError(f"shape must have 1 to {max_axes} axes, not {len(lengths)}")
+    if not 1 <= len(lengths) <= 3:
+        raise ValueError(f"shape must have 1 to 3 axes, not {len(lengths)}")
     return tuple(check_integer(length, "each length in shape") for length in lengths)

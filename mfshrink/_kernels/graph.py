@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import aligned_empty
+from mfshrink._kernels.arguments import NOTHING, by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
-from mfshrink._kernels.sparse import _NOTHING, _by_width, _frozen
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
@@ -200,7 +200,7 @@ def band_inverse_diagonal(factor: Array) -> Array:
 
 
 def _unsigned(indices: Array) -> Array:
-    return _frozen(indices.astype(np.int32, copy=False).view(np.uint32))
+    return frozen(indices.astype(np.int32, copy=False).view(np.uint32))
 
 
 class Edges:
@@ -211,8 +211,8 @@ class Edges:
 
     def __init__(self, matrix: Any, span: tuple[float, float] = (-np.inf, np.inf)) -> None:
         self.size, self.entries = matrix.shape[0], matrix.nnz
-        self._arrays = _unsigned(matrix.indptr), _unsigned(matrix.indices), _frozen(matrix.data)
-        self._bare = (*self._arrays[:2], _NOTHING)
+        self._arrays = _unsigned(matrix.indptr), _unsigned(matrix.indices), frozen(matrix.data)
+        self._bare = (*self._arrays[:2], NOTHING)
         self._span = span
 
     def _on_threads(self, function: Any, width: int, *arguments: Any) -> list[Any]:
@@ -230,23 +230,23 @@ class Edges:
     ) -> Array:
         least, most = self._span
         arrays, scale = (self._bare, scale * most) if least == most else (self._arrays, scale)
-        terms = float(scale), _frozen(shifts), _frozen(gains), subtract
+        terms = float(scale), frozen(shifts), frozen(gains), subtract
 
         def group(lanes: tuple[int, ...], block: Array, other: Array) -> tuple[Array]:
             out = aligned_empty(block.shape)
             self._on_threads(_differences, len(lanes), *arrays, *terms, block, other, out, lanes)
             return (out,)
 
-        return _by_width(group, block, other)[0]
+        return by_width(group, block, other)[0]
 
     def differences(
-        self, block: Array, scale: float, shifts: Array = _NOTHING, other: Array | None = None
+        self, block: Array, scale: float, shifts: Array = NOTHING, other: Array | None = None
     ) -> Array:
         """``scale * L @ block + shifts * other``, where `other` is by default the block."""
-        return self._run(scale, shifts, _NOTHING, False, block, block if other is None else other)
+        return self._run(scale, shifts, NOTHING, False, block, block if other is None else other)
 
     def residual(
-        self, rhs: Array, block: Array, scale: float, shifts: Array, gains: Array = _NOTHING
+        self, rhs: Array, block: Array, scale: float, shifts: Array, gains: Array = NOTHING
     ) -> Array:
         """The residual r of a block; or, given `gains`, the Jacobi step ``block + gains * r``."""
         return self._run(scale, shifts, gains, True, block, rhs)
@@ -259,7 +259,7 @@ class Edges:
             self._on_threads(_product, len(lanes), *self._arrays, bool(given), block, out, lanes)
             return (out,)
 
-        return _by_width(group, block, *([] if onto is None else [onto]))[0]
+        return by_width(group, block, *([] if onto is None else [onto]))[0]
 
     def survey(self) -> tuple[Array, Array, Array]:
         """Off the diagonal: the row sums, those of the magnitudes, and a table with one row per

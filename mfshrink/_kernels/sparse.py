@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty, spans
+from mfshrink._arrays import aligned_empty
+from mfshrink._kernels.arguments import NOTHING, by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
-_WIDTHS = (1, 4, 8)
 _CACHED_ENTRIES = 2**20  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = 4
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
@@ -129,28 +129,8 @@ def _moments(
     return repeated
 
 
-def _frozen(array: Array) -> Array:
-    """A read-only view, so that writable and read-only inputs share one compiled kernel."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
-_NOTHING = _frozen(np.empty(0))
-
-
 def _rows_of(vector: Array | None, rows: slice) -> Array:
-    return _NOTHING if vector is None else _frozen(vector[rows])
-
-
-def _padded(block: Array, width: int) -> Array:
-    fits = block.shape[1] == width and block.flags.carray
-    if fits and (width == 1 or len(block) < 1000 or block.ctypes.data % (8 * width) == 0):
-        return block
-    padded = aligned_empty((len(block), width))
-    padded[:, block.shape[1] :] = 0
-    padded[:, : block.shape[1]] = block
-    return padded
+    return NOTHING if vector is None else frozen(vector[rows])
 
 
 def _zeros(rows: int, width: int) -> Array:
@@ -166,19 +146,6 @@ def _added(parts: list[Any]) -> Any:
     return parts[0]
 
 
-def _by_width(task: Callable[..., Any], *blocks: Array) -> tuple[Array, ...]:
-    """Run `task` on groups of columns, padded to a width that has a kernel."""
-    results = []
-    for group in spans(blocks[0].shape[1], _WIDTHS[-1]):
-        count = group.stop - group.start
-        width = next(width for width in _WIDTHS if width >= count)
-        outputs = task((0,) * width, *(_padded(block[:, group], width) for block in blocks))
-        results.append([np.ascontiguousarray(output[..., :count]) for output in outputs])
-    if len(results) == 1:
-        return tuple(results[0])
-    return tuple(np.concatenate(parts, axis=-1) for parts in zip(*results, strict=True))
-
-
 class Rows:
     """A float64 CSR matrix X in the form that the kernels read."""
 
@@ -189,9 +156,9 @@ class Rows:
         indices, values = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
         narrowest = np.min_scalar_type(max(self.columns, 256))
         is_as_wide = narrowest.itemsize == indices.itemsize
-        self.indices = _frozen(indices.view(narrowest) if is_as_wide else indices.astype(narrowest))
+        self.indices = frozen(indices.view(narrowest) if is_as_wide else indices.astype(narrowest))
         all_ones = (values[:64] == 1).all() and (values == 1).all()
-        self.values = _NOTHING if all_ones else _frozen(values)
+        self.values = NOTHING if all_ones else frozen(values)
 
     def _on_threads(self, task: Callable[..., Any], width: int) -> Any:
         """Sum ``task(rows, arrays)`` over groups of rows with equal numbers of entries."""
@@ -222,7 +189,7 @@ class Rows:
 
             return self._on_threads(task, len(lanes))
 
-        return _by_width(group, block, offsets[None, :])
+        return by_width(group, block, offsets[None, :])
 
     def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, ...]:
         """Z and X'Z, for ``Z = inverse_diagonal * (rhs - X @ block)``."""
@@ -239,7 +206,7 @@ class Rows:
 
             return solution, *self._on_threads(task, len(lanes))
 
-        return _by_width(group, rhs, block)
+        return by_width(group, rhs, block)
 
     def moments(self, weights: Array | None) -> tuple[Array, Array, bool]:
         """Weighted column sums and sums of squares, and whether any row repeats a column."""

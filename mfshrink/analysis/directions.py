@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.labels import label_rows
 from mfshrink.operators.base import BlockOperator
@@ -18,7 +18,6 @@ from mfshrink.solvers.decomposition import Decomposition
 MAX_SIDE = 5000
 MAX_PENALTY_SIZE = 3000
 _MAX_MASKED_ENTRIES = 2**25
-CHUNK_ENTRIES = 2**22
 _HUGE = 1e100
 
 
@@ -65,7 +64,7 @@ def lifted(decomposition: Decomposition) -> Iterator[tuple[slice, Array]]:
     """The columns of L, a group at a time, with their positions."""
     rank = decomposition.rank
     for group in spans(rank, CHUNK_ENTRIES // max(decomposition.design.shape)):
-        yield group, decomposition.lift(np.eye(rank, group.stop - group.start, -group.start))
+        yield group, decomposition.lift(unit_columns(rank, group))
 
 
 def squared_loadings(
@@ -76,7 +75,7 @@ def squared_loadings(
     total = np.zeros((count, *weights.shape[1:]))
     if rows is not None and count < decomposition.rank:
         for group in spans(count, CHUNK_ENTRIES // max(decomposition.design.shape)):
-            points = rows.apply_adjoint(np.eye(count, group.stop - group.start, -group.start))
+            points = rows.apply_adjoint(unit_columns(count, group))
             total[group] = decomposition.lift_adjoint(points).T ** 2 @ weights
         return total
     for group, columns in lifted(decomposition):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from mfshrink._arrays import EPS
 from mfshrink._checks import check_choice, check_integer, finite_array, real_array
 from mfshrink._types import Array
 from mfshrink.analysis.pmf import bernoulli_sum, poisson_table
 from mfshrink.probing.routes import Eigenvalues
 
-_EPS = float(np.finfo(float).eps)
 # An eigenvalue this near to 0 or 1, on the outside, has been pushed there by rounding.
 _ROUNDING = 1e-12
 # How far from 1 an eigenvalue that is declared to be 1 may have been computed.
@@ -296,5 +296,5 @@ def exact_spectrum(known: Eigenvalues, n_unit: int) -> Spectrum:
     repeated = chances if counts is None else chances * counts
     moments = float(repeated.sum()), float(np.einsum("i,i", repeated, rests))
     # Signed probabilities cancel in sums, which then keep only this absolute accuracy.
-    error = _EPS * float(np.abs(table).sum()) if table.min() < 0 else 0.0
+    error = EPS * float(np.abs(table).sum()) if table.min() < 0 else 0.0
     return Spectrum(start, table, moments, (ones, count(chances != 0)), method="exact", error=error)

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.directions import (
-    CHUNK_ENTRIES,
     has_general_penalty,
     has_null_space,
     implied_prior,
@@ -22,7 +21,6 @@ from mfshrink.analysis.directions import (
     prior_root,
     squared_loadings,
 )
-from mfshrink.probing.diagonal import unit_columns
 from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import kept_shares
 from mfshrink.smoothers.regression import RegressionSmoother

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import column_products, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.directions import has_general_penalty
 from mfshrink.analysis.loe_exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.pooling import Pooling
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
-from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved, unit_columns
+from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved
 from mfshrink.probing.loop import Moments, Sampler, gather, probes_needed
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable, column_products
+from mfshrink.probing.routes import Measurable
 from mfshrink.smoothers.diagonals import RidgeExpression
 from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.cg import System, solve

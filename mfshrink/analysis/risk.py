@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
 from mfshrink._checks import check_number, finite_array, real_array
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
-from mfshrink.analysis.directions import CHUNK_ENTRIES, lifted, regression_smoother
+from mfshrink.analysis.directions import lifted, regression_smoother
 from mfshrink.analysis.uncertainty import level_variance, new_rows, sampling_variance
 from mfshrink.labels import axis_of, check_aligned, in_order, label_path, label_rows
-from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.design import Design
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import DecomposedSmoother, kept_shares
@@ -39,8 +39,7 @@ class _Curve(ABC):
         self.regression = regression = member.regression
         self.noise_var, self.rows = noise_var, rows
         is_live = regression.scale > 0
-        self.standard = np.divide(coef, regression.scale, out=np.zeros(len(coef)), where=is_live)
-        self.standard = self.standard[:, None]
+        self.standard = quotient(coef, regression.scale)[:, None]
         # The coefficient of a constant column is never estimated.
         self.lost = np.where(is_live, 0, -coef)[:, None]
         if rows is not None:

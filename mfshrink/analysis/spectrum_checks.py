@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.distribution import UNIT_SLACK
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import BlockOperator, Symmetric, whitening
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, SpectralForm
 from mfshrink.probing.runner import map_blocks
@@ -23,25 +23,10 @@ _CHECK_STREAM = 1 << 17
 _DENSE_BLOCK = 128
 
 
-class _Whitened(BlockOperator):
-    """``W^(1/2) A W^(-1/2)``, which has the eigenvalues of a weighted smoother."""
-
-    symmetric = True
-
-    def __init__(self, smoother: Smoother, weights: Array) -> None:
-        super().__init__(smoother.shape)
-        self.smoother, self.roots = smoother, np.sqrt(weights)[:, None]
-
-    def apply(self, block: Array) -> Array:
-        return self.roots * self.smoother.apply(
-            block / np.where(self.roots > 0, self.roots, np.inf)
-        )
-
-
 def symmetric_form(smoother: Measurable) -> BlockOperator:
     """The operator with any weights taken out. Unless it says so, it may yet not be symmetric."""
     if isinstance(smoother, Smoother) and smoother.self_adjoint and smoother.weights is not None:
-        return _Whitened(smoother, smoother.weights)
+        return Symmetric(smoother.shape[0], whitening(smoother.apply, np.sqrt(smoother.weights)))
     return smoother
 
 
@@ -90,7 +75,7 @@ def check_extremes(operator: BlockOperator, seed: int) -> None:
 
 
 def _rows(operator: BlockOperator, rows: slice) -> Array:
-    return operator.apply(np.eye(operator.shape[0], rows.stop - rows.start, -rows.start)).T
+    return operator.apply(unit_columns(operator.shape[0], rows)).T
 
 
 def dense_eigenvalues(operator: BlockOperator, owner: Measurable, options: ProbeOptions) -> Array:
@@ -109,7 +94,7 @@ def dense_eigenvalues(operator: BlockOperator, owner: Measurable, options: Probe
 
 def as_chances(values: Array, form: SpectralForm, accuracy: float, *, signed: bool) -> Array:
     """The smoother's eigenvalues from its form's. Unless `signed` they must lie in [0, 1]."""
-    noise = max(accuracy, 8 * np.sqrt(values.size) * np.finfo(float).eps)
+    noise = max(accuracy, 8 * np.sqrt(values.size) * EPS)
     values = np.where(np.abs(values) <= min(noise, 1e-12) * np.abs(values).max(), 0.0, values)
     if form.filter is not None:
         check_range(values.min() / max(values.max(), 1.0), 0.0)

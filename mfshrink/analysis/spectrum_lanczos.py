@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array
 from mfshrink.analysis.distribution import Spectrum
 from mfshrink.analysis.spectrum_checks import check_range
@@ -21,7 +21,6 @@ from mfshrink.analysis.spectrum_plan import Plan, Subject
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import column_products
 from mfshrink.probing.runner import map_blocks
 from mfshrink.solvers.lanczos import quadrature
 

@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, unit_columns
 from mfshrink._checks import check_integer, finite_array
 from mfshrink._types import Array
 from mfshrink.analysis.directions import (
-    CHUNK_ENTRIES,
     decomposed,
     has_general_penalty,
     lifted,
@@ -27,9 +26,7 @@ from mfshrink.analysis.directions import (
     regression_smoother,
 )
 from mfshrink.labels import check_aligned
-from mfshrink.operators.design import scale_by
 from mfshrink.operators.penalties import dense_penalty
-from mfshrink.probing.diagonal import unit_columns
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.smoothers.decomposed import kept_shares
 from mfshrink.smoothers.filters import RIDGE
@@ -348,7 +345,7 @@ class Submodels:
 
 def _draw(axes: Array, generator: np.random.Generator) -> list[int]:
     """As many columns as there are orthonormal rows, with their squared determinant as chance."""
-    chances, found, chosen = np.einsum("ij,ij->j", axes, axes), np.empty((len(axes),) * 2), []
+    chances, found, chosen = column_products(axes, axes), np.empty((len(axes),) * 2), []
     for step, uniform in enumerate(generator.random(len(axes))):
         totals = np.cumsum(np.where(chances > 1e-14, chances, 0))
         chosen.append(int(np.searchsorted(totals, uniform * totals[-1], "right")))

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.directions import (
-    CHUNK_ENTRIES,
     has_general_penalty,
     has_null_space,
     n_free,
@@ -24,7 +23,7 @@ from mfshrink.analysis.directions import (
     squared_loadings,
 )
 from mfshrink.operators.base import as_operator
-from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.design import Design
 from mfshrink.operators.implicit import OperatorMatrix, implicit_matrix
 from mfshrink.operators.matrices import is_operator
 from mfshrink.operators.partitioned import read_stored
@@ -32,7 +31,6 @@ from mfshrink.probing.diagonal import (
     ALWAYS_EXACT_SIZE,
     VARIANCE_BIAS,
     measure_diagonal,
-    unit_columns,
     variances_resolved,
 )
 from mfshrink.probing.loop import Moments, Sampler, estimate_mean
@@ -137,7 +135,7 @@ def _each_point(
 ) -> Array:
     """A quadratic form of each row. None stands for the identity."""
     count = size if rows is None else rows.shape[0]
-    units = (unit_columns(count, np.arange(count)[group]) for group in spans(count, block))
+    units = (unit_columns(count, group) for group in spans(count, block))
     return np.concatenate([form(u if rows is None else rows.apply_adjoint(u)) for u in units])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
@@ -13,11 +14,10 @@ from mfshrink.models.criteria import Terms
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.measured import MeasuredProblem, View
 from mfshrink.models.problem import Problem, Span, group_equal
-from mfshrink.operators.design import scale_by
-from mfshrink.probing.routes import column_products
+from mfshrink.operators.base import whitening
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE, Twicing
-from mfshrink.smoothers.function import FunctionSmoother, through_ridge, whitening
+from mfshrink.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.smoothers.mixture import mixture
 
 _LEAST_LEFT = 1e-3  # closer to interpolation than this share of n, a mixture cannot give n - df

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.data import Data
@@ -13,7 +14,7 @@ from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.probing.loop import within
 from mfshrink.probing.quadrature import QuadratureSampler
-from mfshrink.probing.routes import SpectralForm, TraceRequest, column_products
+from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.probing.trace import cheapest_mean
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import Filter, transition

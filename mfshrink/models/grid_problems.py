@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -110,9 +109,7 @@ class GridProblem(PencilProblem):
     pencil: GridPencil
     _control: Control | None = None
     _corrections: tuple[Measure, ...] = ()  # one for each probe
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_control": None, "_corrections": ()}
+    _caches = (*PencilProblem._caches, "_control", "_corrections")
 
     def smoother(self, lam: float) -> GridSmoother:
         settings = self.settings

@@ -7,11 +7,12 @@ minimises that surrogate, and asks for more solves where its minimum lands.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from mfshrink._arrays import spans
+from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -116,13 +117,15 @@ class Surrogate:
         return sum(measure.weights.shape[1] for measure in self.probes + self.extra)
 
 
-class PencilProblem(Problem):
+class PencilProblem(DropsCaches, Problem):
     """A pencil with its data. As it stands it smooths a signal; regression adds coefficients.
 
     `weights` are flat, include the gaps, and are those that the pencil was built with.
     """
 
     exact = False
+    _caches: ClassVar[tuple[str, ...]] = ("_known",)
+    _known: Surrogate | None = None
 
     def __init__(
         self, pencil: Pencil, weights: Array | None, data: Data, settings: Settings
@@ -130,15 +133,11 @@ class PencilProblem(Problem):
         super().__init__(data, settings)
         self.pencil, self.weights = pencil, weights
         self.n_observed = pencil.rows if weights is None else int(np.count_nonzero(weights))
-        self._known: Surrogate | None = None
         self.known_press: dict[float, Array] = {}
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
         return self.pencil.n_unit
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_known": None}
 
     def smoother(self, lam: float) -> PencilSmoother:
         return PencilSmoother(

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.models.criteria import NEEDS, score
-from mfshrink.operators.design import scale_by
 from mfshrink.probing.diagonal import diagonal_sampler, entries_at
 from mfshrink.probing.loop import Moments, ProbeStream
 from mfshrink.smoothers.base import Solution

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
@@ -114,13 +114,13 @@ class DecomposedProblem(RegressionProblem):
         """The whitened least-squares residuals, with rounding error set to 0."""
         whitened, level = self.centred
         left = whitened - self.regression.decomposition.expand(self.coordinates)
-        noise = _ROUNDING * np.einsum("ij,ij->j", whitened, whitened)
+        noise = _ROUNDING * column_products(whitened, whitened)
         noise += 1e-31 * self.regression.total_weight * level**2
-        return left * ((np.einsum("ij,ij->j", left, left) > noise) & (self._spare_rows > 0))
+        return left * ((column_products(left, left) > noise) & (self._spare_rows > 0))
 
     @cached_property
     def signal(self) -> Measure:
-        unfitted = np.einsum("ij,ij->j", self._unfitted, self._unfitted)
+        unfitted = column_products(self._unfitted, self._unfitted)
         return Measure(self.mu[:, None], self.coordinates**2).with_mass(0, unfitted)
 
     @cached_property

@@ -9,7 +9,7 @@ from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.regression import DecomposedProblem
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import RIDGE, Filter
+from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.dense_penalty import DensePenalty, SignalDecomposition
 
@@ -42,10 +42,8 @@ class SmallPenaltyProblem(DecomposedProblem):
     prediction_variance = Problem.prediction_variance  # type: ignore[assignment]
     coef_variance = Problem.coef_variance
 
-    def __init__(
-        self, regression: SignalRegression, data: Data, settings: Settings, shrink: Filter = RIDGE
-    ) -> None:
-        super().__init__(regression, shrink, data, settings)
+    def __init__(self, regression: SignalRegression, data: Data, settings: Settings) -> None:
+        super().__init__(regression, RIDGE, data, settings)
 
     @cached_property
     def centred(self) -> tuple[Array, Array]:
@@ -65,7 +63,7 @@ class SmallPenaltyProblem(DecomposedProblem):
         return found
 
     def solve(self, lam: float | Array) -> Solution:
-        if np.ndim(lam) == 0 and self.filter is RIDGE:
+        if np.ndim(lam) == 0:
             (whitened, level), weights = self.centred, self.regression.all_weights
             rhs, rtol = np.sqrt(weights)[:, None] * whitened, _CHOLESKY_MARGIN * self.settings.rtol
             if (fitted := self.regression.dense.solve(weights, float(lam), rhs, rtol)) is not None:

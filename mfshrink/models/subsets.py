@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import column_products, scale_by
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -14,9 +15,7 @@ from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import RegressionModel, RegressionProblem
-from mfshrink.operators.design import scale_by
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.probing.routes import column_products
 from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression

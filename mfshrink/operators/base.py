@@ -1,16 +1,19 @@
 """The LinearOperator that everything here derives from, and the wrapper for users' operators."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
+from mfshrink._arrays import quotient, scale_by
 from mfshrink._checks import check_finite_sparse, finite_array, real_array
-from mfshrink._types import Array
+from mfshrink._pickling import DropsCaches
+from mfshrink._types import Array, BlockMap
 
 
-class BlockOperator(LinearOperator):
+class BlockOperator(DropsCaches, LinearOperator):
     """A real operator defined by its action on C-ordered float64 blocks of columns.
 
     Subclasses write `apply`, and `apply_adjoint` unless `symmetric`. Both skip all checks, leave
@@ -58,6 +61,28 @@ class _Adjoint(BlockOperator):
 
     def apply_adjoint(self, block: Array) -> Array:
         return self.operator.apply(block)
+
+
+class Symmetric(BlockOperator):
+    """The symmetric operator with this product. It pickles if `product` does."""
+
+    symmetric = True
+
+    def __init__(self, size: int, product: BlockMap) -> None:
+        super().__init__((size, size))
+        self._product = product
+
+    def apply(self, block: Array) -> Array:
+        return self._product(block)
+
+
+def whitening(apply: BlockMap, root: Array | None) -> BlockMap:
+    """``W^(1/2) A W^(-1/2)``: the symmetric form of a smoother A that has these root weights."""
+    return apply if root is None else partial(_between, root, apply, quotient(1, root))
+
+
+def _between(left: Array, apply: BlockMap, right: Array, block: Array) -> Array:
+    return scale_by(apply(scale_by(block, right)), left)
 
 
 def _as_column(vector: Any, size: int) -> Array:

@@ -8,9 +8,10 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
+from mfshrink._arrays import EPS
+from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 
-_EPS = float(np.finfo(float).eps)
 MAX_ENTRIES = 2**31 - 2
 
 
@@ -24,7 +25,7 @@ class Traversal:
     bandwidth: int
 
 
-class Coupling:
+class Coupling(DropsCaches):
     """M = L + diag(excess), where L is the Laplacian of edge weights that may be negative.
 
     `matrix` is a float64 CSR array: M itself, or with `is_adjacency` the edge weights, whose
@@ -44,6 +45,8 @@ class Coupling:
         A checksum over the entries, which is about 0 if and only if `matrix` is symmetric.
     """
 
+    _caches = ("edges", "assembled")
+
     def __init__(self, matrix: Any, *, is_adjacency: bool = False, balanced: bool = False) -> None:
         from mfshrink._kernels.graph import Edges
 
@@ -59,12 +62,9 @@ class Coupling:
         self.balanced = is_adjacency or balanced
         if not self.balanced:
             self.excess = matrix.diagonal() + sums
-            self.excess[np.abs(self.excess) <= 16 * _EPS * self.sizes] = 0
+            self.excess[np.abs(self.excess) <= 16 * EPS * self.sizes] = 0
             self.diagonal = self.diagonal + self.excess
             self.balanced = not self.excess.any()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("edges", "assembled")}
 
     @cached_property
     def edges(self) -> Any:
@@ -103,7 +103,7 @@ class Coupling:
     def incidence(self) -> Any:
         """A CSR array F with FF' = M, one column per edge; None unless the diagonal dominates."""
         spare = self.diagonal - self.sizes
-        if (spare < -16 * _EPS * self.sizes).any():
+        if (spare < -16 * EPS * self.sizes).any():
             return None
         upper, anchored = sp.triu(self.assembled, 1, "coo"), np.flatnonzero(spare > 0)
         roots, every = np.sqrt(np.abs(upper.data)), np.arange(upper.nnz + len(anchored))

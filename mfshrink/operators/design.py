@@ -4,18 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import scale_by, spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrices import Matrix
 
 FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
 _CACHED_ENTRIES = 2**16
-
-
-def scale_by(block: Array, factors: Array | None) -> Array:
-    """The block with each row multiplied by its factor; the same block if there are none."""
-    return block if factors is None else block * factors[:, None]
 
 
 class Design(BlockOperator):
@@ -104,16 +99,3 @@ def _less_outer(image: Array, left: Array | None, right: Array | None, block: Ar
         for rows in spans(len(image), _CACHED_ENTRIES // len(offsets)):
             image[rows] -= offsets if left is None else np.outer(left[rows], offsets)
     return image
-
-
-class Gram(BlockOperator):
-    """D'D for a design D."""
-
-    symmetric = True
-
-    def __init__(self, design: Design) -> None:
-        super().__init__((design.shape[1], design.shape[1]))
-        self.design = design
-
-    def apply(self, block: Array) -> Array:
-        return self.design.gram(block)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import polygamma
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrices import DenseMatrix, Matrix
@@ -16,9 +16,9 @@ _EVEN_LOG_VARIANCE = 0.2
 _LOG_NOISE = 1.5  # the full sketch is never further off than this
 
 
-def _unit_blocks(size: int, length: int) -> list[tuple[slice, tuple[int, int, int]]]:
-    groups = spans(size, min(64, 2**22 // max(size, length)))
-    return [(group, (size, group.stop - group.start, -group.start)) for group in groups]
+def _groups(n: int, p: int) -> list[slice]:
+    """The shorter side, in groups of as many products as are taken at once."""
+    return spans(min(n, p), min(64, CHUNK_ENTRIES // max(n, p)))
 
 
 def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: bool) -> Matrix:
@@ -27,7 +27,7 @@ def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: b
     if min(n, p) > _READ_IN_FULL or n * p > _MAX_DENSE_ENTRIES:
         return OperatorMatrix(operator, norms, exact_norms)
     product = operator.apply if p <= n else operator.apply_adjoint
-    array = np.hstack([product(np.eye(*eye)) for _, eye in _unit_blocks(min(n, p), max(n, p))])
+    array = np.hstack([product(unit_columns(min(n, p), group)) for group in _groups(n, p)])
     return DenseMatrix(array if p <= n else array.T)
 
 
@@ -80,10 +80,10 @@ class OperatorMatrix(Matrix):
                 f"standardizing an operator with over {MAX_NORM_PRODUCTS} rows and columns "
                 "needs column_norms="
             )
-        blocks = _unit_blocks(min(n, p), max(n, p))
+        blocks = ((group, unit_columns(min(n, p), group)) for group in _groups(n, p))
         if p <= n:
-            return sums, np.concatenate([w @ self.product(np.eye(*eye)) ** 2 for _, eye in blocks])
-        return sums, sum(self.adjoint_product(np.eye(*eye)) ** 2 @ w[rows] for rows, eye in blocks)  # type: ignore[return-value]
+            return sums, np.concatenate([w @ self.product(units) ** 2 for _, units in blocks])
+        return sums, sum(self.adjoint_product(units) ** 2 @ w[rows] for rows, units in blocks)  # type: ignore[return-value]
 
     def _sketched_squares(self, w: Array, sums: Array) -> Array:
         rng, total, drawn = np.random.default_rng(0), np.zeros(self.shape[1]), 0

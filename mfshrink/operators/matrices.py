@@ -7,18 +7,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, unit_columns
 from mfshrink._checks import check_finite_sparse, finite_array, real_array
+from mfshrink._pickling import DropsCaches
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
 
-_CHUNK_ENTRIES = 2**22
 _KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
-
-
-def _scaled(rows: Array, factors: Array | None) -> Array:
-    return rows if factors is None else rows * factors[:, None]
 
 
 class Matrix(ABC):
@@ -72,7 +68,7 @@ class Matrix(ABC):
         rows = self.product(block)
         if offsets.any():
             rows -= offsets if left is None else np.outer(left, offsets)
-        rows = _scaled(rows, weights)
+        rows = scale_by(rows, weights)
         totals = (np.ones(len(rows)) if left is None else left) @ rows
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
 
@@ -84,8 +80,8 @@ class Matrix(ABC):
     def dense_gram(self, weights: Array | None) -> Array:
         """X'WX, as an array."""
         p = self.shape[1]
-        groups = spans(p, _CHUNK_ENTRIES // self.shape[0])
-        units = (np.eye(p, group.stop - group.start, -group.start) for group in groups)
+        groups = spans(p, CHUNK_ENTRIES // self.shape[0])
+        units = (unit_columns(p, group) for group in groups)
         return np.hstack([self.gram(u, weights, None, np.zeros(u.shape[1]))[0] for u in units])
 
     def rows_at(self, indices: Array) -> Any:
@@ -121,7 +117,7 @@ class DenseMatrix(Matrix):
         def part(start: int, stop: int) -> Array:
             rows = self.array[start:stop]
             if weights is None:
-                return np.array([np.einsum("ij->j", rows), np.einsum("ij,ij->j", rows, rows)])
+                return np.array([np.einsum("ij->j", rows), column_products(rows, rows)])
             w = weights[start:stop]
             return np.array([np.einsum("i,ij->j", w, rows), np.einsum("i,ij,ij->j", w, rows, rows)])
 
@@ -151,12 +147,14 @@ class DenseMatrix(Matrix):
     def dense_gram(self, weights: Array | None) -> Array:
         if weights is None:
             return self.array.T @ self.array
-        slabs = spans(self.shape[0], _CHUNK_ENTRIES // self.shape[1])
-        scaled = (_scaled(self.array[rows], np.sqrt(weights[rows])) for rows in slabs)
+        slabs = spans(self.shape[0], CHUNK_ENTRIES // self.shape[1])
+        scaled = (scale_by(self.array[rows], np.sqrt(weights[rows])) for rows in slabs)
         return sum(rows.T @ rows for rows in scaled)  # type: ignore[return-value]
 
 
-class SparseMatrix(Matrix):
+class SparseMatrix(DropsCaches, Matrix):
+    _caches = ("csr", "_rows")
+
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self.nnz = array, array.shape, array.nnz
 
@@ -169,9 +167,6 @@ class SparseMatrix(Matrix):
         from mfshrink._kernels.sparse import Rows
 
         return Rows(self.csr)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"array": self.array, "shape": self.shape, "nnz": self.nnz}
 
     def product(self, block: Array) -> Array:
         return _sparse_product(self.array, block)
@@ -220,7 +215,7 @@ class SparseMatrix(Matrix):
         if 150 * (lengths @ lengths) < n * p**2:  # BLAS is about that much faster per operation
             scaled = self.csr if weights is None else sp.diags_array(weights) @ self.csr
             return (self.array.T.tocsr() @ scaled).toarray()
-        slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, _CHUNK_ENTRIES // p))
+        slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, CHUNK_ENTRIES // p))
         grams = (
             DenseMatrix(a).dense_gram(None if weights is None else weights[r]) for a, r in slabs
         )

@@ -23,6 +23,7 @@ from dask.sizeof import sizeof
 from mfshrink._allocator import reusing_memory
 from mfshrink._arrays import aligned_copy
 from mfshrink._cluster import call_on, client_for, is_open, itself, on_one_thread, sending_data
+from mfshrink._pickling import DropsCaches
 from mfshrink._threads import thread_count
 from mfshrink._types import Array
 from mfshrink.operators.chunks import Chunks, Graph, Part
@@ -129,20 +130,19 @@ class _Placement:
             _release(future for _, futures in self.vectors for future in futures)
 
 
-class Rounds:
+class Rounds(DropsCaches):
     """Runs ``function(loaded part, *common)`` on every part.
 
     It uses the client of the call in progress, or else the last one it was given, or else the
     one that dask would use for `array`. Unless `keep`, no part stays in memory.
     """
 
+    _caches = ("_given", "_placement")
+    _given: Any = None
+    _placement: _Placement | None = None
+
     def __init__(self, array: Any, chunks: Chunks, keep: bool = True) -> None:
         self.array, self.chunks, self.keep = array, chunks, keep
-        self._given: Any = None
-        self._placement: _Placement | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_given": None, "_placement": None}
 
     def use(self, client: Any) -> None:
         """Run on this client from now on, for as long as it is open."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._checks import check_integer, check_number, finite_array
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
-from mfshrink.operators.design import scale_by
+from mfshrink.operators.base import whitening
 from mfshrink.operators.matrices import as_stored, is_operator
 from mfshrink.probing.loop import (
     Excess,
@@ -200,7 +200,7 @@ class _PlainSampler(Sampler):
         return self._moments(signs * self.operator.apply(signs))
 
     def _moments(self, samples: Array) -> Moments:
-        rounding = 8 * np.finfo(float).eps
+        rounding = 8 * EPS
         return Moments.of(samples, (self.operator.accuracy + rounding) * np.abs(samples).mean())
 
 
@@ -216,13 +216,7 @@ class SquareSampler(_PlainSampler):
     def __init__(self, operator: Measurable, weights: Array | None) -> None:
         super().__init__(operator)
         self.block = 16
-        self.root = None if weights is None else np.sqrt(weights)
-
-    def _whitened(self, block: Array) -> Array:
-        if self.root is None:
-            return self.operator.apply(block)
-        inverse = np.divide(1, self.root, out=np.zeros(len(block)), where=self.root > 0)
-        return scale_by(self.operator.apply(scale_by(block, inverse)), self.root)
+        self._whitened = whitening(operator.apply, None if weights is None else np.sqrt(weights))
 
     def __call__(self, probes: Probes) -> Moments:
         signs = probes.signs(self.operator.shape[0])
@@ -242,13 +236,6 @@ class SquareSampler(_PlainSampler):
 def _over_others(samples: Array) -> Array:
     """For each probe, the sum of the other probes' samples."""
     return np.einsum("ij->i", samples)[:, None] - samples
-
-
-def unit_columns(size: int, positions: Array) -> Array:
-    """Some columns of the identity."""
-    units = np.zeros((size, len(positions)))
-    units[positions, np.arange(len(positions))] = 1
-    return units
 
 
 def entries_at(product: Callable[[Array], Array], size: int, positions: Array, block: int) -> Array:

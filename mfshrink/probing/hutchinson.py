@@ -6,12 +6,12 @@ Hutchinson (1989); deflation as in Hutch++ (Meyer, Musco, Musco and Woodruff, 20
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import EPS, column_products, spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable, column_products
+from mfshrink.probing.routes import Measurable
 from mfshrink.probing.runner import map_blocks
 
 _SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
@@ -45,7 +45,7 @@ class ProductSampler(Sampler):
             first, second = images[left], images[power - left]
             values.append(column_products(first, second))
             lengths = np.linalg.norm(first) * np.linalg.norm(second) / vectors.shape[1]
-            rounding = 8 * np.finfo(float).eps
+            rounding = 8 * EPS
             errors.append(
                 np.full(vectors.shape[1], (power * self.owner.accuracy + rounding) * lengths)
             )

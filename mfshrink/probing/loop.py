@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy.special import stdtrit
 
+from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
@@ -61,7 +62,7 @@ class Moments:
         return Estimate(self.mean, stderr, interval, self.count, method)
 
 
-class Sampler:
+class Sampler(DropsCaches):
     """Turns a block of probes into unbiased samples. It must pickle, and be safe in threads.
 
     Attributes

@@ -129,8 +129,3 @@ def as_measurable(operator: Any, name: str = "A") -> Measurable:
     if hasattr(operator, "smoother"):
         raise TypeError(f"{name} must be a smoother: pass fit.smoother or model.smoother(lam)")
     return Opaque(as_operator(operator, name))
-
-
-def column_products(left: Array, right: Array) -> Array:
-    """The inner product of matching columns, without loading the compiled kernels."""
-    return np.einsum("ij,ij->j", left, right)

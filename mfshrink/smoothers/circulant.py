@@ -31,6 +31,7 @@ class FourierSmoother(Smoother):
     """A filter of a periodic grid with one weight and no gaps, which the FFT diagonalises."""
 
     lam: float
+    _caches = ("kept",)
 
     def __init__(
         self, penalty: PeriodicPenalty, weight: float, lam: float, shrink: Filter = RIDGE
@@ -38,9 +39,6 @@ class FourierSmoother(Smoother):
         super().__init__(penalty.shape[0])
         self.penalty, self.weight, self.lam, self.filter = penalty, weight, lam, shrink
         self.n_unit = penalty.nullity
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "kept"}
 
     def _at_each_wave(self, share: Any) -> Array:
         """In pieces that stay in the cache."""
@@ -86,13 +84,11 @@ class RingSmoother(Smoother):
     """``(W + lam P)^-1 W`` for a periodic series, by a direct solve, with exact traces."""
 
     lam: float
+    _caches = ("factor",)
 
     def __init__(self, ring: Ring, lam: float) -> None:
         super().__init__(ring.pencil.size, ring.pencil.weights)
         self.ring, self.lam, self.n_unit = ring, lam, ring.pencil.n_unit
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "factor"}
 
     @cached_property
     def factor(self) -> RingFactor | FreeFactor:

@@ -13,7 +13,7 @@ from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.filters import SHARP
 from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.cg import DEFAULT_MAX_ITER
-from mfshrink.solvers.decomposition import partial_decomposition
+from mfshrink.solvers.decomposition import from_eigenpairs
 from mfshrink.solvers.lanczos import Lanczos
 from mfshrink.solvers.leading import Cut, Leading, leading_pairs, most_pairs
 from mfshrink.solvers.report import SolveReport, StopReason
@@ -64,7 +64,7 @@ class Components:
             pairs = leading_pairs(apply, pencil.squares, cut, expected, tolerance, limit)
         truncated = copy(regression)
         truncated.is_small = True
-        truncated.decomposition = partial_decomposition(
+        truncated.decomposition = from_eigenpairs(
             regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.data_is_source
         )
         return cls(truncated, pairs, rtol, limit)

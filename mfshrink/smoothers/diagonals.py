@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mfshrink._arrays import scale_by
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import scale_by
 from mfshrink.operators.implicit import OperatorMatrix
 from mfshrink.probing.diagonal import (
     VARIANCE_BIAS,
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 class _SolvingSampler(Sampler):
     method = "projection"
+    _caches = ("_system",)
 
     def __init__(self, pencil: Pencil, lam: float, atol: float, max_iter: int | None) -> None:
         self.pencil, self.lam, self.max_iter, self.root_lam = pencil, lam, max_iter, np.sqrt(lam)
@@ -44,9 +45,6 @@ class _SolvingSampler(Sampler):
         # The energy error is the squared error of the whole projection. It may all sit in a few
         # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
         self.energy = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_system"}
 
     @cached_property
     def _system(self) -> System:

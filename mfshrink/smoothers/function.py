@@ -13,8 +13,9 @@ from typing import TypeVar
 import numpy as np
 from scipy.special import expit
 
+from mfshrink._arrays import quotient, scale_by
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import scale_by
+from mfshrink.operators.base import whitening
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import Eigenvalues, Measurable, SpectralForm, TraceRequest
@@ -91,16 +92,8 @@ def sharpened(base: Base, shape: Shape, rtol: float) -> Base:
     return tighter
 
 
-def whitening(apply: BlockMap, root: Array | None) -> BlockMap:
-    """The symmetric form of a smoother that has these root weights."""
-    inverse = _inverse(root)
-    return lambda block: scale_by(apply(scale_by(block, inverse)), root)
-
-
 def _inverse(factors: Array | None) -> Array | None:
-    if factors is None:
-        return None
-    return np.divide(1, factors, out=np.zeros(len(factors)), where=factors > 0)
+    return None if factors is None else quotient(1, factors)
 
 
 def respond(

@@ -1,7 +1,6 @@
 """The Whittaker smoothers of 2-D and 3-D grids."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -66,14 +65,12 @@ class CompleteGridSmoother(Smoother):
     """The smoother of a grid with one weight and no gaps, which the penalty's modes diagonalise."""
 
     lam: float
+    _caches = ("_modes", "_nodes")
 
     def __init__(self, setup: GridSetup, weight: float, lam: float) -> None:
         super().__init__(setup.penalty.shape[0])
         self.setup, self.weight, self.lam = setup, weight, lam
         self.n_unit = setup.penalty.nullity
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_modes", "_nodes")}
 
     @cached_property
     def _modes(self) -> GridModes:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -69,6 +68,7 @@ class GridTraceSampler(PencilSampler):
     """Samples of tr(A) and tr(A^2), less the sampling error of the control's traces."""
 
     pencil: GridPencil
+    _caches = (*PencilSampler._caches, "_controls")
 
     def __init__(
         self,
@@ -79,9 +79,6 @@ class GridTraceSampler(PencilSampler):
     ) -> None:
         super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
         self.method = "control variate"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k != "_controls"}
 
     @cached_property
     def _controls(self) -> list[Control]:

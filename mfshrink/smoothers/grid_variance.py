@@ -11,7 +11,6 @@ estimator of Siden, Lindgren, Bolin and Villani (2018), which serves wherever it
 """
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -82,6 +81,7 @@ class VarianceSampler(Sampler):
     """Samples of the diagonal of K^-1, times `scale`, with a relative bias under `bias`."""
 
     method = "control variate"
+    _caches = ("_parts",)
 
     def __init__(
         self,
@@ -94,9 +94,6 @@ class VarianceSampler(Sampler):
         self.pencil, self.lam, self.scale = pencil, pencil.solvable(lam), scale
         self.rtol, self.max_iter = min(bias, _LOOSEST_SOLVE) / 4, max_iter
         self.block, self.concurrent = pencil.block, pencil.concurrent
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_parts"}
 
     @cached_property
     def _parts(self) -> tuple[System, _Predictor]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
+from mfshrink._arrays import column_products
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
-from mfshrink.probing.routes import SpectralForm, TraceRequest, column_products
+from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.diagonals import SignalVariance
 from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
@@ -50,8 +51,13 @@ class PencilSmoother(Smoother):
     def apply_adjoint(self, block: Array) -> Array:
         return self._weighted(self.inverse(block))
 
+    def _whitened(self, block: Array) -> Array:
+        """B (G + lam P)^-1 B' without its unit eigenvalues."""
+        pencil = self.pencil
+        return pencil.expand(self.inverse(pencil.gather(pencil.penalised_part(block))))
+
     def spectral_form(self) -> SpectralForm | None:
-        return SpectralForm(_Whitened(self), None, self.n_unit)
+        return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return PencilSampler(self.pencil, [self.lam], request, self.max_iter, self.n_unit)
@@ -62,20 +68,6 @@ class PencilSmoother(Smoother):
         return super().diagonal_sampler(atol)
 
 
-class _Whitened(BlockOperator):
-    """B (G + lam P)^-1 B' without its unit eigenvalues."""
-
-    symmetric = True
-
-    def __init__(self, smoother: PencilSmoother) -> None:
-        super().__init__(smoother.shape)
-        self.smoother = smoother
-
-    def apply(self, block: Array) -> Array:
-        pencil = self.smoother.pencil
-        return pencil.expand(self.smoother.inverse(pencil.gather(pencil.penalised_part(block))))
-
-
 class PencilSampler(Sampler):
     """Samples of tr(A) and tr(A^2) at one or more lam > 0: means run over lam, then power.
 
@@ -84,6 +76,7 @@ class PencilSampler(Sampler):
     """
 
     size: int
+    _caches: ClassVar[tuple[str, ...]] = ("_only_system",)
 
     def __init__(
         self,
@@ -102,9 +95,6 @@ class PencilSampler(Sampler):
     @cached_property
     def _only_system(self) -> System:
         return self.pencil.system(self.lams[0])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_only_system"}
 
     def __call__(self, probes: Probes) -> Moments:
         values, errors = self.forms(probes.signs(self.size))

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import EPS, scale_by
 from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
-from mfshrink.operators.design import FAR_FROM_ZERO, Design, scale_by
+from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.matrices import Matrix, is_operator
 from mfshrink.operators.partitioned import read_stored
@@ -23,7 +24,6 @@ from mfshrink.solvers.preconditioners import users_preconditioner
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
 
-_EPS = float(np.finfo(float).eps)
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
 _MAX_DENSE_PENALTY = 1000
 _MAX_DENSE_ENTRIES = 2**23
@@ -121,7 +121,7 @@ class Regression:
             self.means = np.zeros(len(sums))
             return matrix, self.means, raw, raw
         self.means = means = sums / self.total_weight
-        rounding = (8 * _EPS) ** 2 * raw
+        rounding = (8 * EPS) ** 2 * raw
         is_far = sums * means > FAR_FROM_ZERO * (raw - sums * means)
         if is_far.any():  # such columns are nearly dense already
             shifts = np.where(is_far, means, 0)

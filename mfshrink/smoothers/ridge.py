@@ -5,7 +5,7 @@ from copy import copy
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.smoothers.decomposed import intercept_leverage
@@ -79,8 +79,18 @@ class RidgeSmoother(RegressionSmoother):
             return self.regression.intercept + int(np.count_nonzero(self.regression.squares))
         return None
 
+    def _similar(self, block: Array) -> Array:
+        """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
+        pencil = self.pencil
+        if not pencil.probes_penalty:
+            return pencil.expand(self.inverse(pencil.probe_source(block)[0]))
+        if not pencil.n_unit:
+            return self.inverse(pencil.gram(block))
+        sources = pencil.probe_source(block)[0]
+        return sources - self.solved_lam * pencil.penalty(self.inverse(sources))
+
     def spectral_form(self) -> SpectralForm | None:
-        return SpectralForm(_Similar(self), None, self.n_unit)
+        return SpectralForm(Symmetric(self.pencil.probe_size, self._similar), None, self.n_unit)
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         pencil = _probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
@@ -107,22 +117,3 @@ def _probed_by_rows(pencil: Pencil) -> Pencil:
     by_rows = copy(pencil)
     by_rows.probes_penalty = False
     return by_rows
-
-
-class _Similar(BlockOperator):
-    """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
-
-    symmetric = True
-
-    def __init__(self, smoother: RidgeSmoother) -> None:
-        super().__init__((smoother.pencil.probe_size,) * 2)
-        self.smoother = smoother
-
-    def apply(self, block: Array) -> Array:
-        smoother, pencil = self.smoother, self.smoother.pencil
-        if not pencil.probes_penalty:
-            return pencil.expand(smoother.inverse(pencil.probe_source(block)[0]))
-        if not pencil.n_unit:
-            return smoother.inverse(pencil.gram(block))
-        sources = pencil.probe_source(block)[0]
-        return sources - smoother.solved_lam * pencil.penalty(smoother.inverse(sources))

@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import Symmetric
 from mfshrink.operators.columns import design_columns, sliceable
-from mfshrink.operators.design import scale_by
 from mfshrink.probing.routes import Eigenvalues, SpectralForm
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.decomposed import intercept_leverage
@@ -18,8 +17,6 @@ from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.decomposition import decompose
 from mfshrink.solvers.report import SolveReport
-
-_CHUNK_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class SubsetsSmoother(Smoother):
         whole = self._regression.decomposition
         reduced = whole.lift(np.diag(whole.eigenvalues))
         matrix = np.zeros((whole.rank, whole.rank))
-        for rows in spans(len(self._shares), _CHUNK_ENTRIES // max(1, whole.rank)):
+        for rows in spans(len(self._shares), CHUNK_ENTRIES // max(1, whole.rank)):
             part = self._lifts[rows] @ reduced
             matrix += part.T @ scale_by(part, self._shares[rows])
         return matrix
@@ -106,21 +103,13 @@ class SubsetsSmoother(Smoother):
             return None
         whole, diagonal = self._regression.decomposition, intercept_leverage(self._regression)
         values, vectors = np.linalg.eigh(self._in_components)
-        for group in spans(whole.rank, _CHUNK_ENTRIES // self.shape[0]):
+        for group in spans(whole.rank, CHUNK_ENTRIES // self.shape[0]):
             diagonal += whole.expand(np.ascontiguousarray(vectors[:, group])) ** 2 @ values[group]
         return diagonal
 
+    def _whitened(self, block: Array) -> Array:
+        design = self._regression.design
+        return design.apply(self._mean_inverse(design.apply_adjoint(block)))
+
     def spectral_form(self) -> SpectralForm:
-        return SpectralForm(_Whitened(self), None, self.n_unit)
-
-
-class _Whitened(BlockOperator):
-    symmetric = True
-
-    def __init__(self, smoother: SubsetsSmoother) -> None:
-        super().__init__(smoother.shape)
-        self.smoother = smoother
-
-    def apply(self, block: Array) -> Array:
-        design = self.smoother._regression.design
-        return design.apply(self.smoother._mean_inverse(design.apply_adjoint(block)))
+        return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)

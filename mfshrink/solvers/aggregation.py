@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._arrays import quotient
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.coupling import Coupling
@@ -65,7 +66,7 @@ class Relaxation:
 
     def __init__(self, coupling: Coupling, shifts: Array, scale: float) -> None:
         divisors = shifts + scale / _RELAXATION * (np.abs(coupling.diagonal) + coupling.sizes)
-        gains = np.divide(1, divisors, out=np.zeros_like(divisors), where=divisors > 0)
+        gains = quotient(1, divisors)
         own = shifts if coupling.balanced else shifts + scale * coupling.excess
         self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
         self.first, self.step = jacobi(divisors), partial(self.residual, gains=gains)

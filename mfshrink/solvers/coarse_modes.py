@@ -7,6 +7,7 @@ exact mean is put back. That is unbiased however rough the modes are, and it ser
 import numpy as np
 import scipy.linalg
 
+from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.solvers.aggregation import Level
 from mfshrink.solvers.measure import Measure
@@ -40,7 +41,7 @@ class CoarseModes:
             seen = nodes > 1e-9 * nodes.max(initial=0)
             nodes, modes = nodes[seen], modes @ rotation[:, seen] / np.sqrt(nodes[seen])
         self.nodes, self._modes = nodes[:, None], modes
-        self._means = np.einsum("ij,ij->j", modes, gram @ modes)[:, None]
+        self._means = column_products(modes, gram @ modes)[:, None]
 
     def correction(self, probes: Array) -> Measure:
         """For each probe, the mean measure less the probe's own: zero on average."""

@@ -12,18 +12,16 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import Design, scale_by
+from mfshrink.operators.design import Design
 
-_EPS = float(np.finfo(float).eps)
 _RESOLVED = 1e-6  # one eigendecomposition gives eigenvalues above this share to about 1e-10
-_CHUNK_ENTRIES = 2**22
 _KEPT_ENTRIES = 2**25
 
 
 def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
-    groups = spans(block.shape[1], _CHUNK_ENTRIES // length)
+    groups = spans(block.shape[1], CHUNK_ENTRIES // length)
     return np.hstack([product(np.ascontiguousarray(block[:, group])) for group in groups])
 
 
@@ -44,7 +42,7 @@ def _eigenpairs(design: Design, gram: Array, raw_squares: Array) -> tuple[Array,
     rest = np.zeros((len(gram), len(mu)))
     rest[live] = vectors
     product: BlockMap = gram.__matmul__
-    rank_share = (4 * _EPS * max(*design.shape, 64)) ** 2
+    rank_share = (4 * EPS * max(*design.shape, 64)) ** 2
     while True:
         noise = raw_squares @ rest**2
         if product is through_design:
@@ -107,7 +105,7 @@ class Decomposition(ABC):
             yield slice(None), self._whole_left
             return
         for group in spans(self.rank, _KEPT_ENTRIES // 4 // self.design.shape[0]):
-            yield group, self.expand(np.eye(self.rank, group.stop - group.start, -group.start))
+            yield group, self.expand(unit_columns(self.rank, group))
 
 
 class _ByColumns(Decomposition):
@@ -157,7 +155,7 @@ def decompose(design: Design, raw_squares: Array) -> Decomposition:
     n, p = design.shape
     if p <= n:
         mu, vectors = _eigenpairs(design, design.formed_gram, raw_squares)
-        return _ByColumns(design, mu, vectors / np.sqrt(mu), _spread(mu))
+        return from_eigenpairs(design, mu, vectors, of_rows=False)
     tall = design.transposed()
     gram = tall.formed_gram
     # A row's rounding error comes from its own length and from the means taken out of it.
@@ -165,12 +163,10 @@ def decompose(design: Design, raw_squares: Array) -> Decomposition:
     centre = (scale_by(means, design.column_scale) ** 2).sum()
     squares = np.abs(gram.diagonal()) + centre * (1 if design.weights is None else design.weights)
     mu, vectors = _eigenpairs(tall, gram, squares)
-    return _ByRows(design, mu, vectors, _spread(mu))
+    return from_eigenpairs(design, mu, vectors, of_rows=True)
 
 
-def partial_decomposition(
-    design: Design, mu: Array, vectors: Array, *, of_rows: bool
-) -> Decomposition:
+def from_eigenpairs(design: Design, mu: Array, vectors: Array, *, of_rows: bool) -> Decomposition:
     """The part of the decomposition that some eigenpairs of D'D, or `of_rows` of DD', give."""
     if of_rows:
         return _ByRows(design, mu, vectors, _spread(mu))
@@ -196,7 +192,7 @@ def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
             raise ValueError(
                 "the penalty must be positive semidefinite: it has a negative eigenvalue"
             )
-    is_free = costs <= 16 * _EPS * costs.max()
+    is_free = costs <= 16 * EPS * costs.max()
     free, costly = axes[:, is_free], axes[:, ~is_free] / np.sqrt(costs[~is_free])
     on_free, on_costly = reduced @ free, reduced @ costly
 
@@ -212,7 +208,7 @@ def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
     overlap = basis.T @ on_costly
     _, singular, right = np.linalg.svd(on_costly - basis @ overlap, full_matrices=False)
     noise = np.abs(right) @ np.linalg.norm(on_costly, axis=0)
-    keep = singular > 4 * _EPS * max(p, 64) * noise
+    keep = singular > 4 * EPS * max(p, 64) * noise
     keep[plain.rank - free.shape[1] :] = False
     steps = right[keep].T / singular[keep]
     lift = np.hstack([free_lift, costly @ steps - free_lift @ (overlap @ steps)])

@@ -9,11 +9,11 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
+from mfshrink._arrays import EPS
 from mfshrink._types import Array
 from mfshrink.operators.design import Design
 from mfshrink.solvers.decomposition import Decomposition
 
-_EPS = float(np.finfo(float).eps)
 _LEAST_RCOND = 1e-5
 
 
@@ -47,11 +47,11 @@ class DensePenalty:
         if 0 < (order := int(np.count_nonzero(matrix[0])) - 1) < min(size, 10):
             root = np.sqrt(diagonal[0]) * np.diff(np.eye(size), order, axis=0)
             penalty = cls(root, order)
-            if np.abs(penalty.matrix - matrix).max() <= 8 * _EPS * diagonal.max():
+            if np.abs(penalty.matrix - matrix).max() <= 8 * EPS * diagonal.max():
                 return penalty
         lengths = np.sqrt(np.where(diagonal > 0, diagonal, 1))
         balanced = matrix / np.outer(lengths, lengths)
-        factor, pivots, rank, _ = lapack.dpstrf(balanced, tol=16 * size * _EPS)
+        factor, pivots, rank, _ = lapack.dpstrf(balanced, tol=16 * size * EPS)
         root = np.triu(factor[:rank])[:, np.argsort(pivots)]
         left = pivots[rank:] - 1
         remainder = balanced[np.ix_(left, left)] - root[:, left].T @ root[:, left]
@@ -72,7 +72,7 @@ class DensePenalty:
         system = lam * scale * self.matrix * scale.T
         np.fill_diagonal(system, 1)
         factor, failed = lapack.dpotrf(system)
-        if failed or rtol * lapack.dpocon(factor, np.abs(system).sum(axis=0).max())[0] < _EPS:
+        if failed or rtol * lapack.dpocon(factor, np.abs(system).sum(axis=0).max())[0] < EPS:
             return None
         return scale * lapack.dpotrs(factor, scale * rhs)[0]
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
+from mfshrink._arrays import EPS
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.design import Design
 
 # The error is taken as this many roundings, times the condition number.
-_ROUNDING = 4 * float(np.finfo(float).eps)
+_ROUNDING = 4 * EPS
 _FEWEST_STEPS = 12
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._arrays import column_products
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
@@ -44,6 +45,8 @@ class PenaltyPencil(Pencil):
     """What both kinds share. `diagonal` is that of G, and `free` fits the known null vectors."""
 
     free: FreeFit
+    _caches = ("_latest", "_control")
+    _latest: tuple[float, System] | None = None
 
     def __init__(self, matrix: Penalty, diagonal: Array, given: Preconditioner | None) -> None:
         self.matrix, self.diagonal, self.given, self.size = matrix, diagonal, given, matrix.size
@@ -56,10 +59,6 @@ class PenaltyPencil(Pencil):
         self._infinite = float(max(stiffest, self.lam_range[1] / _NEAR_LIMIT))
         typical = 10.0**matrix.power * mean / (matrix.diagonal.mean() or 1.0)
         self.typical_lam = float(np.clip(typical, *self.lam_range))
-        self._latest: tuple[float, System] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None, "_control": None}
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -173,6 +172,8 @@ class PenaltyPencil(Pencil):
 class SignalPencil(PenaltyPencil):
     """W + lam P. Its coefficients are the fitted values."""
 
+    _control: CoarseModes | None = None
+
     def __init__(
         self,
         matrix: Penalty,
@@ -180,7 +181,6 @@ class SignalPencil(PenaltyPencil):
         given: Preconditioner | None = None,
         null_space: NullSpace | None = None,
     ) -> None:
-        self._control: CoarseModes | None = None
         self.rows, self._is_uniform = matrix.size, weights is None
         weights = np.ones(matrix.size) if weights is None else weights
         super().__init__(matrix, weights, given)
@@ -232,7 +232,7 @@ class SignalPencil(PenaltyPencil):
         sources = self._scaled(probes, self._roots)
         kept = self.free(sources)
         totals = np.einsum("i,ij,ij->j", self.diagonal > 0, probes, probes)
-        return sources - self.gram(kept), totals - np.einsum("ij,ij->j", sources, kept)
+        return sources - self.gram(kept), totals - column_products(sources, kept)
 
     def control(self, lam: float) -> CoarseModes | None:
         """A control variate for traces, if one is worth its set-up at this lam."""

@@ -55,6 +55,8 @@ class GridSetup:
 class GridPencil(Pencil):
     """The pencil of a grid with flat `weights`, which may be zero."""
 
+    _caches = ("_packed_weights", "_roots")
+
     def __init__(self, setup: GridSetup, weights: Array, typical_lam: float | None = None) -> None:
         self.setup, self.weights = setup, weights
         self.size = self.rows = len(weights)
@@ -67,9 +69,6 @@ class GridPencil(Pencil):
         if typical_lam is None:  # here the smoother averages about 10 cells along each axis
             typical_lam = weights.mean() * 10.0**setup.penalty.order
         self.typical_lam = float(np.clip(typical_lam, *self.lam_range))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_packed_weights", "_roots")}
 
     @cached_property
     def _packed_weights(self) -> Array:

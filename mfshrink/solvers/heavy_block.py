@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
+from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
 from mfshrink.operators.matrices import scaled_rows
@@ -74,7 +75,7 @@ class HeavyBlock:
         inverse = np.triu(scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0])
         inverse = np.ascontiguousarray(inverse + np.triu(inverse, 1).T)
         diagonal = self.squares + shifts
-        light = np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=diagonal > 0)
+        light = quotient(1, diagonal)
         light[heavy] = 0
 
         def apply(residual: Array) -> Array:

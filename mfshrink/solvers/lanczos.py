@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
+from mfshrink._arrays import EPS, column_products
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 
@@ -38,7 +39,7 @@ class Lanczos:
         # Dividing by the largest entry first keeps the squares inside the floating-point range.
         peaks = np.maximum(start.max(axis=0), -start.min(axis=0)).astype(np.float64)
         self._current = np.ascontiguousarray(start / np.where(peaks > 0, peaks, 1.0))
-        lengths = np.sqrt(np.einsum("ij,ij->j", self._current, self._current))
+        lengths = np.sqrt(column_products(self._current, self._current))
         self._current /= np.where(peaks > 0, lengths, 1.0)
         self._previous = self._current
         self._diagonals: list[Array] = []
@@ -110,7 +111,7 @@ class Lanczos:
         diagonal, coupling = self.tridiagonal(column)
         pivot = np.inf
         for entry, link in zip(diagonal - end, np.append(0.0, coupling[:-1]), strict=True):
-            pivot = (entry - link**2 / pivot) or np.finfo(float).eps
+            pivot = (entry - link**2 / pivot) or EPS
         nodes, vectors = _decompose(np.append(diagonal, end + coupling[-1] ** 2 / pivot), coupling)
         return nodes, (self.norms[column] * vectors[0]) ** 2
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import column_products, spans
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array, BlockMap
 
@@ -90,7 +90,7 @@ def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) ->
     least = 0.0
     while True:
         block = block @ np.linalg.eigh(block.T @ block)[1]
-        lengths = np.sqrt(np.einsum("ij,ij->j", block, block))
+        lengths = np.sqrt(column_products(block, block))
         if (lost := lengths <= least).any():
             block[:, lost] = rng.standard_normal((len(block), np.count_nonzero(lost)))
             lengths[lost] = np.sqrt(len(block))

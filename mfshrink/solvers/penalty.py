@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import spans, unit_columns
+from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.coupling import Coupling
@@ -126,17 +127,16 @@ class OperatorPenalty(Penalty):
         return NullSpace(sp.csc_array(ones[:, :count]), False)
 
 
-class SparsePenalty(Penalty):
+class SparsePenalty(DropsCaches, Penalty):
     """A power of a sparse matrix. Only a Laplacian is ever raised above the first."""
+
+    _caches = ("_band", "_finest", "_root")
 
     def __init__(self, coupling: Coupling, power: int = 1) -> None:
         self.coupling, self.power, self.size = coupling, power, coupling.size
         self.diagonal, self.knows_diagonal = coupling.diagonal, power <= 2
         if power > 1:
             self.diagonal = coupling.assembled.power(2).sum(axis=1) ** (power / 2)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_band", "_finest", "_root")}
 
     def _repeated(self, block: Array, times: int) -> Array:
         for _ in range(times):
@@ -309,7 +309,7 @@ def as_penalty(penalty: Any, *, keep_operator: bool) -> Penalty:
     if isinstance(penalty, BlockOperator):
         if keep_operator or size > _READ_IN_FULL:
             return OperatorPenalty(penalty)
-        units = (np.eye(size, group.stop - group.start, -group.start) for group in spans(size, 64))
+        units = (unit_columns(size, group) for group in spans(size, 64))
         penalty = sp.hstack([sp.csc_array(penalty.apply(block)) for block in units])
         penalty = (penalty + penalty.T) / 2
     matrix = sp.diags_array(penalty) if penalty.ndim == 1 else penalty

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from mfshrink._arrays import column_products
+from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.solvers.cg import System, solve
 from mfshrink.solvers.report import SolveReport
 
 
-class Pencil(ABC):
+class Pencil(DropsCaches, ABC):
     """G + lam P, where G = B'B and B is the design with its rows scaled by root weights.
 
     B is the diagonal of root weights for a smoother of a signal. Vectors of length `size` are
@@ -116,4 +118,4 @@ class Pencil(ABC):
     def data_source(self, whitened: Array) -> tuple[Array, Array]:
         """The source for whitened data, and the squared length of its penalised part."""
         part = self.penalised_part(whitened)
-        return self.gather(part), np.einsum("ij,ij->j", part, part)
+        return self.gather(part), column_products(part, part)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.matrices import is_operator
@@ -16,7 +15,7 @@ def jacobi(diagonal: Array) -> BlockMap:
 
     if diagonal.min() < 0:
         raise NotPositiveDefinite("the matrix is not positive definite")
-    inverse = np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=diagonal > 0)
+    inverse = quotient(1, diagonal)
     return lambda block: scale_rows(block, inverse)
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import aligned_copy
+from mfshrink._arrays import aligned_copy, quotient
 from mfshrink._types import Array
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
@@ -76,7 +76,7 @@ class Projection:
         from mfshrink._kernels.blocks import combine
 
         vectors, gains, costs, sources = self._diagonalised
-        weights = np.einsum("cij,jc->ic", vectors, _quotient(sources, gains + lam * costs))
+        weights = np.einsum("cij,jc->ic", vectors, quotient(sources, gains + lam * costs))
         solution = np.zeros(self.sources.shape)
         for weight, vector in zip(weights, self.basis, strict=True):
             combine(solution, 1, vector, weight)
@@ -89,16 +89,12 @@ class Projection:
         seen for a source made by the penalty's factor.
         """
         _, gains, costs, sources = self._diagonalised
-        weights = _quotient(sources**2, np.where(through_penalty, costs, gains))
+        weights = quotient(sources**2, np.where(through_penalty, costs, gains))
         top = self.pencil.lam_range[1]
         nodes = np.minimum(np.divide(gains, costs, np.full_like(gains, top), where=costs > 0), top)
         rest = np.maximum(totals - weights.sum(axis=0), 0)
         rest_nodes = np.where(through_penalty, top, 0.0)
         return Measure(np.vstack([nodes, rest_nodes]), np.vstack([weights, rest]))
-
-
-def _quotient(top: Array, bottom: Array) -> Array:
-    return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
 
 
 def bisecting_order(lams: Array) -> list[int]:

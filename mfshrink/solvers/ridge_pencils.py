@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import column_products, scale_by, spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.design import FAR_FROM_ZERO, Design, scale_by
+from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.solvers.cg import (
     DEFAULT_MAX_ITER,
     Goal,
@@ -36,7 +36,7 @@ _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains 
 
 
 def _with_squares(sources: Array) -> tuple[Array, Array]:
-    return sources, np.einsum("ij,ij->j", sources, sources)
+    return sources, column_products(sources, sources)
 
 
 class GramPencil(Pencil):
@@ -46,6 +46,7 @@ class GramPencil(Pencil):
     n_unit = 0
 
     _last: tuple[float, System] | None = None
+    _caches = ("_last", "_heavy_block")
 
     def __init__(self, design: Design, squares: Array, centre: BlockMap) -> None:
         self.design, self.squares, self.centre = design, squares, centre
@@ -64,9 +65,6 @@ class GramPencil(Pencil):
 
     def gram(self, coef: Array) -> Array:
         return self.design.formed_gram @ coef if self.is_formed else self.design.gram(coef)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_last", "_heavy_block")}
 
     @abstractmethod
     def _shifts(self, lam: float) -> Array:

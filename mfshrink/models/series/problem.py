@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import EPS, column_products
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -18,7 +19,6 @@ from mfshrink.smoothers.series import SeriesSmoother
 from mfshrink.solvers.series.system import Curve, System, widened
 
 _SQUARES = ("energy", "rss", "press")
-_EPSILON = np.finfo(np.float64).eps
 
 
 class SeriesProblem(Problem):
@@ -100,7 +100,7 @@ class SeriesProblem(Problem):
         if weights is None:
             level, total = values[0], float(len(values))
             centred = values - level
-            squares = np.einsum("ij,ij->j", centred, centred)
+            squares = column_products(centred, centred)
         else:
             weights = widened(weights / self._system.weight_unit, values.shape[1])
             level, total = (
@@ -109,7 +109,7 @@ class SeriesProblem(Problem):
             )
             centred = np.where(weights > 0, values - level, np.nan)
             squares = np.nansum(weights * centred**2, axis=0)
-        rounding = _EPSILON**2 * (4 * total * level**2 + 16 * len(values) * squares)
+        rounding = EPS**2 * (4 * total * level**2 + 16 * len(values) * squares)
         return self._system.prepare(centred), rounding
 
     @cached_property

@@ -1,0 +1,44 @@
+"""Putting arrays in the few forms that kernels are compiled for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import aligned_empty, spans
+from mfshrink._types import Array
+
+_WIDTHS = (1, 4, 8)
+
+
+def frozen(array: Array) -> Array:
+    """A read-only view, so that writable and read-only inputs share one compiled kernel."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+NOTHING = frozen(np.empty(0))
+
+
+def _padded(block: Array, width: int) -> Array:
+    fits = block.shape[1] == width and block.flags.carray
+    if fits and (width == 1 or len(block) < 1000 or block.ctypes.data % (8 * width) == 0):
+        return block
+    padded = aligned_empty((len(block), width))
+    padded[:, block.shape[1] :] = 0
+    padded[:, : block.shape[1]] = block
+    return padded
+
+
+def by_width(task: Callable[..., Any], *blocks: Array) -> tuple[Array, ...]:
+    """Run `task` on groups of columns, padded to a width that has a kernel."""
+    results = []
+    for group in spans(blocks[0].shape[1], _WIDTHS[-1]):
+        count = group.stop - group.start
+        width = next(width for width in _WIDTHS if width >= count)
+        outputs = task((0,) * width, *(_padded(block[:, group], width) for block in blocks))
+        results.append([np.ascontiguousarray(output[..., :count]) for output in outputs])
+    if len(results) == 1:
+        return tuple(results[0])
+    return tuple(np.concatenate(parts, axis=-1) for parts in zip(*results, strict=True))
