@@ -175,7 +175,7 @@ def _from_exact_moments(subject: Subject, method: str, tol: float) -> Spectrum |
         return None
     size, variance = subject.smoother.shape[0], subject.moments[1]
     if variance == 0:  # a projection
-        return exact_spectrum(Eigenvalues(np.ones(1), np.array([subject.moments[0]])), 0)
+        return exact_spectrum(Eigenvalues.of_projection(subject.moments[0]), 0)
     invert = partial(
         by_inversion, subject.smoother.generating_function, subject.moments, subject.support
     )

@@ -23,6 +23,7 @@ from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.runner import map_blocks
 from mfshrink.solvers.lanczos import quadrature
+from mfshrink.solvers.matrix_function import MAX_DEGREE
 
 _MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 8
@@ -31,7 +32,6 @@ _SKETCH_STREAM, _PILOT_STREAM = 1 << 18, 1 << 19
 _PRODUCTS_EACH = 4
 # A filter may cut where the operator's own eigenvalues fall slowly, which powers make up for.
 _FILTERED_POWER = 6
-_MAX_DEGREE = 5000
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _Integrals(Sampler):
             atol=share * np.concatenate(self.atols),
             lower=0.0,
             upper=None if self.is_filtered else 1.0,
-            max_degree=_MAX_DEGREE,
+            max_degree=MAX_DEGREE,
         )
         least, greatest = found.extremes
         check_range(*((least / max(greatest, 1.0), 0.0) if self.is_filtered else (least, greatest)))

@@ -121,6 +121,6 @@ class PeriodicProblem(PencilProblem):
         return min(2, self.pencil.block)
 
     def _variance_at(self, lam: float) -> Array:
-        if self.pencil.keeps_only_free(lam):
+        if self.pencil.is_limit(lam):
             return self.pencil.free.variance()
         return signal_variance(self.smoother(lam), self.settings.probing)

@@ -1,6 +1,6 @@
 """The criteria that choose lam, from sums that each model provides in its own way."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -35,11 +35,16 @@ class Terms:
     press: Any = None  # the weighted sum of squared leave-one-out residuals
 
     @classmethod
-    def join(cls, parts: "list[Terms]", axis: int) -> "Terms":
-        """Concatenate along lams (axis 0) or targets (axis 1)."""
+    def merged(cls, parts: "list[Terms]", merge: Callable[[list[Array]], Array]) -> "Terms":
+        """Merge each term that all the parts have."""
         columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(cls)}
         given = {name: c for name, c in columns.items() if all(part is not None for part in c)}
-        return cls(**{name: np.concatenate(column, axis) for name, column in given.items()})
+        return cls(**{name: merge(column) for name, column in given.items()})
+
+    @classmethod
+    def join(cls, parts: "list[Terms]", axis: int) -> "Terms":
+        """Concatenate along lams (axis 0) or targets (axis 1)."""
+        return cls.merged(parts, lambda column: np.concatenate(column, axis))
 
     def per_target(self, shape: tuple[int, ...]) -> "Terms":
         """From a row for every entry of lams of this shape, each target's terms at its own lams."""

@@ -1,7 +1,6 @@
 """Regressions whose smoother is any smooth filter of the design's eigenvalues."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,9 @@ from mfshrink.models.data import Data
 from mfshrink.models.measured import MeasuredProblem, View, scan_step
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
-from mfshrink.probing.loop import within
+from mfshrink.probing.loop import Sampler
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import SpectralForm, TraceRequest
-from mfshrink.probing.trace import cheapest_mean
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import Filter, transition
 from mfshrink.smoothers.krylov import (
@@ -69,9 +67,6 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
         settings = self.settings
         return KrylovSmoother(self.regression, self.filter, lam, settings.rtol, settings.max_iter)
 
-    def whitened(self, targets: Any = slice(None)) -> Array:
-        return np.ascontiguousarray(self.centred[0][:, targets])
-
     def _ridge_lam(self, lam: float) -> float | None:
         return None if gram_serves(self.regression, self.filter, lam) else super()._ridge_lam(lam)
 
@@ -110,16 +105,12 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
         )
         return [next(rows) if s else self.solve(lam) for lam, s in zip(lams, shared, strict=True)]
 
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        gram = DesignGram(self.regression)
+        filters = [partial(kept_share, self.filter, lam) for lam in lams]
+        form = SpectralForm(gram, None, self.n_unit)
+        return QuadratureSampler(self.smoother(lams[0]), form, filters, gram.top, request)
+
     def df_path(self, lams: Array) -> Estimate:
         shared = self._by_gram(lams)
-        if shared.sum() < 2:
-            return super().df_path(lams)
-        # As for ridge, no one reads a df of a few to 1%.
-        request, gram = TraceRequest((1,), 1e-2, 0.25), DesignGram(self.regression)
-        filters = [partial(kept_share, self.filter, lam) for lam in lams[shared]]
-        form = SpectralForm(gram, None, self.n_unit)
-        sampler = QuadratureSampler(self.smoother(lams[0]), form, filters, gram.top, request)
-        found = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
-        rows = (found[index] for index in range(len(filters)))
-        pairs = zip(lams, shared, strict=True)
-        return Estimate.stack([next(rows) if known else self.df(lam) for lam, known in pairs])
+        return super().df_path(lams) if shared.sum() < 2 else self._df_together(lams, shared)

@@ -13,10 +13,10 @@ from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.circulant import FourierSmoother, relative_to
+from mfshrink.smoothers.circulant import FourierSmoother
 from mfshrink.smoothers.filters import RIDGE, Filter
 from mfshrink.solvers.binning import binned
-from mfshrink.solvers.measure import Measure
+from mfshrink.solvers.measure import Measure, relative_to
 
 _MOST_UNBINNED = 8192
 _ROUNDING = 1e-30  # a sum of squares this far below y's is rounding error

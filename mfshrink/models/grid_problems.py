@@ -172,8 +172,8 @@ class GridProblem(PencilProblem):
         return terms.nearer_zero(share, self.n_observed - self.n_unit)
 
     def _variance_at(self, lam: float) -> Array:
-        if self.pencil.is_trend(lam):
-            return self.pencil.trend.variance()
+        if self.pencil.is_limit(lam):
+            return self.pencil.free.variance()
         sampler = VarianceSampler(self.pencil, lam, VARIANCE_BIAS, self.settings.max_iter)
         return estimate_mean(sampler, self.settings.probing, variances_resolved).value
 

@@ -5,13 +5,14 @@ on those solutions then gives every criterion at every lam nearby, at no further
 minimises that surrogate, and asks for more solves where its minimum lands.
 """
 
+from abc import abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import scale_by, spans
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
@@ -20,6 +21,7 @@ from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.leave_one_out import estimated_press, final_press, loo_residuals, refine_press
 from mfshrink.models.problem import Problem, Settings, Span, group_equal
+from mfshrink.models.surrogate import ROUNDING, Columns, MeasureSampler, Surrogate
 from mfshrink.probing.loop import ProbeStream, Sampler, within
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import TraceRequest
@@ -27,94 +29,15 @@ from mfshrink.probing.trace import cheapest_mean
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
-from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
 
 _NEAR, _STRIDE = 2.0, 10.0  # ratios of lam: close to a solve, and the longest step beyond one
-_SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough solves
 _SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
-_ROUNDING = 1e-13
 _MAX_SEARCH_PROBES = 64
 _LONG_PROBE = 2**17
 _MAX_BASIS_BYTES = 2**31
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Targets and probes that are solved together, and what is known of their solutions."""
-
-    projection: Projection
-    totals: Array
-    n_targets: int  # the first columns; the others are probes
-
-    @classmethod
-    def start(cls, pencil: Pencil, whitened: Array | None, probes: Probes) -> "Columns":
-        parts = [] if whitened is None else [pencil.data_source(whitened)]
-        if probes.count:
-            parts.append(pencil.probe_source(probes.signs(pencil.probe_size)))
-        sources, totals = (np.concatenate(group, axis=-1) for group in zip(*parts, strict=True))
-        return cls(Projection(pencil, sources), totals, len(totals) - probes.count)
-
-    @property
-    def _through_penalty(self) -> Array:
-        pencil, is_target = self.projection.pencil, np.arange(len(self.totals)) < self.n_targets
-        return np.where(is_target, pencil.data_is_source, pencil.probes_penalty)
-
-    def solved_at(self, lam: float, system: System, max_iter: int | None) -> "Columns":
-        through_penalty, targets = self._through_penalty, slice(self.n_targets)
-        scale = np.where(through_penalty, lam, 1.0)
-
-        def goal(state: Iterate) -> Array:
-            known = scale * state.form
-            dropped = np.where(through_penalty, known, self.totals - known)
-            allowed = _PROBE_RTOL * np.minimum(known, self.totals - known)
-            allowed[targets] = _SIGNAL_RTOL * dropped[targets]
-            allowed = np.maximum(allowed, _ROUNDING**1.2 * self.totals)
-            return ratio_or_zero(scale * state.energy_error, allowed)
-
-        projection = self.projection
-        guess = projection.guess(lam)
-        state = approximate(system, projection.sources, goal, max_iter=max_iter, start=guess)
-        return replace(self, projection=projection.extended(lam, state.solution))
-
-    def measures(self) -> tuple[Measure, Measure]:
-        """The spectral measures of the targets and of the probes."""
-        measure = self.projection.measure(self.totals, self._through_penalty)
-        return measure.columns(slice(self.n_targets)), measure.columns(slice(self.n_targets, None))
-
-
-class _MeasureSampler(Sampler):
-    """The spectral measures of further probes, from solves at the given lams."""
-
-    def __init__(self, pencil: Pencil, lams: tuple[float, ...], max_iter: int | None) -> None:
-        self.pencil, self.lams, self.max_iter, self.block = pencil, lams, max_iter, pencil.block
-        self.concurrent = pencil.concurrent
-
-    def __call__(self, probes: Probes) -> Measure:
-        columns = Columns.start(self.pencil, None, probes)
-        for lam in self.lams:
-            columns = columns.solved_at(lam, self.pencil.system(lam), self.max_iter)
-        return columns.measures()[1]
-
-
-@dataclass(frozen=True)
-class Surrogate:
-    """Everything solved so far. It is replaced whole, so threads never see half an update."""
-
-    blocks: tuple[Columns, ...]
-    signal: Measure
-    probes: tuple[Measure, ...]  # those of the blocks
-    extra: tuple[Measure, ...] = ()  # those of further probes
-
-    @property
-    def lams(self) -> tuple[float, ...]:
-        return self.blocks[0].projection.lams
-
-    @property
-    def n_probes(self) -> int:
-        return sum(measure.weights.shape[1] for measure in self.probes + self.extra)
 
 
 class PencilProblem(DropsCaches, Problem):
@@ -139,17 +62,13 @@ class PencilProblem(DropsCaches, Problem):
     def n_unit(self) -> int:  # type: ignore[override]
         return self.pencil.n_unit
 
-    def smoother(self, lam: float) -> PencilSmoother:
-        return PencilSmoother(
-            self.pencil, lam, self.weights, self.settings.rtol, self.settings.max_iter
-        )
+    @abstractmethod
+    def smoother(self, lam: float) -> PencilSmoother: ...
 
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the targets, times the root weights."""
-        y = self.data.filled[:, targets]
-        return np.ascontiguousarray(
-            y if self.weights is None else y * np.sqrt(self.weights)[:, None]
-        )
+        roots = None if self.weights is None else np.sqrt(self.weights)
+        return np.ascontiguousarray(scale_by(self.data.filled[:, targets], roots))
 
     # The surrogate.
 
@@ -207,13 +126,13 @@ class PencilProblem(DropsCaches, Problem):
         known = self._surrogate()
         modes = self._modes(known)
         count, found = self.n_observed - self.n_unit, modes.weights.sum()
-        if self.pencil.probes_penalty and not self.pencil.data_is_source:
+        if not self.pencil.fits_any_data:
             modes = modes.with_mass(0, count - found)  # the directions that X cannot reach
         elif found > 0:  # the count is known, and n - df may be smaller than its sampling error
             modes = Measure(modes.nodes, modes.weights * count / found)
         modes = modes.with_mass(np.inf, self.n_unit)
         terms = spectral_terms(RIDGE, known.signal, modes, lams, needs)
-        noise = _ROUNDING * known.signal.weights.sum(axis=0) * (not self.pencil.data_is_source)
+        noise = ROUNDING * known.signal.weights.sum(axis=0) * (not self.pencil.data_is_source)
         if terms.rss is not None:
             terms = replace(terms, rss=np.where(terms.rss < noise, 0.0, terms.rss))
         if "press" in needs:
@@ -258,7 +177,7 @@ class PencilProblem(DropsCaches, Problem):
         count = int(min(wanted, options.max_probes))
         if count <= 1.5 * known.n_probes:
             return False
-        sampler = _MeasureSampler(self.pencil, known.lams, self.settings.max_iter)
+        sampler = MeasureSampler(self.pencil, known.lams, self.settings.max_iter)
         with ProbeStream(sampler, options, count, known.n_probes) as stream:
             self._known = replace(known, extra=(*known.extra, *stream))
         return True
@@ -281,8 +200,9 @@ class PencilProblem(DropsCaches, Problem):
         count = variance / max(_SCORE_RTOL * left, 1e-100) ** 2
         self._add_probes(known, min(count, _MAX_SEARCH_PROBES))
         # Where lam = 0 interpolates, the criteria are 0/0 and have limits.
-        interpolates = self.pencil.data_is_source or not self.pencil.probes_penalty
-        return self.terms(np.where(lams == 0, least, lams) if interpolates else lams, needs)
+        if self.pencil.fits_any_data:
+            lams = np.where(lams == 0, least, lams)
+        return self.terms(lams, needs)
 
     def _gap_near(self, lam: float) -> float | None:
         if self._known is None:
@@ -339,12 +259,14 @@ class PencilProblem(DropsCaches, Problem):
 
     def df_path(self, lams: Array) -> Estimate:
         regular = self.pencil.in_range(lams)
-        if regular.sum() < 3:
-            return super().df_path(lams)
+        return super().df_path(lams) if regular.sum() < 3 else self._df_together(lams, regular)
+
+    def _df_together(self, lams: Array, shared: Array) -> Estimate:
+        """tr A at each lam, from the same probes at those that are marked as `shared`."""
         # A df of a few needs thousands of plain probes for 1%, and no one reads it so finely.
         request = TraceRequest((1,), 1e-2, 0.25)
-        sampler = self._path_sampler(lams[regular], request)
-        shared = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
-        rows = (shared[index] for index in range(regular.sum()))
-        pairs = zip(lams, regular, strict=True)
+        sampler = self._path_sampler(lams[shared], request)
+        found = cheapest_mean(sampler, self.settings.probing, within(request.rtol, request.atol))
+        rows = (found[index] for index in range(shared.sum()))
+        pairs = zip(lams, shared, strict=True)
         return Estimate.stack([next(rows) if known else self.df(lam) for lam, known in pairs])

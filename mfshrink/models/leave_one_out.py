@@ -175,8 +175,7 @@ class _LeftOut:
 def _solvable(problem: "PencilProblem", lams: Array) -> Array:
     """A limit of lam, where the residuals may be 0/0, gives way to the end of the range."""
     least = problem.pencil.lam_range[0]
-    interpolates = problem.pencil.data_is_source or not problem.pencil.probes_penalty
-    return np.where((lams >= 0) & (lams < least) & interpolates, least, lams)
+    return np.where((lams >= 0) & (lams < least) & problem.pencil.fits_any_data, least, lams)
 
 
 def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:

@@ -53,6 +53,10 @@ class RegressionProblem(Problem):
         """The centred, whitened response, and its level."""
         return self.regression.whiten(self.data.filled)
 
+    def whitened(self, targets: Any = slice(None)) -> Array:
+        """Some of the centred, whitened targets."""
+        return np.ascontiguousarray(self.centred[0][:, targets])
+
     def fitted(self, solution: Solution) -> Array:
         if solution.fitted is not None:
             return solution.fitted

@@ -150,9 +150,6 @@ class RidgeProblem(RegressionProblem, PencilProblem):
     def smoother(self, lam: float) -> RidgeSmoother:  # type: ignore[override]
         return RidgeSmoother(self.regression, lam, self.settings.rtol, self.settings.max_iter)
 
-    def whitened(self, targets: Any = slice(None)) -> Array:
-        return np.ascontiguousarray(self.centred[0][:, targets])
-
     def span(self) -> Span:
         span = super().span()
         return replace(span, below=0.0, above=np.inf) if self.regression.penalty is None else span

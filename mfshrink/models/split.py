@@ -1,7 +1,7 @@
 """Targets whose gaps differ, handled as one problem per pattern of gaps."""
 
 from collections.abc import Callable, Collection
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,11 +44,6 @@ class SplitProblem(Problem):
         pairs = zip(self._parts, self._groups, strict=True)
         return [(part, lam if shared else lam[..., group]) for part, group in pairs]
 
-    def _join_terms(self, parts: list[Terms]) -> Terms:
-        columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(Terms)}
-        given = {name: c for name, c in columns.items() if all(part is not None for part in c)}
-        return Terms(**{name: self._join(column) for name, column in given.items()})
-
     def smoother(self, lam: float) -> Smoother:
         raise ValueError("the targets have different gaps, so no one smoother serves them all")
 
@@ -63,10 +58,12 @@ class SplitProblem(Problem):
         )
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        return self._join_terms([part.terms(own, needs) for part, own in self._each(lams)])
+        return Terms.merged([part.terms(own, needs) for part, own in self._each(lams)], self._join)
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        return self._join_terms([part.final_terms(own, needs) for part, own in self._each(lams)])
+        return Terms.merged(
+            [part.final_terms(own, needs) for part, own in self._each(lams)], self._join
+        )
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         changed = [part.refine(own, needs) for part, own in self._each(lams)]

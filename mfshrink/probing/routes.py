@@ -22,6 +22,10 @@ class Eigenvalues:
     counts: Array | None = None
     complements: Array | None = None
 
+    @classmethod
+    def of_projection(cls, rank: float) -> "Eigenvalues":
+        return cls(np.ones(1), np.array([rank]))
+
 
 @dataclass(frozen=True)
 class SpectralForm:

@@ -10,21 +10,16 @@ from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.probing.routes import Eigenvalues
-from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.filters import RIDGE, Filter
-from mfshrink.smoothers.pencil import PencilSmoother
+from mfshrink.smoothers.pencil import PencilSmoother, limit_eigenvalues
+from mfshrink.solvers.measure import relative_to
 from mfshrink.solvers.periodic import PeriodicPencil
 from mfshrink.solvers.ring import FreeFactor, Ring, RingFactor
 
 _CHUNK = 2**15
 # The step of a central difference of fourth order in log(lam), good to about 1e-11.
 _STEP = 2.0**-8
-
-
-def relative_to(weight: float, symbol: Array) -> Array:
-    """The eigenvalues of one weight relative to the penalty: infinite for a free wave."""
-    with np.errstate(divide="ignore", over="ignore"):
-        return weight / symbol
 
 
 class FourierSmoother(Smoother):
@@ -71,15 +66,6 @@ class FourierSmoother(Smoother):
         return np.full(self.shape[0], self.exact_trace(1) / self.shape[0])
 
 
-def _limit_eigenvalues(pencil: PeriodicPencil, lam: float) -> Eigenvalues | None:
-    """At either limit of lam the smoother is a projection."""
-    if pencil.keeps_only_free(lam):
-        return Eigenvalues(np.ones(1), np.array([pencil.n_unit]))
-    if pencil.interpolates(lam):
-        return Eigenvalues(np.ones(1), np.array([np.count_nonzero(pencil.weights)]))
-    return None
-
-
 class RingSmoother(Smoother):
     """``(W + lam P)^-1 W`` for a periodic series, by a direct solve, with exact traces."""
 
@@ -101,7 +87,7 @@ class RingSmoother(Smoother):
         return self.ring.pencil.gram(self.factor.solve(block, weighted=False)[0])
 
     def eigenvalues(self) -> Eigenvalues | None:
-        return _limit_eigenvalues(self.ring.pencil, self.lam)
+        return limit_eigenvalues(self.ring.pencil, self.lam)
 
     def exact_diagonal(self) -> Array:
         return np.clip(self.ring.pencil.weights * self.factor.inverse_diagonal()[0], 0, 1)
@@ -133,25 +119,5 @@ class PeriodicSmoother(PencilSmoother):
 
     pencil: PeriodicPencil
 
-    def solve(self, block: Array, start: Array | None = None) -> Solution:
-        solution = super().solve(block, start)
-        if self.pencil.interpolates(self.lam) and solution.fitted is not None:
-            np.copyto(solution.fitted, block, where=self.pencil.weights[:, None] > 0)
-        return solution
-
-    def apply_adjoint(self, block: Array) -> Array:
-        # The solution grows as 1 / lam in the gaps, which the weights then drop.
-        pencil = self.pencil
-        stiffness = pencil.solvable(self.lam) * pencil.penalty_diagonal[0] / pencil.weights.max()
-        rtol = max(self.accuracy * min(1.0, stiffness) ** 0.5, min(self.accuracy, 1e-12))
-        solution, report = pencil.solve(block, self.lam, rtol, self.max_iter)
-        return report.require(pencil.gram(solution))
-
-    def eigenvalues(self) -> Eigenvalues | None:
-        return _limit_eigenvalues(self.pencil, self.lam)
-
-    def exact_diagonal(self) -> Array | None:
-        pencil = self.pencil
-        if pencil.keeps_only_free(self.lam):
-            return pencil.weights * pencil.free.variance()
-        return (pencil.weights > 0).astype(np.float64) if pencil.interpolates(self.lam) else None
+    def _stiffness(self) -> float:
+        return super()._stiffness() * self.pencil.penalty_diagonal[0]

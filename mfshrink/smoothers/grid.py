@@ -2,12 +2,10 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from mfshrink._types import Array
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import Eigenvalues, TraceRequest
-from mfshrink.smoothers.base import Smoother, Solution
+from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.grid_trace import GridTraceSampler
 from mfshrink.smoothers.grid_variance import VarianceSampler
@@ -20,39 +18,6 @@ class GridSmoother(PencilSmoother):
     """(W + lam P)^-1 W for any weights, applied by multigrid."""
 
     pencil: GridPencil
-
-    def solve(self, block: Array, start: Array | None = None) -> Solution:
-        if not self.pencil.interpolates(self.lam):
-            return super().solve(block, start)
-        observed = self.pencil.weights[:, None] > 0
-        if observed.all():
-            return Solution(block.copy())
-        solution = super().solve(block, start)
-        assert solution.fitted is not None
-        np.copyto(solution.fitted, block, where=observed)
-        return solution
-
-    def apply_adjoint(self, block: Array) -> Array:
-        # The solution is of size 1 / lam in the gaps, which the weights then drop.
-        pencil = self.pencil
-        tighter = np.sqrt(min(1.0, pencil.solvable(self.lam) / pencil.weights.max()))
-        rtol = max(self.accuracy * tighter, min(self.accuracy, 1e-12))
-        solution, report = pencil.solve(block, self.lam, rtol, self.max_iter)
-        return report.require(pencil.gram(solution))
-
-    def eigenvalues(self) -> Eigenvalues | None:
-        if self.pencil.interpolates(self.lam):
-            return Eigenvalues(np.ones(1), np.array([np.count_nonzero(self.pencil.weights)]))
-        if self.pencil.is_trend(self.lam):
-            return Eigenvalues(np.ones(1), np.array([self.n_unit]))
-        return None
-
-    def exact_diagonal(self) -> Array | None:
-        if self.pencil.interpolates(self.lam):
-            return (self.pencil.weights > 0).astype(np.float64)
-        if self.pencil.is_trend(self.lam):
-            return self.pencil.weights * self.pencil.trend.variance()
-        return None
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return GridTraceSampler(self.pencil, [self.lam], request, self.max_iter)

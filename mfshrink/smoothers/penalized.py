@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
+from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Eigenvalues, TraceRequest
-from mfshrink.smoothers.base import Solution
+from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.diagonals import signal_variance
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
@@ -79,48 +79,26 @@ class PenalizedSmoother(PencilSmoother):
 
     pencil: SignalPencil
 
-    @property
-    def _interpolates(self) -> bool:
-        return self.lam < self.pencil.solvable(0.0)
-
-    def solve(self, block: Array, start: Array | None = None) -> Solution:
-        if not self._interpolates:
-            return super().solve(block, start)
-        observed = self.pencil.diagonal[:, None] > 0
-        if observed.all():
-            return Solution(block.copy())
-        solution = super().solve(block, start)
-        assert solution.fitted is not None
-        np.copyto(solution.fitted, block, where=observed)
-        return solution
-
     def apply_adjoint(self, block: Array) -> Array:
         pencil, solution = self.pencil, self.inverse(block)
         lam = pencil.solvable(self.lam)
         is_heavy = pencil.diagonal > 4 * lam * pencil.matrix.diagonal
         if pencil.is_limit(lam) or not is_heavy.any():
-            return self._weighted(solution)
+            return scale_by(solution, self.weights)
         # The solution is of size 1 / lam in the gaps, and its error would swamp the other rows.
         rest = block - lam * pencil.penalty(solution)
-        return np.where(is_heavy[:, None], rest, self._weighted(solution))
-
-    def eigenvalues(self) -> Eigenvalues | None:
-        if self._interpolates:
-            return Eigenvalues(np.ones(1), np.array([np.count_nonzero(self.pencil.diagonal)]))
-        if self.pencil.is_limit(self.lam):
-            return Eigenvalues(np.ones(1), np.array([self.pencil.limit.basis.shape[1]]))
-        return None
+        return np.where(is_heavy[:, None], rest, scale_by(solution, self.weights))
 
     @cached_property
     def _exact_variance(self) -> Array | None:
         pencil = self.pencil
         if pencil.is_limit(self.lam):
-            return pencil.limit.diagonal()
+            return pencil.limit.variance()
         return pencil.matrix.inverse_diagonal(pencil.diagonal, pencil.solvable(self.lam))
 
     def exact_diagonal(self) -> Array | None:
-        if self._interpolates:
-            return (self.pencil.diagonal > 0).astype(np.float64)
+        if self.pencil.interpolates(self.lam):
+            return super().exact_diagonal()
         variance = self._exact_variance
         return None if variance is None else np.minimum(self.pencil.diagonal * variance, 1)
 

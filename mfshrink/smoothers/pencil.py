@@ -6,26 +6,41 @@ from typing import ClassVar
 
 import numpy as np
 
-from mfshrink._arrays import column_products
+from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
-from mfshrink.probing.routes import SpectralForm, TraceRequest
+from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.diagonals import SignalVariance
 from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
+from mfshrink.solvers.weighted import WeightedPencil
+
+
+def limit_eigenvalues(pencil: WeightedPencil, lam: float) -> Eigenvalues | None:
+    """At either limit of lam the smoother is a projection."""
+    if pencil.is_limit(lam):
+        return Eigenvalues.of_projection(pencil.limit.dimension)
+    if pencil.interpolates(lam):
+        return Eigenvalues.of_projection(int(np.count_nonzero(pencil.weights)))
+    return None
 
 
 class PencilSmoother(Smoother):
-    """(W + lam P)^-1 W, for a pencil whose coefficients are the fitted values themselves."""
+    """(W + lam P)^-1 W by conjugate gradients. At the limits of lam, it is measured exactly."""
 
     lam: float
 
     def __init__(
-        self, pencil: Pencil, lam: float, weights: Array | None, rtol: float, max_iter: int | None
+        self,
+        pencil: WeightedPencil,
+        lam: float,
+        weights: Array | None,
+        rtol: float,
+        max_iter: int | None,
     ) -> None:
         super().__init__(pencil.rows, weights)
         self.pencil, self.lam, self.accuracy, self.max_iter = pencil, lam, rtol, max_iter
@@ -35,12 +50,14 @@ class PencilSmoother(Smoother):
     def n_unit(self) -> int:  # type: ignore[override]
         return self.pencil.n_unit
 
-    def _weighted(self, block: Array) -> Array:
-        return block if self.weights is None else block * self.weights[:, None]
-
     def solve(self, block: Array, start: Array | None = None) -> Solution:
-        rhs = self._weighted(block)
-        fitted, report = self.pencil.solve(rhs, self.lam, self.accuracy, self.max_iter, start)
+        pencil, interpolates = self.pencil, self.pencil.interpolates(self.lam)
+        if interpolates and pencil.weights.all():
+            return Solution(block.copy())
+        rhs = scale_by(block, self.weights)
+        fitted, report = pencil.solve(rhs, self.lam, self.accuracy, self.max_iter, start)
+        if interpolates:
+            np.copyto(fitted, block, where=pencil.weights[:, None] > 0)
         return Solution(fitted, report=report)
 
     def inverse(self, rhs: Array) -> Array:
@@ -48,8 +65,25 @@ class PencilSmoother(Smoother):
         solution, report = self.pencil.solve(rhs, self.lam, self.accuracy, self.max_iter)
         return report.require(solution)
 
+    def _stiffness(self) -> float:
+        """About how far the penalty outweighs the heaviest weight."""
+        return self.pencil.solvable(self.lam) / self.pencil.weights.max()
+
     def apply_adjoint(self, block: Array) -> Array:
-        return self._weighted(self.inverse(block))
+        # The solution is of size 1 / lam in the gaps, which the weights then drop.
+        tighter = np.sqrt(min(1.0, self._stiffness()))
+        rtol = max(self.accuracy * tighter, min(self.accuracy, 1e-12))
+        solution, report = self.pencil.solve(block, self.lam, rtol, self.max_iter)
+        return report.require(self.pencil.gram(solution))
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        return limit_eigenvalues(self.pencil, self.lam)
+
+    def exact_diagonal(self) -> Array | None:
+        pencil = self.pencil
+        if pencil.is_limit(self.lam):
+            return pencil.weights * pencil.limit.variance()
+        return (pencil.weights > 0).astype(np.float64) if pencil.interpolates(self.lam) else None
 
     def _whitened(self, block: Array) -> Array:
         """B (G + lam P)^-1 B' without its unit eigenvalues."""

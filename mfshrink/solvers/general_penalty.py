@@ -31,6 +31,7 @@ from mfshrink.solvers.null_space import (
 from mfshrink.solvers.penalty import Penalty, as_penalty
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
+from mfshrink.solvers.weighted import WeightedPencil
 
 Preconditioner = Callable[[float], BlockMap]
 
@@ -62,7 +63,7 @@ class PenaltyPencil(Pencil):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.free.basis.shape[1]
+        return self.free.dimension
 
     def penalty(self, coef: Array) -> Array:
         return self.matrix.apply(coef)
@@ -103,9 +104,9 @@ class PenaltyPencil(Pencil):
             )
 
         def deflated(residual: Array) -> Array:
-            kept = self.free(residual)
+            kept = self.free.solve(residual)
             step = inner(residual - self.gram(kept))
-            return step - self.free(self.gram(step)) + kept
+            return step - self.free.solve(self.gram(step)) + kept
 
         is_stiff = self.n_unit and lam > _DEFLATED * self.unit_lam
         system = System(self._product(lam), deflated if is_stiff else inner)
@@ -144,18 +145,18 @@ class PenaltyPencil(Pencil):
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
         if self.is_limit(lam):
-            kept = self.limit(rhs)
-            return kept + self.limit(rhs - self.gram(kept)), SolveReport()
-        kept = self.free(rhs)
+            kept = self.limit.solve(rhs)
+            return kept + self.limit.solve(rhs - self.gram(kept)), SolveReport()
+        kept = self.free.solve(rhs)
         rhs = rhs - self.gram(kept)
         goal = self._goal(lam, rtol, kept, rhs)
         if start is not None:
-            start = start - self.free(self.gram(start))
+            start = start - self.free.solve(self.gram(start))
         system = self.system(lam)
         rest, report = solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=goal)
         # The iteration's error is hardest to see in the null space, where it can be taken out.
         kept += rest
-        kept += self.free(rhs - self.gram(rest))
+        kept += self.free.solve(rhs - self.gram(rest))
         return kept, report
 
     def _unseen(self, lam: float, where: Array) -> Array | None:
@@ -169,10 +170,11 @@ class PenaltyPencil(Pencil):
         return left[:, 0] if np.vdot(left, system.apply(left)) < 1e-16 * size**2 else None
 
 
-class SignalPencil(PenaltyPencil):
-    """W + lam P. Its coefficients are the fitted values."""
+class SignalPencil(PenaltyPencil, WeightedPencil):
+    """W + lam P, whose `diagonal` is its weights."""
 
     _control: CoarseModes | None = None
+    free: FreeFit
 
     def __init__(
         self,
@@ -182,7 +184,7 @@ class SignalPencil(PenaltyPencil):
         null_space: NullSpace | None = None,
     ) -> None:
         self.rows, self._is_uniform = matrix.size, weights is None
-        weights = np.ones(matrix.size) if weights is None else weights
+        self.weights = weights = np.ones(matrix.size) if weights is None else weights
         super().__init__(matrix, weights, given)
         null_space = null_space or matrix.null_space
         self.knows_null_space, basis = null_space.complete, null_space.basis
@@ -205,32 +207,16 @@ class SignalPencil(PenaltyPencil):
 
         return block if self._is_uniform else scale_rows(np.ascontiguousarray(block), factors)
 
-    @cached_property
-    def _roots(self) -> Array:
-        return np.sqrt(self.diagonal)
-
-    def expand(self, coef: Array) -> Array:
-        return self._scaled(coef, self._roots)
-
-    def gather(self, whitened: Array) -> Array:
-        return self.expand(whitened)
-
-    def gram(self, coef: Array) -> Array:
-        return self._scaled(coef, self.diagonal)
-
     def _product(self, lam: float) -> BlockMap:
         return self.matrix.shifted(self.diagonal, lam)
 
-    def penalised_part(self, whitened: Array) -> Array:
-        part = whitened * (self.diagonal > 0)[:, None]
-        for _ in range(2):  # the second pass removes the rounding of a large offset
-            part -= self.expand(self.free(self.gather(part)))
-        return part
+    def interpolates(self, lam: float) -> bool:
+        return lam < self.solvable(0.0)
 
     def probe_source(self, probes: Array) -> tuple[Array, Array]:
         # Probes hold no large offset, so one pass will do.
         sources = self._scaled(probes, self._roots)
-        kept = self.free(sources)
+        kept = self.free.solve(sources)
         totals = np.einsum("i,ij,ij->j", self.diagonal > 0, probes, probes)
         return sources - self.gram(kept), totals - column_products(sources, kept)
 
@@ -251,7 +237,7 @@ class SignalPencil(PenaltyPencil):
 
         def remains(vectors: Array) -> Array | None:
             left = survivors(self.system(lam), lambda block: lam * self.penalty(block), vectors)
-            return None if left is None else left - self.free(self.gram(left))
+            return None if left is None else left - self.free.solve(self.gram(left))
 
         found = search_null_space(remains, self.penalty, self.size, self.matrix.largest)
         if found is None:
@@ -303,7 +289,7 @@ class DesignPencil(PenaltyPencil):
     def penalised_part(self, whitened: Array) -> Array:
         part = self.centre(whitened)
         for _ in range(2 if self.n_unit else 0):
-            part = part - self.expand(self.free(self.gather(part)))
+            part = part - self.expand(self.free.solve(self.gather(part)))
         return part
 
     def is_limit(self, lam: float) -> bool:

@@ -11,12 +11,10 @@ from mfshrink.solvers.cg import System, ratio_or_zero, solve
 from mfshrink.solvers.coarsening import Coarsening, coarsenings
 from mfshrink.solvers.modes import GridModes, ModeStore
 from mfshrink.solvers.multigrid import Multigrid
-from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport, StopReason
 from mfshrink.solvers.trend import Trend
+from mfshrink.solvers.weighted import WeightedPencil, block_for
 
-# Columns share no work in a stencil, so only small grids gain from solving several at once.
-_CELLS_PER_BLOCK = 2**17
 # Threads that share one solve on a larger grid lose little, and need the memory of one.
 _MOST_CELLS_SIDE_BY_SIDE = 2**22
 # The search stops this close to the limits of lam, and solves treat them as reached at the cube.
@@ -52,17 +50,18 @@ class GridSetup:
         return _NEAR_LIMIT * least_weight / 4**order, mean_weight / least_value / _NEAR_LIMIT
 
 
-class GridPencil(Pencil):
+class GridPencil(WeightedPencil):
     """The pencil of a grid with flat `weights`, which may be zero."""
 
     _caches = ("_packed_weights", "_roots")
+    _rounding = ROUNDING
 
     def __init__(self, setup: GridSetup, weights: Array, typical_lam: float | None = None) -> None:
         self.setup, self.weights = setup, weights
         self.size = self.rows = len(weights)
-        self.trend = Trend(setup.penalty, weights)
-        self.n_unit, self.root_rows = self.trend.dimension, setup.penalty.root_rows
-        self.block = int(np.clip(_CELLS_PER_BLOCK // self.size, 1, 8))
+        self.free = Trend(setup.penalty, weights)
+        self.n_unit, self.root_rows = self.free.dimension, setup.penalty.root_rows
+        self.block = block_for(self.size)
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
         least_weight = weights.min(where=weights > 0, initial=np.inf)
         self.lam_range = setup.lam_range(least_weight, weights.mean())
@@ -74,19 +73,6 @@ class GridPencil(Pencil):
     def _packed_weights(self) -> Array:
         return self.setup.penalty.pack(self.weights)[0]
 
-    @cached_property
-    def _roots(self) -> Array:
-        return np.sqrt(self.weights)[:, None]
-
-    def expand(self, coef: Array) -> Array:
-        return self._roots * coef
-
-    def gather(self, whitened: Array) -> Array:
-        return self._roots * whitened
-
-    def gram(self, coef: Array) -> Array:
-        return self.weights[:, None] * coef
-
     def penalty(self, coef: Array) -> Array:
         return self.setup.penalty.apply(coef)
 
@@ -97,24 +83,13 @@ class GridPencil(Pencil):
     def root_adjoint(self, block: Array) -> Array:
         return self.setup.penalty.root_adjoint(block)
 
-    def penalised_part(self, whitened: Array) -> Array:
-        part = whitened * (self._roots > 0)
-        for _ in range(2):  # the second pass removes the rounding of a large trend
-            part -= self.expand(self.trend.solve(self.gather(part)))
-        lengths = np.linalg.norm(part, axis=0), np.linalg.norm(whitened, axis=0)
-        part[:, lengths[0] <= ROUNDING * lengths[1]] = 0
-        return part
-
     def interpolates(self, lam: float) -> bool:
-        """Whether lam is too small to tell from 0."""
         return lam <= self.lam_range[0] * _NEAR_LIMIT**2
 
-    def is_trend(self, lam: float) -> bool:
-        """Whether lam is too large to tell from infinity."""
+    def is_limit(self, lam: float) -> bool:
         return lam >= self.lam_range[1] / _NEAR_LIMIT**3
 
     def solvable(self, lam: float) -> float:
-        """A finite positive lam with the same smoother."""
         least, most = self.lam_range
         return min(max(lam, least * _NEAR_LIMIT**2), most / _NEAR_LIMIT**3)
 
@@ -138,11 +113,11 @@ class GridPencil(Pencil):
 
         The trend is solved apart, so that neither an offset in y nor a huge lam costs digits.
         """
-        trend = self.trend.solve(rhs)
-        if self.is_trend(lam):
-            return trend + self.trend.solve(rhs - self.gram(trend)), SolveReport()
+        trend = self.free.solve(rhs)
+        if self.is_limit(lam):
+            return trend + self.free.solve(rhs - self.gram(trend)), SolveReport()
         if start is not None:
-            start = start - self.trend.solve(self.gram(start))
+            start = start - self.free.solve(self.gram(start))
         rest = rhs - self.gram(trend)
         solution, report = solve(
             system or self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start

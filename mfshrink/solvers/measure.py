@@ -50,3 +50,9 @@ class Measure:
         if values.shape[-1] == 1:
             return values[..., 0] @ self.weights
         return np.einsum("...ij,ij->...j", values, self.weights)
+
+
+def relative_to(weight: float, costs: Array) -> Array:
+    """The eigenvalues of one weight relative to the penalty: infinite for a free direction."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return weight / costs

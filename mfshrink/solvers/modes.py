@@ -7,6 +7,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty, along
+from mfshrink.solvers.measure import relative_to
 
 
 def map_axes(grids: Array, matrices: Sequence[Array | None]) -> Array:
@@ -95,8 +96,7 @@ class GridModes:
 
     def nodes(self, weight: float) -> Array:
         """The eigenvalues of a constant weight relative to the penalty, as a column."""
-        with np.errstate(divide="ignore", over="ignore"):
-            return weight / self.values.reshape(-1, 1)
+        return relative_to(weight, self.values.reshape(-1, 1))
 
     def _matrices(self, power: int, transposed: bool) -> list[Array | None]:
         raised = (v if v is None or power == 1 else v**power for v in self._vectors)

@@ -103,10 +103,14 @@ class FreeFit:
         basis = sp.hstack([self.basis, other.basis], "csc")
         return FreeFit(basis, sp.block_diag([self.inverse, other.inverse], "csr"))
 
-    def __call__(self, rhs: Array) -> Array:
+    @property
+    def dimension(self) -> int:
+        return self.basis.shape[1]
+
+    def solve(self, rhs: Array) -> Array:
         return self.basis @ (self.inverse @ (self.basis.T @ rhs))
 
-    def diagonal(self) -> Array:
+    def variance(self) -> Array:
         return (self.basis @ self.inverse).multiply(self.basis).sum(axis=1)
 
 

@@ -107,6 +107,11 @@ class Pencil(DropsCaches, ABC):
     data_is_source = False  # the same choice, for the response
 
     @property
+    def fits_any_data(self) -> bool:
+        """Whether lam = 0 is taken to interpolate: all but a regression over its coefficients."""
+        return self.data_is_source or not self.probes_penalty
+
+    @property
     def probe_size(self) -> int:
         """The length of a probe."""
         return self.size if self.probes_penalty else self.rows

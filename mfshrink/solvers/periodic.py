@@ -8,11 +8,9 @@ from mfshrink._types import Array
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.solvers.cg import System, solve
 from mfshrink.solvers.free_waves import FreeWaves
-from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
+from mfshrink.solvers.weighted import WeightedPencil, block_for
 
-_CELLS_PER_BLOCK = 2**17
-_ROUNDING = 1e-15
 # The search stops this close to the limits of lam, and solves take them as reached at `_AT_LIMIT`.
 _NEAR_LIMIT, _AT_LIMIT = 1e-4, 1e-13
 # Each level of the preconditioner serves weights this many times lower than the one before.
@@ -65,18 +63,21 @@ class _Levels:
         return total
 
 
-class PeriodicPencil(Pencil):
+class PeriodicPencil(WeightedPencil):
     """The pencil of a periodic grid with flat `weights`, which may be zero."""
 
+    _rounding = 1e-15
+    free: FreeWaves
+
     def __init__(self, penalty: PeriodicPenalty, weights: Array) -> None:
-        self.operator, self.weights, self._roots = penalty, weights, np.sqrt(weights)[:, None]
+        self.operator, self.weights = penalty, weights
         self.size = self.rows = len(weights)
         self.free = FreeWaves(penalty, weights)
         self.n_unit, self.root_rows = self.free.dimension, self.size
         self.penalty_diagonal = np.broadcast_to(
             penalty.total(penalty.symbol) / self.size, self.size
         )
-        self.block = int(np.clip(_CELLS_PER_BLOCK // self.size, 1, 8))
+        self.block = block_for(self.size)
         least, greatest = penalty.extremes
         self.least_weight = float(weights.min(where=weights > 0, initial=np.inf))
         self._turns = self.least_weight / greatest, float(weights.max()) / least
@@ -84,38 +85,19 @@ class PeriodicPencil(Pencil):
         middle = weights.mean() / (least**0.3 * greatest**0.7)
         self.typical_lam = float(np.clip(middle, *self.lam_range))
 
-    def expand(self, coef: Array) -> Array:
-        return self._roots * coef
-
-    def gather(self, whitened: Array) -> Array:
-        return self._roots * whitened
-
-    def gram(self, coef: Array) -> Array:
-        return self.weights[:, None] * coef
-
     def penalty(self, coef: Array) -> Array:
         return self.operator.apply(coef)
 
     def root_adjoint(self, block: Array) -> Array:
         return self.operator.convolve(block, np.sqrt(self.operator.symbol))
 
-    def penalised_part(self, whitened: Array) -> Array:
-        part = whitened * (self._roots > 0)
-        rounding = _ROUNDING * np.linalg.norm(part, axis=0)
-        for _ in range(2):  # the second pass removes the rounding of a large level
-            part -= self.expand(self.free.solve(self.gather(part)))
-        return part * (np.linalg.norm(part, axis=0) > rounding)
-
     def interpolates(self, lam: float) -> bool:
-        """Whether lam is too small to tell from 0."""
         return lam <= _AT_LIMIT * self._turns[0]
 
-    def keeps_only_free(self, lam: float) -> bool:
-        """Whether lam is too large to tell from infinity."""
+    def is_limit(self, lam: float) -> bool:
         return lam * _AT_LIMIT >= self._turns[1] or self.n_unit == self.size
 
     def solvable(self, lam: float) -> float:
-        """A finite positive lam with the same smoother."""
         return min(max(lam, _AT_LIMIT * self._turns[0]), self._turns[1] / _AT_LIMIT)
 
     def _multiply(self, stiffness: Array, block: Array) -> Array:
@@ -135,7 +117,7 @@ class PeriodicPencil(Pencil):
         """The free waves are solved apart, so neither an offset nor a huge lam costs digits."""
         free = self.free.solve(rhs)
         rest = rhs - self.gram(free)
-        if self.keeps_only_free(lam):
+        if self.is_limit(lam):
             return free + self.free.solve(rest), SolveReport()
         start = None if start is None else self.free.residuals(start)
         solution, report = solve(self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start)

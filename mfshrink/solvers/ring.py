@@ -42,7 +42,7 @@ class Ring:
         return penalty.total(logs) + self.pencil.free.log_determinant
 
     def factor(self, lam: float) -> "RingFactor | FreeFactor":
-        if self.pencil.keeps_only_free(lam):
+        if self.pencil.is_limit(lam):
             return FreeFactor(self.pencil.free)
         return RingFactor(self, self.pencil.solvable(lam))
 
