@@ -131,15 +131,17 @@ def _beside_adelie(name):
     def summary(coef):
         return np.quantile(_errors(coef, exact), [0.5, 1])
 
-    for rtol in (0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3):
-        ours = timed(lambda rtol=rtol: mf.Ridge(X).path(y, lams, rtol=rtol).coef, repeat=1)
-        if (summary(ours.result) <= summary(theirs["coef"])).all():
-            break
-    own, other = (
-        " and ".join(f"{e:.1%}" for e in summary(c)) for c in (ours.result, theirs["coef"])
-    )
-    notes = f"median and worst error {own}, against {other}"
-    report(f"Path of 50, {name}", ours, "adelie", float(theirs["seconds"]), target=2, notes=notes)
+    goal = summary(theirs["coef"])
+    for matched, which in (("worst", slice(1, 2)), ("worst and median", slice(2))):
+        for rtol in (0.9, 0.3, 0.1, 0.03, 0.02, 0.01, 3e-3, 1e-3):
+            ours = timed(lambda rtol=rtol: mf.Ridge(X).path(y, lams, rtol=rtol).coef, repeat=1)
+            if (summary(ours.result) <= goal)[which].all():
+                break
+        errors = (summary(ours.result), goal)
+        own, other = (" and ".join(f"{error:.2%}" for error in pair) for pair in errors)
+        job = f"Path of 50, {name}, matching the {matched} error"
+        notes = f"median and worst error {own}, against {other}"
+        report(job, ours, "adelie", float(theirs["seconds"]), target=2, notes=notes)
 
 
 def adelie():
