@@ -20,6 +20,7 @@ from scipy.stats import binom
 
 import mfshrink as mf
 from mfshrink.operators.matrices import Matrix
+from reference import differences
 
 EXAMPLES = int(os.environ.get("MFSHRINK_EXAMPLES", 0))
 drawn = settings(
@@ -46,17 +47,6 @@ def filtered(X, shrink, lam, w):
     u, s, vt = np.linalg.svd(np.sqrt(w)[:, None] * centred, full_matrices=False)
     gains = np.where(s > 1e-10 * s[0], shrink(s**2 / lam) / np.maximum(s, 1e-100), 0)
     return (centred @ vt.T * gains) @ (u.T * np.sqrt(w)) @ (np.eye(len(w)) - share) + share
-
-
-def differences(shape, order, periodic=False):
-    def along(axis):
-        factors = [np.eye(length) for length in shape]
-        step = np.roll(factors[axis], 1, axis=1) - factors[axis]
-        wrapped = np.linalg.matrix_power(step, order)
-        factors[axis] = wrapped if periodic else np.diff(factors[axis], order, axis=0)
-        return reduce(np.kron, factors)
-
-    return np.vstack([along(axis) for axis in range(len(shape))])
 
 
 # A family maps a generator to (shape, a function from weights to a model, the dense smoother).

@@ -5,20 +5,16 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from numpy.linalg import matrix_power, norm
+from numpy.linalg import norm
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+from reference import boosted
 
 
 def wave(n, seed=0):
     rng = np.random.default_rng(seed)
     return np.sin(np.linspace(0, 12, n)) + 0.3 * rng.standard_normal(n)
-
-
-def boosted(base, rounds):
-    identity = np.eye(base.shape[0])
-    return identity - matrix_power(identity - base @ identity, rounds)
 
 
 def ring(n):

@@ -9,6 +9,7 @@ from scipy.optimize import minimize_scalar
 import mfshrink as mf
 from mfshrink.models import circulant_gaps
 from mfshrink.models.fourier import FourierProblem
+from reference import score
 
 SEASON = [1, 0, 0, 0, -1]
 LAPLACIAN = [[0, 1, 0], [1, -4, 1], [0, 1, 0]]
@@ -33,17 +34,7 @@ def dense_penalty(shape, stencil, lams):
 
 
 def dense_score(criterion, y, weights, penalty):
-    inverse = np.linalg.inv(np.diag(weights) + penalty)
-    leverages, e = inverse.diagonal() * weights, y - inverse @ (weights * y)
-    n, df, rss = np.count_nonzero(weights), leverages.sum(), weights @ e**2
-    if criterion == "gcv":
-        return n * rss / (n - df) ** 2
-    if criterion == "loo":
-        return weights @ (e / (1 - leverages)) ** 2 / n
-    if criterion == "aicc":
-        return np.log(rss / n) + 1 + 2 * (df + 1) / (n - df - 2)
-    q = np.linalg.eigvalsh(inverse * np.sqrt(np.outer(weights, weights)))
-    return (n - 1) * np.log(weights @ (y * e)) - np.log1p(-q[:-1]).sum()
+    return score(criterion, np.linalg.inv(np.diag(weights) + penalty) * weights, y, weights, 1)
 
 
 def noisy_wave(shape, seed=0):

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 import mfshrink as mf
 from mfshrink._threads import thread_limit
 from mfshrink.solvers import penalty
+from reference import error
 
 
 def neighbours(size, seed=0, spread=0.0):
@@ -39,10 +40,6 @@ def uneven_weights(edges):
 def inverse(edges, order, weights, lam):
     power = np.linalg.matrix_power(laplacian(edges).toarray(), order)
     return np.linalg.inv(np.diag(weights) + lam * power)
-
-
-def error(found, truth):
-    return np.linalg.norm(found - truth) / np.linalg.norm(truth)
 
 
 @pytest.fixture(params=["band", "jacobi", "multigrid"])

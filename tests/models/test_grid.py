@@ -1,7 +1,7 @@
 """Whittaker on grids against dense algebra, on each of its three routes."""
 
 import pickle
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,19 +10,10 @@ from scipy import sparse
 from scipy.optimize import minimize, minimize_scalar
 
 import mfshrink as mf
+from reference import differences, error, score
 
 # Exact by modes, exact by dense factors, and by multigrid.
 ROUTES = {"complete": (21, 24), "small": (11, 13), "multigrid": (21, 24)}
-
-
-def root(shape, order, lam):
-    """The stacked, scaled differences along every axis."""
-    blocks = [np.empty((0, np.prod(shape)))]
-    for axis, value in enumerate(np.broadcast_to(lam, len(shape))):
-        factors = [np.eye(length) for length in shape]
-        factors[axis] = np.diff(factors[axis], order, axis=0)
-        blocks.append(np.sqrt(value) * reduce(np.kron, factors))
-    return np.vstack(blocks)
 
 
 class Dense:
@@ -30,8 +21,8 @@ class Dense:
 
     def __init__(self, y, lam, order=2, weights=1.0):
         self.w, self.y = (~np.isnan(y) * weights).ravel(), np.nan_to_num(y).ravel()
-        differences = sparse.csr_array(root(y.shape, order, lam))
-        self.penalty = (differences.T @ differences).toarray()
+        root = sparse.csr_array(differences(y.shape, order, lam))
+        self.penalty = (root.T @ root).toarray()
         self.inverse = np.linalg.inv(np.diag(self.w) + self.penalty)
         self.matrix = self.inverse * self.w
         self.fitted = (self.matrix @ self.y).reshape(y.shape)
@@ -40,14 +31,7 @@ class Dense:
         self.rss, self.nullity = self.w @ self.residuals**2, order**y.ndim
 
     def score(self, criterion):
-        if criterion == "gcv":
-            return self.n * self.rss / (self.n - self.df) ** 2
-        if criterion == "loo":
-            return self.w @ (self.residuals / (1 - self.matrix.diagonal())) ** 2 / self.n
-        roots = np.sqrt(self.w)
-        q = np.linalg.eigvalsh(roots[:, None] * self.inverse * roots)[: -self.nullity]
-        energy = self.w @ (self.y * self.residuals)
-        return (self.n - self.nullity) * np.log(energy) - np.log1p(-q).sum()
+        return score(criterion, self.matrix, self.y, self.w, self.nullity)
 
 
 def surface(shape, gaps="both", seed=0, waves=(4, 3, 2)):
@@ -68,10 +52,6 @@ def on_route(route, **options):
 
 def smooth(y, lam=None, **options):
     return mf.smooth(y, lam, axis=tuple(range(y.ndim)), **options)
-
-
-def error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @cache
@@ -113,7 +93,7 @@ def test_a_complete_grid_is_exact(shape, order):
 def test_extreme_lam_matches_a_stacked_least_squares_fit(route, order, lam):
     y = on_route(route)
     seen = ~np.isnan(y).ravel()
-    stack = np.vstack([root(y.shape, order, lam), np.eye(y.size)[seen]])
+    stack = np.vstack([differences(y.shape, order, lam), np.eye(y.size)[seen]])
     target = np.concatenate([np.zeros(len(stack) - seen.sum()), y.ravel()[seen]])
     expected = np.linalg.lstsq(stack, target, rcond=0)[0]
     assert error(smooth(y, lam, order=order).fitted.ravel(), expected) < 1e-6

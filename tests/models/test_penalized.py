@@ -13,6 +13,7 @@ from mfshrink.models.base import Model
 from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem
 from mfshrink.solvers import penalty
 from mfshrink.solvers.dense_penalty import DensePenalty
+from reference import error
 
 
 def differences(size, order):
@@ -41,10 +42,6 @@ def series(size):
 
 def by_vectors(matrix):
     return LinearOperator(matrix.shape, matvec=matrix.dot, dtype=float)
-
-
-def error(found, truth):
-    return np.linalg.norm(found - truth) / np.linalg.norm(truth)
 
 
 # Each penalty, with the dimension of its null space.

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
 from mfshrink.operators import implicit, matrices
+from reference import score
 
 SHAPES = pytest.mark.parametrize("shape", [(150, 60), (60, 150)], ids=["tall", "wide"])
 
@@ -47,16 +48,7 @@ class Dense:
         self.n_unit = intercept + p - np.linalg.matrix_rank(root)
 
     def score(self, y, criterion):
-        w, A, kept = self.w, self.A, self.w > 0
-        n, e, df = kept.sum(), y - A @ y, np.trace(A)
-        if criterion == "gcv":
-            return w @ e**2 / n / (1 - df / n) ** 2
-        if criterion == "aicc":
-            return np.log(w @ e**2 / n) + 1 + 2 * (df + 1) / (n - df - 2) if df < n - 2 else np.inf
-        if criterion == "loo":
-            return w @ (e / (1 - np.diag(A))) ** 2 / n
-        q = np.sort(np.linalg.eigvals(A).real)[: len(y) - self.n_unit]
-        return (n - self.n_unit) * np.log(w @ (y * e)) - np.log1p(-q).sum()
+        return score(criterion, self.A, y, self.w, self.n_unit)
 
 
 def assert_close(actual, expected, rtol=2e-6):

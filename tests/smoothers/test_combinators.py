@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse as sp
-from numpy.linalg import matrix_power, norm
+from numpy.linalg import norm
 from numpy.testing import assert_allclose
 from scipy.sparse.linalg import LinearOperator
 from scipy.special import betainc
 
 import mfshrink as mf
 from mfshrink.solvers import matrix_function
+from reference import boosted
 
 N = 260
 
@@ -42,10 +43,6 @@ def kernel_smoother(n, width=0.02):
     x = np.sort(np.random.default_rng(0).random(n))
     kernel = np.exp(-0.5 * ((x[:, None] - x) / width) ** 2)
     return kernel / kernel.sum(axis=1, keepdims=True)
-
-
-def boosted(matrix, rounds):
-    return np.eye(len(matrix)) - matrix_power(np.eye(len(matrix)) - matrix, rounds)
 
 
 @pytest.mark.parametrize("n", [30, N])
