@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 
 _FULL_WEIGHT, _DESCENT, _NO_WEIGHT = 2.0, 3.0, 6.0
 _MEDIAN_OF_NORMAL = 0.6744897501960817
-_MAX_ROUNDS, _CAPPING_STEPS, _DROPPING_STEPS = 10, 50, 8
+_MAX_ROUNDS, _CAPPING_STEPS, _DROPPING_STEPS = 10, 500, 8
 # Iteration ends when no residual moves by more than this many standard deviations.
 _TOLERANCE = 0.02
+_FREE_STEPS = 20
+_SPIKE = 0.1  # a residual, as a share of the variation in y, that is no mere bias
+_FIRMER = 1e3  # from the lightest lam to one that halves the fastest wave
 _CHOICE_OPTIONS = ("df", "cutoff", "per_target", "per_axis")
 
 
@@ -65,6 +69,21 @@ class _Reweighting:
     def refit(self, model: Any, factors: Array, lam: Any, options: dict[str, Any]) -> None:
         self._keep(model.reweighted(self._base * factors).fit(self._data, lam, **options), factors)
 
+    def firm_up(self, options: dict[str, Any]) -> None:
+        """Start again from a larger lam if the fit interpolates a spike, as it can at an end.
+
+        Such a fit leaves no residuals to judge. One that interpolates a clean curve is kept.
+        """
+        first, least = self.fit, _lightest_lam(self.fit.model)
+        if not np.any(is_light := np.less(first.lam, least)):
+            return
+        firm = np.where(is_light, _FIRMER * least, first.lam)
+        self.refit(first.model, self.factors, firm, options)
+        values = np.where(np.isnan(self._roots), np.nan, self._data.values)
+        variation = self._median(np.abs(values - self._median(values)) * self._roots)
+        if not (self.sizes > _SPIKE * variation).any():
+            self._keep(first, self.factors)
+
     def scale(self) -> Array:
         """`spread`, counting the penalty z'W(y - z) too, as REML's noise variance does.
 
@@ -83,23 +102,43 @@ class _Reweighting:
         return not (np.abs(self.sizes - sizes) > allowed).any()
 
 
+def _lightest_lam(model: Any) -> float:
+    """The lam below which a fit all but interpolates."""
+    weight = 1.0 if model.weights is None else model.weights.mean(where=model.weights > 0)
+    is_grid = len(model.shape) > 1
+    return float(
+        weight * (1e-3 / 4**model.order if is_grid else model.system(None).reach(False)[0])
+    )
+
+
 def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
     """Alternate between reweighting at a given lam, and choosing lam for those weights."""
     work = _Reweighting(model, data, model.fit(data, lam, **options))
     at_lam = {name: value for name, value in options.items() if name not in _CHOICE_OPTIONS}
     if options.get("cutoff") is not None and not isinstance(model.ar1, str):
         lam, options = work.fit.lam, at_lam
+    elif lam is None and options.get("df") is None:
+        work.firm_up(at_lam)
 
-    def reweight(steps: int, *, drop: bool) -> None:
-        for _ in range(steps):
+    def reweight(steps: int, *, drop: bool) -> bool:
+        spread = work.spread
+        for step in range(steps):
             before = work.sizes
+            # On few points the spread can cycle for ever, unless at last it may only fall.
+            spread = work.spread if step < _FREE_STEPS else np.minimum(spread, work.spread)
             with np.errstate(over="ignore"):
-                factors = _hampel(before / work.scale()) if drop else _huber(before / work.spread)
+                factors = _hampel(before / work.scale()) if drop else _huber(before / spread)
             work.refit(work.fit.model, factors, work.fit.lam, at_lam)
             if work.is_close_to(before):
-                return
+                return True
+        return False
 
-    reweight(_CAPPING_STEPS, drop=False)
+    if not reweight(_CAPPING_STEPS, drop=False):
+        raise ConvergenceError(
+            f"the robust weights still move after {_CAPPING_STEPS} steps: give another lam, or "
+            "mark the wildest values as NaN",
+            work.fit,
+        )
     for _ in range(_MAX_ROUNDS):
         start = work.sizes
         reweight(_DROPPING_STEPS, drop=True)
