@@ -30,6 +30,7 @@ from mfshrink.solvers.series.chain import (
 from mfshrink.solvers.series.system import Curve, System
 
 _EXACT = 1e150
+_REFINED = 1e-4  # lam over the weight per interval, below which an adjoint with gaps is refined
 
 
 @cache
@@ -95,6 +96,27 @@ class Knots:
     def at(self, polynomials: Array, x: Array, deriv: int) -> Array:
         """As `evaluate`, in the units of x."""
         return self.evaluate(polynomials, self.locate(x), deriv) / self.width**deriv
+
+    def coefficients(self, polynomials: Array) -> Array:
+        """The B-spline coefficients behind these polynomials."""
+        local = np.linalg.inv(_pieces(self.degree)[0]) @ polynomials
+        coef = np.vstack([local[0, :0:-1], local[:, 0]])
+        return coef[: self.intervals if self.periodic else None]
+
+    def penalty_forces(self, polynomials: Array) -> Array:
+        """The penalty, scaled to a largest weight of 1, times polynomials: as forces on them."""
+        pulls = self.coefficients(polynomials)
+        size = len(pulls)
+        for _ in range(self.order):
+            pulls = np.roll(pulls, -1, axis=0) - pulls
+        shares = self.penalty / self.penalty.max(initial=1e-300)
+        pulls *= np.pad(shares, (0, size - len(shares)))[:, None]
+        for _ in range(self.order):
+            pulls = np.roll(pulls, 1, axis=0) - pulls
+        pulls = np.pad(pulls, ((0, self.intervals + self.degree - size), (0, 0)))
+        local = np.zeros(polynomials.shape)
+        local[0, :0:-1], local[:, 0] = pulls[: self.degree], pulls[self.degree :]
+        return np.linalg.inv(_pieces(self.degree)[0]).T @ local
 
 
 class Basis(System):
@@ -228,20 +250,27 @@ class Basis(System):
         }
 
     def solve(self, y: Array, lams: Array) -> tuple[Array, Array]:
-        knots, polynomials = self.knots, self._read(y, lams, MEANS).means
-        local = np.linalg.inv(_pieces(knots.degree)[0]) @ polynomials
-        coef = np.vstack([local[0, :0:-1], local[:, 0]])
-        return knots.evaluate(polynomials, self.where), coef[
-            : knots.intervals if knots.periodic else None
-        ]
+        polynomials = self._read(y, lams, MEANS).means
+        return self.knots.evaluate(polynomials, self.where), self.knots.coefficients(polynomials)
 
-    def adjoint(self, block: Array, lam: float) -> Array:
+    def _moments(self, block: Array) -> Array:
+        """Forces on the points, as forces on each interval's polynomial."""
         piece, offset = self.where
         moments = np.zeros((self.knots.intervals, self._terms, block.shape[1]))
         for power in range(self._terms):
             np.add.at(moments[:, power], piece, block * offset[:, None] ** power)
-        means = self._chain.respond(moments, self._count, self.inner_lams(np.array([lam])))
-        return self.inner_weights * self.knots.evaluate(means, self.where)
+        return moments
+
+    def adjoint(self, block: Array, lam: float) -> Array:
+        inner = self.inner_lams(np.array([lam]))
+        means = self._chain.respond(self._moments(block), self._count, inner)
+        result = self.inner_weights * self.knots.evaluate(means, self.where)
+        if inner[0, 0] < _REFINED * self._density and not self.inner_weights.all():
+            # In a gap the response is of size 1 / lam. One more solve takes out its rounding.
+            left = self._moments(block - result) - inner[0, 0] * self.knots.penalty_forces(means)
+            means = self._chain.respond(left, self._count, inner)
+            result += self.inner_weights * self.knots.evaluate(means, self.where)
+        return result
 
     def loose_place(self, y: Array, lams: Array) -> str | None:
         step = self._read(y, lams, COVARIANCES).loose_step()

@@ -26,7 +26,6 @@ from mfshrink.solvers.series.steps import Steps
 from mfshrink.solvers.series.system import Curve, System
 
 _EXACT = 1e40
-_LEAST_ADJOINT_LAM = 1e-9
 _CURVE, _NOISE, _EARLIER_NOISE = 0, 1, 2
 _NO_LOO = 'leaving one point out says little when noise is correlated: with ar1, use "reml"'
 
@@ -115,13 +114,13 @@ class Correlated(System):
         return result
 
     def adjoint(self, block: Array, lam: float) -> Array:
+        if not self._roots.all():
+            # A force in a gap has a response of size 1 / lam, whose rounding would swamp the rest.
+            # The fit there interpolates the other points, so the force can be moved on to them.
+            block = Filtering(self.steps, self.weights).adjoint(block, 0.0)
         forces = np.zeros((self.size, 3, block.shape[1]))
         forces[:, _CURVE] = self.prepare(block)
-        inner = self.inner_lams(np.array([lam]))
-        if not self._roots.all():
-            # In a gap the solution grows as 1 / lam, and its rounding would swamp the rest.
-            inner = np.maximum(inner, _LEAST_ADJOINT_LAM * self._roots[self._observed].min() ** 2)
-        means = self._chain.respond(forces, self.size, inner)
+        means = self._chain.respond(forces, self.size, self.inner_lams(np.array([lam])))
         return self.steps.restored(self._precision(means[:, _CURVE]))
 
     def loose_place(self, y: Array, lams: Array) -> str | None:

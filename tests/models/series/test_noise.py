@@ -94,6 +94,38 @@ def test_outliers_lose_their_influence(ref, model):
     assert model.weights is None
 
 
+@pytest.mark.parametrize("spike", [100, 1e6, 9.97e36])
+@pytest.mark.parametrize("end", [0, -1])
+def test_a_spike_at_an_end_is_not_interpolated(end, spike):
+    curve = np.sin(np.arange(60) / 10)
+    y = curve + 0.1 * np.random.default_rng(1).standard_normal(60)
+    y[end] = spike
+    assert_allclose(mf.smooth(y, robust=True).fitted, curve, atol=0.25)
+
+
+def test_weights_that_do_not_settle_are_an_error(ref, monkeypatch):
+    monkeypatch.setattr("mfshrink.models.series.robust._CAPPING_STEPS", 2)
+    y = ref.noisy_wave(60)
+    y[30] = 1e30
+    with pytest.raises(mf.ConvergenceError, match="robust weights"):
+        mf.smooth(y, 100, robust=True)
+
+
+@pytest.mark.parametrize("lam", [0, 1e-10])
+def test_adjoints_keep_their_digits_over_a_gap_at_small_lam(lam):
+    x, weights = np.sort(np.random.default_rng(0).random(40)), np.ones(40)
+    weights[10:22] = weights[:2] = 0
+    for model in (
+        mf.Whittaker(40, weights=weights, ar1=0.8),
+        mf.Spline(x, weights=weights, ar1=0.8),
+        mf.PSpline(x.round(1), weights=weights, n_knots=30, degree=1),
+        mf.PSpline(x, weights=weights, n_knots=30, periodic=True, penalty=1 + x[:29]),
+    ):
+        smoother = model.smoother(lam)
+        matrix = smoother @ np.eye(40)
+        assert_allclose(smoother.T @ np.eye(40), matrix.T, atol=1e-9 * np.abs(matrix).max())
+
+
 def test_robust_series_are_reweighted_apart(ref):
     y = np.array([ref.noisy_wave(120, seed, 0.1) * 10**seed for seed in range(3)])
     y[[0, 1, 2], [20, 50, 90]] = 1e4

@@ -94,7 +94,7 @@ def test_awkward_smoothers_agree_with_their_own_matrices(seed):
         lambda: mf.Spline(np.sort(x), weights=weights, penalty=penalty(n - 1), ar1=ar1),
         lambda: mf.PSpline(x, weights=weights, **knots),
     ][seed % 3]()
-    smoother = model.smoother(rng.choice([1e-6 if ar1 or seed % 3 == 2 else 0, 1e-3, 1, np.inf]))
+    smoother = model.smoother(rng.choice([1e-6 if ar1 and seed % 6 == 4 else 0, 1e-3, 1, np.inf]))
     matrix = smoother @ np.eye(n)
     close = {"atol": 1e-7 * np.abs(matrix).max()}
     assert_allclose(matrix.sum(axis=1), 1, **close)
