@@ -33,7 +33,9 @@ def uneven_problem(
     """The problem by the route that suits the size and the stencil."""
     pencil = PeriodicPencil(penalty, weights)
     if pencil.size <= MAX_SIZE and penalty.extremes[1] < _DENSE_RANGE * penalty.extremes[0]:
-        dense = DensePenalty(pencil.root_adjoint(np.eye(pencil.size)), pencil.n_unit)
+        dense = DensePenalty(
+            pencil.root_adjoint(np.eye(pencil.size)), pencil.n_unit, shape=penalty.grid
+        )
         return SmallPenaltyProblem(SignalRegression(dense, weights), data, settings)
     if len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS:
         return RingProblem(Ring(pencil), data, settings)

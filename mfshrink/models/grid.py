@@ -50,7 +50,9 @@ class GridModel(Model):
     @cached_property
     def _dense(self) -> DensePenalty:
         penalty = self._setup.penalty
-        return DensePenalty(penalty.root(np.eye(penalty.shape[0])), penalty.nullity)
+        return DensePenalty(
+            penalty.root(np.eye(penalty.shape[0])), penalty.nullity, shape=self.shape
+        )
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> "GridModel":
         return GridModel(self.shape, self.order, self.weights, factors, self._setup.store)

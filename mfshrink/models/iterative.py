@@ -186,7 +186,8 @@ class PencilProblem(DropsCaches, Problem):
         if "press" in needs:
             return Terms(press=final_press(self, lams))
         least, most = self.pencil.lam_range
-        wanted = np.unique(np.clip(lams, least, most))[::-1]
+        highest = np.where(lams < self.pencil.saturated_lam, np.inf, most)
+        wanted = np.unique(np.clip(lams, least, highest))[::-1]
         if "log_det" in needs:  # it sums df over all larger lam
             wanted = np.concatenate([np.geomspace(most, wanted[0], 12), wanted])
         for lam in wanted:

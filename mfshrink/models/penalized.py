@@ -18,13 +18,14 @@ from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
+from mfshrink.models.whittaker import MAX_ORDER, Whittaker
 from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.penalized import PenalizedSampler, PenalizedSmoother
 from mfshrink.solvers.dense_penalty import DensePenalty
 from mfshrink.solvers.general_penalty import SignalPencil
-from mfshrink.solvers.null_space import NullSpace, annihilates
+from mfshrink.solvers.null_space import MAX_COUPLED, NullSpace, annihilates
 from mfshrink.solvers.penalty import as_penalty
 from mfshrink.solvers.preconditioners import users_preconditioner
 
@@ -65,7 +66,8 @@ class SignalModel(Model):
 class Penalized(SignalModel):
     """Minimises ``sum(w * (y - z)**2) + lam * z'Pz``, so that A = (W + lam P)^-1 W.
 
-    Up to 400 points, every result is exact. Longer signals are solved by conjugate gradients.
+    Up to 400 points, or if P is a difference penalty along a chain, every result is exact. Other
+    signals are solved by conjugate gradients.
 
     Parameters
     ----------
@@ -115,6 +117,18 @@ class Penalized(SignalModel):
                 )
             self._null_space = NullSpace(sp.csc_array(basis), True)
 
+    @cached_property
+    def _chain(self) -> Whittaker | None:
+        """The same model, if P is a difference penalty: its root keeps digits that P has lost."""
+        if self._is_small or self._given or (stiffness := self._penalty.stiffness) is None:
+            return None
+        if (order := self.shape[0] - len(stiffness)) > MAX_ORDER:
+            return None
+        return Whittaker(self.shape, order=order, weights=self.weights, penalty=stiffness)
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        return self._chain._bind(data, settings) if self._chain else super()._bind(data, settings)
+
     def _regression(self, weights: Array | None) -> SignalRegression:
         return SignalRegression(self._dense, weights)
 
@@ -123,6 +137,8 @@ class Penalized(SignalModel):
 
 
 def _read_basis(columns: Any, size: int) -> Array:
+    if np.ndim(columns) == 2 and (count := np.shape(columns)[1]) > MAX_COUPLED:
+        raise ValueError(f"null_space may have at most {MAX_COUPLED} columns, not {count}")
     basis = finite_array(columns.toarray() if sp.issparse(columns) else columns, "null_space")
     if basis.ndim not in (1, 2) or len(basis) != size:
         raise ValueError(f"null_space must have {size} rows, not shape {basis.shape}")

@@ -66,7 +66,7 @@ class SignalVariance(_SolvingSampler):
 
     def __init__(self, smoother: "PencilSmoother", atol: float, scale: Array | None = None) -> None:
         pencil = smoother.pencil
-        lam = float(np.clip(smoother.lam, *pencil.lam_range))
+        lam = float(np.clip(smoother.lam, pencil.lam_range[0], pencil.saturated_lam))
         super().__init__(pencil, lam, atol, smoother.max_iter)
         weights = 1.0 if smoother.weights is None else smoother.weights
         self.own, self.scale = 1 / (weights + lam * pencil.penalty_diagonal), scale
@@ -96,19 +96,19 @@ class _Inverse(Measurable):
 
 def signal_variance(smoother: "PencilSmoother", options: ProbeOptions) -> Array:
     """The diagonal of (W + lam P)^-1, gaps included."""
-    if smoother.pencil.root_rows:
+    if smoother.pencil.has_root_at(smoother.lam):
         sampler = SignalVariance(smoother, VARIANCE_BIAS)
         return estimate_mean(sampler, options, variances_resolved).value
     found = measure_diagonal(_Inverse(smoother), VARIANCE_BIAS, options, variances_resolved)
     return np.maximum(found.value, 0)
 
 
-def has_root(regression: Regression) -> bool:
+def has_root(regression: Regression, lam: float) -> bool:
     """Whether the samplers below can serve this regression."""
     return (
         regression.penalty is None
         or regression.penalty.ndim == 1
-        or regression.primal.root_rows > 0
+        or regression.primal.has_root_at(lam)
     )
 
 

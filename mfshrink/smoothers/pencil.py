@@ -97,7 +97,7 @@ class PencilSmoother(Smoother):
         return PencilSampler(self.pencil, [self.lam], request, self.max_iter, self.n_unit)
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
-        if self.pencil.root_rows:
+        if self.pencil.has_root_at(self.lam):
             return SignalVariance(self, atol, self.weights)
         return super().diagonal_sampler(atol)
 

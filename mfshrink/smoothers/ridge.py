@@ -101,7 +101,7 @@ class RidgeSmoother(RegressionSmoother):
     @property
     def has_draws(self) -> bool:
         """Whether one solve gives a draw whose covariance is (G + lam P)^-1."""
-        return self.lam > 0 and not self.is_ridgeless and has_root(self.regression)
+        return self.lam > 0 and not self.is_ridgeless and has_root(self.regression, self.solved_lam)
 
     def exact_diagonal(self) -> Array | None:
         return intercept_leverage(self.regression) if self._keeps_nothing else None

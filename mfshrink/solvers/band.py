@@ -43,15 +43,15 @@ class Band:
             lower[0, lower[0] == 0] = 1e-200  # an empty row is no obstacle
             factor, failed = lapack.dpbtrf(lower, lower=True, overwrite_ab=True)
             if not failed:
-                return BandFactor(factor, self.order)
+                return BandFactor(factor, self.order, lift)
         raise NotPositiveDefinite("the penalty must be positive semidefinite, and is not")
 
 
 class BandFactor:
-    """Called on a block, it applies the inverse."""
+    """Called on a block, it applies the inverse. `lift` is the share added to the diagonal."""
 
-    def __init__(self, factor: Array, order: Any) -> None:
-        self._factor, self._order = factor, order
+    def __init__(self, factor: Array, order: Any, lift: float) -> None:
+        self._factor, self._order, self.lift = factor, order, lift
 
     def __call__(self, rhs: Array) -> Array:
         solution = np.empty(rhs.shape)

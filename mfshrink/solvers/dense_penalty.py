@@ -10,6 +10,7 @@ import scipy.linalg
 from scipy.linalg import lapack
 
 from mfshrink._arrays import EPS
+from mfshrink._checks import first_position
 from mfshrink._types import Array
 from mfshrink.operators.design import Design
 from mfshrink.solvers.decomposition import Decomposition
@@ -17,8 +18,9 @@ from mfshrink.solvers.decomposition import Decomposition
 _LEAST_RCOND = 1e-5
 
 
-def undetermined(index: int) -> ValueError:
+def undetermined(flat: int, shape: tuple[int, ...]) -> ValueError:
     """The error for a gap that the penalty leaves free."""
+    index = first_position(np.arange(np.prod(shape)).reshape(shape) == flat)
     return ValueError(
         f"the observed values do not determine the fit at index {index}: the penalty leaves a "
         "direction free that vanishes wherever y is observed with a positive weight"
@@ -29,12 +31,15 @@ class DensePenalty:
     """P = D'D, given a `root` D with any number of rows and the dimension of its null space.
 
     `noise` is the relative size of D's own errors. `is_accurate` says whether they leave the
-    smallest eigenvalues of P right to about six digits.
+    smallest eigenvalues of P right to about six digits. `shape` is that of the signal.
     """
 
     is_accurate = True
 
-    def __init__(self, root: Array, nullity: int, noise: float = 1e-13) -> None:
+    def __init__(
+        self, root: Array, nullity: int, noise: float = 1e-13, shape: tuple[int, ...] = ()
+    ) -> None:
+        self.shape = shape or root.shape[1:]
         self.root, self.nullity, self.noise = root, nullity, noise
         self.matrix = root.T @ root
         leak = np.abs(self.matrix.sum(axis=1))
@@ -113,7 +118,7 @@ class SignalDecomposition(Decomposition):
         )
         self._gaps = self._gaps[pivots]
         if len(seen) < penalty.nullity or abs(upper[-1, -1]) < penalty.noise:
-            raise undetermined(self._gaps[-1])
+            raise undetermined(self._gaps[-1], penalty.shape)
         rotated = lapack.dormqr("L", "T", reflectors, factors, root[:, seen], 64 * len(seen))[0]
         self._gap_root = upper * lengths[pivots]
         return rotated[count:], -scipy.linalg.solve_triangular(self._gap_root, rotated[:count])

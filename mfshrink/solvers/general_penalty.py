@@ -39,6 +39,7 @@ _NEAR_LIMIT = 1e-4  # the search stops this close to the limits of lam
 _ZERO, _INFINITE = 1e-13, 1e28  # stiffnesses, lam * P_ii / G_ii, that stand for the limits
 _DEFLATED = 1e7  # past this stiffness, rounding would leak into the null space
 _NULL_SEARCH = 1e13
+_ROOT_BLUR = 0.01  # the share that an inexact root may add to a variance
 _setting_up = threading.RLock()  # threads that want the same system build it once
 
 
@@ -57,7 +58,8 @@ class PenaltyPencil(Pencil):
         self.unit_lam = float(lightest / matrix.largest)  # no row is stiff below this
         self.lam_range = (_NEAR_LIMIT * self.unit_lam, mean / matrix.least / _NEAR_LIMIT)
         stiffest = _INFINITE * max(diagonal.max(), lightest) / matrix.largest
-        self._infinite = float(max(stiffest, self.lam_range[1] / _NEAR_LIMIT))
+        self._saturated = mean / matrix.floor / _NEAR_LIMIT
+        self._infinite = float(max(stiffest, self._saturated / _NEAR_LIMIT))
         typical = 10.0**matrix.power * mean / (matrix.diagonal.mean() or 1.0)
         self.typical_lam = float(np.clip(typical, *self.lam_range))
 
@@ -71,6 +73,14 @@ class PenaltyPencil(Pencil):
     @property
     def root_rows(self) -> int:  # type: ignore[override]
         return self.matrix.root_rows
+
+    @property
+    def saturated_lam(self) -> float:
+        return self._saturated
+
+    def has_root_at(self, lam: float) -> bool:
+        blur = min(lam, self._saturated) * self.matrix.root_error * self.matrix.diagonal.mean()
+        return super().has_root_at(lam) and blur <= _ROOT_BLUR * self.diagonal.mean()
 
     def root_adjoint(self, block: Array) -> Array:
         return self.matrix.root_adjoint(block)
@@ -200,7 +210,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
         if has_gaps and not self.knows_null_space:
             lam = self.typical_lam if given else self.unit_lam
             if (unseen := self._unseen(lam, weights == 0)) is not None:
-                raise undetermined(int(np.argmax(np.abs(unseen))))
+                raise undetermined(int(np.argmax(np.abs(unseen))), (self.size,))
 
     def _scaled(self, block: Array, factors: Array) -> Array:
         from mfshrink._kernels.blocks import scale_rows

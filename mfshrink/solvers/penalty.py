@@ -45,12 +45,18 @@ class Penalty(ABC):
         The diagonal of P; only its scale is right unless `knows_diagonal`.
     root_rows
         The number of rows of a root R with R'R = P; 0 if none is known.
+    root_error
+        The share of the diagonal by which R'R may exceed P.
+    stiffness
+        The weight of each difference, if P sums their squares along a chain, at order 2 or more.
     """
 
     size: int
     diagonal: Array
     knows_diagonal = False
     root_rows = 0
+    root_error = 0.0
+    stiffness: Array | None = None
     power = 1
     concurrent = True
 
@@ -74,8 +80,13 @@ class Penalty(ABC):
 
     @property
     def least(self) -> float:
-        """A lower bound on the positive eigenvalues, or the smallest that rounding leaves."""
+        """The smallest positive eigenvalue that a search for lam must allow for."""
         return 1e-10 * self.largest
+
+    @property
+    def floor(self) -> float:
+        """A lower bound on the positive eigenvalues, or one far below the rounding of P."""
+        return 1e-20 * self.largest
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         """An approximate inverse of W + lam P."""
@@ -166,21 +177,49 @@ class SparsePenalty(DropsCaches, Penalty):
         return max((weakest / (self.size * coupling.traversal.depth)) ** self.power, 1e-100)
 
     @cached_property
-    def _root(self) -> Any:
-        """A sparse F with FF' = M, or None."""
-        incidence = self.coupling.incidence()
-        if incidence is None and self._band_costs_under(_HARD_BAND_WORK):
-            return self._band.factor(np.zeros(self.size), 1.0).root()
-        return incidence
+    def stiffness(self) -> Array | None:  # type: ignore[override]
+        if self.null_space.disjoint:
+            return None
+        order = self.coupling.bandwidth
+        stiffness = (-1) ** order * self.coupling.matrix.diagonal(order)
+        return stiffness if stiffness.min() > 0 else None
+
+    @property
+    def floor(self) -> float:
+        if self.coupling.is_dominant:
+            return self.least
+        if self.stiffness is None:
+            return super().floor
+        softest = self.stiffness.min() * (2 / self.size) ** (2 * self.coupling.bandwidth)
+        return min(self.least, softest)
+
+    @cached_property
+    def _root(self) -> tuple[Any, float]:
+        """A sparse F with FF' = M, or None; and its `root_error`."""
+        if (incidence := self.coupling.incidence()) is not None:
+            return incidence, 0.0
+        if self.stiffness is not None:
+            root = sp.eye_array(self.size, format="csr")
+            for _ in range(self.coupling.bandwidth):
+                root = root[1:] - root[:-1]
+            return sp.csr_array(root.T @ sp.diags_array(np.sqrt(self.stiffness))), 0.0
+        if not self._band_costs_under(_HARD_BAND_WORK):
+            return None, 0.0
+        factor = self._band.factor(np.zeros(self.size), 1.0)
+        return factor.root(), factor.lift
+
+    @property
+    def root_error(self) -> float:  # type: ignore[override]
+        return self._root[1]
 
     @property
     def root_rows(self) -> int:  # type: ignore[override]
         if self.power % 2 == 0:
             return self.size
-        return 0 if self._root is None else self._root.shape[1]
+        return 0 if self._root[0] is None else self._root[0].shape[1]
 
     def root_adjoint(self, block: Array) -> Array:
-        return self._repeated(self._root @ block if self.power % 2 else block, self.power // 2)
+        return self._repeated(self._root[0] @ block if self.power % 2 else block, self.power // 2)
 
     def require_anchored(self, weights: Array) -> None:
         if (node := self.coupling.stranded(weights, _THREAD ** (1 / self.power))) is not None:

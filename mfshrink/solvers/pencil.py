@@ -60,6 +60,15 @@ class Pencil(DropsCaches, ABC):
     root_rows = 0
     penalty_diagonal: Array
 
+    def has_root_at(self, lam: float) -> bool:
+        """Whether a root is known, and is accurate enough to sample with at this lam."""
+        return self.root_rows > 0
+
+    @property
+    def saturated_lam(self) -> float:
+        """A lam past which the smoother hardly changes; it may lie beyond `lam_range`."""
+        return self.lam_range[1]
+
     def root_adjoint(self, block: Array) -> Array:
         """R' @ block."""
         raise NotImplementedError

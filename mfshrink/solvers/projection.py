@@ -90,7 +90,7 @@ class Projection:
         """
         _, gains, costs, sources = self._diagonalised
         weights = quotient(sources**2, np.where(through_penalty, costs, gains))
-        top = self.pencil.lam_range[1]
+        top = self.pencil.saturated_lam
         nodes = np.minimum(np.divide(gains, costs, np.full_like(gains, top), where=costs > 0), top)
         rest = np.maximum(totals - weights.sum(axis=0), 0)
         rest_nodes = np.where(through_penalty, top, 0.0)

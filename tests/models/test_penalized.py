@@ -165,6 +165,25 @@ def test_a_diagonal_penalty_shrinks_each_point(size):
         assert_allclose(pickle.loads(pickle.dumps(fit)).smoother @ y, fit.fitted)
 
 
+@pytest.mark.parametrize("lam", [1e20, 1e30])
+def test_a_chain_of_high_order_is_not_at_its_limit_at_a_huge_lam(lam):
+    y = np.sin(np.arange(30_000) / 3000)
+    fit = mf.Penalized(3 * differences(30_000, 4)).fit(y, lam / 3)
+    expected = mf.Whittaker(30_000, order=4).fit(y, lam)
+    assert expected.df.value > 4.04
+    assert_allclose(fit.fitted, expected.fitted, atol=1e-9)
+    assert_allclose(fit.stderr, expected.stderr, rtol=1e-6)
+
+
+@pytest.mark.parametrize("lam", [1e13, 1e15])
+def test_iterated_errors_hold_beyond_the_range_of_the_search(lam):
+    size = 10_000
+    y, P = np.sin(np.arange(size) / 1000), sp.block_diag([differences(size, 2), [[1.0]]])
+    fit = mf.Penalized(P).fit(np.append(y, 0), lam)
+    assert fit.solve.iterations
+    assert fit.noise_var == pytest.approx(mf.Whittaker(size).fit(y, lam).noise_var, rel=0.01)
+
+
 @pytest.mark.parametrize("half", [20, 250])
 def test_gaps_that_nothing_determines_are_refused(half):
     y = series(2 * half)
@@ -172,7 +191,7 @@ def test_gaps_that_nothing_determines_are_refused(half):
     with pytest.raises(ValueError, match="determine"):
         mf.Penalized(sp.block_diag([differences(half, 2)] * 2)).fit(y, 1)
     y[:half] = np.nan
-    with pytest.raises(ValueError, match="determine"):
+    with pytest.raises(ValueError, match=r"determine|at least 2"):
         mf.Penalized(differences(2 * half, 2)).fit(y, 1)
 
 
