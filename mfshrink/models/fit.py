@@ -15,6 +15,7 @@ from mfshrink.models.problem import Problem
 from mfshrink.smoothers.base import Smoother, Solution
 
 _EAGER_TARGETS = 16
+_SQUARABLE = 1e152
 
 
 class Fit:
@@ -110,6 +111,11 @@ class Fit:
         return df.rearranged(self._layout.by_target) if np.ndim(df.value) else df
 
     def _terms(self, needs: tuple[str, ...]) -> Terms:
+        if (largest := self._problem.data.largest) and not 1 / _SQUARABLE < largest < _SQUARABLE:
+            raise ValueError(
+                f"y reaches {largest:.3g}, whose square is out of range: rescale y to get a score, "
+                "a noise variance or standard errors"
+            )
         return self._problem.final_terms(np.reshape(self._lam, (1, -1)), needs)
 
     @cached_property

@@ -22,6 +22,7 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.subsets import Members, SubsetsSmoother
 
 _MAX_ENTRIES = 2**28
+_MAX_SIDE = 5000
 
 
 class RandomSubsets(RegressionModel):
@@ -76,6 +77,10 @@ class RandomSubsets(RegressionModel):
             raise ValueError(
                 f"the members would hold {entries:.3g} numbers, and the limit is "
                 f"{_MAX_ENTRIES:.3g}: lower n_columns or n_models"
+            )
+        if min(size, n) > _MAX_SIDE:
+            raise ValueError(
+                f"each member is decomposed, so n_columns may be at most {_MAX_SIDE:,}, not {size}"
             )
         generator = np.random.default_rng(ProbeOptions.read(rng).seed)
         self.subsets = np.sort([generator.choice(p, size, replace=False) for _ in range(count)])

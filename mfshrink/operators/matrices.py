@@ -260,7 +260,8 @@ def as_stored(X: Any, name: str = "X") -> Any:
         X = X.sparse.to_coo()
     array: Any = X if sp.issparse(X) else real_array(X, name)
     if array.ndim != 2:
-        hint = f": for one predictor, pass {name}[:, None]" if array.ndim == 1 else ""
+        hint = f": pass {name}[:, None] for one predictor, or {name}[None] for one row"
+        hint *= array.ndim == 1
         raise ValueError(f"{name} must have 2 axes, not shape {array.shape}{hint}")
     if 0 in array.shape:
         raise ValueError(f"{name} is empty: its shape is {array.shape}")

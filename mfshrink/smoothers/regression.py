@@ -25,6 +25,7 @@ from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
 
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
+_SQUARES = (1e-290, 1e290)  # sums of squares that leave room for the range of lam
 _MAX_DENSE_PENALTY = 1000
 _MAX_DENSE_ENTRIES = 2**23
 
@@ -86,7 +87,7 @@ class Regression:
         self.preconditioner = preconditioner
         self.penalty = None if penalty is None else read_penalty(penalty, p, "penalty")
 
-        matrix, means, squares, raw_squares = self._centred(matrix)
+        matrix, means, squares, raw_squares = self._centred(matrix, standardize)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
         self.constant_scale = (1 - scale) * (not standardize)
         if standardize:
@@ -112,11 +113,15 @@ class Regression:
         elif self.penalty is not None:
             self.is_small &= min(n, p) * p <= _MAX_DENSE_ENTRIES
 
-    def _centred(self, matrix: Matrix) -> tuple[Matrix, Array, Array, Array]:
+    def _centred(self, matrix: Matrix, standardize: bool) -> tuple[Matrix, Array, Array, Array]:
         """The matrix to use, its column means, and its sums of squares about them and about 0."""
         sums, raw = matrix.moments(self.weights)
-        if not np.isfinite(raw).all():
+        if not (raw < _SQUARES[1]).all():
             raise ValueError("X holds values too large to square: rescale it")
+        # Unless it is standardised, a faint column among others rightly counts for nothing.
+        is_faint = raw < _SQUARES[0]
+        if sums[is_faint].any() and (standardize or is_faint.all()):
+            raise ValueError("X has a column of values too small to square: rescale it")
         if not self.intercept:
             self.means = np.zeros(len(sums))
             return matrix, self.means, raw, raw
