@@ -1,8 +1,8 @@
 # The public names. Each is loaded on first use, so that importing the package costs nothing.
-from .analysis.loe import loe as loe
+from .analysis.loe.measure import loe as loe
 from .analysis.risk import risk as risk
-from .analysis.spectrum import Spectrum as Spectrum
-from .analysis.spectrum import spectrum as spectrum
+from .analysis.spectrum.measure import Spectrum as Spectrum
+from .analysis.spectrum.measure import spectrum as spectrum
 from .analysis.submodels import submodels as submodels
 from .analysis.vif import vif as vif
 from .errors import ConvergenceError as ConvergenceError

@@ -9,7 +9,7 @@ import numpy as np
 import mfshrink as mf
 from mfshrink import datasets
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import Spectrum
+from mfshrink.analysis.spectrum.distribution import Spectrum
 
 _BAR_WIDTH = 40
 _NOISE = 0.3

@@ -12,7 +12,7 @@ from scipy.special import betaincinv
 from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
 from mfshrink.analysis.directions import by_predictor, decomposed, refuse_large
-from mfshrink.analysis.loe_exact import ridgeless_pair
+from mfshrink.analysis.loe.exact import ridgeless_pair
 from mfshrink.labels import axis_of
 from mfshrink.smoothers.regression import Regression
 

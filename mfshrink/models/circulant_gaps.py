@@ -17,9 +17,9 @@ from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenal
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.smoothers.circulant import PeriodicSmoother, RingSmoother
 from mfshrink.smoothers.diagonals import signal_variance
-from mfshrink.solvers.dense_penalty import DensePenalty
-from mfshrink.solvers.periodic import PeriodicPencil
-from mfshrink.solvers.ring import Ring
+from mfshrink.solvers.general.dense import DensePenalty
+from mfshrink.solvers.periodic.pencil import PeriodicPencil
+from mfshrink.solvers.periodic.ring import Ring
 
 # The direct solve costs the square of this per point, and conjugate gradients then do better.
 _MOST_TAPS = 51

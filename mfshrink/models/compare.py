@@ -9,8 +9,8 @@ import numpy as np
 from mfshrink._checks import check_number
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import Spectrum
-from mfshrink.analysis.spectrum import spectrum
+from mfshrink.analysis.spectrum.distribution import Spectrum
+from mfshrink.analysis.spectrum.measure import spectrum
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
 from mfshrink.probing.probes import ProbeOptions

@@ -13,10 +13,10 @@ from mfshrink.models.penalized import SignalModel
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression
 from mfshrink.operators.coupling import Coupling
 from mfshrink.operators.matrices import as_stored, is_operator
-from mfshrink.solvers.dense_penalty import DensePenalty
-from mfshrink.solvers.general_penalty import SignalPencil
-from mfshrink.solvers.null_space import require_observed
-from mfshrink.solvers.penalty import SparsePenalty
+from mfshrink.solvers.general.dense import DensePenalty
+from mfshrink.solvers.general.null_space import require_observed
+from mfshrink.solvers.general.penalty import SparsePenalty
+from mfshrink.solvers.general.pencils import SignalPencil
 
 _MAX_ORDER = 4
 _SYMMETRY = 1e-10

@@ -13,9 +13,9 @@ from mfshrink.models.grid_problems import CompleteGridProblem, GridProblem, Riva
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
 from mfshrink.operators.differences import GridPenalty
-from mfshrink.solvers.dense_penalty import DensePenalty
-from mfshrink.solvers.grid import GridPencil, GridSetup
-from mfshrink.solvers.modes import ModeStore
+from mfshrink.solvers.general.dense import DensePenalty
+from mfshrink.solvers.grid.modes import ModeStore
+from mfshrink.solvers.grid.pencil import GridPencil, GridSetup
 
 # Finding all the modes of a longer axis costs more than a few multigrid solves.
 _LONGEST_EXACT_AXIS = 1024

@@ -20,9 +20,9 @@ from mfshrink.smoothers.grid import CompleteGridSmoother, GridSmoother
 from mfshrink.smoothers.grid_trace import Control, GridTraceSampler
 from mfshrink.smoothers.grid_variance import VarianceSampler
 from mfshrink.solvers.binning import binned
-from mfshrink.solvers.grid import ROUNDING, GridPencil, GridSetup
+from mfshrink.solvers.grid.modes import GridModes
+from mfshrink.solvers.grid.pencil import ROUNDING, GridPencil, GridSetup
 from mfshrink.solvers.measure import Measure
-from mfshrink.solvers.modes import GridModes
 
 _MOST_UNBINNED = 8192
 _NEAR_ZERO = 1e-12

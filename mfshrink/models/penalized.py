@@ -23,10 +23,10 @@ from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.penalized import PenalizedSampler, PenalizedSmoother
-from mfshrink.solvers.dense_penalty import DensePenalty
-from mfshrink.solvers.general_penalty import SignalPencil
-from mfshrink.solvers.null_space import MAX_COUPLED, NullSpace, annihilates
-from mfshrink.solvers.penalty import as_penalty
+from mfshrink.solvers.general.dense import DensePenalty
+from mfshrink.solvers.general.null_space import MAX_COUPLED, NullSpace, annihilates
+from mfshrink.solvers.general.penalty import as_penalty
+from mfshrink.solvers.general.pencils import SignalPencil
 from mfshrink.solvers.preconditioners import users_preconditioner
 
 

@@ -18,11 +18,11 @@ from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
-from mfshrink.solvers.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
 from mfshrink.solvers.report import SolveReport
-from mfshrink.solvers.ridge_pencils import GramPencil
+from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
+from mfshrink.solvers.ridge.pencils import GramPencil
 
 _ANCHORS = 9  # solves along a path, from which the others are guessed
 _EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits

@@ -11,7 +11,7 @@ from mfshrink.models.regression import DecomposedProblem
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
-from mfshrink.solvers.dense_penalty import DensePenalty, SignalDecomposition
+from mfshrink.solvers.general.dense import DensePenalty, SignalDecomposition
 
 MAX_SIZE = 400
 _ROUNDING = 1e-13

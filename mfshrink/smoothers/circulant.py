@@ -14,8 +14,8 @@ from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.filters import RIDGE, Filter
 from mfshrink.smoothers.pencil import PencilSmoother, limit_eigenvalues
 from mfshrink.solvers.measure import relative_to
-from mfshrink.solvers.periodic import PeriodicPencil
-from mfshrink.solvers.ring import FreeFactor, Ring, RingFactor
+from mfshrink.solvers.periodic.pencil import PeriodicPencil
+from mfshrink.solvers.periodic.ring import FreeFactor, Ring, RingFactor
 
 _CHUNK = 2**15
 # The step of a central difference of fourth order in log(lam), good to about 1e-11.

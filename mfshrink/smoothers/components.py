@@ -17,7 +17,7 @@ from mfshrink.solvers.decomposition import from_eigenpairs
 from mfshrink.solvers.lanczos import Lanczos
 from mfshrink.solvers.leading import Cut, Leading, leading_pairs, most_pairs
 from mfshrink.solvers.report import SolveReport, StopReason
-from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
+from mfshrink.solvers.ridge.pencils import DualPencil, PrimalPencil
 
 MAX_COMPONENTS = 1000
 _COUNTING_DEGREE = 40

@@ -10,8 +10,8 @@ from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.grid_trace import GridTraceSampler
 from mfshrink.smoothers.grid_variance import VarianceSampler
 from mfshrink.smoothers.pencil import PencilSmoother
-from mfshrink.solvers.grid import GridPencil, GridSetup
-from mfshrink.solvers.modes import GridModes
+from mfshrink.solvers.grid.modes import GridModes
+from mfshrink.solvers.grid.pencil import GridPencil, GridSetup
 
 
 class GridSmoother(PencilSmoother):

@@ -9,7 +9,7 @@ from mfshrink._types import Array
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler
-from mfshrink.solvers.grid import GridPencil
+from mfshrink.solvers.grid.pencil import GridPencil
 from mfshrink.solvers.measure import Measure
 
 # Modes that the smoother damps this many times add next to no variance.

@@ -20,7 +20,7 @@ from mfshrink.operators.differences import along
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.solvers.cg import System
-from mfshrink.solvers.grid import GridPencil
+from mfshrink.solvers.grid.pencil import GridPencil
 
 # Sums by FFT that fall this far below the largest are too much rounding error to use.
 _RESOLVED = 1e-9

@@ -15,7 +15,7 @@ from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.diagonals import signal_variance
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
-from mfshrink.solvers.general_penalty import SignalPencil
+from mfshrink.solvers.general.pencils import SignalPencil
 
 _NEARLY_NORMAL = 1e4  # the df from which the skew of one sample cannot matter
 _FEW_PROBES = 4  # the df * rtol^2 from which three probes are sure to be enough

@@ -22,7 +22,7 @@ from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalt
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import users_preconditioner
 from mfshrink.solvers.report import SolveReport
-from mfshrink.solvers.ridge_pencils import DualPencil, PrimalPencil
+from mfshrink.solvers.ridge.pencils import DualPencil, PrimalPencil
 
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
 _SQUARES = (1e-290, 1e290)  # sums of squares that leave room for the range of lam
@@ -190,7 +190,7 @@ class Regression:
         """The pencil over the standard coefficients."""
         given = None if self.preconditioner is None else self._standard_preconditioner
         if self.penalty is not None and self.penalty.ndim == 2:
-            from mfshrink.solvers.general_penalty import design_pencil
+            from mfshrink.solvers.general.pencils import design_pencil
 
             return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
         squares = self.squares, self.raw_squares

@@ -15,7 +15,7 @@ from mfshrink.smoothers.pencil import PencilSampler
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
-from mfshrink.solvers.ridge_pencils import GramPencil, PrimalPencil
+from mfshrink.solvers.ridge.pencils import GramPencil, PrimalPencil
 
 
 class RidgeSmoother(RegressionSmoother):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import mfshrink as mf
-from mfshrink.analysis.pmf import bernoulli_sum
+from mfshrink.analysis.spectrum.pmf import bernoulli_sum
 
 from_eigenvalues = mf.Spectrum.from_eigenvalues
 
@@ -77,7 +77,7 @@ def test_tails_keep_their_relative_accuracy(size):
 
 @pytest.mark.parametrize("power", [1, 8, 60])
 def test_the_compiled_tree_matches_the_recursion(power, monkeypatch):
-    monkeypatch.setattr("mfshrink.analysis.pmf._COMPILE_FROM", 1000)
+    monkeypatch.setattr("mfshrink.analysis.spectrum.pmf._COMPILE_FROM", 1000)
     chances = np.random.default_rng(power).random(4321) ** power
     chances[::100], chances[1::100] = 1, 0
     expected = by_recursion(chances)

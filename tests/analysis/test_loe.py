@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
-from mfshrink.analysis import pooling
+from mfshrink.analysis.loe import pooling
 from mfshrink.operators.matrices import DenseMatrix
 
 TINY = np.array([[1.0, 0, 1], [0, 1, 1]])

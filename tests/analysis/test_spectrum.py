@@ -5,7 +5,7 @@ import scipy.sparse
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
-from mfshrink.analysis.spectrum_normal import normal_error
+from mfshrink.analysis.spectrum.normal import normal_error
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.routes import SpectralForm
 

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 import mfshrink as mf
 from mfshrink._threads import thread_limit
-from mfshrink.solvers import penalty
+from mfshrink.solvers.general import penalty
 from reference import error
 
 

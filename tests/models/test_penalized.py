@@ -11,8 +11,8 @@ from scipy.sparse.linalg import LinearOperator, splu
 import mfshrink as mf
 from mfshrink.models.base import Model
 from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem
-from mfshrink.solvers import penalty
-from mfshrink.solvers.dense_penalty import DensePenalty
+from mfshrink.solvers.general import penalty
+from mfshrink.solvers.general.dense import DensePenalty
 from reference import error
 
 

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from mfshrink._arrays import EPS
 from mfshrink._checks import check_choice, check_integer, finite_array, real_array
 from mfshrink._types import Array
-from mfshrink.analysis.pmf import bernoulli_sum, poisson_table
+from mfshrink.analysis.spectrum.pmf import bernoulli_sum, poisson_table
 from mfshrink.probing.routes import Eigenvalues
 
 # An eigenvalue this near to 0 or 1, on the outside, has been pushed there by rounding.

@@ -15,11 +15,11 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.coupling import Coupling
-from mfshrink.solvers.aggregation import Level, RenumberedLevel
-from mfshrink.solvers.band import Band, bandwidth
 from mfshrink.solvers.cg import Iterate, NotPositiveDefinite, System, ratio_or_zero
-from mfshrink.solvers.coarse_modes import CoarseModes
-from mfshrink.solvers.null_space import NullSpace, annihilates, evident_null_space
+from mfshrink.solvers.general.aggregation import Level, RenumberedLevel
+from mfshrink.solvers.general.band import Band, bandwidth
+from mfshrink.solvers.general.coarse_modes import CoarseModes
+from mfshrink.solvers.general.null_space import NullSpace, annihilates, evident_null_space
 from mfshrink.solvers.preconditioners import jacobi
 
 _READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to iterate on

@@ -9,7 +9,7 @@ import scipy.linalg
 
 from mfshrink._arrays import column_products
 from mfshrink._types import Array
-from mfshrink.solvers.aggregation import Level
+from mfshrink.solvers.general.aggregation import Level
 from mfshrink.solvers.measure import Measure
 
 _FEWEST_NODES, _MOST_NODES = 300, 1500

@@ -20,8 +20,8 @@ from mfshrink.analysis.directions import (
     regression_smoother,
     squared_loadings,
 )
-from mfshrink.analysis.loe_exact import ExactExpression, ridgeless_pair
-from mfshrink.analysis.loe_solved import solved_expression
+from mfshrink.analysis.loe.exact import ExactExpression, ridgeless_pair
+from mfshrink.analysis.loe.solved import solved_expression
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_rows

@@ -7,7 +7,7 @@ import scipy.linalg
 
 from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import UNIT_SLACK
+from mfshrink.analysis.spectrum.distribution import UNIT_SLACK
 from mfshrink.operators.base import BlockOperator, Symmetric, whitening
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, SpectralForm

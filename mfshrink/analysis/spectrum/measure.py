@@ -8,23 +8,23 @@ import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink._cluster import takes_client
-from mfshrink.analysis.distribution import UNIT_SLACK, Spectrum, exact_spectrum
-from mfshrink.analysis.spectrum_checks import (
+from mfshrink.analysis.spectrum.checks import (
     as_chances,
     check_extremes,
     check_symmetry,
     dense_eigenvalues,
     symmetric_form,
 )
-from mfshrink.analysis.spectrum_inversion import by_inversion
-from mfshrink.analysis.spectrum_lanczos import Job, by_lanczos
-from mfshrink.analysis.spectrum_normal import (
+from mfshrink.analysis.spectrum.distribution import UNIT_SLACK, Spectrum, exact_spectrum
+from mfshrink.analysis.spectrum.inversion import by_inversion
+from mfshrink.analysis.spectrum.lanczos import Job, by_lanczos
+from mfshrink.analysis.spectrum.normal import (
     by_traces,
     has_own_sampler,
     normal_error,
     normal_spectrum,
 )
-from mfshrink.analysis.spectrum_plan import Subject
+from mfshrink.analysis.spectrum.plan import Subject
 from mfshrink.errors import ConvergenceError
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable

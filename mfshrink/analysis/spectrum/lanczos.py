@@ -15,9 +15,9 @@ import scipy.linalg
 
 from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import Spectrum
-from mfshrink.analysis.spectrum_checks import check_range
-from mfshrink.analysis.spectrum_plan import Plan, Subject
+from mfshrink.analysis.spectrum.checks import check_range
+from mfshrink.analysis.spectrum.distribution import Spectrum
+from mfshrink.analysis.spectrum.plan import Plan, Subject
 from mfshrink.operators.base import BlockOperator
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import UNIT_SLACK, Spectrum
-from mfshrink.analysis.spectrum_checks import check_range
-from mfshrink.analysis.spectrum_inversion import Window, cleaned
+from mfshrink.analysis.spectrum.checks import check_range
+from mfshrink.analysis.spectrum.distribution import UNIT_SLACK, Spectrum
+from mfshrink.analysis.spectrum.inversion import Window, cleaned
 from mfshrink.errors import ConvergenceError
 from mfshrink.probing.loop import Moments
 from mfshrink.probing.routes import Measurable, SpectralForm

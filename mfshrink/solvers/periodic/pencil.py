@@ -7,7 +7,7 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.solvers.cg import System, solve
-from mfshrink.solvers.free_waves import FreeWaves
+from mfshrink.solvers.periodic.free_waves import FreeWaves
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.weighted import WeightedPencil, block_for
 

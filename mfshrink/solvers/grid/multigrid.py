@@ -18,7 +18,7 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty
 from mfshrink.operators.fields import Stencil, new_field, over_rows
-from mfshrink.solvers.coarsening import Coarsening
+from mfshrink.solvers.grid.coarsening import Coarsening
 
 _SWEEPS = 2
 _MOST_EXTRA_SMOOTHING = 4.0

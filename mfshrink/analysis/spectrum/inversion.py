@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import Spectrum, confined
+from mfshrink.analysis.spectrum.distribution import Spectrum, confined
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,16 @@ from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
 from mfshrink.solvers.cg import Goal, Iterate, System, ratio_or_zero, solve
-from mfshrink.solvers.coarse_modes import CoarseModes
-from mfshrink.solvers.dense_penalty import undetermined
-from mfshrink.solvers.null_space import (
+from mfshrink.solvers.general.coarse_modes import CoarseModes
+from mfshrink.solvers.general.dense import undetermined
+from mfshrink.solvers.general.null_space import (
     FreeFit,
     NullSpace,
     require_observed,
     search_null_space,
     survivors,
 )
-from mfshrink.solvers.penalty import Penalty, as_penalty
+from mfshrink.solvers.general.penalty import Penalty, as_penalty
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.weighted import WeightedPencil

@@ -5,7 +5,7 @@ import numpy as np
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty
-from mfshrink.solvers.modes import as_block, as_grids, map_axes
+from mfshrink.solvers.grid.modes import as_block, as_grids, map_axes
 
 _SINGULAR = 1e-13
 

@@ -9,8 +9,8 @@ import numpy as np
 from mfshrink._arrays import column_products, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.directions import has_general_penalty
-from mfshrink.analysis.loe_exact import TOUCHES_NULL_SPACE, penalised_contrasts
-from mfshrink.analysis.pooling import Pooling
+from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
+from mfshrink.analysis.loe.pooling import Pooling
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved

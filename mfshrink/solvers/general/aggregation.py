@@ -15,7 +15,7 @@ from mfshrink._arrays import quotient
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.coupling import Coupling
-from mfshrink.solvers.band import Band
+from mfshrink.solvers.general.band import Band
 from mfshrink.solvers.preconditioners import jacobi
 
 _COARSEST = 300

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.analysis.distribution import Spectrum, confined, normal_table
-from mfshrink.analysis.spectrum_plan import PER_SHIFT, PER_SPREAD, Subject
+from mfshrink.analysis.spectrum.distribution import Spectrum, confined, normal_table
+from mfshrink.analysis.spectrum.plan import PER_SHIFT, PER_SPREAD, Subject
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.probing.hutchinson import ProductSampler

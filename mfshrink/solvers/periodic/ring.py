@@ -7,8 +7,8 @@ import numpy as np
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.periodic import wrapped
-from mfshrink.solvers.free_waves import FreeWaves
-from mfshrink.solvers.periodic import PeriodicPencil
+from mfshrink.solvers.periodic.free_waves import FreeWaves
+from mfshrink.solvers.periodic.pencil import PeriodicPencil
 
 
 class Ring:

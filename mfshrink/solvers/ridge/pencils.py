@@ -24,12 +24,12 @@ from mfshrink.solvers.cg import (
     solve,
     solve_within,
 )
-from mfshrink.solvers.formed import Cholesky, steps_before_forming
-from mfshrink.solvers.heavy_block import HeavyBlock
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import jacobi
 from mfshrink.solvers.report import SolveReport, StopReason
-from mfshrink.solvers.shifted import shifted_solutions
+from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
+from mfshrink.solvers.ridge.heavy_block import HeavyBlock
+from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little

@@ -8,11 +8,11 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty
 from mfshrink.solvers.cg import System, ratio_or_zero, solve
-from mfshrink.solvers.coarsening import Coarsening, coarsenings
-from mfshrink.solvers.modes import GridModes, ModeStore
-from mfshrink.solvers.multigrid import Multigrid
+from mfshrink.solvers.grid.coarsening import Coarsening, coarsenings
+from mfshrink.solvers.grid.modes import GridModes, ModeStore
+from mfshrink.solvers.grid.multigrid import Multigrid
+from mfshrink.solvers.grid.trend import Trend
 from mfshrink.solvers.report import SolveReport, StopReason
-from mfshrink.solvers.trend import Trend
 from mfshrink.solvers.weighted import WeightedPencil, block_for
 
 # Threads that share one solve on a larger grid lose little, and need the memory of one.

@@ -1,0 +1,1 @@
+"""The level of expression. `measure` chooses among the routes."""

@@ -1,0 +1,1 @@
+"""The distribution of the model size N. `measure` chooses among the routes."""

@@ -1,0 +1,1 @@
+"""Graphs and general penalties: dense, banded, and by algebraic multigrid."""

@@ -1,0 +1,1 @@
+"""Grids with free edges: their modes, their trend and geometric multigrid."""

@@ -1,0 +1,1 @@
+"""Periodic signals with gaps or weights: a direct solver for rings, and CG with FFTs."""

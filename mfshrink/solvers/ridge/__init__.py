@@ -1,0 +1,1 @@
+"""Ridge on a large design: its pencils, preconditioners and paths."""
