@@ -1,7 +1,7 @@
 # The public names. Each is loaded on first use, so that importing the package costs nothing.
 from .analysis.loe.measure import loe as loe
 from .analysis.risk import risk as risk
-from .analysis.spectrum.measure import Spectrum as Spectrum
+from .analysis.spectrum.distribution import Spectrum as Spectrum
 from .analysis.spectrum.measure import spectrum as spectrum
 from .analysis.submodels import submodels as submodels
 from .analysis.vif import vif as vif

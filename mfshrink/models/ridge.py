@@ -223,7 +223,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             guess = projection.guess(lam)
             solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
             projection = projection.extended(lam, solution)
-        return np.stack([projection.guess(lam) for lam in lams], axis=1)  # type: ignore[arg-type]
+        return np.stack([projection.guess(lam) for lam in lams], axis=1)  # type: ignore[misc]
 
     def _path_in_blocks(self, lams: Array) -> list[Solution]:
         """Many lams of one pencil: guessed together, and then checked and finished in blocks."""

@@ -30,8 +30,6 @@ from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
 from mfshrink.smoothers.krylov import sharing_runs
 
-__all__ = ["Spectrum", "spectrum"]
-
 # The operator's matrix is decomposed always, if that saves products, and on request.
 _ALWAYS_DENSE, _CHEAP_DENSE, _LARGEST_DENSE = 300, 4000, 10_000
 # Up to this size a generating function is inverted to full accuracy even if the Normal would do.
