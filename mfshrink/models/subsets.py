@@ -104,7 +104,6 @@ class RandomSubsets(RegressionModel):
 class _SubsetsProblem(RegressionProblem):
     coef_variance = Problem.coef_variance
     prediction_variance = Problem.prediction_variance  # type: ignore[assignment]
-    _variance_at = Problem._variance_at
 
     def __init__(
         self, regression: Regression, members: Members, data: Data, settings: Settings
@@ -115,6 +114,9 @@ class _SubsetsProblem(RegressionProblem):
 
     def smoother(self, lam: float) -> SubsetsSmoother:
         return SubsetsSmoother(self.regression, self._members, lam)
+
+    def _variance_at(self, lam: float) -> Array:
+        return self.smoother(lam).variance()
 
     def span(self) -> Span:
         mu = self._members.eigenvalues

@@ -18,6 +18,8 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.decomposition import decompose
 from mfshrink.solvers.report import SolveReport
 
+_ROWS_AT_ONCE = 64
+
 
 @dataclass(frozen=True)
 class Members:
@@ -110,6 +112,18 @@ class SubsetsSmoother(Smoother):
     def _whitened(self, block: Array) -> Array:
         design = self._regression.design
         return design.apply(self._mean_inverse(design.apply_adjoint(block)))
+
+    def variance(self) -> Array:
+        """The members' mean posterior variance in each row, those of weight 0 included."""
+        regression = self._regression
+        design, matrix = regression.design.unweighted(), sliceable(regression.design.matrix)
+        total = np.full(self.shape[0], regression.intercept / regression.total_weight)
+        for rows in spans(len(self._shares), min(_ROWS_AT_ONCE, CHUNK_ENTRIES // self.shape[0])):
+            lifts = self._lifts[rows]
+            used = np.unique(lifts.indices)
+            block = lifts[:, used].T.toarray(order="C")
+            total += design_columns(design, matrix, used).apply(block) ** 2 @ self._shares[rows]
+        return total
 
     def spectral_form(self) -> SpectralForm:
         return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)

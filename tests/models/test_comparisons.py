@@ -165,3 +165,17 @@ def test_compare_tabulates_models_at_one_df():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(40, 8), (3000, 1200)])
+def test_random_subsets_have_exact_standard_errors_at_any_size(shape):
+    rng = np.random.default_rng(0)
+    X = sp.random_array(shape, density=10 / shape[0], format="csc", rng=rng)
+    weights = rng.integers(0, 3, shape[0])
+    model = mf.RandomSubsets(X, 3, 30, weights=weights)
+    fit, variances = model.fit(rng.standard_normal(shape[0]), 0.5), []
+    for subset in model.subsets:
+        Z = np.column_stack([np.ones(shape[0]), X[:, subset].toarray()])
+        inverse = np.linalg.inv(Z.T * weights @ Z + np.diag([0, 0.5, 0.5, 0.5]))
+        variances.append(np.sum(Z @ inverse * Z, axis=1))
+    np.testing.assert_allclose(fit.stderr**2 / fit.noise_var, np.mean(variances, axis=0))
