@@ -295,3 +295,11 @@ def test_large_ridge_refuses_a_free_direction_that_the_intercept_hides(large):
     one_hot = sp.csr_array((np.ones(600), (np.arange(600), np.arange(600) % 196)))
     with pytest.raises(ValueError, match="determine only 0"):
         mf.Ridge(one_hot, penalty=plate(14, 1)).fit(np.arange(600), 1)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_smooth_coefficient_curve_from_a_few_rows(order):
+    rng, P = np.random.default_rng(0), differences(1100, order)
+    X, y = rng.standard_normal((20, 1100)), rng.standard_normal(20)
+    fit = mf.Ridge(X, intercept=False, penalty=P).fit(y, 10.0, max_iter=200)
+    assert error(fit.coef, np.linalg.solve(X.T @ X + 10 * P.toarray(), X.T @ y)) < 1e-5

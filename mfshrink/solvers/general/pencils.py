@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import column_products
+from mfshrink._arrays import column_products, spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
@@ -39,6 +39,8 @@ _NEAR_LIMIT = 1e-4  # the search stops this close to the limits of lam
 _ZERO, _INFINITE = 1e-13, 1e28  # stiffnesses, lam * P_ii / G_ii, that stand for the limits
 _DEFLATED = 1e7  # past this stiffness, rounding would leak into the null space
 _NULL_SEARCH = 1e13
+_FEW_ROWS, _MOST_ROW_ENTRIES = 500, 2**25
+_WOODBURY_SHIFT = 1e-10  # of the trace of D'D: a smaller one would cancel too many digits
 _ROOT_BLUR = 0.01  # the share that an inexact root may add to a variance
 _setting_up = threading.RLock()  # threads that want the same system build it once
 
@@ -107,11 +109,12 @@ class PenaltyPencil(Pencil):
                 self._latest = lam, self._system(self.solvable(lam))
             return self._latest[1]
 
+    def _preconditioner(self, lam: float) -> BlockMap:
+        return self.matrix.preconditioner(self.diagonal, lam)
+
     def _system(self, lam: float) -> System:
         with serial_blas:
-            inner = (
-                self.given(lam) if self.given else self.matrix.preconditioner(self.diagonal, lam)
-            )
+            inner = self.given(lam) if self.given else self._preconditioner(lam)
 
         def deflated(residual: Array) -> Array:
             kept = self.free.solve(residual)
@@ -263,7 +266,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
 
 
 class DesignPencil(PenaltyPencil):
-    """D'D + lam P. The preconditioner keeps the diagonal of D'D and all of P."""
+    """D'D + lam P. The preconditioner keeps all of P and at least the diagonal of D'D."""
 
     def __init__(
         self,
@@ -305,6 +308,19 @@ class DesignPencil(PenaltyPencil):
     def is_limit(self, lam: float) -> bool:
         # A ridge smoother asks for the end of the range in place of infinity.
         return super().is_limit(lam) or (lam == self.lam_range[1] and self.knows_null_space)
+
+    def _preconditioner(self, lam: float) -> BlockMap:
+        """With few rows, D'D is far from its diagonal, and Woodbury's identity adds it whole."""
+        rows = self.rows
+        if rows > min(_FEW_ROWS, self.size / 2, _MOST_ROW_ENTRIES / self.size):
+            return super()._preconditioner(lam)
+        shift = _WOODBURY_SHIFT * (self.diagonal.sum() or 1.0)
+        inner = self.matrix.preconditioner(np.full(self.size, shift), lam)
+        units = (np.eye(rows, group.stop - group.start, -group.start) for group in spans(rows, 8))
+        solved = np.hstack([inner(np.ascontiguousarray(self.gather(block))) for block in units])
+        values, vectors = np.linalg.eigh(self.expand(solved))
+        solved = solved @ (vectors / np.sqrt(1 + values.clip(0)))
+        return lambda block: inner(block) - solved @ (solved.T @ block)
 
     @cached_property
     def _is_collinear(self) -> bool:
