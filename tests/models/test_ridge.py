@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from scipy.sparse.linalg import LinearOperator
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 import mfshrink as mf
+from mfshrink.datasets import flights
 from mfshrink.operators import implicit, matrices
 from reference import score
 
@@ -337,6 +338,14 @@ def test_one_hot_codes_converge_quickly():
     gram = (X.T @ X).toarray() - 20_000 * np.outer(means, means) + 0.1 * np.eye(1250)
     assert_close(fit.coef, np.linalg.solve(gram, X.T @ (y - y.mean())), 1e-6)
     assert fit.solve.reason == "certified"
+
+
+def test_ridgeless_on_collinear_one_hot_codes():
+    X, y = flights(("tailnum", "dest", "hour", "month+day"), n_rows=70_000)
+    fit, means = mf.Ridge(X).fit(y, 0), X.mean(axis=0)
+    centred = LinearOperator(X.shape, lambda b: X @ b - means @ b, lambda r: X.T @ (r - r.mean()))
+    assert_close(fit.coef, lsqr(centred, y - y.mean(), atol=1e-12, btol=1e-12)[0])
+    assert fit.df.value == pytest.approx(X.shape[1] - 3, rel=0.02)
 
 
 @pytest.mark.parametrize("shape", [(50_000, 10), (10, 50_000), (1_000, 1_000_000)])

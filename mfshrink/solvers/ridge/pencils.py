@@ -32,6 +32,7 @@ from mfshrink.solvers.ridge.heavy_block import HeavyBlock
 from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
+_SINGULAR_SHIFT = 1e-5
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
 
@@ -227,7 +228,9 @@ class PrimalPencil(GramPencil):
             if self.preconditioner is not None:
                 precondition = self.preconditioner(lam)
             elif 0 <= lam < self.squares.max() and self._heavy_block is not None:
-                precondition = self._heavy_block.at(shifts)
+                # Near lam = 0, a collinear block would magnify the rounding in its null space.
+                least = 0 if self.in_range(lam) else _SINGULAR_SHIFT * self.squares
+                precondition = self._heavy_block.at(np.maximum(shifts, least))
             else:
                 precondition = jacobi(self.squares + shifts)
         floor = lam if lam >= self.lam_range[0] and self.penalised is None else 0.0
@@ -243,7 +246,10 @@ class PrimalPencil(GramPencil):
         noise = np.random.default_rng(0).standard_normal((self.size, 1))
         lengths = np.sqrt(self.squares)
         coef = scale_by(noise, ratio_or_zero(live, lengths))
-        found, _ = solve(self.system(0.0), self.gram(coef), rtol=1e-7)
+        try:
+            found, _ = solve(self.system(0.0), self.gram(coef), rtol=1e-7)
+        except NotPositiveDefinite:  # the iteration ran into the null space
+            return False
         return bool(np.linalg.norm(scale_by(found - coef, lengths)) < 1e-5 * np.sqrt(live.sum()))
 
     def solve(
