@@ -64,6 +64,15 @@ class Fits:
     def __len__(self) -> int:
         return len(self.weights)
 
+    def summary(self) -> str:
+        """The five heaviest fits, with the positions of their predictors."""
+        heaviest = np.argsort(-np.abs(self.weights), kind="stable")[:5]
+        lines = [f"{self.weights[i]:10.4g}  {np.flatnonzero(self.predictors[i])}" for i in heaviest]
+        return "\n".join([repr(self), f"{'weight':>10}  predictors", *lines])
+
+    def __repr__(self) -> str:
+        return f"Fits({len(self)} on subsets of {self.predictors.shape[1]} predictors)"
+
 
 def submodels(A: Any) -> "Submodels":
     """The least-squares fits whose weighted average is the ridge fit of the smoother A.
@@ -338,6 +347,10 @@ class Submodels:
         for mask, generator in zip(masks, Probes(seed, 0, size).generators(), strict=True):
             mask[_draw(axes[generator.random(len(axes)) < self._kept], generator)] = True
         return masks
+
+    def summary(self) -> str:
+        """The mean size of a sub-model, not counting the intercept."""
+        return f"{self!r}: {self._kept.sum() + len(self._free):.6g} predictors on average"
 
     def __repr__(self) -> str:
         return f"Submodels({self._n} x {self._p}, lam={self.lam:.6g})"

@@ -118,3 +118,9 @@ def test_bad_input():
         mf.submodels(mf.GradientFlow(X).smoother(1))
     with pytest.raises(ValueError, match="positive definite"):
         mf.submodels(mf.Ridge(X, penalty=4 * np.eye(4) - 1).smoother(1))
+
+
+def test_summaries():
+    models = mf.submodels(mf.Ridge([[1, 0, 1], [0, 1, 1]], intercept=False).smoother(1))
+    assert models.summary().endswith("1.25 predictors on average")
+    assert models.all_subsets().summary().splitlines()[2].split() == ["0.25", "[2]"]
