@@ -29,4 +29,3 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
-validation: {links: {not_found: info}, nav: {not_found: info}}

@@ -97,11 +97,16 @@ def _grid(shape, missing, lam, **solvers):
     return Row(job, lambda: mf.Whittaker(shape).fit(y, lam).fitted, peers)
 
 
-def _small_world(n, missing, lam):
+def small_world(n):
+    """A ring with three neighbours a side, and one edge in twenty moved at random."""
     rng, nodes = np.random.default_rng(0), np.tile(np.arange(n), 3)
     hops = np.where(rng.random(3 * n) < 0.05, rng.integers(1, n, 3 * n), np.repeat([1, 2, 3], n))
     edges = sp.csr_array((np.ones(3 * n), (nodes, (nodes + hops) % n)), (n, n))
-    edges, y = edges + edges.T, walk(n, missing)
+    return edges + edges.T
+
+
+def _small_world(n, missing, lam):
+    edges, y = small_world(n), walk(n, missing)
     peers = _solvers(laplacian(edges).tocsr(), y, lam, direct=n < 5000, iterative=True)
     job = f"Graph, a small world of {n:,}, {missing:.0%} missing, lam {lam:g}"
     return Row(job, lambda: mf.Graph(edges).fit(y, lam).fitted, peers)
