@@ -54,6 +54,10 @@ class Model(ABC):
         """`_with_axis_factors`, for a model whose best score is compared with other factors'."""
         return self._with_axis_factors(factors)
 
+    def _for_search(self, data: Data) -> "Model":
+        """The model whose criterion chooses lam. It has the same fits as this one."""
+        return self
+
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
             return SplitProblem(self._bind, data, settings)
@@ -194,7 +198,9 @@ class Model(ABC):
                 lams = by_df(problem, check_number(df, "df", 0))
             else:
                 moderate = data.moderated()
-                searched = problem if moderate is data else model._problem(moderate, settings)
+                judge = model if criterion == "loo" else model._for_search(moderate)
+                is_same = moderate is data and judge is model
+                searched = problem if is_same else judge._problem(moderate, settings)
                 choice = by_criterion(searched, criterion, per_target)
                 lams, at_boundary = choice.lam, choice.at_boundary
             lam = lams if lams.size > 1 else float(lams[0])

@@ -80,6 +80,10 @@ class Boosted(Model):
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
         return Boosted(self.model._with_axis_factors(factors), self.rounds)
 
+    def _for_search(self, data: Data) -> Model:
+        base = self.model._for_search(data)
+        return self if base is self.model else Boosted(base, self.rounds)
+
     def _bind(self, data: Data, settings: Settings) -> Problem:
         if self._filtered is not None:
             return self._filtered._bind(data, settings)

@@ -1,6 +1,7 @@
 """What every regression model shares, and the exact problem of any filter."""
 
 from collections.abc import Collection
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,14 @@ class RegressionModel(Model):
     def __init__(self, regression: Regression) -> None:
         self.regression, self.shape = regression, regression.shape[:1]
         self._row_labels = regression.row_labels
+
+    def _for_search(self, data: Data) -> Model:
+        # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
+        if (merged := self.regression.with_repeats_merged(data.filled)) is None:
+            return self
+        model = copy(self)
+        model.regression = merged
+        return model
 
     def __repr__(self) -> str:
         n, p = self.regression.shape

@@ -10,6 +10,7 @@ from mfshrink._arrays import column_products, scale_by
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
+from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
@@ -91,6 +92,8 @@ class RandomSubsets(RegressionModel):
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return _SubsetsProblem(self.regression, self._members, data, settings)
+
+    _for_search = Model._for_search  # the members were fitted to every row
 
     def equivalent_ridge(self, lam: float = 0.0, **options: Any) -> Smoother:
         """The ridge smoother of all of X that has the same df as this ensemble at `lam`.

@@ -1,6 +1,7 @@
 """A regression's set-up, which no lam or response affects, and the base of its smoothers."""
 
 from abc import abstractmethod
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,7 @@ from mfshrink.solvers.ridge.pencils import DualPencil, PrimalPencil
 
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
 _SQUARES = (1e-290, 1e290)  # sums of squares that leave room for the range of lam
+_SAME_ROW = 1e-13  # equal rows may round differently in one product
 _MAX_DENSE_PENALTY = 1000
 _MAX_DENSE_ENTRIES = 2**23
 
@@ -171,6 +173,31 @@ class Regression:
         design = self.design
         centred = Design(design.matrix, None, None, None, design.right)
         return centred.apply(coef) + level
+
+    def with_repeats_merged(self, y: Array) -> "Regression | None":
+        """The same fits from fewer rows, if X is wide and some rows repeat others, y and all."""
+        if self.shape[1] < self.n_observed:
+            return None
+        weights = np.ones(len(y)) if self.weights is None else self.weights
+        rng, rows = np.random.default_rng(0), np.flatnonzero(weights)
+        mix = rng.standard_normal(self.shape[1]) / np.sqrt(np.where(self.squares, self.squares, 1))
+        design = self.design
+        keys = np.hstack([design.unweighted().apply(mix[:, None]), y @ rng.random((y.shape[1], 1))])
+        keys = keys[rows] / np.maximum(np.abs(keys[rows]).max(axis=0), 1e-300)
+        order = np.argsort(keys.sum(axis=1), kind="stable")
+        is_first = np.r_[True, (np.abs(np.diff(keys[order], axis=0)) > _SAME_ROW).any(axis=1)]
+        if is_first.all():
+            return None
+        merged, starts = copy(self), np.flatnonzero(is_first)
+        for name in ("decomposition", "primal", "dual", "pencil"):
+            vars(merged).pop(name, None)
+        merged.weights = np.zeros(len(y))
+        merged.weights[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
+        merged.root_weights, merged.n_observed = np.sqrt(merged.weights), len(starts)
+        merged.design = Design(
+            design.matrix, merged.root_weights, design.column_scale, None, design.right
+        )
+        return merged
 
     @cached_property
     def decomposition(self) -> Decomposition:

@@ -239,6 +239,16 @@ def test_interpolation_may_be_best_for_a_wide_design(route, criterion):
     assert fit.score == pytest.approx(limit, rel=1e-5 if route == "exact" else 0.05)
 
 
+@pytest.mark.parametrize("criterion", ["gcv", "reml"])
+@pytest.mark.parametrize("kind", [mf.Ridge, lambda X, **o: mf.Boosted(mf.Ridge(X, **o))])
+def test_repeated_rows_do_not_force_interpolation(route, criterion, kind):
+    X, y = make((60, 150), noise=2)
+    rows = np.r_[np.arange(60), 7, 7, 30]
+    merged = kind(X, weights=np.bincount(rows)).fit(y, criterion=criterion)
+    fit = kind(X[rows]).fit(y[rows], criterion=criterion)
+    assert 1 < fit.lam == pytest.approx(merged.lam, rel=1e-6 if route == "exact" else 0.3)
+
+
 def test_leave_one_out_equals_refits():
     X, y = make((6, 2), density=1)
     w = np.arange(1.0, 7)
