@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink.models.data import Data
 from mfshrink.models.series.abscissa import check_extent
 from mfshrink.models.series.base import SeriesModel
 from mfshrink.solvers.series.steps import Steps
@@ -49,6 +50,24 @@ class Spline(SeriesModel):
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         frequency, spacing = 2 * np.pi / self._abscissa.length(period, "cutoff"), self._steps.length
         return frequency**-4 / spacing, frequency * spacing
+
+    def _for_search(self, data: Data) -> "Spline":
+        """If ties never differ in y they are repeated records, not proof that there is no noise."""
+        steps, given = self._steps, self.weights
+        if self.ar1 or steps.spacing[1:-1].all() or (given is not None and given.ndim > 1):
+            return self
+        assert steps.x is not None
+        weights = np.ones(steps.size) if given is None else given
+        order = np.arange(steps.size) if steps.sorter is None else steps.sorter
+        is_seen = (weights[order] > 0) & ~np.isnan(data.values[order]).all(axis=1)
+        rows, is_first = order[is_seen], np.diff(steps.x[is_seen], prepend=-np.inf) > 0
+        copies = np.flatnonzero(~is_first)
+        pairs = data.values[rows[copies]], data.values[rows[copies - 1]]
+        if not (copies.size and np.array_equal(*pairs, equal_nan=True)):
+            return self
+        merged = np.zeros(steps.size)
+        merged[rows[is_first]] = np.add.reduceat(weights[rows], np.flatnonzero(is_first))
+        return self.reweighted(merged[:, None])
 
     def __repr__(self) -> str:
         return f"Spline({self.shape[0]} points{self._noise_repr()})"

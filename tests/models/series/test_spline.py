@@ -17,6 +17,18 @@ def scattered(n, seed=0):
     return x, np.sin(8 * x) + 0.2 * rng.standard_normal(n), rng.uniform(0.5, 2, n)
 
 
+@pytest.mark.parametrize("criterion", ["reml", "gcv", "aicc"])
+@pytest.mark.parametrize("copies", [1, 10, 100])
+def test_repeated_records_do_not_force_interpolation(criterion, copies):
+    x, y, weights = scattered(100)
+    y[3] = np.nan
+    rows = np.r_[np.arange(100), np.arange(copies)]
+    merged = mf.Spline(x, weights=weights * np.bincount(rows)).fit(y, criterion=criterion)
+    fit = mf.Spline(x[rows], weights=weights[rows]).fit(y[rows], criterion=criterion)
+    assert fit.lam == pytest.approx(merged.lam, rel=1e-2)
+    assert fit.df.value < 25
+
+
 def test_everything_matches_dense_algebra(ref):
     x, y, weights = scattered(30)
     y[[3, np.argmin(x)]], weights[7] = np.nan, 0
