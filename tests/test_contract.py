@@ -184,6 +184,12 @@ def test_the_smoother_is_its_dense_formula(family, seed, log_lam):
     assert_covers(mf.trace(A, power=2, rtol=0.05), np.trace(case.A @ case.A))
 
 
+def test_an_interval_without_sampling_error_covers_the_quadrature():
+    case = draw("iterative boosted ridge", 379594, -0.732)
+    low, high = mf.trace(case.model.smoother(case.lam), power=2, rtol=0.05).interval
+    assert low <= np.trace(case.A @ case.A) <= high
+
+
 @each_family
 @settings(drawn, max_examples=EXAMPLES or 1)
 @given(seeds, log_lams)

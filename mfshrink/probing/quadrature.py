@@ -13,6 +13,7 @@ from mfshrink.solvers.matrix_function import MAX_DEGREE
 
 # The rules of two degrees can agree on a steep filter by chance, but not also on these neighbours.
 _NEIGHBOURS = (0.8, 1.25)
+_SAFETY = 10
 
 
 class QuadratureSampler(Sampler):
@@ -55,5 +56,7 @@ class QuadratureSampler(Sampler):
             max_degree=MAX_DEGREE,
         )
         values, errors = (a[0].reshape(-1, probes.count) for a in (found.values, found.errors))
-        errors = errors + self.accuracy * np.abs(values)
+        # The error is estimated, not bounded, so it gets a margin where the tolerance has room.
+        margin = np.minimum(_SAFETY * errors, 0.1 * request.rtol * np.abs(values))
+        errors = np.maximum(errors, margin) + self.accuracy * np.abs(values)
         return Moments.of(values + n_unit, errors.mean(axis=1))

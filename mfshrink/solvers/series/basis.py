@@ -186,7 +186,9 @@ class Basis(System):
         factors = self._compress(y)
         values = -factors[:, 1:, 0].reshape(self._count, -1)
         dropped = ~self._real
-        left_over = factors[:, 0, 0].sum(axis=0) + self._rows[1][dropped] @ values[dropped] ** 2
+        with np.errstate(over="ignore"):  # only scores read this, and they refuse so large a y
+            squares = self._rows[1][dropped] @ values[dropped] ** 2
+            left_over = factors[:, 0, 0].sum(axis=0) + squares
         return np.vstack([values, left_over, y])
 
     @cached_property
