@@ -230,9 +230,14 @@ class PencilProblem(DropsCaches, Problem):
         return solution, self.fitted(solution)
 
     def solve(self, lam: float | Array) -> Solution:
-        values, groups = group_equal(np.broadcast_to(lam, self.data.n_targets))
+        targets = np.arange(self.data.n_targets)
+        return self._solve_by_lam(np.broadcast_to(lam, len(targets)), targets)
+
+    def _solve_by_lam(self, lams: Array, targets: Array) -> Solution:
+        """The solution for some targets, with one solve for each distinct lam among theirs."""
+        values, groups = group_equal(lams)
         parts = [
-            self._solve_targets(value, group, self._start(value, group))[0]
+            self._solve_targets(value, targets[group], self._start(value, targets[group]))[0]
             for value, group in zip(values, groups, strict=True)
         ]
         return parts[0] if len(parts) == 1 else Solution.merge(parts, groups)

@@ -12,7 +12,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.problem import Problem, Settings, Span, group_equal
+from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
@@ -209,11 +209,10 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         solution = self._solve_each(pencil, lams[together], together, None)
         if not solution.report.converged:
             return super().solve(lam)
-        alone = np.setdiff1d(np.arange(len(lams)), together)
-        values, groups = group_equal(lams[alone])
-        groups = [alone[group] for group in groups[: len(values)]]
-        parts = [self._solve_targets(*pair, None)[0] for pair in zip(values, groups, strict=True)]
-        return Solution.merge([solution, *parts], [together, *groups])
+        alone = np.flatnonzero(~pencil.in_range(lams))
+        if not alone.size:
+            return solution
+        return Solution.merge([solution, self._solve_by_lam(lams[alone], alone)], [together, alone])
 
     def _projected_guesses(self, lams: Array) -> Array:
         """Starting points of shape (size, lams, targets), from solves at a few of the lams."""

@@ -32,7 +32,7 @@ from mfshrink.solvers.ridge.heavy_block import HeavyBlock
 from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
-_SINGULAR_SHIFT = 1e-5
+_SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
 
@@ -233,7 +233,7 @@ class PrimalPencil(GramPencil):
                 precondition = self._heavy_block.at(np.maximum(shifts, least))
             else:
                 precondition = jacobi(self.squares + shifts)
-        floor = lam if lam >= self.lam_range[0] and self.penalised is None else 0.0
+        floor = lam if self.in_range(lam) and self.penalised is None else 0.0
         product = partial(self.design.gram, shifts=shifts)
         return System(product, precondition, floor, self.design.matrix.block, self._threads())
 
