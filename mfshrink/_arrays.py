@@ -9,6 +9,7 @@ from mfshrink._types import Array
 
 EPS = float(np.finfo(float).eps)
 CHUNK_ENTRIES = 2**22  # the size of a temporary, where a large product is taken in pieces
+CACHED_ENTRIES = 2**16  # the size of a piece that stays in the cache between passes
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 2**16  # bytes: a smaller array is passed over sooner than it is aligned
 
@@ -30,10 +31,10 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def spans(size: int, step: int) -> list[slice]:
-    """Consecutive slices of at most `step` that cover ``range(size)``."""
+def spans(stop: int, step: int, start: int = 0) -> list[slice]:
+    """Consecutive slices of at most `step` that cover ``range(start, stop)``."""
     step = max(1, step)
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 def unit_columns(size: int, positions: Array | slice) -> Array:
@@ -53,6 +54,13 @@ def scale_by(block: Array, factors: Array | None) -> Array:
 def column_products(left: Array, right: Array) -> Array:
     """The inner product of matching columns, without loading the compiled kernels."""
     return np.einsum("ij,ij->j", left, right)
+
+
+def column_totals(vector: Array | None, block: Array) -> Array:
+    """``vector @ block``, where None stands for ones. BLAS would wake threads that then spin."""
+    if vector is None:
+        return np.einsum("ij->j", block)
+    return np.einsum("i,ij->j", vector, block)
 
 
 def quotient(top: Array | float, bottom: Array) -> Array:

@@ -9,6 +9,7 @@ takes ``lanes=(0,) * width`` as an argument is compiled and cached once per widt
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
@@ -16,6 +17,8 @@ from numba.extending import models, overload, register_model
 
 # Callers leave out the typing context, which the type hints of numba do not know.
 intrinsic: Any = extending.intrinsic
+
+_ENTRIES_AHEAD = np.uint64(512)
 
 
 class Vector(types.Type):
@@ -99,6 +102,12 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, offset), generate
+
+
+@extending.register_jitable(inline="always")
+def read_ahead(array: Any, offset: Any) -> None:
+    """Ask for what a pass over the array will soon reach, which the processor does too late."""
+    prefetch(array, np.uint64(offset) + _ENTRIES_AHEAD)
 
 
 @intrinsic(prefer_literal=True)

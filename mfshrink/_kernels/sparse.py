@@ -12,7 +12,7 @@ import numpy as np
 from mfshrink._arrays import aligned_empty
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen
 from mfshrink._kernels.jit import kernel
-from mfshrink._kernels.simd import load, prefetch, splat, store
+from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
@@ -30,6 +30,8 @@ def _row_times(
     even, odd, at = splat(0.0, lanes), splat(0.0, lanes), start
     if values.size:
         while at + _THREE < stop:
+            read_ahead(values, at)
+            read_ahead(indices, at)
             first = values[at] * load(block, indices[at] * width, lanes)
             second = values[at + _ONE] * load(block, indices[at + _ONE] * width, lanes)
             first += values[at + _TWO] * load(block, indices[at + _TWO] * width, lanes)
@@ -121,6 +123,8 @@ def _moments(
     for row in range(starts.size - 1):
         weight = weights[row] if weights.size else 1.0
         for at in range(starts[row], starts[row + 1]):
+            if values.size:
+                read_ahead(values, at)
             column, value = indices[at], values[at] if values.size else 1.0
             out[column, 0] += weight * value
             out[column, 1] += weight * value * value

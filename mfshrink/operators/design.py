@@ -4,13 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import scale_by, spans
+from mfshrink._arrays import CACHED_ENTRIES, column_totals, scale_by, spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrices import Matrix
 
 FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
-_CACHED_ENTRIES = 2**16
 
 
 class Design(BlockOperator):
@@ -68,7 +67,9 @@ class Design(BlockOperator):
 
         scaled = block if self.column_scale is None else scale_rows(block, self.column_scale)
         # Centring the rows before the second product keeps the cancellation from being squared.
-        out, totals = self.matrix.gram(scaled, self.weights, self.left, _dots(self._right, scaled))
+        out, totals = self.matrix.gram(
+            scaled, self.weights, self.left, column_totals(self._right, scaled)
+        )
         shifts = np.zeros(len(out)) if shifts is None else shifts
         return finish_gram(out, self._right, totals, self._scales, shifts, block)
 
@@ -85,17 +86,10 @@ class Design(BlockOperator):
         return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)
 
 
-def _dots(vector: Array | None, block: Array) -> Array:
-    """``vector @ block``. For narrow blocks, BLAS would wake threads that then spin."""
-    if vector is None:
-        return np.einsum("ij->j", block)
-    return np.einsum("i,ij->j", vector, block)
-
-
 def _less_outer(image: Array, left: Array | None, right: Array | None, block: Array) -> Array:
     """``image - outer(left, right @ block)``, overwriting the image."""
-    offsets = _dots(right, block)
+    offsets = column_totals(right, block)
     if offsets.any():
-        for rows in spans(len(image), _CACHED_ENTRIES // len(offsets)):
+        for rows in spans(len(image), CACHED_ENTRIES // len(offsets)):
             image[rows] -= offsets if left is None else np.outer(left[rows], offsets)
     return image

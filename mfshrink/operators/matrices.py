@@ -1,19 +1,28 @@
 """The storage behind a design: dense, sparse, or known only by its products."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, unit_columns
+from mfshrink._arrays import (
+    CACHED_ENTRIES,
+    CHUNK_ENTRIES,
+    column_totals,
+    scale_by,
+    spans,
+    unit_columns,
+)
 from mfshrink._checks import check_finite_sparse, finite_array, real_array
 from mfshrink._pickling import DropsCaches
-from mfshrink._threads import map_ranges
+from mfshrink._threads import map_ranges, serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
 
+_SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
 _KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
 
 
@@ -69,7 +78,7 @@ class Matrix(ABC):
         if offsets.any():
             rows -= offsets if left is None else np.outer(left, offsets)
         rows = scale_by(rows, weights)
-        totals = (np.ones(len(rows)) if left is None else left) @ rows
+        totals = column_totals(left, rows)
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
 
     @property
@@ -103,26 +112,51 @@ class DenseMatrix(Matrix):
         self.array, self.shape = array, (array.shape[0], array.shape[1])
 
     def product(self, block: Array) -> Array:
-        return self.array @ block
+        return (
+            self.transposed().adjoint_product(block) if self._is_long(block) else self.array @ block
+        )
 
     def adjoint_product(self, block: Array) -> Array:
+        if self._is_long(block):
+            return self._column_sums(block[:, 0], with_squares=False).T
         if block.shape[1] > self.block:
             return self.array.T @ block
         return np.ascontiguousarray((block.T @ self.array).T)  # BLAS is quicker this way round
 
+    def _is_long(self, block: Array) -> bool:
+        """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
+        return block.shape[1] == 1 and self.array.flags.forc and self.forming_cost > 10
+
     def transposed(self) -> Matrix:
         return DenseMatrix(self.array.T)
 
-    def moments(self, weights: Array | None) -> tuple[Array, Array]:
-        def part(start: int, stop: int) -> Array:
-            rows = self.array[start:stop]
-            if weights is None:
-                return np.array([np.einsum("ij->j", rows), column_products(rows, rows)])
-            w = weights[start:stop]
-            return np.array([np.einsum("i,ij->j", w, rows), np.einsum("i,ij,ij->j", w, rows, rows)])
+    def _column_sums(self, weights: Array, *, with_squares: bool) -> Array:
+        """Weighted sums in one row, and sums of squares in another, from one pass."""
+        is_by_rows = self.array.flags.c_contiguous
+        lines, count = self.array if is_by_rows else self.array.T, 1 + with_squares
+        step = max(8 * is_by_rows, CACHED_ENTRIES // lines.shape[1]) if with_squares else len(lines)
 
-        with np.errstate(invalid="ignore", over="ignore"):
-            sums, squares = np.sum(map_ranges(part, self.shape[0], self.array.size / 4), axis=0)
+        def part(start: int, stop: int) -> Array:
+            totals = np.zeros((count, self.shape[1]))
+            for some in spans(stop, step, start):
+                tiles = [lines[some], np.square(lines[some])] if with_squares else [lines[some]]
+                for total, tile in zip(totals, tiles, strict=True):
+                    # Unlike @, dot lets other threads run however short its output.
+                    if is_by_rows:
+                        total += np.dot(weights[some], tile)
+                    else:
+                        total[some] = np.dot(tile, weights)
+            return totals
+
+        quietly = np.errstate(invalid="ignore", over="ignore")
+        if lines.size <= CACHED_ENTRIES:
+            return quietly(part)(0, len(lines))
+        with serial_blas:
+            return quietly(np.sum)(map_ranges(quietly(part), len(lines), lines.size / 4), axis=0)
+
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        w = np.ones(self.shape[0]) if weights is None else weights
+        sums, squares = self._column_sums(w, with_squares=True)
         if not np.isfinite(squares).all():
             finite_array(self.array, "X")
         return sums, squares
@@ -153,7 +187,7 @@ class DenseMatrix(Matrix):
 
 
 class SparseMatrix(DropsCaches, Matrix):
-    _caches = ("csr", "_rows")
+    _caches = ("csr", "_rows", "_lines")
 
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self.nnz = array, array.shape, array.nnz
@@ -168,25 +202,54 @@ class SparseMatrix(DropsCaches, Matrix):
 
         return Rows(self.csr)
 
+    @property
+    def _is_large(self) -> bool:
+        return self.array.nnz >= _KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+
+    @cached_property
+    def _lines(self) -> Any:
+        """The form for single vectors, if the other sparse format would have very short lines."""
+        length = self.shape[self.array.format == "csr"]
+        is_long = length == max(self.shape) and self.array.nnz < _SHORT_LINE * length
+        if not (self._is_large and is_long and self.array.has_canonical_format):
+            return None
+        from mfshrink._kernels.lines import Lines
+
+        return Lines(self.array)
+
+    def _times(self, array: Any, block: Array) -> Array:
+        """The product with X or X'."""
+        if block.shape[1] > 1 or self._lines is None:
+            return sparse_product(array, block)
+        return self._by_lines(array)(block[:, 0])[:, None]
+
+    def _by_lines(self, array: Any) -> Callable[..., Array]:
+        return self._lines.collect if array.format == "csr" else self._lines.spread
+
     def product(self, block: Array) -> Array:
-        return _sparse_product(self.array, block)
+        return self._times(self.array, block)
 
     def adjoint_product(self, block: Array) -> Array:
-        return _sparse_product(self.array.T, block)
+        return self._times(self.array.T, block)
 
     def transposed(self) -> Matrix:
-        return SparseMatrix(self.array.T)
+        other = SparseMatrix(self.array.T)
+        other._lines = self._lines
+        return other
 
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
-        repeated = True  # entries that share a place must be added before they are squared
-        if self.array.nnz >= _KERNEL_ENTRIES and min(self.shape) > self.exact_limit:
+        w = np.ones(self.shape[0]) if weights is None else weights
+        repeated = self._lines is None  # entries that share a place are added before squaring
+        if not repeated:
+            by_columns = self._by_lines(self.array.T)
+            sums, squares = by_columns(w), by_columns(w, squared=True)
+        elif self._is_large:
             sums, squares, repeated = self._rows.moments(weights)
         if repeated:
             merged = self.array
             if not merged.has_canonical_format:
                 merged = merged.copy()
                 merged.sum_duplicates()
-            w = np.ones(self.shape[0]) if weights is None else weights
             with np.errstate(over="ignore"):
                 squared = type(merged)((merged.data**2, merged.indices, merged.indptr), self.shape)
             sums, squares = merged.T @ w, squared.T @ w
@@ -202,7 +265,10 @@ class SparseMatrix(DropsCaches, Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        return self._rows.gram(block, weights, left, offsets)
+        if block.shape[1] > 1 or self.array.format == "csr" or self._lines is None:
+            return self._rows.gram(block, weights, left, offsets)
+        image, total = self._lines.gram(block[:, 0], weights, left, offsets[0])
+        return image[:, None], np.array([total])
 
     @property
     def forming_cost(self) -> float:
@@ -234,11 +300,33 @@ class SparseMatrix(DropsCaches, Matrix):
         return sp.vstack(map_ranges(part, chosen.nnz + 1, chosen.nnz), "csr")
 
 
-def _sparse_product(array: Any, block: Array) -> Array:
-    """SciPy's product, with wide blocks shared between threads."""
-    work = array.nnz * (block.shape[1] // 16)
-    parts = map_ranges(lambda first, last: array @ block[:, first:last], block.shape[1], work)
-    return parts[0] if len(parts) == 1 else np.hstack(parts)
+def sparse_product(array: Any, right: Any) -> Any:
+    """SciPy's product of a CSR or CSC array with a block, or of two CSR arrays, on threads."""
+    is_block, is_csr = isinstance(right, np.ndarray), array.format == "csr"
+    width, lines = right.shape[1], len(array.indptr) - 1
+    if is_block and width >= 32:
+        parts = map_ranges(lambda a, b: array @ right[:, a:b], width, array.nnz * (width // 16))
+        return parts[0] if len(parts) == 1 else np.hstack(parts)
+
+    def part(first: int, last: int) -> Any:
+        if last - first == lines:
+            return array @ right
+        starts = array.indptr[first : last + 1]
+        entries = slice(starts[0], starts[-1])
+        piece = type(array)(
+            (last - first, array.shape[1]) if is_csr else (array.shape[0], last - first)
+        )
+        # Given to the constructor, a small view of a large array would be copied.
+        piece.data, piece.indices = array.data[entries], array.indices[entries]
+        piece.indptr = starts - starts[0]
+        return piece @ (right if is_csr else right[first:last])
+
+    # In CSC form each thread fills an output of its own, which must not outweigh its work.
+    work = array.nnz / 2 if is_block else 2 * array.nnz
+    parts = map_ranges(part, lines, work if is_csr else min(work, 5e4 * array.nnz / array.shape[0]))
+    if len(parts) == 1 or not is_csr:
+        return reduce(np.add, parts)
+    return np.vstack(parts) if is_block else sp.vstack(parts, "csr")
 
 
 def scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:

@@ -41,9 +41,8 @@ class FourierSmoother(Smoother):
         shares = np.empty(symbol.size)
 
         def fill(start: int, stop: int) -> None:
-            for piece in spans(stop - start, _CHUNK):
-                nodes = relative_to(self.weight, symbol[start:stop][piece])
-                shares[start:stop][piece] = share(nodes, self.lam)
+            for piece in spans(stop, _CHUNK, start):
+                shares[piece] = share(relative_to(self.weight, symbol[piece]), self.lam)
 
         map_ranges(fill, symbol.size, 4 * symbol.size)
         return shares

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import EPS, scale_by
+from mfshrink._arrays import EPS, column_totals, scale_by
 from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import axis_of, check_aligned
@@ -91,7 +91,7 @@ class Regression:
 
         matrix, means, squares, raw_squares = self._centred(matrix, standardize)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
-        self.constant_scale = (1 - scale) * (not standardize)
+        self.constant_scale = np.zeros(p) if standardize else 1 - scale
         if standardize:
             scale /= np.sqrt(
                 np.where(squares > 0, squares, 1) * self.n_observed / self.total_weight
@@ -105,9 +105,11 @@ class Regression:
         is_general = self.penalty is not None and self.penalty.ndim == 2
         self.scale = np.where(scale > 0, scale, 1) if is_general and not standardize else scale
         self.constant_scale *= not is_general
-        column_scale = None if (scale == 1).all() else scale
-        self.design = Design(matrix, self.root_weights, column_scale, None, means)
-        self.squares, self.raw_squares = squares * scale**2, raw_squares * scale**2
+        is_unscaled = ((scale == 1) | ((raw_squares == 0) & (w is None))).all()
+        self.design = Design(matrix, self.root_weights, None if is_unscaled else scale, None, means)
+        self.squares, self.raw_squares = (
+            sums if is_unscaled else sums * scale**2 for sums in (squares, raw_squares)
+        )
 
         self.is_small = min(n, p) <= matrix.exact_limit
         if is_general:
@@ -128,22 +130,22 @@ class Regression:
             self.means = np.zeros(len(sums))
             return matrix, self.means, raw, raw
         self.means = means = sums / self.total_weight
-        rounding = (8 * EPS) ** 2 * raw
-        is_far = sums * means > FAR_FROM_ZERO * (raw - sums * means)
-        if is_far.any():  # such columns are nearly dense already
-            shifts = np.where(is_far, means, 0)
-            matrix = matrix.shifted(shifts)
-            sums, raw = matrix.moments(self.weights)
-            means = sums / self.total_weight
-            self.means = shifts + means
         squares = raw - sums * means
+        is_far = squares < raw / (1 + FAR_FROM_ZERO)
+        if not is_far.any():
+            return matrix, means, squares, raw
+        rounding, shifts = (8 * EPS) ** 2 * raw, np.where(is_far, means, 0)
+        matrix = matrix.shifted(shifts)  # such columns are nearly dense already
+        sums, raw = matrix.moments(self.weights)
+        means = sums / self.total_weight
+        self.means, squares = shifts + means, raw - sums * means
         return matrix, means, np.where(squares > rounding + 1e-9 * raw, squares, 0), raw
 
     def level(self, y: Array) -> Array:
         """The weighted mean of each column if there is an intercept, and otherwise zeros."""
         if not self.intercept:
             return np.zeros(y.shape[1])
-        return np.einsum("ij->j", scale_by(y, self.weights)) / self.total_weight
+        return column_totals(self.weights, y) / self.total_weight
 
     def whiten(self, y: Array) -> tuple[Array, Array]:
         """y centred and scaled by the root weights, and the level taken out of it."""
@@ -160,13 +162,13 @@ class Regression:
             return whitened - self.level(whitened)
         whitened = scale_by(whitened, root > 0)
         if self.intercept:
-            whitened -= np.outer(root, np.einsum("i,ij->j", root, whitened) / self.total_weight)
+            whitened -= np.outer(root, column_totals(root, whitened) / self.total_weight)
         return whitened
 
     def solution(self, standard: Array, level: Array, report: SolveReport) -> Solution:
         """Standard coefficients in the units of X, with their intercept."""
         coef = scale_by(standard, self.scale)
-        return Solution(None, coef, level - np.einsum("i,ij->j", self.means, coef), report)
+        return Solution(None, coef, level - column_totals(self.means, coef), report)
 
     def fitted(self, coef: Array, level: Array) -> Array:
         """The fitted values in every row, from coefficients in the units of X."""
@@ -189,7 +191,7 @@ class Regression:
         if is_first.all():
             return None
         merged, starts = copy(self), np.flatnonzero(is_first)
-        for name in ("decomposition", "primal", "dual", "pencil"):
+        for name in ("decomposition", "primal", "dual", "pencil", "_is_wide"):
             vars(merged).pop(name, None)
         merged.weights = np.zeros(len(y))
         merged.weights[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
@@ -228,7 +230,7 @@ class Regression:
         """The pencil over the rows, for the identity penalty."""
         return DualPencil(self.design.transposed(), self.centre)
 
-    @property
+    @cached_property
     def _is_wide(self) -> bool:
         return bool(np.count_nonzero(self.squares) >= self.n_observed)
 
@@ -238,8 +240,11 @@ class Regression:
         if not self._is_wide or self.penalty is not None or self.preconditioner is not None:
             return self.primal
         live = self.squares[self.squares > 0]
-        bulk = np.sort(live)[: max(1, len(live) - 100)].sum() / self.n_observed
-        return self.dual if live.max() < _UNEVEN_COLUMNS * bulk else self.primal
+        count, needed = max(1, len(live) - 100), live.max() * self.n_observed / _UNEVEN_COLUMNS
+        bulk = live.sum() - (len(live) - count) * live.max()  # at least
+        if bulk <= needed:
+            bulk = np.partition(live, count - 1)[:count].sum()
+        return self.dual if bulk > needed else self.primal
 
     def pencil_at(self, lam: float) -> Pencil:
         """The pencil that is nearer to diagonal at this lam, so is quicker to solve and to probe.
@@ -248,9 +253,10 @@ class Regression:
         """
         is_formed = self.shape[0] <= self.design.matrix.formed_limit
         if self._is_wide and 0 < lam < np.inf and not is_formed:
-            shares = self.squares / (self.squares + lam)
+            shares = self.squares + lam
+            np.divide(self.squares, shares, out=shares)
             shares /= shares.max()
-            if shares.sum() ** 2 < self.n_observed * (shares**2).sum():
+            if shares.sum() ** 2 < self.n_observed * np.einsum("i,i", shares, shares):
                 return self.primal
         return self.pencil
 

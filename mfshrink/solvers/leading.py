@@ -70,19 +70,15 @@ def _take_out(block: Array, rows: Array) -> Array:
     """Project the block off orthonormal rows, in place. Returns its coordinates on them."""
 
     def dots(start: int, stop: int) -> Array:
-        return sum(rows[:, s] @ block[s] for s in _slabs(start, stop))  # type: ignore[return-value]
+        return sum(rows[:, s] @ block[s] for s in spans(stop, _SLAB, start))  # type: ignore[return-value]
 
     def subtract(start: int, stop: int) -> None:
-        for slab in _slabs(start, stop):
+        for slab in spans(stop, _SLAB, start):
             block[slab] -= (coordinates.T @ rows[:, slab]).T
 
     coordinates = np.sum(map_ranges(dots, len(block), rows.size), axis=0)
     map_ranges(subtract, len(block), rows.size)
     return coordinates
-
-
-def _slabs(start: int, stop: int) -> list[slice]:
-    return [slice(start + s.start, start + s.stop) for s in spans(stop - start, _SLAB)]
 
 
 def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) -> Array:
@@ -123,7 +119,7 @@ class _Run:
         rotation = np.ascontiguousarray(self._rotation[:, :count].T)
 
         def part(start: int, stop: int) -> None:
-            for slab in _slabs(start, stop):
+            for slab in spans(stop, _SLAB, start):
                 out[:count, slab] = rotation @ self.basis[: rotation.shape[1], slab]
 
         map_ranges(part, out.shape[1], self.basis.size)

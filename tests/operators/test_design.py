@@ -6,20 +6,34 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 from mfshrink import _threads
+from mfshrink.operators import matrices
 from mfshrink.operators.design import Design
 from mfshrink.operators.matrices import as_stored
 
 
 @pytest.mark.parametrize("columns", [1, 3, 8, 11])
-@pytest.mark.parametrize("kind", ["dense", "sparse", "binary"])
+@pytest.mark.parametrize("kind", ["C", "F", "csr", "csc", "binary"])
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_products_match_the_dense_design(monkeypatch, columns, kind, threads):
+def test_products_match_the_dense_design(monkeypatch, columns, kind, is_large, threads):
     monkeypatch.setattr(_threads, "_WORK_PER_THREAD", 1)
+    if is_large:
+        monkeypatch.setattr(matrices.Matrix, "exact_limit", 0)
+        monkeypatch.setattr(matrices, "_KERNEL_ENTRIES", 0)
+        monkeypatch.setattr(matrices, "CACHED_ENTRIES", 100)
+        monkeypatch.setattr(matrices.DenseMatrix, "forming_cost", 100)
     rng = np.random.default_rng(0)
     X = (rng.random((90, 20)) < 0.3) * (1.0 if kind == "binary" else rng.normal(size=(90, 20)))
     X[[0, 40, 89]] = 0
     rows, scale, means = rng.random(90), rng.random(20), rng.random(20)
-    design = Design(as_stored(X if kind == "dense" else sp.csr_array(X)), rows, scale, None, means)
+    stored = sp.csr_array(X).asformat(kind.replace("binary", "csr")) if kind[1:] else X.copy(kind)
+    design = Design(as_stored(stored), rows, scale, None, means)
+    with _threads.thread_limit(threads):
+        for matrix, array, w in (
+            (design.matrix, X, rows),
+            (design.matrix.transposed(), X.T, scale),
+        ):
+            assert_allclose(matrix.moments(w), [w @ array, w @ array**2], atol=1e-12)
     dense = rows[:, None] * (X - means) * scale
     for ours, theirs in ((design, dense), (design.transposed(), dense.T)):
         block = rng.standard_normal((ours.shape[1], columns))

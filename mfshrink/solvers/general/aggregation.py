@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import quotient
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.coupling import Coupling
+from mfshrink.operators.matrices import sparse_product
 from mfshrink.solvers.general.band import Band
 from mfshrink.solvers.preconditioners import jacobi
 
@@ -28,19 +28,6 @@ _MOST_FILL = 12
 _STEP_ENERGY = 1.5
 _CYCLE_SPECTRUM = (0.2, 1.15)  # the usual range of the eigenvalues of a cycle times its matrix
 _LIFT = 1e-14  # keeps the coarse levels definite at any lam
-
-
-def _times(left: Any, right: Any) -> Any:
-    """A product of CSR arrays, on all the threads."""
-
-    def part(first: int, last: int) -> Any:
-        starts = left.indptr[first : last + 1]
-        entries = slice(starts[0], starts[-1])
-        arrays = left.data[entries], left.indices[entries], starts - starts[0]
-        return sp.csr_array(arrays, (last - first, left.shape[1])) @ right
-
-    parts = map_ranges(part, left.shape[0], 2 * left.nnz)
-    return parts[0] if len(parts) == 1 else sp.vstack(parts, "csr")
 
 
 def _aggregates(coupling: Coupling) -> Any:
@@ -183,8 +170,8 @@ class Transfer:
         from mfshrink._kernels.graph import Edges
 
         matrix, up = coupling.assembled, _aggregates(coupling)
-        image, down = _times(matrix, up), up.T.tocsr()
-        coarse, self.overstatement = _times(down, image), _STEP_ENERGY
+        image, down = sparse_product(matrix, up), up.T.tocsr()
+        coarse, self.overstatement = sparse_product(down, image), _STEP_ENERGY
         lengths = np.diff(coarse.indptr).astype(np.float64)
         if lengths @ lengths <= _MOST_FILL * matrix.nnz:
             sizes = np.abs(coupling.diagonal) + coupling.sizes
@@ -192,13 +179,13 @@ class Transfer:
             image.data *= np.repeat(steps, np.diff(image.indptr))
             up = up - image
             down = up.T.tocsr()
-            coarse, self.overstatement = _times(down, _times(matrix, up)), 1.0
+            coarse, self.overstatement = sparse_product(down, sparse_product(matrix, up)), 1.0
         self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
         self.coarser = Level(Coupling(coarse, balanced=coupling.balanced))
 
     def galerkin(self, matrix: Any) -> Any:
         """T' matrix T."""
-        return _times(self._down, _times(matrix, self._up))
+        return sparse_product(self._down, sparse_product(matrix, self._up))
 
     def lumped(self, shifts: Array) -> Array:
         """A diagonal that stands for T' diag(shifts) T."""

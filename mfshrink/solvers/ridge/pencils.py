@@ -33,6 +33,7 @@ from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
+_SAMPLED = 50_000  # columns that are enough to tell a typical length
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
 
@@ -54,7 +55,8 @@ class GramPencil(Pencil):
         self.is_formed = design.shape[1] <= min(design.shape[0], design.matrix.formed_limit)
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
         self.concurrent = design.matrix.concurrent
-        middle = float(np.median(squares[squares > 0])) if squares.any() else 1.0
+        live = squares[squares > 0]
+        middle = float(np.median(live[:: 1 + len(live) // _SAMPLED])) if live.size else 1.0
         self.typical_lam = 10 * middle
         self.lam_range = (1e-8 * middle, 1e6 * max(middle, squares.sum()))
 
@@ -277,7 +279,7 @@ class DualPencil(GramPencil):
     def __init__(self, design: Design, centre: BlockMap) -> None:
         assert design.left is not None
         means = design.left if design.weights is None else design.left * design.weights
-        squares = design.matrix.moments(design.weights)[1] + means @ design.left
+        squares = design.matrix.moments(design.weights)[1] + np.einsum("i,i", means, design.left)
         squares -= 2 * design.matrix.adjoint_product(means[:, None])[:, 0]
         scale = 1 if design.column_scale is None else design.column_scale**2
         super().__init__(design, scale * np.maximum(squares, 0), centre)
