@@ -2,7 +2,7 @@
 
 import sys
 
-from mfshrink.cli.main import main
+from mfshrink.cli.main import console
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(console())

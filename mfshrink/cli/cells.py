@@ -25,6 +25,7 @@ _NUMBER = {
     r"(?:[eE][-+]?\d+)?"
     for mark, grouping in _GROUPING.items()
 }
+_PLAIN_NUMBER = {mark: rf"-?\d+(?:[{mark}]\d+)?" for mark in _NUMBER}  # most, and quick to match
 _ANY_NUMBER = "|".join(_NUMBER.values())
 _FORMULA_START = "(?:[\t\r]|[ \n]*[-=+@\uff0d\uff1d\uff0b\uff20])"  # the last four are full-width
 _COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?"
@@ -41,6 +42,11 @@ class CellError(ValueError):
 def as_text(cells: Any) -> Any:
     """A Series of stripped strings, empty where a value is missing."""
     return pd.Series(cells).astype(TEXT).fillna("").str.strip()
+
+
+def are_filled(column: Any) -> Array:
+    """Which cells of a column of text hold more than spaces."""
+    return (column.ne("") & ~column.str.isspace()).to_numpy(bool, na_value=False)
 
 
 def _match(text: Any, pattern: str) -> Array:
@@ -78,14 +84,17 @@ def _only_reading(
 
 def numbers(text: Any, marks: str) -> tuple[Array, str]:
     """The values, NaN where missing, and which of the decimal `marks` they are written with."""
-    missing = _match(text, _MISSING)
 
     def read(mark: str) -> Array:
-        readable = missing | _match(text, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?")
-        for row in np.flatnonzero(~readable)[:1]:
+        odd = np.flatnonzero(~_match(text, _PLAIN_NUMBER[mark]))
+        plain, rest = text.copy(), text.iloc[odd]
+        missing = _match(rest, _MISSING)
+        for row in odd[~(missing | _match(rest, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?"))][:1]:
             raise CellError(row, NOT_A_NUMBER)
-        plain = text.mask(missing).str.replace(_GROUPING[mark], "", regex=True)
-        plain = plain.str.replace(mark, ".").str.replace(_MINUS, "-")
+        if odd.size:
+            rest = rest.mask(missing).str.replace(_GROUPING[mark], "", regex=True)
+            plain.iloc[odd] = rest.str.replace(_MINUS, "-").array
+        plain = plain if mark == "." else plain.str.replace(mark, ".")
         return plain.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
 
     return _only_reading(read, marks, "give the decimal mark with --decimal")
@@ -126,8 +135,9 @@ def as_written(column: Any, decimal: str) -> Any:
     if column.dtype.kind == "f":
         # Arrow writes floats many times faster than pandas.
         text = pyarrow.array(column, from_pandas=True).cast(pyarrow.string())
-        return text.to_pandas(types_mapper=lambda _: TEXT).str.replace(".", decimal)
+        text = text.to_pandas(types_mapper=lambda _: TEXT)
+        return text if decimal == "." else text.str.replace(".", decimal)
     text = column.astype(TEXT)
     risky = text.str.match(_FORMULA_START).to_numpy(bool, na_value=False, copy=True)
     risky[risky] = ~are_numbers(text[risky].str.strip(" "))
-    return text.mask(risky, "'" + text)
+    return text.mask(risky, "'" + text) if risky.any() else text

@@ -1,6 +1,7 @@
 """Arguments and exit codes."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -139,4 +140,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         return 0
     print(f"mfshrink {args.command}: {message}", file=sys.stderr)
+    return code
+
+
+def console() -> int:
+    """`main`, in a process of its own."""
+    # Collecting among the libraries' objects, on import and on exit, takes a fifth of a small job.
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
     return code

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._extras import needs_extra
+from mfshrink._threads import thread_count
 from mfshrink._types import Array
 
 with needs_extra("cli"):
@@ -159,9 +161,7 @@ def _check_one_column(path: Path, column: Any) -> None:
 
 def _records(path: Path, rows: Any) -> Any:
     """The rows under the header that hold data."""
-    present = np.column_stack(
-        [cells.as_text(column).ne("").to_numpy(bool) for _, column in rows.items()]
-    )
+    present = np.column_stack([cells.are_filled(column) for _, column in rows.items()])
     # In a file of one column, pandas writes a gap as "".
     filled: Any = present.any(axis=1) if rows.shape[1] > 1 else rows.notna().to_numpy()[:, 0]
     if not filled.any():
@@ -256,10 +256,12 @@ def write_table(frame: Any, path: Path, decimal: str = ".") -> None:
         return
     # The header goes in as a row, since DuckDB would change empty and repeated names.
     header = cells.as_written(pd.Series(frame.columns), decimal)
-    columns = {
-        str(at): pd.concat([header[at : at + 1], cells.as_written(column, decimal)]).array
-        for at, (_, column) in enumerate(frame.items())
-    }
+
+    def written(at: int) -> Any:
+        return pd.concat([header[at : at + 1], cells.as_written(frame.iloc[:, at], decimal)]).array
+
+    with ThreadPoolExecutor(thread_count()) as pool:  # Arrow's kernels let other threads run
+        columns = dict(zip(map(str, header.index), pool.map(written, header.index), strict=True))
     delimiter = "\t" if path.suffix == ".tsv" else ";" if decimal == "," else ","
     try:
         with duckdb.connect() as database:
