@@ -56,7 +56,8 @@ def _step_back(back: Array, vectors: Any, variances: Any, count: int, work: Any,
     """Map the mean and `count` directions to the step before, and cut these to as few as needed."""
     kept, stride = len(back), back.shape[1] + 1
     zero = filled(0.0, variances[0])
-    reset(work, back, _NO_VARIANCE, zero)
+    if count:
+        reset(work, back, _NO_VARIANCE, zero)
     for v in range(count, -1, -1):
         row[0] = zero
         for i in range(kept):
@@ -65,6 +66,7 @@ def _step_back(back: Array, vectors: Any, variances: Any, count: int, work: Any,
             absorb(work, back, row, variances[v])
     for i in range(1, kept + 1):
         vectors[i] = row[i]
+    for i in range(1, kept + 1 if count else 0):
         variances[i] = work[at(i, i)]
         for j in range(1, kept + 1):
             vectors[i * stride + j] = work[at(i, j)] if j < i else filled(1.0 * (i == j), zero)
@@ -105,9 +107,10 @@ def smooth(
 ) -> None:
     """Filter forward; at `depth` 1 go back for the means, and at 2 for the covariances too.
 
-    `totals` gets the least objective, the mantissa and exponent of 1 / determinant, and the
-    variance and the squared residuals summed over DATA rows. `means` gets ``readout @ x`` at each
-    step, and `spreads` its covariance: directions as columns, then a row of their variances.
+    `totals` gets the least objective, the mantissa and exponent of 1 / determinant, and at
+    depth 2 the variance and the squared residuals summed over DATA rows. `means` gets
+    ``readout @ x`` at each step, and `spreads` its covariance: directions as columns, then a row
+    of their variances.
     `forces`, if it has rows, is laid out as `means` and is added to the right-hand side of the
     normal equations. `memory` holds each step's extra rows.
     """
@@ -166,7 +169,7 @@ def smooth(
                     for j in range(1, v + 1):
                         vectors[v * stride + j] = one if j == v else zero
                 _complete(factor, vectors, v * stride, max(v, known), size)
-            for r in range(bounds[t], bounds[t + 1]):
+            for r in range(bounds[t], bounds[t + 1] if count else 0):
                 if roles[r] == DATA:
                     error = _dot(rows[r], vectors, 0)
                     if sources[r] >= 0:
@@ -209,13 +212,17 @@ def compress(
         reset(factor, terms, VAGUE, zero)
         for start in range(0, len(factors), length):
             copy(factor, 0, tape, start, terms)
+        held = 0
         for t in range(len(y)):
             if weights[t] > 0:
                 row[0], row[1] = zero - take(y, t, column, lanes), filled(1.0, zero)
                 for j in range(1, len(terms)):
                     row[j + 1] = row[j] * float(offsets[t])
-                copy(tape, pieces[t] * length, factor, 0, terms)
+                if pieces[t] * length != held:
+                    copy(factor, 0, tape, held, terms)
+                    held = int(pieces[t]) * length
+                    copy(tape, held, factor, 0, terms)
                 absorb(factor, terms, row, filled(float(weights[t]), zero))
-                copy(factor, 0, tape, pieces[t] * length, terms)
+        copy(factor, 0, tape, held, terms)
         for i in range(len(factors)):
             put(factors, i, column, tape[i])

@@ -41,7 +41,7 @@ def copy(source: Any, start: int, target: Any, target_start: int, size: Count) -
 def absorb(factor: Any, size: Count, row: Any, weight: Number) -> None:
     """Add ``weight * (row . s)^2``. The row is overwritten."""
     for i in range(len(size), 0, -1):
-        first, pivot = at(i, 0), row[i]
+        first, pivot = i * (i + 1) >> 1, row[i]  # uncompiled, a call of `at` costs a tenth more
         pull = weight * pivot
         total = factor[first + i] + pull * pivot
         inverse = 1.0 / total
