@@ -53,6 +53,8 @@ def scale_by(block: Array, factors: Array | None) -> Array:
 
 def column_products(left: Array, right: Array) -> Array:
     """The inner product of matching columns, without loading the compiled kernels."""
+    if left.shape[1] == right.shape[1] == 2:  # einsum is slow along so short an axis
+        return np.array([np.einsum("i,i", left[:, j], right[:, j]) for j in (0, 1)])
     return np.einsum("ij,ij->j", left, right)
 
 
@@ -61,6 +63,11 @@ def column_totals(vector: Array | None, block: Array) -> Array:
     if vector is None:
         return np.einsum("ij->j", block)
     return np.einsum("i,ij->j", vector, block)
+
+
+def least_positive(values: Array) -> float:
+    """The smallest entry above 0; infinite if there is none."""
+    return float(np.where(values > 0, values, np.inf).min(initial=np.inf))
 
 
 def quotient(top: Array | float, bottom: Array) -> Array:

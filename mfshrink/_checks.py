@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
 
 def real_array(values: Any, name: str) -> Array:
     """The values as float64, with NaN under any mask. It may share memory with the input."""
+    if type(values) is np.ndarray and values.dtype == np.float64:
+        return values
     if np.iscomplexobj(values):
         raise TypeError(f"{name} must be real, not complex")
     try:
@@ -32,19 +35,25 @@ def _not_finite(name: str, value: float, where: Any) -> ValueError:
     return ValueError(f"{name} must be finite, with no NaN, but holds {value} at index {where}")
 
 
+def all_finite(array: Array) -> bool:
+    """Whether there is no NaN or infinity."""
+    if array.ndim == 0:
+        return bool(np.isfinite(array))
+    return all(map_ranges(lambda a, b: np.isfinite(array[a:b]).all(), len(array), array.size / 4))
+
+
 def finite_array(values: Any, name: str) -> Array:
     """As `real_array`, refusing NaN and infinity."""
     array = real_array(values, name)
-    finite = np.isfinite(array)
-    if not finite.all():
-        where = first_position(~finite)
+    if not all_finite(array):
+        where = first_position(~np.isfinite(array))
         raise _not_finite(name, array[where], where)
     return array
 
 
 def check_finite_sparse(array: Any, name: str) -> None:
     """Refuse complex numbers, NaN and infinity among the stored entries."""
-    if not np.isfinite(real_array(array.data, name)).all():
+    if not all_finite(real_array(array.data, name)):
         entries = array.tocoo()
         at = np.argmin(np.isfinite(entries.data))
         where = (int(entries.row[at]), int(entries.col[at]))

@@ -33,6 +33,8 @@ def _padded(block: Array, width: int) -> Array:
 
 def by_width(task: Callable[..., Any], *blocks: Array) -> tuple[Array, ...]:
     """Run `task` on groups of columns, padded to a width that has a kernel."""
+    if blocks[0].shape[1] == 1 and all(block.flags.carray for block in blocks):
+        return tuple(task((0,), *blocks))
     results = []
     for group in spans(blocks[0].shape[1], _WIDTHS[-1]):
         count = group.stop - group.start

@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty
+from mfshrink._arrays import CACHED_ENTRIES, aligned_empty
 from mfshrink._kernels.jit import kernel
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
@@ -18,7 +18,8 @@ _TILE = 256
 
 
 @kernel
-def _tiled(values: Array) -> Array:
+def tiled(values: Array) -> Array:
+    """One value per column, repeated to fill a tile."""
     tile = np.empty(max(1, _TILE // values.size) * values.size)
     for start in range(0, tile.size, values.size):
         for column in range(values.size):
@@ -27,7 +28,8 @@ def _tiled(values: Array) -> Array:
 
 
 @kernel
-def _by_column(tile: Array, columns: int) -> Array:
+def by_column(tile: Array, columns: int) -> Array:
+    """The sums of a tile's columns."""
     sums = np.zeros(columns)
     for start in range(0, tile.size, columns):
         for column in range(columns):
@@ -37,17 +39,17 @@ def _by_column(tile: Array, columns: int) -> Array:
 
 @kernel
 def _dots(left: Array, right: Array, columns: int) -> Array:
-    partial = _tiled(np.zeros(columns))
+    partial = tiled(np.zeros(columns))
     for start in range(0, left.size, partial.size):
         a, b = left[start : start + partial.size], right[start:]
         for i in range(a.size):
             partial[i] += a[i] * b[i]
-    return _by_column(partial, columns)
+    return by_column(partial, columns)
 
 
 @kernel
 def _combine(target: Array, source: Array, factors: Array) -> Array:
-    keep, add = _tiled(factors[0]), _tiled(factors[1])
+    keep, add = tiled(factors[0]), tiled(factors[1])
     partial = np.zeros(keep.size)
     for start in range(0, target.size, partial.size):
         a, b = target[start : start + partial.size], source[start:]
@@ -55,7 +57,7 @@ def _combine(target: Array, source: Array, factors: Array) -> Array:
             value = keep[i] * a[i] + add[i] * b[i]
             a[i] = value
             partial[i] += value * value
-    return _by_column(partial, factors.shape[1])
+    return by_column(partial, factors.shape[1])
 
 
 @kernel
@@ -95,14 +97,17 @@ def finish_gram(
     return out
 
 
-def _summed(part: Callable[[int, int], Array], block: Array) -> Array:
-    return reduce(np.add, map_ranges(part, len(block), block.size / 2))
+def summed(part: Callable[[int, int], Array], block: Array, passes: int = 2) -> Array:
+    """The sum of ``part(start, stop)`` over groups of the block's rows, side by side."""
+    if block.size <= CACHED_ENTRIES:
+        return part(0, len(block))
+    return reduce(np.add, map_ranges(part, len(block), passes * block.size / 4))
 
 
 def column_dots(left: Array, right: Array) -> Array:
     """The inner product of each column of `left` with the same column of `right`."""
     columns = left.shape[1]
-    return _summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
+    return summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
 
 
 def combine(target: Array, keep: Array | float, source: Array, add: Array | float) -> Array:
@@ -114,4 +119,4 @@ def combine(target: Array, keep: Array | float, source: Array, add: Array | floa
         flat = target[start:stop].reshape(-1, copy=False)
         return _combine(flat, source[start:stop].ravel(), factors)
 
-    return _summed(part, target)
+    return summed(part, target)

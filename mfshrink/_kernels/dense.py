@@ -1,9 +1,13 @@
-"""X'(Xv) for a dense X and one vector, which is bound by memory: each row is read once."""
+"""X'(XV) for a dense X and a few vectors, which is bound by memory: each row is read once."""
+
+from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import aligned_empty
+from mfshrink._kernels.arguments import by_width, frozen
 from mfshrink._kernels.jit import kernel
-from mfshrink._kernels.simd import load, prefetch, store
+from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
@@ -31,15 +35,55 @@ def _gram(rows: Array, weights: Array, left: Array, offset: float, v: Array, out
     return total
 
 
+@kernel(allocates=False)
+def _gram_of_block(
+    rows: Array,
+    weights: Array,
+    left: Array,
+    offsets: Array,
+    block: Array,
+    out: Array,
+    totals: Array,
+    lanes: Any,
+) -> None:
+    """The same, with the block's columns side by side in place of the matrix's."""
+    offset, total, width = load(offsets, 0, lanes), splat(0.0, lanes), len(lanes)
+    p, last = len(block), len(rows) - 1
+    for i in range(0, len(rows), 4):
+        j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a, b, c, d = -left[i] * offset, -left[j] * offset, -left[k] * offset, -left[m] * offset
+        for at in range(p):
+            v = load(block, at * width, lanes)
+            a, b = a + rows[i, at] * v, b + rows[j, at] * v
+            c, d = c + rows[k, at] * v, d + rows[m, at] * v
+        a, b = a * weights[i], b * (weights[j] * (j > i))
+        c, d = c * (weights[k] * (k > j)), d * (weights[m] * (m > k))
+        total += left[i] * a + left[j] * b + left[k] * c + left[m] * d
+        for at in range(p):
+            prefetch(rows, (i + 4) * p + 4 * at)
+            sums = load(out, at * width, lanes) + rows[i, at] * a + rows[j, at] * b
+            store(out, at * width, sums + rows[k, at] * c + rows[m, at] * d)
+    store(totals, 0, total)
+
+
 def dense_gram_product(
-    array: Array, vector: Array, weights: Array | None, left: Array | None, offset: float
-) -> tuple[Array, float]:
-    """X't and left't, for ``t = weights * (X @ vector - offset * left)`` and a C-ordered X."""
-    w, shares = (np.ones(len(array)) if given is None else given for given in (weights, left))
+    array: Array, block: Array, weights: Array | None, left: Array | None, offsets: Array
+) -> tuple[Array, ...]:
+    """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))`` and C-ordered X."""
+    by_row = [frozen(np.ones(len(array)) if a is None else a) for a in (array, weights, left)]
 
-    def part(first: int, last: int) -> tuple[Array, float]:
-        out, rows = np.zeros(len(vector)), slice(first, last)
-        return out, _gram(array[rows], w[rows], shares[rows], offset, vector, out)
+    def group(lanes: tuple[int, ...], block: Array, offsets: Array) -> tuple[Array, Array]:
+        def part(first: int, last: int) -> tuple[Array, Array]:
+            out, totals = aligned_empty(block.shape), np.empty(len(lanes))
+            out.fill(0)
+            own = [values[first:last] for values in by_row]
+            if len(lanes) == 1:
+                totals[0] = _gram(*own, offsets[0, 0], block.ravel(), out.ravel())
+            else:
+                _gram_of_block(*own, offsets, block, out, totals, lanes)
+            return out, totals
 
-    outs, totals = zip(*map_ranges(part, len(array), array.size / 4), strict=True)
-    return np.sum(outs, axis=0), sum(totals)
+        outs, totals = zip(*map_ranges(part, len(array), array.size / 4), strict=True)
+        return np.sum(outs, axis=0), np.sum(totals, axis=0)
+
+    return by_width(group, block, offsets[None, :])

@@ -220,6 +220,8 @@ class Edges:
         starts, total = self._arrays[0], self.entries + 1
 
         def part(first: int, last: int) -> Any:
+            if last - first == total:
+                return function(0, self.size, *arguments)
             low, high = np.searchsorted(starts[:-1], np.array([first, last], np.uint32))
             return function(int(low), int(high), *arguments)
 

@@ -64,7 +64,7 @@ def lifted(decomposition: Decomposition) -> Iterator[tuple[slice, Array]]:
     """The columns of L, a group at a time, with their positions."""
     rank = decomposition.rank
     for group in spans(rank, CHUNK_ENTRIES // max(decomposition.design.shape)):
-        yield group, decomposition.lift(unit_columns(rank, group))
+        yield group, decomposition.lifted(group)
 
 
 def squared_loadings(

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import CACHED_ENTRIES, spans
 from mfshrink._checks import first_position, real_array
+from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.labels import Axis, Labels, axis_of
 
@@ -41,6 +43,24 @@ class Layout:
         return shaped.item() if shaped.ndim == 0 else shaped
 
 
+def _copy_and_largest(array: Array) -> tuple[Array, float]:
+    """A copy, and its largest magnitude or NaN, from one pass over memory."""
+    if array.size <= CACHED_ENTRIES or not array.flags.forc:
+        copy = array.copy(order="K")
+        return copy, max(copy.max(), -copy.min())
+    copy = np.empty_like(array)
+    source, target = array.ravel("K"), copy.ravel("K")
+
+    def of_piece(piece: slice) -> float:
+        target[piece] = values = source[piece]
+        return max(values.max(), -values.min())
+
+    def part(start: int, stop: int) -> float:
+        return np.max(list(map(of_piece, spans(stop, CACHED_ENTRIES, start))))
+
+    return copy, np.max(map_ranges(part, array.size, array.size / 2))
+
+
 @dataclass(frozen=True)
 class Data:
     """A private copy of y, of shape (size, targets), in any memory order, with NaN in its gaps."""
@@ -65,8 +85,7 @@ class Data:
                 )
         if array.size == 0:
             raise ValueError(f"y is empty: its shape is {array.shape}")
-        array = array.copy(order="K")  # results are made lazily, and y may change meanwhile
-        largest = max(array.max(), -array.min())
+        array, largest = _copy_and_largest(array)  # results are made lazily, and y may change
         has_gaps = bool(np.isnan(largest))
         if has_gaps:
             if not gaps:

@@ -8,9 +8,10 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from mfshrink._arrays import quotient, scale_by
-from mfshrink._checks import check_finite_sparse, finite_array, real_array
+from mfshrink._checks import all_finite, check_finite_sparse, finite_array, real_array
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
+from mfshrink.operators.sparse_arrays import sparse_product
 
 
 class BlockOperator(DropsCaches, LinearOperator):
@@ -106,10 +107,15 @@ class _StoredOperator(BlockOperator):
         self.matrix = matrix
 
     def apply(self, block: Array) -> Array:
-        return np.ascontiguousarray(self.matrix @ block)
+        return _times(self.matrix, block)
 
     def apply_adjoint(self, block: Array) -> Array:
-        return np.ascontiguousarray(self.matrix.T @ block)
+        return _times(self.matrix.T, block)
+
+
+def _times(matrix: Any, block: Array) -> Array:
+    product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
+    return np.ascontiguousarray(product)
 
 
 class UserOperator(BlockOperator):
@@ -118,6 +124,7 @@ class UserOperator(BlockOperator):
     def __init__(self, operator: LinearOperator, name: str) -> None:
         super().__init__(operator.shape)
         self.operator, self.name = operator, name
+        self.takes_blocks = _takes_blocks(operator, "matmat")
 
     def apply(self, block: Array) -> Array:
         return self._product(block, "matvec", "matmat", self.shape[0])
@@ -136,14 +143,14 @@ class UserOperator(BlockOperator):
         else:
             for column, place in zip(block.T, result.T, strict=True):
                 self._keep(getattr(self.operator, on_vector)(column.copy()), place)
+        if not all_finite(result):
+            raise ValueError(f"{self.name} returned NaN or infinity for a finite input")
         return result
 
     def _keep(self, output: Any, place: Array) -> None:
         values = real_array(output, f"the output of {self.name}")
         if values.shape != place.shape:
             raise ValueError(f"{self.name} returned shape {values.shape} in place of {place.shape}")
-        if not np.isfinite(values).all():
-            raise ValueError(f"{self.name} returned NaN or infinity for a finite input")
         place[...] = values
 
 

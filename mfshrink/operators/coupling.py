@@ -93,6 +93,12 @@ class Coupling(DropsCaches):
         shifts = () if self.balanced else (self.excess,)
         return self.edges.differences(block, self.sign, *shifts)
 
+    def neighbour_sums(self, values: Array) -> Array:
+        """At each node, the sum of its neighbours' values times the magnitudes of the edges."""
+        if self.attracts:
+            return self.edges.differences(values[:, None], -self.sign, self.sizes)[:, 0]
+        return abs(self.matrix) @ values - np.abs(self.matrix.diagonal()) * values
+
     def in_traversal_order(self) -> "tuple[Coupling, Array]":
         """The same graph with its nodes numbered in breadth-first order, and their new numbers."""
         order, place = self.traversal.order, np.empty(self.size, np.int32)

@@ -15,7 +15,8 @@ FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would los
 class Design(BlockOperator):
     """``diag(row_scale) (X - outer(left, right)) diag(column_scale)``. None stands for ones.
 
-    Centring is ``right`` = the column means. Zeros there mean no centring.
+    Centring is ``right`` = the column means. Zeros there mean no centring. `is_centred` promises
+    that they are the means under these row weights, or that this is the transpose of such a design.
     """
 
     def __init__(
@@ -25,10 +26,11 @@ class Design(BlockOperator):
         column_scale: Array | None,
         left: Array | None,
         right: Array | None,
+        is_centred: bool = False,
     ) -> None:
         super().__init__(matrix.shape)
         self.matrix, self.row_scale, self.column_scale = matrix, row_scale, column_scale
-        self.left, self.right = left, right
+        self.left, self.right, self.is_centred = left, right, is_centred
         self.weights = None if row_scale is None else row_scale**2
 
     @cached_property
@@ -45,7 +47,9 @@ class Design(BlockOperator):
     @cached_property
     def _transposed(self) -> "Design":
         matrix = self.matrix.transposed()
-        return Design(matrix, self.column_scale, self.row_scale, self.right, self.left)
+        return Design(
+            matrix, self.column_scale, self.row_scale, self.right, self.left, self.is_centred
+        )
 
     def unweighted(self) -> "Design":
         """The same design with every row at full weight."""
@@ -80,7 +84,12 @@ class Design(BlockOperator):
         left = np.ones(self.shape[0]) if self.left is None else self.left
         if left.any() and self._right.any():
             weighted = left if self.weights is None else left * self.weights
-            cross = self.matrix.adjoint_product(weighted[:, None])[:, 0]
+            if not self.is_centred:
+                cross = self.matrix.adjoint_product(weighted[:, None])[:, 0]
+            elif self.left is None:
+                cross = weighted.sum() * self._right
+            else:
+                cross = gram @ self._scales**2 / (self._scales @ self._scales)
             update = np.outer(cross - (weighted @ left) / 2 * self._right, self._right)
             gram -= update + update.T
         return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)

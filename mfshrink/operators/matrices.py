@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._threads import map_ranges, serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.operators.sparse_arrays import scaled_rows, sparse_product
 
+_FEW_COLUMNS = 32  # with more, BLAS repays its packing of a dense X
 _SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
 _KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
 
@@ -125,7 +127,8 @@ class DenseMatrix(Matrix):
 
     def _is_long(self, block: Array) -> bool:
         """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
-        return block.shape[1] == 1 and self.array.flags.forc and self.forming_cost > 10
+        tall = self.array if self.shape[0] >= self.shape[1] else self.array.T
+        return block.shape[1] == 1 and tall.flags.c_contiguous and self.forming_cost > 10
 
     def transposed(self) -> Matrix:
         return DenseMatrix(self.array.T)
@@ -167,12 +170,11 @@ class DenseMatrix(Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        if block.shape[1] > 1 or not self.array.flags.c_contiguous:
+        if block.shape[1] > _FEW_COLUMNS or not self.array.flags.c_contiguous:
             return super().gram(block, weights, left, offsets)
         from mfshrink._kernels.dense import dense_gram_product
 
-        image, total = dense_gram_product(self.array, block.ravel(), weights, left, offsets[0])
-        return image[:, None], np.array([total])
+        return dense_gram_product(self.array, block, weights, left, offsets)
 
     @property
     def forming_cost(self) -> float:
@@ -298,43 +300,6 @@ class SparseMatrix(DropsCaches, Matrix):
             return chosen[low:high] @ self.csr
 
         return sp.vstack(map_ranges(part, chosen.nnz + 1, chosen.nnz), "csr")
-
-
-def sparse_product(array: Any, right: Any) -> Any:
-    """SciPy's product of a CSR or CSC array with a block, or of two CSR arrays, on threads."""
-    is_block, is_csr = isinstance(right, np.ndarray), array.format == "csr"
-    width, lines = right.shape[1], len(array.indptr) - 1
-    if is_block and width >= 32:
-        parts = map_ranges(lambda a, b: array @ right[:, a:b], width, array.nnz * (width // 16))
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
-
-    def part(first: int, last: int) -> Any:
-        if last - first == lines:
-            return array @ right
-        starts = array.indptr[first : last + 1]
-        entries = slice(starts[0], starts[-1])
-        piece = type(array)(
-            (last - first, array.shape[1]) if is_csr else (array.shape[0], last - first)
-        )
-        # Given to the constructor, a small view of a large array would be copied.
-        piece.data, piece.indices = array.data[entries], array.indices[entries]
-        piece.indptr = starts - starts[0]
-        return piece @ (right if is_csr else right[first:last])
-
-    # In CSC form each thread fills an output of its own, which must not outweigh its work.
-    work = array.nnz / 2 if is_block else 2 * array.nnz
-    parts = map_ranges(part, lines, work if is_csr else min(work, 5e4 * array.nnz / array.shape[0]))
-    if len(parts) == 1 or not is_csr:
-        return reduce(np.add, parts)
-    return np.vstack(parts) if is_block else sp.vstack(parts, "csr")
-
-
-def scaled_rows(rows: sp.csr_array, factors: Array | None) -> sp.csr_array:
-    """A CSR matrix with each row multiplied by its factor."""
-    if factors is None:
-        return rows
-    values = rows.data * np.repeat(factors, np.diff(rows.indptr))
-    return sp.csr_array((values, rows.indices, rows.indptr), rows.shape)
 
 
 def is_operator(X: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
+from mfshrink._arrays import least_positive
 from mfshrink._threads import thread_count
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
@@ -104,7 +105,7 @@ class PeriodicPenalty(BlockOperator):
     def extremes(self) -> tuple[float, float]:
         """The least and greatest positive eigenvalue; ones if there is none."""
         greatest = float(self.symbol.max()) or 1.0
-        return float(self.symbol.min(where=self.symbol > 0, initial=greatest)), greatest
+        return min(least_positive(self.symbol), greatest), greatest
 
     def total(self, values: Array) -> float:
         """The sum over all eigenvalues of what is given for each wave."""

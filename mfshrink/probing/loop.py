@@ -7,10 +7,10 @@ many threads or workers ran them.
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
@@ -34,7 +34,16 @@ class Moments:
     mean: Array
     squares: Array  # the sum of squared deviations from the mean
     bias: Array | float = 0.0
-    least_count: ClassVar[int] = MIN_PROBES  # from which the interval is to be trusted
+
+    @property
+    def least_count(self) -> int:
+        """The count from which the interval is to be trusted."""
+        return MIN_PROBES
+
+    @property
+    def widening(self) -> float:
+        """The part of the interval's width that will fade with more probes, as a factor."""
+        return 1 + _SKEW_ALLOWANCE / self.count
 
     @classmethod
     def of(cls, samples: Array, bias: Array | float = 0.0) -> "Moments":
@@ -56,9 +65,15 @@ class Moments:
             stderr = half_width = np.full_like(self.mean, np.inf)
         else:
             stderr = np.sqrt(self.squares / (self.count * (self.count - 1)))
-            factor = stdtrit(self.count - 1, 0.975) * (1 + _SKEW_ALLOWANCE / self.count)
+            factor = stdtrit(self.count - 1, 0.975) * self.widening
             half_width = factor * stderr + self.bias
         interval = (self.mean - half_width, self.mean + half_width)
+        return Estimate(self.mean, stderr, interval, self.count, method)
+
+    def normal(self, stderr: Array, method: str) -> Estimate:
+        """The same, for a mean that is nearly normal with a known standard error."""
+        reach = ndtri(0.975) * stderr + self.bias
+        interval = (self.mean - reach, self.mean + reach)
         return Estimate(self.mean, stderr, interval, self.count, method)
 
 
@@ -154,8 +169,7 @@ def probes_needed(moments: Moments, excess: Excess) -> int:
     ratio = min(excess(moments.estimate("")), 1e6)
     if ratio <= 1:
         return max(moments.least_count, moments.count)
-    shrinking = (1 + _SKEW_ALLOWANCE / moments.count) ** 2  # the widening fades with more probes
-    return max(moments.count + 1, int(moments.count * ratio**2 / shrinking))
+    return max(moments.count + 1, int(moments.count * (ratio / moments.widening) ** 2))
 
 
 def gather(

@@ -67,8 +67,12 @@ class Probes:
         """A (size, count) block of independent, equally likely 1 and -1."""
         words = [rng.bit_generator.random_raw(-(-size // 64)) for rng in self.generators(stream)]
         octets = np.array(words, "<u8").view(np.uint8)
-        bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
         block = aligned_empty((size, self.count))
+        if self.count <= 2:  # NumPy is slow along so short an axis
+            for column, own in zip(block.T, octets, strict=True):
+                column[...] = 1 - 2 * np.unpackbits(own, count=size).view(np.int8)
+            return block
+        bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
         block[...] = 1 - 2 * bits
         return block
 

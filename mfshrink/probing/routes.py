@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.operators.base import BlockOperator, UserOperator, as_operator
 from mfshrink.probing.loop import Sampler
+
+_LONG = 10_000
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,9 @@ class Opaque(Measurable):
     def __init__(self, operator: BlockOperator) -> None:
         super().__init__(operator.shape)
         self.operator, self.symmetric = operator, operator.symmetric
+        # Long columns that are multiplied one by one share nothing, so spend no more than needed.
+        is_columnwise = isinstance(operator, UserOperator) and not operator.takes_blocks
+        self.probe_block = 2 if is_columnwise and self.shape[0] >= _LONG else 8
 
     def apply(self, block: Array) -> Array:
         return self.operator.apply(block)

@@ -1,6 +1,8 @@
 """Weighted sums of smoothers, and the distance between two."""
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -75,11 +77,16 @@ class Ensemble(Smoother):
             total += share * part
         return total
 
+    def _added(self, images: Iterable[Array]) -> Array:
+        """As `_sum`, for new blocks, which are overwritten."""
+        pairs = zip(images, self.shares, strict=True)
+        return reduce(iadd, (np.multiply(image, share, out=image) for image, share in pairs))
+
     def apply(self, block: Array) -> Array:
-        return self._sum(member.apply(block) for member in self.members)
+        return self._added(member.apply(block) for member in self.members)
 
     def apply_adjoint(self, block: Array) -> Array:
-        return self._sum(member.apply_adjoint(block) for member in self.members)
+        return self._added(member.apply_adjoint(block) for member in self.members)
 
     def exact_trace(self, power: int) -> float | None:
         return self._sum(member.exact_trace(1) for member in self.members) if power == 1 else None

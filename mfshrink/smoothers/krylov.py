@@ -30,7 +30,8 @@ from mfshrink.solvers.report import SolveReport
 
 _TOO_UNEVEN = 1e5
 _FEW_SOLVES, _UNEVEN_FOR_FEW = 4, 300  # so low a degree is cheaper by its own recurrence
-_COLUMN_RANGES: "WeakKeyDictionary[Regression, tuple[float, float]]" = WeakKeyDictionary()
+_COLUMN_RANGES: "WeakKeyDictionary[Regression, tuple[float, ...]]" = WeakKeyDictionary()
+_OUTLIERS, _OUTLIER_SHARE = 8, 1e-3  # so few heavy columns cost Lanczos a few steps each
 _TOP_DEGREE = 30
 
 
@@ -70,27 +71,33 @@ class DesignGram(BlockOperator):
         return hash(self.shape)
 
 
-def _unevenness(regression: Regression, shrink: Filter, lam: float) -> float:
-    """About how much a preconditioner would cut the Gram matrix's condition number at this lam."""
+def _unevenness(regression: Regression, shrink: Filter, lam: float, outliers: float) -> float:
+    """About how much a preconditioner would cut the Gram matrix's condition number at this lam.
+
+    The few heaviest columns count for the share `outliers` of their sums of squares.
+    """
     if regression.penalty is not None or regression.preconditioner is not None:
         return np.inf
-    cut, (light, heaviest) = lam * transition(shrink, 0.5)[0], _column_range(regression)
-    return heaviest / (cut + light) if regression.pencil.lam_range[0] <= cut < np.inf else np.inf
+    cut, (light, heavy, heaviest) = lam * transition(shrink, 0.5)[0], _column_range(regression)
+    if not regression.pencil.lam_range[0] <= cut < np.inf:
+        return np.inf
+    return max(heavy, outliers * heaviest) / (cut + light)
 
 
-def _column_range(regression: Regression) -> tuple[float, float]:
-    """The sums of squares of a light column and of the heaviest, which a search asks for often."""
+def _column_range(regression: Regression) -> tuple[float, ...]:
+    """The sums of squares of a light, a heavy and the heaviest column: a search asks often."""
     if regression not in _COLUMN_RANGES:
-        live = regression.squares[regression.squares > 0]
-        _COLUMN_RANGES[regression] = (
-            (np.quantile(live, 0.1), live.max()) if live.size else (1, np.inf)
-        )
+        live, found = regression.squares[regression.squares > 0], (1.0, np.inf, np.inf)
+        if live.size:
+            rank = len(live) - 1 - min(_OUTLIERS, len(live) // 100)
+            found = np.quantile(live, 0.1), np.partition(live, rank)[rank], live.max()
+        _COLUMN_RANGES[regression] = found
     return _COLUMN_RANGES[regression]
 
 
 def gram_serves(regression: Regression, shrink: Filter, lam: float) -> bool:
     """Whether Lanczos on the Gram matrix converges well enough at this lam."""
-    return _unevenness(regression, shrink, lam) < _TOO_UNEVEN
+    return _unevenness(regression, shrink, lam, _OUTLIER_SHARE) < _TOO_UNEVEN
 
 
 def gram_solutions(
@@ -137,9 +144,9 @@ class KrylovSmoother(RegressionSmoother):
 
     @cached_property
     def uses_gram(self) -> bool:
-        is_short = isinstance(self._function, Polynomial) and self._function.degree <= _FEW_SOLVES
-        limit = _UNEVEN_FOR_FEW if is_short else _TOO_UNEVEN
-        return _unevenness(self.regression, self.filter, self.lam) < limit
+        if isinstance(self._function, Polynomial) and self._function.degree <= _FEW_SOLVES:
+            return _unevenness(self.regression, self.filter, self.lam, 1.0) < _UNEVEN_FOR_FEW
+        return gram_serves(self.regression, self.filter, self.lam)
 
     @property
     def _is_limit(self) -> bool:

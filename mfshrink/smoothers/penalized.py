@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
@@ -24,7 +23,9 @@ _FEW_PROBES = 4  # the df * rtol^2 from which three probes are sure to be enough
 class _Bounded(Moments):
     """Samples of a large df. Their variance is at most 2 df, so one of them gives an interval."""
 
-    least_count = 1
+    @property
+    def least_count(self) -> int:
+        return 1
 
     def __add__(self, other: Moments) -> Moments:
         return _Bounded(**vars(super().__add__(other)))
@@ -32,11 +33,7 @@ class _Bounded(Moments):
     def estimate(self, method: str) -> Estimate:
         if self.count >= MIN_PROBES:
             return super().estimate(method)
-        stderr = np.sqrt(2 * self.mean / self.count)
-        reach = ndtri(0.975) * stderr + self.bias
-        return Estimate(
-            self.mean, stderr, (self.mean - reach, self.mean + reach), self.count, method
-        )
+        return self.normal(np.sqrt(2 * self.mean / self.count), method)
 
 
 class PenalizedSampler(PencilSampler):

@@ -106,7 +106,8 @@ class Regression:
         self.scale = np.where(scale > 0, scale, 1) if is_general and not standardize else scale
         self.constant_scale *= not is_general
         is_unscaled = ((scale == 1) | ((raw_squares == 0) & (w is None))).all()
-        self.design = Design(matrix, self.root_weights, None if is_unscaled else scale, None, means)
+        column_scale = None if is_unscaled else scale
+        self.design = Design(matrix, self.root_weights, column_scale, None, means, self.intercept)
         self.squares, self.raw_squares = (
             sums if is_unscaled else sums * scale**2 for sums in (squares, raw_squares)
         )
@@ -151,9 +152,11 @@ class Regression:
         """y centred and scaled by the root weights, and the level taken out of it."""
         level = self.level(y)
         centred = y - level
-        correction = self.level(centred)  # what rounding left of a large level
-        centred -= correction
-        return scale_by(centred, self.root_weights), level + correction
+        if self.weights is not None or (np.abs(level) > 10 * np.abs(centred[:16]).max(0)).any():
+            correction = self.level(centred)  # what rounding left of a large level
+            centred -= correction
+            level = level + correction
+        return scale_by(centred, self.root_weights), level
 
     def centre(self, whitened: Array) -> Array:
         """Project whitened data off the intercept and the rows of weight 0."""

@@ -39,7 +39,7 @@ class Members:
         for subset in subsets:
             own = decompose(design_columns(design, matrix, subset), regression.raw_squares[subset])
             values.append(own.eigenvalues)
-            lifts.append(own.lift(np.eye(own.rank)).T.ravel())
+            lifts.append(own.lifted(slice(0, own.rank)).T.ravel())
         indices = np.repeat(subsets, [len(own) for own in values], axis=0)
         starts = np.arange(len(indices) + 1) * subsets.shape[1]
         entries = np.concatenate(lifts), indices.ravel(), starts

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import least_positive, spans
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
@@ -18,7 +18,7 @@ def binned(values: Array, weights: Array) -> tuple[Array, Array]:
     between the two edges of its bin, keeping the mean. The edges depend on `values` alone, and 0
     stays 0.
     """
-    least = values.min(where=values > 0, initial=values.max())
+    least = min(least_positive(values), values.max())
     first, last = (np.array([least, values.max()]).view(np.int64) >> _SHIFT) - [1, 0]
     size = last - first + 2
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
-from mfshrink._arrays import aligned_copy, aligned_empty, spans
+from mfshrink._arrays import aligned_copy, aligned_empty, quotient, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.solvers.report import SolveReport, StopReason
@@ -27,10 +27,25 @@ _ROUNDING = 1e-15  # a residual that has fallen this far carries no more informa
 _RITZ_SAFETY = 2.0  # Ritz values lie above the smallest eigenvalue
 _MAX_RESTARTS = 6
 _FORECAST_STEPS = 3
+_LOOK_EVERY, _DISTANT = 6, 30
 
 
 class NotPositiveDefinite(ValueError):
     """The iteration met a direction of zero or negative curvature."""
+
+
+class Diagonal:
+    """The preconditioner that divides by a diagonal. Where that is 0, so is the residual."""
+
+    def __init__(self, diagonal: Array) -> None:
+        from mfshrink._kernels.blocks import scale_rows
+
+        if diagonal.min() < 0:
+            raise NotPositiveDefinite("the matrix is not positive definite")
+        self.inverse, self._scale_rows = quotient(1, diagonal), scale_rows
+
+    def __call__(self, block: Array) -> Array:
+        return self._scale_rows(block, self.inverse)
 
 
 @dataclass(frozen=True)
@@ -55,9 +70,13 @@ class Iterate:
         self, system: System, rhs: Array, start: Array | None, ritz: Array | None = None
     ) -> None:
         # Imported here because loading numba is slow, and small problems never iterate.
+        from mfshrink._kernels import steps
         from mfshrink._kernels.blocks import column_dots, combine
 
-        self._dots, self._combine = column_dots, combine
+        self._dots, self._combine, self._kernels = column_dots, combine, steps
+        # One column under a diagonal needs no array for its preconditioned residual.
+        given = system.precondition
+        self._inverse = given.inverse if isinstance(given, Diagonal) and rhs.shape[1] == 1 else None
         self.system, self.rhs, self.steps = system, rhs, 0
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
@@ -74,6 +93,7 @@ class Iterate:
             self.form = column_dots(self.solution, rhs) + column_dots(self.solution, self.residual)
         self._direction: Array | None = None
         self._precondition()
+        self._require_definite()
         self._exhausted_below = _ROUNDING**2 * self._rho
         self._radau = np.ones_like(self._rho)
         # The smallest Ritz values known; they only ever fall.
@@ -87,6 +107,9 @@ class Iterate:
         else:
             self._search = self.system.precondition(self.residual)
             self._rho = self._dots(self.residual, self._search)
+        self._search_square: Array | None = None
+
+    def _require_definite(self) -> None:
         if not math.isfinite(self._rho.sum()):
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
         if self._rho.min() < 0:
@@ -119,27 +142,36 @@ class Iterate:
         """The Euclidean norm of the error: a bound if there is a floor, or else an estimate."""
         if self.is_bounded:
             return np.sqrt(self.residual_square) / self.system.floor
-        return self._over_ritz(np.sqrt(self._dots(self._search, self._search)))
+        if self._search_square is None:
+            self._search_square = self._dots(self._search, self._search)
+        return self._over_ritz(np.sqrt(self._search_square))
 
     def _step(self, active: Array) -> None:
+        kernels, inverse, rho = self._kernels, self._inverse, self._rho
         if self._direction is None:
             self._direction = aligned_copy(self._search)
-        else:
+        elif inverse is None:
             self._combine(self._direction, self._ratios[-1], self._search, 1)
+        else:
+            kernels.turn(self._direction, self._ratios[-1][0], self.residual, inverse)
         image = self.system.apply(self._direction)
-        curvature = self._dots(self._direction, image)
-        if (curvature[active] <= 0).any():
+        length, ratio = np.empty(len(rho)), np.empty(len(rho))
+        if not kernels.step_lengths(rho, self._dots(self._direction, image), active, length):
             raise NotPositiveDefinite("the matrix is not positive definite")
-        rho = self._rho
-        length = np.divide(rho, curvature, out=np.zeros(len(rho)), where=active)
-        self.solution_square = self._combine(self.solution, 1, self._direction, length)
-        self.residual_square = self._combine(self.residual, 1, image, -length)
-        del image, self._search
-        self._precondition()
-        ratio = np.divide(self._rho, rho, out=np.zeros(len(rho)), where=active)
-        self.form = self.form + length * rho
-        self._radau = self._radau / (self._radau + ratio) ** active
-        self.ritz = np.minimum(self.ritz, np.divide(curvature, rho, self.ritz.copy(), where=active))
+        sums = kernels.advance(
+            self.solution, self.residual, self._direction, image, length, inverse
+        )
+        self.solution_square, self.residual_square = sums[0], sums[1]
+        if inverse is None:
+            del image, self._search
+            self._precondition()
+        else:
+            self._rho, self._search_square = sums[2], sums[3]
+        self.form = self.form.copy()
+        if not kernels.record_step(
+            length, rho, self._rho, ratio, self.form, self._radau, self.ritz
+        ):
+            self._require_definite()
         self._lengths.append(length)
         self._ratios.append(ratio)
         self.steps += 1
@@ -158,16 +190,24 @@ class Iterate:
 
     def run(self, goal: "Goal", max_iter: int) -> bool:
         """Iterate until ``goal(self) <= 1`` or rounding stops progress; False at `max_iter`."""
-        active = np.ones(self.rhs.shape[1], bool)
+        active, look_below = np.ones(self.rhs.shape[1], bool), self._rho.copy()
         while True:
-            exhausted = self._rho <= self._exhausted_below
-            stopping = active & ((goal(self) <= 1) | exhausted | (self.steps >= max_iter))
-            if stopping.any():
-                if self.steps:  # stale Ritz values flatter the error, so look again
-                    self._update_ritz(stopping)
-                active &= ~(stopping & ((goal(self) <= 1) | exhausted))
-            if not active.any() or self.steps >= max_iter:
-                return not active.any()
+            is_last = self.steps >= max_iter
+            due = active if is_last or self.steps % _LOOK_EVERY == 0 else self._rho < look_below
+            if due.any():
+                exhausted, excess = self._rho <= self._exhausted_below, goal(self)
+                stopping = due & active & ((excess <= 1) | exhausted | is_last)
+                if stopping.any():
+                    if self.steps:  # stale Ritz values flatter the error, so look again
+                        self._update_ritz(stopping)
+                    active = active & ~(stopping & ((goal(self) <= 1) | exhausted))
+                if not active.any() or is_last:
+                    return not active.any()
+                # No goal falls much faster than rho, so a distant one need not be watched.
+                is_distant = (excess > _DISTANT) & (excess < np.inf)
+                wait = np.where(is_distant, self._rho / np.sqrt(np.abs(excess) + 1), np.inf)
+                look_below = np.where(due, np.maximum(wait, self._exhausted_below), look_below)
+                look_below[~active] = 0
             self._step(active)
 
 
@@ -245,9 +285,9 @@ def solve_within(
     def watched(state: Iterate) -> Array:
         errors, now = error(state), state.steps
         residuals[now] = state.residual_square
-        if now >= _FORECAST_STEPS:
-            fall = ratio_or_zero(residuals[now], residuals[now - _FORECAST_STEPS])
-            to_come = np.minimum(fall, 1) ** ((steps - now) / (2 * _FORECAST_STEPS))
+        if earlier := [step for step in residuals if step <= now - _FORECAST_STEPS]:
+            fall = ratio_or_zero(residuals[now], residuals[earlier[-1]])
+            to_come = np.minimum(fall, 1) ** ((steps - now) / (2 * (now - earlier[-1])))
             if (np.minimum(errors, 1e100) * to_come > rtol).any():
                 raise _TooSlow
         return errors

@@ -39,6 +39,10 @@ def _eigenpairs(design: Design, gram: Array, raw_squares: Array) -> tuple[Array,
     if not live.any():
         return values, found
     mu, vectors = np.linalg.eigh(gram if live.all() else gram[np.ix_(live, live)])
+    # Centring ties the rows together, so one of their eigenvalues is known to be 0.
+    first = int(design.is_centred and design.right is None)
+    if live.all() and first < len(mu) and mu[first] > _RESOLVED * max(mu[-1], raw_squares.max()):
+        return mu[first:][::-1].copy(), vectors[:, first:][:, ::-1].copy()
     rest = np.zeros((len(gram), len(mu)))
     rest[live] = vectors
     product: BlockMap = gram.__matmul__
@@ -95,9 +99,17 @@ class Decomposition(ABC):
     def lift_adjoint(self, block: Array) -> Array:
         """L' @ block."""
 
+    def lifted(self, group: slice) -> Array:
+        """Some columns of L, as a new array."""
+        return self.lift(unit_columns(self.rank, group))
+
+    def _expanded(self, group: slice) -> Array:
+        """Some columns of U."""
+        return self.expand(unit_columns(self.rank, group))
+
     @cached_property
     def _whole_left(self) -> Array:
-        return self.expand(np.eye(self.rank))
+        return self._expanded(slice(0, self.rank))
 
     def left_vectors(self) -> Iterator[tuple[slice, Array]]:
         """The columns of U, a group at a time, with their positions."""
@@ -105,7 +117,7 @@ class Decomposition(ABC):
             yield slice(None), self._whole_left
             return
         for group in spans(self.rank, _KEPT_ENTRIES // 4 // self.design.shape[0]):
-            yield group, self.expand(unit_columns(self.rank, group))
+            yield group, self._expanded(group)
 
 
 class _ByColumns(Decomposition):
@@ -127,6 +139,12 @@ class _ByColumns(Decomposition):
     def lift_adjoint(self, block: Array) -> Array:
         return self._stored.T @ block
 
+    def lifted(self, group: slice) -> Array:
+        return self._stored[:, group].copy()
+
+    def _expanded(self, group: slice) -> Array:
+        return self.design.apply(self.lifted(group))
+
 
 class _ByRows(Decomposition):
     """U is stored."""
@@ -136,6 +154,9 @@ class _ByRows(Decomposition):
 
     def expand(self, coordinates: Array) -> Array:
         return self._stored @ coordinates
+
+    def _expanded(self, group: slice) -> Array:
+        return self._stored[:, group]
 
     def _rough_lift(self, coordinates: Array) -> Array:
         return self.design.apply_adjoint(self.expand(coordinates / self.eigenvalues[:, None]))

@@ -1,22 +1,10 @@
-"""Preconditioners that any pencil can use: a diagonal, or the user's own."""
+"""The user's own preconditioner."""
 
 from typing import Any
 
-from mfshrink._arrays import quotient
-from mfshrink._types import Array, BlockMap
+from mfshrink._types import BlockMap
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.matrices import is_operator
-from mfshrink.solvers.cg import NotPositiveDefinite
-
-
-def jacobi(diagonal: Array) -> BlockMap:
-    """Division by a diagonal. Where that is 0, the residual is 0 too and is left alone."""
-    from mfshrink._kernels.blocks import scale_rows
-
-    if diagonal.min() < 0:
-        raise NotPositiveDefinite("the matrix is not positive definite")
-    inverse = quotient(1, diagonal)
-    return lambda block: scale_rows(block, inverse)
 
 
 def users_preconditioner(given: Any, lam: float, size: int) -> BlockMap:

@@ -12,6 +12,7 @@ from scipy.sparse.linalg import aslinearoperator
 from scipy.special import betainc
 
 import mfshrink as mf
+from mfshrink.smoothers import krylov
 
 MODELS = {
     "twice": (lambda X, **o: mf.Boosted(mf.Ridge(X, **o)), lambda t: 1 - (1 + t) ** -2.0),
@@ -170,6 +171,16 @@ def test_a_column_of_unix_times(name, kind, monkeypatch):
     X[:, 0] = 1.7e9 + 3e7 * np.random.default_rng(2).random(len(X))
     fit = build(name, kind(X), "gram", monkeypatch).fit(y, 20.0)
     close(fit.fitted, Dense(name, X).matrix(20.0) @ (y - y.mean()) + y.mean())
+
+
+@pytest.mark.parametrize("name", ["boost", "flow", "soft"])
+def test_a_few_heavy_columns_keep_one_lanczos_run(name, monkeypatch):
+    X, y = problem(n=700, p=400)
+    X[:, :4] = 700 * X[:, :4].cumsum(axis=1)
+    fit, dense = build(name, X, "gram", monkeypatch).fit(y, 200.0), Dense(name, X)
+    assert krylov.gram_serves(fit.smoother.regression, fit.smoother.filter, 200.0)
+    close(fit.coef, dense.coef_map(200.0) @ y)
+    assert abs(fit.df.value - 1 - dense.q(200.0).sum()) <= 2 * fit.df.half_width
 
 
 def test_the_storage_of_x_does_not_matter(monkeypatch):

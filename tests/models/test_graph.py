@@ -82,6 +82,28 @@ def test_every_route_matches_dense_algebra(route, order):
         assert error(smoother.T @ y, weights * (truth @ y)) < 1e-5
 
 
+@pytest.mark.parametrize("cycles", [0, 3, 60])
+@pytest.mark.parametrize("as_penalty", [False, True])
+def test_hanging_trees_are_eliminated(multigrid, cycles, as_penalty):
+    rng, size = np.random.default_rng(0), 600
+    children = np.delete(np.arange(1, size - 1), 299)  # two trees, and a node alone
+    parents = (children >= 300) * 300 + (rng.random(size - 3) * (children % 300)).astype(int)
+    ends = np.hstack([[children, parents], rng.integers(300, size=(2, cycles))])
+    edges = sp.csr_array((rng.lognormal(size=ends.shape[1]), tuple(ends)), (size, size))
+    edges, y = edges + edges.T, rng.standard_normal(size)
+    weights, P = uneven_weights(edges), laplacian(edges).toarray()
+    model = mf.Graph(edges, weights=weights)
+    if as_penalty:
+        P[range(0, size, 7), range(0, size, 7)] += 0.01
+        model = mf.Penalized(sp.csr_array(P), weights=weights)
+    for lam in (1e3, 1e7):
+        truth, fit = np.linalg.inv(np.diag(weights) + lam * P), model.fit(y, lam)
+        assert error(fit.fitted, truth @ (weights * y)) < 1e-6
+        assert fit.solve.iterations <= 2
+        if not cycles:
+            assert_allclose(mf.leverage(fit.smoother).value, truth.diagonal() * weights, rtol=1e-6)
+
+
 @pytest.mark.parametrize("order", [1, 2])
 def test_traces_leverages_and_errors_in_gaps(route, order):
     edges, y = in_pieces(500)

@@ -28,6 +28,28 @@ def test_intervals_cover_and_meet_the_tolerance():
     assert np.mean(covered) >= 0.9
 
 
+def _hidden_pair(v):
+    image = np.convolve(v, [0.25, 0.5, 0.25], "same")
+    image[:2] += 60 * v[1::-1]
+    return image
+
+
+@pytest.mark.parametrize(
+    ("product", "truth", "most"),
+    [
+        (lambda v: np.convolve(v, [0.25, 0.5, 0.25], "same"), 10_000, 8),
+        (lambda v: np.convolve(v, [0.5, 0.5, 0], "same"), 10_000, 16),
+        (lambda v: np.convolve(v, [0.25, 0.5, 0.25], "same") + 50 * v.mean(), 10_050, 60),
+        (_hidden_pair, 10_000, 60),
+    ],
+)
+def test_pairs_of_probes_give_honest_intervals_from_few_products(product, truth, most):
+    A = LinearOperator((20_000,) * 2, product, dtype=float)
+    runs = [mf.trace(A, rng=seed) for seed in range(150)]
+    assert np.mean([abs(run.value - truth) <= run.half_width for run in runs]) >= 0.92
+    assert np.median([run.n_probes for run in runs]) <= most
+
+
 def test_a_small_trace_is_deflated():
     values = 0.7 ** np.arange(3000.0)
     estimate = mf.trace(with_eigenvalues(values), rtol=1e-3)

@@ -19,8 +19,7 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.smoothers.diagonals import RidgeExpression
 from mfshrink.smoothers.ridge import RidgeSmoother
-from mfshrink.solvers.cg import System, solve
-from mfshrink.solvers.preconditioners import jacobi
+from mfshrink.solvers.cg import Diagonal, System, solve
 
 _LEAST_PROBES = 16  # with fewer, a pooled estimate understates its error
 
@@ -120,7 +119,7 @@ class _GeneralPenalty(Sampler):
 
     def _prior(self, sources: Array) -> Array:
         """The pseudo-inverse of P, on vectors in its range."""
-        scaling, smoother = jacobi(self._diagonal), self.smoother
+        scaling, smoother = Diagonal(self._diagonal), self.smoother
         system = System(
             self.pencil.penalty,
             lambda r: self._penalised(scaling(self._penalised(r))),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import EPS, column_products
+from mfshrink._arrays import EPS, column_products, least_positive
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -77,7 +77,7 @@ class SeriesProblem(Problem):
         low, high, step = self._system.reach(self._wide)
         if (weights := self._system.weights) is not None:
             largest = weights.max()
-            low *= max(weights.min(where=weights > 0, initial=largest), 1e-16 * largest)
+            low *= max(min(least_positive(weights), largest), 1e-16 * largest)
             high *= largest
         return Span(low, high, step=step)
 

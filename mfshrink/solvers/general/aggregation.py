@@ -14,9 +14,9 @@ import scipy.sparse as sp
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.coupling import Coupling
-from mfshrink.operators.matrices import sparse_product
+from mfshrink.operators.sparse_arrays import sparse_product
+from mfshrink.solvers.cg import Diagonal
 from mfshrink.solvers.general.band import Band
-from mfshrink.solvers.preconditioners import jacobi
 
 _COARSEST = 300
 _STRONG = 0.2
@@ -56,7 +56,7 @@ class Relaxation:
         gains = quotient(1, divisors)
         own = shifts if coupling.balanced else shifts + scale * coupling.excess
         self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
-        self.first, self.step = jacobi(divisors), partial(self.residual, gains=gains)
+        self.first, self.step = Diagonal(divisors), partial(self.residual, gains=gains)
 
     def __call__(self, rhs: Array) -> Array:
         return self.step(rhs, self.first(rhs))
@@ -65,8 +65,8 @@ class Relaxation:
 class Level:
     """One matrix of the hierarchy. The next is built when a cycle first needs it."""
 
-    def __init__(self, coupling: Coupling) -> None:
-        self.coupling = coupling
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
+        self.coupling, self.smooths = coupling, smooths
 
     @cached_property
     def band(self) -> Band:
@@ -74,7 +74,7 @@ class Level:
 
     @cached_property
     def transfer(self) -> "Transfer":
-        return Transfer(self.coupling)
+        return Transfer(self.coupling, self.smooths)
 
     def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
         """An approximate inverse of ``diag(shifts) + scale * M``, itself positive definite.
@@ -141,9 +141,9 @@ class Level:
 class RenumberedLevel(Level):
     """A finest level that keeps neighbours close in memory, which also gives neater aggregates."""
 
-    def __init__(self, coupling: Coupling) -> None:
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
         renumbered, place = coupling.in_traversal_order()
-        super().__init__(renumbered)
+        super().__init__(renumbered, smooths)
         self._order = coupling.traversal.order
         self._inward, self._outward = _selection(self._order), _selection(place)
 
@@ -166,14 +166,14 @@ def _selection(rows: Array) -> BlockMap:
 class Transfer:
     """The prolongation T from the `coarser` level, whose matrix is T'MT."""
 
-    def __init__(self, coupling: Coupling) -> None:
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
         from mfshrink._kernels.graph import Edges
 
         matrix, up = coupling.assembled, _aggregates(coupling)
         image, down = sparse_product(matrix, up), up.T.tocsr()
         coarse, self.overstatement = sparse_product(down, image), _STEP_ENERGY
         lengths = np.diff(coarse.indptr).astype(np.float64)
-        if lengths @ lengths <= _MOST_FILL * matrix.nnz:
+        if smooths and lengths @ lengths <= _MOST_FILL * matrix.nnz:
             sizes = np.abs(coupling.diagonal) + coupling.sizes
             steps = (coupling.sizes > 0) * _SMOOTHING / np.where(sizes > 0, sizes, 1)
             image.data *= np.repeat(steps, np.diff(image.indptr))
@@ -181,7 +181,7 @@ class Transfer:
             down = up.T.tocsr()
             coarse, self.overstatement = sparse_product(down, sparse_product(matrix, up)), 1.0
         self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
-        self.coarser = Level(Coupling(coarse, balanced=coupling.balanced))
+        self.coarser = Level(Coupling(coarse, balanced=coupling.balanced), smooths)
 
     def galerkin(self, matrix: Any) -> Any:
         """T' matrix T."""

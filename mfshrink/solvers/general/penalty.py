@@ -1,6 +1,7 @@
 """A large penalty, with the set-up that depends on neither the weights nor lam.
 
-It also chooses the preconditioner for W + lam P: the diagonal, a banded factor, or multigrid.
+It also chooses the preconditioner for W + lam P: the diagonal, a banded factor, elimination of
+trees, or multigrid.
 """
 
 from abc import ABC, abstractmethod
@@ -10,23 +11,24 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans, unit_columns
+from mfshrink._arrays import least_positive, quotient, spans, unit_columns
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.coupling import Coupling
-from mfshrink.solvers.cg import Iterate, NotPositiveDefinite, System, ratio_or_zero
+from mfshrink.solvers.cg import Diagonal, Iterate, NotPositiveDefinite, System, ratio_or_zero
 from mfshrink.solvers.general.aggregation import Level, RenumberedLevel
 from mfshrink.solvers.general.band import Band, bandwidth
+from mfshrink.solvers.general.branches import Branches
 from mfshrink.solvers.general.coarse_modes import CoarseModes
 from mfshrink.solvers.general.null_space import NullSpace, annihilates, evident_null_space
-from mfshrink.solvers.preconditioners import jacobi
 
 _READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to iterate on
 # Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
 # depth of the graph. Multigrid, with its set-up, costs as much as about 150 of those iterations.
 _SOFT, _SHALLOW = 200, 50
 _SHARPENING = 0.6
+_BRANCHY = 0.2  # the share of the nodes from which hanging trees are eliminated first
 _PILOT_STEPS, _WALK_STEPS = 25, 8
 _WEAK_EDGE, _THREAD = 1e-3, 1e-16
 # The most operations for a banded factor: of a Laplacian, of anything else, and to invert it.
@@ -90,7 +92,7 @@ class Penalty(ABC):
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         """An approximate inverse of W + lam P."""
-        return jacobi(weights + lam * self.diagonal)
+        return Diagonal(weights + lam * self.diagonal)
 
     def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
         """The diagonal of (W + lam P)^-1, if it is cheap."""
@@ -141,7 +143,7 @@ class OperatorPenalty(Penalty):
 class SparsePenalty(DropsCaches, Penalty):
     """A power of a sparse matrix. Only a Laplacian is ever raised above the first."""
 
-    _caches = ("_band", "_finest", "_root")
+    _caches = ("_band", "_finest", "_peeled", "_root")
 
     def __init__(self, coupling: Coupling, power: int = 1) -> None:
         self.coupling, self.power, self.size = coupling, power, coupling.size
@@ -167,12 +169,12 @@ class SparsePenalty(DropsCaches, Penalty):
     def null_space(self) -> NullSpace:
         return evident_null_space(self.coupling)
 
-    @property
-    def least(self) -> float:
+    @cached_property
+    def least(self) -> float:  # type: ignore[override]
         coupling = self.coupling
         if not (coupling.is_dominant and coupling.strongest):
             return super().least
-        anchor = coupling.excess.min(where=coupling.excess > 0, initial=np.inf)
+        anchor = np.inf if coupling.balanced else least_positive(coupling.excess)
         weakest = max(min(coupling.weakest, anchor), 1e-10 * coupling.strongest)
         return max((weakest / (self.size * coupling.traversal.depth)) ** self.power, 1e-100)
 
@@ -238,7 +240,21 @@ class SparsePenalty(DropsCaches, Penalty):
     def _finest(self) -> Level:
         coupling = self.coupling
         is_scattered = coupling.bandwidth > 8 * coupling.traversal.bandwidth
-        return (RenumberedLevel if is_scattered else Level)(coupling)
+        # In a shallow graph, smoothed aggregates fill the coarse levels and save few iterations.
+        smooths = self.power > 1 or coupling.traversal.depth**3 > self.size
+        return (RenumberedLevel if is_scattered else Level)(coupling, smooths)
+
+    @cached_property
+    def _peeled(self) -> "tuple[Branches, SparsePenalty | None] | None":
+        """The hanging trees and the penalty of what is left, if they are much of the graph."""
+        coupling = self.coupling
+        lengths = np.diff(coupling.matrix.indptr)
+        if self.power > 1 or not coupling.is_dominant or np.mean(lengths <= 3) < _BRANCHY:
+            return None
+        branches = Branches(coupling)
+        if len(branches.core) > (1 - _BRANCHY) * self.size:
+            return None
+        return branches, SparsePenalty(branches.core_coupling()) if branches.core.size else None
 
     @property
     def _is_laplacian(self) -> bool:
@@ -269,7 +285,7 @@ class SparsePenalty(DropsCaches, Penalty):
         noise = np.random.default_rng(0).random((self.size, 1)) - 0.5
         noise *= np.sqrt(coupling.diagonal)[:, None]
         noise -= free @ (free.T @ noise / (free.T @ np.ones((self.size, 1))))
-        state = Iterate(System(coupling.apply, jacobi(coupling.diagonal)), noise, None)
+        state = Iterate(System(coupling.apply, Diagonal(coupling.diagonal)), noise, None)
         try:
             return state.run(lambda s: ratio_or_zero(s.energy_error, 1e-3 * s.form), _PILOT_STEPS)
         except NotPositiveDefinite:
@@ -281,22 +297,26 @@ class SparsePenalty(DropsCaches, Penalty):
         own = weights if coupling.balanced else weights + lam * coupling.excess.clip(0)
         whole = weights + lam * self.diagonal
         caught = np.divide(own, whole, out=np.ones(self.size), where=whole > 0)
-        stiff = np.flatnonzero(caught < 1 / _SOFT)
-        if not stiff.size or caught.mean() < 1 / _SOFT:
-            return not stiff.size
-        rows, shares = coupling.matrix[stiff], caught[stiff]
-        np.abs(rows.data, out=rows.data)
-        onward = (1 - shares) / (rows @ np.ones(self.size))
+        if (is_soft := bool(caught.min() >= 1 / _SOFT)) or caught.mean() < 1 / _SOFT:
+            return is_soft
+        # Only the stiff nodes walk on. The others keep the share that they catch at once.
+        shares, is_walking = caught, caught < 1 / _SOFT
+        onward = quotient((1 - shares) * is_walking, coupling.sizes)
         for count in range(1, 1 + (_WALK_STEPS if self._is_laplacian else _WALK_STEPS // 2)):
-            caught[stiff] = reached = shares + onward * (rows @ caught)
-            if reached.min() * _SOFT >= count:
+            caught = shares + onward * coupling.neighbour_sums(caught)
+            if np.where(is_walking, caught, 1).min() * _SOFT >= count:
                 return True
         return False
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         is_narrow = self._band_costs_under(_BAND_WORK)
-        if not is_narrow and (self._is_soft(weights, lam) or self._mixes_fast):
-            return super().preconditioner(weights, lam)
+        if not is_narrow:
+            is_soft = self._is_soft(weights, lam)
+            if not is_soft and self._peeled is not None:
+                branches, core = self._peeled
+                return branches.inverse(weights, lam, core and core.preconditioner)
+            if is_soft or self._mixes_fast:
+                return super().preconditioner(weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):
             return self._band.factor(weights, lam)
         if self.power == 1:
@@ -336,6 +356,8 @@ class SparsePenalty(DropsCaches, Penalty):
         return CoarseModes(self._finest, weights, self.power)
 
     def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
+        if self._peeled is not None and self._peeled[1] is None:
+            return self._peeled[0].inverse_diagonal(weights, lam)
         if not self._band_costs_under(_EXACT_WORK):
             return None
         diagonal = self._band.factor(weights, lam).inverse_diagonal()

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import column_products, spans
+from mfshrink._arrays import column_products, least_positive, spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
@@ -56,7 +56,7 @@ class PenaltyPencil(Pencil):
         self.matrix, self.diagonal, self.given, self.size = matrix, diagonal, given, matrix.size
         self.concurrent = matrix.concurrent and given is None
         mean = float(diagonal.mean()) or 1.0
-        lightest = diagonal.min(where=diagonal > 0, initial=diagonal.max()) or 1.0
+        lightest = least_positive(diagonal) if diagonal.any() else 1.0
         self.unit_lam = float(lightest / matrix.largest)  # no row is stiff below this
         self.lam_range = (_NEAR_LIMIT * self.unit_lam, mean / matrix.least / _NEAR_LIMIT)
         stiffest = _INFINITE * max(diagonal.max(), lightest) / matrix.largest
@@ -204,7 +204,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
         if null_space.disjoint:
             totals = basis.T @ weights
             require_observed(basis, totals)
-            self.free = FreeFit(basis, sp.diags_array(1 / totals, format="csr"))
+            self.free = FreeFit(basis, 1 / totals)
         else:
             self.free = FreeFit.of(basis, self.gram, weights)
         has_gaps = not weights.all()

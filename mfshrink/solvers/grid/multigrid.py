@@ -25,6 +25,9 @@ _MOST_EXTRA_SMOOTHING = 4.0
 # Once the data outweigh the penalty this far in every cell, a few sweeps solve the level.
 _EASY_SPREAD = 4.0
 _EASY_SWEEPS = 4
+# A few more do if they have at least a small share in most cells, and in each patch this wide.
+_LEAST_SHARE, _MOSTLY, _PATCH = 0.01, 0.6, 4
+_SPECKLED_SPREAD, _SPECKLED_SWEEPS = 24.0, 6
 
 
 @lru_cache(maxsize=256)
@@ -90,7 +93,12 @@ class Multigrid:
         for step in [*self._steps, None]:
             columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
             inverse = _ratio(1.0, weights + bound, columns)
-            anchored = (weights * inverse)[..., :columns].min() > 1 / _EASY_SPREAD
+            shares = (weights * inverse)[..., :columns]
+            anchored = shares.min() > 1 / _EASY_SPREAD
+            if stencil is self._penalty.stencil and not anchored and self._is_speckled(shares):
+                steps = _chebyshev_steps(_SPECKLED_SPREAD, _SPECKLED_SWEEPS)
+                yield _Level(stencil, table, weights, inverse, steps, inverse)
+                return
             if step is None or anchored:
                 steps = (1.0,) if step is None else _chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
                 yield _Level(stencil, table, weights, inverse, steps, inverse)
@@ -104,6 +112,21 @@ class Multigrid:
             pooled = new_field((1, *step.coarse.shape))
             step.pool.shrink(pooled, held, np.empty(self._between(stencil, step.coarse, 1)))
             stencil, weights = step.coarse, pooled[0]
+
+    def _is_speckled(self, shares: Array) -> bool:
+        """Whether the data hold down every small patch, so that coarse levels would not repay."""
+        factors = [
+            f for f, n in zip(self._penalty.factors, self._penalty.grid, strict=True) if n > 1
+        ]
+        if min(factors, default=0) < max(factors, default=1) / 4:
+            return False
+        if np.count_nonzero(shares > _LEAST_SHARE) < _MOSTLY * shares.size:
+            return False
+        for axis, length in enumerate(shares.shape):
+            if (count := length // _PATCH) > 0:  # the last patch overlaps the one before
+                starts = np.append(np.arange(count) * _PATCH, length - _PATCH)
+                shares = sum(shares.take(starts + i, axis) for i in range(_PATCH)) / _PATCH
+        return bool(shares.min() > _LEAST_SHARE)
 
     @staticmethod
     def _between(fine: Stencil, coarse: Stencil, grids: int) -> tuple[int, ...]:

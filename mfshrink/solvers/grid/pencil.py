@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.operators.differences import GridPenalty
 from mfshrink.solvers.cg import System, ratio_or_zero, solve
@@ -63,8 +64,7 @@ class GridPencil(WeightedPencil):
         self.n_unit, self.root_rows = self.free.dimension, setup.penalty.root_rows
         self.block = block_for(self.size)
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
-        least_weight = weights.min(where=weights > 0, initial=np.inf)
-        self.lam_range = setup.lam_range(least_weight, weights.mean())
+        self.lam_range = setup.lam_range(least_positive(weights), weights.mean())
         if typical_lam is None:  # here the smoother averages about 10 cells along each axis
             typical_lam = weights.mean() * 10.0**setup.penalty.order
         self.typical_lam = float(np.clip(typical_lam, *self.lam_range))

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.solvers.cg import System, solve
@@ -79,7 +80,7 @@ class PeriodicPencil(WeightedPencil):
         )
         self.block = block_for(self.size)
         least, greatest = penalty.extremes
-        self.least_weight = float(weights.min(where=weights > 0, initial=np.inf))
+        self.least_weight = least_positive(weights)
         self._turns = self.least_weight / greatest, float(weights.max()) / least
         self.lam_range = _NEAR_LIMIT * self._turns[0], min(self._turns[1] / _NEAR_LIMIT, 1e300)
         middle = weights.mean() / (least**0.3 * greatest**0.7)

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import Design
-from mfshrink.operators.matrices import scaled_rows
+from mfshrink.operators.sparse_arrays import scaled_rows
 
 _HEAVY_COLUMNS = 512
 _SAMPLE_ENTRIES = 60_000

@@ -15,6 +15,7 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.solvers.cg import (
     DEFAULT_MAX_ITER,
+    Diagonal,
     Goal,
     Iterate,
     NotPositiveDefinite,
@@ -25,7 +26,6 @@ from mfshrink.solvers.cg import (
     solve_within,
 )
 from mfshrink.solvers.pencil import Pencil
-from mfshrink.solvers.preconditioners import jacobi
 from mfshrink.solvers.report import SolveReport, StopReason
 from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.ridge.heavy_block import HeavyBlock
@@ -234,7 +234,7 @@ class PrimalPencil(GramPencil):
                 least = 0 if self.in_range(lam) else _SINGULAR_SHIFT * self.squares
                 precondition = self._heavy_block.at(np.maximum(shifts, least))
             else:
-                precondition = jacobi(self.squares + shifts)
+                precondition = Diagonal(self.squares + shifts)
         floor = lam if self.in_range(lam) and self.penalised is None else 0.0
         product = partial(self.design.gram, shifts=shifts)
         return System(product, precondition, floor, self.design.matrix.block, self._threads())
@@ -302,7 +302,7 @@ class DualPencil(GramPencil):
 
         diagonal = np.where(self.squares > 0, self.squares, level) + lam
         block = self.design.matrix.block
-        return System(product, jacobi(diagonal), max(lam, 0.0), block, self._threads())
+        return System(product, Diagonal(diagonal), max(lam, 0.0), block, self._threads())
 
     def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
         # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.solvers.series.system import repeated
 
@@ -85,7 +86,7 @@ class Steps:
         """As `System.reach`. The penalty's eigenvalues run from (pi / n)^(2 order) to 4^order."""
         softest = 1.0
         if self.stiffness.strides[0]:
-            softest = max(1e-30, float(self.stiffness.min(where=self.stiffness > 0, initial=1)))
+            softest = max(1e-30, min(least_positive(self.stiffness), 1.0))
         low, high = 4.0**-self.order, (self.size / np.pi) ** (2 * self.order) / softest
         if self.x is not None:
             gaps = self.spacing if wide else self.spacing[:: 1 + self.size // 1000]
