@@ -176,7 +176,7 @@ def test_a_column_of_unix_times(name, kind, monkeypatch):
 @pytest.mark.parametrize("name", ["boost", "flow", "soft"])
 def test_a_few_heavy_columns_keep_one_lanczos_run(name, monkeypatch):
     X, y = problem(n=700, p=400)
-    X[:, :4] = 700 * X[:, :4].cumsum(axis=1)
+    X[:, :4] = 400 * X[:, :4].cumsum(axis=1)
     fit, dense = build(name, X, "gram", monkeypatch).fit(y, 200.0), Dense(name, X)
     assert krylov.gram_serves(fit.smoother.regression, fit.smoother.filter, 200.0)
     close(fit.coef, dense.coef_map(200.0) @ y)

@@ -314,7 +314,7 @@ class SparsePenalty(DropsCaches, Penalty):
             is_soft = self._is_soft(weights, lam)
             if not is_soft and self._peeled is not None:
                 branches, core = self._peeled
-                return branches.inverse(weights, lam, core and core.preconditioner)
+                return branches.inverse(weights, lam, core.preconditioner if core else None)
             if is_soft or self._mixes_fast:
                 return super().preconditioner(weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):

@@ -125,7 +125,7 @@ class Multigrid:
         for axis, length in enumerate(shares.shape):
             if (count := length // _PATCH) > 0:  # the last patch overlaps the one before
                 starts = np.append(np.arange(count) * _PATCH, length - _PATCH)
-                shares = sum(shares.take(starts + i, axis) for i in range(_PATCH)) / _PATCH
+                shares = np.mean([shares.take(starts + i, axis) for i in range(_PATCH)], axis=0)
         return bool(shares.min() > _LEAST_SHARE)
 
     @staticmethod
