@@ -22,7 +22,8 @@ class Fit:
     """A model fitted to y. Whatever costs extra is computed on first use.
 
     Arrays have the shape and labels of y. With several targets, numbers that differ between them
-    become arrays, and coefficients gain a last axis.
+    become arrays, and coefficients gain a last axis. Copy `fitted` or `coef` before changing it:
+    later results are computed from them.
 
     Attributes
     ----------

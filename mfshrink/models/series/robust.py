@@ -4,6 +4,9 @@ Huber's weights first cap each residual's pull. That problem is convex, so an ou
 its neighbours with it. A few steps of Hampel's three-part rule then drop the outliers, so that they
 do not sway lam; many steps would eat into a curve that lam fits badly. Residuals within 2 standard
 deviations keep their full weight, so on clean data the fit is close to the plain one.
+
+A spike at an end, or on an isolated point, can draw the curve onto itself and leave no residual. A
+running median finds such points, and the fit to the others then says whether they belong.
 """
 
 from typing import Any
@@ -14,15 +17,17 @@ from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
+from mfshrink.models.series.spikes import column_medians, spikes
 
 _FULL_WEIGHT, _DESCENT, _NO_WEIGHT = 2.0, 3.0, 6.0
 _MEDIAN_OF_NORMAL = 0.6744897501960817
 _MAX_ROUNDS, _CAPPING_STEPS, _DROPPING_STEPS = 10, 500, 8
 # Iteration ends when no residual moves by more than this many standard deviations.
 _TOLERANCE = 0.02
-_FREE_STEPS = 20
+_FREE_STEPS, _FAST_FALL = 20, 0.9
 _SPIKE = 0.1  # a residual, as a share of the variation in y, that is no mere bias
 _FIRMER = 1e3  # from the lightest lam to one that halves the fastest wave
+_BEYOND_THE_REST = 10  # times the range of the other points: an outlier, however vague their fit
 _CHOICE_OPTIONS = ("df", "cutoff", "per_target", "per_axis")
 
 
@@ -33,6 +38,11 @@ def _huber(sizes: Array) -> Array:
 
 def _hampel(sizes: Array) -> Array:
     return _huber(sizes) * np.clip((_NO_WEIGHT - np.fmax(sizes, 0)) / (_NO_WEIGHT - _DESCENT), 0, 1)
+
+
+def _own_weights(model: Any, data: Data) -> Array:
+    size = len(data.values)
+    return np.ones((size, 1)) if model.weights is None else model.weights.reshape(size, -1)
 
 
 class _Reweighting:
@@ -47,19 +57,20 @@ class _Reweighting:
     """
 
     def __init__(self, model: Any, data: Data, fit: Fit) -> None:
-        self._data, size = data, len(data.values)
-        self._base = (
-            np.ones((size, 1)) if model.weights is None else model.weights.reshape(size, -1)
-        )
+        self._data, self._base = data, _own_weights(model, data)
         seen = (self._base > 0) & ~np.isnan(data.values)
         self._roots, self._counts = np.where(seen, np.sqrt(self._base), np.nan), seen.sum(axis=0)
         # With no noise at all, rounding error must not pass for outliers.
-        self._least = np.maximum(1e-12 * self._median(np.abs(data.values) * self._roots), 1e-300)
+        sizes = np.abs(data.values) * self._roots
+        self._least = 1e-12 * self._median(sizes)
+        if not self._least.all():  # mostly zeros, as counts may be
+            smallest = np.where(sizes > 0, sizes, np.inf).min(axis=0)
+            floor = np.where(smallest < np.inf, 1e-9 * smallest, 1e-300)
+            self._least = np.where(self._least > 0, self._least, np.maximum(floor, 1e-300))
         self._keep(fit, np.ones((1, 1)))
 
     def _median(self, block: Array) -> Array:
-        """Of each column's observed entries; several times quicker than `numpy.nanmedian`."""
-        return np.sort(block, axis=0)[self._counts // 2, np.arange(block.shape[1])]
+        return column_medians(block, self._counts)
 
     def _keep(self, fit: Fit, factors: Array) -> None:
         self.fit, self.factors = fit, factors
@@ -96,9 +107,9 @@ class _Reweighting:
         penalty = np.nansum(pulls * (curve / unit), axis=0) / self._counts
         return np.hypot(self.spread, unit * np.sqrt(np.maximum(penalty, 0)))
 
-    def is_close_to(self, sizes: Array) -> bool:
+    def is_close_to(self, sizes: Array, spread: Array) -> bool:
         """Whether these sizes are the present ones; an outlier is judged relative to itself."""
-        allowed = _TOLERANCE * np.fmax(self.spread, self.sizes / _NO_WEIGHT)
+        allowed = _TOLERANCE * np.fmax(spread, self.sizes / _NO_WEIGHT)
         return not (np.abs(self.sizes - sizes) > allowed).any()
 
 
@@ -112,6 +123,37 @@ def _lightest_lam(model: Any) -> float:
 
 
 def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
+    """The reweighted fit, made again without any spike that it has followed."""
+    if len(model.shape) > 1:
+        return _reweighted_fit(model, data, lam, options)
+    base = _own_weights(model, data)
+    values = np.where(base > 0, data.values, np.nan)
+    suspects = spikes(values, None if model.x is None else model.read_x(model.x))
+
+    def without(points: Array) -> Fit:
+        return _reweighted_fit(model.reweighted(base * ~points), data, lam, options)
+
+    try:
+        first = _reweighted_fit(model, data, lam, options)
+        if not (suspects & (_own_weights(first.model, data) > 0)).any():
+            return first
+    except ConvergenceError:
+        if not suspects.any():
+            raise
+        first = None
+    second = without(suspects)
+    rest = np.where(suspects, np.nan, values)
+    extent = np.fmax.reduce(rest, axis=0) - np.fmin.reduce(rest, axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        deviations = np.sqrt(second._stderr**2 + second._noise_var / base)
+    allowed = np.fmin(_NO_WEIGHT * deviations, _BEYOND_THE_REST * extent)
+    outliers = suspects & (np.abs(values - second._fitted) > allowed)
+    if first is not None and not (outliers & (_own_weights(first.model, data) > 0)).any():
+        return first
+    return second if (outliers == suspects).all() else without(outliers)
+
+
+def _reweighted_fit(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
     """Alternate between reweighting at a given lam, and choosing lam for those weights."""
     work = _Reweighting(model, data, model.fit(data, lam, **options))
     at_lam = {name: value for name, value in options.items() if name not in _CHOICE_OPTIONS}
@@ -124,12 +166,13 @@ def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> F
         spread = work.spread
         for step in range(steps):
             before = work.sizes
-            # On few points the spread can cycle for ever, unless at last it may only fall.
-            spread = work.spread if step < _FREE_STEPS else np.minimum(spread, work.spread)
+            # On few points the spread can cycle or creep for ever, so at last it only falls fast.
+            is_free = (step < _FREE_STEPS) | (work.spread < _FAST_FALL * spread)
+            spread = np.where(is_free, work.spread, spread)
             with np.errstate(over="ignore"):
                 factors = _hampel(before / work.scale()) if drop else _huber(before / spread)
             work.refit(work.fit.model, factors, work.fit.lam, at_lam)
-            if work.is_close_to(before):
+            if work.is_close_to(before, np.where(is_free, work.spread, spread)):
                 return True
         return False
 
@@ -145,6 +188,6 @@ def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> F
         if lam is not None and not isinstance(model.ar1, str):
             break
         work.refit(model, work.factors, lam, options)
-        if work.is_close_to(start):
+        if work.is_close_to(start, work.spread):
             break
     return work.fit

@@ -103,10 +103,35 @@ def test_a_spike_at_an_end_is_not_interpolated(end, spike):
     assert_allclose(mf.smooth(y, robust=True).fitted, curve, atol=0.25)
 
 
+@pytest.mark.parametrize("size", [8, 20, 300])
+@pytest.mark.parametrize("kind", [mf.Spline, mf.PSpline, lambda x: mf.Whittaker(len(x), order=3)])
+def test_a_spike_on_a_point_of_high_leverage_is_dropped(kind, size):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = np.sort(rng.random(size))
+        y = np.sin(3 * x) + 0.1 * rng.standard_normal(size)
+        y[-(seed % 2)] += 10 ** rng.uniform(1.5, 6)
+        assert np.abs(kind(x).fit(y, robust=True).fitted - np.sin(3 * x)).max() < 3
+
+
+def test_a_lone_point_on_the_trend_is_no_spike():
+    x = np.r_[np.arange(30.0), 300]
+    y = x + 0.1 * np.random.default_rng(0).standard_normal(31)
+    assert mf.Spline(x).fit(y, robust=True).model.weights[-1] > 0.5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_counts_that_are_mostly_zero_settle(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.poisson(0.15, 40)
+    fitted = mf.Spline(np.sort(rng.random(40))).fit(y, robust=True).fitted
+    assert -0.01 <= np.median(fitted) <= y.mean() + 0.1
+
+
 def test_weights_that_do_not_settle_are_an_error(ref, monkeypatch):
     monkeypatch.setattr("mfshrink.models.series.robust._CAPPING_STEPS", 2)
     y = ref.noisy_wave(60)
-    y[30] = 1e30
+    y[30:33] = 1e30
     with pytest.raises(mf.ConvergenceError, match="robust weights"):
         mf.smooth(y, 100, robust=True)
 
