@@ -19,7 +19,7 @@ from scipy.interpolate import BSpline
 from scipy.stats import binom
 
 import mfshrink as mf
-from mfshrink.operators.matrices import Matrix
+from mfshrink.operators.matrix import Matrix
 from reference import differences
 
 EXAMPLES = int(os.environ.get("MFSHRINK_EXAMPLES", 0))

@@ -25,8 +25,8 @@ from mfshrink.analysis.directions import (
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design
 from mfshrink.operators.implicit import OperatorMatrix, implicit_matrix
-from mfshrink.operators.matrices import is_operator
 from mfshrink.operators.partitioned import read_stored
+from mfshrink.operators.stored import is_operator
 from mfshrink.probing.diagonal import (
     ALWAYS_EXACT_SIZE,
     VARIANCE_BIAS,

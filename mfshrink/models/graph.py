@@ -12,7 +12,7 @@ from mfshrink._types import Array
 from mfshrink.models.penalized import SignalModel
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression
 from mfshrink.operators.coupling import Coupling
-from mfshrink.operators.matrices import as_stored, is_operator
+from mfshrink.operators.stored import as_stored, is_operator
 from mfshrink.solvers.general.dense import DensePenalty
 from mfshrink.solvers.general.null_space import require_observed
 from mfshrink.solvers.general.penalty import SparsePenalty

@@ -14,7 +14,7 @@ from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
-from mfshrink.operators.matrices import times
+from mfshrink.operators.stored import times
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage, kept_shares
 from mfshrink.smoothers.filters import Filter

@@ -16,7 +16,7 @@ from dask.core import get_dependencies, toposort
 from mfshrink._checks import real_array
 from mfshrink._cluster import itself
 from mfshrink._types import Array
-from mfshrink.operators.matrices import as_stored
+from mfshrink.operators.stored import as_stored
 
 Graph = dict[Any, Any]
 

@@ -4,9 +4,11 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.design import Design
 from mfshrink.operators.implicit import implicit_matrix
-from mfshrink.operators.matrices import DenseMatrix, Matrix, SparseMatrix
+from mfshrink.operators.matrix import Matrix
+from mfshrink.operators.sparse_matrix import SparseMatrix
 
 
 class _Columns(BlockOperator):

@@ -7,7 +7,7 @@ import numpy as np
 from mfshrink._arrays import CACHED_ENTRIES, column_totals, scale_by, spans
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
-from mfshrink.operators.matrices import Matrix
+from mfshrink.operators.matrix import Matrix
 
 FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
 

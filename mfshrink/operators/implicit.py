@@ -6,7 +6,8 @@ from scipy.special import polygamma
 from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
-from mfshrink.operators.matrices import DenseMatrix, Matrix
+from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.matrix import Matrix
 
 _READ_IN_FULL = 200  # products, which is about what one solve costs
 _MAX_DENSE_ENTRIES = 2**25

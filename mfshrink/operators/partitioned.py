@@ -9,7 +9,10 @@ import scipy.sparse as sp
 
 from mfshrink._cluster import call_on, client_for, dask_array_in
 from mfshrink._types import Array
-from mfshrink.operators.matrices import DenseMatrix, Matrix, SparseMatrix, as_stored
+from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.matrix import Matrix
+from mfshrink.operators.sparse_matrix import SparseMatrix
+from mfshrink.operators.stored import as_stored
 
 if TYPE_CHECKING:
     from mfshrink.operators.chunks import Loaded

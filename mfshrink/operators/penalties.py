@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from mfshrink._checks import check_finite_sparse, finite_array, first_position
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
-from mfshrink.operators.matrices import as_stored, is_operator
+from mfshrink.operators.stored import as_stored, is_operator
 
 
 def read_penalty(penalty: Any, size: int | None, name: str) -> Any:

@@ -13,7 +13,7 @@ from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.operators.base import whitening
-from mfshrink.operators.matrices import as_stored, is_operator
+from mfshrink.operators.stored import as_stored, is_operator
 from mfshrink.probing.loop import (
     Excess,
     Moments,

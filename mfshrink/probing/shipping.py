@@ -18,7 +18,7 @@ import numpy as np
 from mfshrink._cluster import itself, sending_data
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
-from mfshrink.operators.matrices import Matrix
+from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.partitioned import PartitionedMatrix
 from mfshrink.solvers.pencil import Pencil
 

@@ -14,9 +14,10 @@ from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.operators.implicit import implicit_matrix
-from mfshrink.operators.matrices import Matrix, is_operator
+from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.partitioned import read_stored
 from mfshrink.operators.penalties import dense_penalty, read_penalty
+from mfshrink.operators.stored import is_operator
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import Filter
 from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalty

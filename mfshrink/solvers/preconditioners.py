@@ -4,7 +4,7 @@ from typing import Any
 
 from mfshrink._types import BlockMap
 from mfshrink.operators.base import as_operator
-from mfshrink.operators.matrices import is_operator
+from mfshrink.operators.stored import is_operator
 
 
 def users_preconditioner(given: Any, lam: float, size: int) -> BlockMap:

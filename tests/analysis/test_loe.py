@@ -10,7 +10,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
 from mfshrink.analysis.loe import pooling
-from mfshrink.operators.matrices import DenseMatrix
+from mfshrink.operators.dense_matrix import DenseMatrix
 
 TINY = np.array([[1.0, 0, 1], [0, 1, 1]])
 

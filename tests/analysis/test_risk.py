@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
-from mfshrink.operators.matrices import DenseMatrix
+from mfshrink.operators.dense_matrix import DenseMatrix
 
 MODELS = {
     "ridge": lambda X, **options: mf.Ridge(X, **options),

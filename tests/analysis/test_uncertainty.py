@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
-from mfshrink.operators.matrices import DenseMatrix
+from mfshrink.operators.dense_matrix import DenseMatrix
 
 
 def problem(n, p, points=4):

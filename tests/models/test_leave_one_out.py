@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
-from mfshrink.operators.matrices import DenseMatrix
+from mfshrink.operators.dense_matrix import DenseMatrix
 
 
 def uneven(n, p, targets=()):

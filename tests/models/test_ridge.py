@@ -10,7 +10,9 @@ from scipy.sparse.linalg import LinearOperator, lsqr
 
 import mfshrink as mf
 from mfshrink.datasets import flights
-from mfshrink.operators import implicit, matrices
+from mfshrink.operators import implicit
+from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.matrix import Matrix
 from reference import score
 
 SHAPES = pytest.mark.parametrize("shape", [(150, 60), (60, 150)], ids=["tall", "wide"])
@@ -19,8 +21,8 @@ SHAPES = pytest.mark.parametrize("shape", [(150, 60), (60, 150)], ids=["tall", "
 @pytest.fixture(params=["exact", "iterative"])
 def route(request, monkeypatch):
     if request.param == "iterative":
-        monkeypatch.setattr(matrices.DenseMatrix, "formed_limit", 0)
-        for kind in (matrices.Matrix, matrices.DenseMatrix, implicit.OperatorMatrix):
+        monkeypatch.setattr(DenseMatrix, "formed_limit", 0)
+        for kind in (Matrix, DenseMatrix, implicit.OperatorMatrix):
             monkeypatch.setattr(kind, "exact_limit", 0)
         monkeypatch.setattr(implicit, "_READ_IN_FULL", 0)
     return request.param
@@ -323,8 +325,8 @@ def test_many_targets_with_a_lam_each(route):
 @pytest.mark.parametrize("steps", [0, 20, 500])
 @pytest.mark.parametrize("exact_limit", [0, 100])
 def test_a_formed_gram_matrix(monkeypatch, shape, steps, exact_limit):
-    monkeypatch.setattr(matrices.DenseMatrix, "exact_limit", exact_limit)
-    monkeypatch.setattr(matrices.DenseMatrix, "forming_cost", steps)
+    monkeypatch.setattr(DenseMatrix, "exact_limit", exact_limit)
+    monkeypatch.setattr(DenseMatrix, "forming_cost", steps)
     X, y = make(shape, noise=3)
     X = X.cumsum(axis=1)
     model = mf.Ridge(X)
@@ -372,7 +374,7 @@ def test_no_square_array_of_the_long_side(shape):
 
 
 def test_a_missed_tolerance_raises_with_the_best_fit(monkeypatch):
-    monkeypatch.setattr(matrices.Matrix, "exact_limit", 0)
+    monkeypatch.setattr(Matrix, "exact_limit", 0)
     X, y = make((150, 60))
     dense, X = Dense(X, 1), sp.csr_array(X)
     needed = mf.Ridge(X).fit(y, 1).solve.iterations

@@ -6,9 +6,11 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 from mfshrink import _threads
-from mfshrink.operators import matrices
+from mfshrink.operators import dense_matrix, sparse_matrix
+from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.design import Design
-from mfshrink.operators.matrices import as_stored
+from mfshrink.operators.matrix import Matrix
+from mfshrink.operators.stored import as_stored
 
 
 @pytest.mark.parametrize("columns", [1, 3, 8, 11])
@@ -18,10 +20,10 @@ from mfshrink.operators.matrices import as_stored
 def test_products_match_the_dense_design(monkeypatch, columns, kind, is_large, threads):
     monkeypatch.setattr(_threads, "_WORK_PER_THREAD", 1)
     if is_large:
-        monkeypatch.setattr(matrices.Matrix, "exact_limit", 0)
-        monkeypatch.setattr(matrices, "_KERNEL_ENTRIES", 0)
-        monkeypatch.setattr(matrices, "CACHED_ENTRIES", 100)
-        monkeypatch.setattr(matrices.DenseMatrix, "forming_cost", 100)
+        monkeypatch.setattr(Matrix, "exact_limit", 0)
+        monkeypatch.setattr(sparse_matrix, "KERNEL_ENTRIES", 0)
+        monkeypatch.setattr(dense_matrix, "CACHED_ENTRIES", 100)
+        monkeypatch.setattr(DenseMatrix, "forming_cost", 100)
     rng = np.random.default_rng(0)
     X = (rng.random((90, 20)) < 0.3) * (1.0 if kind == "binary" else rng.normal(size=(90, 20)))
     X[[0, 40, 89]] = 0

@@ -1,0 +1,93 @@
+"""The storage behind a design: dense, sparse, or known only by its products."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import (
+    CHUNK_ENTRIES,
+    column_totals,
+    scale_by,
+    spans,
+    unit_columns,
+)
+from mfshrink._types import Array
+
+KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
+
+
+class Matrix(ABC):
+    """A real matrix X. Blocks are C-ordered float64, and None stands for a vector of ones.
+
+    Attributes
+    ----------
+    exact_limit
+        The largest min(n, p) at which decomposing it beats iterating.
+    formed_limit
+        The largest min(n, p) at which its smaller Gram matrix may be formed.
+    block
+        The number of columns worth multiplying together.
+    concurrent
+        Whether several threads should multiply at once.
+    nnz
+        The number of stored entries of a sparse X, which has `rows_at` and `cross_products`.
+    """
+
+    shape: tuple[int, int]
+    exact_limit = 1000
+    formed_limit = 0
+    block = 8
+    concurrent = True
+    nnz: int | None = None
+
+    @abstractmethod
+    def product(self, block: Array) -> Array:
+        """X @ block."""
+
+    @abstractmethod
+    def adjoint_product(self, block: Array) -> Array:
+        """X' @ block."""
+
+    @abstractmethod
+    def transposed(self) -> "Matrix":
+        """X'."""
+
+    @abstractmethod
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        """The weighted sum, and sum of squares, of each column. NaN in X must raise here."""
+
+    @abstractmethod
+    def shifted(self, shifts: Array) -> "Matrix":
+        """X with a constant subtracted from each column; most of them are 0."""
+
+    def gram(
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+    ) -> tuple[Array, ...]:
+        """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``."""
+        rows = self.product(block)
+        if offsets.any():
+            rows -= offsets if left is None else np.outer(left, offsets)
+        rows = scale_by(rows, weights)
+        totals = column_totals(left, rows)
+        return np.ascontiguousarray(self.adjoint_product(rows)), totals
+
+    @property
+    def forming_cost(self) -> float:
+        """The CG steps that take as long as forming the Gram matrix; 0 if both are quick."""
+        return 0
+
+    def dense_gram(self, weights: Array | None) -> Array:
+        """X'WX, as an array."""
+        p = self.shape[1]
+        groups = spans(p, CHUNK_ENTRIES // self.shape[0])
+        units = (unit_columns(p, group) for group in groups)
+        return np.hstack([self.gram(u, weights, None, np.zeros(u.shape[1]))[0] for u in units])
+
+    def rows_at(self, indices: Array) -> Any:
+        """The rows with these ascending indices, in CSR form."""
+        raise NotImplementedError
+
+    def cross_products(self, columns: Array, weights: Array | None) -> Any:
+        """X[:, columns]'WX, in CSR form."""
+        raise NotImplementedError

@@ -1,0 +1,136 @@
+"""A design that is stored in CSR or CSC form."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import (
+    CHUNK_ENTRIES,
+    spans,
+)
+from mfshrink._checks import check_finite_sparse
+from mfshrink._pickling import DropsCaches
+from mfshrink._threads import map_ranges
+from mfshrink._types import Array
+from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.matrix import KERNEL_ENTRIES, Matrix
+from mfshrink.operators.sparse_arrays import scaled_rows, sparse_product
+
+_SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
+
+
+class SparseMatrix(DropsCaches, Matrix):
+    _caches = ("csr", "_rows", "_lines")
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.nnz = array, array.shape, array.nnz
+
+    @cached_property
+    def csr(self) -> Any:
+        return self.array.tocsr()
+
+    @cached_property
+    def _rows(self) -> Any:
+        from mfshrink._kernels.sparse import Rows
+
+        return Rows(self.csr)
+
+    @property
+    def _is_large(self) -> bool:
+        return self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+
+    @cached_property
+    def _lines(self) -> Any:
+        """The form for single vectors, if the other sparse format would have very short lines."""
+        length = self.shape[self.array.format == "csr"]
+        is_long = length == max(self.shape) and self.array.nnz < _SHORT_LINE * length
+        if not (self._is_large and is_long and self.array.has_canonical_format):
+            return None
+        from mfshrink._kernels.lines import Lines
+
+        return Lines(self.array)
+
+    def _times(self, array: Any, block: Array) -> Array:
+        """The product with X or X'."""
+        if block.shape[1] > 1 or self._lines is None:
+            return sparse_product(array, block)
+        return self._by_lines(array)(block[:, 0])[:, None]
+
+    def _by_lines(self, array: Any) -> Callable[..., Array]:
+        return self._lines.collect if array.format == "csr" else self._lines.spread
+
+    def product(self, block: Array) -> Array:
+        return self._times(self.array, block)
+
+    def adjoint_product(self, block: Array) -> Array:
+        return self._times(self.array.T, block)
+
+    def transposed(self) -> Matrix:
+        other = SparseMatrix(self.array.T)
+        other._lines = self._lines
+        return other
+
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        w = np.ones(self.shape[0]) if weights is None else weights
+        repeated = self._lines is None  # entries that share a place are added before squaring
+        if not repeated:
+            by_columns = self._by_lines(self.array.T)
+            sums, squares = by_columns(w), by_columns(w, squared=True)
+        elif self._is_large:
+            sums, squares, repeated = self._rows.moments(weights)
+        if repeated:
+            merged = self.array
+            if not merged.has_canonical_format:
+                merged = merged.copy()
+                merged.sum_duplicates()
+            with np.errstate(over="ignore"):
+                squared = type(merged)((merged.data**2, merged.indices, merged.indptr), self.shape)
+            sums, squares = merged.T @ w, squared.T @ w
+        if not np.isfinite(squares).all():
+            check_finite_sparse(self.array, "X")
+        return sums, squares
+
+    def shifted(self, shifts: Array) -> Matrix:
+        return SparseMatrix(
+            self.csr - sp.kron(sp.coo_array(np.ones((self.shape[0], 1))), shifts[None, :], "csr")
+        )
+
+    def gram(
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+    ) -> tuple[Array, ...]:
+        if block.shape[1] > 1 or self.array.format == "csr" or self._lines is None:
+            return self._rows.gram(block, weights, left, offsets)
+        image, total = self._lines.gram(block[:, 0], weights, left, offsets[0])
+        return image[:, None], np.array([total])
+
+    @property
+    def forming_cost(self) -> float:
+        entries = self.array.nnz
+        return 40 + 5 * entries / max(self.shape) if entries > KERNEL_ENTRIES else 0
+
+    def dense_gram(self, weights: Array | None) -> Array:
+        n, p = self.shape
+        lengths = np.diff(self.csr.indptr).astype(np.float64)
+        if 150 * (lengths @ lengths) < n * p**2:  # BLAS is about that much faster per operation
+            scaled = self.csr if weights is None else sp.diags_array(weights) @ self.csr
+            return (self.array.T.tocsr() @ scaled).toarray()
+        slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, CHUNK_ENTRIES // p))
+        grams = (
+            DenseMatrix(a).dense_gram(None if weights is None else weights[r]) for a, r in slabs
+        )
+        return sum(grams)  # type: ignore[return-value]
+
+    def rows_at(self, indices: Array) -> Any:
+        return self.csr[indices]
+
+    def cross_products(self, columns: Array, weights: Array | None) -> Any:
+        chosen = scaled_rows(self.csr[:, columns], weights).T.tocsr()
+
+        def part(first: int, last: int) -> Any:  # rows with equal numbers of entries
+            low, high = np.searchsorted(chosen.indptr[:-1], [first, last])
+            return chosen[low:high] @ self.csr
+
+        return sp.vstack(map_ranges(part, chosen.nnz + 1, chosen.nnz), "csr")

@@ -1,0 +1,61 @@
+"""Reading a user's dense or sparse matrix."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._checks import real_array
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.sparse_matrix import SparseMatrix
+
+
+def is_operator(X: Any) -> bool:
+    """Whether X is known only by its products."""
+    return isinstance(X, BlockOperator) or hasattr(X, "matvec")
+
+
+def as_stored(X: Any, name: str = "X") -> Any:
+    """A dense or sparse matrix as float64, without a copy where that is possible."""
+    if hasattr(X, "sparse") and hasattr(X, "columns"):  # a DataFrame of sparse columns
+        X = X.sparse.to_coo()
+    array: Any = X if sp.issparse(X) else real_array(X, name)
+    if array.ndim != 2:
+        hint = f": pass {name}[:, None] for one predictor, or {name}[None] for one row"
+        hint *= array.ndim == 1
+        raise ValueError(f"{name} must have 2 axes, not shape {array.shape}{hint}")
+    if 0 in array.shape:
+        raise ValueError(f"{name} is empty: its shape is {array.shape}")
+    if not sp.issparse(array):
+        return DenseMatrix(array if array.flags.forc else np.ascontiguousarray(array))
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, not complex")
+    if array.format not in ("csr", "csc"):
+        array = array.tocoo()  # widen the type first, or repeated small integers could overflow
+        return SparseMatrix(
+            sp.csr_array((array.data.astype(np.float64), array.coords), array.shape)
+        )
+    kind = sp.csr_array if array.format == "csr" else sp.csc_array
+    values = np.asarray(array.data, np.float64)
+    return SparseMatrix(kind((values, array.indices, array.indptr), array.shape))
+
+
+def times(X: Any, block: Array, name: str) -> Array:
+    """X @ block for a user's matrix or operator of any kind, with its width checked."""
+    if is_operator(X):
+        operator = as_operator(X, name, square=False)
+        shape, product = operator.shape, operator.apply
+    else:
+        from mfshrink.operators.partitioned import read_stored
+
+        matrix = read_stored(X, name, keep=False)
+        shape, product = matrix.shape, matrix.product
+    if shape[1] != len(block):
+        raise ValueError(f"{name} must have {len(block)} columns, not {shape[1]}")
+    with np.errstate(invalid="ignore"):
+        result = product(np.ascontiguousarray(block))
+    if not np.isfinite(result).all():
+        matrix.moments(None)  # names the entry at fault
+    return result
