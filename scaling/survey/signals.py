@@ -112,6 +112,16 @@ def _small_world(n, missing, lam):
     return Row(job, lambda: mf.Graph(edges).fit(y, lam).fitted, peers)
 
 
+def _tree(n):
+    """Each node hangs from one of the 300 before it, as the reaches of a river do."""
+    nodes, y = np.arange(1, n), walk(n, 0.5)
+    parents = np.maximum(0, nodes - np.random.default_rng(0).integers(1, 300, n - 1))
+    edges = sp.csr_array((np.ones(n - 1), (nodes, parents)), (n, n))
+    edges = edges + edges.T
+    peers = _solvers(laplacian(edges).tocsr(), y, 1e3)
+    return Row(f"Graph, a tree of {n:,}", lambda: mf.Graph(edges).fit(y, 1e3).fitted, peers)
+
+
 def _penalized(shape, order, lam):
     penalty, y = _penalty(shape, order), walk(shape, 0.2).ravel()
     job = f"Penalized, differences of order {order} on shape {shape}"
@@ -142,6 +152,7 @@ def rows():
     yield _small_world(3_000, 0.2, 1)
     yield _small_world(400_000, 0.2, 0.1)
     yield _small_world(400_000, 0.95, 1e3)
+    yield _tree(400_000)
     yield _penalized((100,), 2, 10)
     yield _penalized((500_000,), 2, 1e3)
     yield _penalized((400, 400), 1, 100)
