@@ -28,7 +28,27 @@ _NUMBER = {
 _PLAIN_NUMBER = {mark: rf"-?\d+(?:[{mark}]\d+)?" for mark in _NUMBER}  # most, and quick to match
 _ANY_NUMBER = "|".join(_NUMBER.values())
 _FORMULA_START = "(?:[\t\r]|[ \n]*[-=+@\uff0d\uff1d\uff0b\uff20])"  # the last four are full-width
-_COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?"
+_YEAR, _MONTH, _DAY = r"(?:1[6-9]|2[01])\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_HOUR = rf"{_YEAR}{_MONTH}{_DAY}(?:[01]\d|2[0-3])"
+# Dates that would pass for numbers.
+_DIGIT_DATES = {
+    "%Y%m": rf"(?:19|20)\d\d{_MONTH}",
+    "%Y%m%d": _YEAR + _MONTH + _DAY,
+    "%Y%m%d.0": rf"{_YEAR}{_MONTH}{_DAY}\.0",
+    "%Y%m%d%H": _HOUR,
+    "%Y%m%d%H%M": _HOUR + r"[0-5]\d",
+    "%Y%m%d%H%M%S": _HOUR + r"[0-5]\d[0-5]\d",
+    "%Y.%m": rf"{_YEAR}\.{_MONTH}",
+    "%m.%Y": rf"(?:0?[1-9]|1[0-2])\.{_YEAR}",
+}
+_NEARLY_ALL = 0.9
+# Spellings that pandas does not guess.
+_OTHER_DATES = [
+    *(f"%{a}{mark}%{b}{mark}%{c}" for a, b, c in ("mdy", "dmy", "ymd") for mark in "/-."),
+    *(f"{day} {time} %p" for day in ("%m/%d/%Y", "%d/%m/%Y") for time in ("%I:%M", "%I:%M:%S")),
+    "%m/%Y",
+    "%d-%b-%y",
+]
 
 
 class CellError(ValueError):
@@ -100,20 +120,39 @@ def numbers(text: Any, marks: str) -> tuple[Array, str]:
     return _only_reading(read, marks, "give the decimal mark with --decimal")
 
 
+def _digit_format(text: Any) -> str | None:
+    """The format of dates that would pass for numbers. A few cells may be mistyped."""
+    for way, pattern in _DIGIT_DATES.items():
+        if _match(text[:100], pattern).any() and _match(text, pattern).mean() >= _NEARLY_ALL:
+            return way
+    return None
+
+
+def may_group_with_stops(text: Any) -> bool:
+    """Whether 1.020 stands beside whole numbers: a writer of decimals drops all zeros, or none."""
+    return bool(text.str.contains(r"\.\d\d0$").any() and _match(text, r"-?\d+").any())
+
+
 def look_like_dates(text: Any) -> bool:
-    """Whether a column of positions holds dates; 20240131 and 202401 count as dates."""
-    return not are_numbers(text[:1])[0] or bool(_match(text, _COMPACT_DATE).all())
+    """Whether a column of positions holds dates; 20240131 and 01.2024 count as dates."""
+    return not are_numbers(text[:1])[0] or _digit_format(text) is not None
 
 
-def _date_formats(cell: str) -> list[str]:
-    if re.fullmatch(_COMPACT_DATE, cell):
-        return ["%Y%m%d" if len(cell) == 8 else "%Y%m"]
+def _date_formats(text: Any) -> list[str]:
+    if way := _digit_format(text):
+        return [way]
+    cell = text.iloc[0]
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(cell, dayfirst=first) or "" for first in (False, True)]
     # "May" does not tell whether month names are cut short, and no one writes year, day, month.
     guesses += [guess.replace("%B", "%b") for guess in guesses]
     guesses = [guess for guess in guesses if guess and not re.search("%Y.%d.%m", guess)]
+    guesses += [way for way in _OTHER_DATES if _times(text[:1], way).notna().all()]
     return ["ISO8601", *dict.fromkeys(guesses)]
+
+
+def _times(text: Any, way: str) -> Any:
+    return pd.to_datetime(text, format=way, errors="coerce", utc=True)
 
 
 def dates(text: Any, date_format: str | None) -> Array:
@@ -121,12 +160,16 @@ def dates(text: Any, date_format: str | None) -> Array:
     remedy = "give the format, as in --date-format %d/%m/%Y"
 
     def read(way: str) -> Array:
-        times = pd.to_datetime(text, format=way, errors="coerce", utc=True)
-        for row in np.flatnonzero(times.isna())[:1]:
-            raise CellError(row, f"is not a date like the others; correct it or {remedy}")
+        times = _times(text, way)
+        is_odd = times.isna().to_numpy()
+        if way in _DIGIT_DATES and not date_format:  # pandas would take 2024026 for a date
+            is_odd = is_odd | ~_match(text, _DIGIT_DATES[way])
+        for row in np.flatnonzero(is_odd)[:1]:
+            kind = "like the others" if row else "of a known form"
+            raise CellError(row, f"is not a date {kind}; correct it or {remedy}")
         return times.dt.tz_localize(None).to_numpy()
 
-    ways = [date_format] if date_format else _date_formats(text.iloc[0])
+    ways = [date_format] if date_format else _date_formats(text)
     return _only_reading(read, ways, remedy)[0]
 
 

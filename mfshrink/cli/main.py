@@ -82,7 +82,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = smooth.add_argument_group("series").add_argument
     add("--column", help="the values (not needed if there is one column)")
     add("--x", metavar="COLUMN", help="times or positions, for a spline (default: even steps)")
-    add("--date-format", metavar="FORMAT", help="of --x, as in %%d/%%m/%%Y")
+    add("--date-format", metavar="FORMAT", help="of --x: %%d/%%m/%%Y, or none for numbers")
     add("--order", type=int, metavar="N", help="of the differences penalised (default: 2)")
     add("--band", action="store_true", help="also write a pointwise 95%% band")
     add(

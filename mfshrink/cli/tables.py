@@ -25,7 +25,9 @@ with needs_extra("cli"):
 
     from mfshrink.cli import cells
 
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?", re.IGNORECASE
+)
 # A semicolon, or a field such as 1,5 in quotes or beside a tab: signs that 1.234 may be 1234.
 _COMMA_COUNTRY = re.compile(r';|["\t|]-?[\d.]+,\d+["\t|\n]')
 _BLANK_LINE = re.compile(r"\n +(?=\n|$)")
@@ -105,13 +107,25 @@ class Table:
             else:
                 text = self._text(name)
                 has_commas = text.str.contains(",", regex=False).any()
-                plausible = ".," if has_commas or self.commas_expected else "."
+                is_doubtful = has_commas or self.commas_expected or cells.may_group_with_stops(text)
+                plausible = ".," if is_doubtful else "."
                 values, mark = cells.numbers(text, self.spelling.decimal or plausible)
                 self.decimal = mark if has_commas else self.decimal
             for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
                 problem = "is infinite" if np.isinf(values[row]) else "is missing"
                 raise cells.CellError(row, f"{problem}, but a finite number is needed")
+            if self._ends_in_its_sum(values):
+                raise cells.CellError(len(values) - 1, "is the sum of those above; delete the row")
         return values
+
+    def _ends_in_its_sum(self, values: Array) -> bool:
+        """Whether the last row is a total with no label: it alone leaves some column empty."""
+        if np.count_nonzero(values[:-1]) < 3 or not np.isclose(
+            values[-1], np.nansum(values[:-1]), 1e-4
+        ):
+            return False
+        filled = (cells.as_text(column).ne("").to_numpy(bool) for _, column in self.frame.items())
+        return any(column[:-1].all() and not column[-1] for column in filled)
 
     def positions(self, name: str) -> Array:
         """A column of numbers or of times."""
@@ -122,8 +136,10 @@ class Table:
                 raise cells.CellError(row, "is missing, but every row needs a position")
             if pd.api.types.is_datetime64_any_dtype(column):
                 return pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy()
+            if pd.api.types.is_timedelta64_dtype(column):
+                return column.to_numpy()
             text = self._text(name)
-            if date_format or cells.look_like_dates(text):
+            if date_format != "none" and (date_format or cells.look_like_dates(text)):
                 return cells.dates(text, date_format)
         return self.numbers(name)
 
@@ -173,7 +189,11 @@ def _records(path: Path, rows: Any) -> Any:
                 "not be a missing value; write NaN there, or delete the line"
             )
     rows = rows[filled].reset_index(drop=True)
-    for position, cell in enumerate(rows.iloc[-1].fillna("")):
+    # Notes of one cell may follow the last row of figures.
+    notes = np.argmax(present[filled][::-1].sum(axis=1) > 1)
+    for (_, position), cell in np.ndenumerate(
+        rows.iloc[-1 - notes :].to_numpy(object, na_value="")
+    ):
         if _TOTAL.fullmatch(cell.strip()) and (rows.iloc[:, position] == cell).sum() == 1:
             raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
     return rows.loc[:, (rows.columns != "") | present.any(axis=0)]
@@ -236,7 +256,9 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
 
 def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Table:
     """A Parquet or delimited text file. In the latter, the header is the row with these names."""
-    if path.suffix.lower() != ".parquet":
+    if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst", ".xls", ".xlsx", ".ods"):
+        raise ValueError(f"{path} is not plain text: unpack it, or save it as CSV")
+    if path.suffix.lower() not in (".parquet", ".pq"):
         return _read_text(path, spelling, wanted)
     with path.open("rb") as file:
         try:
@@ -245,7 +267,8 @@ def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Ta
             raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
     if frame.empty:
         raise ValueError(f"{path} has no rows of data")
-    frame = frame.reset_index(drop=not any(frame.index.names) and frame.index.dtype.kind == "i")
+    is_counter = not any(frame.index.names) and frame.index.dtype.kind == "i"
+    frame = frame.reset_index(drop=is_counter or set(frame.index.names) <= set(frame.columns))
     return Table(path, frame.rename(columns=str), spelling)
 
 

@@ -67,6 +67,10 @@ REFUSED = {
     "": "is empty",
     "day,level\n": "no rows of data",
     CLEAN + "Total,,1009.25\n": "ends in a row of totals",
+    CLEAN + "Total 2024,,1009.25\nSource: us,,\n": "row of totals",
+    CLEAN + "Average,,504.6\n": "of totals",
+    "day,level\n1,2\n2,3.5\n3,4\n,9.5\n": "row 4.*sum of those above",
+    "day\tlevel\n1\t990\n2\t1.010\n": "row 2.*could be 1.01 or 1010",
     CLEAN + "Source: us\n": "'Source: us' has 1 fields",
     CLEAN.replace("1012.5", "1,012.5"): "012.5' has 4 fields",
     CLEAN.replace("1012.5", "#DIV/0!"): "row 1, column 'level': '#DIV/0!' is not a number",
@@ -114,6 +118,34 @@ def test_one_column_keeps_a_quoted_gap(read):
 def test_spellings_of_dates(read, style, step):
     days = [day.strftime(style) for day in DAYS[::step].tolist()]
     assert_array_equal(read(with_days(*days)).positions("day"), DAYS[::step])
+
+
+@pytest.mark.parametrize(
+    ("style", "step"),
+    [
+        *((style, "MS") for style in ("%m.%Y", "%Y.%m", "%Y%m", "%m/%Y")),
+        *((style, "D") for style in ("%Y%m%d.0", "%m/%d/%y")),
+        *((style, "h") for style in ("%Y%m%d%H", "%Y%m%d%H%M%S", "%m/%d/%Y %I:%M:%S %p")),
+    ],
+)
+def test_dates_that_look_like_numbers_or_start_at_midnight(read, style, step):
+    times = pd.date_range("2024-01-13", periods=40, freq=step)
+    assert_array_equal(read(with_days(*times.strftime(style))).positions("day"), times)
+
+
+def test_one_mistyped_date_does_not_make_the_rest_numbers(read):
+    days = [*pd.date_range("2024-01-01", periods=30).strftime("%Y%m%d"), "2024026"]
+    with pytest.raises(ValueError, match=r"row 31.*not a date"):
+        read(with_days(*days)).positions("day")
+    assert read(with_days(*days), date_format="none").positions("day")[-1] == 2024026
+
+
+def test_parquet_with_durations_and_an_index_that_is_also_a_column(tmp_path):
+    frame = pd.DataFrame({"after": pd.to_timedelta([1, 2], "h"), "level": [1.0, 2.0]})
+    frame.set_index("after", drop=False).to_parquet(tmp_path / "table.pq")
+    assert_array_equal(
+        read_table(tmp_path / "table.pq", Spelling()).positions("after"), frame.after
+    )
 
 
 def test_dates_with_two_meanings_need_a_format(read):
