@@ -13,6 +13,7 @@ from mfshrink.operators.stored import as_stored, is_operator
 
 def read_penalty(penalty: Any, size: int | None, name: str) -> Any:
     """A checked private copy: a vector if it is diagonal, else an array, CSR array or operator."""
+    precision = getattr(penalty, "dtype", None)
     if is_operator(penalty):
         penalty = as_operator(penalty, name)
     elif sp.issparse(penalty):
@@ -38,8 +39,19 @@ def read_penalty(penalty: Any, size: int | None, name: str) -> Any:
         )
     if penalty.ndim == 1 or (penalty != 0).sum() == np.count_nonzero(diagonal):
         return diagonal.copy()
+    if precision in (np.float16, np.float32):
+        penalty = _without_rounding(penalty, float(np.finfo(precision).eps))
     _require_symmetric(abs(penalty - penalty.T).max(), diagonal.max(), name)
     return penalty
+
+
+def _without_rounding(penalty: Any, eps: float) -> Any:
+    """Restore the symmetry, and the rows that sum to 0, which low precision has blurred."""
+    if abs(penalty - penalty.T).max() <= 4 * eps * penalty.diagonal().max():
+        penalty = (penalty + penalty.T) / 2
+    sums, sizes, counts = (part.sum(axis=1) for part in (penalty, abs(penalty), penalty != 0))
+    blur = sp.diags_array(sums * (np.abs(sums) <= eps * np.sqrt(counts) * sizes))
+    return sp.csr_array(penalty - blur) if sp.issparse(penalty) else penalty - blur.toarray()
 
 
 def _require_symmetric(asymmetry: float, scale: float, name: str) -> None:

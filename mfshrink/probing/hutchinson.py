@@ -19,7 +19,7 @@ from mfshrink.probing.routes import Measurable
 from mfshrink.probing.runner import map_blocks
 
 _SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
-_FEWEST_PAIRS, _AGREEMENT, _MARGIN = 3, 0.1, 1.03
+_FEWEST_PAIRS, _AGREEMENT, _MARGIN = 3, 0.1, 1.15
 _MISMATCH = 3  # the ratio past which the samples' own variance contradicts the pairs'
 
 

@@ -10,6 +10,7 @@ from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
 from mfshrink.solvers.lanczos import quadrature
 from mfshrink.solvers.matrix_function import MAX_DEGREE
+from mfshrink.solvers.measure import Measure
 
 # The rules of two degrees can agree on a steep filter by chance, but not also on these neighbours.
 _NEIGHBOURS = (0.8, 1.25)
@@ -18,7 +19,8 @@ _SAFETY = 10
 
 class QuadratureSampler(Sampler):
     """Samples of the traces of some filters of a form's operator, whose eigenvalues are at most
-    `top`. Means run over the filters, then the powers.
+    `top`. Means run over the filters, then the powers. `control` maps probes to a measure over
+    those eigenvalues that is 0 on average, and cancels much of their noise.
     """
 
     method = "lanczos"
@@ -31,7 +33,9 @@ class QuadratureSampler(Sampler):
         filters: Sequence[Callable[[Array], Array]],
         top: float,
         request: TraceRequest,
+        control: Callable[[Array], Measure] | None = None,
     ) -> None:
+        self.control = control
         self.form, self.filters, self.top, self.request = form, filters, top, request
         self.size, self.block = form.operator.shape[0], owner.probe_block
         self.concurrent, self.accuracy = owner.concurrent, owner.accuracy
@@ -45,9 +49,10 @@ class QuadratureSampler(Sampler):
     def __call__(self, probes: Probes) -> Moments:
         request, n_unit = self.request, self.form.n_unit
         least = np.full((len(request.powers), 1), float(n_unit))
+        signs = probes.signs(self.size)
         found = quadrature(
             self.form.operator.apply,
-            probes.signs(self.size),
+            signs,
             self._functions,
             rtol=0.1 * request.rtol,
             atol=np.maximum(0.5 * request.bias_allowed(least)[:, 0], 1e-14 * self.size),
@@ -59,4 +64,8 @@ class QuadratureSampler(Sampler):
         # The error is estimated, not bounded, so it gets a margin where the tolerance has room.
         margin = np.minimum(_SAFETY * errors, 0.1 * request.rtol * np.abs(values))
         errors = np.maximum(errors, margin) + self.accuracy * np.abs(values)
+        if self.control is not None:
+            correction = self.control(signs)
+            shares = self._functions(correction.nodes[:, 0])[0].reshape(len(values), -1)
+            values = values + shares @ correction.weights
         return Moments.of(values + n_unit, errors.mean(axis=1))

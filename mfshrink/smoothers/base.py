@@ -1,5 +1,6 @@
 """The base of every smoother, and what a smoother returns for a block of data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ from mfshrink._types import Array
 from mfshrink.probing.diagonal import SquareSampler
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import Measurable
+from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.report import SolveReport
 
 
@@ -77,6 +79,10 @@ class Smoother(Measurable):
     @property
     def shrinks(self) -> bool:
         return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
+
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        """A control variate for `QuadratureSampler`, for a filter that passes so much more."""
+        return None
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         return SquareSampler(self, self.weights) if self.self_adjoint else None

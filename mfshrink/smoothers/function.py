@@ -215,8 +215,10 @@ class FunctionSmoother(Smoother):
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         # Quadrature needs bounds on the eigenvalues, which only a base of ours has.
         inner = self.base.spectral_form() if self.base.shrinks else None
-        if inner is None or inner.filter is not None or is_direct(self.function):
+        if inner is None or inner.filter is not None:
             return None
-        return QuadratureSampler(
-            self, inner, [partial(share_of, self.function, None)], 1.0, request
-        )
+        base, shares = self.base, partial(share_of, self.function, None)
+        control = base.control(_steepness(self.function)) if isinstance(base, Smoother) else None
+        if control is None and is_direct(self.function):
+            return None
+        return QuadratureSampler(self, inner, [shares], 1.0, request, control)

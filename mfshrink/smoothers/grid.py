@@ -1,17 +1,19 @@
 """The Whittaker smoothers of 2-D and 3-D grids."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from mfshrink._types import Array
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import Eigenvalues, TraceRequest
 from mfshrink.smoothers.base import Smoother
 from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.grid_trace import GridTraceSampler
+from mfshrink.smoothers.grid_trace import Control, GridTraceSampler
 from mfshrink.smoothers.grid_variance import VarianceSampler
-from mfshrink.smoothers.pencil import PencilSmoother
+from mfshrink.smoothers.pencil import PencilSmoother, in_shares
 from mfshrink.solvers.grid.modes import GridModes
 from mfshrink.solvers.grid.pencil import GridPencil, GridSetup
+from mfshrink.solvers.measure import Measure
 
 
 class GridSmoother(PencilSmoother):
@@ -21,6 +23,9 @@ class GridSmoother(PencilSmoother):
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return GridTraceSampler(self.pencil, [self.lam], request, self.max_iter)
+
+    def control(self, widening: float) -> Callable[[Array], Measure]:
+        return partial(in_shares, Control(self.pencil, self.lam / widening), self.lam)
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         return VarianceSampler(self.pencil, self.lam, atol, self.max_iter, self.pencil.weights)

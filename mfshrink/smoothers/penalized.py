@@ -1,7 +1,7 @@
 """The smoother of a long signal under a general penalty."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.diagonals import signal_variance
 from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
+from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother, in_shares
 from mfshrink.solvers.general.pencils import SignalPencil
+from mfshrink.solvers.measure import Measure
 
 _NEARLY_NORMAL = 1e4  # the df from which the skew of one sample cannot matter
 _FEW_PROBES = 4  # the df * rtol^2 from which three probes are sure to be enough
@@ -106,6 +107,10 @@ class PenalizedSmoother(PencilSmoother):
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return PenalizedSampler(self.pencil, [self.lam], request, self.max_iter)
+
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        modes = self.pencil.control(self.lam / widening)
+        return None if modes is None else partial(in_shares, modes, self.lam)
 
     def variance(self, options: ProbeOptions) -> Array:
         """The diagonal of (W + lam P)^-1."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.diagonals import SignalVariance
+from mfshrink.smoothers.filters import RIDGE
 from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
 from mfshrink.solvers.weighted import WeightedPencil
@@ -27,6 +29,12 @@ def limit_eigenvalues(pencil: WeightedPencil, lam: float) -> Eigenvalues | None:
     if pencil.interpolates(lam):
         return Eigenvalues.of_projection(int(np.count_nonzero(pencil.weights)))
     return None
+
+
+def in_shares(control: Any, lam: float, probes: Array) -> Measure:
+    """A pencil's control variate, with the smoother's eigenvalues at lam as its nodes."""
+    correction = control.correction(probes)
+    return Measure(RIDGE.kept(correction.nodes, lam), correction.weights)
 
 
 class PencilSmoother(Smoother):

@@ -131,6 +131,42 @@ def test_spectrum_counts_the_components(multigrid):
     assert found.cdf(connected_components(edges)[0] - 1) == 0
 
 
+@pytest.mark.parametrize("lam", [0, 1e-3, 1e4])
+def test_a_tree_at_order_two(multigrid, lam):
+    rng, size = np.random.default_rng(0), 600
+    children = np.arange(1, size)
+    ends = children, (rng.random(size - 1) * children).astype(int)
+    edges = sp.csr_array((np.ones(size - 1), ends), (size, size))
+    edges, y, weights = edges + edges.T, rng.standard_normal(size), 1.0 * (rng.random(size) < 0.3)
+    fit = mf.Graph(edges, order=2, weights=weights).fit(y, lam)
+    assert error(fit.fitted, inverse(edges, 2, weights, lam or 1e-10) @ (weights * y)) < 1e-5
+    assert fit.solve.iterations <= 3
+
+
+@pytest.mark.parametrize("size", [200, 900])
+def test_a_laplacian_in_single_precision_keeps_the_mean(size):
+    edges, y, _ = neighbours(size, spread=1.0)
+    model = mf.Penalized(laplacian(edges.astype(np.float32)))
+    assert_allclose(model.fit(y + 280, np.inf).fitted, y.mean() + 280)
+    assert error(model.fit(y + 280, 1e4).fitted - 280, mf.Graph(edges).fit(y, 1e4).fitted) < 1e-5
+
+
+@pytest.mark.parametrize("rounds", [3, 40])
+@pytest.mark.parametrize("kind", ["graph", "grid"])
+def test_boosting_shares_its_bases_control_variate(multigrid, kind, rounds):
+    edges, _, points = neighbours(900)
+    weights = 1.0 * (points[:, 0] > 0.2)
+    base = mf.Graph(edges, weights=weights)
+    if kind == "grid":
+        base = mf.Whittaker((30, 30), weights=weights.reshape(30, 30))
+    A = base.smoother(8 * rounds, rtol=1e-9) @ np.eye(900)
+    truth = 900 - np.trace(np.linalg.matrix_power(np.eye(900) - A, rounds))
+    smoother = mf.Boosted(base, rounds).smoother(8 * rounds)
+    found, plain = (mf.trace(smoother, n_probes=32, method=m) for m in ("auto", "hutchinson"))
+    assert abs(found.value - truth) <= 1.5 * found.half_width
+    assert found.stderr < 0.6 * plain.stderr
+
+
 def test_the_control_variate_is_unbiased_and_cuts_the_variance(multigrid):
     edges, _, points = neighbours(900)
     weights = 1.0 * (points[:, 0] > 0.2)

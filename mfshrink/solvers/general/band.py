@@ -11,7 +11,7 @@ from mfshrink.operators.coupling import Coupling
 from mfshrink.solvers.cg import NotPositiveDefinite
 
 # Shares of the diagonal to add, until one outweighs the rounding of a nearly singular matrix.
-_LIFTS = (2e-16, 1e-14, 1e-11, 1e-8)
+LIFTS = (2e-16, 1e-14, 1e-11, 1e-8)
 
 
 def bandwidth(coupling: Coupling, power: int = 1) -> int:
@@ -37,7 +37,7 @@ class Band:
 
     def factor(self, shifts: Array, scale: float) -> "BandFactor":
         """The factor of ``diag(shifts) + scale * M``."""
-        for lift in _LIFTS:
+        for lift in LIFTS:
             lower = scale * self._lower
             lower[0] = (1 + lift) * lower[0] + shifts[self.order]
             lower[0, lower[0] == 0] = 1e-200  # an empty row is no obstacle

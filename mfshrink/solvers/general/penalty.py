@@ -22,6 +22,7 @@ from mfshrink.solvers.general.band import Band, bandwidth
 from mfshrink.solvers.general.branches import Branches
 from mfshrink.solvers.general.coarse_modes import CoarseModes
 from mfshrink.solvers.general.null_space import NullSpace, annihilates, evident_null_space
+from mfshrink.solvers.general.sparse_factor import is_nearly_forest, sparse_inverse
 
 _READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to iterate on
 # Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
@@ -317,6 +318,8 @@ class SparsePenalty(DropsCaches, Penalty):
                 return branches.inverse(weights, lam, core.preconditioner if core else None)
             if is_soft or self._mixes_fast:
                 return super().preconditioner(weights, lam)
+            if self.power > 1 and is_nearly_forest(self.coupling, self.power):
+                return sparse_inverse(self.coupling, self.power, weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):
             return self._band.factor(weights, lam)
         if self.power == 1:
