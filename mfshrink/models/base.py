@@ -58,6 +58,10 @@ class Model(ABC):
         """The model whose criterion chooses lam. It has the same fits as this one."""
         return self
 
+    def _for_leave_one_out(self) -> "Model":
+        """The same, for the criterion that needs leverages."""
+        return self
+
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
             return SplitProblem(self._bind, data, settings)
@@ -198,7 +202,8 @@ class Model(ABC):
                 lams = by_df(problem, check_number(df, "df", 0))
             else:
                 moderate = data.moderated()
-                judge = model if criterion == "loo" else model._for_search(moderate)
+                is_loo = criterion == "loo"
+                judge = model._for_leave_one_out() if is_loo else model._for_search(moderate)
                 is_same = moderate is data and judge is model
                 searched = problem if is_same else judge._problem(moderate, settings)
                 choice = by_criterion(searched, criterion, per_target)

@@ -84,6 +84,9 @@ class Boosted(Model):
         base = self.model._for_search(data)
         return self if base is self.model else Boosted(base, self.rounds)
 
+    def _for_leave_one_out(self) -> Model:
+        return self if self._filtered is None else self._filtered._for_leave_one_out()
+
     def _bind(self, data: Data, settings: Settings) -> Problem:
         if self._filtered is not None:
             return self._filtered._bind(data, settings)

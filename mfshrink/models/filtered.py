@@ -1,5 +1,7 @@
 """Regressions whose smoother is any smooth filter of the design's eigenvalues."""
 
+from collections.abc import Collection
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -7,15 +9,17 @@ import numpy as np
 from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
+from mfshrink.models.base import Model
 from mfshrink.models.data import Data
 from mfshrink.models.measured import MeasuredProblem, View, scan_step
+from mfshrink.models.overlooked import overlooked_scale
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import Filter, transition
+from mfshrink.smoothers.filters import RIDGE, Filter, transition
 from mfshrink.smoothers.krylov import (
     DesignGram,
     KrylovSmoother,
@@ -35,8 +39,18 @@ class FilteredModel(RegressionModel):
         self.filter = shrink
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        kind = ExactProblem if self.regression.is_small else KrylovProblem
-        return kind(self.regression, self.filter, data, settings)
+        regression = self._for_targets(data)
+        if not regression.is_small and not gram_serves(
+            regression, RIDGE, regression.pencil.typical_lam
+        ):
+            regression = regression.exactly  # each product would take dozens of solves
+        kind = ExactProblem if regression.is_small else KrylovProblem
+        return kind(regression, self.filter, data, settings)
+
+    def _for_leave_one_out(self) -> Model:
+        model = copy(self)
+        model.regression = self.regression.exactly
+        return self if model.regression is self.regression else model
 
 
 class ExactProblem(DecomposedProblem):
@@ -52,6 +66,8 @@ class ExactProblem(DecomposedProblem):
 
 class KrylovProblem(RegressionProblem, MeasuredProblem):
     """A filter of a large design."""
+
+    _latest: tuple[float | Array, Solution] | None = None  # a search ends with the fit it chose
 
     def __init__(
         self, regression: Regression, shrink: Filter, data: Data, settings: Settings
@@ -85,6 +101,26 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
             return View(pencil.gram, None, whitened, regression.centre, None, removed)
         totals = column_products(whitened, whitened)
         return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
+
+    def solve(self, lam: float | Array) -> Solution:  # type: ignore[override]
+        if self._latest is None or not np.array_equal(self._latest[0], lam):
+            self._latest = lam, super().solve(lam)
+        return self._latest[1]
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        if super().refine(lams, needs):
+            return True
+        if tuple(needs) == ("df",) or self._low <= self._least:
+            return False
+
+        def residuals() -> Array:
+            fitted = self.fitted(self.solve(lams if lams.size > 1 else float(lams[0])))
+            return self.regression.whiten(self.data.filled - fitted)[0]
+
+        cut = transition(self.filter, 0.5)[0]
+        if (scale := overlooked_scale(self.regression, cut * self._low, residuals)) is not None:
+            self._low = max(scale / cut, self._least)
+        return scale is not None
 
     def _by_gram(self, lams: Array) -> Array:
         return np.array([gram_serves(self.regression, self.filter, lam) for lam in lams])

@@ -35,7 +35,7 @@ from mfshrink.solvers.projection import Projection, bisecting_order
 
 _NEAR, _STRIDE = 2.0, 10.0  # ratios of lam: close to a solve, and the longest step beyond one
 _SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
-_MAX_SEARCH_PROBES = 64
+_MAX_SEARCH_PROBES, _MAX_SCORE_PROBES = 64, 256
 _LONG_PROBE = 2**17
 _MAX_BASIS_BYTES = 2**31
 
@@ -145,10 +145,15 @@ class PencilProblem(DropsCaches, Problem):
     def _next_lam(self, known: Surrogate, lam: float) -> float | None:
         """Where to solve so that the surrogate can be trusted at `lam`; None if it can be."""
         solved, (least, most) = np.array(known.lams), self.pencil.lam_range
-        for end, beyond in ((solved.min(), lam < solved.min()), (solved.max(), lam > solved.max())):
+        # A flat stretch may be only a gap in the spectrum, so it must also be at an end.
+        if lam < (end := solved.min()) <= self.pencil.light_lam:
             spread, df = self._spread(known, end)
-            if beyond and spread < 1e-4 * (df if lam < end else 1):
-                return None  # the smoother has reached its limit
+            if spread < 1e-4 * df:
+                return None
+        if lam > (end := solved.max()):
+            spread, df = self._spread(known, end)
+            if spread < 1e-4 and (df < 1e-2 or not self.pencil.knows_null_space):
+                return None
         # Slopes need a solve near lam, and one on each side of it.
         gaps = np.log(solved / lam)
         if np.abs(gaps).min() > np.log(_NEAR):
@@ -199,7 +204,7 @@ class PencilProblem(DropsCaches, Problem):
         shares = (share(modes.nodes, wanted[-1]) for share in (RIDGE.kept, RIDGE.dropped))
         variance = 2 * min(modes.integrate(share**2)[0] for share in shares)
         count = variance / max(_SCORE_RTOL * left, 1e-100) ** 2
-        self._add_probes(known, min(count, _MAX_SEARCH_PROBES))
+        self._add_probes(known, min(count, _MAX_SCORE_PROBES))
         # Where lam = 0 interpolates, the criteria are 0/0 and have limits.
         if self.pencil.fits_any_data:
             lams = np.where(lams == 0, least, lams)

@@ -23,6 +23,7 @@ from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.report import SolveReport
 
 _ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
+_COLUMNS_PER_TARGET = 10
 _LOO_ENTRIES = 2**23
 
 
@@ -34,6 +35,11 @@ class RegressionModel(Model):
     def __init__(self, regression: Regression) -> None:
         self.regression, self.shape = regression, regression.shape[:1]
         self._row_labels = regression.row_labels
+
+    def _for_targets(self, data: Data) -> Regression:
+        """The regression, on the exact route if so many targets would repay that."""
+        has_many = data.n_targets * _COLUMNS_PER_TARGET >= min(self.regression.shape)
+        return self.regression.exactly if has_many else self.regression
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.

@@ -12,12 +12,13 @@ from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
+from mfshrink.models.overlooked import overlooked_scale
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
-from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.smoothers.ridge import RidgeSmoother, probed_by_rows
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
 from mfshrink.solvers.report import SolveReport
@@ -25,6 +26,7 @@ from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.ridge.pencils import GramPencil
 
 _ANCHORS = 9  # solves along a path, from which the others are guessed
+_LONGEST_STEP = 100
 _EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits
 
 
@@ -89,9 +91,10 @@ class Ridge(RegressionModel):
         )
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        if self.regression.is_small:
-            return SmallRidgeProblem(self.regression, RIDGE, data, settings)
-        return RidgeProblem(self.regression, data, settings)
+        regression = self._for_targets(data)
+        if regression.is_small:
+            return SmallRidgeProblem(regression, RIDGE, data, settings)
+        return RidgeProblem(regression, data, settings)
 
 
 class SmallRidgeProblem(DecomposedProblem):
@@ -155,15 +158,36 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         return replace(span, below=0.0, above=np.inf) if self.regression.penalty is None else span
 
     def _suit(self, lams: Array) -> bool:
-        """Start the surrogate afresh on the dual pencil, if one of these lams needs it."""
-        pencil = self.regression.pencil_at(lams.min())
-        if pencil is self.pencil or not pencil.data_is_source or lams.min() == np.inf:
+        """Start the surrogate afresh with probes over the rows, if one of these lams needs that.
+
+        Near interpolation, only those give n - df a small relative error.
+        """
+        regression, lam = self.regression, lams.min()
+        if lam == np.inf or self.pencil.fits_any_data or not regression.favours_rows(lam):
             return False
-        self.pencil, self._known = pencil, None
+        pencil = regression.pencil
+        if not pencil.data_is_source and pencil.n_unit:
+            return False
+        self.pencil, self._known = pencil if pencil.data_is_source else probed_by_rows(pencil), None
         return True
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        return self._suit(lams) or super().refine(lams, needs)
+        return self._suit(lams) or super().refine(lams, needs) or self._looks_lower(lams, needs)
+
+    def _looks_lower(self, lams: Array, needs: Collection[str]) -> bool:
+        """Solve at a smaller lam, if lighter columns may hold a better minimum."""
+        seen, least = min(self._surrogate().lams), self.pencil.lam_range[0]
+        if tuple(needs) == ("df",) or seen <= least:
+            return False
+
+        def residuals() -> Array:
+            guess = self._start(max(lams.min(), seen), np.arange(self.data.n_targets))
+            assert guess is not None
+            return self.centred[0] - self.regression.design.apply(self.pencil.coefficients(guess))
+
+        if (scale := overlooked_scale(self.regression, seen, residuals)) is not None:
+            self._solved_at(max(scale, seen / _LONGEST_STEP, least))
+        return scale is not None
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if (lams >= 0).all() or "press" in needs:
@@ -260,7 +284,10 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         self, lam: float, targets: Array, start: Array | None
     ) -> tuple[Solution, Array]:
         smoother = self.smoother(lam)
-        start = start if smoother.pencil is self.pencil else None
+        if smoother.decomposed is not None:
+            standard, report = smoother.coefficients(self.whitened(targets))
+            return self.regression.solution(standard, self.centred[1][targets], report), standard
+        start = start if smoother.pencil.data_is_source == self.pencil.data_is_source else None
         vectors, report = smoother.solve_sources(self._sources(smoother.pencil)[:, targets], start)
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors

@@ -268,6 +268,10 @@ def by_df(problem: Problem, df: float) -> Array:
                 f"df must be at {which} {bound:.6g} for this model and data, not {df:g}"
             )
         if problem.exact or (np.abs(miss) <= np.maximum(reached.half_width / 2, 1e-3 * df)).all():
-            break
+            return lam
         aim = np.maximum(aim - miss, 0)  # the careful estimate corrects the rough curve
+    if (np.abs(miss) > np.maximum(2 * reached.half_width, 1e-2 * df)).any():
+        raise ConvergenceError(
+            f"the nearest df to {df:g} found is {reached.summary()}: give lam", lam
+        )
     return lam

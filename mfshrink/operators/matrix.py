@@ -24,6 +24,8 @@ class Matrix(ABC):
     ----------
     exact_limit
         The largest min(n, p) at which decomposing it beats iterating.
+    hard_job_limit
+        The same, for jobs that would take hundreds of solves.
     formed_limit
         The largest min(n, p) at which its smaller Gram matrix may be formed.
     block
@@ -71,6 +73,10 @@ class Matrix(ABC):
         rows = scale_by(rows, weights)
         totals = column_totals(left, rows)
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
+
+    @property
+    def hard_job_limit(self) -> float:
+        return self.exact_limit * (1 if self.nnz is None else 2.5)
 
     @property
     def forming_cost(self) -> float:

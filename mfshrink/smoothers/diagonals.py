@@ -9,7 +9,7 @@ Lindgren, Bolin and Villani, 2018).
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.smoothers.decomposed import intercept_leverage
 from mfshrink.smoothers.regression import Regression
-from mfshrink.solvers.cg import System, approximate, ratio_or_zero
+from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.solvers.pencil import Pencil
 
 if TYPE_CHECKING:
@@ -50,9 +50,12 @@ class _SolvingSampler(Sampler):
     def _system(self) -> System:
         return self.pencil.system(self.lam)
 
+    def _energy_error(self, state: Iterate) -> Array:
+        return state.energy_error
+
     def _solve(self, sources: Array) -> Array:
-        def goal(state: Any) -> Array:
-            return state.energy_error / np.maximum(self.energy, 1e-22 * state.form + 1e-300)
+        def goal(state: Iterate) -> Array:
+            return self._energy_error(state) / np.maximum(self.energy, 1e-22 * state.form + 1e-300)
 
         sources = np.ascontiguousarray(sources)
         return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
@@ -122,6 +125,15 @@ class _RidgeSampler(_SolvingSampler):
         self.energy *= min(1, regression.squares.sum() / self.lam / 10) ** 3
         # An operator's column norms are only a sketch, or the user's word.
         self.knows_diagonal = not isinstance(regression.design.matrix, OperatorMatrix)
+
+    def _energy_error(self, state: Iterate) -> Array:
+        # A draw has full weight in the null space of X, which Ritz values are slow to find.
+        penalty, hidden = self.regression.penalty, state.residual_square / self.lam
+        if penalty is None:
+            return hidden
+        if penalty.ndim == 2:
+            hidden = hidden / np.mean(self.pencil.penalty_diagonal)
+        return np.maximum(state.energy_error, hidden)
 
     def _blended(self, known: Array, part: Array, rest: Array, total: Array) -> Moments:
         """Samples of known + E(part^2), where E(part^2) + E(rest^2) = total."""

@@ -20,6 +20,7 @@ from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
+from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.filters import RIDGE, Filter, Polynomial, transition
 from mfshrink.smoothers.function import respond, share_of, sharpened, through_ridge
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
@@ -207,6 +208,8 @@ class KrylovSmoother(RegressionSmoother):
         return self._ridge.exact_trace(power) if self._is_limit else None
 
     def exact_diagonal(self) -> Array | None:
+        if (exact := self.regression.exactly) is not self.regression:
+            return DecomposedSmoother(exact, self.filter, self.lam).exact_diagonal()
         return self._ridge.exact_diagonal() if self._is_limit else None
 
     def spectral_form(self) -> SpectralForm | None:

@@ -12,6 +12,7 @@ from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
+from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.matrix import Matrix
@@ -195,7 +196,7 @@ class Regression:
         if is_first.all():
             return None
         merged, starts = copy(self), np.flatnonzero(is_first)
-        for name in ("decomposition", "primal", "dual", "pencil", "_is_wide"):
+        for name in ("decomposition", "primal", "dual", "pencil", "exactly", "_is_wide"):
             vars(merged).pop(name, None)
         merged.weights = np.zeros(len(y))
         merged.weights[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
@@ -227,7 +228,24 @@ class Regression:
 
             return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
         squares = self.squares, self.raw_squares
+        if self.penalty is not None:
+            self._require_determined(np.flatnonzero(self.penalty == 0))
         return PrimalPencil(self.design, *squares, self.centre, self.penalty, given)
+
+    def _require_determined(self, free: Array) -> None:
+        """Refuse unpenalised columns that are collinear, as the exact route does."""
+        design = design_columns(self.design, self.design.matrix, free)
+        if len(free) <= design.matrix.exact_limit:
+            is_determined = decompose(design, self.raw_squares[free]).rank == len(free)
+        else:
+            squares = self.squares[free], self.raw_squares[free]
+            is_determined = PrimalPencil(design, *squares, self.centre).has_full_rank
+        if not is_determined:
+            raise ValueError(
+                f"the penalty leaves {len(free)} directions free, and the observed data determine "
+                "only some of them (besides any intercept): drop one level of each unpenalised "
+                "category"
+            )
 
     @cached_property
     def dual(self) -> DualPencil:
@@ -250,19 +268,35 @@ class Regression:
             bulk = np.partition(live, count - 1)[:count].sum()
         return self.dual if bulk > needed else self.primal
 
-    def pencil_at(self, lam: float) -> Pencil:
-        """The pencil that is nearer to diagonal at this lam, so is quicker to solve and to probe.
+    def favours_rows(self, lam: float) -> bool:
+        """Whether, at this lam, the system over the rows is the nearer to diagonal.
 
-        That is the primal one even for a wide X, if fewer than n columns carry most of the df.
+        It is not, even for a wide X, if fewer than n columns carry most of the df.
         """
+        if not self._is_wide or not 0 < lam < np.inf:
+            return self._is_wide
+        shares = self.squares + lam
+        np.divide(self.squares, shares, out=shares)
+        shares /= shares.max()
+        return bool(shares.sum() ** 2 >= self.n_observed * np.einsum("i,i", shares, shares))
+
+    def pencil_at(self, lam: float) -> Pencil:
+        """The pencil that is the quicker to solve and to probe at this lam."""
         is_formed = self.shape[0] <= self.design.matrix.formed_limit
-        if self._is_wide and 0 < lam < np.inf and not is_formed:
-            shares = self.squares + lam
-            np.divide(self.squares, shares, out=shares)
-            shares /= shares.max()
-            if shares.sum() ** 2 < self.n_observed * np.einsum("i,i", shares, shares):
-                return self.primal
-        return self.pencil
+        return self.pencil if is_formed or self.favours_rows(lam) else self.primal
+
+    @cached_property
+    def exactly(self) -> "Regression":
+        """The same regression on the exact route if that takes a second or two; else itself."""
+        is_plain = self.penalty is None and self.preconditioner is None
+        matrix = self.design.matrix
+        if self.is_small or not (
+            is_plain and matrix.exact_limit < min(self.shape) <= matrix.hard_job_limit
+        ):
+            return self
+        exact = copy(self)
+        exact.is_small = True
+        return exact
 
 
 class RegressionSmoother(Smoother):

@@ -1,14 +1,15 @@
 """The ridge smoother of a design that is too large to decompose."""
 
 from copy import copy
+from functools import cached_property
 
 import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Sampler
-from mfshrink.probing.routes import SpectralForm, TraceRequest
-from mfshrink.smoothers.decomposed import intercept_leverage
+from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
+from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage
 from mfshrink.smoothers.diagonals import RidgeLeverage, has_root
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.pencil import PencilSampler
@@ -44,6 +45,19 @@ class RidgeSmoother(RegressionSmoother):
     def _keeps_nothing(self) -> bool:
         return self.lam == np.inf and self.regression.penalty is None
 
+    @cached_property
+    def decomposed(self) -> DecomposedSmoother | None:
+        """The same smoother on the exact route, where CG could have no preconditioner."""
+        exact, pencil = self.regression.exactly, self.pencil
+        if not (self.is_ridgeless and exact is not self.regression):
+            return None
+        assert isinstance(pencil, PrimalPencil)
+        is_easy = pencil.is_even(self.lam) or pencil.has_full_rank
+        return None if is_easy else DecomposedSmoother(exact, RIDGE, self.lam)
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        return None if self.decomposed is None else self.decomposed.eigenvalues()
+
     def solve_sources(
         self, sources: Array, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
@@ -60,11 +74,15 @@ class RidgeSmoother(RegressionSmoother):
     def coefficients(
         self, whitened: Array, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
+        if self.decomposed is not None:
+            return self.decomposed.coefficients(whitened)
         solution, report = self.solve_sources(self.pencil.response_source(whitened), start)
         return self.pencil.coefficients(solution), report
 
     def coefficients_adjoint(self, block: Array) -> Array:
         design = self.regression.design
+        if self.decomposed is not None:
+            return self.decomposed.coefficients_adjoint(block)
         if self.pencil.data_is_source:
             return self.inverse(design.apply(block))
         if self.is_ridgeless and self.regression.penalty is None:
@@ -77,7 +95,7 @@ class RidgeSmoother(RegressionSmoother):
             return self.n_unit
         if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
             return self.regression.intercept + int(np.count_nonzero(self.regression.squares))
-        return None
+        return super().exact_trace(power)
 
     def _similar(self, block: Array) -> Array:
         """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
@@ -93,7 +111,7 @@ class RidgeSmoother(RegressionSmoother):
         return SpectralForm(Symmetric(self.pencil.probe_size, self._similar), None, self.n_unit)
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
-        pencil = _probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
+        pencil = probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
         if pencil is not self.pencil and pencil.n_unit:
             return None
         return PencilSampler(pencil, [self.solved_lam], request, self.max_iter, self.n_unit)
@@ -104,6 +122,8 @@ class RidgeSmoother(RegressionSmoother):
         return self.lam > 0 and not self.is_ridgeless and has_root(self.regression, self.solved_lam)
 
     def exact_diagonal(self) -> Array | None:
+        if self.decomposed is not None:
+            return self.decomposed.exact_diagonal()
         return intercept_leverage(self.regression) if self._keeps_nothing else None
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
@@ -112,7 +132,7 @@ class RidgeSmoother(RegressionSmoother):
         return super().diagonal_sampler(atol)
 
 
-def _probed_by_rows(pencil: Pencil) -> Pencil:
+def probed_by_rows(pencil: Pencil) -> Pencil:
     """The same pencil with probes that stay in the row space, where lam = 0 is solvable."""
     by_rows = copy(pencil)
     by_rows.probes_penalty = False

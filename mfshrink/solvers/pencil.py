@@ -69,6 +69,14 @@ class Pencil(DropsCaches, ABC):
         """A lam past which the smoother hardly changes; it may lie beyond `lam_range`."""
         return self.lam_range[1]
 
+    @property
+    def light_lam(self) -> float:
+        """A lam below which the diagonal of G suggests no further eigenvalues."""
+        return 1e4 * self.lam_range[0]
+
+    # Each coordinate's share of the squared length of a coefficient vector, if they differ widely.
+    metric: Array | None = None
+
     def root_adjoint(self, block: Array) -> Array:
         """R' @ block."""
         raise NotImplementedError

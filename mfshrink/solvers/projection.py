@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import aligned_copy, quotient
+from mfshrink._arrays import aligned_copy, quotient, scale_by
 from mfshrink._types import Array
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
@@ -33,11 +33,12 @@ class Projection:
         """The projection that also holds this solution, found at this lam."""
         from mfshrink._kernels.blocks import column_dots, combine
 
-        vector = aligned_copy(solution)
-        before = square = column_dots(vector, vector)
+        vector, metric = aligned_copy(solution), self.pencil.metric
+        before = column_dots(vector, scale_by(vector, metric))
         for _ in range(2):
             for old in self.basis:
-                square = combine(vector, 1, old, -column_dots(old, vector))
+                combine(vector, 1, old, -column_dots(old, scale_by(vector, metric)))
+        square = column_dots(vector, scale_by(vector, metric))
         is_new = square > _NEGLIGIBLE**2 * before
         combine(vector, is_new / np.sqrt(np.where(is_new, square, 1)), solution, 0)
         basis = (*self.basis, vector)

@@ -1,5 +1,6 @@
 """The level of expression of a large ridge: by a solve for each predictor, or from probes."""
 
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.cg import Diagonal, System, solve
 
 _LEAST_PROBES = 16  # with fewer, a pooled estimate understates its error
+_SOLVED_OUTLIERS, _OUTLYING = 8, 5
 
 
 def solved_expression(smoother: RidgeSmoother) -> "_DiagonalPenalty | _GeneralPenalty":
@@ -81,7 +83,21 @@ class _DiagonalPenalty(Measurable):
             too_few = min(_LEAST_PROBES, options.max_probes) / unbiased.n_probes
             return max(rms_within(atol)(pooled(unbiased)), too_few)
 
-        return pooled(measure_diagonal(self, atol, options, excess, n_probes))
+        found = pooled(measure_diagonal(self, atol, options, excess, n_probes))
+        return found if n_probes is not None else self._with_worst_solved(found, atol)
+
+    def _with_worst_solved(self, found: Estimate, atol: float) -> Estimate:
+        """Aliased predictors are the noisiest under probes, and the ones most looked for."""
+        worst = np.argsort(found.stderr)[-_SOLVED_OUTLIERS:]
+        if not (worst := worst[found.stderr[worst] > _OUTLYING * atol]).size:
+            return found
+        rough = _DiagonalPenalty(copy(self.smoother))
+        rough.accuracy = rough.smoother.accuracy = max(self.accuracy, atol / 10)
+        exact, mended = rough.each(worst), found.rearranged(np.copy)
+        mended.value[worst], mended.stderr[worst] = exact.value, 0
+        for end, own in zip(mended.interval, exact.interval, strict=True):
+            end[worst] = own
+        return mended
 
     def each(self, positions: Array) -> Estimate:
         return solved(

@@ -33,6 +33,7 @@ from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
+_LOPSIDED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
 _SAMPLED = 50_000  # columns that are enough to tell a typical length
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
@@ -58,7 +59,15 @@ class GramPencil(Pencil):
         live = squares[squares > 0]
         middle = float(np.median(live[:: 1 + len(live) // _SAMPLED])) if live.size else 1.0
         self.typical_lam = 10 * middle
-        self.lam_range = (1e-8 * middle, 1e6 * max(middle, squares.sum()))
+        self._lightest = max(live.min(initial=middle), 1e-12 * middle)
+        least = min(1e-8 * middle, 1e-4 * self._lightest)
+        self.lam_range = (least, 1e6 * max(middle, squares.sum()))
+        if live.max(initial=0) > _LOPSIDED * self._lightest:
+            self.metric = squares + self._lightest
+
+    @property
+    def light_lam(self) -> float:
+        return 1e-2 * self._lightest
 
     def expand(self, coef: Array) -> Array:
         return self.design.apply(coef)
@@ -238,6 +247,19 @@ class PrimalPencil(GramPencil):
         floor = lam if self.in_range(lam) and self.penalised is None else 0.0
         product = partial(self.design.gram, shifts=shifts)
         return System(product, precondition, floor, self.design.matrix.block, self._threads())
+
+    def _error(self, lam: float | Array) -> Goal:
+        if self.penalised is None or not np.all(self.in_range(lam)):
+            return relative_error
+
+        def error(state: Iterate) -> Array:
+            # Ritz values are slow to find the directions that only lam holds.
+            hidden = self._error_bound(
+                lam, state.residual_square, state.form, state.solution_square
+            )
+            return np.maximum(relative_error(state), hidden)
+
+        return error
 
     @cached_property
     def has_full_rank(self) -> bool:

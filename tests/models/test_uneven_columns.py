@@ -1,0 +1,122 @@
+"""Sparse designs past the exact route whose columns differ widely in length, or are aliased."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+import mfshrink as mf
+from mfshrink.operators.matrix import Matrix
+
+
+@pytest.fixture(autouse=True)
+def _iterative(monkeypatch):
+    monkeypatch.setattr(Matrix, "exact_limit", 50)
+
+
+def one_hot(rng, n, levels):
+    return sp.eye_array(levels, format="csr")[rng.integers(levels, size=n)]
+
+
+def with_columns(*columns, n=1200, levels=300):
+    rng = np.random.default_rng(0)
+    codes = one_hot(rng, n, levels)
+    y = codes @ rng.standard_normal(levels) + rng.standard_normal(n)
+    return sp.hstack([codes, np.column_stack(columns)], "csr"), y
+
+
+def two_scales(scale):
+    rng = np.random.default_rng(0)
+    amounts = sp.csr_array(rng.random((1500, 300)) * (rng.random((1500, 300)) < 0.03))
+    codes = one_hot(rng, 1500, 150)
+    y = amounts @ rng.standard_normal(300) + 2 * codes @ rng.standard_normal(150)
+    return sp.hstack([scale * amounts, codes], "csr"), y + rng.standard_normal(1500)
+
+
+@pytest.mark.parametrize("scale", [30, 1e4])
+@pytest.mark.parametrize(
+    ("model", "criterion"),
+    [(mf.Ridge, "gcv"), (mf.Ridge, "reml"), (mf.Ridge, "loo"), (mf.GradientFlow, "gcv")],
+)
+def test_the_search_passes_a_plateau_to_the_lighter_columns(model, criterion, scale):
+    X, y = two_scales(scale)
+    exact = model(X.toarray())
+    found, best = (m.fit(y, criterion=criterion) for m in (model(X), exact))
+    assert exact.fit(y, found.lam, criterion=criterion).score <= 1.01 * best.score
+
+
+def test_a_df_beyond_the_plateau():
+    X, y = two_scales(1e4)
+    lam = mf.Ridge(X).fit(y, df=380).lam
+    assert mf.Ridge(X.toarray()).fit(y, lam).df.value == pytest.approx(380, rel=0.02)
+
+
+@pytest.mark.parametrize("top", [6, 10])
+def test_scores_along_a_path_beside_unix_times(top):
+    X, y = with_columns(1.7e9 + np.random.default_rng(1).uniform(0, 3e7, 1200))
+    lams = np.logspace(-3, top, top + 4)
+    found, exact = (mf.Ridge(design).path(y, lams).score for design in (X, X.toarray()))
+    assert_allclose(found, exact, rtol=0.03)
+
+
+def test_the_noise_of_a_wide_design_with_one_heavy_column():
+    rng = np.random.default_rng(0)
+    X = sp.hstack([*(one_hot(rng, 400, 500) for _ in range(3)), rng.lognormal(10, 1, (400, 1))])
+    y = rng.standard_normal(400)
+    found = [mf.Ridge(X).fit(y, 0.01, rng=seed).noise_var for seed in range(4)]
+    assert_allclose(found, mf.Ridge(X.toarray()).fit(y, 0.01).noise_var, rtol=0.035)
+
+
+def aliased():
+    a, b = np.random.default_rng(1).normal(0, 10, (2, 1200))
+    return with_columns(a, b, a + b)
+
+
+def test_standard_errors_of_rows_that_break_an_alias():
+    X, y = aliased()
+    new = X[:400].toarray()
+    new[:, -1] = 0
+    found, exact = (
+        mf.Ridge(design).fit(y, 1.0).predict(new, return_stderr=True)[1]
+        for design in (X, X.toarray())
+    )
+    assert_allclose(found, exact, rtol=0.25)
+
+
+def test_expression_of_aliased_columns():
+    assert_allclose(mf.loe(mf.Ridge(aliased()[0]).smoother(1.0)).value[-3:], 2 / 3, atol=0.01)
+
+
+def test_coefficients_of_aliased_columns_beside_an_unpenalised_one():
+    a, b = np.random.default_rng(1).normal(0, 1e3, (2, 1200))
+    X, y = with_columns(a, 3 * b, a + b)
+    factors = np.r_[0, np.ones(302)]
+    found, exact = (mf.Ridge(D, penalty=factors).fit(y + a, 0.1).coef for D in (X, X.toarray()))
+    assert np.linalg.norm(found - exact) <= 2e-6 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("levels", [5, 80])
+def test_an_unpenalised_category_with_every_level_is_refused(levels):
+    X, y = with_columns(*one_hot(np.random.default_rng(1), 1200, levels).toarray().T)
+    factors = np.r_[np.ones(300), np.zeros(levels)]
+    with pytest.raises(ValueError, match="directions free"):
+        mf.Ridge(X, penalty=factors).fit(y, 1.0)
+    assert mf.Ridge(X[:, :-1], penalty=factors[:-1]).fit(y, np.inf).df.value == pytest.approx(
+        levels
+    )
+
+
+def test_hard_jobs_of_middling_size_are_decomposed(monkeypatch):
+    monkeypatch.setattr(Matrix, "exact_limit", 200)
+    X, y = aliased()
+    X = X @ sp.diags_array(10 ** np.random.default_rng(2).uniform(-2, 2, X.shape[1]))
+
+    def results(design):
+        ridgeless, flow = mf.Ridge(design).fit(y, 0), mf.GradientFlow(design)
+        many = mf.Ridge(design).fit(np.outer(y, np.arange(1, 41)))
+        leverages = mf.leverage(flow.smoother(1.0)).value
+        chosen = flow.fit(y, criterion="loo").lam
+        return ridgeless.fitted, ridgeless.df.value, many.lam, leverages, chosen
+
+    for found, exact in zip(results(X), results(X.toarray()), strict=True):
+        assert_allclose(found, exact, rtol=1e-5, atol=1e-7)
