@@ -94,6 +94,6 @@ class Matrix(ABC):
         """The rows with these ascending indices, in CSR form."""
         raise NotImplementedError
 
-    def cross_products(self, columns: Array, weights: Array | None) -> Any:
-        """X[:, columns]'WX, in CSR form."""
+    def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
+        """For C = X[:, columns]: C'WC, and X'WC in CSR form with those columns' rows empty."""
         raise NotImplementedError

@@ -73,8 +73,9 @@ class PartitionedMatrix(Matrix):
     def rows_at(self, indices: Array) -> Any:
         return sp.vstack(self.rounds.each(_rows_at, indices), "csr")
 
-    def cross_products(self, columns: Array, weights: Array | None) -> Any:
-        return self.rounds.total(_cross_products, columns, kept=[weights])[0]
+    def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
+        block, coupling = self.rounds.total(_cross_products, columns, kept=[weights])
+        return block, coupling
 
 
 class _Transposed(Matrix):
@@ -146,8 +147,8 @@ def _rows_at(part: "Loaded", indices: Array) -> Any:
     return part.matrix.rows_at(own[(own >= 0) & (own < part.matrix.shape[0])])
 
 
-def _cross_products(part: "Loaded", columns: Array, weights: Array | None) -> tuple[Any]:
-    return (part.matrix.cross_products(columns, weights),)
+def _cross_products(part: "Loaded", columns: Array, weights: Array | None) -> tuple[Any, ...]:
+    return part.matrix.cross_products(columns, weights)
 
 
 def _row_moments(part: "Loaded", weights: Array | None) -> Array:

@@ -1,7 +1,8 @@
 """A design that is stored in CSR or CSC form."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import KERNEL_ENTRIES, Matrix
-from mfshrink.operators.sparse_arrays import scaled_rows, sparse_product
+from mfshrink.operators.sparse_arrays import sparse_product
 
 _SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
 
@@ -126,11 +127,18 @@ class SparseMatrix(DropsCaches, Matrix):
     def rows_at(self, indices: Array) -> Any:
         return self.csr[indices]
 
-    def cross_products(self, columns: Array, weights: Array | None) -> Any:
-        chosen = scaled_rows(self.csr[:, columns], weights).T.tocsr()
+    def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
+        from mfshrink._kernels.split import split_columns
 
-        def part(first: int, last: int) -> Any:  # rows with equal numbers of entries
-            low, high = np.searchsorted(chosen.indptr[:-1], [first, last])
-            return chosen[low:high] @ self.csr
+        (n, p), count, csr = self.shape, len(columns), self.csr
+        slots, w = np.full(p, -1, np.int32), np.ones(n) if weights is None else weights
+        slots[columns] = np.arange(count)
 
-        return sp.vstack(map_ranges(part, chosen.nnz + 1, chosen.nnz), "csr")
+        def part(first: int, last: int) -> tuple[Array, Any]:
+            block, arrays = np.zeros((count, count)), (csr.indices, csr.data, w[first:last])
+            chosen, others = split_columns(csr.indptr[first : last + 1], *arrays, slots, block)
+            rest = sp.csc_array(others, (p, last - first)).tocsr()
+            return block, rest @ sp.csr_array(chosen, (last - first, count))
+
+        blocks, couplings = zip(*map_ranges(part, n, csr.nnz), strict=True)
+        return reduce(add, blocks), reduce(add, couplings)

@@ -127,11 +127,10 @@ class _RidgeSampler(_SolvingSampler):
         self.knows_diagonal = not isinstance(regression.design.matrix, OperatorMatrix)
 
     def _energy_error(self, state: Iterate) -> Array:
-        # A draw has full weight in the null space of X, which Ritz values are slow to find.
+        # A draw has an energy of about 1 in each null direction of X, which Ritz values are slow
+        # to find. The residual shows those for certain.
         penalty, hidden = self.regression.penalty, state.residual_square / self.lam
-        if penalty is None:
-            return hidden
-        if penalty.ndim == 2:
+        if penalty is not None and penalty.ndim == 2:
             hidden = hidden / np.mean(self.pencil.penalty_diagonal)
         return np.maximum(state.energy_error, hidden)
 

@@ -88,8 +88,8 @@ class _DiagonalPenalty(Measurable):
 
     def _with_worst_solved(self, found: Estimate, atol: float) -> Estimate:
         """Aliased predictors are the noisiest under probes, and the ones most looked for."""
-        worst = np.argsort(found.stderr)[-_SOLVED_OUTLIERS:]
-        if not (worst := worst[found.stderr[worst] > _OUTLYING * atol]).size:
+        worst = np.flatnonzero(found.stderr > _OUTLYING * atol)
+        if not 0 < len(worst) <= _SOLVED_OUTLIERS:
             return found
         rough = _DiagonalPenalty(copy(self.smoother))
         rough.accuracy = rough.smoother.accuracy = max(self.accuracy, atol / 10)

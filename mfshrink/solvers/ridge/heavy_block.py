@@ -29,15 +29,16 @@ class HeavyBlock:
         n, p = design.shape
         self.heavy, self.squares = heavy, squares
         scale = np.ones(p) if design.column_scale is None else design.column_scale
-        products = scaled_rows(design.matrix.cross_products(heavy, design.weights), scale[heavy])
-        products.data *= scale[products.indices]
+        block, coupling = design.matrix.cross_products(heavy, design.weights)
+        self.block = block * np.outer(scale[heavy], scale[heavy])
+        coupling = scaled_rows(coupling, scale)
+        coupling.data *= scale[heavy][coupling.indices]
         total = n if design.weights is None else design.weights.sum()
         sums = total * design.right * scale
-        self.block = products[:, heavy].toarray()
         if sums.any():
-            products = sp.vstack([products, sp.csr_array(sums[None, :])], "csr")
+            coupling = sp.hstack([coupling, sp.csr_array(sums[:, None])], "csr")
             self.block = np.block([[self.block, sums[heavy, None]], [sums[heavy], total]])
-        self._coupling = Rows(products.T.tocsr())
+        self._coupling = Rows(coupling)
 
     @classmethod
     def if_worthwhile(cls, design: Design, raw_squares: Array) -> "HeavyBlock | None":
@@ -71,9 +72,10 @@ class HeavyBlock:
         block = self.block.copy()
         # A touch more than rounding error keeps a collinear block definite at tiny lam.
         block[range(count), range(count)] += np.maximum(shifts[heavy], 1e-12 * self.squares[heavy])
-        factor, _ = scipy.linalg.cho_factor(block, overwrite_a=True, check_finite=False)
-        inverse = np.triu(scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0])
-        inverse = np.ascontiguousarray(inverse + np.triu(inverse, 1).T)
+        factor = scipy.linalg.cholesky(block.T, overwrite_a=True, check_finite=False)
+        upper = scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0]
+        inverse = np.add(upper, upper.T, order="C")
+        np.fill_diagonal(inverse, upper.diagonal())
         diagonal = self.squares + shifts
         light = quotient(1, diagonal)
         light[heavy] = 0
