@@ -29,10 +29,10 @@ _PLAIN_NUMBER = {mark: rf"-?\d+(?:[{mark}]\d+)?" for mark in _NUMBER}  # most, a
 _ANY_NUMBER = "|".join(_NUMBER.values())
 _FORMULA_START = "(?:[\t\r]|[ \n]*[-=+@\uff0d\uff1d\uff0b\uff20])"  # the last four are full-width
 _YEAR, _MONTH, _DAY = r"(?:1[6-9]|2[01])\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
-_HOUR = rf"{_YEAR}{_MONTH}{_DAY}(?:[01]\d|2[0-3])"
+_HOUR = rf"(?:19|20)\d\d{_MONTH}{_DAY}(?:[01]\d|2[0-3])"  # Unix times begin with 16 to 18
 # Dates that would pass for numbers.
 _DIGIT_DATES = {
-    "%Y%m": rf"(?:19|20)\d\d{_MONTH}",
+    "%Y%m": _YEAR + _MONTH,
     "%Y%m%d": _YEAR + _MONTH + _DAY,
     "%Y%m%d.0": rf"{_YEAR}{_MONTH}{_DAY}\.0",
     "%Y%m%d%H": _HOUR,
@@ -46,7 +46,8 @@ _NEARLY_ALL = 0.9
 _OTHER_DATES = [
     *(f"%{a}{mark}%{b}{mark}%{c}" for a, b, c in ("mdy", "dmy", "ymd") for mark in "/-."),
     *(f"{day} {time} %p" for day in ("%m/%d/%Y", "%d/%m/%Y") for time in ("%I:%M", "%I:%M:%S")),
-    "%m/%Y",
+    *(f"%{a}/%{b}/%y %H:%M" for a, b in ("md", "dm")),
+    *("%m/%Y", "%b %Y", "%B %Y"),
     "%d-%b-%y",
 ]
 
@@ -124,7 +125,9 @@ def _digit_format(text: Any) -> str | None:
     """The format of dates that would pass for numbers. A few cells may be mistyped."""
     for way, pattern in _DIGIT_DATES.items():
         if _match(text[:100], pattern).any() and _match(text, pattern).mean() >= _NEARLY_ALL:
-            return way
+            # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
+            is_rising = way == "%m.%Y" and pd.to_numeric(text, "coerce").is_monotonic_increasing
+            return None if is_rising else way
     return None
 
 

@@ -26,7 +26,7 @@ with needs_extra("cli"):
     from mfshrink.cli import cells
 
 _TOTAL = re.compile(
-    r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?", re.IGNORECASE
+    r"(grand |sub)?(totals?|sum|summe|gesamt|(?P<mean>average|mean)):?( [\d (].*)?", re.IGNORECASE
 )
 # A semicolon, or a field such as 1,5 in quotes or beside a tab: signs that 1.234 may be 1234.
 _COMMA_COUNTRY = re.compile(r';|["\t|]-?[\d.]+,\d+["\t|\n]')
@@ -191,11 +191,13 @@ def _records(path: Path, rows: Any) -> Any:
     rows = rows[filled].reset_index(drop=True)
     # Notes of one cell may follow the last row of figures.
     notes = np.argmax(present[filled][::-1].sum(axis=1) > 1)
-    for (_, position), cell in np.ndenumerate(
-        rows.iloc[-1 - notes :].to_numpy(object, na_value="")
-    ):
-        if _TOTAL.fullmatch(cell.strip()) and (rows.iloc[:, position] == cell).sum() == 1:
-            raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
+    for position, cell in enumerate(rows.iloc[-1 - notes].fillna("")):
+        if label := _TOTAL.fullmatch(cell.strip()):
+            column = rows.iloc[:, position].fillna("")
+            # Among other words, "Average" may be a category.
+            is_word = label["mean"] and not column.str.contains(r"^\s*[-\d]").any()
+            if not is_word and (column == cell).sum() == 1:
+                raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
     return rows.loc[:, (rows.columns != "") | present.any(axis=0)]
 
 

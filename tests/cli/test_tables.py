@@ -133,6 +133,16 @@ def test_dates_that_look_like_numbers_or_start_at_midnight(read, style, step):
     assert_array_equal(read(with_days(*times.strftime(style))).positions("day"), times)
 
 
+@pytest.mark.parametrize("cells", [["1.1600", "1.1650", "1.2100"], ["1701110100", "1701110400"]])
+def test_numbers_that_only_resemble_dates(read, cells):
+    assert_array_equal(read(with_days(*cells)).positions("day"), list(map(float, cells)))
+
+
+def test_old_months_and_a_category_called_average(read):
+    assert read(with_days(188001, 188002)).positions("day")[1] == np.datetime64("1880-02")
+    assert_array_equal(read("grade,level\nGood,1\nAverage,2\n").numbers("level"), [1, 2])
+
+
 def test_one_mistyped_date_does_not_make_the_rest_numbers(read):
     days = [*pd.date_range("2024-01-01", periods=30).strftime("%Y%m%d"), "2024026"]
     with pytest.raises(ValueError, match=r"row 31.*not a date"):
