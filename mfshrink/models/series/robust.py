@@ -26,6 +26,7 @@ _MAX_ROUNDS, _CAPPING_STEPS, _DROPPING_STEPS = 10, 500, 8
 _TOLERANCE = 0.02
 _FREE_STEPS, _FAST_FALL = 20, 0.9
 _SPIKE = 0.1  # a residual, as a share of the variation in y, that is no mere bias
+_OFTEN = 0.1
 _FIRMER = 1e3  # from the lightest lam to one that halves the fastest wave
 _BEYOND_THE_REST = 10  # times the range of the other points: an outlier, however vague their fit
 _CHOICE_OPTIONS = ("df", "cutoff", "per_target", "per_axis")
@@ -38,6 +39,16 @@ def _huber(sizes: Array) -> Array:
 
 def _hampel(sizes: Array) -> Array:
     return _huber(sizes) * np.clip((_NO_WEIGHT - np.fmax(sizes, 0)) / (_NO_WEIGHT - _DESCENT), 0, 1)
+
+
+def _resolution(values: Array) -> Array:
+    """The unit of each column that often stands still and often moves by one unit; else 0."""
+    steps = np.abs(np.diff(values, axis=0))
+    if not (stills := np.count_nonzero(steps == 0, axis=0)).any():
+        return np.zeros(values.shape[1])
+    unit = np.where(steps > 0, steps, np.inf).min(axis=0)
+    moves = np.count_nonzero(steps < 1.5 * unit, axis=0) - stills
+    return np.where((stills > _OFTEN * len(steps)) & (moves > max(6, len(steps) / 50)), unit, 0)
 
 
 def _own_weights(model: Any, data: Data) -> Array:
@@ -62,8 +73,10 @@ class _Reweighting:
         self._roots, self._counts = np.where(seen, np.sqrt(self._base), np.nan), seen.sum(axis=0)
         # With no noise at all, rounding error must not pass for outliers.
         sizes = np.abs(data.values) * self._roots
-        self._least = 1e-12 * self._median(sizes)
-        if not self._least.all():  # mostly zeros, as counts may be
+        # Nor must the steps of counts or rounded readings, most of whose residuals may be 0.
+        step = _resolution(np.where(seen, data.values, np.nan)) * self._median(self._roots)
+        self._least = np.maximum(1e-12 * self._median(sizes), step / _FULL_WEIGHT)
+        if not self._least.all():
             smallest = np.where(sizes > 0, sizes, np.inf).min(axis=0)
             floor = np.where(smallest < np.inf, 1e-9 * smallest, 1e-300)
             self._least = np.where(self._least > 0, self._least, np.maximum(floor, 1e-300))

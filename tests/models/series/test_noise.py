@@ -128,6 +128,13 @@ def test_counts_that_are_mostly_zero_settle(seed):
     assert -0.01 <= np.median(fitted) <= y.mean() + 0.1
 
 
+def test_rounded_readings_are_not_outliers():
+    y = np.round(2 * np.sin(np.arange(500) / 80) + 0.15 * np.random.default_rng(0).normal(size=500))
+    plain = mf.smooth(y).fitted
+    y[100] = 40
+    assert_allclose(mf.smooth(y, robust=True).fitted, plain, atol=0.05)
+
+
 def test_weights_that_do_not_settle_are_an_error(ref, monkeypatch):
     monkeypatch.setattr("mfshrink.models.series.robust._CAPPING_STEPS", 2)
     y = ref.noisy_wave(60)
