@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from mfshrink.models.criteria import Terms
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.measured import MeasuredProblem, View
 from mfshrink.models.problem import Problem, Span, group_equal
+from mfshrink.models.search import by_criterion
 from mfshrink.operators.base import whitening
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import RIDGE, Twicing
+from mfshrink.smoothers.filters import RIDGE, Twicing, transition
 from mfshrink.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.smoothers.mixture import mixture
 
@@ -194,6 +196,20 @@ class IterativeBoosting(_Boosting, MeasuredProblem):
 
     def smoother(self, lam: float) -> FunctionSmoother:  # type: ignore[override]
         return self._smoother(lam, FunctionSmoother)
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        if super().refine(lams, needs):
+            return True
+        if tuple(needs) == ("df",) or self._low <= self._hint:
+            return False
+        self._low = self._hint
+        return True
+
+    @cached_property
+    def _hint(self) -> float:
+        """A lam that cuts where the base is best. Its search is cheap, and sees every scale."""
+        best = by_criterion(self._base, "gcv", self.data.n_targets > 1).lam.min()
+        return max(max(best, self.pencil.light_lam) / transition(self.filter, 0.5)[0], self._least)
 
     def _limits(self) -> tuple[float, float]:
         span, rounds = self._base.span(), self._twicing.degree

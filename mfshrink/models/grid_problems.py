@@ -159,17 +159,9 @@ class GridProblem(PencilProblem):
         is_near = self._control is not None or self._next_lam(self._surrogate(), lam) is None
         return (is_near and self._correct(lam)) or super().refine(lams, needs)
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if "press" in needs:
-            return super().final_terms(lams, needs)
-        least = self.pencil.lam_range[0]
-        inside = np.maximum(lams, least)
-        terms = super().final_terms(inside, needs)
-        if self._correct(float(inside.min())):
-            terms = self.terms(inside, needs)
-        # Below the range that is searched, every residual shrinks in proportion to lam.
-        share = np.maximum(np.minimum(lams, least), self.pencil.solvable(0)) / least
-        return terms.nearer_zero(share, self.n_observed - self.n_unit)
+    def _resolved_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        terms = super()._resolved_terms(lams, needs)
+        return self.terms(lams, needs) if self._correct(float(lams.min())) else terms
 
     def _variance_at(self, lam: float) -> Array:
         if self.pencil.is_limit(lam):

@@ -32,8 +32,10 @@ from mfshrink.smoothers.pencil import PencilSampler, PencilSmoother
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection, bisecting_order
+from mfshrink.solvers.weighted import WeightedPencil
 
 _NEAR, _STRIDE = 2.0, 10.0  # ratios of lam: close to a solve, and the longest step beyond one
+LONGEST_STEP = 100
 _SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
 _MAX_SEARCH_PROBES, _MAX_SCORE_PROBES = 64, 256
 _LONG_PROBE = 2**17
@@ -157,7 +159,7 @@ class PencilProblem(DropsCaches, Problem):
         # Slopes need a solve near lam, and one on each side of it.
         gaps = np.log(solved / lam)
         if np.abs(gaps).min() > np.log(_NEAR):
-            return float(np.clip(lam, solved.min() / _STRIDE, solved.max() * _STRIDE**2))
+            return float(np.clip(lam, solved.min() / _STRIDE, solved.max() * LONGEST_STEP))
         for side in (1, -1):
             flank = float(np.clip(lam * (1.5 * _NEAR) ** side, least, most))
             covered = (side * gaps > np.log(1.2)) & (side * gaps < np.log(1.5 * _STRIDE))
@@ -165,12 +167,20 @@ class PencilProblem(DropsCaches, Problem):
                 return flank
         return None
 
+    def _lower_lam(self, known: Surrogate, lams: Array) -> float | None:
+        """Where to solve in search of a better minimum, such as fine texture gives a signal."""
+        seen, lightest = min(known.lams), self.pencil.light_lam
+        return max(seen / LONGEST_STEP, lightest) if seen > _STRIDE * lightest else None
+
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         known = self._surrogate()
         for lam in np.unique(lams)[::-1]:
             if (wanted := self._next_lam(known, lam)) is not None:
                 self._solved_at(wanted)
                 return True
+        if tuple(needs) != ("df",) and (wanted := self._lower_lam(known, lams)) is not None:
+            self._solved_at(wanted)
+            return True
         if "press" in needs:
             return refine_press(self, lams)
         spread = min(self._spread(known, lam)[0] for lam in (lams.min(), lams.max()))
@@ -190,6 +200,16 @@ class PencilProblem(DropsCaches, Problem):
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if "press" in needs:
             return Terms(press=final_press(self, lams))
+        pencil, least = self.pencil, self.pencil.lam_range[0]
+        if not isinstance(pencil, WeightedPencil):
+            return self._resolved_terms(lams, needs)
+        # Below the range that is searched, each residual of a signal shrinks in proportion to lam.
+        share = np.clip(lams, pencil.solvable(0.0), least) / least
+        terms = self._resolved_terms(np.maximum(lams, least), needs)
+        return terms.nearer_zero(share, self.n_observed - self.n_unit)
+
+    def _resolved_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """`terms`, after the solves and probes that make them fit to report."""
         least, most = self.pencil.lam_range
         highest = np.where(lams < self.pencil.saturated_lam, np.inf, most)
         wanted = np.unique(np.clip(lams, least, highest))[::-1]

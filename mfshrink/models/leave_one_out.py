@@ -34,6 +34,7 @@ _BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
 _CHEAP_SOLVES = 64
 _SHARE_OF_EXCESS = 0.1  # far above its minimum, PRESS need only be right beside that gap
 _RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a vector
+_RESOLVED, _UNSEEN = 0.1, 1e3
 _LEVERAGE_BIAS = 2e-3
 _NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted from the others
 
@@ -90,7 +91,9 @@ class _LeftOut:
         self.solves += count
 
     def _solve_rows(self, rows: Array) -> None:
-        room = self.room[rows] * np.where(self.spread[rows] < 0.1, 1, 1e-3)  # or it may be far less
+        room = self.room[rows] * np.where(
+            self.spread[rows] < _RESOLVED, 1, 1e-3
+        )  # or it may be far less
         smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
 
         def product(units: Array) -> Array:
@@ -126,10 +129,15 @@ class _LeftOut:
         squares = self._squares()
         return (squares / np.maximum(squares.sum(axis=0), 1e-300)).mean(axis=1)
 
+    @property
+    def _doubt(self) -> Array:
+        """How far each share may be understated: a room lost in the noise may be far smaller."""
+        return np.where(self.spread < _RESOLVED, 1, _UNSEEN)
+
     def press_error(self) -> tuple[float, Array]:
         """The relative error of PRESS, and each row's part in its square."""
         shares = self._shares()
-        own, bias = 4 * shares**2 * self.spread, 10 * shares * self.spread**2
+        own, bias = 4 * shares**2 * self.spread, 10 * shares * self.spread**2 * np.sqrt(self._doubt)
         variance = own.sum()
         if len(self.block_means) > 1:  # rows share their probes, so their errors are correlated
             slopes = 2 * shares * ~self.is_exact / np.maximum(self.room, _NO_ROOM)
@@ -139,7 +147,7 @@ class _LeftOut:
 
     def residual_error(self) -> tuple[float, Array]:
         """The same for the vector of residuals."""
-        parts = self._shares() * self.spread
+        parts = self._shares() * self.spread * self._doubt
         return float(np.sqrt(parts.sum())), parts
 
     def improve(

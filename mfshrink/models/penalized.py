@@ -174,12 +174,7 @@ class PenalizedProblem(PencilProblem):
         if "log_det" in needs or self.pencil.is_limit(lams.max()):
             self._complete()
             self._surrogate()  # start in the middle of the range, far below its generous end
-        if "press" in needs:
-            return super().final_terms(lams, needs)
-        least = self.pencil.lam_range[0]
-        share = np.clip(lams, self.pencil.solvable(0.0), least) / least
-        terms = super().final_terms(np.maximum(lams, least), needs)
-        return terms.nearer_zero(share, self.n_observed - self.n_unit)
+        return super().final_terms(lams, needs)
 
     def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
         return PenalizedSampler(self.pencil, lams, request, self.settings.max_iter)

@@ -11,10 +11,11 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
-from mfshrink.models.iterative import PencilProblem
+from mfshrink.models.iterative import LONGEST_STEP, PencilProblem
 from mfshrink.models.overlooked import overlooked_scale
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
+from mfshrink.models.surrogate import Surrogate
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
@@ -26,7 +27,6 @@ from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.ridge.pencils import GramPencil
 
 _ANCHORS = 9  # solves along a path, from which the others are guessed
-_LONGEST_STEP = 100
 _EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits
 
 
@@ -172,22 +172,19 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         return True
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        return self._suit(lams) or super().refine(lams, needs) or self._looks_lower(lams, needs)
+        return self._suit(lams) or super().refine(lams, needs)
 
-    def _looks_lower(self, lams: Array, needs: Collection[str]) -> bool:
-        """Solve at a smaller lam, if lighter columns may hold a better minimum."""
-        seen, least = min(self._surrogate().lams), self.pencil.lam_range[0]
-        if tuple(needs) == ("df",) or seen <= least:
-            return False
+    def _lower_lam(self, known: Surrogate, lams: Array) -> float | None:
+        """Small lams are dear here, so only lighter columns that hold signal call for one."""
+        seen, least = min(known.lams), self.pencil.lam_range[0]
 
         def residuals() -> Array:
             guess = self._start(max(lams.min(), seen), np.arange(self.data.n_targets))
             assert guess is not None
             return self.centred[0] - self.regression.design.apply(self.pencil.coefficients(guess))
 
-        if (scale := overlooked_scale(self.regression, seen, residuals)) is not None:
-            self._solved_at(max(scale, seen / _LONGEST_STEP, least))
-        return scale is not None
+        scale = overlooked_scale(self.regression, seen, residuals) if seen > least else None
+        return None if scale is None else max(scale, seen / LONGEST_STEP, least)
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if (lams >= 0).all() or "press" in needs:

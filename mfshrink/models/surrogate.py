@@ -39,13 +39,16 @@ class Columns:
 
     def solved_at(self, lam: float, system: System, max_iter: int | None) -> "Columns":
         through_penalty, targets = self._through_penalty, slice(self.n_targets)
-        scale = np.where(through_penalty, lam, 1.0)
+        scale, pencil = np.where(through_penalty, lam, 1.0), self.projection.pencil
+        # Near interpolation the RSS is far smaller than y'We, whose error it inherits.
+        is_tight = pencil.fits_any_data and not pencil.data_is_source
+        rtol = _SIGNAL_RTOL * (min(1, lam / pencil.light_lam) if is_tight else 1)
 
         def goal(state: Iterate) -> Array:
             known = scale * state.form
             dropped = np.where(through_penalty, known, self.totals - known)
             allowed = _PROBE_RTOL * np.minimum(known, self.totals - known)
-            allowed[targets] = _SIGNAL_RTOL * dropped[targets]
+            allowed[targets] = rtol * dropped[targets]
             allowed = np.maximum(allowed, ROUNDING**1.2 * self.totals)
             return ratio_or_zero(scale * state.energy_error, allowed)
 

@@ -35,14 +35,17 @@ class NotPositiveDefinite(ValueError):
 
 
 class Diagonal:
-    """The preconditioner that divides by a diagonal. Where that is 0, so is the residual."""
+    """The preconditioner that divides by a diagonal. Where that is 0, so is the residual.
 
-    def __init__(self, diagonal: Array) -> None:
+    `least` is an estimate of the smallest eigenvalue that it leaves, if one is known.
+    """
+
+    def __init__(self, diagonal: Array, least: float = np.inf) -> None:
         from mfshrink._kernels.blocks import scale_rows
 
         if diagonal.min() < 0:
             raise NotPositiveDefinite("the matrix is not positive definite")
-        self.inverse, self._scale_rows = quotient(1, diagonal), scale_rows
+        self.inverse, self.least, self._scale_rows = quotient(1, diagonal), least, scale_rows
 
     def __call__(self, block: Array) -> Array:
         return self._scale_rows(block, self.inverse)
@@ -97,7 +100,8 @@ class Iterate:
         self._exhausted_below = _ROUNDING**2 * self._rho
         self._radau = np.ones_like(self._rho)
         # The smallest Ritz values known; they only ever fall.
-        self.ritz = np.full_like(self._rho, np.inf) if ritz is None else ritz.copy()
+        least = given.least if isinstance(given, Diagonal) else np.inf
+        self.ritz = np.full_like(self._rho, least) if ritz is None else ritz.copy()
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []
 
@@ -118,6 +122,11 @@ class Iterate:
     @cached_property
     def rhs_square(self) -> Array:
         return self._dots(self.rhs, self.rhs)
+
+    @property
+    def rho(self) -> Array:
+        """The squared length of the residual, as the preconditioner measures it."""
+        return self._rho
 
     def _over_ritz(self, values: Array) -> Array:
         """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""

@@ -167,6 +167,18 @@ def test_boosting_shares_its_bases_control_variate(multigrid, kind, rounds):
     assert found.stderr < 0.6 * plain.stderr
 
 
+@pytest.mark.parametrize(("edge", "order"), [(1, 2), (0.01, 1)])
+def test_standard_errors_of_an_unobserved_cluster_on_one_edge(edge, order):
+    rng = np.random.default_rng(0)
+    blocks = [rng.random((size, size)) < 6 / size for size in (1500, 30)]
+    edges = sp.block_diag([1.0 * (block | block.T) for block in blocks]).toarray()
+    edges[0, 1500] = edges[1500, 0] = edge
+    y = np.r_[rng.standard_normal(1500), np.full(30, np.nan)]
+    fit = mf.Graph(sp.csr_array(edges), order=order).fit(y, 0.1)
+    variances = inverse(sp.csr_array(edges), order, 1.0 * ~np.isnan(y), 0.1).diagonal()
+    assert_allclose(fit.stderr, np.sqrt(fit.noise_var * variances), rtol=0.25)
+
+
 def test_the_control_variate_is_unbiased_and_cuts_the_variance(multigrid):
     edges, _, points = neighbours(900)
     weights = 1.0 * (points[:, 0] > 0.2)

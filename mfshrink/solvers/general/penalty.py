@@ -11,27 +11,24 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import least_positive, quotient, spans, unit_columns
+from mfshrink._arrays import least_positive, spans, unit_columns
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.coupling import Coupling
-from mfshrink.solvers.cg import Diagonal, Iterate, NotPositiveDefinite, System, ratio_or_zero
+from mfshrink.solvers.cg import Diagonal
 from mfshrink.solvers.general.aggregation import Level, RenumberedLevel
 from mfshrink.solvers.general.band import Band, bandwidth
 from mfshrink.solvers.general.branches import Branches
 from mfshrink.solvers.general.coarse_modes import CoarseModes
+from mfshrink.solvers.general.mixing import is_soft, spectral_gap
 from mfshrink.solvers.general.null_space import NullSpace, annihilates, evident_null_space
 from mfshrink.solvers.general.sparse_factor import is_nearly_forest, sparse_inverse
 
 _READ_IN_FULL = 2000  # an operator up to this size is cheaper to read than to iterate on
-# Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
-# depth of the graph. Multigrid, with its set-up, costs as much as about 150 of those iterations.
-_SOFT, _SHALLOW = 200, 50
 _SHARPENING = 0.6
 _BRANCHY = 0.2  # the share of the nodes from which hanging trees are eliminated first
-_PILOT_STEPS, _WALK_STEPS = 25, 8
-_WEAK_EDGE, _THREAD = 1e-3, 1e-16
+_THREAD = 1e-16
 # The most operations for a banded factor: of a Laplacian, of anything else, and to invert it.
 _BAND_WORK, _HARD_BAND_WORK, _EXACT_WORK = 3e7, 2e10, 3e8
 _THIN_BAND, _BAND_ENTRIES = 16, 3e7
@@ -267,57 +264,27 @@ class SparsePenalty(DropsCaches, Penalty):
         return is_cheap or width <= _THIN_BAND
 
     @cached_property
-    def _mixes_fast(self) -> bool:
-        """Whether M's own conditioning is good, so that Jacobi will do at any lam."""
-        coupling, limit = self.coupling, _SHALLOW if self._is_laplacian else _SHALLOW / 3
-        walk = coupling.traversal
-        if walk.depth > limit:
-            return False
-        if coupling.weakest < _WEAK_EDGE * coupling.strongest:
-            strong = Coupling(coupling.strong_edges(_WEAK_EDGE)[0], is_adjacency=True).traversal
-            before, after = (np.count_nonzero(np.diff(t.bounds) > 1) for t in (walk, strong))
-            if strong.depth > limit or after > before:
-                return False
-        return self._pilot_converges()
+    def _gap(self) -> float | None:
+        return spectral_gap(self.coupling, self.null_space.basis, self._is_laplacian)
 
-    def _pilot_converges(self) -> bool:
-        """A tree is shallow too, and only a few steps on M tell it from a network."""
-        coupling, free = self.coupling, self.null_space.basis
-        noise = np.random.default_rng(0).random((self.size, 1)) - 0.5
-        noise *= np.sqrt(coupling.diagonal)[:, None]
-        noise -= free @ (free.T @ noise / (free.T @ np.ones((self.size, 1))))
-        state = Iterate(System(coupling.apply, Diagonal(coupling.diagonal)), noise, None)
-        try:
-            return state.run(lambda s: ratio_or_zero(s.energy_error, 1e-3 * s.form), _PILOT_STEPS)
-        except NotPositiveDefinite:
-            return False
+    @property
+    def _mixes_fast(self) -> bool:
+        return self._gap is not None
 
     def _is_soft(self, weights: Array, lam: float) -> bool:
-        """Whether a random walk from any node is soon absorbed by the weights."""
-        coupling = self.coupling
-        own = weights if coupling.balanced else weights + lam * coupling.excess.clip(0)
-        whole = weights + lam * self.diagonal
-        caught = np.divide(own, whole, out=np.ones(self.size), where=whole > 0)
-        if (is_soft := bool(caught.min() >= 1 / _SOFT)) or caught.mean() < 1 / _SOFT:
-            return is_soft
-        # Only the stiff nodes walk on. The others keep the share that they catch at once.
-        shares, is_walking = caught, caught < 1 / _SOFT
-        onward = quotient((1 - shares) * is_walking, coupling.sizes)
-        for count in range(1, 1 + (_WALK_STEPS if self._is_laplacian else _WALK_STEPS // 2)):
-            caught = shares + onward * coupling.neighbour_sums(caught)
-            if np.where(is_walking, caught, 1).min() * _SOFT >= count:
-                return True
-        return False
+        return is_soft(self.coupling, weights, lam * self.diagonal, lam, self._is_laplacian)
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         is_narrow = self._band_costs_under(_BAND_WORK)
         if not is_narrow:
-            is_soft = self._is_soft(weights, lam)
-            if not is_soft and self._peeled is not None:
+            is_easy = self._is_soft(weights, lam)
+            if not is_easy and self._peeled is not None:
                 branches, core = self._peeled
                 return branches.inverse(weights, lam, core.preconditioner if core else None)
-            if is_soft or self._mixes_fast:
+            if is_easy:
                 return super().preconditioner(weights, lam)
+            if self._mixes_fast:
+                return Diagonal(weights + lam * self.diagonal, (self._gap or 1.0) ** self.power)
             if self.power > 1 and is_nearly_forest(self.coupling, self.power):
                 return sparse_inverse(self.coupling, self.power, weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):
