@@ -87,7 +87,7 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
         return None if gram_serves(self.regression, self.filter, lam) else super()._ridge_lam(lam)
 
     def _view(self, ridge_lam: float | None) -> View:
-        regression, pencil, whitened = self.regression, self.pencil, self.whitened()
+        regression, pencil, whitened = self.regression, self.pencil, self.searched()
         removed = int(regression.intercept)
         if ridge_lam is not None:
             ridge = RidgeSmoother(regression, ridge_lam, 1e-6, self.settings.max_iter)

@@ -72,6 +72,14 @@ class PencilProblem(DropsCaches, Problem):
         roots = None if self.weights is None else np.sqrt(self.weights)
         return np.ascontiguousarray(scale_by(self.data.filled[:, targets], roots))
 
+    def searched(self) -> Array:
+        """The whitened targets, less any part whose spectral measure is `set_aside`."""
+        return self.whitened()
+
+    @property
+    def set_aside(self) -> Measure | None:
+        return None
+
     # The surrogate.
 
     def _first_probes(self) -> int:
@@ -88,11 +96,13 @@ class PencilProblem(DropsCaches, Problem):
     def _solved_at(self, lam: float) -> Surrogate:
         if self._known is None:
             n_targets, seed = self.data.n_targets, self.settings.probing.seed
-            blocks = []
+            blocks, targets = [], self.searched()
             for span in spans(n_targets + self._first_probes(), self.pencil.block):
                 first = max(span.start, n_targets)
                 probes = Probes(seed, first - n_targets, max(0, span.stop - first))
-                whitened = self.whitened(span) if span.start < n_targets else None
+                whitened = (
+                    np.ascontiguousarray(targets[:, span]) if span.start < n_targets else None
+                )
                 blocks.append(Columns.start(self.pencil, whitened, probes))
         else:
             blocks = list(self._known.blocks)
@@ -133,7 +143,7 @@ class PencilProblem(DropsCaches, Problem):
         elif found > 0:  # the count is known, and n - df may be smaller than its sampling error
             modes = Measure(modes.nodes, modes.weights * count / found)
         modes = modes.with_mass(np.inf, self.n_unit)
-        terms = spectral_terms(RIDGE, known.signal, modes, lams, needs)
+        terms = spectral_terms(RIDGE, known.signal.plus(self.set_aside), modes, lams, needs)
         noise = ROUNDING * known.signal.weights.sum(axis=0) * (not self.pencil.data_is_source)
         if terms.rss is not None:
             terms = replace(terms, rss=np.where(terms.rss < noise, 0.0, terms.rss))
@@ -148,7 +158,10 @@ class PencilProblem(DropsCaches, Problem):
         """Where to solve so that the surrogate can be trusted at `lam`; None if it can be."""
         solved, (least, most) = np.array(known.lams), self.pencil.lam_range
         # A flat stretch may be only a gap in the spectrum, so it must also be at an end.
-        if lam < (end := solved.min()) <= self.pencil.light_lam:
+        if (
+            isinstance(self.pencil, WeightedPencil)
+            and lam < (end := solved.min()) <= self.pencil.light_lam
+        ):
             spread, df = self._spread(known, end)
             if spread < 1e-4 * df:
                 return None
@@ -200,11 +213,14 @@ class PencilProblem(DropsCaches, Problem):
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if "press" in needs:
             return Terms(press=final_press(self, lams))
-        pencil, least = self.pencil, self.pencil.lam_range[0]
-        if not isinstance(pencil, WeightedPencil):
+        pencil = self.pencil
+        if pencil.data_is_source or not pencil.fits_any_data:
             return self._resolved_terms(lams, needs)
-        # Below the range that is searched, each residual of a signal shrinks in proportion to lam.
-        share = np.clip(lams, pencil.solvable(0.0), least) / least
+        # Near interpolation each residual shrinks in proportion to lam, and rounding swamps it.
+        zero, least = pencil.lam_range[0], 1e-2 * pencil.light_lam
+        if isinstance(pencil, WeightedPencil):
+            zero, least = pencil.solvable(0.0), zero
+        share = np.clip(lams, zero, least) / least
         terms = self._resolved_terms(np.maximum(lams, least), needs)
         return terms.nearer_zero(share, self.n_observed - self.n_unit)
 
@@ -225,9 +241,11 @@ class PencilProblem(DropsCaches, Problem):
         variance = 2 * min(modes.integrate(share**2)[0] for share in shares)
         count = variance / max(_SCORE_RTOL * left, 1e-100) ** 2
         self._add_probes(known, min(count, _MAX_SCORE_PROBES))
-        # Where lam = 0 interpolates, the criteria are 0/0 and have limits.
+        # At lam = 0 the criteria may be 0/0, and the null space of X must not count as df.
         if self.pencil.fits_any_data:
             lams = np.where(lams == 0, least, lams)
+        elif "log_det" not in needs:
+            lams = np.maximum(lams, least)
         return self.terms(lams, needs)
 
     def _gap_near(self, lam: float) -> float | None:

@@ -7,7 +7,7 @@ widens its range for as long as the minimum lies at an end.
 
 from abc import abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,8 @@ class View:
         If the sources are D'y, which lie in the space of coefficients: each target's y'y.
     n_removed
         How many unpenalised directions the probes leave out.
+    set_aside
+        The measure of any part of the targets that the sources leave out.
     """
 
     apply: BlockMap
@@ -62,6 +64,7 @@ class View:
     probes: BlockMap
     totals: Array | None
     n_removed: int
+    set_aside: Measure | None = None
 
 
 class _Runs:
@@ -119,7 +122,9 @@ class _Runs:
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if "log_det" in needs and self.view.ridge_lam is not None:
             raise ValueError("criterion='reml' is not available for this model at this size")
-        return spectral_terms(self.filter, self.signal, self.modes, lams, needs)
+        return spectral_terms(
+            self.filter, self.signal.plus(self.view.set_aside), self.modes, lams, needs
+        )
 
     def _resolves(self, lams: Array) -> bool:
         def terms(signal: Measure, modes: Measure, name: str) -> Terms:
@@ -177,7 +182,7 @@ class MeasuredProblem(PencilProblem):
 
     def _runs_at(self, ridge_lam: float | None) -> _Runs:
         if ridge_lam not in self._runs:
-            view = self._view(ridge_lam)
+            view = replace(self._view(ridge_lam), set_aside=self.set_aside)
             signs = Probes(self.settings.probing.seed, 0, self._n_probes).signs(len(view.sources))
             self._runs[ridge_lam] = _Runs(view, self.filter, signs, self.n_observed)
         return self._runs[ridge_lam]

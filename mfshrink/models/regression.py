@@ -13,6 +13,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
+from mfshrink.models.dominant import without_dominant
 from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
 from mfshrink.operators.stored import times
 from mfshrink.smoothers.base import Solution
@@ -71,6 +72,18 @@ class RegressionProblem(Problem):
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the centred, whitened targets."""
         return np.ascontiguousarray(self.centred[0][:, targets])
+
+    @cached_property
+    def _parted(self) -> tuple[Array, Measure | None]:
+        return without_dominant(self.regression, self.whitened())
+
+    def searched(self) -> Array:
+        """As for a `PencilProblem`."""
+        return self._parted[0]
+
+    @property
+    def set_aside(self) -> Measure | None:
+        return self._parted[1]
 
     def fitted(self, solution: Solution) -> Array:
         if solution.fitted is not None:

@@ -181,7 +181,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         def residuals() -> Array:
             guess = self._start(max(lams.min(), seen), np.arange(self.data.n_targets))
             assert guess is not None
-            return self.centred[0] - self.regression.design.apply(self.pencil.coefficients(guess))
+            return self.searched() - self.regression.design.apply(self.pencil.coefficients(guess))
 
         scale = overlooked_scale(self.regression, seen, residuals) if seen > least else None
         return None if scale is None else max(scale, seen / LONGEST_STEP, least)

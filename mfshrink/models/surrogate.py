@@ -13,6 +13,7 @@ from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection
 
 _SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough solves
+_HIDDEN_SHARE = 3e-3  # of a proven bound on the error, which is mostly far above it
 ROUNDING = 1e-13
 
 
@@ -50,7 +51,11 @@ class Columns:
             allowed = _PROBE_RTOL * np.minimum(known, self.totals - known)
             allowed[targets] = rtol * dropped[targets]
             allowed = np.maximum(allowed, ROUNDING**1.2 * self.totals)
-            return ratio_or_zero(scale * state.energy_error, allowed)
+            errors = state.energy_error
+            if pencil.has_plain_penalty:
+                # Ritz values are slow to find what aliased or nearly equal columns leave.
+                errors = np.maximum(errors, _HIDDEN_SHARE * state.residual_square / lam)
+            return ratio_or_zero(scale * errors, allowed)
 
         projection = self.projection
         guess = projection.guess(lam)

@@ -102,7 +102,8 @@ class RidgeSmoother(RegressionSmoother):
         pencil = self.pencil
         if not pencil.probes_penalty:
             return pencil.expand(self.inverse(pencil.probe_source(block)[0]))
-        if not pencil.n_unit:
+        # The first form keeps the digits of small eigenvalues, unless heavy columns drown them.
+        if not pencil.n_unit and (pencil.metric is None or self.is_ridgeless):
             return self.inverse(pencil.gram(block))
         sources = pencil.probe_source(block)[0]
         return sources - self.solved_lam * pencil.penalty(self.inverse(sources))

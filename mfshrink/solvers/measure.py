@@ -29,6 +29,13 @@ class Measure:
         nodes = np.vstack([self.nodes, np.full(self.nodes.shape[1], node)])
         return Measure(nodes, np.vstack([self.weights, np.full(self.weights.shape[1], weight)]))
 
+    def plus(self, other: "Measure | None") -> "Measure":
+        """The sum of two measures of the same vectors."""
+        if other is None:
+            return self
+        nodes = [np.broadcast_to(part.nodes, part.weights.shape) for part in (self, other)]
+        return Measure(np.vstack(nodes), np.vstack([self.weights, other.weights]))
+
     def columns(self, index: slice) -> "Measure":
         """The measures of some of the vectors."""
         nodes = self.nodes[:, index] if self.nodes.shape == self.weights.shape else self.nodes

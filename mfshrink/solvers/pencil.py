@@ -103,6 +103,7 @@ class Pencil(DropsCaches, ABC):
         """The right-hand sides that fit whitened data."""
         return whitened if self.data_is_source else self.gather(whitened)
 
+    has_plain_penalty = False  # whether P is the identity, but for unpenalised coordinates
     knows_null_space = True  # if not, `n_unit` counts only a part of it
 
     def require_null_space(self, purpose: str) -> None:

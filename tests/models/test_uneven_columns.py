@@ -67,6 +67,58 @@ def test_the_noise_of_a_wide_design_with_one_heavy_column():
     assert_allclose(found, mf.Ridge(X.toarray()).fit(y, 0.01).noise_var, rtol=0.035)
 
 
+START = 1.7e9 + np.random.default_rng(1).uniform(0, 3e7, 1200)
+
+
+@pytest.mark.parametrize("model", [mf.Ridge, mf.GradientFlow])
+def test_a_response_that_follows_unix_times(model):
+    X, y = with_columns(START)
+    found, exact = model(X).fit(y + START), model(X.toarray()).fit(y)
+    assert found.lam == pytest.approx(exact.lam, rel=0.2)
+    assert found.noise_var == pytest.approx(exact.noise_var, rel=0.05)
+
+
+@pytest.mark.parametrize("lam", [0, 1e-3])
+def test_a_solve_beside_unix_times_is_right_or_refused(lam):
+    X, y = with_columns(START)
+    try:
+        found = mf.Ridge(X).fit(100 * y + START, lam)
+    except mf.ConvergenceError as error:
+        found = error.result
+        assert found.solve.error > 1e-6
+    else:
+        assert_allclose(
+            found.residuals, mf.Ridge(X.toarray()).fit(100 * y, lam).residuals, atol=0.1
+        )
+
+
+def test_signal_in_the_difference_of_two_times():
+    duration = np.random.default_rng(2).uniform(0, 3600, 1200)
+    X, y = with_columns(START, START + duration)
+    found, exact = (mf.Ridge(design).fit(y + duration / 300, 1.0) for design in (X, X.toarray()))
+    assert found.noise_var == pytest.approx(exact.noise_var, rel=0.03)
+
+
+def test_the_null_space_is_no_part_of_df_at_lam_zero():
+    rng = np.random.default_rng(0)
+    nested = np.arange(1200) % 600
+    X = sp.hstack([sp.eye_array(600, format="csr")[nested // k] for k in (2, 4)], "csr")
+    y = rng.standard_normal(1200)
+    found, exact = (mf.Ridge(design).fit(y, 0).score for design in (X, X.toarray()))
+    assert found == pytest.approx(exact, rel=0.04)
+
+
+def test_a_general_penalty_beside_unix_times():
+    X, y = with_columns(START, levels=1100)
+    steps = sp.diags_array([1.0, -1.0], offsets=[0, 1], shape=(1100, 1101))
+    penalty = (steps.T @ steps).tocsr()
+    D = X.toarray() - X.mean(axis=0)
+    scale = 1 / np.sqrt((D**2).sum(axis=0) + 1)
+    system = (D.T @ D + penalty.toarray()) * np.outer(scale, scale)
+    exact = scale * np.linalg.solve(system, scale * (D.T @ y))
+    assert_allclose(mf.Ridge(X, penalty=penalty).fit(y, 1.0).coef, exact, atol=1e-5)
+
+
 def aliased():
     a, b = np.random.default_rng(1).normal(0, 10, (2, 1200))
     return with_columns(a, b, a + b)

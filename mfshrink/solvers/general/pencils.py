@@ -337,10 +337,11 @@ class DesignPencil(PenaltyPencil):
         usual = super()._goal(lam, rtol, kept, rest)
         # Only lam P holds the null space of D. The iteration cannot see how weakly until its
         # residual is smaller than that.
-        hold = lam * self.matrix.diagonal.mean() / (self.diagonal.mean() or 1.0)
+        pull, live = lam * self.matrix.diagonal.mean(), self.diagonal[self.diagonal > 0]
+        hold = pull / (self.diagonal.mean() or 1.0)
         if hold > 1e4 * rtol or not self._is_collinear:
             return usual
-        if hold < 1e-10:
+        if live.size and pull < 1e-10 * np.median(live):
             raise ValueError(
                 f"lam={lam:g} is too small for a large collinear design with a general penalty"
             )

@@ -45,7 +45,7 @@ def _with_squares(sources: Array) -> tuple[Array, Array]:
 class GramPencil(Pencil):
     """D'D + lam I, probed through the identity. `centre` is the projection that centres data."""
 
-    probes_penalty = True
+    probes_penalty = has_plain_penalty = True
     n_unit = 0
 
     _last: tuple[float, System] | None = None
@@ -281,7 +281,8 @@ class PrimalPencil(GramPencil):
     ) -> tuple[Array, SolveReport]:
         if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
             coef, report = super().solve(rhs, lam, rtol, max_iter, start)
-            if report.reason != StopReason.STALLED or lam < 0:
+            # With lopsided columns, an iteration without a preconditioner would do worse.
+            if report.reason != StopReason.STALLED or lam < 0 or self.metric is not None:
                 return coef, report
         # So small a lam cannot hold the null space of X at zero. Without a preconditioner the
         # iteration never leaves the row space, and finds the solution of least norm.
@@ -289,7 +290,9 @@ class PrimalPencil(GramPencil):
             raise ValueError(
                 f"lam={lam:g} is too small for a large collinear design with unpenalised columns"
             )
-        plain = replace(self._unformed_system(lam), precondition=None, floor=0.0)
+        # Its first Ritz values see the heaviest columns alone, so it is told of the lightest.
+        nothing = Diagonal(np.ones(self.size), self._lightest)
+        plain = replace(self._unformed_system(lam), precondition=nothing, floor=0.0)
         return solve(plain, rhs, rtol=rtol, max_iter=max_iter)
 
 
