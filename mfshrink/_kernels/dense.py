@@ -1,15 +1,17 @@
-"""X'(XV) for a dense X and a few vectors, which is bound by memory: each row is read once."""
+"""X'(XV) for a dense X and a few vectors, which is bound by memory: X is read once."""
 
 from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty
+from mfshrink._arrays import aligned_empty, spans
 from mfshrink._kernels.arguments import by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+
+_SLAB = 1024
 
 
 @kernel(allocates=False, fastmath={"reassoc", "contract"})
@@ -66,21 +68,67 @@ def _gram_of_block(
     store(totals, 0, total)
 
 
+@kernel(allocates=False, fastmath={"reassoc", "contract"})
+def _gram_by_columns(
+    columns: Array,
+    first: int,
+    weights: Array,
+    left: Array,
+    offset: float,
+    t: Array,
+    v: Array,
+    out: Array,
+) -> float:
+    """As `_gram`, for ``len(t)`` rows from `first` on, of a matrix that is stored by columns."""
+    last, stop, total = len(v) - 1, first + len(t), 0.0
+    for at in range(len(t)):
+        t[at] = -left[at] * offset
+    for i in range(0, len(v), 4):
+        j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a, b, c, d = v[i], v[j] * (j > i), v[k] * (k > j), v[m] * (m > k)
+        p, q = columns[i, first:stop], columns[j, first:stop]
+        r, s = columns[k, first:stop], columns[m, first:stop]
+        for at in range(len(t)):
+            t[at] += a * p[at] + b * q[at] + c * r[at] + d * s[at]
+    for at in range(len(t)):
+        t[at] *= weights[at]
+        total += left[at] * t[at]
+    for i in range(last, -1, -1):  # the latest read are still in the cache
+        column, product = columns[i, first:stop], 0.0
+        for at in range(len(t)):
+            product += column[at] * t[at]
+        out[i] += product
+    return total
+
+
 def dense_gram_product(
     array: Array, block: Array, weights: Array | None, left: Array | None, offsets: Array
 ) -> tuple[Array, ...]:
-    """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))`` and C-ordered X."""
-    by_row = [frozen(np.ones(len(array)) if a is None else a) for a in (array, weights, left)]
+    """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))`` and contiguous X.
+
+    In Fortran order, X takes one column at a time.
+    """
+    is_by_rows = array.flags.c_contiguous
+    lines = frozen(array if is_by_rows else array.T)
+    by_row = [frozen(np.ones(len(array)) if a is None else a) for a in (weights, left)]
 
     def group(lanes: tuple[int, ...], block: Array, offsets: Array) -> tuple[Array, Array]:
         def part(first: int, last: int) -> tuple[Array, Array]:
             out, totals = aligned_empty(block.shape), np.empty(len(lanes))
             out.fill(0)
-            own = [values[first:last] for values in by_row]
-            if len(lanes) == 1:
-                totals[0] = _gram(*own, offsets[0, 0], block.ravel(), out.ravel())
+            own, flat = [values[first:last] for values in by_row], (block.ravel(), out.ravel())
+            if len(lanes) > 1:
+                _gram_of_block(lines[first:last], *own, offsets, block, out, totals, lanes)
+            elif is_by_rows:
+                totals[0] = _gram(lines[first:last], *own, offsets[0, 0], *flat)
             else:
-                _gram_of_block(*own, offsets, block, out, totals, lanes)
+                totals[0] = 0
+                for rows in spans(last, _SLAB, first):
+                    own, room = (
+                        [values[rows] for values in by_row],
+                        np.empty(rows.stop - rows.start),
+                    )
+                    totals += _gram_by_columns(lines, rows.start, *own, offsets[0, 0], room, *flat)
             return out, totals
 
         outs, totals = zip(*map_ranges(part, len(array), array.size / 4), strict=True)

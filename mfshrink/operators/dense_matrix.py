@@ -39,8 +39,9 @@ class DenseMatrix(Matrix):
 
     def _is_long(self, block: Array) -> bool:
         """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
-        tall = self.array if self.shape[0] >= self.shape[1] else self.array.T
-        return block.shape[1] == 1 and tall.flags.c_contiguous and self.forming_cost > 10
+        if block.shape[1] > 1 or not self.array.flags.forc or self.forming_cost <= 10:
+            return False
+        return min(self.shape) > self.exact_limit or serial_blas.is_held
 
     def transposed(self) -> Matrix:
         return DenseMatrix(self.array.T)
@@ -82,7 +83,8 @@ class DenseMatrix(Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        if block.shape[1] > _FEW_COLUMNS or not self.array.flags.c_contiguous:
+        flags = self.array.flags
+        if block.shape[1] > (_FEW_COLUMNS if flags.c_contiguous else flags.f_contiguous):
             return super().gram(block, weights, left, offsets)
         from mfshrink._kernels.dense import dense_gram_product
 

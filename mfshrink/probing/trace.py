@@ -24,7 +24,7 @@ from mfshrink.probing.loop import (
 from mfshrink.probing.probes import ProbeOptions, UnitProbes
 from mfshrink.probing.routes import Measurable, TraceRequest, as_measurable
 
-_ALWAYS_EXACT_SIZE = 32
+_ALWAYS_EXACT_SIZE, _NEARLY_FREE_SIZE = 32, 128
 _MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 16
 
@@ -134,6 +134,8 @@ def cheapest_mean(
         return _by_coordinates(sampler, options)
     # A few probes forecast the cost. Go on with them while no other route could be cheaper.
     moments = gather(sampler, options, excess, give_up=_costs_more_than(4 * _FIRST_RANK, size))
+    if size <= _NEARLY_FREE_SIZE and probes_needed(moments, excess) > moments.count:
+        return _by_coordinates(sampler, options)
     best = sampler
     if deflatable is not None:
         best, moments = _deflate(deflatable, sampler, moments, options, excess, size)

@@ -39,12 +39,12 @@ def _complete(factor: Any, vectors: Any, start: int, known: int, size: int) -> N
 @step
 def _carry(previous: Any, back: Array, factor: Any, row: Any) -> None:
     """Start a step's factor from what the step before knew of its state."""
-    factor[0] = previous[0]
+    factor[0], zero = previous[0], filled(0.0, previous[0])
     for i in range(1, len(back) + 1):
         first = at(i, 0)
         row[0] = previous[first]
         for k in range(back.shape[1]):
-            total = filled(float(back[i - 1, k]), row[0])
+            total = zero + float(back[i - 1, k])
             for j in range(1, i):
                 total = total + previous[first + j] * float(back[j - 1, k])
             row[k + 1] = total
@@ -132,7 +132,7 @@ def smooth(
             for r in range(bounds[t], bounds[t + 1]):
                 row[0] = zero - take(y, sources[r], column, lanes) if sources[r] >= 0 else zero
                 for k in range(size):
-                    row[k + 1] = filled(float(rows[r, k]), lam)
+                    row[k + 1] = zero + float(rows[r, k])
                 weight = float(weights[r]) * (lam if roles[r] == PENALTY else one)
                 absorb(factor, back[0, 0], row, weight)
             if len(forces):
@@ -215,14 +215,15 @@ def compress(
         held = 0
         for t in range(len(y)):
             if weights[t] > 0:
-                row[0], row[1] = zero - take(y, t, column, lanes), filled(1.0, zero)
+                row[0], row[1] = zero - take(y, t, column, lanes), zero + 1.0
+                offset = float(offsets[t])
                 for j in range(1, len(terms)):
-                    row[j + 1] = row[j] * float(offsets[t])
+                    row[j + 1] = row[j] * offset
                 if pieces[t] * length != held:
                     copy(factor, 0, tape, held, terms)
                     held = int(pieces[t]) * length
                     copy(tape, held, factor, 0, terms)
-                absorb(factor, terms, row, filled(float(weights[t]), zero))
+                absorb(factor, terms, row, zero + float(weights[t]))
         copy(factor, 0, tape, held, terms)
         for i in range(len(factors)):
             put(factors, i, column, tape[i])

@@ -29,6 +29,7 @@ from mfshrink.solvers.series.chain import (
 )
 from mfshrink.solvers.series.system import Curve, System
 
+_triangle = cache(np.tril_indices)
 _EXACT = 1e150
 _REFINED = 1e-4  # lam over the weight per interval, below which an adjoint with gaps is refined
 
@@ -135,7 +136,7 @@ class Basis(System):
 
     def _compress(self, y: Array) -> Array:
         """Each interval's factor, as an array of shape (intervals, row, column, targets)."""
-        rows, columns = np.tril_indices(self._terms + 1)
+        rows, columns = _triangle(self._terms + 1)
         packed = np.empty((self.knots.intervals * len(rows), y.shape[1]))
         compress(
             [y, packed, packed[:1]],
