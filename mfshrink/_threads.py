@@ -90,10 +90,6 @@ class _SerialBlas:
         self._users = 0
         self._limiter: Any = None
 
-    @property
-    def is_held(self) -> bool:
-        return self._users > 0
-
     def __enter__(self) -> None:
         with self._lock:
             if self._users == 0:

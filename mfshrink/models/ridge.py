@@ -1,14 +1,12 @@
 """Ridge regression."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mfshrink._arrays import spans
-from mfshrink._threads import serial_blas
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
@@ -114,12 +112,11 @@ class SmallRidgeProblem(DecomposedProblem):
         regression, whitened, rtol = self.regression, self.centred[0], self.settings.rtol
         design = regression.design
         if steps_before_forming(design, whitened.shape[1]):
-            with serial_blas if whitened.shape[1] == 1 else nullcontext():
-                pencil = regression.pencil
-                assert isinstance(pencil, GramPencil)
-                sources = pencil.response_source(whitened)
-                if easy := pencil.solve_if_easy(sources, lam, rtol, self.settings.max_iter):
-                    return pencil.coefficients(easy[0]), easy[1]
+            pencil = regression.pencil
+            assert isinstance(pencil, GramPencil)
+            sources = pencil.response_source(whitened)
+            if easy := pencil.solve_if_easy(sources, lam, rtol, self.settings.max_iter):
+                return pencil.coefficients(easy[0]), easy[1]
         live, is_wide = regression.squares > 0, design.shape[0] < design.shape[1]
         cancellation = np.max(regression.raw_squares[live] / regression.squares[live], initial=1)
         inverse = Cholesky(design.transposed() if is_wide else design, lam, cancellation)

@@ -24,6 +24,7 @@ class DenseMatrix(Matrix):
 
     def __init__(self, array: Array) -> None:
         self.array, self.shape = array, (array.shape[0], array.shape[1])
+        self._state = {"is_formed": False}  # shared with the transpose
 
     def product(self, block: Array) -> Array:
         return (
@@ -39,12 +40,13 @@ class DenseMatrix(Matrix):
 
     def _is_long(self, block: Array) -> bool:
         """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
-        if block.shape[1] > 1 or not self.array.flags.forc or self.forming_cost <= 10:
-            return False
-        return min(self.shape) > self.exact_limit or serial_blas.is_held
+        is_large = self.array.flags.forc and self.forming_cost > 10
+        return block.shape[1] == 1 and is_large and not self._state["is_formed"]
 
     def transposed(self) -> Matrix:
-        return DenseMatrix(self.array.T)
+        other = DenseMatrix(self.array.T)
+        other._state = self._state
+        return other
 
     def _column_sums(self, weights: Array, *, with_squares: bool) -> Array:
         """Weighted sums in one row, and sums of squares in another, from one pass."""
@@ -95,6 +97,7 @@ class DenseMatrix(Matrix):
         return min(self.shape) / 25 * (self.array.size > 30 * KERNEL_ENTRIES)
 
     def dense_gram(self, weights: Array | None) -> Array:
+        self._state["is_formed"] = True
         if weights is None:
             return self.array.T @ self.array
         slabs = spans(self.shape[0], CHUNK_ENTRIES // self.shape[1])

@@ -21,7 +21,6 @@ def test_products_match_the_dense_design(monkeypatch, columns, kind, is_large, t
     monkeypatch.setattr(_threads, "_WORK_PER_THREAD", 1)
     if is_large:
         monkeypatch.setattr(Matrix, "exact_limit", 0)
-        monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
         monkeypatch.setattr(sparse_matrix, "KERNEL_ENTRIES", 0)
         monkeypatch.setattr(dense_matrix, "CACHED_ENTRIES", 100)
         monkeypatch.setattr(DenseMatrix, "forming_cost", 100)
