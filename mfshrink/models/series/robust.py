@@ -27,6 +27,7 @@ _TOLERANCE = 0.02
 _FREE_STEPS, _FAST_FALL = 20, 0.9
 _SPIKE = 0.1  # a residual, as a share of the variation in y, that is no mere bias
 _OFTEN = 0.1
+_TRUSTED = 0.6
 _FIRMER = 1e3  # from the lightest lam to one that halves the fastest wave
 _BEYOND_THE_REST = 10  # times the range of the other points: an outlier, however vague their fit
 _CHOICE_OPTIONS = ("df", "cutoff", "per_target", "per_axis")
@@ -141,14 +142,18 @@ def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> F
         return _reweighted_fit(model, data, lam, options)
     base = _own_weights(model, data)
     values = np.where(base > 0, data.values, np.nan)
-    suspects = spikes(values, None if model.x is None else model.read_x(model.x))
+    heights = spikes(values, None if model.x is None else model.read_x(model.x))
+    suspects = followed = heights > 0
 
     def without(points: Array) -> Fit:
         return _reweighted_fit(model.reweighted(base * ~points), data, lam, options)
 
     try:
         first = _reweighted_fit(model, data, lam, options)
-        if not (suspects & (_own_weights(first.model, data) > 0)).any():
+        # A spike that leaves most of itself as residual, and loses weight for that, is dealt with.
+        is_trusted = suspects & (_own_weights(first.model, data) > _TRUSTED * base)
+        followed = is_trusted | (np.abs(values - first._fitted) < heights / 2)
+        if not followed.any():
             return first
     except ConvergenceError:
         if not suspects.any():
@@ -161,7 +166,7 @@ def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> F
         deviations = np.sqrt(second._stderr**2 + second._noise_var / base)
     allowed = np.fmin(_NO_WEIGHT * deviations, _BEYOND_THE_REST * extent)
     outliers = suspects & (np.abs(values - second._fitted) > allowed)
-    if first is not None and not (outliers & (_own_weights(first.model, data) > 0)).any():
+    if first is not None and not (outliers & followed).any():
         return first
     return second if (outliers == suspects).all() else without(outliers)
 
