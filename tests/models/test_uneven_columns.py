@@ -99,6 +99,14 @@ def test_signal_in_the_difference_of_two_times():
     assert found.noise_var == pytest.approx(exact.noise_var, rel=0.03)
 
 
+@pytest.mark.parametrize("model", [mf.Ridge, mf.GradientFlow])
+def test_the_search_finds_signal_in_the_difference_of_nearly_equal_columns(model):
+    price, margin = np.random.default_rng(2).standard_normal((2, 1200))
+    X, y = with_columns(price, price + 1e-3 * margin)
+    exact, y = model(X.toarray()), y + 3 * margin
+    assert exact.fit(y, model(X).fit(y).lam).score <= 1.01 * exact.fit(y).score
+
+
 def test_the_null_space_is_no_part_of_df_at_lam_zero():
     rng = np.random.default_rng(0)
     nested = np.arange(1200) % 600
