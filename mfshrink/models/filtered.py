@@ -67,7 +67,7 @@ class ExactProblem(DecomposedProblem):
 class KrylovProblem(RegressionProblem, MeasuredProblem):
     """A filter of a large design."""
 
-    _latest: tuple[float | Array, Solution] | None = None  # a search ends with the fit it chose
+    _latest: tuple[Array, Solution] | None = None  # a search ends with the fit it chose
 
     def __init__(
         self, regression: Regression, shrink: Filter, data: Data, settings: Settings
@@ -103,9 +103,10 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
         return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
 
     def solve(self, lam: float | Array) -> Solution:  # type: ignore[override]
-        if self._latest is None or not np.array_equal(self._latest[0], lam):
-            self._latest = lam, super().solve(lam)
-        return self._latest[1]
+        question, latest = np.append(lam, self.settings.rtol), self._latest
+        if latest is None or not np.array_equal(latest[0], question):
+            self._latest = latest = question, super().solve(lam)
+        return latest[1]
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         if super().refine(lams, needs):

@@ -216,11 +216,11 @@ class PencilProblem(DropsCaches, Problem):
         pencil = self.pencil
         if pencil.data_is_source or not pencil.fits_any_data:
             return self._resolved_terms(lams, needs)
-        # Near interpolation each residual shrinks in proportion to lam, and rounding swamps it.
-        zero, least = pencil.lam_range[0], 1e-2 * pencil.light_lam
-        if isinstance(pencil, WeightedPencil):
-            zero, least = pencil.solvable(0.0), zero
-        share = np.clip(lams, zero, least) / least
+        if not isinstance(pencil, WeightedPencil):  # any nearer to 0, and rounding swamps the RSS
+            return self._resolved_terms(np.maximum(lams, 1e-2 * pencil.light_lam), needs)
+        # Below the range that is searched, each residual of a signal shrinks in proportion to lam.
+        least = pencil.lam_range[0]
+        share = np.clip(lams, pencil.solvable(0.0), least) / least
         terms = self._resolved_terms(np.maximum(lams, least), needs)
         return terms.nearer_zero(share, self.n_observed - self.n_unit)
 

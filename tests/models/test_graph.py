@@ -171,7 +171,7 @@ def test_boosting_shares_its_bases_control_variate(multigrid, kind, rounds):
 def test_standard_errors_of_an_unobserved_cluster_on_one_edge(edge, order):
     rng = np.random.default_rng(0)
     blocks = [rng.random((size, size)) < 6 / size for size in (1500, 30)]
-    edges = sp.block_diag([1.0 * (block | block.T) for block in blocks]).toarray()
+    edges = sp.block_diag([sp.csr_array(1.0 * (block | block.T)) for block in blocks]).toarray()
     edges[0, 1500] = edges[1500, 0] = edge
     y = np.r_[rng.standard_normal(1500), np.full(30, np.nan)]
     fit = mf.Graph(sp.csr_array(edges), order=order).fit(y, 0.1)

@@ -67,6 +67,15 @@ def test_the_noise_of_a_wide_design_with_one_heavy_column():
     assert_allclose(found, mf.Ridge(X.toarray()).fit(y, 0.01).noise_var, rtol=0.035)
 
 
+@pytest.mark.parametrize("repeats", [0, 60])
+def test_the_score_of_a_wide_design_with_one_heavy_column_at_lam_zero(repeats):
+    rng = np.random.default_rng(0)
+    X = sp.hstack([*(one_hot(rng, 300, 500) for _ in range(3)), rng.lognormal(10, 1, (300, 1))])
+    X, y = X.tocsr()[np.r_[:300, :repeats]], rng.standard_normal(300 + repeats)
+    found, exact = (mf.Ridge(design).fit(y, 0).score for design in (X, X.toarray()))
+    assert found == pytest.approx(exact, rel=0.06)
+
+
 START = 1.7e9 + np.random.default_rng(1).uniform(0, 3e7, 1200)
 
 
