@@ -24,6 +24,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def aligned_zeros(shape: tuple[int, ...]) -> Array:
+    """Zeros that start on a cache line."""
+    zeros = aligned_empty(shape)
+    zeros.fill(0)
+    return zeros
+
+
 def aligned_copy(array: Array) -> Array:
     """A C-ordered float64 copy that starts on a cache line."""
     copy = aligned_empty(array.shape)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty, spans
+from mfshrink._arrays import aligned_zeros, spans
 from mfshrink._kernels.arguments import by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
@@ -114,8 +114,7 @@ def dense_gram_product(
 
     def group(lanes: tuple[int, ...], block: Array, offsets: Array) -> tuple[Array, Array]:
         def part(first: int, last: int) -> tuple[Array, Array]:
-            out, totals = aligned_empty(block.shape), np.empty(len(lanes))
-            out.fill(0)
+            out, totals = aligned_zeros(block.shape), np.empty(len(lanes))
             own, flat = [values[first:last] for values in by_row], (block.ravel(), out.ravel())
             if len(lanes) > 1:
                 _gram_of_block(lines[first:last], *own, offsets, block, out, totals, lanes)

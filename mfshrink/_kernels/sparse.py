@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty
+from mfshrink._arrays import aligned_empty, aligned_zeros
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
@@ -137,12 +137,6 @@ def _rows_of(vector: Array | None, rows: slice) -> Array:
     return NOTHING if vector is None else frozen(vector[rows])
 
 
-def _zeros(rows: int, width: int) -> Array:
-    out = aligned_empty((rows, width))
-    out.fill(0)
-    return out
-
-
 def _added(parts: list[Any]) -> Any:
     for part in parts[1:]:
         for total, array in zip(parts[0], part, strict=True):
@@ -186,7 +180,7 @@ class Rows:
 
         def group(lanes: tuple[int, ...], block: Array, offsets: Array) -> Any:
             def task(rows: slice, arrays: tuple[Array, ...]) -> Any:
-                out, totals = _zeros(self.columns, len(lanes)), np.empty(len(lanes))
+                out, totals = aligned_zeros((self.columns, len(lanes))), np.empty(len(lanes))
                 by_row = _rows_of(weights, rows), _rows_of(left, rows)
                 _gram(*arrays, *by_row, offsets, block, out, totals, lanes)
                 return out, totals
@@ -202,7 +196,7 @@ class Rows:
             solution = aligned_empty(rhs.shape)
 
             def task(rows: slice, arrays: tuple[Array, ...]) -> Any:
-                out = _zeros(self.columns, len(lanes))
+                out = aligned_zeros((self.columns, len(lanes)))
                 _relax(
                     *arrays, inverse_diagonal[rows], rhs[rows], block, solution[rows], out, lanes
                 )

@@ -11,7 +11,7 @@ from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
-from mfshrink.models.criteria import Terms
+from mfshrink.models.criteria import Terms, is_for_df
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.measured import MeasuredProblem, View
 from mfshrink.models.problem import Problem, Span, group_equal
@@ -200,7 +200,7 @@ class IterativeBoosting(_Boosting, MeasuredProblem):
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         if super().refine(lams, needs):
             return True
-        if tuple(needs) == ("df",) or self._low <= self._hint:
+        if is_for_df(needs) or self._low <= self._hint:
             return False
         self._low = self._hint
         return True

@@ -20,6 +20,11 @@ NEEDS = {
 }
 
 
+def is_for_df(needs: Collection[str]) -> bool:
+    """Whether a search that reads these terms is for a given df, and not for a best score."""
+    return tuple(needs) == ("df",)
+
+
 @dataclass(frozen=True)
 class Terms:
     """Sums of shape (lams, 1 or targets), for residuals e and eigenvalues q. Others are None.

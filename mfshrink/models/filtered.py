@@ -10,6 +10,7 @@ from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
+from mfshrink.models.criteria import is_for_df
 from mfshrink.models.data import Data
 from mfshrink.models.measured import MeasuredProblem, View, scan_step
 from mfshrink.models.overlooked import overlooked_scale
@@ -111,7 +112,7 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         if super().refine(lams, needs):
             return True
-        if tuple(needs) == ("df",) or self._low <= self._least:
+        if is_for_df(needs) or self._low <= self._least:
             return False
 
         def residuals() -> Array:

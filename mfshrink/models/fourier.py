@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.models.criteria import Terms, spectral_terms
+from mfshrink.models.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
 from mfshrink.operators.periodic import PeriodicPenalty
@@ -108,7 +108,7 @@ class FourierProblem(Problem):
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         """For a given df, one exact trace takes out the error of binning."""
-        if tuple(needs) != ("df",) or not self._is_binned or self._df_correction is not None:
+        if not is_for_df(needs) or not self._is_binned or self._df_correction is not None:
             return False
         exact = self.smoother(float(lams[0])).exact_trace(1)
         self._df_correction = exact / self.terms(lams[:, None], needs).df.item()

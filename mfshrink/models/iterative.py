@@ -17,7 +17,7 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.models.criteria import Terms, spectral_terms
+from mfshrink.models.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.leave_one_out import estimated_press, final_press, loo_residuals, refine_press
 from mfshrink.models.problem import Problem, Settings, Span, group_equal
@@ -191,7 +191,7 @@ class PencilProblem(DropsCaches, Problem):
             if (wanted := self._next_lam(known, lam)) is not None:
                 self._solved_at(wanted)
                 return True
-        if tuple(needs) != ("df",) and (wanted := self._lower_lam(known, lams)) is not None:
+        if not is_for_df(needs) and (wanted := self._lower_lam(known, lams)) is not None:
             self._solved_at(wanted)
             return True
         if "press" in needs:

@@ -91,9 +91,7 @@ class _LeftOut:
         self.solves += count
 
     def _solve_rows(self, rows: Array) -> None:
-        room = self.room[rows] * np.where(
-            self.spread[rows] < _RESOLVED, 1, 1e-3
-        )  # or it may be far less
+        room = self.room[rows] / self._doubt[rows]
         smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
 
         def product(units: Array) -> Array:

@@ -125,20 +125,25 @@ class UserOperator(BlockOperator):
         super().__init__(operator.shape)
         self.operator, self.name = operator, name
         self.takes_blocks = _takes_blocks(operator, "matmat")
+        self._adjoint_takes_blocks = _takes_blocks(operator, "rmatmat")
 
     def apply(self, block: Array) -> Array:
-        return self._product(block, "matvec", "matmat", self.shape[0])
+        return self._product(block, "matvec", "matmat", self.takes_blocks, self.shape[0])
 
     def apply_adjoint(self, block: Array) -> Array:
         try:
-            return self._product(block, "rmatvec", "rmatmat", self.shape[1])
+            return self._product(
+                block, "rmatvec", "rmatmat", self._adjoint_takes_blocks, self.shape[1]
+            )
         except NotImplementedError:
             raise TypeError(f"{self.name} must define rmatvec, its transposed product") from None
 
-    def _product(self, block: Array, on_vector: str, on_block: str, rows: int) -> Array:
+    def _product(
+        self, block: Array, on_vector: str, on_block: str, whole: bool, rows: int
+    ) -> Array:
         # Copies go in and out: the user's code may overwrite its input or reuse its output.
         result = np.empty((rows, block.shape[1]))
-        if block.shape[1] > 1 and _takes_blocks(self.operator, on_block):
+        if block.shape[1] > 1 and whole:
             self._keep(getattr(self.operator, on_block)(block.copy()), result)
         else:
             for column, place in zip(block.T, result.T, strict=True):

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty
+from mfshrink._arrays import aligned_zeros
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
@@ -28,8 +28,7 @@ def _pitch(length: int) -> int:
 
 def new_field(shape: tuple[int, ...]) -> Array:
     """A zero array with the zero margins that the stencil kernels read past its ends."""
-    store = aligned_empty((math.prod(shape) + 2 * _GUARD,))
-    store.fill(0.0)
+    store = aligned_zeros((math.prod(shape) + 2 * _GUARD,))
     return store[_GUARD:-_GUARD].reshape(shape)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
-from mfshrink._arrays import aligned_copy, aligned_empty, quotient, spans
+from mfshrink._arrays import aligned_copy, aligned_zeros, quotient, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.solvers.report import SolveReport, StopReason
@@ -67,7 +67,10 @@ class System:
 
 
 class Iterate:
-    """The state of a run on A x = b. Every measure has one entry per column."""
+    """The state of a run on A x = b. Every measure has one entry per column.
+
+    `rho` is the squared length of the residual, as the preconditioner measures it.
+    """
 
     def __init__(
         self, system: System, rhs: Array, start: Array | None, ritz: Array | None = None
@@ -84,8 +87,7 @@ class Iterate:
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
         if start is None:
-            self.solution = aligned_empty(rhs.shape)
-            self.solution.fill(0)
+            self.solution = aligned_zeros(rhs.shape)
             self.residual_square = column_dots(rhs, rhs)
             self.solution_square, self.form = np.zeros((2, rhs.shape[1]))
         else:
@@ -97,48 +99,43 @@ class Iterate:
         self._direction: Array | None = None
         self._precondition()
         self._require_definite()
-        self._exhausted_below = _ROUNDING**2 * self._rho
-        self._radau = np.ones_like(self._rho)
+        self._exhausted_below = _ROUNDING**2 * self.rho
+        self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
         least = given.least if isinstance(given, Diagonal) else np.inf
-        self.ritz = np.full_like(self._rho, least) if ritz is None else ritz.copy()
+        self.ritz = np.full_like(self.rho, least) if ritz is None else ritz.copy()
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []
 
     def _precondition(self) -> None:
         if self.system.precondition is None:
-            self._search, self._rho = self.residual, self.residual_square
+            self._search, self.rho = self.residual, self.residual_square
         else:
             self._search = self.system.precondition(self.residual)
-            self._rho = self._dots(self.residual, self._search)
+            self.rho = self._dots(self.residual, self._search)
         self._search_square: Array | None = None
 
     def _require_definite(self) -> None:
-        if not math.isfinite(self._rho.sum()):
+        if not math.isfinite(self.rho.sum()):
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
-        if self._rho.min() < 0:
+        if self.rho.min() < 0:
             raise NotPositiveDefinite("the preconditioner is not positive definite")
 
     @cached_property
     def rhs_square(self) -> Array:
         return self._dots(self.rhs, self.rhs)
 
-    @property
-    def rho(self) -> Array:
-        """The squared length of the residual, as the preconditioner measures it."""
-        return self._rho
-
     def _over_ritz(self, values: Array) -> Array:
         """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""
         if self.ritz.max() < np.inf:
             return values * (_RITZ_SAFETY / self.ritz)
         scaled = np.where(np.isinf(self.ritz), np.inf, _RITZ_SAFETY * values / self.ritz)
-        return np.where(self._rho == 0, 0.0, scaled)
+        return np.where(self.rho == 0, 0.0, scaled)
 
     @property
     def energy_error(self) -> Array:
         """An estimate of e'Ae for the error e, which is the shortfall of `form`."""
-        estimate = self._over_ritz(self._rho * self._radau)
+        estimate = self._over_ritz(self.rho * self._radau)
         return np.minimum(estimate, self.energy_bound) if self.is_bounded else estimate
 
     @property
@@ -156,7 +153,7 @@ class Iterate:
         return self._over_ritz(np.sqrt(self._search_square))
 
     def _step(self, active: Array) -> None:
-        kernels, inverse, rho = self._kernels, self._inverse, self._rho
+        kernels, inverse, rho = self._kernels, self._inverse, self.rho
         if self._direction is None:
             self._direction = aligned_copy(self._search)
         elif inverse is None:
@@ -175,11 +172,9 @@ class Iterate:
             del image, self._search
             self._precondition()
         else:
-            self._rho, self._search_square = sums[2], sums[3]
+            self.rho, self._search_square = sums[2], sums[3]
         self.form = self.form.copy()
-        if not kernels.record_step(
-            length, rho, self._rho, ratio, self.form, self._radau, self.ritz
-        ):
+        if not kernels.record_step(length, rho, self.rho, ratio, self.form, self._radau, self.ritz):
             self._require_definite()
         self._lengths.append(length)
         self._ratios.append(ratio)
@@ -199,12 +194,12 @@ class Iterate:
 
     def run(self, goal: "Goal", max_iter: int) -> bool:
         """Iterate until ``goal(self) <= 1`` or rounding stops progress; False at `max_iter`."""
-        active, look_below = np.ones(self.rhs.shape[1], bool), self._rho.copy()
+        active, look_below = np.ones(self.rhs.shape[1], bool), self.rho.copy()
         while True:
             is_last = self.steps >= max_iter
-            due = active if is_last or self.steps % _LOOK_EVERY == 0 else self._rho < look_below
+            due = active if is_last or self.steps % _LOOK_EVERY == 0 else self.rho < look_below
             if due.any():
-                exhausted, excess = self._rho <= self._exhausted_below, goal(self)
+                exhausted, excess = self.rho <= self._exhausted_below, goal(self)
                 stopping = due & active & ((excess <= 1) | exhausted | is_last)
                 if stopping.any():
                     if self.steps:  # stale Ritz values flatter the error, so look again
@@ -214,7 +209,7 @@ class Iterate:
                     return not active.any()
                 # No goal falls much faster than rho, so a distant one need not be watched.
                 is_distant = (excess > _DISTANT) & (excess < np.inf)
-                wait = np.where(is_distant, self._rho / np.sqrt(np.abs(excess) + 1), np.inf)
+                wait = np.where(is_distant, self.rho / np.sqrt(np.abs(excess) + 1), np.inf)
                 look_below = np.where(due, np.maximum(wait, self._exhausted_below), look_below)
                 look_below[~active] = 0
             self._step(active)

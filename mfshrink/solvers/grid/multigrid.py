@@ -94,14 +94,13 @@ class Multigrid:
             columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
             inverse = _ratio(1.0, weights + bound, columns)
             shares = (weights * inverse)[..., :columns]
-            anchored = shares.min() > 1 / _EASY_SPREAD
-            if stencil is self._penalty.stencil and not anchored and self._is_speckled(shares):
-                steps = _chebyshev_steps(_SPECKLED_SPREAD, _SPECKLED_SWEEPS)
-                yield _Level(stencil, table, weights, inverse, steps, inverse)
-                return
-            if step is None or anchored:
+            steps: tuple[float, ...] = ()  # those that solve this level, if it is to be the last
+            if shares.min() > 1 / _EASY_SPREAD:
                 steps = (1.0,) if step is None else _chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
-                yield _Level(stencil, table, weights, inverse, steps, inverse)
+            elif stencil is self._penalty.stencil and self._is_speckled(shares):
+                steps = _chebyshev_steps(_SPECKLED_SPREAD, _SPECKLED_SWEEPS)
+            if steps or step is None:
+                yield _Level(stencil, table, weights, inverse, steps or (1.0,), inverse)
                 return
             bound /= 4**stencil.order
             freedom = _ratio(bound, weights + bound, columns)
