@@ -4,6 +4,7 @@ Numba's own `parallel=True` aborts under dask's threads or after a fork, so it i
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -21,11 +22,14 @@ _local = threading.local()
 
 @cache
 def _cores() -> int:
-    if "MFSHRINK_THREADS" in os.environ:
-        return max(1, int(os.environ["MFSHRINK_THREADS"]))
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    if given := os.environ.get("MFSHRINK_THREADS"):
+        try:
+            return max(1, int(given))
+        except ValueError:
+            raise ValueError(f"MFSHRINK_THREADS must be a whole number, not {given!r}") from None
+    from dask.system import cpu_count  # unlike those in `os`, it reads a container's CPU quota
+
+    return cpu_count()
 
 
 @cache
@@ -33,8 +37,19 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_cores(), thread_name_prefix="mfshrink")
 
 
+def _forget_pools() -> None:
+    """A forked child inherits pools without their threads, and would wait on them for ever."""
+    _cores.cache_clear()
+    _pool.cache_clear()
+    # Probes, row chunks and any dask array that an argument holds all run on dask's pools.
+    threaded: Any = sys.modules.get("dask.threaded")
+    if threaded is not None:
+        threaded.pools.clear()
+        threaded.default_pool, threaded.pools_lock = None, threading.Lock()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_forget_pools)
 
 
 def thread_count() -> int:

@@ -1,0 +1,64 @@
+"""What only a process of its own shows: forks, CPU quotas and numba's settings and cache."""
+
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+
+def run(script, *, cwd=None, **variables):
+    """The words that a script prints, with these environment variables."""
+    command = [sys.executable, "-c", dedent(script)]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_works_after_its_parent_has_used_threads():
+    script = """
+        import multiprocessing, threading
+        import dask.array as da, numpy as np
+        import mfshrink as mf
+        from mfshrink._threads import map_ranges
+
+        rng = np.random.default_rng(0)
+        A, X, y = rng.random((600, 600)), rng.random((200, 5)), rng.random(200)
+
+        def work():
+            return [
+                mf.trace(A, n_probes=128, method="hutchinson").value,
+                mf.Ridge(da.from_array(X, (50, 5))).fit(da.from_array(y, 50), 1.0).coef[0],
+                len(set(map_ranges(lambda *_: threading.get_ident(), 2, 1e9))),
+            ]
+
+        right = work()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(right[-1], pool.apply_async(work).get(120) == right)
+    """
+    assert run(script, MFSHRINK_THREADS="2") == ["2", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs cgroups")
+def test_thread_count_honours_a_cpu_quota():
+    script = """
+        import builtins, io
+        from mfshrink._threads import thread_count
+
+        def in_container(path, *args, real=open, **options):
+            if str(path) == "/proc/self/cgroup":
+                return io.StringIO("0::/")
+            if str(path) == "/sys/fs/cgroup/cpu.max":
+                return io.StringIO("50000 100000")
+            if str(path).startswith("/sys/fs/cgroup"):
+                raise FileNotFoundError(path)
+            return real(path, *args, **options)
+
+        builtins.open = in_container
+        print(thread_count())
+    """
+    assert run(script, MFSHRINK_THREADS="") == ["1"]
