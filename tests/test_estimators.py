@@ -7,9 +7,9 @@ from scipy import sparse
 from scipy.interpolate import make_smoothing_spline
 from scipy.linalg import expm
 from scipy.sparse.linalg import aslinearoperator
-from sklearn import linear_model
+from sklearn import config_context, linear_model
 from sklearn.decomposition import PCA
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator, estimator_checks_generator
 
@@ -36,17 +36,95 @@ def test_scikit_learn_checks(name):
             check(estimator)
 
 
+def assert_same_fit(ours, theirs, rtol=1e-7):
+    assert hasattr(ours, "cv_results_") == hasattr(theirs, "cv_results_")
+    for name in {"coef_", "intercept_", "cv_results_"} & vars(theirs).keys():
+        assert_allclose(getattr(ours, name), getattr(theirs, name), rtol, 1e-10, strict=True)
+    assert_allclose(ours.alpha_, theirs.alpha_, strict=True)
+    assert_allclose(ours.best_score_, theirs.best_score_, rtol)
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix, sparse.lil_array])
 @pytest.mark.parametrize("y", [Y[:, 1], Y[:, 1:2], Y], ids=["vector", "column", "matrix"])
 @pytest.mark.parametrize(
-    "options", [{}, {"alpha_per_target": True}, {"fit_intercept": False}], ids=str
+    "options",
+    [
+        {},
+        {"alpha_per_target": True},
+        {"fit_intercept": False},
+        {"store_cv_results": True, "gcv_mode": "eigen"},
+        {"store_cv_results": True, "scoring": "neg_mean_absolute_error"},
+    ],
+    ids=str,
 )
 def test_ridge_cv_replaces_scikit_learns(form, y, options):
     ours = est.RidgeCV(ALPHAS, **options).fit(form(X), y, WEIGHTS)
     theirs = linear_model.RidgeCV(ALPHAS, **options).fit(X, y, WEIGHTS)
-    for name in ("alpha_", "best_score_", "coef_", "intercept_"):
-        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-10, err_msg=name)
+    assert_same_fit(ours, theirs)
     assert_allclose(ours.predict(form(X[:5])), theirs.predict(X[:5]), strict=True)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.coo_array])
+@pytest.mark.parametrize("y", [Y[:, 1], Y[:, 1:2], Y], ids=["vector", "column", "matrix"])
+@pytest.mark.parametrize("scoring", [None, "neg_mean_absolute_error"])
+def test_ridge_cv_with_folds(form, y, scoring):
+    options = {"alphas": [0, 0.3, 3, 30], "cv": 3, "scoring": scoring}
+    theirs = linear_model.RidgeCV(**options).fit(X, y)
+    assert_same_fit(est.RidgeCV(**options).fit(form(X), y), theirs)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_ridge_cv_with_zero_weights_and_float32(store):
+    data = X.astype(np.float32), Y[:, 0].astype(np.float32), WEIGHTS * (np.arange(40) % 4 > 0)
+    ours = est.RidgeCV(ALPHAS, store_cv_results=store).fit(*data)
+    theirs = linear_model.RidgeCV(ALPHAS, store_cv_results=store).fit(*data)
+    assert_same_fit(ours, theirs, 1e-4)
+    assert_allclose(ours.predict(data[0]), theirs.predict(data[0]), 1e-4, strict=True)
+
+
+def test_ridge_cv_scores_each_target():
+    ours = est.RidgeCV(ALPHAS, alpha_per_target=True, scoring="r2")
+    theirs = linear_model.RidgeCV(ALPHAS, alpha_per_target=True, scoring="r2").fit(X, Y)
+    assert_same_fit(ours.fit(X, Y), theirs)
+    assert ours.fit(X, Y[:, 2]).alpha_ == theirs.alpha_[2]
+
+
+def test_ridge_cv_routes_groups_and_weights():
+    options = {"alphas": ALPHAS[::3], "cv": GroupKFold(4)}
+    metadata = {"sample_weight": WEIGHTS, "groups": np.arange(40) % 7}
+    with pytest.raises(TypeError, match="unexpected keyword argument 'groups'"):
+        est.RidgeCV(**options).fit(X, Y, **metadata)
+    with config_context(enable_metadata_routing=True):
+        theirs = linear_model.RidgeCV(**options).fit(X, Y, **metadata)
+        assert_same_fit(est.RidgeCV(**options).fit(X, Y, **metadata), theirs)
+
+
+def test_ridge_cv_with_a_scorer_that_takes_no_weights():
+    def worst(estimator, X, y):
+        return -np.abs(y - estimator.predict(X)).max()
+
+    train, test = np.arange(30), np.arange(30, 40)
+    with pytest.warns(UserWarning, match="unweighted"):
+        ours = est.RidgeCV([2], scoring=worst, cv=[(train, test)]).fit(X, Y, WEIGHTS)
+    ridge = linear_model.Ridge(2).fit(X[train], Y[train], WEIGHTS[train])
+    assert_allclose(ours.best_score_, worst(ridge, X[test], Y[test]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"alphas": [1, 0]}, r"alphas\[1\]"),
+        ({"alphas": [1, np.nan]}, "nan"),
+        ({"alphas": []}, "empty"),
+        ({"gcv_mode": "qr"}, "gcv_mode"),
+        ({"cv": 3, "alpha_per_target": True}, "incompatible"),
+        ({"cv": 3, "criterion": "reml"}, "criterion"),
+        ({"cv": []}, "no folds"),
+    ],
+)
+def test_ridge_cv_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        est.RidgeCV(**options).fit(X, Y)
 
 
 @pytest.mark.parametrize("form", [aslinearoperator, lambda X: dask.array.from_array(X, (15, 8))])
@@ -94,3 +172,55 @@ def test_pipeline_in_a_grid_search():
     assert search.best_score_ > 0.9
     smoothed = search.best_estimator_[0].transform(frame)
     assert smoothed.index.equals(frame.index) and smoothed.columns.equals(frame.columns)
+
+
+@pytest.mark.parametrize("name", [n for n in est.__all__ if n != "RowSmoother"])
+def test_fitted_attributes_ignore_later_changes(name):
+    def fitted():
+        data = X.copy(), Y[:, 0].copy(), WEIGHTS.copy()
+        return getattr(est, name)(ALPHAS if name == "RidgeCV" else 2.0).fit(*data), data
+
+    (right, _), (changed, data) = fitted(), fitted()
+    for array in data:
+        array *= np.random.default_rng(1).uniform(1, 100, array.shape)
+    assert changed.df_.value == right.df_.value
+    assert getattr(changed, "best_score_", 0) == getattr(right, "best_score_", 0)
+    assert_allclose(changed.fit_.stderr, right.fit_.stderr)
+    assert_allclose(changed.predict(X), right.predict(X))
+
+
+def test_predict_uses_the_coefficients():
+    ridge = est.RidgeRegressor(2.0).fit(X, Y)
+    kept = ridge.fit_.predict(X)
+    ridge.coef_[:, :4], ridge.intercept_[:] = 0, 7
+    assert_allclose(ridge.predict(X), X[:, 4:] @ ridge.coef_[:, 4:].T + 7)
+    assert_allclose(ridge.fit_.predict(X), kept)
+    del ridge.fit_
+    assert ridge.predict(X).shape == Y.shape
+
+
+@pytest.mark.parametrize("penalty", [np.arange(8.0), np.diff(np.eye(8)) @ np.diff(np.eye(8)).T])
+def test_penalty(penalty):
+    centred, y = X - X.mean(0), Y[:, 0] - Y[:, 0].mean()
+    system = centred.T @ centred + 5 * (np.diag(penalty) if penalty.ndim == 1 else penalty)
+    once = np.linalg.solve(system, centred.T @ y)
+    for ridge in est.RidgeRegressor(5), est.RidgeCV([5]), est.RidgeCV([5], cv=3):
+        assert_allclose(ridge.set_params(penalty=penalty).fit(X, y).coef_, once)
+    twice = once + np.linalg.solve(system, centred.T @ (y - centred @ once))
+    assert_allclose(est.BoostedRidgeRegressor(5, penalty=penalty).fit(X, y).coef_, twice)
+
+
+@pytest.mark.parametrize("name", ["RidgeRegressor", "RidgeCV", "SplineRegressor"])
+def test_rows_in_another_order_are_refused(name):
+    frame, y, weights = pd.DataFrame(X), pd.Series(Y[:, 0]), pd.Series(WEIGHTS)
+    with pytest.raises(ValueError, match=r"^y has"):
+        getattr(est, name)().fit(frame, y[::-1])
+    for design in frame, X:
+        with pytest.raises(ValueError, match=r"^sample_weight has"):
+            getattr(est, name)().fit(design, y, weights[::-1])
+
+
+def test_numbered_columns_are_paired_by_label():
+    frame = pd.DataFrame(X, columns=range(400, 408))
+    ridge = est.RidgeRegressor(1.0).fit(frame, Y[:, 0])
+    assert_allclose(ridge.predict(frame.iloc[:, ::-1]), ridge.predict(X))

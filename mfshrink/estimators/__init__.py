@@ -8,9 +8,9 @@ with needs_extra("sklearn"):
         BoostedRidgeRegressor,
         GradientFlowRegressor,
         PCRegressor,
-        RidgeCV,
         RidgeRegressor,
     )
+    from mfshrink.estimators.ridge_cv import RidgeCV
 
 __all__ = [
     "BoostedRidgeRegressor",

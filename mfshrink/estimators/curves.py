@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import mfshrink as mf
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, read_weights
+from mfshrink.estimators.base import FitRegressor, check_rows, read_weights
 from mfshrink.models.fit import Fit
 
 
@@ -48,6 +48,7 @@ class SplineRegressor(FitRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y. Weights are precisions."""
+        check_rows(X, y, sample_weight)
         X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2)
         weights = read_weights(sample_weight, len(X))
         if self.feature is not None:
@@ -65,6 +66,7 @@ class SplineRegressor(FitRegressor):
 
         fits = map(fit_to, features or [0])
         self.feature_, self.fit_ = min(fits, key=error) if len(features) > 1 else next(fits)
+        self.lam_ = self.fit_.lam
         return self
 
     def predict(self, X: Any) -> Array:

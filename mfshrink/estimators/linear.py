@@ -1,6 +1,7 @@
 """Regressors with coefficients."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -10,28 +11,54 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import mfshrink as mf
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, read_weights
+from mfshrink.estimators.base import FitRegressor, check_rows, read_weights
+from mfshrink.labels import Axis, axis_of, in_order
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.operators.stored import times
 
 
-class _LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
+class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
     """A regressor on dense or sparse X, a LinearOperator or a dask array."""
 
-    lam: Any
-    df: float | None
-    criterion: str
-    fit_intercept: bool
-    standardize: bool
-    rtol: float
-    random_state: Any
+    coef_: Array
+    intercept_: Any
+    _columns: Axis | None = None
     _min_samples = 1
 
-    @abstractmethod
-    def _model(self, X: Any, **design: Any) -> Model: ...
+    def __init__(
+        self,
+        lam: Any = None,
+        *,
+        df: float | None = None,
+        criterion: str | None = None,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        rtol: float = 1e-6,
+        random_state: Any = None,
+    ) -> None:
+        self.lam, self.df, self.criterion = lam, df, criterion
+        self.fit_intercept, self.standardize = fit_intercept, standardize
+        self.rtol, self.random_state = rtol, random_state
 
-    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
-        return model.fit(y, self.lam, df=self.df, **options)
+    @abstractmethod
+    def _model(self, X: Any, weights: Array | None) -> Model: ...
+
+    def _design(self, weights: Array | None) -> dict[str, Any]:
+        return {
+            "intercept": self.fit_intercept,
+            "standardize": self.standardize,
+            "weights": weights,
+        }
+
+    def _options(self) -> dict[str, Any]:
+        rng = self.random_state
+        if isinstance(rng, np.random.RandomState):
+            rng = int(rng.randint(2**31 - 1))
+        return {"criterion": self.criterion, "rtol": self.rtol, "rng": rng}
+
+    def _fit_model(self, model: Model, y: Array) -> Fit:
+        return model.fit(y, self.lam, df=self.df, **self._options())
 
     def _validate(self, X: Any, *y: Any, **options: Any) -> Any:
         implicit = isinstance(X, LinearOperator) or hasattr(X, "__dask_graph__")
@@ -39,27 +66,36 @@ class _LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
         # The model finds NaN and infinity in a pass over X that it makes anyway.
         return validate_data(self, X, *y, ensure_all_finite=False, **formats, **options)
 
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array, Array | None]:
+        """X is copied, since `df_` and much of `fit_` are computed from it later."""
+        check_rows(X, y, sample_weight)
+        self._columns = axis_of(X, 1) if getattr(X, "ndim", 0) == 2 else None
+        options = {"multi_output": True, "y_numeric": True, "ensure_min_samples": self._min_samples}
+        X, y = self._validate(X, y, copy=True, dtype=np.float64, **options)
+        return X, np.asarray(y), read_weights(sample_weight, X.shape[0])
+
+    def _keep(self, fit: Fit) -> None:
+        self.fit_, self.lam_ = fit, copy(fit.lam)
+        self.coef_, self.intercept_ = np.array(fit.coef.T), copy(fit.intercept)
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y, which may have a column per target. Weights are precisions."""
-        least = self._min_samples
-        X, y = self._validate(X, y, multi_output=True, y_numeric=True, ensure_min_samples=least)
-        y = np.asarray(y)
-        weights = read_weights(sample_weight, X.shape[0])
-        model = self._model(
-            X, intercept=self.fit_intercept, standardize=self.standardize, weights=weights
-        )
-        rng = self.random_state
-        if isinstance(rng, np.random.RandomState):
-            rng = int(rng.randint(2**31 - 1))
-        y = y[:, 0] if y.shape[1:] == (1,) else y
-        self.fit_ = self._fit_model(model, y, criterion=self.criterion, rtol=self.rtol, rng=rng)
-        self.coef_, self.intercept_ = self.fit_.coef.T, self.fit_.intercept
+        X, y, weights = self._read(X, y, sample_weight)
+        self._keep(self._fit_model(self._model(X, weights), flat_if_single(y)))
         return self
 
     def predict(self, X: Any) -> Array:
-        """The values at the rows of X."""
-        check_is_fitted(self, "fit_")
-        return self.fit_.predict(self._validate(X, reset=False))
+        """``X @ coef_.T + intercept_``."""
+        check_is_fitted(self, "coef_")
+        # scikit-learn refuses text labels out of order, and ignores any others.
+        if not hasattr(self, "feature_names_in_"):
+            X = in_order(X, self._columns)
+        X = self._validate(X, reset=False)
+        coef = np.asarray(self.coef_)
+        values = times(X, np.atleast_2d(coef).T.astype(np.float64), "X") + self.intercept_
+        if coef.dtype == X.dtype == np.float32:
+            values = values.astype(np.float32)
+        return values[:, 0] if coef.ndim == 1 else values
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -67,7 +103,12 @@ class _LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
         return tags
 
 
-class RidgeRegressor(_LinearRegressor):
+def flat_if_single(y: Array) -> Array:
+    """scikit-learn's ridge takes a y of one column for a vector."""
+    return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+class RidgeRegressor(LinearRegressor):
     """Ridge regression, by `mfshrink.Ridge`.
 
     Parameters
@@ -77,11 +118,14 @@ class RidgeRegressor(_LinearRegressor):
     df
         The degrees of freedom wanted, in place of `lam`.
     criterion
-        ``"gcv"``, ``"loo"``, ``"reml"`` or ``"aicc"``.
+        ``"gcv"``, ``"loo"``, ``"reml"`` or ``"aicc"``. By default, the model's own.
     fit_intercept
         Fit an unpenalised intercept.
     standardize
         Penalise as if the centred columns had norm 1. Sparse X stays sparse.
+    penalty
+        A factor for each column (zeros allowed), or a positive semidefinite matrix or operator.
+        The default is the identity.
     rtol
         The relative error allowed in the answer.
     random_state
@@ -94,7 +138,7 @@ class RidgeRegressor(_LinearRegressor):
     lam_, df_
         The amount of shrinkage used, and the degrees of freedom as an `Estimate`.
     fit_
-        The `Fit`, with its smoother and standard errors. It refers to the training data.
+        The `Fit`, with its smoother and standard errors. It holds a copy of the training data.
     """
 
     def __init__(
@@ -102,75 +146,19 @@ class RidgeRegressor(_LinearRegressor):
         lam: Any = None,
         *,
         df: float | None = None,
-        criterion: str = "gcv",
+        criterion: str | None = None,
         fit_intercept: bool = True,
         standardize: bool = False,
+        penalty: Any = None,
         rtol: float = 1e-6,
         random_state: Any = None,
     ) -> None:
         self.lam, self.df, self.criterion = lam, df, criterion
-        self.fit_intercept, self.standardize = fit_intercept, standardize
+        self.fit_intercept, self.standardize, self.penalty = fit_intercept, standardize, penalty
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> Model:
-        return mf.Ridge(X, **design)
-
-
-class RidgeCV(RidgeRegressor):
-    """A replacement for scikit-learn's ``RidgeCV`` that also works on large sparse X.
-
-    Parameters
-    ----------
-    alphas
-        The values to choose from. By default every value from 0 to infinity is a candidate.
-    alpha_per_target
-        Choose one value for each column of y.
-    criterion
-        Leave-one-out error, as in scikit-learn. On large data ``"gcv"`` is faster.
-
-    The other parameters and the attributes are those of `RidgeRegressor`.
-
-    Attributes
-    ----------
-    alpha_
-        The value chosen.
-    best_score_
-        Minus the criterion there.
-    """
-
-    def __init__(
-        self,
-        alphas: Any = None,
-        *,
-        alpha_per_target: bool = False,
-        criterion: str = "loo",
-        fit_intercept: bool = True,
-        standardize: bool = False,
-        rtol: float = 1e-6,
-        random_state: Any = None,
-    ) -> None:
-        self.alphas, self.alpha_per_target, self.criterion = alphas, alpha_per_target, criterion
-        self.fit_intercept, self.standardize = fit_intercept, standardize
-        self.rtol, self.random_state = rtol, random_state
-
-    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
-        if self.alphas is None:
-            return model.fit(y, per_target=self.alpha_per_target, **options)
-        path = model.path(y, np.ravel(self.alphas), **options)
-        scores = path.score
-        if y.ndim > 1 and not self.alpha_per_target:
-            scores = scores.mean(axis=1)
-        return model.fit(y, path.lams[np.argmin(scores, axis=0)], **options)
-
-    @property
-    def alpha_(self) -> Any:
-        """The value chosen."""
-        return self.fit_.lam
-
-    @property
-    def best_score_(self) -> Any:
-        """Minus the criterion at `alpha_`, computed on first use."""
-        return -self.fit_.score if np.ndim(self.alpha_) else -float(np.mean(self.fit_.score))
+    def _model(self, X: Any, weights: Array | None) -> Model:
+        return mf.Ridge(X, penalty=self.penalty, **self._design(weights))
 
 
 class BoostedRidgeRegressor(RidgeRegressor):
@@ -185,31 +173,32 @@ class BoostedRidgeRegressor(RidgeRegressor):
         *,
         rounds: int = 2,
         df: float | None = None,
-        criterion: str = "gcv",
+        criterion: str | None = None,
         fit_intercept: bool = True,
         standardize: bool = False,
+        penalty: Any = None,
         rtol: float = 1e-6,
         random_state: Any = None,
     ) -> None:
         self.lam, self.rounds, self.df, self.criterion = lam, rounds, df, criterion
-        self.fit_intercept, self.standardize = fit_intercept, standardize
+        self.fit_intercept, self.standardize, self.penalty = fit_intercept, standardize, penalty
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> Model:
-        return mf.Boosted(mf.Ridge(X, **design), self.rounds)
+    def _model(self, X: Any, weights: Array | None) -> Model:
+        return mf.Boosted(super()._model(X, weights), self.rounds)
 
 
-class GradientFlowRegressor(RidgeRegressor):
+class GradientFlowRegressor(LinearRegressor):
     """Least-squares gradient flow stopped at time ``1 / lam``, by `mfshrink.GradientFlow`.
 
-    The parameters and attributes are those of `RidgeRegressor`.
+    The parameters and attributes are those of `RidgeRegressor`, less `penalty`.
     """
 
-    def _model(self, X: Any, **design: Any) -> Model:
-        return mf.GradientFlow(X, **design)
+    def _model(self, X: Any, weights: Array | None) -> Model:
+        return mf.GradientFlow(X, **self._design(weights))
 
 
-class PCRegressor(RidgeRegressor):
+class PCRegressor(LinearRegressor):
     """Principal component regression, by `mfshrink.PCR`.
 
     Parameters
@@ -221,7 +210,7 @@ class PCRegressor(RidgeRegressor):
     degree
         Soften the cut with the Bernstein polynomial of this even degree.
 
-    The other parameters and the attributes are those of `RidgeRegressor`.
+    The other parameters and the attributes are those of `RidgeRegressor`, less `penalty`.
     """
 
     _min_samples = 2
@@ -233,7 +222,7 @@ class PCRegressor(RidgeRegressor):
         n_components: int | None = None,
         degree: int | None = None,
         df: float | None = None,
-        criterion: str = "gcv",
+        criterion: str | None = None,
         fit_intercept: bool = True,
         standardize: bool = False,
         rtol: float = 1e-6,
@@ -244,8 +233,8 @@ class PCRegressor(RidgeRegressor):
         self.fit_intercept, self.standardize = fit_intercept, standardize
         self.rtol, self.random_state = rtol, random_state
 
-    def _model(self, X: Any, **design: Any) -> Model:
-        return mf.PCR(X, degree=self.degree, **design)
+    def _model(self, X: Any, weights: Array | None) -> Model:
+        return mf.PCR(X, degree=self.degree, **self._design(weights))
 
-    def _fit_model(self, model: Model, y: Array, **options: Any) -> Fit:
-        return super()._fit_model(model, y, n_components=self.n_components, **options)
+    def _fit_model(self, model: Any, y: Array) -> Fit:
+        return model.fit(y, self.lam, df=self.df, n_components=self.n_components, **self._options())
