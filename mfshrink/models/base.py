@@ -21,11 +21,14 @@ from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.base import Smoother
 
 
-def read_settings(rtol: float, max_iter: int | None, **probing: Any) -> Settings:
+def read_settings(
+    rtol: float, max_iter: int | None, method: str = "auto", *probing: Any
+) -> Settings:
     """Check the options that `smoother`, `fit` and `path` share."""
     limit = None if max_iter is None else check_integer(max_iter, "max_iter", 0)
     rtol = check_number(rtol, "rtol", 0, 1, strict=True)
-    return Settings(rtol, limit, ProbeOptions.read(**probing))
+    check_choice(method, "method", ("auto", "direct", "iterative"))
+    return Settings(rtol, limit, ProbeOptions.read(*probing), method)
 
 
 class Model(ABC):
@@ -64,8 +67,16 @@ class Model(ABC):
 
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
-            return SplitProblem(self._bind, data, settings)
-        return self._bind(data, settings)
+            return SplitProblem(self._routed, data, settings)
+        return self._routed(data, settings)
+
+    def _routed(self, data: Data, settings: Settings) -> Problem:
+        problem = self._bind(data, settings)
+        if settings.method != "auto" and not problem.method.startswith(settings.method):
+            raise ValueError(
+                f"{self!r} has no {settings.method} route for this data, only '{problem.method}'"
+            )
+        return problem
 
     def _read(self, y: Any) -> Data:
         if isinstance(y, Data):
@@ -126,9 +137,13 @@ class Model(ABC):
         lam: Any = None,
         *,
         df: float | None = None,
+        method: str = "auto",
         rtol: float = 1e-6,
         max_iter: int | None = None,
-        **probing: Any,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Smoother:
         """The smoother with this `lam`, or with `df` degrees of freedom, as a LinearOperator.
 
@@ -136,9 +151,9 @@ class Model(ABC):
         """
         if (lam is None) == (df is None):
             raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
-        settings = read_settings(rtol, max_iter, **probing)
+        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
         model, value, _ = (self, 0.0, None) if lam is None else self._read_lam(lam, ())
-        problem = model._bind(Data.blank(self.shape), settings)
+        problem = model._problem(Data.blank(self.shape), settings)
         if df is not None:
             value = float(by_df(problem, check_number(df, "df", 0))[0])
         return problem.smoother(value)
@@ -153,9 +168,13 @@ class Model(ABC):
         criterion: str | None = None,
         per_target: bool = False,
         per_axis: bool = False,
+        method: str = "auto",
         rtol: float = 1e-6,
         max_iter: int | None = None,
-        **probing: Any,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Fit:
         """Fit y, choosing lam from the data unless `lam` or `df` is given.
 
@@ -172,12 +191,15 @@ class Model(ABC):
             ``"gcv"``, ``"reml"``, ``"aicc"`` or ``"loo"``: by default `default_criterion`.
         per_target, per_axis
             Choose one lam for each target, or for each axis of a grid.
+        method
+            ``"direct"`` for a factorisation, ``"iterative"`` for products alone, or ``"auto"`` for
+            whichever is quicker. A model that lacks the route raises ValueError.
         rtol
             The relative error allowed in the answer.
         max_iter
             The most iterations for one solve.
-        **probing
-            `rng`, `max_probes`, `client` and `progress`, as in `trace`.
+        rng, max_probes, client, progress
+            As in `trace`.
 
         Raises
         ------
@@ -189,7 +211,7 @@ class Model(ABC):
         if per_axis and (per_target or df is not None):
             raise ValueError("per_axis cannot be combined with per_target or df")
         data, criterion = self._read(y), self._read_criterion(criterion)
-        settings = read_settings(rtol, max_iter, **probing)
+        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
         model, factors, at_boundary = self, None, np.array([False])
         if lam is not None:
             model, lam, factors = self._read_lam(lam, data.layout.targets)
@@ -202,8 +224,9 @@ class Model(ABC):
                 lams = by_df(problem, check_number(df, "df", 0))
             else:
                 moderate = data.moderated()
-                is_loo = criterion == "loo"
-                judge = model._for_leave_one_out() if is_loo else model._for_search(moderate)
+                is_loo = criterion == "loo" and method == "auto"
+                judge = model._for_leave_one_out() if is_loo else model
+                judge = judge if criterion == "loo" else model._for_search(moderate)
                 is_same = moderate is data and judge is model
                 searched = problem if is_same else judge._problem(moderate, settings)
                 choice = by_criterion(searched, criterion, per_target)
@@ -220,16 +243,21 @@ class Model(ABC):
         lams: Any,
         *,
         criterion: str | None = None,
+        method: str = "auto",
         rtol: float = 1e-6,
         max_iter: int | None = None,
-        **probing: Any,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Path:
         """Fit y at each of `lams`, sharing the work. The other parameters are those of `fit`."""
         values = self._read_lams(lams, "lams")
         if values.ndim != 1 or values.size == 0:
             raise ValueError(f"lams must be a sequence of numbers, not of shape {values.shape}")
         criterion = self._read_criterion(criterion)
-        problem = self._problem(self._read(y), read_settings(rtol, max_iter, **probing))
+        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
+        problem = self._problem(self._read(y), settings)
         path = Path(problem, values.copy(), problem.solve_path(values), criterion)
         return path.solve.require(path)
 

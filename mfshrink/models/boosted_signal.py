@@ -32,6 +32,7 @@ class _Boosting(Problem):
     def _boost(self, model: Model, base: Problem, rounds: int) -> None:
         self._model, self._base, self._twicing = model, base, Twicing(rounds)
         self.filter, self.coef_labels = self._twicing.of(RIDGE), base.coef_labels
+        self.method = base.method
 
     def _smoother(self, lam: float, kind: type[FunctionSmoother]) -> FunctionSmoother:
         shape, ratio = through_ridge(self.filter)

@@ -76,7 +76,9 @@ class Circulant(Model):
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         weights = data.weights(self.weights)
-        if weights is None or weights.min() == weights.max():
+        if settings.method == "iterative":
+            weights = np.ones(len(data.values)) if weights is None else weights
+        elif weights is None or weights.min() == weights.max():
             weight = 1.0 if weights is None else float(weights[0])
             return FourierProblem(self.penalty, weight, data, settings)
         return uneven_problem(self.penalty, weights, data, settings)

@@ -13,7 +13,7 @@ from mfshrink.models.data import Data
 from mfshrink.models.fourier import periodic_span
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
+from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem, is_dense
 from mfshrink.operators.periodic import PeriodicPenalty
 from mfshrink.smoothers.circulant import PeriodicSmoother, RingSmoother
 from mfshrink.smoothers.diagonals import signal_variance
@@ -32,18 +32,23 @@ def uneven_problem(
 ) -> Problem:
     """The problem by the route that suits the size and the stencil."""
     pencil = PeriodicPencil(penalty, weights)
-    if pencil.size <= MAX_SIZE and penalty.extremes[1] < _DENSE_RANGE * penalty.extremes[0]:
+    is_ring = len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS
+    is_ring &= settings.method != "iterative"
+    is_small = is_dense(pencil.size, "auto" if is_ring else settings.method)
+    if is_small and penalty.extremes[1] < _DENSE_RANGE * penalty.extremes[0]:
         dense = DensePenalty(
             pencil.root_adjoint(np.eye(pencil.size)), pencil.n_unit, shape=penalty.grid
         )
         return SmallPenaltyProblem(SignalRegression(dense, weights), data, settings)
-    if len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS:
+    if is_ring:
         return RingProblem(Ring(pencil), data, settings)
     return PeriodicProblem(pencil, weights, data, settings)
 
 
 class RingProblem(Problem):
     """A series with a short stencil: one direct solve for each lam, and everything is exact."""
+
+    method = "direct: banded factorisation"
 
     def __init__(self, ring: Ring, data: Data, settings: Settings) -> None:
         super().__init__(data, settings)

@@ -19,10 +19,9 @@ from mfshrink.smoothers.components import (
     count_above,
 )
 from mfshrink.smoothers.filters import SHARP
-from mfshrink.smoothers.regression import Regression
+from mfshrink.smoothers.regression import MAX_DECOMPOSED, Regression
 from mfshrink.solvers.leading import TIE, Cut
 
-MAX_DECOMPOSED = 8000
 _FIRST_SEARCH = 32
 
 
@@ -91,6 +90,8 @@ class AllComponentsProblem(_Counting, DecomposedProblem):
 class LeadingComponentsProblem(_Counting):
     """From as few components as each question needs. `latest` is the model's memory of them."""
 
+    method = "iterative: block Lanczos"
+
     def __init__(
         self, regression: Regression, data: Data, settings: Settings, latest: list[tuple]
     ) -> None:
@@ -103,12 +104,12 @@ class LeadingComponentsProblem(_Counting):
         self._all: AllComponentsProblem | None = None
 
     def _decomposed(self, wanted: str) -> AllComponentsProblem:
-        if min(self.regression.shape) > MAX_DECOMPOSED:
+        if (direct := self.regression.direct) is None:
             raise ValueError(
                 f"{wanted}, and a sharp cut of a design this large keeps at most {self._limit}: "
                 "keep fewer, or give degree= for a soft cut that keeps any number"
             )
-        self._all = self._all or AllComponentsProblem(self.regression, self.data, self.settings)
+        self._all = self._all or AllComponentsProblem(direct, self.data, self.settings)
         return self._all
 
     def _find(self, cut: Cut, expected: int) -> Components:

@@ -40,7 +40,7 @@ class FilteredModel(RegressionModel):
         self.filter = shrink
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        regression = self._for_targets(data)
+        regression = self._regression_for(data, settings)
         if not regression.is_small and not gram_serves(
             regression, RIDGE, regression.pencil.typical_lam
         ):

@@ -34,6 +34,7 @@ def periodic_span(penalty: PeriodicPenalty, lightest: float, heaviest: float) ->
 class FourierProblem(Problem):
     """Any filter, exactly. On a large grid the search for lam reads a binned periodogram."""
 
+    method = "direct: Fourier transform"
     _latest: FourierSmoother | None = None
     _df_correction: float | None = None
 

@@ -11,7 +11,7 @@ from mfshrink.models.base import Model
 from mfshrink.models.data import Data
 from mfshrink.models.grid_problems import CompleteGridProblem, GridProblem, RivalGridProblem
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
+from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem, is_dense
 from mfshrink.operators.differences import GridPenalty
 from mfshrink.solvers.general.dense import DensePenalty
 from mfshrink.solvers.grid.modes import ModeStore
@@ -65,10 +65,11 @@ class GridModel(Model):
     def _bind(self, data: Data, settings: Settings) -> Problem:
         weights, penalty = data.weights(self.weights), self._setup.penalty
         longest = max((self.shape[axis] for axis in penalty.penalised_axes), default=0)
-        if longest <= _LONGEST_EXACT_AXIS and (weights is None or weights.min() == weights.max()):
+        is_even = weights is None or weights.min() == weights.max()
+        if is_even and longest <= _LONGEST_EXACT_AXIS and settings.method != "iterative":
             weight = 1.0 if weights is None else float(weights[0])
             return CompleteGridProblem(self._setup, weight, data, settings)
-        if penalty.shape[0] <= MAX_SIZE:
+        if is_dense(penalty.shape[0], settings.method):
             return SmallPenaltyProblem(SignalRegression(self._dense, weights), data, settings)
         every = np.ones(math.prod(self.shape)) if weights is None else weights
         pencil = GridPencil(self._setup, every, self._expected_lam)

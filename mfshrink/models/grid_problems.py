@@ -48,6 +48,8 @@ def _binned(measure: Measure) -> Measure:
 class CompleteGridProblem(Problem):
     """A grid with one weight and no gaps. Everything is exact, and nothing is compiled."""
 
+    method = "direct: separable eigenvectors"
+
     def __init__(self, setup: GridSetup, weight: float, data: Data, settings: Settings) -> None:
         super().__init__(data, settings)
         self.setup, self.weight = setup, weight
@@ -106,6 +108,7 @@ class CompleteGridProblem(Problem):
 class GridProblem(PencilProblem):
     """A grid with gaps or weights. A control variate lets one probe steer the search."""
 
+    method = "iterative: multigrid conjugate gradients"
     pencil: GridPencil
     _control: Control | None = None
     _corrections: tuple[Measure, ...] = ()  # one for each probe

@@ -49,6 +49,7 @@ class PencilProblem(DropsCaches, Problem):
     """
 
     exact = False
+    method = "iterative: conjugate gradients"
     _caches: ClassVar[tuple[str, ...]] = ("_known",)
     _known: Surrogate | None = None
 

@@ -152,6 +152,7 @@ class _Runs:
 class MeasuredProblem(PencilProblem):
     """A subclass says which view serves each lam."""
 
+    method = "iterative: Lanczos"
     solve, solve_path, df_path = Problem.solve, Problem.solve_path, Problem.df_path
 
     def __init__(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mfshrink._checks import check_integer
+from mfshrink.models.base import read_settings
 from mfshrink.models.components import AllComponentsProblem, LeadingComponentsProblem
 from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
@@ -54,9 +55,10 @@ class PCR(FilteredModel):
     def _counting(
         self, data: Data, settings: Settings
     ) -> AllComponentsProblem | LeadingComponentsProblem:
-        if self.regression.is_small:
-            return AllComponentsProblem(self.regression, data, settings)
-        return LeadingComponentsProblem(self.regression, data, settings, self._latest)
+        regression = self.regression.routed(settings.method)
+        if regression.is_small:
+            return AllComponentsProblem(regression, data, settings)
+        return LeadingComponentsProblem(regression, data, settings, self._latest)
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return (self._counting if self.degree is None else super()._bind)(data, settings)
@@ -70,7 +72,8 @@ class PCR(FilteredModel):
         count = check_integer(n_components, "n_components", 0, min(self.regression.shape))
         if self.degree is None:
             return {**options, "df": count + self.regression.intercept}
-        problem = self._counting(Data.blank(self.shape), Settings())
+        settings = read_settings(1e-6, None, options.get("method", "auto"))
+        problem = self._counting(Data.blank(self.shape), settings)
         return {"lam": problem.lam_keeping(count), **options}
 
     def smoother(

@@ -25,6 +25,7 @@ class Settings:
     rtol: float = 1e-6
     max_iter: int | None = None
     probing: ProbeOptions = field(default_factory=ProbeOptions)
+    method: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,14 @@ class Problem(ABC):
         The number of unpenalised directions.
     exact
         Whether `terms` are exact, as opposed to approximations that `refine` improves.
+    method
+        The name of the route, which starts with "direct" or "iterative".
     """
 
     n_observed: Any
     n_unit: Any
     exact = True
+    method = "direct"
     coef_labels: Axis | None = None
 
     def __init__(self, data: Data, settings: Settings) -> None:

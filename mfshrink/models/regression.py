@@ -37,10 +37,11 @@ class RegressionModel(Model):
         self.regression, self.shape = regression, regression.shape[:1]
         self._row_labels = regression.row_labels
 
-    def _for_targets(self, data: Data) -> Regression:
-        """The regression, on the exact route if so many targets would repay that."""
-        has_many = data.n_targets * _COLUMNS_PER_TARGET >= min(self.regression.shape)
-        return self.regression.exactly if has_many else self.regression
+    def _regression_for(self, data: Data, settings: Settings) -> Regression:
+        """The regression on the route asked for, or on the exact one if many targets repay it."""
+        regression = self.regression.routed(settings.method)
+        has_many = data.n_targets * _COLUMNS_PER_TARGET >= min(regression.shape)
+        return regression.exactly if has_many else regression
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
@@ -117,6 +118,8 @@ class RegressionProblem(Problem):
 
 class DecomposedProblem(RegressionProblem):
     """Any filter of a small regression: after one decomposition, every lam is nearly free."""
+
+    method = "direct: dense factorisation"
 
     def __init__(
         self, regression: Regression, shrink: Filter, data: Data, settings: Settings

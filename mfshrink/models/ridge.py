@@ -91,7 +91,7 @@ class Ridge(RegressionModel):
         )
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        regression = self._for_targets(data)
+        regression = self._regression_for(data, settings)
         if regression.is_small:
             return SmallRidgeProblem(regression, RIDGE, data, settings)
         return RidgeProblem(regression, data, settings)
@@ -111,7 +111,7 @@ class SmallRidgeProblem(DecomposedProblem):
     def _without_decomposing(self, lam: float) -> tuple[Array, SolveReport] | None:
         regression, whitened, rtol = self.regression, self.centred[0], self.settings.rtol
         design = regression.design
-        if steps_before_forming(design, whitened.shape[1]):
+        if self.settings.method == "auto" and steps_before_forming(design, whitened.shape[1]):
             pencil = regression.pencil
             assert isinstance(pencil, GramPencil)
             sources = pencil.response_source(whitened)

@@ -14,8 +14,14 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.general.dense import DensePenalty, SignalDecomposition
 
 MAX_SIZE = 400
+_MAX_DIRECT = 4000  # a decomposition of this size takes a minute or two
 _ROUNDING = 1e-13
 _CHOLESKY_MARGIN = 1e-3  # a result called exact should be well inside the tolerance
+
+
+def is_dense(size: int, method: str) -> bool:
+    """Whether a signal of this size is factorised as a dense matrix, under a `method` argument."""
+    return size <= {"auto": MAX_SIZE, "direct": _MAX_DIRECT, "iterative": 0}[method]
 
 
 class SignalRegression(Regression):

@@ -11,6 +11,7 @@ from mfshrink.operators.matrix import Matrix
 
 _READ_IN_FULL = 200  # products, which is about what one solve costs
 _MAX_DENSE_ENTRIES = 2**25
+_MAX_HELD_ENTRIES = 2**27  # a gigabyte, spent only where digits would otherwise be lost
 MAX_NORM_PRODUCTS = 10_000
 _SKETCH_PRODUCTS = (3, 21)  # the second lot only if the first shows uneven columns
 _EVEN_LOG_VARIANCE = 0.2
@@ -27,6 +28,11 @@ def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: b
     n, p = operator.shape
     if min(n, p) > _READ_IN_FULL or n * p > _MAX_DENSE_ENTRIES:
         return OperatorMatrix(operator, norms, exact_norms)
+    return _read_in_full(operator)
+
+
+def _read_in_full(operator: BlockOperator) -> DenseMatrix:
+    n, p = operator.shape
     product = operator.apply if p <= n else operator.apply_adjoint
     array = np.hstack([product(unit_columns(min(n, p), group)) for group in _groups(n, p)])
     return DenseMatrix(array if p <= n else array.T)
@@ -53,6 +59,17 @@ class OperatorMatrix(Matrix):
         self.shape = operator.shape
         self.exact_norms = exact_norms or min(self.shape) <= _READ_IN_FULL
 
+    @property
+    def hard_job_limit(self) -> float:
+        is_held = self.shape[0] * self.shape[1] <= _MAX_DENSE_ENTRIES
+        return DenseMatrix.exact_limit if is_held else self.exact_limit
+
+    def for_decomposing(self) -> Matrix:
+        """The same matrix, read in full if there is room, and otherwise with exact norms."""
+        if self.shape[0] * self.shape[1] <= _MAX_HELD_ENTRIES:
+            return _read_in_full(self.operator)
+        return OperatorMatrix(self.operator, self.norms, True)
+
     def product(self, block: Array) -> Array:
         rows = self.operator.apply(block)
         return rows if self.shifts is None else rows - self.shifts @ block
@@ -65,8 +82,12 @@ class OperatorMatrix(Matrix):
         return OperatorMatrix(_Transposed(self))
 
     def shifted(self, shifts: Array) -> Matrix:
-        total = shifts if self.shifts is None else shifts + self.shifts
-        return OperatorMatrix(self.operator, None, self.exact_norms, total)
+        far = np.flatnonzero(shifts)
+        # A decomposition squares the digits that cancel, and takes more products than this anyway.
+        is_worth = len(far) <= _READ_IN_FULL or self.exact_norms
+        if is_worth and len(far) * self.shape[0] <= _MAX_HELD_ENTRIES:
+            return OperatorMatrix(_Recentred(self.operator, far, shifts), None, self.exact_norms)
+        return OperatorMatrix(self.operator, None, self.exact_norms, shifts)
 
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         n, p = self.shape
@@ -105,6 +126,31 @@ class OperatorMatrix(Matrix):
                 total[total > 0] = np.exp(logs - noise)
                 break
         return total + sums**2 / w.sum()
+
+
+class _Recentred(BlockOperator):
+    """An operator whose `far` columns are stored less their shifts, so that nothing cancels."""
+
+    def __init__(self, operator: BlockOperator, far: Array, shifts: Array) -> None:
+        super().__init__(operator.shape)
+        self.operator, self.far, (n, p) = operator, far, operator.shape
+        if len(far) <= n:
+            groups = spans(len(far), min(64, CHUNK_ENTRIES // max(n, p)))
+            self.columns = np.hstack([operator.apply(unit_columns(p, far[g])) for g in groups])
+        else:
+            rows = (operator.apply_adjoint(unit_columns(n, g))[far] for g in _groups(n, p))
+            self.columns = np.hstack(list(rows)).T
+        self.columns -= shifts[far]
+
+    def apply(self, block: Array) -> Array:
+        rest = block.copy()
+        rest[self.far] = 0
+        return self.operator.apply(rest) + self.columns @ block[self.far]
+
+    def apply_adjoint(self, block: Array) -> Array:
+        sums = np.array(self.operator.apply_adjoint(block))
+        sums[self.far] = self.columns.T @ block
+        return sums
 
 
 class _Transposed(BlockOperator):

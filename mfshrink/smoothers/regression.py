@@ -14,7 +14,7 @@ from mfshrink.labels import axis_of, check_aligned
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
-from mfshrink.operators.implicit import implicit_matrix
+from mfshrink.operators.implicit import OperatorMatrix, implicit_matrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.partitioned import read_stored
 from mfshrink.operators.penalties import dense_penalty, read_penalty
@@ -30,8 +30,10 @@ from mfshrink.solvers.ridge.pencils import DualPencil, PrimalPencil
 _UNEVEN_COLUMNS = 1e6  # past this ratio of squared norms, only the primal form can rescale them
 _SQUARES = (1e-290, 1e290)  # sums of squares that leave room for the range of lam
 _SAME_ROW = 1e-13  # equal rows may round differently in one product
-_MAX_DENSE_PENALTY = 1000
-_MAX_DENSE_ENTRIES = 2**23
+# For the direct route, as the default and at most: p under a general penalty, and min(n, p) * p
+# with unpenalised columns. At the larger sizes a decomposition takes a minute or two.
+_DENSE_PENALTY, _DENSE_ENTRIES = (1000, 4000), (2**23, 2**26)
+MAX_DECOMPOSED = 8000
 
 
 def _read_matrix(X: Any, column_norms: Any, standardize: bool) -> Matrix:
@@ -66,7 +68,11 @@ class Regression:
         The `scale` that each constant column would have had, and 0 for the others.
     is_small
         Whether to use the exact `decomposition`, as opposed to an iterative `pencil`.
+    method
+        The route that the user asked for: see `routed`.
     """
+
+    method = "auto"
 
     def __init__(
         self,
@@ -84,20 +90,22 @@ class Regression:
         self.labels, self.intercept = axis_of(X, 1), bool(intercept)
         self.row_labels = axis_of(X, 0)
         check_aligned(self.row_labels, weights, "weights")
-        self.weights = w = check_weights(weights, (n,))
+        self.preconditioner, self._standardize = preconditioner, standardize
+        self._given_penalty = None if penalty is None else read_penalty(penalty, p, "penalty")
+        self._set_up(matrix, check_weights(weights, (n,)))
+
+    def _set_up(self, matrix: Matrix, w: Array | None) -> None:
+        (n, p), standardize = self.shape, self._standardize
+        self._matrix, self.weights, self.penalty = matrix, w, self._given_penalty
         self.root_weights = None if w is None else np.sqrt(w)
         self.n_observed = n if w is None else int(np.count_nonzero(w))
         self.total_weight = float(n if w is None else w.sum())
-        self.preconditioner = preconditioner
-        self.penalty = None if penalty is None else read_penalty(penalty, p, "penalty")
 
         matrix, means, squares, raw_squares = self._centred(matrix, standardize)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
         self.constant_scale = np.zeros(p) if standardize else 1 - scale
         if standardize:
-            scale /= np.sqrt(
-                np.where(squares > 0, squares, 1) * self.n_observed / self.total_weight
-            )
+            scale /= np.sqrt(np.where(squares > 0, squares, 1))
         if self.penalty is not None and self.penalty.ndim == 1:
             is_penalised = (self.penalty > 0) | (squares == 0)
             roots = np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
@@ -114,11 +122,29 @@ class Regression:
             sums if is_unscaled else sums * scale**2 for sums in (squares, raw_squares)
         )
 
-        self.is_small = min(n, p) <= matrix.exact_limit
-        if is_general:
-            self.is_small &= p <= _MAX_DENSE_PENALTY
-        elif self.penalty is not None:
-            self.is_small &= min(n, p) * p <= _MAX_DENSE_ENTRIES
+        self.is_small = self._is_within(matrix.exact_limit, _DENSE_PENALTY[0], _DENSE_ENTRIES[0])
+
+    def _is_within(self, side: float, penalty_size: int, entries: int) -> bool:
+        small, p = min(self.shape), self.shape[1]
+        if self.penalty is None or small > side:
+            return small <= side
+        return p <= penalty_size if self.penalty.ndim == 2 else small * p <= entries
+
+    def _afresh(self) -> "Regression":
+        """A copy without what has been computed from the set-up."""
+        other = copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        return other
+
+    def reweighted(self, weights: Array) -> "Regression":
+        """The same X and options under other checked weights."""
+        other, matrix = self._afresh(), self._matrix
+        if isinstance(matrix, OperatorMatrix):  # norms that the user gave are for the old weights
+            matrix = OperatorMatrix(matrix.operator, None, self._standardize)
+        other._set_up(matrix, weights)
+        return other
 
     def _centred(self, matrix: Matrix, standardize: bool) -> tuple[Matrix, Array, Array, Array]:
         """The matrix to use, its column means, and its sums of squares about them and about 0."""
@@ -195,9 +221,7 @@ class Regression:
         is_first = np.r_[True, (np.abs(np.diff(keys[order], axis=0)) > _SAME_ROW).any(axis=1)]
         if is_first.all():
             return None
-        merged, starts = copy(self), np.flatnonzero(is_first)
-        for name in ("decomposition", "primal", "dual", "pencil", "exactly", "_is_wide"):
-            vars(merged).pop(name, None)
+        merged, starts = self._afresh(), np.flatnonzero(is_first)
         merged.weights = np.zeros(len(y))
         merged.weights[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
         merged.root_weights, merged.n_observed = np.sqrt(merged.weights), len(starts)
@@ -230,7 +254,7 @@ class Regression:
         squares = self.squares, self.raw_squares
         if self.penalty is not None:
             self._require_determined(np.flatnonzero(self.penalty == 0))
-        return PrimalPencil(self.design, *squares, self.centre, self.penalty, given)
+        return PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
 
     def _require_determined(self, free: Array) -> None:
         """Refuse unpenalised columns that are collinear, as the exact route does."""
@@ -250,7 +274,12 @@ class Regression:
     @cached_property
     def dual(self) -> DualPencil:
         """The pencil over the rows, for the identity penalty."""
-        return DualPencil(self.design.transposed(), self.centre)
+        return DualPencil(self.design.transposed(), self.centre, self._forms)
+
+    @property
+    def _forms(self) -> bool:
+        """Whether the smaller Gram matrix may be formed, for a Cholesky factor."""
+        return self.method != "iterative" and min(self.shape) <= self.design.matrix.formed_limit
 
     @cached_property
     def _is_wide(self) -> bool:
@@ -282,21 +311,51 @@ class Regression:
 
     def pencil_at(self, lam: float) -> Pencil:
         """The pencil that is the quicker to solve and to probe at this lam."""
-        is_formed = self.shape[0] <= self.design.matrix.formed_limit
-        return self.pencil if is_formed or self.favours_rows(lam) else self.primal
+        return self.pencil if self._forms or self.favours_rows(lam) else self.primal
 
     @cached_property
+    def direct(self) -> "Regression | None":
+        """The same regression on the exact route; None if it is too large for that."""
+        if self.is_small:
+            return self
+        if not self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
+            return None
+        exact = self._afresh()
+        if isinstance(self._matrix, OperatorMatrix):
+            exact._set_up(self._matrix.for_decomposing(), self.weights)
+        exact.is_small, exact.method = True, "direct"
+        return exact
+
+    @cached_property
+    def _iterative(self) -> "Regression":
+        other = self._afresh()
+        other.is_small, other.method = False, "iterative"
+        return other
+
+    def routed(self, method: str) -> "Regression":
+        """The same regression on the route that a `method` argument names."""
+        if method != "direct":
+            return self._iterative if method == "iterative" else self
+        if self.direct is None:
+            raise ValueError(
+                f"method='direct' is for min(n, p) up to {MAX_DECOMPOSED:,}, for p up to "
+                f"{_DENSE_PENALTY[1]:,} under a general penalty, and for min(n, p) * p up to "
+                f"{_DENSE_ENTRIES[1]:,} with unpenalised columns, but X is {self.shape[0]:,} x "
+                f"{self.shape[1]:,}"
+            )
+        return self.direct
+
+    @property
+    def rescue(self) -> "Regression | None":
+        """The regression that takes over from a failed iteration, if there is one."""
+        return self.direct if self.method == "auto" else None
+
+    @property
     def exactly(self) -> "Regression":
         """The same regression on the exact route if that takes a second or two; else itself."""
-        is_plain = self.penalty is None and self.preconditioner is None
-        matrix = self.design.matrix
-        if self.is_small or not (
-            is_plain and matrix.exact_limit < min(self.shape) <= matrix.hard_job_limit
-        ):
-            return self
-        exact = copy(self)
-        exact.is_small = True
-        return exact
+        limits = self.design.matrix.hard_job_limit, _DENSE_PENALTY[0], _DENSE_ENTRIES[0]
+        is_quick = self.preconditioner is None and self._is_within(*limits)
+        return (is_quick and self.rescue) or self
 
 
 class RegressionSmoother(Smoother):

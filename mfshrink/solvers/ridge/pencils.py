@@ -51,9 +51,9 @@ class GramPencil(Pencil):
     _last: tuple[float, System] | None = None
     _caches = ("_last", "_heavy_block")
 
-    def __init__(self, design: Design, squares: Array, centre: BlockMap) -> None:
+    def __init__(self, design: Design, squares: Array, centre: BlockMap, forms: bool) -> None:
         self.design, self.squares, self.centre = design, squares, centre
-        self.is_formed = design.shape[1] <= min(design.shape[0], design.matrix.formed_limit)
+        self.is_formed = forms and design.shape[1] <= design.shape[0]
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
         self.concurrent = design.matrix.concurrent
         live = squares[squares > 0]
@@ -206,8 +206,9 @@ class PrimalPencil(GramPencil):
         centre: BlockMap,
         penalised: Array | None = None,
         preconditioner: Callable[[float], BlockMap] | None = None,
+        forms: bool = False,
     ) -> None:
-        super().__init__(design, squares, centre)
+        super().__init__(design, squares, centre, forms)
         self.rows, self.raw_squares = design.shape[0], raw_squares
         self.penalised, self.preconditioner = penalised, preconditioner
         self.is_formed &= preconditioner is None
@@ -301,13 +302,13 @@ class DualPencil(GramPencil):
 
     data_is_source = True
 
-    def __init__(self, design: Design, centre: BlockMap) -> None:
+    def __init__(self, design: Design, centre: BlockMap, forms: bool) -> None:
         assert design.left is not None
         means = design.left if design.weights is None else design.left * design.weights
         squares = design.matrix.moments(design.weights)[1] + np.einsum("i,i", means, design.left)
         squares -= 2 * design.matrix.adjoint_product(means[:, None])[:, 0]
         scale = 1 if design.column_scale is None else design.column_scale**2
-        super().__init__(design, scale * np.maximum(squares, 0), centre)
+        super().__init__(design, scale * np.maximum(squares, 0), centre, forms)
         self.rows = self.size
 
     def data_source(self, whitened: Array) -> tuple[Array, Array]:
