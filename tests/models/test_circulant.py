@@ -51,7 +51,7 @@ def uneven(shape):
 def route(request, monkeypatch):
     """Sends small inputs down each route in turn."""
     if request.param in ("direct", "iterative"):
-        monkeypatch.setattr(circulant_gaps, "MAX_SIZE", 0)
+        monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 0)
     if request.param == "iterative":
         monkeypatch.setattr(circulant_gaps, "_MOST_TAPS", 0)
     return request.param

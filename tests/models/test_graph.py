@@ -233,8 +233,10 @@ def test_automatic_lam_agrees_with_the_exact_route(multigrid, monkeypatch, crite
         edges, y, _ = neighbours(450)
     found = mf.Graph(edges, order=2).fit(y, criterion=criterion)
     shifted = mf.Graph(edges, order=2).fit(y + 1e9, criterion=criterion)
-    monkeypatch.setattr("mfshrink.models.graph.MAX_SIZE", 500)
-    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.models.graph.MAX_SIZE", 500, raising=False)
+    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
+    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
     exact = mf.Graph(edges, order=2).fit(y, criterion=criterion)
     assert 0.7 < found.lam / exact.lam < 1.4
     assert_allclose(shifted.lam, found.lam, rtol=1e-2)

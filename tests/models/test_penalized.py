@@ -79,7 +79,8 @@ def test_reml_counts_the_null_space(kind, monkeypatch):
     P, _ = PENALTIES[kind]()
     y = series(P.shape[0])
     found = mf.Penalized(P).fit(y, criterion="reml")
-    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
+    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
     exact = mf.Penalized(P).fit(y, criterion="reml")
     assert 0.8 < found.lam / exact.lam < 1.25
     assert found.smoother.n_unit == exact.smoother.n_unit
@@ -242,7 +243,7 @@ def regression(rows, columns):
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr("mfshrink.smoothers.regression._MAX_DENSE_PENALTY", 0)
+    monkeypatch.setattr("mfshrink.smoothers.regression._DENSE_PENALTY", (0, 0))
 
 
 @pytest.mark.parametrize("rows", [100, 600])
@@ -272,7 +273,7 @@ def test_large_ridge_with_a_general_penalty(large, rows, P, nullity):
 def test_large_ridge_chooses_the_lam_of_the_exact_route(monkeypatch, criterion):
     X, y, _ = regression(600, 196)
     exact = mf.Ridge(X, penalty=differences(196, 2)).fit(y, criterion=criterion)
-    monkeypatch.setattr("mfshrink.smoothers.regression._MAX_DENSE_PENALTY", 0)
+    monkeypatch.setattr("mfshrink.smoothers.regression._DENSE_PENALTY", (0, 0))
     model = mf.Ridge(X, penalty=by_vectors(differences(196, 2)))
     assert 0.7 < model.fit(y, criterion=criterion).lam / exact.lam < 1.4
     found = model.fit(y, exact.lam).smoother
