@@ -3,13 +3,24 @@
 Step t has variables x = (state, extra), of which ``back[t] @ x`` is the state of the step before.
 Its rows are ``bounds[t]`` to ``bounds[t + 1]``: row r adds
 ``weights[r] * (rows[r] @ x - y[sources[r]])^2``, with 0 for y if the source is negative.
+A row whose y is NaN is left out.
 """
 
 from functools import partial
 from typing import Any
 
 from mfshrink._kernels.series.factor import VAGUE, absorb, at, copy, multiply, reset
-from mfshrink._kernels.series.lanes import Count, Number, cells, filled, put, registers, step, take
+from mfshrink._kernels.series.lanes import (
+    Count,
+    Number,
+    cells,
+    filled,
+    if_observed,
+    put,
+    registers,
+    step,
+    take,
+)
 from mfshrink._kernels.series.launch import Sweep
 from mfshrink._types import Array
 
@@ -130,11 +141,12 @@ def smooth(
             if t:
                 _carry(work, back[t], factor, row)
             for r in range(bounds[t], bounds[t + 1]):
-                row[0] = zero - take(y, sources[r], column, lanes) if sources[r] >= 0 else zero
+                value = zero + take(y, sources[r], column, lanes) if sources[r] >= 0 else zero
+                row[0] = zero - if_observed(value, value)
                 for k in range(size):
                     row[k + 1] = zero + float(rows[r, k])
                 weight = float(weights[r]) * (lam if roles[r] == PENALTY else one)
-                absorb(factor, back[0, 0], row, weight)
+                absorb(factor, back[0, 0], row, if_observed(value, weight))
             if len(forces):
                 for p in range(len(readout)):
                     row[p] = take(forces, t * len(readout) + p, column, lanes)

@@ -9,12 +9,12 @@ import numpy as np
 from mfshrink._checks import check_number, check_weights
 from mfshrink._types import Array
 from mfshrink.labels import axis_of, check_aligned
-from mfshrink.models.base import Model, read_settings
+from mfshrink.models.base import Model
 from mfshrink.models.data import Data
 from mfshrink.models.fit import Fit
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.search import minimise
 from mfshrink.models.series.abscissa import Abscissa, as_points
+from mfshrink.models.series.noise import with_estimated_ar1
 from mfshrink.models.series.problem import SeriesProblem
 from mfshrink.models.series.robust import fit_robustly
 from mfshrink.smoothers.base import Smoother
@@ -23,7 +23,6 @@ from mfshrink.solvers.series.filtering import Filtering
 from mfshrink.solvers.series.steps import Steps
 from mfshrink.solvers.series.system import System
 
-_MAX_AR1 = 0.99
 _HEAD = 64
 
 
@@ -39,6 +38,8 @@ class SeriesModel(Model):
         A spline's points as they were given, or None.
     ar1
         The correlation of neighbouring noise, or "auto"; `fit.model.ar1` is always a number.
+    ar1_at_bound
+        Whether "auto" ended on a bound of its search, -0.99 or 0.99.
     """
 
     default_criterion = "reml"
@@ -46,6 +47,7 @@ class SeriesModel(Model):
     order: int
     x: Array | None = None
     ar1: float | str = 0.0
+    ar1_at_bound = False
     has_cuts = False  # whether any penalty weight is 0
     max_deriv = 0
     _binds_uneven_gaps = True
@@ -57,7 +59,6 @@ class SeriesModel(Model):
             raise ValueError(f"ar1 must be a correlation or 'auto', not {ar1!r}")
         if ar1 is not None:
             self.ar1 = ar1 if isinstance(ar1, str) else check_number(ar1, "ar1", -1, 1, strict=True)
-            self._binds_uneven_gaps = self.ar1 == 0
 
     def _read_penalty(self, penalty: Any, count: int) -> Array | None:
         if penalty is not None and count < 1:
@@ -94,8 +95,8 @@ class SeriesModel(Model):
         """The same model with other checked weights: a block of one column, or one per target."""
         if weights.shape[1] > 1 and not self._binds_uneven_gaps:
             raise ValueError(
-                "robust fits and weights for each target need one target at a time on a grid, "
-                "with PSpline, or with ar1"
+                "robust fits and weights for each target need one target at a time on a grid "
+                "or with PSpline"
             )
         model = copy.copy(self)
         model.weights = weights if weights.shape[1] > 1 else weights[:, 0]
@@ -161,24 +162,6 @@ class SeriesModel(Model):
         value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
         return f", ar1={value}" if self.ar1 else ""
 
-    def _with_ar1(self, rho: float) -> Self:
-        model = copy.copy(self)
-        model.ar1 = rho
-        return model
-
-    def _estimate_ar1(self, data: Data) -> Self:
-        """The correlation with the best REML score, each at its own best lam."""
-        settings, reach = read_settings(1e-6, None), np.arctanh(_MAX_AR1)
-
-        def scores(points: Array) -> Array:
-            # Exactly 0 would take the plain filter, whose score has another constant.
-            models = (self._with_ar1(np.tanh(point) or 1e-12) for point in points[:, 0].tolist())
-            return np.array([model._choose(data, settings, "reml").score for model in models])
-
-        best = minimise(scores, -reach, reach, reach / 4, tolerance=5e-3)
-        # Data with no noise at all say nothing of its correlation.
-        return self._with_ar1(float(np.tanh(best.point[0])) if np.isfinite(best.value[0]) else 0.0)
-
     def smoother(self, lam: Any = None, *, cutoff: Any = None, **options: Any) -> Smoother:
         """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
         return super().smoother(self._lam_from(lam, cutoff, options), **options)
@@ -206,7 +189,8 @@ class SeriesModel(Model):
         if robust:
             return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
         if isinstance(self.ar1, str):
-            return self._estimate_ar1(data).fit(data, lam, cutoff=cutoff, **options)
+            model = with_estimated_ar1(self, data, options.get("per_target", False))
+            return model.fit(data, lam, cutoff=cutoff, **options)
         return super().fit(data, self._lam_from(lam, cutoff, options), **options)
 
 

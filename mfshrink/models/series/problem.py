@@ -117,20 +117,21 @@ class SeriesProblem(Problem):
         """Which targets are fitted exactly at every lam."""
         return self._evaluate(np.array([[np.inf]]), ["energy"])["energy"][0] <= self._centred[1]
 
-    def _evaluate(self, lams: Array, needs: Collection[str]) -> dict[str, Array]:
+    def _evaluate(
+        self, lams: Array, needs: Collection[str], system: System | None = None
+    ) -> dict[str, Array]:
         """The system's terms, of shape (lams, targets), with the longer axis side by side."""
+        system = self._system if system is None else system
         y = self._centred[0] if any(name in needs for name in _SQUARES) else self._y
         if y is self._y and lams.shape[1] == 1 and not self._uneven:
             y = y[:, :1]
         lams = widened(lams, y.shape[1])
         if y.shape[1] >= min(len(lams), 8):
-            parts, axis = [self._system.terms(y, row, needs) for row in lams], 0
+            parts, axis = [system.terms(y, row, needs) for row in lams], 0
         else:
             parts, axis = (
                 [
-                    self._system.for_target(j).terms(
-                        widened(y[:, j : j + 1], len(lams)), column, needs
-                    )
+                    system.for_target(j).terms(widened(y[:, j : j + 1], len(lams)), column, needs)
                     for j, column in enumerate(lams.T)
                 ],
                 1,
@@ -149,7 +150,9 @@ class SeriesProblem(Problem):
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         terms = self.terms(lams, needs)
         if "log_det" in needs:
-            limit = self._evaluate(np.array([[np.inf]]), ["log_det"])["log_det"]
+            # One constant for every ar1, so that their scores can be compared.
+            plain = self._system.independent
+            limit = self._evaluate(np.array([[np.inf]]), ["log_det"], plain)["log_det"]
             terms = replace(terms, log_det=terms.log_det - limit)
         if "df" in needs:
             left_over = terms.left_over(self.n_observed)

@@ -51,6 +51,11 @@ class System(ABC):
             return repeated(1.0, (self.size, 1))
         return self.weights if self.weight_unit == 1 else self.weights / self.weight_unit
 
+    @property
+    def independent(self) -> "System":
+        """The same with independent noise, whose log determinant has the same constant."""
+        return self
+
     def for_target(self, target: int) -> "System":
         """The system of one target alone."""
         return self
