@@ -9,18 +9,29 @@ import dask
 import dask.array as da
 import numpy as np
 
+from mfshrink._checks import check_number, real_array
 from mfshrink._cluster import dask_array_in, on_one_thread
 from mfshrink._types import Array
 from mfshrink.labels import Labels
 from mfshrink.models.criteria import NEEDS, score
 from mfshrink.models.data import Data
-from mfshrink.models.fit import Fit
+from mfshrink.models.empty import determined, restricted
+from mfshrink.models.fit import Fit, brief, summary_text
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.search import by_score, pooled
 from mfshrink.probing.probes import ProbeOptions
 
 # From a chunk of y and its weights to the model and data that `smooth` would fit.
 Bind = Callable[[Any, Any], tuple[Any, Data]]
+# From those, lam and the options, to the fit.
+Fitter = Callable[[Any, Data, Any, dict[str, Any]], Fit]
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """In place of a fit, for a chunk in which no series has enough observations."""
+
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,18 +39,31 @@ class _Job:
     """What every chunk shares. `weights` and `lam` are used where a chunk has none of its own."""
 
     bind: Bind
+    fitter: Fitter
     axes: tuple[int, ...]
     weights: Any
     lam: Any
     options: dict[str, Any]
 
-    def bound(self, y: Any, weights: Any) -> tuple[Any, Data]:
+    def bound(self, y: Any, weights: Any) -> tuple[Any, Data] | None:
+        """None if the chunk has no observation at all."""
+        y = real_array(y, "y")
+        if np.isnan(y.flat[0]) and np.isnan(y).all():
+            return None
+        if weights is not None and not np.any(weights):
+            return None
         return self.bind(y, self.weights if weights is None else weights)
 
-    def fit(self, y: Any, weights: Any, lams: Any) -> Fit:
-        model, data = self.bound(y, weights)
+    def fit(self, y: Any, weights: Any, lams: Any) -> Fit | _Blank:
+        if (bound := self.bound(y, weights)) is None:
+            return _Blank(y.shape)
         lam = self.lam if lams is None else np.squeeze(lams, self.axes)
-        return model.fit(data, lam, **self.options)
+        try:
+            return self.fitter(*bound, lam, self.options)
+        except ValueError:
+            if determined(*bound, self.options.get("df")).any():
+                raise
+            return _Blank(y.shape)
 
 
 def _in_chunk(function: Callable[..., Any], *arrays: Any, block_info: Any) -> Any:
@@ -69,8 +93,12 @@ class _SharedSearch:
         answer = partial(_answer, self.job, self._refined, NEEDS[self.criterion], question)
         chunks = _per_chunk(answer, self.y, self.weights).to_delayed().ravel()
         # The range of lam depends on the weights alone.
-        chosen = chunks if every or self.weights is not None else chunks[:1]
-        return list(dask.compute(*chosen, scheduler=self.settings.probing.client))
+        groups = [chunks] if every or self.weights is not None else [chunks[:1], chunks[1:]]
+        for group in groups:
+            answers = dask.compute(*group, scheduler=self.settings.probing.client)
+            if given := [answer for answer in answers if answer is not None]:
+                return given
+        raise ValueError("no series of y has enough observed values to choose lam")
 
     def span(self) -> Span:
         spans = self._ask(lambda problem: problem.span(), every=False)
@@ -97,8 +125,16 @@ def _answer(
     y: Any,
     weights: Any,
 ) -> Any:
-    model, data = job.bound(y, weights)
-    problem = model._problem(data, Settings())
+    if (bound := job.bound(y, weights)) is None:
+        return None
+    model, data = bound
+    try:
+        problem = model._problem(data, Settings())
+    except ValueError:
+        if not (kept := determined(model, data)).any():
+            return None
+        model, data = restricted(model, data, kept)
+        problem = model._problem(data, Settings())
     for lams in refined:
         problem.refine(lams, needs)
     return question(problem)
@@ -109,13 +145,28 @@ def _score(criterion: str, points: Array, problem: Problem) -> tuple[Array, int]
     return pooled(criterion, score(criterion, terms, problem.n_observed, problem.n_unit))
 
 
-def _plain(read: Callable[[Fit], Any], fit: Fit) -> Array:
+def _plain(read: Callable[[Fit], Any], fit: Fit | _Blank) -> Array:
+    if isinstance(fit, _Blank):
+        return np.full(fit.shape, np.nan)
     return np.asarray(on_one_thread(read, fit))
 
 
-def _one_each(read: Callable[[Fit], Any], axes: tuple[int, ...], fit: Fit) -> Array:
-    targets = np.delete(np.shape(fit.fitted), axes)
-    return np.expand_dims(np.broadcast_to(_plain(read, fit), tuple(targets)), axes)
+def _one_each(
+    read: Callable[[Fit], Any], axes: tuple[int, ...], blank: Any, fit: Fit | _Blank
+) -> Array:
+    if isinstance(fit, _Blank):
+        return np.expand_dims(np.full(np.delete(fit.shape, axes), blank), axes)
+    return np.expand_dims(np.where(fit.empty, blank, _plain(read, fit)), axes)
+
+
+def _counts(axes: tuple[int, ...], fit: Fit | _Blank) -> dict[str, int]:
+    if isinstance(fit, _Blank):
+        return {"empty": int(np.prod(np.delete(fit.shape, axes))), "unfilled": 0, "dropped": 0}
+    return on_one_thread(lambda: fit.counts)
+
+
+def _totals(parts: list[dict[str, int]]) -> dict[str, int]:
+    return {name: sum(part[name] for part in parts) for name in parts[0]}
 
 
 class ChunkedFit:
@@ -135,13 +186,12 @@ class ChunkedFit:
         meta = np.empty((0,) * self._fits.ndim)
         return self._labels.attach(self._fits.map_blocks(partial(_plain, read), meta=meta))
 
-    def _by_series(self, read: Callable[[Fit], Any], dtype: type = float) -> Any:
+    def _by_series(self, read: Callable[[Fit], Any], blank: Any = np.nan) -> Any:
         fits, axes = self._fits, self._axes
         chunks = [(1,) if axis in axes else sizes for axis, sizes in enumerate(fits.chunks)]
-        meta = np.empty((0,) * fits.ndim, dtype)
-        return fits.map_blocks(partial(_one_each, read, axes), chunks=chunks, meta=meta).squeeze(
-            axes
-        )
+        meta = np.empty((0,) * fits.ndim, type(blank))
+        each = partial(_one_each, read, axes, blank)
+        return fits.map_blocks(each, chunks=chunks, meta=meta).squeeze(axes)
 
     fitted = cached_property(lambda self: self._like_y(lambda fit: fit.fitted))
     residuals = cached_property(lambda self: self._like_y(lambda fit: fit.residuals))
@@ -152,13 +202,30 @@ class ChunkedFit:
     df = cached_property(lambda self: self._by_series(lambda fit: fit.df.value))
     score = cached_property(lambda self: self._by_series(lambda fit: fit.score))
     noise_var = cached_property(lambda self: self._by_series(lambda fit: fit.noise_var))
-    at_boundary = cached_property(lambda self: self._by_series(lambda fit: fit.at_boundary, bool))
+    at_boundary = cached_property(lambda self: self._by_series(lambda fit: fit.at_boundary, False))
+    empty = cached_property(lambda self: self._by_series(lambda fit: False, True))
 
-    def band(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper edges of a pointwise band for the true values."""
-        return self._like_y(lambda fit: fit.band(level)[0]), self._like_y(
-            lambda fit: fit.band(level)[1]
-        )
+    @cached_property
+    def counts(self) -> Any:
+        """A delayed `Fit.counts`, for the whole array."""
+        count = dask.delayed(partial(_counts, self._axes))
+        fits = self._fits.to_delayed(optimize_graph=False).ravel()
+        return dask.delayed(_totals)([count(fit) for fit in fits])
+
+    def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
+        """As `Fit.band`."""
+        check_number(level, "level", 0, 1, strict=True)
+
+        def edge(side: int) -> Any:
+            return self._like_y(lambda fit: fit.band(level, prediction=prediction)[side])
+
+        return edge(0), edge(1)
+
+    def summary(self) -> str:
+        """A few lines for a person to read. This fits every chunk."""
+        *values, counts = dask.compute(self.lam, self.df, self.noise_var, self.counts)
+        rows = dict(zip(("lam", "df", "noise variance"), map(brief, values), strict=True))
+        return summary_text(repr(self), rows, counts, [])
 
     def __repr__(self) -> str:
         return f"ChunkedFit(shape={self._fits.shape}, chunks={self._fits.npartitions})"
@@ -202,12 +269,18 @@ def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -
 
 
 def smooth_chunks(
-    bind: Bind, y: Any, axes: tuple[int, ...], weights: Any, lam: Any, options: dict[str, Any]
+    bind: Bind,
+    fitter: Fitter,
+    y: Any,
+    axes: tuple[int, ...],
+    weights: Any,
+    lam: Any,
+    options: dict[str, Any],
 ) -> ChunkedFit:
     """`smooth` for a dask array. Only the search for a shared lam is computed here."""
     labels, y = Labels.of(y), _whole_series(dask_array_in(y), axes)
     probing = ProbeOptions.read(client=options.get("client"), progress=options.get("progress"))
-    job = _Job(bind, axes, weights, lam, options | {"client": None, "progress": False})
+    job = _Job(bind, fitter, axes, weights, lam, options | {"client": None, "progress": False})
     own_weights = own_lams = None
     if weights is not None and np.ndim(weights) == y.ndim:
         own_weights, job = _aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
@@ -218,13 +291,13 @@ def smooth_chunks(
 
     # One blank series brings out any bad argument now, and not when the result is computed.
     blank = np.zeros([size if axis in axes else 1 for axis, size in enumerate(y.shape)])
-    model = job.bound(blank, None)[0]
+    model, data = bind(blank, job.weights)
     is_free = lam is None and options.get("df") is None and options.get("cutoff") is None
     searches = is_free and not options.get("per_target")
     _refuse_coupling(job, model, searches, own_weights is not None)
     checks = {name: value for name, value in job.options.items() if name != "df"}
     lam_to_check = 1.0 if job.lam is None and options.get("cutoff") is None else job.lam
-    trial = replace(job, lam=lam_to_check, options=checks).fit(blank, None, None)
+    trial = fitter(model, data, lam_to_check, checks)
 
     known: dict[str, Any] = {"criterion": trial.criterion}
     if searches:

@@ -1,5 +1,7 @@
 """The result of fitting a model."""
 
+import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +13,19 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import axis_of, in_order, label_rows
 from mfshrink.models.criteria import NEEDS, Terms, score
+from mfshrink.models.data import Layout
+from mfshrink.models.empty import PartialLayout, weight_block
 from mfshrink.models.problem import Problem
 from mfshrink.smoothers.base import Smoother, Solution
 
 _EAGER_TARGETS = 16
 _SQUARABLE = 1e152
+_NEAR_ZERO = 1e-4  # times the least lam that is searched: a band is then its limit to 7 digits
+_COUNTED = {
+    "empty": "{} with too few observations: NaN",
+    "unfilled": "{} missing points left as NaN; max_gap=np.inf fills all",
+    "dropped": "{} outliers",
+}
 
 
 class Fit:
@@ -39,6 +49,10 @@ class Fit:
         The solver's `iterations`, the relative `error` reached, and the `reason` it stopped.
     """
 
+    # From a fit and the mask of its missing points, to the mask of those that stay NaN.
+    _gap_rule: "Callable[[Fit, Array], Array] | None" = None
+    _narrow: "Fit | None" = None  # the fit to the other targets alone, if some are empty
+
     def __init__(
         self,
         model: Any,
@@ -51,13 +65,27 @@ class Fit:
     ) -> None:
         self.model, self.criterion, self.solve = model, criterion, solution.report
         self._problem, self._lam, self._solution = problem, lam, solution
-        self._layout = layout = problem.data.layout
-        self.lam: Any = layout.by_target(lam) if np.ndim(lam) else lam
-        if axis_factors is not None:
-            self.lam = tuple(lam * factor for factor in axis_factors)
-        self.at_boundary = layout.by_target(at_boundary) if np.ndim(lam) else bool(at_boundary[0])
+        self._at_boundary, self._axis_factors = at_boundary, axis_factors
+        # The model of the targets that were fitted, and the same before any robust reweighting.
+        self._model = self._given_model = model
+        self._lay_out(problem.data.layout, np.ndim(lam) > 0)
         if problem.data.n_targets <= _EAGER_TARGETS:  # cheap now, and X may change later
             self._fitted = problem.fitted(solution)
+
+    def _lay_out(self, layout: Layout, per_target: bool) -> None:
+        lam, ends, self._layout = self._lam, self._at_boundary, layout
+        self.lam: Any = layout.by_target(np.atleast_1d(lam)) if per_target else lam
+        if self._axis_factors is not None:
+            self.lam = tuple(lam * factor for factor in self._axis_factors)
+        self.at_boundary = layout.by_target(ends) if per_target else bool(ends[0])
+
+    def _widen(self, layout: PartialLayout, per_target: bool) -> None:
+        """Give results for a batch, of which this fit has only some targets."""
+        self._narrow = copy.copy(self)
+        for name in vars(self).keys() & vars(Fit).keys():
+            if not name.startswith("_"):
+                delattr(self, name)
+        self._lay_out(layout, per_target or np.ndim(self._lam) > 0)
 
     @cached_property
     def _fitted(self) -> Array:
@@ -65,8 +93,23 @@ class Fit:
 
     @cached_property
     def fitted(self) -> Any:
-        """The fitted values, with gaps filled in."""
-        return self._layout.like_y(self._fitted)
+        """The fitted values, with gaps filled in, other than those in `counts`."""
+        return self._like_fitted(self._fitted)
+
+    @cached_property
+    def _unfilled(self) -> Array | None:
+        if self._gap_rule is None:
+            return None
+        data, weights = self._problem.data, weight_block(self._given_model)
+        if not data.has_gaps and (weights is None or weights.all()):
+            return None
+        missing = np.isnan(data.values)
+        mask = self._gap_rule(self, missing if weights is None else missing | (weights == 0))
+        return mask if mask.any() else None
+
+    def _like_fitted(self, block: Array) -> Any:
+        mask = self._unfilled
+        return self._layout.like_y(block if mask is None else np.where(mask, np.nan, block))
 
     def _by_predictor(self, block: Array) -> Any:
         array = self._layout.by_target(block)
@@ -111,26 +154,34 @@ class Fit:
         df = self._problem.df(self._lam)
         return df.rearranged(self._layout.by_target) if np.ndim(df.value) else df
 
-    def _terms(self, needs: tuple[str, ...]) -> Terms:
+    def _terms(self, lam: Any, needs: tuple[str, ...]) -> Terms:
         if (largest := self._problem.data.largest) and not 1 / _SQUARABLE < largest < _SQUARABLE:
             raise ValueError(
                 f"y reaches {largest:.3g}, whose square is out of range: rescale y to get a score, "
                 "a noise variance or standard errors"
             )
-        return self._problem.final_terms(np.reshape(self._lam, (1, -1)), needs)
+        return self._problem.final_terms(np.reshape(lam, (1, -1)), needs)
 
     @cached_property
     def score(self) -> Any:
         """The criterion's value for each target: lower is better, and undefined is infinite."""
-        problem, terms = self._problem, self._terms(NEEDS[self.criterion])
+        problem, terms = self._problem, self._terms(self._lam, NEEDS[self.criterion])
         scores = score(self.criterion, terms, problem.n_observed, problem.n_unit)
         return self._layout.by_target(scores[0])
 
-    @cached_property
-    def _noise_var(self) -> Array:
-        terms = self._terms(("rss", "df"))
+    def _noise_at(self, lam: Any) -> tuple[Array, Array]:
+        """The noise variance, and its degrees of freedom."""
+        terms = self._terms(lam, ("rss", "df"))
         left_over = terms.left_over(self._problem.n_observed)
-        return (terms.rss / np.where(left_over > 0, left_over, np.nan))[0]
+        return (terms.rss / np.where(left_over > 0, left_over, np.nan))[0], left_over[0]
+
+    @cached_property
+    def _noise(self) -> tuple[Array, Array]:
+        return self._noise_at(self._lam)
+
+    @property
+    def _noise_var(self) -> Array:
+        return self._noise[0]
 
     @property
     def noise_var(self) -> Any:
@@ -138,8 +189,28 @@ class Fit:
         return self._layout.by_target(self._noise_var)
 
     @cached_property
+    def _posterior(self) -> tuple[Any, Array]:
+        """The lam and the noise variance behind posterior standard errors.
+
+        As a fit comes to interpolate, the noise variance falls in proportion to lam, and the
+        variance between the observations rises as 1 / lam. Their product has a limit.
+        """
+        problem, lam, (noise_var, left_over) = self._problem, self._lam, self._noise
+        if not np.any(is_limit := (lam == 0) & ~((noise_var > 0) & (left_over > 0.5))):
+            return lam, noise_var
+        if problem.exact:
+            problem.refine(np.zeros(1), ("rss", "df"))
+        near = problem.span().low * (_NEAR_ZERO if problem.exact else 1.0)
+        lam = np.where(is_limit, near, lam) if np.ndim(lam) else near
+        return lam, self._noise_at(lam)[0]
+
+    @cached_property
+    def _variance(self) -> Array:
+        return self._problem.variance(self._posterior[0])
+
+    @cached_property
     def _stderr(self) -> Array:
-        return np.sqrt(self._problem.variance(self._lam) * self._noise_var)
+        return np.sqrt(self._variance * self._posterior[1])
 
     @property
     def stderr(self) -> Any:
@@ -151,10 +222,25 @@ class Fit:
         """Sampling standard errors of the coefficients, which do not allow for bias."""
         return self._by_predictor(np.sqrt(self._problem.coef_variance(self._lam) * self._noise_var))
 
-    def band(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper edges of a pointwise band for the true values."""
-        reach = ndtri((1 + check_number(level, "level", 0, 1, strict=True)) / 2) * self._stderr
-        return self._layout.like_y(self._fitted - reach), self._layout.like_y(self._fitted + reach)
+    def _noise_sd(self) -> Array:
+        """Of a new observation at each point. In a gap of weight 0 it is the typical one."""
+        weights = weight_block(self._given_model)
+        if weights is None:
+            return np.sqrt(self._posterior[1])
+        spreads = np.divide(1, weights, out=np.full(weights.shape, np.nan), where=weights > 0)
+        spreads = np.where(weights > 0, spreads, np.nanmean(spreads, axis=0))
+        return np.sqrt(spreads * self._posterior[1])
+
+    def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
+        """The lower and upper edges of a pointwise band for the true values.
+
+        With `prediction`, the band is for a new observation, and so includes the noise.
+        """
+        quantile = ndtri((1 + check_number(level, "level", 0, 1, strict=True)) / 2)
+        reach = quantile * (
+            np.hypot(self._stderr, self._noise_sd()) if prediction else self._stderr
+        )
+        return self._like_fitted(self._fitted - reach), self._like_fitted(self._fitted + reach)
 
     def predict(self, new: Any, *args: Any, return_stderr: bool = False, **options: Any) -> Any:
         """Values at new rows of X or, for a spline, at new x (with ``deriv=``).
@@ -169,30 +255,69 @@ class Fit:
         values = arrange(self._problem.predict(self._lam, self._solution, new, *args, **options))
         if not return_stderr:
             return values
-        variance = self._problem.prediction_variance(self._lam, new, *args, **options)
-        return values, arrange(np.sqrt(variance * self._noise_var))
+        lam, noise_var = self._posterior
+        variance = self._problem.prediction_variance(lam, new, *args, **options)
+        return values, arrange(np.sqrt(variance * noise_var))
+
+    @property
+    def empty(self) -> Any:
+        """Whether each target has too few observations to be fitted, and so is NaN."""
+        layout = self._layout
+        is_partial = isinstance(layout, PartialLayout)
+        return layout.by_target(~layout.kept if is_partial else np.array([False]))
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """How many targets (or components of a graph) are ``"empty"``, how many missing points are
+        left ``"unfilled"``, and how many points a robust fit has ``"dropped"``.
+        """
+        problem, dropped = self._problem, 0
+        if (
+            final := weight_block(self._model)
+        ) is not None and self._model is not self._given_model:
+            given = weight_block(self._given_model)
+            seen = ~np.isnan(problem.data.values) & (True if given is None else given > 0)
+            dropped = np.count_nonzero(seen & (final == 0))
+        return {
+            "empty": int(np.count_nonzero(self.empty) + getattr(problem, "n_empty", 0)),
+            "unfilled": 0 if self._unfilled is None else int(np.count_nonzero(self._unfilled)),
+            "dropped": int(dropped),
+        }
+
+    @cached_property
+    def remarks(self) -> list[str]:
+        """What a reader of the results should know, such as that residuals are correlated."""
+        return list(getattr(self._model, "_remarks", lambda _: ())(self._narrow or self))
 
     def summary(self) -> str:
         """A few lines for a person to read. This computes `df` and `score`."""
         solve = self.solve
         steps = f", {solve.iterations} iterations, error {solve.error:.1e}" * (solve.iterations > 0)
         rows = {
-            "observations": _brief(self._problem.n_observed),
-            "lam": _brief(self.lam) + " (a limit of its range)" * bool(np.any(self.at_boundary)),
+            "observations": brief(self._problem.n_observed),
+            "lam": brief(self.lam) + " (a limit of its range)" * bool(np.any(self.at_boundary)),
             "df": self.df.summary(),
-            self.criterion: _brief(self.score),
-            "noise variance": _brief(self.noise_var),
+            self.criterion: brief(self.score),
+            "noise variance": brief(self.noise_var),
             "solve": f"{solve.reason}{steps}",
         }
-        return "\n".join([repr(self.model), *(f"  {name:15}{text}" for name, text in rows.items())])
+        return summary_text(repr(self.model), rows, self.counts, self.remarks)
 
     def __repr__(self) -> str:
-        return f"Fit({self.model!r}, lam={_brief(self.lam)})"
+        return f"Fit({self.model!r}, lam={brief(self.lam)})"
 
 
-def _brief(value: Any) -> str:
+def summary_text(title: str, rows: dict[str, str], counts: dict[str, int], notes: list[str]) -> str:
+    """A title, then a line for each row, each count that is not 0, and each note."""
+    counted = [(name, _COUNTED[name].format(count)) for name, count in counts.items() if count]
+    lines = [*rows.items(), *counted, *(("note", note) for note in notes)]
+    return "\n".join([title, *(f"  {name:15}{text}" for name, text in lines)])
+
+
+def brief(value: Any) -> str:
+    """A number, or the range of several."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_brief, value))})"
-    low, high = np.min(value), np.max(value)
+        return f"({', '.join(map(brief, value))})"
+    low, high = np.fmin.reduce(value, axis=None), np.fmax.reduce(value, axis=None)
     show = "d" if np.issubdtype(np.asarray(value).dtype, np.integer) else ".6g"
     return f"{low:{show}} to {high:{show}}" if low < high else f"{low:{show}}"

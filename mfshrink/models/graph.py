@@ -9,7 +9,10 @@ from scipy.sparse.csgraph import connected_components
 
 from mfshrink._checks import check_finite_sparse, check_integer
 from mfshrink._types import Array
+from mfshrink.models.data import Data
+from mfshrink.models.observed_part import ObservedPart
 from mfshrink.models.penalized import SignalModel
+from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression
 from mfshrink.operators.coupling import Coupling
 from mfshrink.operators.stored import as_stored, is_operator
@@ -26,7 +29,7 @@ class Graph(SignalModel):
     """`Penalized` with P = L^order, where L is the graph's Laplacian.
 
     At order 1 the penalty is the sum over edges of ``a_ij * (z_i - z_j)**2``. Each connected
-    component keeps its mean at every lam, and needs at least one observed value.
+    component keeps its mean at every lam, and one with no observed value is NaN.
 
     Parameters
     ----------
@@ -85,6 +88,20 @@ class Graph(SignalModel):
     def _components(self) -> Any:
         labels = connected_components(sp.csr_array(self._edges), directed=False)[1]
         return sp.csc_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        weights = data.weights(self.weights)
+        if weights is None or weights.all():
+            return super()._bind(data, settings)
+        components = self._components if self._is_small else self._penalty.null_space.basis
+        if (totals := components.T @ weights).all():
+            return super()._bind(data, settings)
+        nodes = np.flatnonzero(components @ (totals > 0))
+        edges = self._edges if self._is_small else self._penalty.coupling.matrix
+        own = None if self.weights is None else self.weights[nodes]
+        part = Graph(edges[nodes][:, nodes], order=self.order, weights=own)
+        values = Data.read(data.values[nodes], part.shape, gaps=True)
+        return ObservedPart(part._bind(values, settings), nodes, components, totals, data)
 
     def _regression(self, weights: Array | None) -> SignalRegression:
         if weights is not None and self._dense.nullity > 1:

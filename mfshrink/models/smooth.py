@@ -10,7 +10,9 @@ from mfshrink._cluster import dask_array_in
 from mfshrink._types import Array
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.models.data import Data
+from mfshrink.models.empty import fit_determined
 from mfshrink.models.fit import Fit
+from mfshrink.models.gaps import LongGaps, vague_fills
 from mfshrink.models.series.base import SeriesModel
 from mfshrink.models.spline import Spline
 from mfshrink.models.whittaker import Whittaker
@@ -26,6 +28,7 @@ def smooth(
     weights: Any = None,
     penalty: Any = None,
     ar1: float | str | None = None,
+    max_gap: Any = None,
     **options: Any,
 ) -> Fit:
     """Smooth y and fill its gaps, with a `Whittaker` model or, given `x`, a `Spline`.
@@ -49,6 +52,11 @@ def smooth(
         Precisions, with the shape of the smoothed axes or of y.
     penalty, ar1
         As in `Whittaker`.
+    max_gap
+        Leave runs of more than this many missing points as NaN, at the ends too; ``np.inf`` fills
+        all. With dates for `x` it may be a duration. By default, if lam is chosen from the data, a
+        missing point stays NaN if its 95% band reaches further from the fit than the observed
+        values range.
     **options
         `df`, `cutoff`, `criterion`, `per_target`, `robust` and the rest of `Whittaker.fit`.
 
@@ -60,12 +68,25 @@ def smooth(
     ndim = np.ndim(y)
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
+    chosen = lam is None and options.get("df") is None and options.get("cutoff") is None
+    fit = partial(_fit, max_gap=max_gap, chosen=chosen)
     if len(axes) < ndim and dask_array_in(y) is not None:
         from mfshrink.models.chunked import smooth_chunks
 
-        return smooth_chunks(bind, y, axes, weights, lam, options)  # type: ignore[return-value]
-    model, data = bind(y, weights)
-    return model.fit(data, lam, **options)
+        return smooth_chunks(bind, fit, y, axes, weights, lam, options)  # type: ignore[return-value]
+    return fit(*bind(y, weights), lam, options)
+
+
+def _fit(
+    model: SeriesModel, data: Data, lam: Any, options: dict[str, Any], *, max_gap: Any, chosen: bool
+) -> Fit:
+    rule: Any = vague_fills if chosen else None
+    if max_gap is not None:
+        rule = LongGaps.read(max_gap, model)
+        rule = rule if rule.limit < np.inf else None
+    fit = fit_determined(type(model).fit, model, data, lam, **options)
+    fit._gap_rule = rule
+    return fit
 
 
 def _bind(

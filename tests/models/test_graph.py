@@ -274,7 +274,7 @@ def test_an_unobserved_component_is_named(size):
         gappy = y.copy()
         gappy[members] = np.nan
         with pytest.raises(ValueError, match=rf"component of node {members[0]} \({count} of"):
-            mf.Graph(edges).fit(gappy, 1)
+            mf.Graph(edges).fit(gappy, 1).smoother  # noqa: B018
 
 
 @pytest.mark.parametrize(("size", "thread"), [(50, 1e-14), (3000, 1e-9), (3000, 1e-14)])

@@ -11,10 +11,11 @@ from mfshrink._types import Array
 from mfshrink.labels import axis_of, check_aligned
 from mfshrink.models.base import Model
 from mfshrink.models.data import Data
+from mfshrink.models.empty import skips_empty_targets
 from mfshrink.models.fit import Fit
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.series.abscissa import Abscissa, as_points
-from mfshrink.models.series.noise import with_estimated_ar1
+from mfshrink.models.series.noise import noise_remarks, with_estimated_ar1
 from mfshrink.models.series.problem import SeriesProblem
 from mfshrink.models.series.robust import fit_robustly
 from mfshrink.smoothers.base import Smoother
@@ -120,6 +121,12 @@ class SeriesModel(Model):
         """How many observed positions fix what the penalty leaves free."""
         return min(self.order, self.shape[0])
 
+    def _enough(self, seen: Array) -> Array | None:
+        """Which columns of the mask fix a fit; None where counting cannot tell."""
+        if self.has_cuts or len(self.shape) > 1:
+            return None
+        return count_distinct(seen, self._positions, self._needed()) >= self._needed()
+
     def _check_observed(self, data: Data, weights: Array | None) -> None:
         needed, targets = self._needed(), np.arange(data.n_targets)
         # The first few points nearly always suffice, which saves a pass over the data.
@@ -166,6 +173,12 @@ class SeriesModel(Model):
         """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
         return super().smoother(self._lam_from(lam, cutoff, options), **options)
 
+    def _remarks(self, fit: Fit) -> list[str]:
+        if len(self.shape) > 1:
+            return []
+        return list(noise_remarks(fit, takes_ar1=hasattr(self, "_steps")))
+
+    @skips_empty_targets
     def fit(
         self, y: Any, lam: Any = None, *, cutoff: Any = None, robust: bool = False, **options: Any
     ) -> Fit:
@@ -187,7 +200,9 @@ class SeriesModel(Model):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)
         if robust:
-            return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+            fit = fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+            fit._given_model = self
+            return fit
         if isinstance(self.ar1, str):
             model = with_estimated_ar1(self, data, options.get("per_target", False))
             return model.fit(data, lam, cutoff=cutoff, **options)

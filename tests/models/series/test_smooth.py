@@ -138,7 +138,7 @@ def test_fits_and_smoothers_pickle(ref):
         ({"axis": (0, 0)}, "different axes"),
         ({"axis": 0, "x": range(4)}, "x has 4 points, but y has 3"),
         ({"axis": 0, "x": range(3), "order": 3}, "order must be 2"),
-        ({"axis": 1}, "series 1 of y is observed.*at 1 distinct"),
+        ({"axis": 0, "weights": [1, 0, 0]}, "series 0 of y is observed.*at 1 distinct"),
     ],
 )
 def test_bad_input_is_explained(options, message):
