@@ -92,7 +92,9 @@ class RegressionProblem(Problem):
         assert solution.coef is not None
         return self.regression.fitted(solution.coef, self.centred[1])
 
-    def predict(self, lam: float | Array, solution: Solution, new: Any) -> Array:  # type: ignore[override]
+    def predict(self, lam: float | Array, solution: Solution, new: Any, deriv: int = 0) -> Array:  # type: ignore[override]
+        if deriv:
+            raise ValueError("deriv is for splines: a regression has no derivative to predict")
         assert solution.coef is not None
         return times(new, solution.coef, "X") + solution.intercept
 
@@ -188,22 +190,32 @@ class DecomposedProblem(RegressionProblem):
             spare -= np.einsum("ij,ij->i", vectors, vectors)
         return np.where(spare > 1e-10, spare, 0)
 
+    def _left_out(self, lams: Array) -> Array:
+        """The whitened leave-one-out residuals, of shape (rows, lams, targets).
+
+        Both the residual and 1 - leverage are sums of dropped shares, so nothing cancels.
+        """
+        dropped = self.filter.dropped(self.mu[:, None, None], lams)
+        shape, spare = (len(self._unfitted), len(lams), -1), self._spare_leverage[:, None, None]
+        residuals, room = self._unfitted[:, None, :] * (spare > 0), spare
+        for group, vectors in self.regression.decomposition.left_vectors():
+            shares = dropped[group] * self.coordinates[group, None, :]
+            residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)
+            room = room + np.tensordot(vectors**2, dropped[group], 1).reshape(shape)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.divide(residuals, room, out=residuals)
+
     def _press(self, lams: Array) -> Array:
-        """Both the residual and 1 - leverage are sums of dropped shares, so nothing cancels."""
-        (n, targets), parts = self.data.values.shape, []
-        spare = self._spare_leverage[:, None, None]
-        for some in spans(len(lams), _LOO_ENTRIES // (n * targets)):
-            dropped = self.filter.dropped(self.mu[:, None, None], lams[some])
-            shape = (n, some.stop - some.start, -1)
-            residuals, room = self._unfitted[:, None, :] * (spare > 0), spare
-            for group, vectors in self.regression.decomposition.left_vectors():
-                shares = dropped[group] * self.coordinates[group, None, :]
-                residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)
-                room = room + np.tensordot(vectors**2, dropped[group], 1).reshape(shape)
-            with np.errstate(divide="ignore", invalid="ignore"):
-                residuals /= room
-            parts.append(np.einsum("ijk,ijk->jk", residuals, residuals))
-        return np.concatenate(parts)
+        groups = spans(len(lams), _LOO_ENTRIES // self.data.values.size)
+        parts = (self._left_out(lams[some]) for some in groups)
+        return np.concatenate([np.einsum("ijk,ijk->jk", part, part) for part in parts])
+
+    def loo_residuals(self, lam: float | Array) -> Array:
+        whitened = self._left_out(np.reshape(lam, (1, -1)))[:, 0]
+        if (root := self.regression.root_weights) is None:
+            return whitened
+        plain = self.data.values - self.fitted(self.solve(lam))  # right for the rows of weight 0
+        return np.divide(whitened, root[:, None], out=plain, where=root[:, None] > 0)
 
     def solve(self, lam: float | Array) -> Solution:
         kept = kept_shares(self.filter, self.mu, lam)
