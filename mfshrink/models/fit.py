@@ -45,6 +45,8 @@ class Fit:
         The name of the criterion behind `score`.
     at_boundary
         Whether the search ended at a limit of lam, such as 0 or infinity.
+    method
+        The name of the route that ran, which starts with "direct" or "iterative".
     solve
         The solver's `iterations`, the relative `error` reached, and the `reason` it stopped.
     """
@@ -64,6 +66,7 @@ class Fit:
         axis_factors: tuple[float, ...] | None = None,
     ) -> None:
         self.model, self.criterion, self.solve = model, criterion, solution.report
+        self.method = problem.method
         self._problem, self._lam, self._solution = problem, lam, solution
         self._at_boundary, self._axis_factors = at_boundary, axis_factors
         # The model of the targets that were fitted, and the same before any robust reweighting.
@@ -242,21 +245,22 @@ class Fit:
         )
         return self._like_fitted(self._fitted - reach), self._like_fitted(self._fitted + reach)
 
-    def predict(self, new: Any, *args: Any, return_stderr: bool = False, **options: Any) -> Any:
+    def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
         """Values at new rows of X or, for a spline, at new x (with ``deriv=``).
 
         With `return_stderr`, a pair: the values and their posterior standard errors.
         """
+        options = {} if deriv == 0 else {"deriv": deriv}
 
         def arrange(block: Array) -> Any:
             return label_rows(self._layout.by_target(block), axis_of(new, 0), targets)
 
         targets, new = self._layout.target_labels, in_order(new, self._problem.coef_labels)
-        values = arrange(self._problem.predict(self._lam, self._solution, new, *args, **options))
+        values = arrange(self._problem.predict(self._lam, self._solution, new, **options))
         if not return_stderr:
             return values
         lam, noise_var = self._posterior
-        variance = self._problem.prediction_variance(lam, new, *args, **options)
+        variance = self._problem.prediction_variance(lam, new, **options)
         return values, arrange(np.sqrt(variance * noise_var))
 
     @property
@@ -299,7 +303,7 @@ class Fit:
             "df": self.df.summary(),
             self.criterion: brief(self.score),
             "noise variance": brief(self.noise_var),
-            "solve": f"{solve.reason}{steps}",
+            "solve": f"{self.method}; {solve.reason}{steps}",
         }
         return summary_text(repr(self.model), rows, self.counts, self.remarks)
 

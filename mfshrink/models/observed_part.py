@@ -26,7 +26,7 @@ class ObservedPart(Problem):
     ) -> None:
         super().__init__(data, part.settings)
         self._part, self._nodes, self._components, self._totals = part, nodes, components, totals
-        self.n_observed, self.exact = part.n_observed, part.exact
+        self.n_observed, self.exact, self.method = part.n_observed, part.exact, part.method
         self.n_empty = np.count_nonzero(totals == 0) * data.n_targets
 
     @property

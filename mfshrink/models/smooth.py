@@ -29,7 +29,19 @@ def smooth(
     penalty: Any = None,
     ar1: float | str | None = None,
     max_gap: Any = None,
-    **options: Any,
+    df: float | None = None,
+    cutoff: Any = None,
+    robust: bool = False,
+    criterion: str | None = None,
+    per_target: bool = False,
+    per_axis: bool = False,
+    method: str = "auto",
+    rtol: float = 1e-6,
+    max_iter: int | None = None,
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
 ) -> Fit:
     """Smooth y and fill its gaps, with a `Whittaker` model or, given `x`, a `Spline`.
 
@@ -57,14 +69,18 @@ def smooth(
         all. With dates for `x` it may be a duration. By default, if lam is chosen from the data, a
         missing point stays NaN if its 95% band reaches further from the fit than the observed
         values range.
-    **options
-        `df`, `cutoff`, `criterion`, `per_target`, `robust` and the rest of `Whittaker.fit`.
+
+    The other options are those of `Whittaker.fit`.
 
     Examples
     --------
     >>> smooth([1.0, 2.0, float("nan"), 4.0]).fitted.round(6)
     array([1., 2., 3., 4.])
     """
+    options: dict[str, Any] = {"df": df, "cutoff": cutoff, "robust": robust, "criterion": criterion}
+    options |= {"per_target": per_target, "per_axis": per_axis, "method": method, "rtol": rtol}
+    options |= {"max_iter": max_iter, "rng": rng, "max_probes": max_probes, "client": client}
+    options |= {"progress": progress}
     ndim = np.ndim(y)
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)

@@ -34,6 +34,8 @@ _lock = threading.Lock()
 
 def compile_for(function: Callable[..., None], example: Sequence[Any]) -> Any:
     """The kernel's machine code for arguments like these, from the disk cache if it is there."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return np.errstate(all="ignore")(function)
     with _lock:
         while new_steps:
             register_jitable(forceinline=True, error_model="numpy", _nrt=False)(new_steps.pop())

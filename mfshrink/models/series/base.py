@@ -169,8 +169,23 @@ class SeriesModel(Model):
         value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
         return f", ar1={value}" if self.ar1 else ""
 
-    def smoother(self, lam: Any = None, *, cutoff: Any = None, **options: Any) -> Smoother:
+    def smoother(
+        self,
+        lam: Any = None,
+        *,
+        cutoff: Any = None,
+        df: float | None = None,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> Smoother:
         """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
+        options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
+        options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
         return super().smoother(self._lam_from(lam, cutoff, options), **options)
 
     def _remarks(self, fit: Fit) -> list[str]:
@@ -180,7 +195,23 @@ class SeriesModel(Model):
 
     @skips_empty_targets
     def fit(
-        self, y: Any, lam: Any = None, *, cutoff: Any = None, robust: bool = False, **options: Any
+        self,
+        y: Any,
+        lam: Any = None,
+        *,
+        cutoff: Any = None,
+        robust: bool = False,
+        df: float | None = None,
+        criterion: str | None = None,
+        per_target: bool = False,
+        per_axis: bool = False,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Fit:
         """Fit y, choosing lam by REML unless `lam`, `df` or `cutoff` is given.
 
@@ -193,9 +224,17 @@ class SeriesModel(Model):
             in points for Whittaker and in the units of x for a spline, and ignores gaps.
         robust
             Reweight until outliers have no influence. `fit.model.weights` holds the final weights.
-        **options
-            `df`, `criterion`, `per_target` and the rest of `Model.fit`.
+
+        The other options are those of `Model.fit`.
         """
+        options: dict[str, Any] = {
+            "df": df,
+            "criterion": criterion,
+            "per_target": per_target,
+            "per_axis": per_axis,
+        }
+        options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
+        options |= {"max_probes": max_probes, "client": client, "progress": progress}
         if not isinstance(robust, bool | np.bool_):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)

@@ -27,6 +27,8 @@ class SeriesProblem(Problem):
     `model` gives the `System` for any weights, and reads new x.
     """
 
+    method = "direct: information filter"
+
     def __init__(self, model: Any, system: System, data: Data, settings: Settings) -> None:
         super().__init__(data, settings)
         self._model, self._system, self._wide = model, system, False
