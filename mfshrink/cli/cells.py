@@ -3,52 +3,42 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from mfshrink._types import Array
 
-TEXT = pd.StringDtype("pyarrow")
+TEXT = pa.large_string()
 NOT_A_NUMBER = "is not a number"
 
-_MISSING = "|na|n/a|#n/a|nan|null"
-_MINUS = "\N{MINUS SIGN}"
-_GROUPING = {
-    mark: f"[{other} '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]" for mark, other in (".,", ",.")
-}
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_GROUPING = {mark: f"[{other} '\u00a0\u202f]" for mark, other in (".,", ",.")}  # no-break spaces
 _NUMBER = {
-    mark: rf"[-+{_MINUS}]?(?:(?:\d+|[1-9]\d?\d?(?:{grouping}\d\d\d)+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-    r"(?:[eE][-+]?\d+)?"
+    mark: "[-+\N{MINUS SIGN}]?"
+    rf"(?:(?:\d+|[1-9]\d?\d?(?:{grouping}\d\d\d)+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
     for mark, grouping in _GROUPING.items()
 }
-_PLAIN_NUMBER = {mark: rf"-?\d+(?:[{mark}]\d+)?" for mark in _NUMBER}  # most, and quick to match
-_ANY_NUMBER = "|".join(_NUMBER.values())
-_FORMULA_START = "(?:[\t\r]|[ \n]*[-=+@\uff0d\uff1d\uff0b\uff20])"  # the last four are full-width
+ANY_NUMBER = "|".join(_NUMBER.values())
 _YEAR, _MONTH, _DAY = r"(?:1[6-9]|2[01])\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _HOUR = rf"(?:19|20)\d\d{_MONTH}{_DAY}(?:[01]\d|2[0-3])"  # Unix times begin with 16 to 18
-# Dates that would pass for numbers.
-_DIGIT_DATES = {
+_DIGIT_DATES = {  # those that would pass for numbers
     "%Y%m": _YEAR + _MONTH,
     "%Y%m%d": _YEAR + _MONTH + _DAY,
     "%Y%m%d.0": rf"{_YEAR}{_MONTH}{_DAY}\.0",
-    "%Y%m%d%H": _HOUR,
-    "%Y%m%d%H%M": _HOUR + r"[0-5]\d",
-    "%Y%m%d%H%M%S": _HOUR + r"[0-5]\d[0-5]\d",
+    **{"%Y%m%d%H" + "%M%S"[: 2 * n]: _HOUR + r"[0-5]\d" * n for n in range(3)},
     "%Y.%m": rf"{_YEAR}\.{_MONTH}",
     "%m.%Y": rf"(?:0?[1-9]|1[0-2])\.{_YEAR}",
 }
-_NEARLY_ALL = 0.9
-# Spellings that pandas does not guess.
-_OTHER_DATES = [
+_OTHER_DATES = [  # those that pandas does not guess
     *(f"%{a}{mark}%{b}{mark}%{c}" for a, b, c in ("mdy", "dmy", "ymd") for mark in "/-."),
     *(f"{day} {time} %p" for day in ("%m/%d/%Y", "%d/%m/%Y") for time in ("%I:%M", "%I:%M:%S")),
-    *(f"%{a}/%{b}/%y %H:%M" for a, b in ("md", "dm")),
-    *("%m/%Y", "%b %Y", "%B %Y"),
-    "%d-%b-%y",
+    *("%m/%d/%y %H:%M", "%d/%m/%y %H:%M", "%m/%Y", "%b %Y", "%B %Y", "%d-%b-%y"),
 ]
 
 
@@ -60,33 +50,44 @@ class CellError(ValueError):
         self.row = row
 
 
-def as_text(cells: Any) -> Any:
-    """A Series of stripped strings, empty where a value is missing."""
-    return pd.Series(cells).astype(TEXT).fillna("").str.strip()
+def strings(column: Any) -> Any:
+    """An Arrow column of any type as text."""
+    if column.type == TEXT:
+        return column
+    if pa.types.is_temporal(column.type) or pa.types.is_boolean(column.type):
+        column = pa.table({"": column.to_pandas().astype("string")})[0]  # Arrow's are less plain
+    with suppress(pa.ArrowException):
+        return column.cast(TEXT)
+    return pa.chunked_array([[None if v is None else str(v) for v in column.to_pylist()]], TEXT)
+
+
+def joined(columns: Sequence[Any]) -> Any:
+    """Columns end to end as text, so that a wide table takes one call, not thousands."""
+    text = pa.chunked_array([part for column in columns for part in strings(column).chunks], TEXT)
+    return text.combine_chunks().fill_null("")
+
+
+def as_text(*columns: Any) -> Any:
+    """Stripped strings, empty where a value is missing."""
+    return pc.utf8_trim_whitespace(joined(columns))
 
 
 def are_filled(column: Any) -> Array:
-    """Which cells of a column of text hold more than spaces."""
-    return (column.ne("") & ~column.str.isspace()).to_numpy(bool, na_value=False)
+    """Which cells hold more than spaces."""
+    return np.array(pc.binary_length(as_text(column))) > 0
 
 
-def _match(text: Any, pattern: str) -> Array:
-    return text.str.fullmatch(f"(?:{pattern})", case=False).to_numpy(bool)
-
-
-def are_numbers(text: Any) -> Array:
-    """Which cells are numbers, with either decimal mark."""
-    return _match(text, _ANY_NUMBER)
+def match(text: Any, pattern: str) -> Array:
+    """Which cells match as a whole, in any letter case."""
+    return np.array(pc.match_substring_regex(text, f"(?i)^(?:{pattern})$").fill_null(False))
 
 
 def are_values(cells: Sequence[str]) -> bool:
     """Whether every cell is a number or a gap."""
-    return bool(_match(as_text(cells), f"{_ANY_NUMBER}|{_MISSING}").all())
+    return all(cell.lower() in _MISSING or re.fullmatch(ANY_NUMBER, cell) for cell in cells)
 
 
-def _only_reading(
-    read: Callable[[str], Array], ways: Sequence[str], remedy: str
-) -> tuple[Array, str]:
+def _only_reading(read: Callable[[str], Array], ways: Sequence[str], fix: str) -> tuple[Array, str]:
     """The values on which all the ways that can read the column agree, and the first such way."""
     readings, failures = [], []
     for way in ways:
@@ -99,52 +100,48 @@ def _only_reading(
     first = readings[0][0]
     for other, _ in readings[1:]:
         for row in np.flatnonzero((first != other) & ~np.isnan(first))[:1]:
-            raise CellError(row, f"could be {first[row]} or {other[row]}; {remedy}")
+            raise CellError(row, f"could be {first[row]} or {other[row]}; {fix}")
     return readings[0]
 
 
-def numbers(text: Any, marks: str) -> tuple[Array, str]:
-    """The values, NaN where missing, and which of the decimal `marks` they are written with."""
+def numbers(text: Any, decimal: str | None, commas_expected: bool = False) -> tuple[Array, str]:
+    """The values, NaN where missing, and the decimal mark that they are written with."""
+    is_missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, TEXT))
+    text = pc.if_else(is_missing, None, text) if pc.any(is_missing).as_py() else text
+    has = {mark: pc.any(pc.match_substring(text, mark)).as_py() for mark in ".,"}
+
+    def floats(text: Any, mark: str) -> Array:
+        return np.array((pc.replace_substring(text, ",", ".") if mark == "," else text).cast("f8"))
 
     def read(mark: str) -> Array:
-        odd = np.flatnonzero(~_match(text, _PLAIN_NUMBER[mark]))
-        plain, rest = text.copy(), text.iloc[odd]
-        missing = _match(rest, _MISSING)
-        for row in odd[~(missing | _match(rest, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?"))][:1]:
+        if not has["." if mark == "," else ","]:
+            with suppress(pa.ArrowInvalid):
+                return floats(text, mark)
+        is_number = match(text, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?")
+        for row in np.flatnonzero(~(is_number | np.array(is_missing)))[:1]:
             raise CellError(row, NOT_A_NUMBER)
-        if odd.size:
-            rest = rest.mask(missing).str.replace(_GROUPING[mark], "", regex=True)
-            plain.iloc[odd] = rest.str.replace(_MINUS, "-").array
-        plain = plain if mark == "." else plain.str.replace(mark, ".")
-        return plain.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+        plain = pc.replace_substring_regex(text, _GROUPING[mark], "")
+        return floats(pc.replace_substring(plain, "\N{MINUS SIGN}", "-"), mark)
 
-    return _only_reading(read, marks, "give the decimal mark with --decimal")
-
-
-def _digit_format(text: Any) -> str | None:
-    """The format of dates that would pass for numbers. A few cells may be mistyped."""
-    for way, pattern in _DIGIT_DATES.items():
-        if _match(text[:100], pattern).any() and _match(text, pattern).mean() >= _NEARLY_ALL:
-            # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
-            is_rising = way == "%m.%Y" and pd.to_numeric(text, "coerce").is_monotonic_increasing
-            return None if is_rising else way
-    return None
-
-
-def may_group_with_stops(text: Any) -> bool:
-    """Whether 1.020 stands beside whole numbers: a writer of decimals drops all zeros, or none."""
-    return bool(text.str.contains(r"\.\d\d0$").any() and _match(text, r"-?\d+").any())
-
-
-def look_like_dates(text: Any) -> bool:
-    """Whether a column of positions holds dates; 20240131 and 01.2024 count as dates."""
-    return not are_numbers(text[:1])[0] or _digit_format(text) is not None
+    # 1.020 beside 990 is doubtful too: a writer of decimals drops all their zeros, or none.
+    is_doubtful = has[","] or commas_expected
+    is_doubtful = is_doubtful or (
+        match(text, r"-?\d+\.\d\d0").any() and match(text, r"-?\d+").any()
+    )
+    marks = decimal or (".," if is_doubtful else ".")
+    values, mark = _only_reading(read, marks, "give the decimal mark with --decimal")
+    return values, mark if has[","] else "."
 
 
 def _date_formats(text: Any) -> list[str]:
-    if way := _digit_format(text):
-        return [way]
-    cell = text.iloc[0]
+    """The formats that the first cell may have; none if the column holds numbers."""
+    for way, pattern in _DIGIT_DATES.items():
+        if match(text[:100], pattern).any() and match(text, pattern).mean() >= 0.9:  # allow typos
+            # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
+            rises = way == "%m.%Y" and pd.to_numeric(text.to_pandas(), "coerce").diff().min() >= 0
+            return [] if rises else [way]
+    if are_values([cell := text[0].as_py()]):
+        return []
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(cell, dayfirst=first) or "" for first in (False, True)]
     # "May" does not tell whether month names are cut short, and no one writes year, day, month.
@@ -155,35 +152,22 @@ def _date_formats(text: Any) -> list[str]:
 
 
 def _times(text: Any, way: str) -> Any:
-    return pd.to_datetime(text, format=way, errors="coerce", utc=True)
+    return pd.to_datetime(text.to_pandas(), format=way, errors="coerce", utc=True)
 
 
-def dates(text: Any, date_format: str | None) -> Array:
-    """The times in UTC, all read by one format."""
+def dates(text: Any, date_format: str | None) -> Array | None:
+    """The times in UTC, all read by one format; None if the column holds numbers."""
     remedy = "give the format, as in --date-format %d/%m/%Y"
 
     def read(way: str) -> Array:
         times = _times(text, way)
         is_odd = times.isna().to_numpy()
         if way in _DIGIT_DATES and not date_format:  # pandas would take 2024026 for a date
-            is_odd = is_odd | ~_match(text, _DIGIT_DATES[way])
+            is_odd = is_odd | ~match(text, _DIGIT_DATES[way])
         for row in np.flatnonzero(is_odd)[:1]:
             kind = "like the others" if row else "of a known form"
             raise CellError(row, f"is not a date {kind}; correct it or {remedy}")
         return times.dt.tz_localize(None).to_numpy()
 
     ways = [date_format] if date_format else _date_formats(text)
-    return _only_reading(read, ways, remedy)[0]
-
-
-def as_written(column: Any, decimal: str) -> Any:
-    """Cells for a text file, with a leading apostrophe where a spreadsheet would run a formula."""
-    if column.dtype.kind == "f":
-        # Arrow writes floats many times faster than pandas.
-        text = pyarrow.array(column, from_pandas=True).cast(pyarrow.string())
-        text = text.to_pandas(types_mapper=lambda _: TEXT)
-        return text if decimal == "." else text.str.replace(".", decimal)
-    text = column.astype(TEXT)
-    risky = text.str.match(_FORMULA_START).to_numpy(bool, na_value=False, copy=True)
-    risky[risky] = ~are_numbers(text[risky].str.strip(" "))
-    return text.mask(risky, "'" + text) if risky.any() else text
+    return _only_reading(read, ways, remedy)[0] if ways and date_format != "none" else None

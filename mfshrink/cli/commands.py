@@ -11,6 +11,7 @@ import numpy as np
 import mfshrink as mf
 from mfshrink._types import Array
 from mfshrink.cli.matrices import MATRIX_READERS, Design, read_npy, table_design
+from mfshrink.cli.sources import STDIN, format_of
 
 if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
@@ -30,7 +31,7 @@ class Result:
 
 
 def is_npy(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+    return format_of(path) == ".npy"
 
 
 def _refuse(args: Namespace, reason: str, *options: str) -> None:
@@ -117,9 +118,7 @@ def smooth(args: Namespace, probing: Options) -> Result:
         added = {f"{name}_smooth": fit.fitted}
         if args.band:
             added[f"{name}_lower"], added[f"{name}_upper"] = fit.band()
-        if taken := [column for column in added if column in table.frame]:
-            raise ValueError(f"{args.input} has a column {taken[0]!r} already; rename it")
-        write_table(table.frame.assign(**added), path, table.decimal)
+        write_table(path, added, table)
 
     def draw(figure: Any) -> None:
         ax = _plots().fit(fit, x, ax=figure.subplots())
@@ -130,7 +129,9 @@ def smooth(args: Namespace, probing: Options) -> Result:
 
 
 def _design(args: Namespace) -> Design:
-    reader = MATRIX_READERS.get(args.input.suffix.lower())
+    if args.input == args.y == STDIN:
+        raise ValueError("standard input can be read only once; give the input or --y as a file")
+    reader = MATRIX_READERS.get(format_of(args.input))
     if reader is None:
         target = None if args.y else args.target
         named = (target, args.weights, *(args.predictors or ()), *args.categorical)
@@ -165,9 +166,9 @@ def _ridge_fit(args: Namespace, design: Design, probing: Options) -> "Fit":
 
 
 def _write_columns(path: Path, **columns: Any) -> None:
-    from mfshrink.cli.tables import pd, write_table
+    from mfshrink.cli.tables import write_table
 
-    write_table(pd.DataFrame(columns), path)
+    write_table(path, columns)
 
 
 def ridge(args: Namespace, probing: Options) -> Result:

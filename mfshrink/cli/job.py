@@ -40,7 +40,7 @@ def _plain(value: Any) -> Any:
 
 def run(args: Namespace) -> None:
     """Check the outputs, compute, write every output or none, and print the summary."""
-    inputs = [path for path in (args.input, args.y) if path is not None]
+    inputs = [path for path in (args.input, args.y) if path is not None and path.exists()]
     suffixes = (".npy",) if args.command == "smooth" and commands.is_npy(args.input) else ()
     with ExitStack() as stack:
         output = stack.enter_context(staged(args.output, suffixes or TABLE_SUFFIXES, inputs))

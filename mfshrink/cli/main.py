@@ -13,9 +13,9 @@ FAILED, BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 1, 2, 3, 130
 
 
 def _delimiter(text: str) -> str:
-    text = "\t" if text.lower() in ("tab", r"\t") else text
-    if len(text) != 1 or text in '"\r\n':
-        raise argparse.ArgumentTypeError(f"must be one character or 'tab', not {text!r}")
+    text = {"tab": "\t", r"\t": "\t", "space": " "}.get(text.lower(), text)
+    if len(text) != 1 or not text.isascii() or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"must be one ASCII character, tab or space, not {text!r}")
     return text
 
 
@@ -28,7 +28,7 @@ def _seed(text: str) -> int:
 def _add_command(commands: Any, name: str, about: str, files: str) -> argparse.ArgumentParser:
     """A command that reads a file, with the options that all such commands share."""
     parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-    parser.add_argument("input", type=Path, help=files)
+    parser.add_argument("input", type=Path, help=f"{files}; - reads text from stdin")
 
     add = parser.add_argument_group("amount of shrinkage (chosen from the data by default)")
     either = add.add_mutually_exclusive_group().add_argument
@@ -53,8 +53,9 @@ def _add_command(commands: Any, name: str, about: str, files: str) -> argparse.A
     add = parser.add_argument_group("tables").add_argument
     add("--weights", metavar="COLUMN", help="precision of each row")
     add("--encoding", default="utf-8-sig", metavar="NAME", help="default: UTF-8")
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="default: one of , ; | tab")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="default: one of , ; | tab space")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--hash-rows", choices=["keep", "skip"], help="is a row such as #3,675 data or a comment?")
     add("--no-header", action="store_true", help="the columns are called 1, 2 and so on")
     parser.set_defaults(date_format=None, level_case=None, y=None)
     return parser

@@ -1,24 +1,19 @@
 """Arrays and designs from files. Nothing here unpickles."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from zipfile import BadZipFile
-from zlib import error as ZlibError
 
 import numpy as np
 from scipy import sparse
 
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
+from mfshrink.cli.sources import open_bytes, reading
 
 if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
-
-_COMMENTS = re.compile(rb"(\s*%.*)*")
 
 
 @dataclass(frozen=True)
@@ -31,17 +26,9 @@ class Design:
     weights: Array | None = None
 
 
-@contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, KeyError, OverflowError, BadZipFile, ZlibError) as error:
-        raise ValueError(f"{path} is not a readable {kind} file: {error}") from None
-
-
 def read_npy(path: Path) -> Array:
     """The array in a .npy file."""
-    with _reading(path, ".npy"), path.open("rb") as file:
+    with reading(path, ".npy"), open_bytes(path) as file:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
@@ -52,11 +39,12 @@ def _numbered(path: Path, X: Any, first: int = 0, **others: Any) -> Design:
 
 
 def _read_npz(path: Path) -> Design:
-    with _reading(path, ".npz"), path.open("rb") as file:
+    with reading(path, ".npz"), open_bytes(path) as file:
         stored = np.lib.npyio.NpzFile(file, allow_pickle=False)
         y, weights = stored.get("y"), stored.get("weights")
         if "format" in stored:
-            X = sparse.load_npz(path)
+            file.seek(0)
+            X = sparse.load_npz(file)
             if hasattr(X, "check_format"):
                 X.check_format(full_check=True)  # compiled loops trust the indices
         elif "X" in stored:
@@ -67,22 +55,20 @@ def _read_npz(path: Path) -> Design:
 
 
 def _read_matrix_market(path: Path) -> Design:
-    from scipy.io import mmread
+    from mfshrink.cli.matrix_market import read_matrix
 
-    with _reading(path, "Matrix Market"):
-        X = mmread(path, spmatrix=False)  # given an open file, a bad line can abort the process
-        # SciPy reads a number up to the first character that it does not know: 2,5 as 2.
-        entries = _COMMENTS.sub(b"", path.read_bytes(), count=1)
-        if odd := entries.translate(None, b"0123456789+-.eE \t\r\n")[:1]:
-            raise ValueError(f"its entries hold {odd.decode('latin-1')!r}; write numbers as 2.5e-3")
+    with reading(path, "Matrix Market"), open_bytes(path) as file:
+        X = read_matrix(file.read())
     return _numbered(path, X, 1)
 
 
 def _read_svmlight(path: Path) -> Design:
     with needs_extra("cli"):
         from sklearn.datasets import load_svmlight_file
-    with _reading(path, "svmlight"):
-        X, y = load_svmlight_file(path, zero_based=True)
+    with reading(path, "svmlight"), open_bytes(path) as file:
+        X, y = load_svmlight_file(file, zero_based=True)
+        if not X.shape[0]:
+            raise ValueError("it has no rows")
     # Predictors keep the numbers they have in the file, whether those start at 0 or at 1.
     first = int(0 not in X.indices)
     return _numbered(path, X[:, first:], first, y=y)
@@ -106,14 +92,13 @@ def table_design(
     """Numeric predictors, by default all other columns, then the categorical ones one-hot."""
     roles = [table.find(name) for name in (target, weights, *categorical) if name]
     if predictors is None:
-        numeric = [name for name in table.frame.columns if name not in roles]
-    else:
-        numeric = [table.find(name) for name in predictors]
-    if "" in numeric:
+        predictors = [name for name in table.frame.column_names if name not in roles]
+    if "" in predictors:
         raise ValueError(
             f"{table.path} has a column with no name, perhaps row numbers; "
             "name it, or choose the columns with --predictors"
         )
+    numeric = [table.find(name) for name in predictors]
     used = roles + numeric
     if repeated := [name for name in roles if used.count(name) > 1]:
         raise ValueError(f"column {repeated[0]!r} is given more than one role")
@@ -122,8 +107,7 @@ def table_design(
 
     y = table.numbers(target) if target else None
     advice = "; correct it, list the column in --categorical, or leave it out of --predictors"
-    columns = [table.numbers(name, advice=advice) for name in numeric]
-    blocks, names = [np.column_stack(columns)] if columns else [], list(numeric)
+    blocks, names = [table.matrix(numeric, advice)] if numeric else [], list(numeric)
     for name in categorical:
         codes, levels = table.levels(name)
         blocks.append(sparse.eye_array(len(levels), format="csr")[codes])

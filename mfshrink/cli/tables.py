@@ -1,37 +1,33 @@
-"""CSV and Parquet tables, with errors that name the row, the column and the value."""
+"""Text and Parquet tables, with errors that name the row, the column and the value."""
 
 import io
+import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mfshrink._extras import needs_extra
-from mfshrink._threads import thread_count
 from mfshrink._types import Array
+from mfshrink.cli.sources import format_of, open_bytes, reading
 
 with needs_extra("cli"):
-    import duckdb
-    import pandas as pd
-    import pyarrow.parquet
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
-    from mfshrink.cli import cells
+    from mfshrink.cli import cells, delimited
 
-_TOTAL = re.compile(
-    r"(grand |sub)?(totals?|sum|summe|gesamt|(?P<mean>average|mean)):?( [\d (].*)?", re.IGNORECASE
-)
-# A semicolon, or a field such as 1,5 in quotes or beside a tab: signs that 1.234 may be 1234.
-_COMMA_COUNTRY = re.compile(r';|["\t|]-?[\d.]+,\d+["\t|\n]')
-_BLANK_LINE = re.compile(r"\n +(?=\n|$)")
-_TITLE_ROWS = 100
+_TOTAL = r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?"
+# A field such as 1,5 in quotes or beside a space: like semicolons, a sign that 1.234 may be 1234.
+_DECIMAL_COMMA = re.compile(r'(?:["\t|]|[^,] )-?[\d.]+,\d+["\s|]')
 
 
 @dataclass(frozen=True)
@@ -43,18 +39,13 @@ class Spelling:
     decimal: str | None = None
     date_format: str | None = None
     level_case: str | None = None
+    hash_rows: str | None = None
     no_header: bool = False
-
-
-@cache
-def _key(name: str) -> str:
-    """What is left of a name without its letter case, letter width and final stop."""
-    return unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
 
 
 @dataclass
 class Table:
-    """Named columns. Those from a text file stay text until they are asked for."""
+    """The columns of an Arrow table. Those from a text file stay text until they are asked for."""
 
     path: Path
     frame: Any
@@ -65,28 +56,28 @@ class Table:
     @cached_property
     def _names_by_key(self) -> dict[str, list[str]]:
         names = defaultdict(list)
-        for name in self.frame.columns:
-            names[_key(name)].append(name)
+        for name in self.frame.column_names:
+            names[delimited.name_key(name)].append(name)
         return names
 
     def find(self, name: str) -> str:
         """The column of that name, in any letter case unless that is ambiguous."""
-        alike = self._names_by_key[_key(name)]
+        alike = self._names_by_key[delimited.name_key(name)]
         found = [other for other in alike if other == name] or alike
         if len(found) != 1:
-            count, names = f"{len(found)} columns" if found else "no column", list(self.frame)
-            raise ValueError(f"{self.path} has {count} called {name!r}; its columns are {names}")
+            count = f"{len(found)} columns" if found else "no column"
+            raise ValueError(f"{self.path} has {count} called {name!r}; {self._listing()}")
         return found[0]
 
     def only_column(self, option: str) -> str:
         """The name of the one column there is."""
-        names = list(self.frame.columns)
-        if len(names) > 1:
-            raise ValueError(f"{self.path} has the columns {names}; choose one with {option}")
-        return names[0]
+        if self.frame.num_columns > 1:
+            raise ValueError(f"{self.path}: {self._listing()}; choose one with {option}")
+        return self.frame.column_names[0]
 
-    def _text(self, name: str) -> Any:
-        return cells.as_text(self.frame[name])
+    def _listing(self) -> str:
+        names = self.frame.column_names
+        return f"its columns are {names[:50]}" + f" and {len(names) - 50} more" * (len(names) > 50)
 
     @contextmanager
     def _locating(self, name: str, advice: str = "") -> Iterator[None]:
@@ -95,60 +86,59 @@ class Table:
         except cells.CellError as error:
             where = f"{self.path}, data row {error.row + 1}, column {name!r}"
             advice = advice if str(error) == cells.NOT_A_NUMBER else ""
-            cell = self._text(name).iloc[error.row]
+            cell = cells.as_text(self.frame[name])[error.row].as_py()
             raise ValueError(f"{where}: {cell!r} {error}{advice}") from None
 
     def numbers(self, name: str, *, gaps: bool = False, advice: str = "") -> Array:
         """A column as floats, with NaN for missing values if `gaps` are allowed."""
-        name = self.find(name)
-        with self._locating(name, advice):
-            if pd.api.types.is_numeric_dtype(self.frame[name]):
-                values = self.frame[name].to_numpy(np.float64, na_value=np.nan)
-            else:
-                text = self._text(name)
-                has_commas = text.str.contains(",", regex=False).any()
-                is_doubtful = has_commas or self.commas_expected or cells.may_group_with_stops(text)
-                plausible = ".," if is_doubtful else "."
-                values, mark = cells.numbers(text, self.spelling.decimal or plausible)
-                self.decimal = mark if has_commas else self.decimal
-            for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
-                problem = "is infinite" if np.isinf(values[row]) else "is missing"
-                raise cells.CellError(row, f"{problem}, but a finite number is needed")
-            if self._ends_in_its_sum(values):
-                raise cells.CellError(len(values) - 1, "is the sum of those above; delete the row")
-        return values
+        with self._locating(name := self.find(name), advice):
+            return self._floats([self.frame[name]], gaps)[0]
 
-    def _ends_in_its_sum(self, values: Array) -> bool:
-        """Whether the last row is a total with no label: it alone leaves some column empty."""
-        if np.count_nonzero(values[:-1]) < 3 or not np.isclose(
-            values[-1], np.nansum(values[:-1]), 1e-4
-        ):
-            return False
-        filled = (cells.as_text(column).ne("").to_numpy(bool) for _, column in self.frame.items())
-        return any(column[:-1].all() and not column[-1] for column in filled)
+    def matrix(self, names: Sequence[str], advice: str = "") -> Array:
+        """Columns side by side. They are read in one piece, unless they differ in some way."""
+        columns = self.frame.select(names).columns
+        if len({column.type == cells.TEXT for column in columns}) == 1:
+            with suppress(cells.CellError):
+                return self._floats(columns, gaps=False).T
+        return np.array([self.numbers(name, advice=advice) for name in names]).T
+
+    def _floats(self, columns: list[Any], gaps: bool) -> Array:
+        kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
+        if all(any(is_kind(column.type) for is_kind in kinds) for column in columns):
+            values = np.array([column.cast("f8", safe=False) for column in columns])
+        else:
+            text = cells.as_text(*columns)
+            values, mark = cells.numbers(text, self.spelling.decimal, self.commas_expected)
+            values = values.reshape(len(columns), -1)
+            self.decimal = mark if mark == "," else self.decimal
+        for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
+            problem = "is infinite" if np.isinf(values.flat[row]) else "is missing"
+            raise cells.CellError(row, f"{problem}, but a finite number is needed")
+        above, last = values[:, :-1], values[:, -1]
+        if (np.isclose(last, np.nansum(above, 1), 1e-4) & (np.count_nonzero(above, 1) > 2)).any():
+            # A total with no label is the only row that leaves some column empty.
+            others = (column for column in self.frame.columns if column[-1].as_py() in (None, ""))
+            if any(cells.are_filled(column)[:-1].all() for column in others):
+                raise cells.CellError(above.shape[1], "is the sum of those above; delete the row")
+        return values
 
     def positions(self, name: str) -> Array:
         """A column of numbers or of times."""
-        name = self.find(name)
-        column, date_format = self.frame[name], self.spelling.date_format
+        column = self.frame[name := self.find(name)]
         with self._locating(name):
-            for row in np.flatnonzero(column.isna())[:1]:
+            for row in np.flatnonzero(column.is_null())[:1]:
                 raise cells.CellError(row, "is missing, but every row needs a position")
-            if pd.api.types.is_datetime64_any_dtype(column):
-                return pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy()
-            if pd.api.types.is_timedelta64_dtype(column):
+            if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
                 return column.to_numpy()
-            text = self._text(name)
-            if date_format != "none" and (date_format or cells.look_like_dates(text)):
-                return cells.dates(text, date_format)
-        return self.numbers(name)
+            times = cells.dates(cells.as_text(column), self.spelling.date_format)
+        return self.numbers(name) if times is None else times
 
     def levels(self, name: str) -> tuple[Array, list[str]]:
         """For a column of categories, each row's code and the name of each code."""
-        name = self.find(name)
-        rows, spellings = pd.factorize(self._text(name))
-        spellings = spellings.str.normalize("NFC").to_numpy(object)
-        keys = spellings if self.spelling.level_case == "keep" else list(map(_key, spellings))
+        coded = cells.as_text(self.frame[name := self.find(name)]).dictionary_encode()
+        rows, composed = np.array(coded.indices), partial(unicodedata.normalize, "NFC")
+        spellings = np.array([*map(composed, coded.dictionary.to_pylist())], object)
+        keys = list(map(str if self.spelling.level_case == "keep" else delimited.key, spellings))
         _, firsts, codes = np.unique(np.array(keys, object), return_index=True, return_inverse=True)
         names = spellings[firsts]
         if self.spelling.level_case is None:
@@ -159,138 +149,99 @@ class Table:
         return codes[rows], list(names)
 
 
-def _check_one_column(path: Path, column: Any) -> None:
-    """The reader leaves lines whole where they do not split evenly; this names the odd one."""
-    lines = column.dropna()
-    for mark in ";\t|,":
-        counts = lines.str.count(re.escape(mark)).to_numpy(int)
-        usual = np.bincount(counts).argmax()
-        if usual and (odd := np.flatnonzero(counts != usual)).size:
-            row = next((row for row in odd if row > np.argmax(counts == usual)), odd[0])
-            raise ValueError(
-                f"{path}: the line {lines.iloc[row]!r} has {counts[row] + 1} fields, but most "
-                f"have {usual + 1}; correct it, or pass --delimiter if that is not {mark!r}"
-            )
-        if usual:
-            raise ValueError(f"{path} does not split at {mark!r}: check its quotes")
-
-
-def _records(path: Path, rows: Any) -> Any:
-    """The rows under the header that hold data."""
-    present = np.column_stack([cells.are_filled(column) for _, column in rows.items()])
-    # In a file of one column, pandas writes a gap as "".
-    filled: Any = present.any(axis=1) if rows.shape[1] > 1 else rows.notna().to_numpy()[:, 0]
-    if not filled.any():
-        raise ValueError(f"{path} has no rows of data below its header {list(rows)}")
-    if rows.shape[1] == 1:
-        for row in np.flatnonzero(~filled[: np.flatnonzero(filled)[-1]])[:1]:
-            raise ValueError(
-                f"{path}, data row {row + 1} is empty, which in a file of one column may or may "
-                "not be a missing value; write NaN there, or delete the line"
-            )
-    rows = rows[filled].reset_index(drop=True)
-    # Notes of one cell may follow the last row of figures.
-    notes = np.argmax(present[filled][::-1].sum(axis=1) > 1)
-    for position, cell in enumerate(rows.iloc[-1 - notes].fillna("")):
-        if label := _TOTAL.fullmatch(cell.strip()):
-            column = rows.iloc[:, position].fillna("")
-            # Among other words, "Average" may be a category.
-            is_word = label["mean"] and not column.str.contains(r"^\s*[-\d]").any()
-            if not is_word and (column == cell).sum() == 1:
-                raise ValueError(f"{path} ends in a row of totals ({cell!r}); delete it")
-    return rows.loc[:, (rows.columns != "") | present.any(axis=0)]
-
-
-def _header(path: Path, rows: Any, wanted: Sequence[str]) -> tuple[int, list[str]]:
-    """The first row that holds the most of the wanted names, and is more than a title."""
-    keys, top = set(map(_key, wanted)), rows.iloc[:_TITLE_ROWS].to_numpy(object, na_value="")
-    found = [(len(keys.intersection(map(_key, row))), min(sum(row != ""), 2)) for row in top]
-    at = found.index(max(found))
-    header = [name.strip() for name in top[at]]
-    if not found[at][0] and cells.are_values(header):
-        raise ValueError(
-            f"{path} starts with values, {header}, where column names should be. With "
-            "--no-header its columns are called 1, 2 and so on; if it is one column with decimal "
-            "commas, pass --delimiter ';'"
-        )
-    return at, header
+def _refuse_totals(path: Path, frame: Any) -> None:
+    tail = frame[-5:]  # notes may follow the totals
+    ends = cells.as_text(*tail.columns)
+    for at in np.flatnonzero(cells.match(ends, _TOTAL)).tolist():
+        label, column = ends[at].as_py(), cells.as_text(frame[at // len(tail)])
+        # Among other words, "Average" may be a category.
+        is_word = re.search("(?i)average|mean", label) and not cells.match(column, r"[-\d].*").any()
+        if not is_word and pc.sum(pc.equal(column, label)).as_py() == 1:
+            raise ValueError(f"{path} ends in a row of totals ({label!r}); delete it")
 
 
 def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
-    try:
-        text = path.read_text(encoding=spelling.encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} cannot be read as {spelling.encoding} text ({error}); "
-            "name its encoding, as in --encoding cp1252 or --encoding utf-16"
-        ) from None
-    try:
-        with duckdb.connect() as database:
-            read = database.read_csv(
-                io.StringIO(_BLANK_LINE.sub("\n", text)),
-                sep=spelling.delimiter,
-                skiprows=0 if spelling.no_header else None,
-                header=False,
-                all_varchar=True,  # typed columns would guess at 01/02/2024, and lose the 0s of 007
-                allow_quoted_nulls=False,
-                quotechar='"',
-                escapechar='"',
-                comment="",
-            )
-            rows = pyarrow.table(read).to_pandas(types_mapper=lambda _: cells.TEXT)
-    except (duckdb.Error, OSError) as error:  # Arrow passes on late errors as OSError
-        cause = " ".join(re.split(r"\n\n|Possible|The search space", str(error))[0].split())
-        raise ValueError(
-            f"{path} is not an even table: check its quotes and each line's number of fields "
-            f"({cause})"
-        ) from None
-    if not rows.notna().any(axis=None):
-        raise ValueError(f"{path} is empty")
-    if rows.shape[1] == 1 and spelling.delimiter is None:
-        _check_one_column(path, rows.iloc[:, 0])
+    with reading(path, "text"):
+        try:
+            with io.TextIOWrapper(open_bytes(path), spelling.encoding, newline="") as file:
+                head, rest = list(islice(file, delimited.HEAD_LINES)), file.read()
+        except (UnicodeError, LookupError) as error:
+            remedy = "name its encoding, as in --encoding cp1252 or --encoding utf-16"
+            raise ValueError(f"{error}; {remedy}") from None
+    head[:1] = (line.removeprefix("\ufeff") for line in head[:1])  # despite --encoding utf-8
     if spelling.no_header:
-        at, header = -1, [str(number + 1) for number in range(rows.shape[1])]
+        header = delimited.first_row(path, head, spelling.delimiter, spelling.hash_rows)
     else:
-        at, header = _header(path, rows, wanted)
-    frame = _records(path, rows.iloc[at + 1 :].set_axis(header, axis=1))
-    return Table(path, frame, spelling, bool(_COMMA_COUNTRY.search(text, endpos=10_000)))
+        header = delimited.find_header(path, head, spelling.delimiter, wanted)
+    text = "".join(head[header.end :]) + rest
+    frame = delimited.split(path, text, header, spelling.hash_rows)
+    _refuse_totals(path, frame)
+    has_commas = header.delimiter == ";" or _DECIMAL_COMMA.search(text, endpos=10_000)
+    table = Table(path, frame, spelling, bool(has_commas))
+    if len(header.names) == 1 and spelling.delimiter is None:
+        with table._locating(header.names[0]):
+            for row in np.flatnonzero(cells.match(frame[0], r".*\d \d.*"))[:1]:
+                raise cells.CellError(row, "may be two fields; if it is one, pass --delimiter ';'")
+    return table
+
+
+def _read_parquet(path: Path) -> Any:
+    from pyarrow import dataset, parquet
+
+    if path.is_dir():
+        # Left to itself, Arrow reads part.10 before part.2, and only the first part's columns.
+        options = {"partitioning": "hive", "partition_base_dir": str(path)}
+        whole = dataset.dataset(path, **options)
+        schemas = [whole.schema, *(part.physical_schema for part in whole.get_fragments())]
+        files = sorted(whole.files, key=partial(re.sub, r"\d+", lambda run: run[0].zfill(20)))
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        frame = dataset.dataset(files, schema, **options).to_table()
+    else:
+        with open_bytes(path) as file:
+            frame = parquet.ParquetFile(file).read()
+    if not (notes := frame.schema.pandas_metadata):
+        return frame
+    # pandas' index goes first, unless it only numbers the rows or repeats a column.
+    stored = [name for name in notes["index_columns"] if name in frame.column_names]
+    labels, frame = frame.select(stored).to_pandas(), frame.drop_columns(stored)
+    is_counter = not any(labels.index.names) and labels.index.dtype.kind == "i"
+    if not (is_counter or set(labels.index.names) <= set(frame.column_names)):
+        for at, (name, values) in enumerate(labels.reset_index().items()):
+            frame = frame.add_column(at, str(name), pa.array(values))
+    notes = json.dumps(notes | {"index_columns": [], "column_indexes": []})
+    return frame.replace_schema_metadata(frame.schema.metadata | {b"pandas": notes})
 
 
 def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Table:
-    """A Parquet or delimited text file. In the latter, the header is the row with these names."""
-    if path.suffix.lower() in (".gz", ".zip", ".bz2", ".xz", ".zst", ".xls", ".xlsx", ".ods"):
+    """A Parquet file or folder, or delimited text whose header is the row with these names."""
+    if format_of(path) in (".zip", ".zst", ".tar", ".xls", ".xlsx", ".ods"):
         raise ValueError(f"{path} is not plain text: unpack it, or save it as CSV")
-    if path.suffix.lower() not in (".parquet", ".pq"):
+    if format_of(path) not in (".parquet", ".pq") and not path.is_dir():
         return _read_text(path, spelling, wanted)
-    with path.open("rb") as file:
-        try:
-            frame = pyarrow.parquet.read_table(file).to_pandas()
-        except (pyarrow.ArrowException, OSError) as error:
-            raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
-    if frame.empty:
+    with reading(path, "Parquet"):
+        frame = _read_parquet(path)
+    if not len(frame):
         raise ValueError(f"{path} has no rows of data")
-    is_counter = not any(frame.index.names) and frame.index.dtype.kind == "i"
-    frame = frame.reset_index(drop=is_counter or set(frame.index.names) <= set(frame.columns))
-    return Table(path, frame.rename(columns=str), spelling)
+    return Table(path, frame, spelling)
 
 
-def write_table(frame: Any, path: Path, decimal: str = ".") -> None:
-    """Write a DataFrame in the format that the path's suffix names."""
+def write_table(path: Path, added: Mapping[str, Any], source: Table | None = None) -> None:
+    """Write a table's columns and the added ones, in the format that the path's suffix names."""
+    frame = source.frame if source else pa.table({})
+    for name, values in added.items():
+        if source and name in frame.column_names:
+            raise ValueError(f"{source.path} has a column {name!r} already; rename it")
+        column = pa.array(values, from_pandas=True)  # NaN is written as missing
+        frame = frame.append_column(name, column) if frame.num_columns else pa.table({name: column})
     if path.suffix == ".parquet":
-        frame.to_parquet(path, index=False)
+        from pyarrow import parquet
+
+        if len(set(frame.column_names)) < frame.num_columns:
+            raise ValueError(
+                "Parquet cannot hold two columns of one name; rename one, or write CSV"
+            )
+        parquet.write_table(frame, path)
         return
-    # The header goes in as a row, since DuckDB would change empty and repeated names.
-    header = cells.as_written(pd.Series(frame.columns), decimal)
-
-    def written(at: int) -> Any:
-        return pd.concat([header[at : at + 1], cells.as_written(frame.iloc[:, at], decimal)]).array
-
-    with ThreadPoolExecutor(thread_count()) as pool:  # Arrow's kernels let other threads run
-        columns = dict(zip(map(str, header.index), pool.map(written, header.index), strict=True))
+    decimal = source.decimal if source else "."
     delimiter = "\t" if path.suffix == ".tsv" else ";" if decimal == "," else ","
-    try:
-        with duckdb.connect() as database:
-            rows = database.from_arrow(pyarrow.table(columns))
-            rows.write_csv(str(path.absolute()), sep=delimiter, header=False)
-    except duckdb.IOException as error:
-        raise OSError(str(error)) from None
+    delimited.write(path, frame, delimiter, decimal)

@@ -1,8 +1,13 @@
+import bz2
 import csv
+import gzip
+import io
 import json
+import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import dask
 import matplotlib.image
@@ -99,9 +104,15 @@ def test_smooth_an_array(run):
         "X.npy --y y.npy",
         "from0.svm",
         "from1.svm",
+        "table.csv.gz --target y",
+        "X.mtx.gz --y y.npy.gz",
+        "from1.svm.bz2",
+        "- --target y",
+        "X.npy --y - --target y",
+        "spaces.txt --target y",
     ],
 )
-def test_ridge_reads_every_format(run, source):
+def test_ridge_reads_every_format(run, monkeypatch, source):
     np.savez("dense.npz", X=X, y=Y)
     sparse.save_npz("sparse.npz", sparse.csc_array(X))
     mmwrite("X.mtx", sparse.coo_array(X))
@@ -109,6 +120,11 @@ def test_ridge_reads_every_format(run, source):
     np.save("y.npy", Y)
     dump_svmlight_file(X, Y, "from0.svm")
     dump_svmlight_file(X, Y, "from1.svm", zero_based=False)
+    np.savetxt("spaces.txt", TABLE, "%9.4f", header="a b c y")
+    for name in ("table.csv", "X.mtx", "y.npy"):
+        Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
+    Path("from1.svm.bz2").write_bytes(bz2.compress(Path("from1.svm").read_bytes()))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("table.csv").read_bytes())))
     facts = json.loads(run(f"ridge {source} --lam 3 --json -o coef.csv"))
     reference = Ridge(3).fit(X, Y)
     assert_allclose(pd.read_csv("coef.csv")["coef"], [reference.intercept_, *reference.coef_])
@@ -179,8 +195,10 @@ def test_copied_text_cannot_become_a_formula(run):
         ("ridge objects.npz", "allow_pickle"),
         ("ridge text.npz", "not a readable .npz"),
         ("ridge text.mtx", "not a readable Matrix Market"),
-        ("ridge marked.mtx", "not a readable Matrix Market"),
-        ("ridge comma.mtx", "its entries hold ','"),
+        ("ridge text.csv.gz", "not a readable text file: Not a gzipped file"),
+        ("smooth cut.csv.gz", "ended before"),
+        ("ridge - --y -", "only once"),
+        ("smooth . -o out.parquet", "its folder is an input"),
         ("ridge text.svm", "not a readable svmlight"),
         ("ridge outside.npz", "not a readable .npz"),
         ("ridge table.csv", "no response"),
@@ -190,11 +208,9 @@ def test_copied_text_cannot_become_a_formula(run):
 )
 def test_bad_input_exits_with_2_and_writes_nothing(run, tmp_path, line, cause):
     (tmp_path / "link.csv").symlink_to("table.csv")
-    for name in ("old.csv", "text.npz", "text.mtx", "text.svm"):
+    for name in ("old.csv", "text.npz", "text.mtx", "text.svm", "text.csv.gz"):
         (tmp_path / name).write_text("some words\n")
-    market = "%%MatrixMarket matrix coordinate real general\n% note\n1 1 1\n1 1 2,5\n"
-    (tmp_path / "marked.mtx").write_text(market, encoding="utf-8-sig")
-    (tmp_path / "comma.mtx").write_text(market)
+    (tmp_path / "cut.csv.gz").write_bytes(gzip.compress(b"y\n1\n2\n3\n")[:-9])
     np.save("objects.npy", np.array([{}, {}]))
     np.savez("objects.npz", X=np.array([{}, {}]))
     np.savez("outside.npz", format="csr", shape=(1, 2), data=[1.0], indices=[9], indptr=[0, 1])
@@ -212,6 +228,19 @@ def test_a_late_failure_leaves_no_output(run, monkeypatch, error, code):
 
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
     assert run("ridge table.csv --target y -o coef.csv --plot out.png", code)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes, links and named pipes")
+def test_a_replaced_output_keeps_its_permissions_and_links(run, capsys):
+    Path("private.txt").touch(0o600)
+    Path("link.csv").symlink_to("private.txt")
+    run("ridge table.csv --target y -o link.csv")
+    assert Path("link.csv").is_symlink()
+    assert Path("private.txt").read_text().startswith("predictor,coef\n")
+    assert Path("private.txt").stat().st_mode & 0o777 == 0o600
+    os.mkfifo("pipe.csv")
+    assert main(["ridge", "table.csv", "--target", "y", "-o", "pipe.csv"]) == 2
+    assert "not an ordinary file" in capsys.readouterr().err
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):

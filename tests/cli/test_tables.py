@@ -1,19 +1,25 @@
 """A table as people save it gives the clean table's values, or an error that names the cause."""
 
+import csv
 import datetime
+import decimal
+import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from mfshrink.cli import cells
-from mfshrink.cli.tables import Spelling, read_table
+from mfshrink.cli.tables import Spelling, read_table, write_table
 
 CLEAN = "day,site,level\n2024-01-02,a,1012.5\n2024-01-13,b,\n2024-05-01,a,-3.25\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+ALIGNED = CLEAN.replace("b,", "b,NA").replace(",", " ")
 LEVELS = [1012.5, np.nan, -3.25]
 DAYS = np.array(["2024-01-02", "2024-01-13", "2024-05-01"], "M8[D]")
 
@@ -51,6 +57,16 @@ SAME = {
     "capitals": CLEAN.upper(),
     "empty last column": CLEAN.replace("\n", ",\n"),
     "words for missing": CLEAN.replace("b,", "b,N/A"),
+    "quotes after spaces": '"' + CLEAN.replace(",", '", "').replace("\n", '"\n"')[:-1],
+    "aligned with spaces": " " + ALIGNED.replace(" ", "   ").replace("\n", "  \n "),
+    "spaces and tabs": ALIGNED.replace(" ", "\t ").replace("\t", "", 2).replace("\n", " \r\n"),
+    "quoted spaces": ALIGNED.replace(" a ", ' "a  b, c" '),
+    "title with spaces": "The level today\n" + ALIGNED,
+    "comments": "# level, in m\n" * 200 + CLEAN.replace("\n", "\n#note\n# a, b, c\n", 2) + "#",
+    "header as a comment": "# water level\n# " + ALIGNED,
+    "header with a hash": "#" + CLEAN,
+    "header of two lines": CLEAN.replace("site", '"site\n(code)"'),
+    "export details": "Station,12\nExported,2024-05-02\n2024\n\n" + CLEAN,
     "typographic minus": CLEAN.replace("-3", "\u22123"),
 }
 
@@ -76,8 +92,15 @@ REFUSED = {
     CLEAN.replace("1012.5", "#DIV/0!"): "row 1, column 'level': '#DIV/0!' is not a number",
     CLEAN.replace("1012.5", "1_000"): "'1_000' is not a number",
     CLEAN.replace("1012.5", "inf"): "row 1.*infinite",
-    CLEAN.replace(",b", ',"b'): "check its quotes",
-    "day,level\n" + "1,2\n" * 30_000 + "1,2,3\n": "Line: 30002",
+    CLEAN.replace(",b", ',"b'): "line 3: a quote does not close",
+    CLEAN.replace(",a", ',"a'): "line 2: a quote does not close",
+    CLEAN.replace(",b", ',"b" c'): "line 3: a quote",
+    "day,level\n1,2\nday,level,rain\n" + "3,4,5\n" * 9: "line 3: 'day,level,rain' has 3 fields",
+    "day\n1\n2\nday,level\n" + "3,4\n" * 9: "line 4: 'day,level' has 2 fields",
+    "day level\n1 603\n2\n3 675\n": "line 3: '2' has 1 fields",
+    "level\n1 603\n2 645\n": "row 1.*may be two fields",
+    "day,level\n1,603\n#2,645\n": "'#2' may be data or a comment.*--hash-rows",
+    "day,level\n" + "1,2\n" * 30_000 + "1,2,3\n": "line 30002",
     CLEAN.replace("site", "level"): "2 columns called 'level'",
     CLEAN.replace("level", "height"): "no column called 'level'",
     "day;level\n1;1.234\n2;987\n": "row 1.*could be 1.234 or 1234.0.*--decimal",
@@ -205,6 +228,105 @@ def test_numbers_survive_either_convention(values, grouped, comma):
     text = [format(value, ",.2f" if grouped else ".2f") for value in values]
     if comma:
         text = [cell.translate(str.maketrans(",.", ".,")) for cell in text]
-    assert_array_equal(
-        cells.numbers(cells.as_text(text), ".,")[0], [float(f"{value:.2f}") for value in values]
+    read = cells.numbers(pa.array(text, cells.TEXT), None, commas_expected=True)[0]
+    assert_array_equal(read, [float(f"{value:.2f}") for value in values])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.lists(st.text("a0 ,;\"'\n\r\té#").map("0{}".format), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([".csv", ".tsv"]),
+)
+def test_text_passes_through_unchanged(tmp_path_factory, notes, delimiter, suffix):
+    folder, rows = tmp_path_factory.mktemp("text"), [["y", "note"], *(["1", n] for n in notes)]
+    with open(folder / "in.txt", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    write_table(
+        out := folder / f"out{suffix}", {}, read_table(folder / "in.txt", Spelling(), ["y"])
     )
+    written = io.StringIO(out.read_bytes().decode(), newline="")
+    assert list(csv.reader(written, delimiter="," if suffix == ".csv" else "\t")) == rows
+
+
+def test_what_is_skipped_is_reported(read, capsys):
+    read(CLEAN + "\n")
+    assert not capsys.readouterr().err
+    read("Title\n\n" + CLEAN.replace("\n2024-05", "\n,,\n\n# checked\n2024-05"))
+    said = capsys.readouterr().err
+    for part in ("2 lines above the header", "2 lines with no values", "1 line of comment"):
+        assert part in said
+
+
+def test_rows_that_start_with_a_hash(read):
+    mixed = "id,level\n#1,5\n#N/A,6\nc,7\n"
+    assert_array_equal(read(mixed, hash_rows="keep").numbers("level"), [5, 6, 7])
+    assert_array_equal(read(mixed, hash_rows="skip").numbers("level"), [6, 7])
+    assert_array_equal(read("#,level\n#1,5\n# note\n#2,6\n").numbers("level"), [5, 6])
+
+
+def test_tables_whose_columns_are_not_named_by_the_user(read):
+    assert read("Gauge\n\nwater level\n1\n2\n", ()).only_column("") == "water level"
+    assert read("A title, too\na;b\n1,5;2\n", ()).frame.column_names == ["a", "b"]
+    assert_array_equal(read("# note\n1 603\n2 645\n", no_header=True).numbers("2"), [603, 645])
+    table = read("#DIV/0!;1,5;\n2;2,5;\n", no_header=True)
+    assert table.frame.to_pydict() == {"1": ["#DIV/0!", "2"], "2": ["1,5", "2,5"]}
+
+
+def test_a_matrix_is_read_as_its_columns_are(read):
+    assert_array_equal(read("a;b\n1,5;2\n3;4,5\n").matrix(["b", "a"]), [[2, 1.5], [4.5, 3]])
+    assert_array_equal(read("a;b\n1,5;2\n3;4.5\n").matrix(["b", "a"]), [[2, 1.5], [4.5, 3]])
+    with pytest.raises(ValueError, match="row 2, column 'b': '' is missing"):
+        read("a,b\n1,2\n3,\n").matrix(["a", "b"])
+
+
+def test_parquet_columns_pass_through_unchanged(tmp_path):
+    columns = {
+        "id": ([2**60 + 1, None], "1152921504606846977"),
+        "price": ([decimal.Decimal("1.10"), None], "1.10"),
+        "single": (pa.array([0.1, None], "f4"), "0.1"),
+        "wet": ([True, None], "True"),
+        "day": ([datetime.date(2024, 1, 31), None], "2024-01-31"),
+        "site": (pa.array(["007", None]).dictionary_encode(), "007"),
+        "list": ([list(range(2000)), None], str(list(range(2000)))),
+        "nothing": ([None, None], ""),
+    }
+    source = pa.table({name: values for name, (values, _) in columns.items()})
+    pq.write_table(source, tmp_path / "in.parquet")
+    table = read_table(tmp_path / "in.parquet", Spelling())
+    for name in ("out.parquet", "out.csv"):
+        write_table(tmp_path / name, {"y": np.array([1.5, np.nan])}, table)
+    assert pq.read_table(tmp_path / "out.parquet") == source.append_column("y", [[1.5, None]])
+    rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
+    assert rows[1:] == [[*(text for _, text in columns.values()), "1.5"], [""] * 9]
+
+
+@pytest.mark.parametrize(
+    ("index", "first"),
+    [
+        (pd.Index([7, 3]), []),
+        (pd.RangeIndex(2, name="step"), ["step"]),
+        (pd.date_range("2024", periods=2), ["index"]),
+        (pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["site", "n"]), ["site", "n"]),
+    ],
+)
+def test_the_index_of_a_pandas_frame(tmp_path, index, first):
+    frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], "Int64")}, index)
+    frame.to_parquet(tmp_path / "in.parquet")
+    write_table(tmp_path / "out.parquet", {}, read_table(tmp_path / "in.parquet", Spelling()))
+    out = pd.read_parquet(tmp_path / "out.parquet")
+    assert list(out) == [*first, "id"]
+    pd.testing.assert_frame_equal(out, frame.reset_index(drop=not first), check_dtype=False)
+    assert out["id"].dtype == "Int64"
+
+
+def test_a_parquet_folder_is_read_in_order_with_every_column(tmp_path):
+    for month in range(1, 13):
+        (tmp_path / f"month={month}").mkdir()
+        part = {"level": [month + 0.5], "rain": [1]} if month > 6 else {"level": [month]}
+        pd.DataFrame(part).to_parquet(tmp_path / f"month={month}" / "part.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    table, months = read_table(tmp_path, Spelling()), np.arange(1, 13)
+    assert_array_equal(table.numbers("month"), months)
+    assert_array_equal(table.numbers("level"), months + 0.5 * (months > 6))
+    assert_array_equal(table.numbers("rain", gaps=True), np.where(months > 6, 1, np.nan))
