@@ -1,0 +1,216 @@
+"""Compare what the package returns with the true answers.
+
+A random estimate misses only if it is about 5 standard errors out, or 2.5 times the reach of its
+95% interval, so that chance alone should give no miss in tens of thousands of checks.
+"""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+import mfshrink as mf
+
+SEARCH_SLACK = 0.01
+_RTOL = 1e-5  # ten times the default `rtol`
+_EXACT = 2e-5  # what a result with no interval may be out by: a boosted series states 1e-5
+_CHANCE = 2.5
+_ATOL = 1e-2  # the default root-mean-square error of leverages and LoE
+_FORCED_PROBES = 32
+
+
+@dataclass
+class Outcome:
+    """The verdict on each check of a problem, and the processor time that the package took.
+
+    A finding is a verdict ("miss", "error" or "slow"), the check's name and a sentence.
+    """
+
+    title: str
+    checked: list[str] = field(default_factory=list)
+    findings: list[tuple[str, str, str]] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+def _excess(case, criterion, score, least):
+    """How far one score is above another, as a share of a variance."""
+    if criterion == "reml":
+        return (score - least) / (case.dense.n - case.dense.nullity)
+    return score - least if criterion == "aicc" else score / least - 1
+
+
+def _residual_df_error(case, lam):
+    """The stated relative standard error of n - df: 1%, unless n - df is under 80."""
+    return np.clip(0.8 / max(case.dense.residual_df(lam), 1e-300), 0.01, 0.1)
+
+
+def _fitted_fault(case, fit, lam):
+    dense = case.dense
+    truth, root = dense.fitted(lam), dense.root_weights[:, 0]
+    y, error = case.y.ravel()[dense.seen], np.ravel(fit.fitted) - truth
+    level = case.intercept * np.average(y, weights=root**2)
+    allowed = _RTOL * np.linalg.norm(root * (y - level)) + 1e-9 * np.linalg.norm(root * y)
+    if not (size := np.linalg.norm(root * error[dense.seen])) <= allowed:
+        return f"the fitted values are out by {size / allowed * _RTOL:.2g} of y"
+    if case.X is None and not (share := np.linalg.norm(error) / np.linalg.norm(truth)) <= _RTOL:
+        return f"with the gaps, the fit is out by {share:.2g}"
+
+
+def _score_fault(case, fit, lam):
+    truth, criterion, left = case.dense.score(case.criterion, lam), case.criterion, 1
+    allowed = 5 * 2 * _residual_df_error(case, lam)
+    if criterion == "aicc":  # its pole magnifies an error in df
+        left = case.dense.residual_df(lam) - 2
+        allowed *= max(1, case.dense.n * (left + 2) / max(left**2, 1e-300))
+    if np.isfinite(truth) and not abs(_excess(case, criterion, fit.score, truth)) <= allowed:
+        return f"the score at lam {lam:.3g} is {truth:.6g}, not {fit.score:.6g}"
+
+
+def _entries_fault(found, truth, is_forced=False):
+    """For leverages or LoE. The truth is NaN where rounding decides it."""
+    known = ~np.isnan(truth)
+    value, low, high = (np.asarray(a)[known] for a in (found.value, *found.interval))
+    truth = truth[known]
+    errors, outside = np.abs(value - truth), np.maximum(low - truth, truth - high)
+    if not known.any():
+        return None
+    if not found.n_probes:
+        if not (outside <= 5 * (high - low) + _EXACT).all():
+            return f"labelled exact, but out by up to {errors.max():.2g}"
+    elif not is_forced and not (rms := np.sqrt(np.mean(errors**2))) <= 2 * _ATOL:
+        return f"the root-mean-square error is {rms:.2g}, from {found.n_probes} probes"
+    # Neighbours share their sampling errors, so many may leave their intervals together.
+    elif (share := np.mean(~(outside <= (_CHANCE - 1) * (high - low) / 2 + 1e-3))) > 0.05:
+        return f"{share:.0%} are far outside their intervals, by up to {outside.max():.2g}"
+
+
+def _stderr_fault(found, variance):
+    """99% of standard errors are stated to be good to about 6%."""
+    truth = np.sqrt(variance)
+    floor = 1e-6 * np.median(truth[truth > 0]) if truth.any() else 1e-300
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(np.log((np.ravel(found) + floor) / (truth + floor)))
+    if not (np.mean(errors > 0.25) <= 0.02 and errors.max() <= np.log(2)):
+        return (
+            f"{np.mean(~(errors <= 0.25)):.0%} are 25% out, up to {np.exp(errors.max()):.3g}-fold"
+        )
+
+
+class Checks:
+    """Each public method is a check, which returns a sentence if it finds a miss."""
+
+    def __init__(self, case):
+        self.case, self.dense = case, case.dense
+        # Small problems would get many answers from coordinate vectors, so half must sample.
+        self._samples = case.method == "iterative" and case.seed % 2 == 1
+
+    def _fit(self, lam):
+        case = self.case
+        return case.model().fit(case.y, lam, criterion=case.criterion, method=case.method)
+
+    @cached_property
+    def _given(self):
+        return self._fit(self.case.lam)
+
+    def search(self):
+        case, dense, fit = self.case, self.dense, self._fit(None)
+        (best, least), score = dense.best(case.criterion), dense.score(case.criterion, fit.lam)
+        if (excess := _excess(case, case.criterion, score, least)) > SEARCH_SLACK:
+            return (
+                f"{excess:.1%} over the minimum: lam {fit.lam:.3g} (df {dense.df(fit.lam):.1f}), "
+                f"not {best:.3g} (df {dense.df(best):.1f})"
+            )
+        return _fitted_fault(case, fit, fit.lam) or _score_fault(case, fit, fit.lam)
+
+    def fit(self):
+        return _fitted_fault(self.case, self._given, self.case.lam)
+
+    def coef(self):
+        units = self.case.units
+        truth = self.dense.coef(self.case.lam)[: len(units)] / np.where(units > 0, units, 1)
+        error = np.linalg.norm(self._given.coef / np.where(units > 0, units, 1) - truth)
+        if not error <= _RTOL * np.linalg.norm(truth) + 1e-300:
+            return f"out by {error / np.linalg.norm(truth):.2g}, {self._given.solve.reason}"
+
+    def df(self):
+        found, truth = self._given.df, self.dense.df(self.case.lam)
+        allowed = _CHANCE * min(found.half_width, 0.01 * found.value) + _EXACT * max(truth, 1)
+        if not abs(found.value - truth) <= allowed:
+            return f"it is {truth:.6g}, not {found.summary()}"
+
+    def score(self):
+        return _score_fault(self.case, self._given, self.case.lam)
+
+    def noise_var(self):
+        found, truth = self._given.noise_var, self.dense.noise_var(self.case.lam)
+        if not abs(found / truth - 1) <= 5 * _residual_df_error(self.case, self.case.lam):
+            return f"it is {truth:.4g}, not {found:.4g}"
+
+    def stderr(self):
+        found = self._given.stderr / np.sqrt(self._given.noise_var)
+        return _stderr_fault(found, self.dense.variance(self.case.lam))
+
+    def coef_stderr(self):
+        units = np.where(self.case.units > 0, self.case.units, 1)
+        found = self._given.coef_stderr / np.sqrt(self._given.noise_var) / units
+        return _stderr_fault(
+            found, self.dense.coef_variance(self.case.lam)[: len(units)] / units**2
+        )
+
+    def _entries(self, measure, truth):
+        found = measure(self._given.smoother, n_probes=_FORCED_PROBES if self._samples else None)
+        return _entries_fault(found, truth, self._samples)
+
+    def leverage(self):
+        return self._entries(mf.leverage, self.dense.leverages(self.case.lam))
+
+    def loe(self):
+        lam, p = self.case.lam, len(self.case.units)
+        # A steep filter magnifies tiny loadings, so skip the predictors whose level rests on them.
+        low, high = (self.dense.loe(lam, zero)[:p] for zero in (1e-13, 1e-6))
+        return self._entries(mf.loe, np.where(np.abs(low - high) < _EXACT / 10, low, np.nan))
+
+    def spectrum(self):
+        is_forced = self._samples and self.case.seed % 4 == 1 and self.case.shrink.kind != "sharp"
+        N = mf.spectrum(self._given.smoother, method="lanczos" if is_forced else "auto")
+        truth = self.dense.pmf(self.case.lam)
+        found = N.pmf(np.arange(len(truth)))
+        distance = (np.abs(found - truth).sum() + abs(1 - found.sum())) / 2
+        if not distance <= _CHANCE * N.error + 10 * _EXACT:
+            return f"the distance is {distance:.2g}, not {N.error:.2g} ({N.method})"
+
+    def applies(self, name):
+        """Whether the manual offers this result for this problem."""
+        case = self.case
+        if name in ("coef", "coef_stderr", "loe") and case.X is None:
+            return False
+        if name in ("noise_var", "stderr", "coef_stderr") and not self.dense.residual_df(case.lam):
+            return False
+        is_boosted_grid = case.family == "boosted-signal" and case.can_iterate
+        return not (name == "stderr" and is_boosted_grid and not self.dense.seen.all())
+
+
+CHECKS = (
+    *("search", "fit", "coef", "df", "score", "noise_var"),
+    *("stderr", "coef_stderr", "leverage", "loe", "spectrum"),
+)
+
+
+def check(case, names=CHECKS):
+    """Run these checks. An exception is a needless error, since every problem has an answer."""
+    outcome, checks = Outcome(repr(case)), Checks(case)
+    for name in filter(checks.applies, names):
+        start = time.process_time()
+        try:
+            if fault := getattr(checks, name)():
+                outcome.findings.append(("miss", name, fault))
+        except Exception as error:
+            verdict = "slow" if isinstance(error, TimeoutError) else "error"
+            outcome.findings.append((verdict, name, f"{type(error).__name__}: {error}"[:160]))
+            if verdict == "slow" or (name != "search" and "_given" not in vars(checks)):
+                break
+        finally:
+            outcome.seconds += time.process_time() - start
+        outcome.checked.append(name)
+    return outcome
