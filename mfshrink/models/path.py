@@ -55,6 +55,11 @@ class Path:
         return np.array([self._layout.like_y(self._problem.fitted(s)) for s in self._solutions])
 
     @cached_property
+    def loo_residuals(self) -> Array:
+        """y minus its prediction from the other observations."""
+        return np.array([self._layout.like_y(self._problem.loo_residuals(v)) for v in self.lams])
+
+    @cached_property
     def df(self) -> Estimate:
         """The degrees of freedom."""
         df = self._problem.df_path(self.lams)
