@@ -26,9 +26,11 @@ def read_stored(X: Any, name: str = "X", *, keep: bool = True) -> Matrix:
     # Imported here because dask is slow to load.
     from mfshrink.operators.chunks import read_chunks
     from mfshrink.operators.rounds import Rounds, compute
+    from mfshrink.operators.shuffles import settled
 
     with call_on(None) as call:
-        run = partial(compute, call.client or client_for(array))
+        client = call.client or client_for(array)
+    array, run = settled(array, name, client), partial(compute, client)
     return PartitionedMatrix(Rounds(array, read_chunks(array, name, run), keep))
 
 
