@@ -6,22 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._frames import array_values, column_name, column_names, frame_values, is_a, is_frame
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 
 
-def real_array(values: Any, name: str) -> Array:
-    """The values as float64, with NaN under any mask. It may share memory with the input."""
+def real_array(values: Any, name: str, *, durations: bool = False) -> Array:
+    """The values as float64, with NaN for missing ones. It may share memory with the input.
+
+    With `durations`, those are allowed, and count in seconds.
+    """
     if type(values) is np.ndarray and values.dtype == np.float64:
         return values
-    if np.iscomplexobj(values):
-        raise TypeError(f"{name} must be real, not complex")
+    if is_frame(values):
+        return frame_values(values, name, durations)
+    if np.ma.isMaskedArray(values):
+        return np.where(values.mask, np.nan, array_values(values.data, name, durations))
+    if is_a(values, "networkx", "Graph"):
+        raise TypeError(
+            f"{name} must be a matrix, not a networkx graph: for the adjacency matrix, use "
+            "networkx.to_scipy_sparse_array(G, nodelist=nodes), with the nodes in the order of y"
+        )
+    if is_a(values, "xarray", "DataArray") and is_frame(values.data):  # such as a Categorical
+        return frame_values(values.data, name, durations)
     try:
-        if np.ma.isMaskedArray(values):
-            return np.ma.filled(values.astype(np.float64), np.nan)
-        return np.asarray(values, dtype=np.float64)
+        array = np.asarray(values)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold real numbers only: {error}") from None
+    return array_values(array, name, durations)
 
 
 def first_position(mask: Array) -> int | tuple[int, ...]:
@@ -30,9 +42,15 @@ def first_position(mask: Array) -> int | tuple[int, ...]:
     return index[0] if len(index) == 1 else index
 
 
-def _not_finite(name: str, value: float, where: Any) -> ValueError:
+def describe_position(where: Any, names: Any = None) -> str:
+    """An index, with its column if it is in a table that has these `names`."""
+    return f"index {where}" + ("" if names is None else f", in {column_name(names, where[1])}")
+
+
+def _not_finite(name: str, value: float, where: Any, names: Any) -> ValueError:
     # scikit-learn's checks look for "NaN", so spelled.
-    return ValueError(f"{name} must be finite, with no NaN, but holds {value} at index {where}")
+    place = describe_position(where, names)
+    return ValueError(f"{name} must be finite, with no NaN, but holds {value} at {place}")
 
 
 def all_finite(array: Array) -> bool:
@@ -42,22 +60,24 @@ def all_finite(array: Array) -> bool:
     return all(map_ranges(lambda a, b: np.isfinite(array[a:b]).all(), len(array), array.size / 4))
 
 
-def finite_array(values: Any, name: str) -> Array:
-    """As `real_array`, refusing NaN and infinity."""
+def finite_array(values: Any, name: str, names: Any = None) -> Array:
+    """As `real_array`, refusing NaN and infinity. `names` are those of a plain array's columns."""
     array = real_array(values, name)
     if not all_finite(array):
         where = first_position(~np.isfinite(array))
-        raise _not_finite(name, array[where], where)
+        raise _not_finite(
+            name, array[where], where, column_names(values) if names is None else names
+        )
     return array
 
 
-def check_finite_sparse(array: Any, name: str) -> None:
+def check_finite_sparse(array: Any, name: str, names: Any = None) -> None:
     """Refuse complex numbers, NaN and infinity among the stored entries."""
     if not all_finite(real_array(array.data, name)):
         entries = array.tocoo()
         at = np.argmin(np.isfinite(entries.data))
         where = (int(entries.row[at]), int(entries.col[at]))
-        raise _not_finite(name, entries.data[at], where)
+        raise _not_finite(name, entries.data[at], where, names)
 
 
 def check_weights(weights: Any, shape: tuple[int, ...], name: str = "weights") -> Array | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
-from mfshrink.labels import axis_of
+from mfshrink.labels import axis_of, by_name, check_same_order, points_axis
 
 with needs_extra("plots"):
     from matplotlib.dates import ConciseDateFormatter
@@ -91,9 +91,10 @@ def spectrum(spectra: Any, *, ax: Any = None) -> Any:
 
 
 def _positions(fit: "Fit", x: Any) -> Any:
+    labels = axis_of(fit.fitted, fit._layout.axes[0])
+    check_same_order(labels, points_axis(x), "x")
     x = getattr(fit.model, "x", None) if x is None else x
     if x is None:
-        labels = axis_of(fit.fitted, fit._layout.axes[0])
         x = np.arange(fit.model.shape[0]) if labels is None else labels.index
     if np.shape(x) != fit.model.shape:
         raise ValueError(f"x must have shape {fit.model.shape}, not {np.shape(x)}")
@@ -181,6 +182,7 @@ def coefficients(path: "Path", names: Sequence[Any] | None = None, *, ax: Any = 
     coef, labels = np.asarray(path.coef), axis_of(path.coef, 1)
     if names is None:
         names = range(coef.shape[1]) if labels is None else labels.index
+    names = by_name(names, [labels], "names")
     if len(names) != coef.shape[1]:
         raise ValueError(f"names must have {coef.shape[1]} entries, not {len(names)}")
     ax = _axes(ax)

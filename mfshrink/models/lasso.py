@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number, finite_array
-from mfshrink.labels import axis_of, check_aligned
+from mfshrink.labels import axis_of, by_name, check_aligned
 from mfshrink.models.ridge import Ridge
 from mfshrink.operators.columns import matrix_columns
 from mfshrink.smoothers.base import Smoother
@@ -44,7 +44,7 @@ def lasso_smoother(
     array([2.5, 0. ])
     """
     lam = check_number(lam, "lam", 0, np.inf, strict=True)
-    check_aligned(axis_of(X, 1), coef, "coef")
+    coef = by_name(coef, [axis_of(X, 1)], "coef")
     check_aligned(axis_of(X, 0), weights, "weights")
     matrix, sizes = Regression(X, intercept=False).design.matrix, np.abs(finite_array(coef, "coef"))
     if sizes.shape != matrix.shape[1:]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._borrowed import computes_later
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_path
@@ -14,6 +15,7 @@ from mfshrink.smoothers.base import Solution
 from mfshrink.solvers.report import SolveReport
 
 
+@computes_later
 class Path:
     """One row per lam, in the order given. Whatever costs extra is computed on first use.
 
@@ -33,6 +35,7 @@ class Path:
         self.lams, self.criterion = lams, criterion
         self.solve = SolveReport.worst(solution.report for solution in solutions)
         self._problem, self._solutions, self._layout = problem, solutions, problem.data.layout
+        self._lams, self.lams = lams, lams.copy()
 
     def _rows(self, name: str) -> Any:
         rows = [getattr(solution, name) for solution in self._solutions]
@@ -42,7 +45,7 @@ class Path:
     def coef(self) -> Any:
         """The coefficients; None for a model that has none."""
         coef = self._rows("coef")
-        return None if coef is None else label_path(coef, self.lams, self._problem.coef_labels)
+        return None if coef is None else label_path(coef, self._lams, self._problem.coef_labels)
 
     @cached_property
     def intercept(self) -> Any:
@@ -57,19 +60,19 @@ class Path:
     @cached_property
     def loo_residuals(self) -> Array:
         """y minus its prediction from the other observations."""
-        return np.array([self._layout.like_y(self._problem.loo_residuals(v)) for v in self.lams])
+        return np.array([self._layout.like_y(self._problem.loo_residuals(v)) for v in self._lams])
 
     @cached_property
     def df(self) -> Estimate:
         """The degrees of freedom."""
-        df = self._problem.df_path(self.lams)
-        return df.rearranged(self._layout.by_target) if np.ndim(df.value) > 1 else df
+        df = self._problem.df_path(self._lams)
+        return df.rearranged(self._layout.by_target if np.ndim(df.value) > 1 else np.array)
 
     @cached_property
     def score(self) -> Array:
         """The criterion: lower is better, and undefined is infinite."""
         problem = self._problem
-        terms = problem.final_terms(self.lams[:, None], NEEDS[self.criterion])
+        terms = problem.final_terms(self._lams[:, None], NEEDS[self.criterion])
         return self._layout.by_target(
             score(self.criterion, terms, problem.n_observed, problem.n_unit)
         )

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import axis_of, check_aligned
+from mfshrink.labels import axis_of, by_name, check_aligned
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
@@ -110,7 +110,9 @@ class Penalized(SignalModel):
             product, largest = self._penalty.apply, self._penalty.largest
         self._null_space = None
         if null_space is not None:
-            basis = _read_basis(null_space, size)
+            basis = _read_basis(
+                by_name(null_space, [axis_of(P, 0)], "null_space", "row of P"), size
+            )
             if not annihilates(product, basis, 1e3 * largest):
                 raise ValueError(
                     "null_space must hold null vectors of P, but P @ null_space is not 0"

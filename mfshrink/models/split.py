@@ -26,10 +26,21 @@ class SplitProblem(Problem):
         keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in data.observed.T]
         self._groups = group_equal(np.array(keys))[1]
         self._order = np.argsort(np.concatenate(self._groups))
-        self._parts = [bind(data.with_values(data.values[:, g]), settings) for g in self._groups]
+        self._parts = [self._bound(bind, group) for group in self._groups]
         self.exact = all(part.exact for part in self._parts)
         self.n_observed = self._join([part.n_observed for part in self._parts])
         self.n_unit = self._join([part.n_unit for part in self._parts])
+
+    def _bound(self, bind: Callable[[Data, Settings], Problem], group: Array) -> Problem:
+        data = self.data
+        try:
+            return bind(data.with_values(data.values[:, group]), self.settings)
+        except ValueError as error:
+            raise ValueError(f"{error} (for {data.layout.target_name(group[0])})") from error
+
+    @property
+    def coef_labels(self) -> Any:  # type: ignore[override]
+        return self._parts[0].coef_labels
 
     def _join(self, answers: list[Any]) -> Array:
         """Widen each answer's last axis to its group's targets, and restore their order."""
@@ -49,13 +60,21 @@ class SplitProblem(Problem):
 
     def span(self) -> Span:
         spans = [part.span() for part in self._parts]
+        if members := [span.members for span in spans if span.members is not None]:
+            return replace(spans[0], members=np.unique(np.concatenate(members))[::-1])
+        # A part that can be solved at its limits can be asked about any lam.
+        is_open = self.exact and all((s.below, s.above) == (0, np.inf) for s in spans)
         return replace(
             spans[0],
-            low=max(span.low for span in spans),
-            high=min(span.high for span in spans),
+            low=(min if is_open else max)(span.low for span in spans),
+            high=(max if is_open else min)(span.high for span in spans),
             below=max(span.below for span in spans),
             above=min(span.above for span in spans),
         )
+
+    def lam_with_df(self, df: float) -> Any:
+        lams = [part.lam_with_df(df) for part in self._parts]
+        return None if any(lam is None for lam in lams) else self._join(lams)
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         return Terms.merged([part.terms(own, needs) for part, own in self._each(lams)], self._join)
@@ -70,16 +89,41 @@ class SplitProblem(Problem):
         return any(changed)
 
     def solve(self, lam: float | Array) -> Solution:
-        return Solution.merge([part.solve(own) for part, own in self._each(lam)], self._groups)
+        return self._merged([part.solve(own) for part, own in self._each(lam)])
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        paths = [part.solve_path(lams) for part in self._parts]
+        return [self._merged(list(row)) for row in zip(*paths, strict=True)]
+
+    def _merged(self, solutions: list[Solution]) -> Solution:
+        if any(solution.fitted is None for solution in solutions):
+            solutions = [replace(solution, fitted=None) for solution in solutions]
+        return Solution.merge(solutions, self._groups)
+
+    def fitted(self, solution: Solution) -> Array:
+        if solution.fitted is not None:
+            return solution.fitted
+        pairs = zip(self._parts, self._groups, strict=True)
+        return self._join([part.fitted(solution.targets(group)) for part, group in pairs])
 
     def df(self, lam: float | Array) -> Estimate:
-        parts = [part.df(own) for part, own in self._each(lam)]
+        return self._joined_df([part.df(own) for part, own in self._each(lam)])
+
+    def df_path(self, lams: Array) -> Estimate:
+        paths = (part.df_path(lams) for part in self._parts)
+        return self._joined_df([p.rearranged(lambda v: v.reshape(len(lams), -1)) for p in paths])
+
+    def _joined_df(self, parts: list[Estimate]) -> Estimate:
         value, stderr = self._join([p.value for p in parts]), self._join([p.stderr for p in parts])
         low, high = (self._join([p.interval[end] for p in parts]) for end in (0, 1))
-        return replace(parts[0], value=value, stderr=stderr, interval=(low, high))
+        costliest = max(parts, key=lambda part: part.n_probes)
+        return replace(costliest, value=value, stderr=stderr, interval=(low, high))
 
     def variance(self, lam: float | Array) -> Array:
         return self._join([part.variance(own) for part, own in self._each(lam)])
+
+    def coef_variance(self, lam: float | Array) -> Array:
+        return self._join([part.coef_variance(own) for part, own in self._each(lam)])
 
     def loo_residuals(self, lam: float | Array) -> Array:
         return self._join([part.loo_residuals(own) for part, own in self._each(lam)])

@@ -133,7 +133,8 @@ class _SubsetsProblem(RegressionProblem):
     def _squares(self, lam: Array, leave_out: bool) -> Array:
         own = float(lam[0]) if len(lam) == 1 else lam
         residuals = self.data.filled - self.fitted(self.solve(own))
-        residuals = self.loo_residuals(own) if leave_out else residuals
+        if leave_out:
+            residuals = np.where(np.isnan(self.data.values), 0, self.loo_residuals(own))
         return column_products(scale_by(residuals, self.regression.weights), residuals)
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:

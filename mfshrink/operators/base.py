@@ -8,9 +8,12 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from mfshrink._arrays import quotient, scale_by
+from mfshrink._borrowed import Watch, users_call
 from mfshrink._checks import all_finite, check_finite_sparse, finite_array, real_array
+from mfshrink._frames import is_frame
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
+from mfshrink.labels import Axis, as_square, axis_of, check_aligned
 from mfshrink.operators.sparse_arrays import sparse_product
 
 
@@ -22,6 +25,7 @@ class BlockOperator(DropsCaches, LinearOperator):
     """
 
     symmetric = False
+    row_labels: Axis | None = None  # of a square operator: an operand's must not contradict them
 
     def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__(np.dtype(np.float64), shape)
@@ -34,9 +38,15 @@ class BlockOperator(DropsCaches, LinearOperator):
             return self.apply(block)
         raise NotImplementedError(f"{type(self).__name__} has no adjoint")
 
+    def dot(self, x: Any) -> Any:
+        check_aligned(self.row_labels, x, "the operand")
+        return super().dot(real_array(x, "the operand") if is_frame(x) else x)
+
+    @users_call()
     def _matmat(self, block: Any) -> Array:
         return self.apply(_checked_block(block))
 
+    @users_call()
     def _rmatmat(self, block: Any) -> Array:
         return self.apply_adjoint(_checked_block(block))
 
@@ -55,7 +65,7 @@ class BlockOperator(DropsCaches, LinearOperator):
 class _Adjoint(BlockOperator):
     def __init__(self, operator: BlockOperator) -> None:
         super().__init__(operator.shape[::-1])
-        self.operator = operator
+        self.operator, self.row_labels = operator, operator.row_labels
 
     def apply(self, block: Array) -> Array:
         return self.operator.apply_adjoint(block)
@@ -126,6 +136,17 @@ class UserOperator(BlockOperator):
         self.operator, self.name = operator, name
         self.takes_blocks = _takes_blocks(operator, "matmat")
         self._adjoint_takes_blocks = _takes_blocks(operator, "rmatmat")
+        self._watch = Watch()
+
+    def watch(self) -> None:
+        """From now on, refuse to multiply if the operator has changed. One product shows that."""
+        probe = np.random.default_rng(0).standard_normal((self.shape[1], 1))
+        product = partial(UserOperator(self.operator, self.name).apply, probe)
+        known = product()
+        # Its sums may be taken in another order each time, so allow for their rounding.
+        is_single = self.operator.dtype in (np.float16, np.float32)
+        allowed = (1e-5 if is_single else 1e-10) * np.abs(known).max()
+        self._watch = Watch(self.name, lambda: bool(np.abs(product() - known).max() <= allowed))
 
     def apply(self, block: Array) -> Array:
         return self._product(block, "matvec", "matmat", self.takes_blocks, self.shape[0])
@@ -141,6 +162,7 @@ class UserOperator(BlockOperator):
     def _product(
         self, block: Array, on_vector: str, on_block: str, whole: bool, rows: int
     ) -> Array:
+        self._watch.check()
         # Copies go in and out: the user's code may overwrite its input or reuse its output.
         result = np.empty((rows, block.shape[1]))
         if block.shape[1] > 1 and whole:
@@ -176,20 +198,30 @@ def _takes_blocks(operator: Any, method: str) -> bool:
     return getattr(type(operator), f"_{method}") is not getattr(LinearOperator, f"_{method}")
 
 
+def held_operator(operator: Any, name: str, *, square: bool = True) -> BlockOperator:
+    """`as_operator`, for a model that will still use it after the user may have changed it."""
+    held = as_operator(operator, name, square=square)
+    if isinstance(held, UserOperator):
+        held.watch()
+    return held
+
+
 def as_operator(operator: Any, name: str = "A", *, square: bool = True) -> BlockOperator:
     """Ours unchanged; a dense or sparse matrix or any other operator, wrapped."""
     if not isinstance(operator, BlockOperator):
-        is_stored = not hasattr(operator, "matvec")
+        is_stored = not callable(getattr(operator, "matvec", None))
+        labels = axis_of(operator, 0) if square else None
         if sp.issparse(operator):
             operator = operator if operator.format in ("csr", "csc") else operator.tocsr()
             check_finite_sparse(operator, name)
             operator = operator.astype(np.float64, copy=False)
         elif is_stored:
-            operator = finite_array(operator, name)
+            operator = finite_array(as_square(operator, name) if square else operator, name)
         if len(operator.shape) != 2:
             raise ValueError(f"{name} must have 2 axes, not shape {operator.shape}")
         if is_stored:
             operator = _StoredOperator(operator)
+            operator.row_labels = labels
         else:
             operator = UserOperator(aslinearoperator(operator), name)
     if square and operator.shape[0] != operator.shape[1]:

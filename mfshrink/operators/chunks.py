@@ -97,13 +97,14 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Part:
-    """Consecutive bands, less `shifts` from each column."""
+    """Consecutive bands, less `shifts` from each column, and with 0 for NaN in `blanked` rows."""
 
     bands: list[Band]
     rows: slice
     nbytes: int
     is_sparse: bool
     shifts: Array | None = None
+    blanked: Array | None = None
 
     @property
     def inputs(self) -> list[Any]:
@@ -119,6 +120,8 @@ class Part:
             arrays = [array.toarray() if sp.issparse(array) else array for array in arrays]
             array = np.ascontiguousarray(arrays[0] if len(arrays) == 1 else np.vstack(arrays))
         matrix = as_stored(array)
+        if self.blanked is not None:
+            matrix = matrix.without_missing(self.blanked)[0]
         if self.shifts is not None:
             matrix = matrix.shifted(self.shifts)
         return Loaded(matrix, self.nbytes, self.rows.start)

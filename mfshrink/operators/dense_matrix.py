@@ -8,10 +8,11 @@ from mfshrink._arrays import (
     scale_by,
     spans,
 )
+from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import finite_array
 from mfshrink._threads import map_ranges, serial_blas
 from mfshrink._types import Array
-from mfshrink.operators.matrix import KERNEL_ENTRIES, Matrix
+from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 
 _FEW_COLUMNS = 32  # with more, BLAS repays its packing of a dense X
 
@@ -22,9 +23,31 @@ class DenseMatrix(Matrix):
     block = 64
     concurrent = False  # BLAS has threads of its own
 
-    def __init__(self, array: Array) -> None:
-        self.array, self.shape = array, (array.shape[0], array.shape[1])
+    def __init__(self, array: Array, watch: Watch | None = None) -> None:
+        self._array, self.shape = array, (array.shape[0], array.shape[1])
+        self._watch = watch or Watch()
         self._state = {"is_formed": False}  # shared with the transpose
+
+    @property
+    def array(self) -> Array:
+        self._watch.check()
+        return self._array
+
+    def private(self) -> Matrix:
+        if (array := self.array).nbytes <= COPIED_BYTES:
+            return DenseMatrix(array.copy("K"))
+        return DenseMatrix(array, watch_arrays("X", array))
+
+    def without_missing(self, rows: Array) -> tuple[Matrix, Array]:
+        groups = (rows[some] for some in spans(len(rows), CHUNK_ENTRIES // self.shape[1]))
+        found = np.concatenate(
+            [rows[:0], *(g[np.isnan(self.array[g]).any(axis=1)] for g in groups)]
+        )
+        if not found.size:
+            return self, found
+        array = self.array.copy("K")
+        array[found] = np.where(np.isnan(array[found]), 0, array[found])
+        return DenseMatrix(array), found
 
     def product(self, block: Array) -> Array:
         return (
@@ -40,11 +63,11 @@ class DenseMatrix(Matrix):
 
     def _is_long(self, block: Array) -> bool:
         """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
-        is_large = self.array.flags.forc and self.forming_cost > 10
+        is_large = self._array.flags.forc and self.forming_cost > 10
         return block.shape[1] == 1 and is_large and not self._state["is_formed"]
 
     def transposed(self) -> Matrix:
-        other = DenseMatrix(self.array.T)
+        other = DenseMatrix(self._array.T, self._watch)
         other._state = self._state
         return other
 
@@ -76,7 +99,7 @@ class DenseMatrix(Matrix):
         w = np.ones(self.shape[0]) if weights is None else weights
         sums, squares = self._column_sums(w, with_squares=True)
         if not np.isfinite(squares).all():
-            finite_array(self.array, "X")
+            finite_array(self.array, "X", self.names)
         return sums, squares
 
     def shifted(self, shifts: Array) -> Matrix:
@@ -94,7 +117,7 @@ class DenseMatrix(Matrix):
 
     @property
     def forming_cost(self) -> float:
-        return min(self.shape) / 25 * (self.array.size > 30 * KERNEL_ENTRIES)
+        return min(self.shape) / 25 * (self._array.size > 30 * KERNEL_ENTRIES)
 
     def dense_gram(self, weights: Array | None) -> Array:
         self._state["is_formed"] = True

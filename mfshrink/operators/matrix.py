@@ -15,6 +15,7 @@ from mfshrink._arrays import (
 from mfshrink._types import Array
 
 KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
+COPIED_BYTES = 2**26  # a larger X is worth a checksum in each call, to save the memory of a copy
 
 
 class Matrix(ABC):
@@ -34,6 +35,8 @@ class Matrix(ABC):
         Whether several threads should multiply at once.
     nnz
         The number of stored entries of a sparse X, which has `rows_at` and `cross_products`.
+    names
+        Those of the columns, for messages, if X came from a table.
     """
 
     shape: tuple[int, int]
@@ -42,6 +45,7 @@ class Matrix(ABC):
     block = 8
     concurrent = True
     nnz: int | None = None
+    names: Any = None
 
     @abstractmethod
     def product(self, block: Array) -> Array:
@@ -62,6 +66,14 @@ class Matrix(ABC):
     @abstractmethod
     def shifted(self, shifts: Array) -> "Matrix":
         """X with a constant subtracted from each column; most of them are 0."""
+
+    def private(self) -> "Matrix":
+        """The matrix, safe from later changes to the user's data: it is copied, or else watched."""
+        return self
+
+    def without_missing(self, rows: Array) -> "tuple[Matrix, Array]":
+        """X with 0 for each NaN in these ascending rows, and those of them that had any."""
+        return self, rows[:0]
 
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._cluster import call_on, client_for, dask_array_in
+from mfshrink._frames import as_dask_array, column_names, is_a
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import Matrix
@@ -15,13 +16,14 @@ from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.operators.stored import as_stored
 
 if TYPE_CHECKING:
-    from mfshrink.operators.chunks import Loaded
+    from mfshrink.operators.chunks import Loaded, Part
     from mfshrink.operators.rounds import Rounds
 
 
 def read_stored(X: Any, name: str = "X", *, keep: bool = True) -> Matrix:
     """A dense, sparse or dask matrix. `keep` lets chunks stay in memory between products."""
-    if (array := dask_array_in(X)) is None:
+    array = as_dask_array(X, name) if is_a(X, "dask.dataframe", "DataFrame") else dask_array_in(X)
+    if array is None:
         return as_stored(X, name)
     # Imported here because dask is slow to load.
     from mfshrink.operators.chunks import read_chunks
@@ -31,7 +33,9 @@ def read_stored(X: Any, name: str = "X", *, keep: bool = True) -> Matrix:
     with call_on(None) as call:
         client = call.client or client_for(array)
     array, run = settled(array, name, client), partial(compute, client)
-    return PartitionedMatrix(Rounds(array, read_chunks(array, name, run), keep))
+    matrix = PartitionedMatrix(Rounds(array, read_chunks(array, name, run), keep))
+    matrix.names = column_names(X)
+    return matrix
 
 
 class PartitionedMatrix(Matrix):
@@ -54,15 +58,21 @@ class PartitionedMatrix(Matrix):
         return _Transposed(self)
 
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
-        sums, squares = self.rounds.total(_moments, kept=[weights])
+        sums, squares = self.rounds.total(_moments, self.names, kept=[weights])
         return sums, squares
 
     def shifted(self, shifts: Array) -> Matrix:
+        return self._of_parts([part.shifted(shifts) for part in self.rounds.chunks.parts])
+
+    def _of_parts(self, parts: "list[Part]") -> Matrix:
         rounds = self.rounds
-        chunks = replace(
-            rounds.chunks, parts=[part.shifted(shifts) for part in rounds.chunks.parts]
-        )
-        return PartitionedMatrix(type(rounds)(rounds.array, chunks))
+        return PartitionedMatrix(type(rounds)(rounds.array, replace(rounds.chunks, parts=parts)))
+
+    def without_missing(self, rows: Array) -> tuple[Matrix, Array]:
+        pairs = list(zip(self.rounds.chunks.parts, self.rounds.each(_missing, rows), strict=True))
+        found = np.concatenate([part.rows.start + own for part, own in pairs])
+        parts = [replace(part, blanked=own) for part, own in pairs]
+        return self._of_parts(parts) if found.size else self, found
 
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
@@ -127,7 +137,8 @@ def _adjoint_product(part: "Loaded", block: Array) -> tuple[Array]:
     return (part.matrix.adjoint_product(block),)
 
 
-def _moments(part: "Loaded", weights: Array | None) -> tuple[Array, Array]:
+def _moments(part: "Loaded", names: Any, weights: Array | None) -> tuple[Array, Array]:
+    part.matrix.names = names
     try:
         return part.matrix.moments(weights)
     except ValueError as error:
@@ -144,9 +155,17 @@ def _dense_gram(part: "Loaded", weights: Array | None) -> tuple[Array]:
     return (part.matrix.dense_gram(weights),)
 
 
-def _rows_at(part: "Loaded", indices: Array) -> Any:
+def _own_rows(part: "Loaded", indices: Array) -> Array:
     own = indices - part.first_row
-    return part.matrix.rows_at(own[(own >= 0) & (own < part.matrix.shape[0])])
+    return own[(own >= 0) & (own < part.matrix.shape[0])]
+
+
+def _rows_at(part: "Loaded", indices: Array) -> Any:
+    return part.matrix.rows_at(_own_rows(part, indices))
+
+
+def _missing(part: "Loaded", indices: Array) -> Array:
+    return part.matrix.without_missing(_own_rows(part, indices))[1]
 
 
 def _cross_products(part: "Loaded", columns: Array, weights: Array | None) -> tuple[Any, ...]:

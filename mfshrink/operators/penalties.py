@@ -7,15 +7,20 @@ import scipy.sparse as sp
 
 from mfshrink._checks import check_finite_sparse, finite_array, first_position
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.labels import Axis, as_square, by_name
+from mfshrink.operators.base import BlockOperator, held_operator
 from mfshrink.operators.stored import as_stored, is_operator
 
 
-def read_penalty(penalty: Any, size: int | None, name: str) -> Any:
-    """A checked private copy: a vector if it is diagonal, else an array, CSR array or operator."""
+def read_penalty(penalty: Any, size: int | None, name: str, labels: Axis | None = None) -> Any:
+    """A checked private copy: a vector if it is diagonal, else an array, CSR array or operator.
+
+    It is put in the order of the `labels`.
+    """
+    penalty = as_square(by_name(penalty, (labels, labels), name), name)
     precision = getattr(penalty, "dtype", None)
     if is_operator(penalty):
-        penalty = as_operator(penalty, name)
+        penalty = held_operator(penalty, name)
     elif sp.issparse(penalty):
         penalty = as_stored(penalty, name).array.tocsr().copy()
         penalty.sum_duplicates()

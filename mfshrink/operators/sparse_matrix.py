@@ -12,26 +12,53 @@ from mfshrink._arrays import (
     CHUNK_ENTRIES,
     spans,
 )
+from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import check_finite_sparse
 from mfshrink._pickling import DropsCaches
 from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
-from mfshrink.operators.matrix import KERNEL_ENTRIES, Matrix
+from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.operators.sparse_arrays import sparse_product
 
 _SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
 
 
 class SparseMatrix(DropsCaches, Matrix):
-    _caches = ("csr", "_rows", "_lines")
+    _caches = ("_csr", "_rows", "_lines")
 
-    def __init__(self, array: Any) -> None:
-        self.array, self.shape, self.nnz = array, array.shape, array.nnz
+    def __init__(self, array: Any, watch: Watch | None = None) -> None:
+        self._array, self.shape, self.nnz = array, array.shape, array.nnz
+        self._watch = watch or Watch()
+
+    @property
+    def array(self) -> Any:
+        self._watch.check()
+        return self._array
+
+    @property
+    def csr(self) -> Any:
+        self._watch.check()
+        return self._csr
 
     @cached_property
-    def csr(self) -> Any:
-        return self.array.tocsr()
+    def _csr(self) -> Any:
+        return self._array.tocsr()
+
+    def private(self) -> Matrix:
+        array = self.array
+        parts = array.data, array.indices, array.indptr
+        if sum(part.nbytes for part in parts) <= COPIED_BYTES:
+            return SparseMatrix(array.copy())
+        return SparseMatrix(array, watch_arrays("X", *parts))
+
+    def without_missing(self, rows: Array) -> tuple[Matrix, Array]:
+        if not np.isnan(self.array.data).any():
+            return self, rows[:0]
+        entries = self.array.tocoo(copy=True)
+        is_dropped = np.isnan(entries.data) & np.isin(entries.row, rows)
+        entries.data[is_dropped] = 0
+        return SparseMatrix(entries.tocsr()), np.unique(entries.row[is_dropped])
 
     @cached_property
     def _rows(self) -> Any:
@@ -41,7 +68,7 @@ class SparseMatrix(DropsCaches, Matrix):
 
     @property
     def _is_large(self) -> bool:
-        return self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+        return self._array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
 
     @cached_property
     def _lines(self) -> Any:
@@ -70,7 +97,7 @@ class SparseMatrix(DropsCaches, Matrix):
         return self._times(self.array.T, block)
 
     def transposed(self) -> Matrix:
-        other = SparseMatrix(self.array.T)
+        other = SparseMatrix(self.array.T, self._watch)
         other._lines = self._lines
         return other
 
@@ -91,7 +118,7 @@ class SparseMatrix(DropsCaches, Matrix):
                 squared = type(merged)((merged.data**2, merged.indices, merged.indptr), self.shape)
             sums, squares = merged.T @ w, squared.T @ w
         if not np.isfinite(squares).all():
-            check_finite_sparse(self.array, "X")
+            check_finite_sparse(self.array, "X", self.names)
         return sums, squares
 
     def shifted(self, shifts: Array) -> Matrix:
@@ -102,6 +129,7 @@ class SparseMatrix(DropsCaches, Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
+        self._watch.check()
         if block.shape[1] > 1 or self.array.format == "csr" or self._lines is None:
             return self._rows.gram(block, weights, left, offsets)
         image, total = self._lines.gram(block[:, 0], weights, left, offsets[0])
@@ -109,7 +137,7 @@ class SparseMatrix(DropsCaches, Matrix):
 
     @property
     def forming_cost(self) -> float:
-        entries = self.array.nnz
+        entries = self._array.nnz
         return 40 + 5 * entries / max(self.shape) if entries > KERNEL_ENTRIES else 0
 
     def dense_gram(self, weights: Array | None) -> Array:

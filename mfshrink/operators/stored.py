@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._checks import real_array
+from mfshrink._frames import column_names, in_memory, is_a
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, as_operator
 from mfshrink.operators.dense_matrix import DenseMatrix
@@ -14,13 +15,25 @@ from mfshrink.operators.sparse_matrix import SparseMatrix
 
 def is_operator(X: Any) -> bool:
     """Whether X is known only by its products."""
-    return isinstance(X, BlockOperator) or hasattr(X, "matvec")
+    return isinstance(X, BlockOperator) or callable(getattr(X, "matvec", None))
 
 
 def as_stored(X: Any, name: str = "X") -> Any:
     """A dense or sparse matrix as float64, without a copy where that is possible."""
-    if hasattr(X, "sparse") and hasattr(X, "columns"):  # a DataFrame of sparse columns
-        X = X.sparse.to_coo()
+    X = in_memory(X)
+    matrix = _wrapped(X.sparse.to_coo() if _is_sparse_table(X) else X, name)
+    matrix.names = column_names(X)
+    return matrix
+
+
+def _is_sparse_table(X: Any) -> bool:
+    """Whether all its columns are sparse, and what they leave out is 0 and not NaN."""
+    if not is_a(X, "pandas", "DataFrame") or X.empty:
+        return False
+    return all(is_a(kind, "pandas", "SparseDtype") and kind.fill_value == 0 for kind in X.dtypes)
+
+
+def _wrapped(X: Any, name: str) -> DenseMatrix | SparseMatrix:
     array: Any = X if sp.issparse(X) else real_array(X, name)
     if array.ndim != 2:
         hint = f": pass {name}[:, None] for one predictor, or {name}[None] for one row"
