@@ -102,8 +102,12 @@ def compare(
     y: Any = None,
     criterion: str = "gcv",
     tol: float = 0.05,
+    method: str = "auto",
     rtol: float = 1e-6,
-    **probing: Any,
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
 ) -> Comparison:
     """Tune several models to the same df, and tabulate their lam, E(N), Var(N) and criterion.
 
@@ -117,7 +121,7 @@ def compare(
         The degrees of freedom, counting the intercept.
     y
         Data to fit. Without it, there is no criterion.
-    criterion, rtol, **probing
+    criterion, method, rtol, rng, max_probes, client, progress
         As in `Model.fit`.
     tol
         As in `spectrum`.
@@ -130,14 +134,16 @@ def compare(
     array([0.56, 0.  ])
     """
     named, df = _named(models), check_number(df, "df", 0)
-    options = ProbeOptions.read(**probing).keywords()
+    options = ProbeOptions.read(rng, max_probes, client, progress).keywords()
     fits, smoothers = {}, {}
     for name, model in named.items():
         try:
             if y is None:
-                smoothers[name] = model.smoother(df=df, rtol=rtol, **options)
+                smoothers[name] = model.smoother(df=df, method=method, rtol=rtol, **options)
             else:
-                fits[name] = model.fit(y, df=df, criterion=criterion, rtol=rtol, **options)
+                fits[name] = model.fit(
+                    y, df=df, criterion=criterion, method=method, rtol=rtol, **options
+                )
                 smoothers[name] = fits[name].smoother
         except ValueError as error:
             error.add_note(f"while fitting {name}")

@@ -9,11 +9,12 @@ from scipy.sparse.csgraph import connected_components
 
 from mfshrink._checks import check_finite_sparse, check_integer
 from mfshrink._types import Array
+from mfshrink.labels import as_square
 from mfshrink.models.data import Data
 from mfshrink.models.observed_part import ObservedPart
 from mfshrink.models.penalized import SignalModel
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression
+from mfshrink.models.small_penalty import SignalRegression, is_dense
 from mfshrink.operators.coupling import Coupling
 from mfshrink.operators.stored import as_stored, is_operator
 from mfshrink.solvers.general.dense import DensePenalty
@@ -35,7 +36,6 @@ class Graph(SignalModel):
     ----------
     adjacency
         A symmetric dense or sparse matrix of edge weights, none negative. Its diagonal is ignored.
-        It is not copied where that can be avoided, so leave it unchanged while the model is in use.
     order
         The power of the Laplacian, from 1 to 4. Higher orders give smoother fits.
     weights
@@ -51,24 +51,31 @@ class Graph(SignalModel):
     def __init__(self, adjacency: Any, *, order: int = 1, weights: Any = None) -> None:
         if is_operator(adjacency):
             raise TypeError("adjacency must be a matrix: give an operator to Penalized")
-        matrix = as_stored(adjacency, "adjacency").array
+        matrix = as_stored(as_square(adjacency, "adjacency"), "adjacency").array
         if matrix.shape[0] != matrix.shape[1]:
             raise ValueError(f"adjacency must be square, not of shape {matrix.shape}")
         super().__init__(matrix.shape[0], adjacency, weights)
         self.order = check_integer(order, "order", 1, _MAX_ORDER)
-        dense = self._dense_penalty(matrix) if self.shape[0] <= MAX_SIZE else None
-        self._is_small = dense is not None
-        if dense is not None:
-            self._dense = dense
-            return
-        coupling = Coupling(sp.csr_array(matrix), is_adjacency=True)
+        is_short = is_dense(self.shape[0], "auto")
+        self._matrix = matrix.copy() if is_short else sp.csr_array(matrix, copy=True)
+        if not self._is_small("auto"):
+            self._penalty  # noqa: B018  (it checks the edges)
+
+    def _is_small(self, method: str) -> bool:
+        return is_dense(self.shape[0], method) and self._dense is not None
+
+    @cached_property
+    def _penalty(self) -> SparsePenalty:
+        coupling = Coupling(sp.csr_array(self._matrix), is_adjacency=True)
         # The checksum's rounding grows with the graph, so a doubt is settled entry by entry.
         if not (coupling.attracts and abs(coupling.asymmetry) <= _SYMMETRY * coupling.strongest):
             _check_edges(coupling.matrix)
-        self._penalty = SparsePenalty(coupling, self.order)
+        return SparsePenalty(coupling, self.order)
 
-    def _dense_penalty(self, matrix: Any) -> DensePenalty | None:
+    @cached_property
+    def _dense(self) -> DensePenalty | None:
         """None if some edges are so weak that the rounding of the degrees would drown them."""
+        matrix = self._matrix
         self._edges = edges = matrix.toarray() if sp.issparse(matrix) else matrix.copy()
         if not (np.isfinite(edges).all() and edges.min() >= 0 and (edges == edges.T).all()):
             _check_edges(sp.csr_array(edges))
@@ -93,17 +100,18 @@ class Graph(SignalModel):
         weights = data.weights(self.weights)
         if weights is None or weights.all():
             return super()._bind(data, settings)
-        components = self._components if self._is_small else self._penalty.null_space.basis
+        is_small = self._is_small(settings.method)
+        components = self._components if is_small else self._penalty.null_space.basis
         if (totals := components.T @ weights).all():
             return super()._bind(data, settings)
         nodes = np.flatnonzero(components @ (totals > 0))
-        edges = self._edges if self._is_small else self._penalty.coupling.matrix
         own = None if self.weights is None else self.weights[nodes]
-        part = Graph(edges[nodes][:, nodes], order=self.order, weights=own)
+        part = Graph(self._matrix[nodes][:, nodes], order=self.order, weights=own)
         values = Data.read(data.values[nodes], part.shape, gaps=True)
         return ObservedPart(part._bind(values, settings), nodes, components, totals, data)
 
     def _regression(self, weights: Array | None) -> SignalRegression:
+        assert self._dense is not None
         if weights is not None and self._dense.nullity > 1:
             require_observed(self._components, weights @ self._components)
         return SignalRegression(self._dense, weights)

@@ -25,6 +25,8 @@ class Path:
         The values of lam.
     criterion
         The name of the criterion behind `score`.
+    method
+        The name of the route that ran.
     solve
         The worst iteration count, error and stop reason over the path.
     """
@@ -32,7 +34,7 @@ class Path:
     def __init__(
         self, problem: Problem, lams: Array, solutions: list[Solution], criterion: str
     ) -> None:
-        self.lams, self.criterion = lams, criterion
+        self.lams, self.criterion, self.method = lams, criterion, problem.method
         self.solve = SolveReport.worst(solution.report for solution in solutions)
         self._problem, self._solutions, self._layout = problem, solutions, problem.data.layout
         self._lams, self.lams = lams, lams.copy()

@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._checks import check_weights, finite_array
+from mfshrink._checks import finite_array
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import axis_of, by_name, check_aligned
+from mfshrink.labels import axis_of, by_name
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.small_penalty import MAX_SIZE, SignalRegression, SmallPenaltyProblem
+from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem, is_dense
 from mfshrink.models.whittaker import MAX_ORDER, Whittaker
+from mfshrink.observations import read_weights
 from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.smoothers.penalized import PenalizedSampler, PenalizedSmoother
 from mfshrink.solvers.general.dense import DensePenalty
 from mfshrink.solvers.general.null_space import MAX_COUPLED, NullSpace, annihilates
-from mfshrink.solvers.general.penalty import as_penalty
+from mfshrink.solvers.general.penalty import Penalty, as_penalty
 from mfshrink.solvers.general.pencils import SignalPencil
 from mfshrink.solvers.preconditioners import users_preconditioner
 
@@ -33,12 +34,15 @@ from mfshrink.solvers.preconditioners import users_preconditioner
 class SignalModel(Model):
     """A signal under one penalty. The set-up for the model's own weights is kept between fits."""
 
-    _is_small: bool
-
     def __init__(self, size: int, matrix: Any, weights: Any) -> None:
-        self.shape, self._row_labels = (size,), axis_of(matrix, 0)
-        check_aligned(self._row_labels, weights, "weights")
-        self.weights = check_weights(weights, self.shape)
+        self.shape = (size,)
+        self.weights, self._observations = read_weights(weights, self.shape, axis_of(matrix, 0))
+        self._row_labels = self._observations.rows
+        self._without_gaps: dict[bool, SignalRegression | SignalPencil] = {}
+
+    @abstractmethod
+    def _is_small(self, method: str) -> bool:
+        """Whether the signal is factorised as a dense matrix."""
 
     @abstractmethod
     def _regression(self, weights: Array | None) -> SignalRegression:
@@ -48,16 +52,11 @@ class SignalModel(Model):
     def _pencil(self, weights: Array | None) -> SignalPencil:
         """The set-up of a long one."""
 
-    def _set_up(self, weights: Array | None) -> SignalRegression | SignalPencil:
-        return self._regression(weights) if self._is_small else self._pencil(weights)
-
-    @cached_property
-    def _without_gaps(self) -> SignalRegression | SignalPencil:
-        return self._set_up(self.weights)
-
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        weights = data.weights(self.weights)
-        set_up = self._set_up(weights) if data.has_gaps else self._without_gaps
+        weights, is_small = data.weights(self.weights), self._is_small(settings.method)
+        kept = {} if data.has_gaps else self._without_gaps
+        if (set_up := kept.get(is_small)) is None:
+            kept[is_small] = set_up = (self._regression if is_small else self._pencil)(weights)
         if isinstance(set_up, SignalRegression):
             return SmallPenaltyProblem(set_up, data, settings)
         return PenalizedProblem(set_up, weights, data, settings)
@@ -99,14 +98,11 @@ class Penalized(SignalModel):
         self._given = None
         if preconditioner is not None:
             self._given = partial(users_preconditioner, preconditioner, size=size)
-        dense = DensePenalty.of_matrix(dense_penalty(penalty), "P") if size <= MAX_SIZE else None
-        # Iteration checks its answer against P itself, so it serves where a root of P is too rough.
-        self._is_small = dense is not None and dense.is_accurate
-        if dense is not None and self._is_small:
-            self._dense, largest = dense, dense.matrix.max()
-            product: BlockMap = dense.matrix.__matmul__
+        self._matrix = penalty
+        if self._is_small("auto"):
+            product: BlockMap = self._dense.matrix.__matmul__
+            largest = self._dense.matrix.max()
         else:
-            self._penalty = as_penalty(penalty, keep_operator=preconditioner is not None)
             product, largest = self._penalty.apply, self._penalty.largest
         self._null_space = None
         if null_space is not None:
@@ -120,16 +116,29 @@ class Penalized(SignalModel):
             self._null_space = NullSpace(sp.csc_array(basis), True)
 
     @cached_property
+    def _dense(self) -> DensePenalty:
+        return DensePenalty.of_matrix(dense_penalty(self._matrix), "P")
+
+    @cached_property
+    def _penalty(self) -> Penalty:
+        return as_penalty(self._matrix, keep_operator=self._given is not None)
+
+    def _is_small(self, method: str) -> bool:
+        # Iteration checks its answer against P itself, so it serves where a root of P is too rough.
+        return is_dense(self.shape[0], method) and self._dense.is_accurate
+
+    @cached_property
     def _chain(self) -> Whittaker | None:
         """The same model, if P is a difference penalty: its root keeps digits that P has lost."""
-        if self._is_small or self._given or (stiffness := self._penalty.stiffness) is None:
+        if self._is_small("auto") or self._given or (stiffness := self._penalty.stiffness) is None:
             return None
         if (order := self.shape[0] - len(stiffness)) > MAX_ORDER:
             return None
         return Whittaker(self.shape, order=order, weights=self.weights, penalty=stiffness)
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return self._chain._bind(data, settings) if self._chain else super()._bind(data, settings)
+        chain = None if settings.method == "iterative" else self._chain
+        return chain._bind(data, settings) if chain else super()._bind(data, settings)
 
     def _regression(self, weights: Array | None) -> SignalRegression:
         return SignalRegression(self._dense, weights)

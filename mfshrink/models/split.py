@@ -27,6 +27,7 @@ class SplitProblem(Problem):
         self._groups = group_equal(np.array(keys))[1]
         self._order = np.argsort(np.concatenate(self._groups))
         self._parts = [self._bound(bind, group) for group in self._groups]
+        self.method = max(part.method for part in self._parts)
         self.exact = all(part.exact for part in self._parts)
         self.n_observed = self._join([part.n_observed for part in self._parts])
         self.n_unit = self._join([part.n_unit for part in self._parts])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -90,16 +90,34 @@ class RandomSubsets(RegressionModel):
     def _members(self) -> Members:
         return Members.of(self.regression, self.subsets)
 
+    def _with_regression(self, regression: Regression) -> Self:
+        model = super()._with_regression(regression)
+        vars(model).pop("_members", None)
+        return model
+
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return _SubsetsProblem(self.regression, self._members, data, settings)
 
     _for_search = Model._for_search  # the members were fitted to every row
 
-    def equivalent_ridge(self, lam: float = 0.0, **options: Any) -> Smoother:
+    def equivalent_ridge(
+        self,
+        lam: float = 0.0,
+        *,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> Smoother:
         """The ridge smoother of all of X that has the same df as this ensemble at `lam`.
 
         Its own `lam` is the equivalent penalty. The options are those of `smoother`.
         """
+        options: dict[str, Any] = {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
+        options |= {"max_probes": max_probes, "client": client, "progress": progress}
         ridge = FilteredModel(self.regression, RIDGE)
         return ridge.smoother(df=self.smoother(lam).exact_trace(1), **options)
 
