@@ -16,7 +16,12 @@ from functools import partial
 from scaling.differential.checks import CHECKS, check
 from scaling.differential.problems import CRITERIA, FAMILIES, draw_kind, problem
 
-VERDICTS = {"miss": "silent misses", "error": "needless errors", "slow": "unchecked for slowness"}
+VERDICTS = {
+    "miss": "silent misses",
+    "error": "needless errors",
+    "refusal": 'refusals under method="iterative"',
+    "slow": "unchecked for slowness",
+}
 
 
 def _seeds(text):
@@ -84,14 +89,16 @@ def main():
         checked.update(outcome.checked)
         found.update(finding[:2] for finding in outcome.findings)
         problems.update({finding[0] for finding in outcome.findings})
+        problems["rescued"] += outcome.is_rescued
         seconds += outcome.seconds
 
-    print("\n| Check | Run | Misses | Errors | Too slow |\n|---|---|---|---|---|")
+    print("\n| Check | Run | Misses | Errors | Refusals | Too slow |\n|---|---|---|---|---|---|")
     for name in filter(checked.get, CHECKS):
         counts = " | ".join(str(found[verdict, name]) for verdict in VERDICTS)
         print(f"| {name} | {checked[name]} | {counts} |")
     counts = ", ".join(f"{problems[verdict]} {words}" for verdict, words in VERDICTS.items())
     print(f"\n{len(seeds)} problems: {counts}")
+    print(f"{problems['rescued']} iterative searches gave way to the direct route")
     print(
         f"{seconds:.0f} s of processor time in checks; {time.perf_counter() - start:.0f} s in all"
     )

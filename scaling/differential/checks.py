@@ -24,13 +24,15 @@ _FORCED_PROBES = 32
 class Outcome:
     """The verdict on each check of a problem, and the processor time that the package took.
 
-    A finding is a verdict ("miss", "error" or "slow"), the check's name and a sentence.
+    A finding is a verdict (see `check`), the check's name and a sentence. `is_rescued` says that an iterative
+    search gave way to the direct route.
     """
 
     title: str
     checked: list[str] = field(default_factory=list)
     findings: list[tuple[str, str, str]] = field(default_factory=list)
     seconds: float = 0.0
+    is_rescued: bool = False
 
 
 def _excess(case, criterion, score, least):
@@ -101,7 +103,7 @@ class Checks:
     """Each public method is a check, which returns a sentence if it finds a miss."""
 
     def __init__(self, case):
-        self.case, self.dense = case, case.dense
+        self.case, self.dense, self.is_rescued = case, case.dense, False
         # Small problems would get many answers from coordinate vectors, so half must sample.
         self._samples = case.method == "iterative" and case.seed % 2 == 1
 
@@ -115,6 +117,7 @@ class Checks:
 
     def search(self):
         case, dense, fit = self.case, self.dense, self._fit(None)
+        self.is_rescued = "lam by" in fit.method
         (best, least), score = dense.best(case.criterion), dense.score(case.criterion, fit.lam)
         if (excess := _excess(case, case.criterion, score, least)) > SEARCH_SLACK:
             return (
@@ -198,19 +201,27 @@ CHECKS = (
 
 
 def check(case, names=CHECKS):
-    """Run these checks. An exception is a needless error, since every problem has an answer."""
+    """Run these checks.
+
+    Every problem has an answer, so an exception is a needless "error". But method="iterative"
+    forbids a rescue by the direct route, so there a ConvergenceError is only a "refusal". A wrong
+    answer is a "miss", and a TimeoutError is "slow".
+    """
     outcome, checks = Outcome(repr(case)), Checks(case)
     for name in filter(checks.applies, names):
         start = time.process_time()
+        outcome.checked.append(name)
         try:
             if fault := getattr(checks, name)():
                 outcome.findings.append(("miss", name, fault))
         except Exception as error:
             verdict = "slow" if isinstance(error, TimeoutError) else "error"
+            if isinstance(error, mf.ConvergenceError) and case.method == "iterative":
+                verdict = "refusal"
             outcome.findings.append((verdict, name, f"{type(error).__name__}: {error}"[:160]))
             if verdict == "slow" or (name != "search" and "_given" not in vars(checks)):
                 break
         finally:
             outcome.seconds += time.process_time() - start
-        outcome.checked.append(name)
+    outcome.is_rescued = checks.is_rescued
     return outcome
