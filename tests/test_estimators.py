@@ -82,6 +82,13 @@ def test_ridge_cv_with_zero_weights_and_float32(store):
     assert_allclose(ours.predict(data[0]), theirs.predict(data[0]), 1e-4, strict=True)
 
 
+def test_ridge_cv_with_a_gcv_mode_is_exact_on_large_data():
+    large = sparse.random_array((1200, 1050), density=0.01, rng=0, format="csr")
+    y = large.sum(axis=1) + np.random.default_rng(1).standard_normal(1200)
+    ours = est.RidgeCV([1, 10], gcv_mode="eigen").fit(large, y)
+    assert_same_fit(ours, linear_model.RidgeCV([1, 10]).fit(large, y))
+
+
 def test_ridge_cv_scores_each_target():
     ours = est.RidgeCV(ALPHAS, alpha_per_target=True, scoring="r2")
     theirs = linear_model.RidgeCV(ALPHAS, alpha_per_target=True, scoring="r2").fit(X, Y)

@@ -39,7 +39,8 @@ class RidgeCV(RidgeRegressor):
         A number of folds, a splitter, or pairs of training and test rows. By default each row is
         left out in turn, which needs no refits.
     gcv_mode
-        ``"auto"``, ``"svd"`` or ``"eigen"``. All give the same result.
+        ``"svd"`` and ``"eigen"`` both ask for the direct route, which is exact at any size that it
+        takes. By default, or with ``"auto"``, large data gets the iterative one.
     store_cv_results
         Keep `cv_results_`.
     alpha_per_target
@@ -118,6 +119,10 @@ class RidgeCV(RidgeRegressor):
         elif hasattr(self, "cv_results_"):  # from an earlier fit
             del self.cv_results_
         return self
+
+    def _options(self) -> dict[str, Any]:
+        method = "direct" if self.gcv_mode in ("svd", "eigen") and self.cv is None else "auto"
+        return super()._options() | {"method": method}
 
     def _check_options(self, X: Any) -> None:
         if self.gcv_mode is not None:
