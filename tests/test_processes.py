@@ -62,3 +62,17 @@ def test_thread_count_honours_a_cpu_quota():
         print(thread_count())
     """
     assert run(script, MFSHRINK_THREADS="") == ["1"]
+
+
+def test_without_jit_a_kernel_says_why_it_cannot_run():
+    script = """
+        import scipy.sparse as sp
+        import mfshrink as mf
+
+        X = sp.random_array((3000, 1500), density=0.003, rng=0)
+        try:
+            mf.Ridge(X).fit(X.sum(axis=1), 1.0)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run(script, NUMBA_DISABLE_JIT="1")[:3] == ["NUMBA_DISABLE_JIT", "is", "set,"]

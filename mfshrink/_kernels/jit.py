@@ -17,6 +17,11 @@ def kernel(
     """
     if function is None:
         return lambda function: kernel(function, allocates=allocates, **options)
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, but a problem of this kind and size needs mfshrink's "
+            "compiled kernels, which use vector instructions that Python lacks: unset it"
+        )
     options = {"nogil": True, "error_model": "numpy", "_nrt": allocates, **options}
     try:
         return numba.njit(cache=True, **options)(function)
