@@ -12,6 +12,7 @@ from mfshrink.labels import Axis, check_aligned
 from mfshrink.models.axis_search import best_axis_factors
 from mfshrink.models.criteria import NEEDS
 from mfshrink.models.data import Data
+from mfshrink.models.empty import skips_empty_targets
 from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.models.problem import Problem, Settings
@@ -159,6 +160,7 @@ class Model(ABC):
         return problem.smoother(value)
 
     @takes_client
+    @skips_empty_targets
     def fit(
         self,
         y: Any,

@@ -77,13 +77,41 @@ class PCR(FilteredModel):
         return {"lam": problem.lam_keeping(count), **options}
 
     def smoother(
-        self, lam: Any = None, *, n_components: int | None = None, **options: Any
+        self,
+        lam: Any = None,
+        *,
+        n_components: int | None = None,
+        df: float | None = None,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Smoother:
         """The smoother with this `lam`, `df` or `n_components`, as a LinearOperator. See `fit`."""
+        options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
+        options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
         return super().smoother(**self._read_count(lam, n_components, options))
 
     def fit(
-        self, y: Any, lam: Any = None, *, n_components: int | None = None, **options: Any
+        self,
+        y: Any,
+        lam: Any = None,
+        *,
+        n_components: int | None = None,
+        df: float | None = None,
+        criterion: str | None = None,
+        per_target: bool = False,
+        per_axis: bool = False,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
     ) -> Fit:
         """Fit y, choosing lam from the data unless `lam`, `df` or `n_components` is given.
 
@@ -93,10 +121,18 @@ class PCR(FilteredModel):
             As for every model.
         n_components
             Put lam between that eigenvalue and the next, at their geometric mean.
-        **options
-            `df`, `criterion`, `rtol` and the rest of `Model.fit`. For a sharp cut, `df` is a whole
-            number, and `rtol` bounds the error in the span of the components.
+        df, rtol
+            For a sharp cut, `df` is a whole number, and `rtol` bounds the error in the span of the
+            components. The other options are those of `Model.fit`.
         """
+        options: dict[str, Any] = {
+            "df": df,
+            "criterion": criterion,
+            "per_target": per_target,
+            "per_axis": per_axis,
+        }
+        options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
+        options |= {"max_probes": max_probes, "client": client, "progress": progress}
         return super().fit(y, **self._read_count(lam, n_components, options))
 
     def __repr__(self) -> str:

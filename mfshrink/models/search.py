@@ -162,14 +162,13 @@ def pooled(criterion: str, scores: Array) -> tuple[Array, int]:
 
     It is a mean of squared errors, or of log likelihoods.
     """
-    count = scores.shape[1]
+    # A target says nothing about lam if it has too few points for a score, or is fitted exactly.
+    informative = ~np.isposinf(scores).all(axis=0)
     if criterion in ("reml", "aicc"):
-        # A target that is fitted exactly at every lam says nothing about lam.
         scores = np.where(np.isneginf(scores), -1e300 / scores.size, scores)
-        informative = ~(scores < -1e200).all(axis=0)
-        count = int(informative.sum())
-        scores = scores[:, informative] if count else scores
-    return scores.mean(axis=1, keepdims=True), count
+        informative &= ~(scores < -1e200).all(axis=0)
+    count = int(informative.sum())
+    return (scores[:, informative] if count else scores).mean(axis=1, keepdims=True), count
 
 
 def _limits(minimum: Minimum, span: Span) -> Array:
