@@ -74,13 +74,26 @@ def _pair_variances(signs: Array, images: Array) -> Array:
     return total
 
 
+def _effective_rank(sketch: Array) -> float:
+    """tr(C)^2 / tr(C^2) for C = B'B, from the product of B with random signs.
+
+    This counts the singular values that matter, whatever their scale and the eigenvalues' signs.
+    """
+    sketch = sketch / max(np.abs(sketch).max(), 1e-300)
+    gram = sketch.T @ sketch
+    crossed = np.mean(gram[np.triu_indices(len(gram), 1)] ** 2)
+    return float(gram.diagonal().mean() ** 2 / crossed) if crossed else np.inf
+
+
 class ProductSampler(Sampler):
     """Samples ``offset + z'B^k z``, where B is `operator` and z is orthogonal to `basis`.
 
-    The operator is `owner` or stands for it.
+    The operator is `owner` or stands for it. `rank_left` is about the number of further columns
+    that the basis needs to hold the bulk of it.
     """
 
     size: int
+    rank_left = np.inf
 
     def __init__(
         self, owner: Measurable, operator: BlockOperator, powers: tuple[int, ...], offset: float = 0
@@ -142,7 +155,10 @@ class ProductSampler(Sampler):
         probes = (Probes(options.seed, known + g.start, g.stop - g.start) for g in groups)
         for group, image in zip(groups, map_blocks(sampler._sketch, probes, *sharing), strict=True):
             sketch[:, known:][:, group] = image
-        basis = scipy.linalg.qr(sketch, overwrite_a=True, mode="economic")[0]
+        basis, upper = scipy.linalg.qr(sketch, overwrite_a=True, mode="economic")
+        # The last columns sketch what the earlier ones left of the range.
+        last = (rank - known) // 2
+        sampler.rank_left = _effective_rank(upper[-last:, -last:])
         added = (np.ascontiguousarray(basis[:, known:][:, group]) for group in groups)
         on_added = sum(forms.sum(axis=2) for forms in map_blocks(sampler._forms, added, *sharing))
         sampler.method, sampler.basis = "deflated", basis

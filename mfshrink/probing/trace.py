@@ -167,7 +167,7 @@ def _deflate(
 ) -> tuple[Sampler, Moments]:
     """Double the deflated subspace for as long as that promises to save probes."""
     mean, variance = abs(moments.mean[0]), moments.squares[0] / max(1, moments.count - 1)
-    # The eigenvalues that matter number about df, and at most 2 mean^2 / variance.
+    # A smoother's eigenvalues that matter number about df, and at most 2 mean^2 / variance.
     dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-100))
     rank = max(_FIRST_RANK, 8 * int(np.ceil(dominant / 4)))
     largest = min(_MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
@@ -179,7 +179,9 @@ def _deflate(
         remaining = probes_needed(trial, excess)
         if remaining < needed:
             best, moments = candidate, trial
-        if remaining > needed / 2 and rank > 4 * dominant:
+        # Where eigenvalues cancel, a basis gains little until it holds nearly all of them.
+        is_in_reach = candidate.rank_left <= min(largest - rank, min(needed, remaining) / 8)
+        if remaining > needed / 2 and rank > 4 * dominant and not is_in_reach:
             break
-        rank *= 2
+        rank = min(2 * rank, max(rank + _FIRST_RANK, int(largest)))
     return best, moments

@@ -127,3 +127,19 @@ def test_progress_goes_to_stderr(capsys):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         mf.trace(**{"A": np.eye(2), **options})
+
+
+HESSIAN = np.r_[np.linspace(5, 100, 20), -np.linspace(5, 60, 40)]
+
+
+@pytest.mark.parametrize("values", [HESSIAN, np.r_[3000, -3100, HESSIAN], 1e-5 * np.abs(HESSIAN)])
+def test_low_rank_is_deflated_whatever_its_signs_and_scale(values):
+    A, products = with_eigenvalues(np.r_[values, np.zeros(4000)]), []
+
+    def counted(block):
+        products.append(block.shape[1])
+        return A @ block
+
+    estimate = mf.trace(LinearOperator(A.shape, A.matvec, matmat=counted, dtype=float))
+    assert estimate.value == pytest.approx(values.sum(), rel=1e-2)
+    assert sum(products) <= 200
