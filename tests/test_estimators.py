@@ -1,7 +1,11 @@
 import dask.array
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.interpolate import make_smoothing_spline
@@ -231,3 +235,43 @@ def test_numbered_columns_are_paired_by_label():
     frame = pd.DataFrame(X, columns=range(400, 408))
     ridge = est.RidgeRegressor(1.0).fit(frame, Y[:, 0])
     assert_allclose(ridge.predict(frame.iloc[:, ::-1]), ridge.predict(X))
+
+
+FRAME = pd.DataFrame(X, columns=list("abcdefgh"))
+FRAMES = [pd.DataFrame, pl.from_pandas, pa.table, lambda frame: dd.from_pandas(frame, 2)]
+
+
+@pytest.mark.parametrize("form", FRAMES, ids=["pandas", "polars", "arrow", "dask"])
+def test_penalty_and_lam_are_paired_by_name(form):
+    factors, lams = pd.Series(np.arange(8.0), FRAME.columns), pd.Series([1.0, 10, 100], list("uvw"))
+    right = est.RidgeRegressor(lams.to_numpy(), penalty=factors.to_numpy()).fit(X, Y)
+    ridge = est.RidgeRegressor(lams[::-1], penalty=factors[::-1])
+    ridge.fit(form(FRAME), pd.DataFrame(Y, columns=lams.index))
+    assert_allclose(ridge.coef_, right.coef_, strict=True)
+    assert_allclose(ridge.predict(form(FRAME)), right.predict(X), strict=True)
+    with pytest.raises(ValueError, match=r"names|column"):
+        ridge.predict(form(FRAME.rename(columns={"a": "z"})))
+
+
+@pytest.mark.parametrize("name", ["RidgeCV", "SplineRegressor", "RowSmoother"])
+def test_a_categorical_column_is_refused_by_name(name):
+    with pytest.raises(TypeError, match="column 'store'"):
+        getattr(est, name)().fit(FRAME.assign(store=pd.Categorical([7, 3] * 20)), Y[:, 0])
+
+
+def test_a_missing_value_is_refused_by_column():
+    with pytest.raises(ValueError, match="column 'c'"):
+        est.RidgeCV().fit(FRAME.assign(c=FRAME.c.shift()).convert_dtypes(), Y[:, 0])
+
+
+def test_a_data_array_is_read_by_its_dimensions():
+    cube = xr.DataArray(X, {"feature": FRAME.columns}, ("sample", "feature"))
+    ridge = est.RidgeCV(ALPHAS, cv=3).fit(cube, Y[:, 0])
+    assert_allclose(ridge.predict(cube.T[::-1]), ridge.predict(X))
+
+
+def test_rows_are_filled_however_long_their_gaps():
+    rows = np.cumsum(Y.T, axis=1)
+    rows = np.hstack([rows, np.full((3, 400), np.nan)])
+    smoother = est.RowSmoother()
+    assert_allclose(smoother.fit_transform(rows), smoother.transform(rows), equal_nan=False)

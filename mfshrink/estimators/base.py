@@ -1,28 +1,64 @@
-"""What all the regressors share."""
+"""What the estimators share."""
 
 from typing import Any
 
 import numpy as np
+from scipy.sparse.linalg import LinearOperator
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_array, check_X_y, validate_data
 
+from mfshrink._checks import real_array
+from mfshrink._cluster import dask_array_in
+from mfshrink._frames import in_memory, is_a, is_frame, is_table
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.labels import axis_of, check_aligned
+from mfshrink.labels import axis_of, check_aligned, in_order
 from mfshrink.models.fit import Fit
+from mfshrink.operators.stored import as_stored
 
 
-def check_rows(X: Any, y: Any, sample_weight: Any) -> None:
-    """Refuse row labels that disagree, before scikit-learn's validation drops them."""
+def is_implicit(X: Any) -> bool:
+    is_lazy = dask_array_in(X) is not None or is_a(X, "dask.dataframe", "DataFrame")
+    return is_lazy or isinstance(X, LinearOperator)
+
+
+def validated(
+    estimator: Any, X: Any, *y: Any, reset: bool = True, implicit: bool = False, **checks: Any
+) -> Any:
+    """scikit-learn's `validate_data`, with frames and their labels read as the models read them.
+
+    An `implicit` X, an operator or a dask collection, is left as it is.
+    """
+    X = X if implicit else in_memory(X)
+    if reset:
+        estimator._columns = axis_of(X, 1)
+    elif not hasattr(estimator, "feature_names_in_"):  # scikit-learn checks text labels only
+        X = in_order(X, getattr(estimator, "_columns", None))
+    if implicit:
+        return validate_data(estimator, X, *y, reset=reset, skip_check_array=True)
+    if not is_table(X):
+        return validate_data(estimator, X, *y, reset=reset, **checks)
+    validate_data(estimator, X, *y, reset=reset, skip_check_array=True)
+    matrix = as_stored(X)
+    if not estimator.__sklearn_tags__().input_tags.allow_nan:
+        matrix.moments(None)  # names the column of any NaN
+    return (check_X_y if y else check_array)(matrix.array, *y, estimator=estimator, **checks)
+
+
+def training_data(
+    estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any
+) -> tuple[Any, Array, Array | None]:
+    """X, y and the weights without their labels, which must agree."""
     rows = axis_of(X, 0) or axis_of(y, 0)
     check_aligned(rows, y, "y")
     check_aligned(rows, sample_weight, "sample_weight")
-
-
-def read_weights(sample_weight: Any, size: int) -> Array | None:
+    y = real_array(y, "y") if is_frame(y) else y
+    X, y = validated(estimator, X, y, y_numeric=True, **checks)
+    y = np.asarray(y)
     if sample_weight is None:
-        return None
-    weights = np.asarray(sample_weight)
-    return np.full(size, weights) if weights.ndim == 0 else weights
+        return X, y, None
+    weights = real_array(sample_weight, "sample_weight")
+    return X, y, np.full(len(y), weights) if weights.ndim == 0 else weights
 
 
 class FitRegressor(RegressorMixin, BaseEstimator):

@@ -4,12 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 import mfshrink as mf
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, check_rows, read_weights
+from mfshrink.estimators.base import FitRegressor, training_data, validated
 from mfshrink.models.fit import Fit
 
 
@@ -48,9 +48,7 @@ class SplineRegressor(FitRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y. Weights are precisions."""
-        check_rows(X, y, sample_weight)
-        X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2)
-        weights = read_weights(sample_weight, len(X))
+        X, y, weights = training_data(self, X, y, sample_weight, ensure_min_samples=2)
         if self.feature is not None:
             features = [check_integer(self.feature, "feature", 0, X.shape[1] - 1)]
         else:
@@ -72,7 +70,7 @@ class SplineRegressor(FitRegressor):
     def predict(self, X: Any) -> Array:
         """The spline at the rows of X; it is linear beyond the data."""
         check_is_fitted(self, "fit_")
-        return self.fit_.predict(validate_data(self, X, reset=False)[:, self.feature_])
+        return self.fit_.predict(validated(self, X, reset=False)[:, self.feature_])
 
 
 class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -100,16 +98,18 @@ class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.lam, self.order, self.criterion = lam, order, criterion
 
     def _smooth(self, X: Any, lam: float | None, *, reset: bool) -> tuple[Array, Any]:
-        X = validate_data(self, X, reset=reset, ensure_all_finite=False)
+        X = validated(self, X, reset=reset, ensure_all_finite=False)
         order = check_integer(self.order, "order", 1)
         # The first columns nearly always show that no row is short, at a fraction of the cost.
         if _observed(X[:, : 16 * order]).min() >= order or (counts := _observed(X)).min() >= order:
-            fit = mf.smooth(X, lam, axis=1, order=order, criterion=self.criterion)
+            fit = mf.smooth(X, lam, axis=1, order=order, criterion=self.criterion, max_gap=np.inf)
             return fit.fitted, fit.lam
         smoothed, orders = X.astype(np.float64), np.minimum(counts, order)
         for each in np.unique(orders[orders > 0])[::-1]:
             rows = orders == each
-            fit = mf.smooth(X[rows], lam, axis=1, order=each, criterion=self.criterion)
+            fit = mf.smooth(
+                X[rows], lam, axis=1, order=each, criterion=self.criterion, max_gap=np.inf
+            )
             smoothed[rows], lam = fit.fitted, fit.lam
         return smoothed, lam
 
@@ -125,7 +125,7 @@ class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> Array:
         """The smoothed rows."""
-        check_is_fitted(self)
+        check_is_fitted(self, "lam_")
         return self._smooth(X, self.lam_, reset=False)[0]
 
     def __sklearn_tags__(self) -> Any:

@@ -5,17 +5,19 @@ from copy import copy
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator
 from sklearn.base import MultiOutputMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 import mfshrink as mf
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, check_rows, read_weights
-from mfshrink.labels import Axis, axis_of, in_order
+from mfshrink.estimators.base import FitRegressor, is_implicit, training_data, validated
+from mfshrink.labels import Axis, axis_of, by_name, lam_by_name
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
 from mfshrink.operators.stored import times
+
+# The model finds NaN and infinity in a pass over X that it makes anyway.
+_FORMATS: dict[str, Any] = {"accept_sparse": ("csr", "csc", "coo"), "ensure_all_finite": False}
 
 
 class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
@@ -57,22 +59,14 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
             rng = int(rng.randint(2**31 - 1))
         return {"criterion": self.criterion, "rtol": self.rtol, "rng": rng}
 
-    def _fit_model(self, model: Model, y: Array) -> Fit:
-        return model.fit(y, self.lam, df=self.df, **self._options())
-
-    def _validate(self, X: Any, *y: Any, **options: Any) -> Any:
-        implicit = isinstance(X, LinearOperator) or hasattr(X, "__dask_graph__")
-        formats = {"accept_sparse": ("csr", "csc", "coo"), "skip_check_array": implicit}
-        # The model finds NaN and infinity in a pass over X that it makes anyway.
-        return validate_data(self, X, *y, ensure_all_finite=False, **formats, **options)
+    def _fit_model(self, model: Model, y: Array, lam: Any) -> Fit:
+        return model.fit(y, lam, df=self.df, **self._options())
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array, Array | None]:
         """X is copied, since `df_` and much of `fit_` are computed from it later."""
-        check_rows(X, y, sample_weight)
-        self._columns = axis_of(X, 1) if getattr(X, "ndim", 0) == 2 else None
-        options = {"multi_output": True, "y_numeric": True, "ensure_min_samples": self._min_samples}
-        X, y = self._validate(X, y, copy=True, dtype=np.float64, **options)
-        return X, np.asarray(y), read_weights(sample_weight, X.shape[0])
+        checks = _FORMATS | {"copy": True, "dtype": np.float64, "implicit": is_implicit(X)}
+        checks |= {"multi_output": True, "ensure_min_samples": self._min_samples}
+        return training_data(self, X, y, sample_weight, **checks)
 
     def _keep(self, fit: Fit) -> None:
         self.fit_, self.lam_ = fit, copy(fit.lam)
@@ -80,20 +74,18 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y, which may have a column per target. Weights are precisions."""
+        lam = lam_by_name(self.lam, [axis_of(y, 0), axis_of(y, 1)], [0])
         X, y, weights = self._read(X, y, sample_weight)
-        self._keep(self._fit_model(self._model(X, weights), flat_if_single(y)))
+        self._keep(self._fit_model(self._model(X, weights), flat_if_single(y), lam))
         return self
 
     def predict(self, X: Any) -> Array:
         """``X @ coef_.T + intercept_``."""
         check_is_fitted(self, "coef_")
-        # scikit-learn refuses text labels out of order, and ignores any others.
-        if not hasattr(self, "feature_names_in_"):
-            X = in_order(X, self._columns)
-        X = self._validate(X, reset=False)
+        X = validated(self, X, reset=False, implicit=is_implicit(X), **_FORMATS)
         coef = np.asarray(self.coef_)
         values = times(X, np.atleast_2d(coef).T.astype(np.float64), "X") + self.intercept_
-        if coef.dtype == X.dtype == np.float32:
+        if coef.dtype == getattr(X, "dtype", None) == np.float32:
             values = values.astype(np.float32)
         return values[:, 0] if coef.ndim == 1 else values
 
@@ -158,7 +150,8 @@ class RidgeRegressor(LinearRegressor):
         self.rtol, self.random_state = rtol, random_state
 
     def _model(self, X: Any, weights: Array | None) -> Model:
-        return mf.Ridge(X, penalty=self.penalty, **self._design(weights))
+        penalty = by_name(self.penalty, (self._columns, self._columns), "penalty")
+        return mf.Ridge(X, penalty=penalty, **self._design(weights))
 
 
 class BoostedRidgeRegressor(RidgeRegressor):
@@ -236,5 +229,5 @@ class PCRegressor(LinearRegressor):
     def _model(self, X: Any, weights: Array | None) -> Model:
         return mf.PCR(X, degree=self.degree, **self._design(weights))
 
-    def _fit_model(self, model: Any, y: Array) -> Fit:
-        return model.fit(y, self.lam, df=self.df, n_components=self.n_components, **self._options())
+    def _fit_model(self, model: Any, y: Array, lam: Any) -> Fit:
+        return model.fit(y, lam, df=self.df, n_components=self.n_components, **self._options())

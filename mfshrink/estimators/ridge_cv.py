@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator
 from sklearn import get_config
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import check_scoring, get_scorer
@@ -15,7 +14,9 @@ from sklearn.utils import check_scalar
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from mfshrink._checks import check_choice
+from mfshrink._cluster import dask_array_in
 from mfshrink._types import Array
+from mfshrink.estimators.base import is_implicit
 from mfshrink.estimators.linear import RidgeRegressor, flat_if_single
 from mfshrink.models.base import Model
 
@@ -134,8 +135,8 @@ class RidgeCV(RidgeRegressor):
             check_scalar(getattr(self, name), name, (bool, np.bool_))
             if self.cv is not None and getattr(self, name):
                 raise ValueError(f"cv!=None and {name}=True are incompatible")
-        if self.cv is not None and isinstance(X, LinearOperator):
-            raise ValueError("cv needs the rows of X, which a LinearOperator does not give")
+        if self.cv is not None and is_implicit(X) and dask_array_in(X) is None:
+            raise ValueError("cv picks rows of X, so X cannot be a LinearOperator or a dask frame")
         if self._needs_alphas() and self.criterion not in ("loo", None):
             raise ValueError(
                 f"criterion={self.criterion!r} cannot go with scoring, cv or store_cv_results"
@@ -192,8 +193,7 @@ class RidgeCV(RidgeRegressor):
         """A row of scores for each alpha, and `cv_results_` if they are wanted."""
         scorer, scores = self._scorer(), []
         results = np.empty((*y.shape, len(alphas))) if self.store_cv_results else None
-        for index, alpha in enumerate(alphas):
-            errors = model.fit(y, alpha, **options).loo_residuals
+        for index, errors in enumerate(model.path(y, alphas, **options).loo_residuals):
             if self.scoring is None:
                 values = errors**2 if weights is None else (weights * errors.T**2).T
                 scores.append(-values.mean(axis=0))
