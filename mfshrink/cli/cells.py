@@ -124,10 +124,8 @@ def numbers(text: Any, decimal: str | None, commas_expected: bool = False) -> tu
         return floats(pc.replace_substring(plain, "\N{MINUS SIGN}", "-"), mark)
 
     # 1.020 beside 990 is doubtful too: a writer of decimals drops all their zeros, or none.
-    is_doubtful = has[","] or commas_expected
-    is_doubtful = is_doubtful or (
-        match(text, r"-?\d+\.\d\d0").any() and match(text, r"-?\d+").any()
-    )
+    is_padded = match(text.filter(pc.ends_with(text, "0")), r"-?\d+\.\d\d0").any()
+    is_doubtful = has[","] or commas_expected or (is_padded and match(text, r"-?\d+").any())
     marks = decimal or (".," if is_doubtful else ".")
     values, mark = _only_reading(read, marks, "give the decimal mark with --decimal")
     return values, mark if has[","] else "."
@@ -140,8 +138,9 @@ def _date_formats(text: Any) -> list[str]:
             # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
             rises = way == "%m.%Y" and pd.to_numeric(text.to_pandas(), "coerce").diff().min() >= 0
             return [] if rises else [way]
-    if are_values([cell := text[0].as_py()]):
+    if match(text[:1], ANY_NUMBER)[0]:
         return []
+    cell = re.sub("[A-Za-z]{3,}(?=[ ,./-])", lambda name: name[0].title(), text[0].as_py())  # JAN
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(cell, dayfirst=first) or "" for first in (False, True)]
     # "May" does not tell whether month names are cut short, and no one writes year, day, month.

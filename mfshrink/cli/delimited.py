@@ -47,14 +47,17 @@ def name_key(name: str) -> str:
 
 
 def _has_text(line: str) -> bool:
-    return bool(line.strip(' ,;|"\t\r\n'))
+    return bool(re.search(r"[^\s,;|]", line))
 
 
 def _readings(
     head: list[str], at: int, delimiter: str | None
 ) -> Iterator[tuple[Header, list[str]]]:
     """Each way to split a line, with the fields of the next line that is no comment."""
-    for mark in delimiter or [mark for mark in "\t;|," if mark in head[at].strip()] or ", ":
+    marks = "".join(mark for mark in "\t;|, " if mark in head[at].strip())
+    # Spaces separate fields only where nothing else does, but tabs may be there to align them.
+    marks = {"": ", ", " ": ", ", "\t": "\t "}.get(marks, marks.rstrip(" "))
+    for mark in delimiter or marks:
         lines = (" ".join(line.split()) if mark == " " else line for line in islice(head, at, None))
         rows = csv.reader(lines, delimiter=mark, skipinitialspace=True)
         names = [name.strip() for name in next(rows)]
@@ -89,7 +92,10 @@ def find_header(
             is_title = not any(map(_has_text, head[header.end : header.end + 1]))
             ranked.append(((found, is_named, line[0] != "#", is_table, not is_title), header))
         rank, best = max(ranked, key=lambda pair: pair[0])
-        n_values += bool(_STARTS_WITH_VALUE.match(line))  # one may be a title, but two are data
+        # One line of values may be part of a title, but two are data, which must not be skipped.
+        fields = zip(map(name_key, best.names), line.split(best.delimiter), strict=False)
+        under_names = [cell for name, cell in fields if name in keys and at >= best.end]
+        n_values += any(map(_STARTS_WITH_VALUE.match, [line, *under_names]))
         if n_values > 1 or (rank[0] == len(keys) and all(rank[1:4])):
             break
     if not ranked:
@@ -108,7 +114,7 @@ def _tidied(path: Path, text: str, header: Header) -> str:
     if header.delimiter == " ":
         parts = re.split(f"({_QUOTED})", text)
         parts[::2] = (re.sub(r"\t[ \t]*| [ \t]+", " ", part) for part in parts[::2])
-        parts[::2] = (re.sub(r" ([\r\n])", r"\1", part).replace("\n ", "\n") for part in parts[::2])
+        parts[::2] = (re.sub(r" (?=[\r\n])|(?<=[\r\n]) ", "", part) for part in parts[::2])
         text = "".join(parts).strip(" ")
     elif f'{header.delimiter} "' in text:
         text = re.sub(rf"(?<![^{mark}\r\n]) *({_QUOTED})", r"\1", text)

@@ -89,8 +89,8 @@ class Table:
             cell = cells.as_text(self.frame[name])[error.row].as_py()
             raise ValueError(f"{where}: {cell!r} {error}{advice}") from None
 
-    def numbers(self, name: str, *, gaps: bool = False, advice: str = "") -> Array:
-        """A column as floats, with NaN for missing values if `gaps` are allowed."""
+    def numbers(self, name: str, *, gaps: bool | Array = False, advice: str = "") -> Array:
+        """A column as floats, with NaN for missing values in the rows where `gaps` allows them."""
         with self._locating(name := self.find(name), advice):
             return self._floats([self.frame[name]], gaps)[0]
 
@@ -102,7 +102,7 @@ class Table:
                 return self._floats(columns, gaps=False).T
         return np.array([self.numbers(name, advice=advice) for name in names]).T
 
-    def _floats(self, columns: list[Any], gaps: bool) -> Array:
+    def _floats(self, columns: list[Any], gaps: bool | Array) -> Array:
         kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
         if all(any(is_kind(column.type) for is_kind in kinds) for column in columns):
             values = np.array([column.cast("f8", safe=False) for column in columns])
@@ -111,7 +111,7 @@ class Table:
             values, mark = cells.numbers(text, self.spelling.decimal, self.commas_expected)
             values = values.reshape(len(columns), -1)
             self.decimal = mark if mark == "," else self.decimal
-        for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
+        for row in np.flatnonzero(np.where(gaps, np.isinf(values), ~np.isfinite(values)))[:1]:
             problem = "is infinite" if np.isinf(values.flat[row]) else "is missing"
             raise cells.CellError(row, f"{problem}, but a finite number is needed")
         above, last = values[:, :-1], values[:, -1]
@@ -204,7 +204,9 @@ def _read_parquet(path: Path) -> Any:
     # pandas' index goes first, unless it only numbers the rows or repeats a column.
     stored = [name for name in notes["index_columns"] if name in frame.column_names]
     labels, frame = frame.select(stored).to_pandas(), frame.drop_columns(stored)
-    is_counter = not any(labels.index.names) and labels.index.dtype.kind == "i"
+    is_counter = (
+        labels.index.name in (None, "__null_dask_index__") and labels.index.dtype.kind == "i"
+    )
     if not (is_counter or set(labels.index.names) <= set(frame.column_names)):
         for at, (name, values) in enumerate(labels.reset_index().items()):
             frame = frame.add_column(at, str(name), pa.array(values))

@@ -67,6 +67,9 @@ SAME = {
     "header with a hash": "#" + CLEAN,
     "header of two lines": CLEAN.replace("site", '"site\n(code)"'),
     "export details": "Station,12\nExported,2024-05-02\n2024\n\n" + CLEAN,
+    "aligned with tabs": ALIGNED.replace(" ", "\t").replace("a\t", "a\t\t"),
+    "spaces on an old mac": ALIGNED.replace("\n", "\r "),
+    "blank first line": "\u00a0\n" + CLEAN,
     "typographic minus": CLEAN.replace("-3", "\u22123"),
 }
 
@@ -97,6 +100,7 @@ REFUSED = {
     CLEAN.replace(",b", ',"b" c'): "line 3: a quote",
     "day,level\n1,2\nday,level,rain\n" + "3,4,5\n" * 9: "line 3: 'day,level,rain' has 3 fields",
     "day\n1\n2\nday,level\n" + "3,4\n" * 9: "line 4: 'day,level' has 2 fields",
+    "id,level\nname,m\na,3\nb,4\nid,level,rain\nc,5,0\n": "line 5: 'id,level,rain'",
     "day level\n1 603\n2\n3 675\n": "line 3: '2' has 1 fields",
     "level\n1 603\n2 645\n": "row 1.*may be two fields",
     "day,level\n1,603\n#2,645\n": "'#2' may be data or a comment.*--hash-rows",
@@ -140,7 +144,8 @@ def test_one_column_keeps_a_quoted_gap(read):
 @pytest.mark.parametrize("step", [1, -1])
 def test_spellings_of_dates(read, style, step):
     days = [day.strftime(style) for day in DAYS[::step].tolist()]
-    assert_array_equal(read(with_days(*days)).positions("day"), DAYS[::step])
+    for case in (str, str.upper, str.lower):
+        assert_array_equal(read(with_days(*map(case, days))).positions("day"), DAYS[::step])
 
 
 @pytest.mark.parametrize(
@@ -305,6 +310,7 @@ def test_parquet_columns_pass_through_unchanged(tmp_path):
     ("index", "first"),
     [
         (pd.Index([7, 3]), []),
+        (pd.Index([7, 3], name="__null_dask_index__"), []),
         (pd.RangeIndex(2, name="step"), ["step"]),
         (pd.date_range("2024", periods=2), ["index"]),
         (pd.MultiIndex.from_tuples([("a", 1), ("b", 2)], names=["site", "n"]), ["site", "n"]),
