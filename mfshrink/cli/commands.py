@@ -67,6 +67,15 @@ def _fit_facts(fit: "Fit") -> Options:
     }
 
 
+def _smoothed(fit: "Fit", write: Callable[[Path], None], draw: Callable[[Any], Any]) -> Result:
+    return Result(
+        lambda: fit.summary().replace("max_gap=np.inf", "--max-gap inf"),
+        lambda: _fit_facts(fit) | {name: fit.counts[name] for name in ("empty", "unfilled")},
+        write,
+        draw,
+    )
+
+
 def _plots() -> Any:
     from mfshrink import plots
 
@@ -92,12 +101,13 @@ def _smooth_array(args: Namespace, options: Options) -> Result:
         else:
             _plots().image(fit, ax=figure.subplots(1, 2))
 
-    return Result(fit.summary, lambda: _fit_facts(fit), lambda to: np.save(to, fit.fitted), draw)
+    return _smoothed(fit, lambda to: np.save(to, fit.fitted), draw)
 
 
 def smooth(args: Namespace, probing: Options) -> Result:
     """Smooth a column of a table, or an array."""
     options = {"lam": args.lam, "df": args.df, "criterion": args.criterion, **probing}
+    options["max_gap"] = args.max_gap
     if args.x:
         _refuse(args, "a spline, which --x asks for", "order")
     elif args.order is not None:
@@ -109,7 +119,7 @@ def smooth(args: Namespace, probing: Options) -> Result:
     name = table.find(args.column) if args.column else table.only_column("--column")
     y = table.numbers(name, gaps=True)
     x = table.positions(args.x) if args.x else None
-    weights = table.numbers(args.weights) if args.weights else None
+    weights = np.nan_to_num(table.numbers(args.weights, gaps=np.isnan(y))) if args.weights else None
     fit = mf.smooth(y, x=x, weights=weights, **options)
 
     def write(path: Path) -> None:
@@ -125,7 +135,7 @@ def smooth(args: Namespace, probing: Options) -> Result:
         ax.set_xlabel(args.x or "row", parse_math=False)
         ax.set_ylabel(name, parse_math=False)
 
-    return Result(fit.summary, lambda: _fit_facts(fit), write, draw)
+    return _smoothed(fit, write, draw)
 
 
 def _design(args: Namespace) -> Design:

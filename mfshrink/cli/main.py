@@ -2,14 +2,17 @@
 
 import argparse
 import gc
+import re
 import sys
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import mfshrink as mf
 
 FAILED, BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 1, 2, 3, 130
+_TIME_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def _delimiter(text: str) -> str:
@@ -23,6 +26,16 @@ def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number from 0 up, not {text!r}")
     return int(text)
+
+
+def _gap(text: str) -> float | timedelta:
+    if re.fullmatch(r"\d+|inf", text.lower()):
+        return float(text)
+    if span := re.fullmatch(rf"(\d{{1,8}}(?:\.\d+)?) ?({'|'.join(_TIME_UNITS)})", text.lower()):
+        return timedelta(**{_TIME_UNITS[span[2]]: float(span[1])})
+    raise argparse.ArgumentTypeError(
+        f"must be a count, inf, or a time such as 30s, 10min, 6h, 3d or 2w, not {text!r}"
+    )
 
 
 def _add_command(commands: Any, name: str, about: str, files: str) -> argparse.ArgumentParser:
@@ -85,6 +98,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--x", metavar="COLUMN", help="times or positions, for a spline (default: even steps)")
     add("--date-format", metavar="FORMAT", help="of --x: %%d/%%m/%%Y, or none for numbers")
     add("--order", type=int, metavar="N", help="of the differences penalised (default: 2)")
+    add(
+        "--max-gap",
+        type=_gap,
+        metavar="N",
+        help="leave longer gaps unfilled: a count of points, a time such as 3d if --x holds dates, "
+        "or inf to fill all (default: if lam is chosen, leave out fills that are too uncertain)",
+    )
     add("--band", action="store_true", help="also write a pointwise 95%% band")
     add(
         "--axis",

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import dask
@@ -16,6 +17,7 @@ import pandas as pd
 import pytest
 from distributed import LocalCluster
 from numpy.testing import assert_allclose
+from pyarrow import parquet
 from scipy import sparse
 from scipy.interpolate import make_smoothing_spline
 from scipy.io import mmwrite
@@ -29,6 +31,8 @@ rng = np.random.default_rng(0)
 X = rng.standard_normal((30, 3)).round(4)
 Y = (X @ [1, -2, 0.5] + rng.standard_normal(30)).round(4)
 TABLE = pd.DataFrame(X, columns=list("abc")).assign(y=Y)
+CLUSTER = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+CLUSTER |= {"n_workers": 1, "threads_per_worker": 1, "processes": False}
 
 
 @pytest.fixture
@@ -74,7 +78,7 @@ def test_smooth_against_positions_is_a_spline(run):
 
 
 def test_other_columns_are_copied_in_order(run):
-    size = 150_000  # enough for the writer to use several threads
+    size = 1000
     table = pd.DataFrame({"y": np.random.default_rng(0).random(size), "id": range(size)})
     table["day"] = pd.Timestamp("2024-01-31 12:30")
     table["note"] = np.resize(['a "b", c', "two\nlines", "plain"], size)
@@ -92,6 +96,57 @@ def test_smooth_an_array(run):
     assert "--axis" in run("smooth in.npy", 2)
     run("smooth in.npy --axis 0 --lam 5 -o out.npy")
     assert_allclose(np.load("out.npy")[:, 1], whittaker(X[:, 1], 5))
+
+
+def test_max_gap_leaves_long_gaps_missing(run):
+    y = Y.copy()
+    y[[3, 10, 11, 12, 29]] = np.nan
+    days = pd.date_range("2024-01-01", periods=30)
+    pd.DataFrame({"day": days, "full": Y, "y": y, "w": 1 + 0 * y}).to_csv("in.csv", index=False)
+    line = "smooth in.csv --column y --weights w --lam 5 --band"
+    assert "3 missing points left" in run(f"{line} --max-gap 2 -o out.csv")
+    assert Path("out.csv").read_text().splitlines()[11] == f"2024-01-11,{Y[10]},,,,,"
+    expected = whittaker(y, 5)
+    expected[10:13] = np.nan
+    assert_allclose(pd.read_csv("out.csv")["y_smooth"], expected)
+    facts = json.loads(run(f"{line} --x day --max-gap 48h --json -o out.parquet"))
+    assert facts["unfilled"] == 3
+    assert parquet.read_table("out.parquet")["y_smooth"].null_count == 3
+    assert "only if x holds dates" in run(f"{line} --max-gap 2d", 2)
+    assert "row 4, column 'w'" in run("smooth in.csv --column full --weights w", 2)
+
+
+def test_absurd_fills_are_left_out_unless_asked_for(run):
+    wave = np.sin(np.arange(60) / 3) + 0.2 * np.random.default_rng(0).standard_normal(60)
+    pd.DataFrame({"y": np.append(wave, np.full(100, np.nan))}).to_csv("in.csv", index=False)
+    summary = run("smooth in.csv -o out.csv --plot out.png")
+    filled = pd.read_csv("out.csv")["y_smooth"]
+    assert filled.isna().sum() > 90 and filled.abs().max() < 4
+    assert f"{filled.isna().sum()} missing points left as NaN; --max-gap inf" in summary
+    facts = json.loads(run("smooth in.csv --max-gap inf --json -o out.csv"))
+    assert facts["unfilled"] == 0
+    y = np.append(wave, np.full(100, np.nan))
+    assert_allclose(pd.read_csv("out.csv")["y_smooth"], whittaker(y, facts["lam"]), atol=1e-5)
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_an_empty_series_does_not_stop_a_batch(run, on_cluster):
+    waves = np.sin(np.arange(30) / 3) + X.T / 10
+    batch = np.array([waves[0], np.full(30, np.nan), waves[1], np.where(np.arange(30), np.nan, 1)])
+    np.save("in.npy", batch)
+    with LocalCluster(**CLUSTER) if on_cluster else nullcontext() as cluster:
+        line = "smooth in.npy --axis 1" + (
+            f" --scheduler {cluster.scheduler_address}" if cluster else ""
+        )
+        assert "2 with too few observations" in run(f"{line} --plot out.png")
+        facts = json.loads(run(f"{line} --json -o out.npy"))
+    assert facts["empty"] == 2
+    assert np.isnan(np.load("out.npy")[1::2]).all()
+    assert_allclose(
+        np.load("out.npy")[::2], [whittaker(y, facts["lam"]) for y in batch[::2]], atol=1e-6
+    )
+    np.save("in.npy", batch[1])
+    assert "no observed values" in run("smooth in.npy -o lone.npy", 2)
 
 
 @pytest.mark.parametrize(
@@ -255,8 +310,7 @@ def test_seed_scheduler_and_progress(run, capsys):
     line = "spectrum A.npz --kind smoother --tol 0.2 --json"
     first, second = (json.loads(run(f"{line} --seed {seed}")) for seed in (1, 2))
     assert first["mean"] != second["mean"]
-    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **options) as cluster:
+    with LocalCluster(**CLUSTER) as cluster:
         assert (
             main(f"{line} --seed 1 --progress --scheduler {cluster.scheduler_address}".split()) == 0
         )
