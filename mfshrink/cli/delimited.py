@@ -47,7 +47,7 @@ def name_key(name: str) -> str:
 
 
 def _has_text(line: str) -> bool:
-    return bool(re.search(r"[^\s,;|]", line))
+    return bool(re.search(r'[^\s,;|"]', line))
 
 
 def _readings(
@@ -69,7 +69,8 @@ def _readings(
 def first_row(path: Path, head: list[str], delimiter: str | None, hash_rows: str | None) -> Header:
     """For a table with no header: its columns are numbered."""
     for at, line in enumerate(head):
-        if _has_text(line) and (line[0] != "#" or hash_rows == "keep" or re.match(_ERROR, line)):
+        is_comment = line[0] == "#" and hash_rows != "keep" and not re.match(_ERROR, line)
+        if (_has_text(line) or line.strip() == '""') and not is_comment:  # "" is a gap
             readings = _readings(head, at, delimiter)
             first, _ = max(readings, key=lambda pair: len(pair[0].names) == len(pair[1]) > 1)
             return first._replace(names=[str(n + 1) for n in range(len(first.names))], end=at)

@@ -272,6 +272,8 @@ def test_rows_that_start_with_a_hash(read):
 
 def test_tables_whose_columns_are_not_named_by_the_user(read):
     assert read("Gauge\n\nwater level\n1\n2\n", ()).only_column("") == "water level"
+    assert read('Gauge\n""\nlevel\n1\n2\n', ()).only_column("") == "level"
+    assert_array_equal(read('""\n2\n', no_header=True).numbers("1", gaps=True), [np.nan, 2])
     assert read("A title, too\na;b\n1,5;2\n", ()).frame.column_names == ["a", "b"]
     assert_array_equal(read("# note\n1 603\n2 645\n", no_header=True).numbers("2"), [603, 645])
     table = read("#DIV/0!;1,5;\n2;2,5;\n", no_header=True)
