@@ -100,6 +100,8 @@ def column_points(column: Any, name: str) -> Any:
 
     Anything else is unchanged.
     """
+    if is_a(column, "xarray", "DataArray") and is_frame(column.data):
+        column = column.data
     if not is_frame(column) or is_table(column):
         return column
     import narwhals as nw
@@ -139,7 +141,7 @@ def _numbers(column: Any, what: str, durations: bool) -> Array:
     kind = column.dtype
     if kind in (nw.Categorical, nw.Enum):
         raise TypeError(f"{what} must hold real numbers, not categories: {_CATEGORIES}")
-    if kind == nw.String:
+    if kind == nw.String and column.null_count() < len(column):
         raise TypeError(f"{what} must hold real numbers, not text: {_CATEGORIES}")
     if kind in (nw.Datetime, nw.Date, nw.Duration):
         return array_values(_times(column), what, durations)

@@ -41,6 +41,11 @@ class Layout:
     without_predictors: Array | None = None  # rows that have no results
 
     @property
+    def rows(self) -> Axis | None:
+        """y's labels along a model that has one axis."""
+        return self.axis_labels[self.axes[0]] if self.axis_labels and len(self.axes) == 1 else None
+
+    @property
     def target_labels(self) -> Axis | None:
         """The labels of the targets, if they lie along one axis."""
         others = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]

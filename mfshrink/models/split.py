@@ -26,18 +26,20 @@ class SplitProblem(Problem):
         keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in data.observed.T]
         self._groups = group_equal(np.array(keys))[1]
         self._order = np.argsort(np.concatenate(self._groups))
-        self._parts = [self._bound(bind, group) for group in self._groups]
+        given = [data.with_values(data.values[:, group]) for group in self._groups]
+        self._parts = []
+        for group, own in zip(self._groups, given, strict=True):
+            try:
+                self._parts.append(bind(own, settings))
+            except ValueError as error:
+                raise ValueError(f"{error} (for {data.layout.target_name(group[0])})") from error
+        if any(part.data is not own for part, own in zip(self._parts, given, strict=True)):
+            # The model has put back what it took out of y, such as the fit of a start.
+            self.data = data.with_values(self._join([part.data.values for part in self._parts]))
         self.method = max(part.method for part in self._parts)
         self.exact = all(part.exact for part in self._parts)
         self.n_observed = self._join([part.n_observed for part in self._parts])
         self.n_unit = self._join([part.n_unit for part in self._parts])
-
-    def _bound(self, bind: Callable[[Data, Settings], Problem], group: Array) -> Problem:
-        data = self.data
-        try:
-            return bind(data.with_values(data.values[:, group]), self.settings)
-        except ValueError as error:
-            raise ValueError(f"{error} (for {data.layout.target_name(group[0])})") from error
 
     @property
     def coef_labels(self) -> Any:  # type: ignore[override]
