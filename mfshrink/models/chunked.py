@@ -18,7 +18,8 @@ from mfshrink.models.data import Data
 from mfshrink.models.empty import determined, restricted
 from mfshrink.models.fit import Fit, brief, summary_text
 from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.search import by_score, pooled
+from mfshrink.models.search import Choice, by_score, pooled
+from mfshrink.models.series import flattening
 from mfshrink.probing.probes import ProbeOptions
 
 # From a chunk of y and its weights to the model and data that `smooth` would fit.
@@ -116,6 +117,20 @@ class _SharedSearch:
             return np.mean(means, axis=0)
         return np.sum([mean * (count / sum(counts)) for mean, count in counted], axis=0)
 
+    def best(self) -> Choice:
+        return by_score(self, NEEDS[self.criterion], self.scores)
+
+    def unflattened(self, choice: Choice) -> Choice:
+        """What `flattening.unflattened` does in memory."""
+        lam = float(choice.lam[0])
+        sums = np.hstack(self._ask(partial(_lag_sums, lam), True)).sum(axis=1)
+        if lam == 0 or not flattening.may_hide_signal(sums):
+            return choice
+        rival = _SharedSearch(self.job, self.y, self.weights, "gcv", self.settings).best()
+        measures = np.hstack(self._ask(partial(_measure, lam), True))
+        wins = flattening.is_far_better(rival.score, flattening.as_one_target(measures))
+        return rival if wins[0] and rival.lam[0] < lam else choice
+
 
 def _answer(
     job: _Job,
@@ -143,6 +158,15 @@ def _answer(
 def _score(criterion: str, points: Array, problem: Problem) -> tuple[Array, int]:
     terms = problem.terms(np.exp(points), NEEDS[criterion])
     return pooled(criterion, score(criterion, terms, problem.n_observed, problem.n_unit))
+
+
+def _lag_sums(lam: float, problem: Any) -> Array:
+    fitted = problem.fitted(problem.solve(lam))
+    return flattening.lag_sums(problem._model, problem.data.values, fitted)
+
+
+def _measure(lam: float, problem: Any) -> Array:
+    return flattening.measure(problem._model, problem, lam)
 
 
 def _plain(read: Callable[[Fit], Any], fit: Fit | _Blank) -> Array:
@@ -302,7 +326,9 @@ def smooth_chunks(
     known: dict[str, Any] = {"criterion": trial.criterion}
     if searches:
         search = _SharedSearch(job, y, own_weights, trial.criterion, Settings(probing=probing))
-        choice = by_score(search, NEEDS[trial.criterion], search.scores)
+        choice = search.best()
+        if model._checks_flattening(options.get("criterion")):
+            choice = search.unflattened(choice)
         job = replace(job, lam=float(choice.lam[0]))
         known |= {"lam": job.lam, "at_boundary": bool(choice.at_boundary[0])}
     elif own_lams is None and (lam is not None or options.get("cutoff") is not None):

@@ -53,6 +53,7 @@ class Fit:
 
     # From a fit and the mask of its missing points, to the mask of those that stay NaN.
     _gap_rule: "Callable[[Fit, Array], Array] | None" = None
+    _notes: tuple[str, ...] = ()
     _narrow: "Fit | None" = None  # the fit to the other targets alone, if some are empty
 
     def __init__(
@@ -291,7 +292,7 @@ class Fit:
     @cached_property
     def remarks(self) -> list[str]:
         """What a reader of the results should know, such as that residuals are correlated."""
-        return list(getattr(self._model, "_remarks", lambda _: ())(self._narrow or self))
+        return [*self._notes, *getattr(self._model, "_remarks", lambda _: ())(self._narrow or self)]
 
     def summary(self) -> str:
         """A few lines for a person to read. This computes `df` and `score`."""

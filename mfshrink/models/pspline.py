@@ -12,6 +12,7 @@ from mfshrink.models.whittaker import MAX_ORDER
 from mfshrink.solvers.series.basis import Basis, Knots
 
 _MAX_DEGREE = 5
+_SAMPLE = 8192
 
 
 class PSpline(SeriesModel):
@@ -106,6 +107,13 @@ class PSpline(SeriesModel):
 
     def _needed(self) -> int:
         return 1 if self.periodic else self.order
+
+    def _neighbouring_rows(self) -> Array:
+        """Those of a sample of the intervals, since sorting all would take longer than the fit."""
+        piece, offset = self._where
+        skipped = 2 ** (len(piece) // _SAMPLE).bit_length() - 1
+        rows = np.flatnonzero(piece & min(skipped, 2 ** (self.n_knots // 64).bit_length() - 1) == 0)
+        return rows[np.argsort(piece[rows] + offset[rows], kind="stable")]
 
     def system(self, weights: Array | None) -> Basis:
         return Basis(self._knots, self._where, weights)

@@ -15,6 +15,7 @@ from mfshrink.models.empty import skips_empty_targets
 from mfshrink.models.fit import Fit
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.series.abscissa import Abscissa, as_points
+from mfshrink.models.series.flattening import unflattened
 from mfshrink.models.series.noise import noise_remarks, with_estimated_ar1
 from mfshrink.models.series.problem import SeriesProblem
 from mfshrink.models.series.robust import fit_robustly
@@ -188,6 +189,13 @@ class SeriesModel(Model):
         options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
         return super().smoother(self._lam_from(lam, cutoff, options), **options)
 
+    def _checks_flattening(self, criterion: str | None) -> bool:
+        return criterion is None and len(self.shape) == 1 and not self.ar1
+
+    def _neighbouring_rows(self) -> Array | None:
+        """Rows of y of which consecutive ones are neighbours; None if they all are already."""
+        return self._steps.sorter
+
     def _remarks(self, fit: Fit) -> list[str]:
         if len(self.shape) > 1:
             return []
@@ -213,7 +221,9 @@ class SeriesModel(Model):
         client: Any = None,
         progress: bool | None = None,
     ) -> Fit:
-        """Fit y, choosing lam by REML unless `lam`, `df` or `cutoff` is given.
+        """Fit y, choosing lam from the data unless `lam`, `df` or `cutoff` is given.
+
+        On a series the default lam is REML's, or GCV's where REML would flatten a plain signal.
 
         Parameters
         ----------
@@ -245,7 +255,10 @@ class SeriesModel(Model):
         if isinstance(self.ar1, str):
             model = with_estimated_ar1(self, data, options.get("per_target", False))
             return model.fit(data, lam, cutoff=cutoff, **options)
-        return super().fit(data, self._lam_from(lam, cutoff, options), **options)
+        lam = self._lam_from(lam, cutoff, options)
+        fit = super().fit(data, lam, **options)
+        is_default = lam is None and df is None and self._checks_flattening(criterion)
+        return unflattened(fit) if is_default else fit
 
 
 def count_distinct(seen: Array, positions: Array | None, enough: int) -> Array:
