@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from mfshrink._borrowed import users_call
 from mfshrink._threads import serial_blas, thread_limit
 
 Arguments = ParamSpec("Arguments")
@@ -47,7 +48,7 @@ def takes_client(function: Callable[Arguments, Result]) -> Callable[Arguments, R
 
     @wraps(function)
     def wrapper(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with call_on(check_client(keywords.get("client"))) as call:
+        with users_call(), call_on(check_client(keywords.get("client"))) as call:
             token = _call.set(call)
             try:
                 return function(*args, **keywords)
