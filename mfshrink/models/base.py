@@ -8,7 +8,7 @@ import numpy as np
 from mfshrink._checks import check_choice, check_integer, check_number, real_array
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
-from mfshrink.labels import Axis, check_aligned
+from mfshrink.labels import Axis, check_aligned, lam_by_name
 from mfshrink.models.axis_search import best_axis_factors
 from mfshrink.models.criteria import NEEDS
 from mfshrink.models.data import Data
@@ -18,6 +18,7 @@ from mfshrink.models.path import Path
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.search import Choice, by_criterion, by_df
 from mfshrink.models.split import SplitProblem
+from mfshrink.observations import Observations
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.base import Smoother
 
@@ -44,6 +45,7 @@ class Model(ABC):
     _fills_gaps = True  # NaN in y is a missing value, not an error
     _binds_uneven_gaps = False  # `_bind` itself takes targets whose gaps differ
     _least_lam = 0.0
+    _observations = Observations()
     _row_labels: Axis | None = None  # those of X, which y's must not contradict
 
     @abstractmethod
@@ -66,13 +68,17 @@ class Model(ABC):
         """The same, for the criterion that needs leverages."""
         return self
 
+    def _for_gaps(self, data: Data) -> "Model":
+        """The model that `_bind` is called on, for targets that share their gaps."""
+        return self
+
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
             return SplitProblem(self._routed, data, settings)
         return self._routed(data, settings)
 
     def _routed(self, data: Data, settings: Settings) -> Problem:
-        problem = self._bind(data, settings)
+        problem = self._for_gaps(data)._bind(data, settings)
         if settings.method != "auto" and not problem.method.startswith(settings.method):
             raise ValueError(
                 f"{self!r} has no {settings.method} route for this data, only '{problem.method}'"
@@ -83,7 +89,7 @@ class Model(ABC):
         if isinstance(y, Data):
             return y
         check_aligned(self._row_labels, y, "y")
-        return Data.read(y, self.shape, gaps=self._fills_gaps)
+        return Data.read(y, self.shape, gaps=self._fills_gaps, known=self._observations)
 
     def _read_criterion(self, criterion: str | None) -> str:
         name = self.default_criterion if criterion is None else criterion
@@ -153,11 +159,15 @@ class Model(ABC):
         if (lam is None) == (df is None):
             raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
         settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
+        if len(labels := self._observations.labels) > 1:
+            lam = lam_by_name(lam, labels, range(len(labels)))
         model, value, _ = (self, 0.0, None) if lam is None else self._read_lam(lam, ())
         problem = model._problem(Data.blank(self.shape), settings)
         if df is not None:
             value = float(by_df(problem, check_number(df, "df", 0))[0])
-        return problem.smoother(value)
+        smoother = problem.smoother(value)
+        smoother.row_labels = self._observations.rows
+        return smoother
 
     @takes_client
     @skips_empty_targets
@@ -184,7 +194,8 @@ class Model(ABC):
         ----------
         y
             An array of the model's shape, with an optional last axis of targets. In a series, grid
-            or graph, NaN or masked values are gaps to fill.
+            or graph, NaN or masked values are gaps to fill. In a regression with several targets,
+            each drops that row for that target.
         lam
             A number; an array with one per target; or on a grid a tuple with one per axis.
         df
@@ -216,7 +227,7 @@ class Model(ABC):
         settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
         model, factors, at_boundary = self, None, np.array([False])
         if lam is not None:
-            model, lam, factors = self._read_lam(lam, data.layout.targets)
+            model, lam, factors = self._read_lam(data.layout.paired(lam), data.layout.targets)
         elif per_axis and len(self.shape) > 1:
             factors = self._choose_axis_factors(data, settings, criterion)
             model = self._with_axis_factors(factors)

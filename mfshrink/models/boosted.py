@@ -52,7 +52,7 @@ class Boosted(Model):
             self.rounds *= model.rounds
             model = model.model
         self.model, self.shape = model, model.shape
-        self._fills_gaps, self._row_labels = model._fills_gaps, model._row_labels
+        self._fills_gaps, self._observations = model._fills_gaps, model._observations
         self._filtered = self._as_filtered(model)
 
     def _as_filtered(self, model: Model) -> Model | None:
@@ -82,6 +82,10 @@ class Boosted(Model):
 
     def _for_search(self, data: Data) -> Model:
         base = self.model._for_search(data)
+        return self if base is self.model else Boosted(base, self.rounds)
+
+    def _for_gaps(self, data: Data) -> Model:
+        base = self.model._for_gaps(data)
         return self if base is self.model else Boosted(base, self.rounds)
 
     def _for_leave_one_out(self) -> Model:

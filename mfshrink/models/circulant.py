@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._checks import check_integer, check_shape, check_weights, finite_array
+from mfshrink._checks import check_integer, check_shape, finite_array
 from mfshrink._types import Array
 from mfshrink.models.base import Model
 from mfshrink.models.circulant_gaps import uneven_problem
 from mfshrink.models.data import Data
 from mfshrink.models.fourier import FourierProblem
 from mfshrink.models.problem import Problem, Settings
+from mfshrink.observations import read_weights
 from mfshrink.operators.periodic import PeriodicPenalty
 
 # Up to here the binomial coefficients are exact in double precision.
@@ -63,7 +64,7 @@ class Circulant(Model):
         self.shape = check_shape(shape)
         order = check_integer(order, "order", 1, MAX_ORDER)
         self.order = order if stencil is None else None
-        self.weights = check_weights(weights, self.shape)
+        self.weights, self._observations = read_weights(weights, self.shape)
         taps = _read_stencil(stencil, order, len(self.shape))
         self.penalty = PeriodicPenalty(self.shape, taps, (1.0,) * len(self.shape))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfshrink._checks import finite_array
 from mfshrink._types import Array
-from mfshrink.labels import check_aligned
+from mfshrink.labels import by_name
 from mfshrink.models.data import Data
 from mfshrink.models.filtered import FilteredModel
 from mfshrink.models.problem import Problem, Settings
@@ -51,33 +51,29 @@ class GradientFlow(FilteredModel):
         regression = Regression(X, intercept=intercept, standardize=standardize, **options)
         super().__init__(regression, FLOW)
         self._start = None if start is None else self._read_start(start)
+        if self._start is not None:  # its centred fitted values, and their level
+            self._offset = regression.fitted(self._start, np.zeros(1))
+            self._level = float(regression.means @ self._start[:, 0])
 
     def _read_start(self, start: Any) -> Array:
-        check_aligned(self.regression.labels, start, "start")
+        start = by_name(start, [self.regression.labels], "start")
         coef, width = finite_array(start, "start"), self.regression.shape[1]
         if coef.shape != (width,):
             raise ValueError(f"start must have shape ({width},), not {coef.shape}")
         return coef[:, None].copy()
 
-    @cached_property
-    def _offset(self) -> Array:
-        """The start's fitted values, centred."""
-        assert self._start is not None
-        return self.regression.fitted(self._start, np.zeros(1))
-
     def _read(self, y: Any) -> Data:
         data = super()._read(y)
-        if self._start is None:
+        if self._start is None or data is y:  # a `Data` has been through here already
             return data
         values = data.values - self._offset
-        return replace(data, values=values, largest=float(np.abs(values).max()))
+        return replace(data, values=values, largest=float(np.nanmax(np.abs(values))))
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         problem = super()._bind(data, settings)
         if self._start is None:
             return problem
-        level = float(self.regression.means @ self._start[:, 0])
-        return cast(Problem, _Started(problem, self._start, self._offset, level))
+        return cast(Problem, _Started(problem, self._start, self._offset, self._level))
 
 
 class _Started:

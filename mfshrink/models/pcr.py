@@ -1,6 +1,8 @@
 """Principal component regression, with a sharp or a soft cut."""
 
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from mfshrink._checks import check_integer
 from mfshrink.models.base import read_settings
@@ -52,6 +54,11 @@ class PCR(FilteredModel):
         self.degree = degree
         self._latest: list[tuple] = []
 
+    def _with_regression(self, regression: Regression) -> Self:
+        model = super()._with_regression(regression)
+        model._latest = []
+        return model
+
     def _counting(
         self, data: Data, settings: Settings
     ) -> AllComponentsProblem | LeadingComponentsProblem:
@@ -63,7 +70,9 @@ class PCR(FilteredModel):
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return (self._counting if self.degree is None else super()._bind)(data, settings)
 
-    def _read_count(self, lam: Any, n_components: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def _read_count(
+        self, data: Data, lam: Any, n_components: Any, options: dict[str, Any]
+    ) -> dict[str, Any]:
         """The options, with lam or df in place of n_components."""
         if n_components is None:
             return {"lam": lam, **options}
@@ -73,8 +82,10 @@ class PCR(FilteredModel):
         if self.degree is None:
             return {**options, "df": count + self.regression.intercept}
         settings = read_settings(1e-6, None, options.get("method", "auto"))
-        problem = self._counting(Data.blank(self.shape), settings)
-        return {"lam": problem.lam_keeping(count), **options}
+        columns = data.values.T[: data.n_targets if data.gaps_differ else 1]
+        parts = (data.with_values(column[:, None]) for column in columns)
+        lams = [self._for_gaps(one)._counting(one, settings).lam_keeping(count) for one in parts]
+        return {"lam": np.squeeze(lams), **options}
 
     def smoother(
         self,
@@ -93,7 +104,9 @@ class PCR(FilteredModel):
         """The smoother with this `lam`, `df` or `n_components`, as a LinearOperator. See `fit`."""
         options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
         options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
-        return super().smoother(**self._read_count(lam, n_components, options))
+        return super().smoother(
+            **self._read_count(Data.blank(self.shape), lam, n_components, options)
+        )
 
     def fit(
         self,
@@ -133,7 +146,8 @@ class PCR(FilteredModel):
         }
         options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
         options |= {"max_probes": max_probes, "client": client, "progress": progress}
-        return super().fit(y, **self._read_count(lam, n_components, options))
+        data = self._read(y)
+        return super().fit(data, **self._read_count(data, lam, n_components, options))
 
     def __repr__(self) -> str:
         text = super().__repr__()

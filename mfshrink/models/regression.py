@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -35,7 +35,19 @@ class RegressionModel(Model):
 
     def __init__(self, regression: Regression) -> None:
         self.regression, self.shape = regression, regression.shape[:1]
-        self._row_labels = regression.row_labels
+        self._observations = regression.observations
+
+    def _with_regression(self, regression: Regression) -> Self:
+        """The same model under other weights. A subclass drops what it has kept for the old."""
+        model = copy(self)
+        model.regression = regression
+        return model
+
+    def _for_gaps(self, data: Data) -> Self:
+        weights = data.weights(self.regression.weights) if data.has_gaps else None
+        if weights is None or np.count_nonzero(weights) == self.regression.n_observed:
+            return self
+        return self._with_regression(self.regression.reweighted(weights))
 
     def _regression_for(self, data: Data, settings: Settings) -> Regression:
         """The regression on the route asked for, or on the exact one if many targets repay it."""
@@ -45,11 +57,9 @@ class RegressionModel(Model):
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
-        if (merged := self.regression.with_repeats_merged(data.filled)) is None:
-            return self
-        model = copy(self)
-        model.regression = merged
-        return model
+        y = data.filled if data.observed is None else np.hstack([data.filled, data.observed])
+        merged = self.regression.with_repeats_merged(y)
+        return self if merged is None else self._with_regression(merged)
 
     def __repr__(self) -> str:
         n, p = self.regression.shape

@@ -207,7 +207,13 @@ def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
     def objective(points: Array) -> Array:
         terms = problem.terms(np.exp(points), needs)
         scores = score(criterion, terms, problem.n_observed, problem.n_unit)
-        return scores if per_target or scores.shape[1] == 1 else pooled(criterion, scores)[0]
+        if per_target or scores.shape[1] == 1:
+            return scores
+        # A target with so few observations has no score at any lam, and so no say.
+        has_say = problem.n_observed - problem.n_unit > (2 if criterion == "aicc" else 0)
+        return pooled(
+            criterion, scores[:, has_say] if np.ndim(has_say) and has_say.any() else scores
+        )[0]
 
     return by_score(problem, needs, objective)
 
@@ -248,7 +254,7 @@ def _crossing(excess: Objective, span: Span) -> Minimum:
 def by_df(problem: Problem, df: float) -> Array:
     """The lam at which tr A is `df`: one entry, or one per target if their gaps differ."""
     if (known := problem.lam_with_df(df)) is not None:
-        return np.array([known])
+        return np.atleast_1d(known)
     aim = np.array([df])
 
     def excess(points: Array) -> Array:

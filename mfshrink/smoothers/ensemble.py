@@ -9,6 +9,7 @@ import numpy as np
 
 from mfshrink._checks import check_number, finite_array
 from mfshrink._types import Array
+from mfshrink.labels import check_same_order
 from mfshrink.probing.diagonal import looks_symmetric
 from mfshrink.probing.routes import Measurable, as_measurable
 from mfshrink.smoothers.base import Smoother
@@ -65,6 +66,9 @@ class Ensemble(Smoother):
         )
         super().__init__(members[0].shape[0], metrics[0] if self.self_adjoint else None)
         self.members, self.shares = members, shares
+        for member in members:
+            check_same_order(self.row_labels, member.row_labels, "one smoother")
+            self.row_labels = self.row_labels or member.row_labels
         self.accuracy = max(member.accuracy for member in members)
         self.concurrent = all(member.concurrent for member in members)
 

@@ -58,6 +58,12 @@ def bernstein(A: Any, degree: int) -> Smoother:
 
 def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
     base = as_measurable(A)
+    result = _cheapest_form(base, polynomial)
+    result.row_labels = base.row_labels
+    return result
+
+
+def _cheapest_form(base: Measurable, polynomial: Polynomial) -> Smoother:
     if not isinstance(base, Smoother):
         return _OfUsersOperator(base, polynomial)
     if polynomial.degree == 1 or (isinstance(base, DecomposedSmoother) and base.filter == SHARP):

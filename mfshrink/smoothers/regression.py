@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import EPS, column_totals, scale_by
-from mfshrink._checks import check_weights, finite_array
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import axis_of, check_aligned
-from mfshrink.operators.base import as_operator
+from mfshrink.labels import axis_of, by_name
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
-from mfshrink.operators.implicit import OperatorMatrix, implicit_matrix
+from mfshrink.operators.implicit import OperatorMatrix
 from mfshrink.operators.matrix import Matrix
-from mfshrink.operators.partitioned import read_stored
 from mfshrink.operators.penalties import dense_penalty, read_penalty
-from mfshrink.operators.stored import is_operator
+from mfshrink.operators.reading import read_design
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import Filter
 from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalty
@@ -34,21 +31,6 @@ _SAME_ROW = 1e-13  # equal rows may round differently in one product
 # with unpenalised columns. At the larger sizes a decomposition takes a minute or two.
 _DENSE_PENALTY, _DENSE_ENTRIES = (1000, 4000), (2**23, 2**26)
 MAX_DECOMPOSED = 8000
-
-
-def _read_matrix(X: Any, column_norms: Any, standardize: bool) -> Matrix:
-    if isinstance(X, Matrix):
-        return X
-    if not is_operator(X):
-        if column_norms is not None:
-            raise ValueError("column_norms is for an operator X; a matrix's are computed")
-        return read_stored(X)
-    operator = as_operator(X, "X", square=False)
-    if column_norms is not None:
-        column_norms = finite_array(column_norms, "column_norms").copy()
-        if column_norms.shape != operator.shape[1:] or column_norms.min() < 0:
-            raise ValueError(f"column_norms must be {operator.shape[1]} non-negative numbers")
-    return implicit_matrix(operator, column_norms, standardize)
 
 
 class Regression:
@@ -85,14 +67,15 @@ class Regression:
         preconditioner: Any = None,
         column_norms: Any = None,
     ) -> None:
-        matrix = _read_matrix(X, column_norms, standardize)
-        n, p = self.shape = matrix.shape
+        matrix, weights, self.observations = read_design(X, weights, column_norms, standardize)
+        _, p = self.shape = matrix.shape
         self.labels, self.intercept = axis_of(X, 1), bool(intercept)
-        self.row_labels = axis_of(X, 0)
-        check_aligned(self.row_labels, weights, "weights")
-        self.preconditioner, self._standardize = preconditioner, standardize
-        self._given_penalty = None if penalty is None else read_penalty(penalty, p, "penalty")
-        self._set_up(matrix, check_weights(weights, (n,)))
+        self.row_labels, self._standardize = self.observations.rows, standardize
+        self.preconditioner = by_name(preconditioner, [self.labels] * 2, "preconditioner")
+        if penalty is not None:
+            penalty = read_penalty(penalty, p, "penalty", self.labels)
+        self._given_penalty = penalty
+        self._set_up(matrix, weights)
 
     def _set_up(self, matrix: Matrix, w: Array | None) -> None:
         (n, p), standardize = self.shape, self._standardize

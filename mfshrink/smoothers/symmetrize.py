@@ -70,6 +70,7 @@ def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-3) -
                 "outside [0, 1], so N has no proper distribution: try another method, or pass "
                 "check=False"
             )
+    result.row_labels = base.row_labels
     return result
 
 
