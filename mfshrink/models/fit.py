@@ -247,7 +247,7 @@ class Fit:
         return self._like_fitted(self._fitted - reach), self._like_fitted(self._fitted + reach)
 
     def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
-        """Values at new rows of X or, for a spline, at new x (with ``deriv=``).
+        """Values at new rows of X or, for a series, at new x (with ``deriv=``).
 
         With `return_stderr`, a pair: the values and their posterior standard errors.
         """

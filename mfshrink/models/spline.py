@@ -37,7 +37,6 @@ class Spline(SeriesModel):
     """
 
     order = 2
-    max_deriv = 2
 
     def __init__(
         self, x: Any, *, weights: Any = None, penalty: Any = None, ar1: float | str | None = None

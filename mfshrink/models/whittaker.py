@@ -20,6 +20,9 @@ class Whittaker(SeriesModel):
     On a series, time and memory are O(n), and the result is exact to about 12 digits at any lam,
     order and length of gap. On a grid the differences along all axes are summed.
 
+    On a series, `fit.predict(x, deriv)` takes positions counted from 0, between the points or
+    beyond them, and derivatives up to 2.
+
     Parameters
     ----------
     shape

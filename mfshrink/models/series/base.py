@@ -51,7 +51,8 @@ class SeriesModel(Model):
     ar1: float | str = 0.0
     ar1_at_bound = False
     has_cuts = False  # whether any penalty weight is 0
-    max_deriv = 0
+    max_deriv = 2
+    _abscissa = Abscissa("f", 0.0)
     _binds_uneven_gaps = True
     _steps: Steps
     _positions: Array | None = None  # points that share one count once towards fixing the fit
@@ -81,8 +82,11 @@ class SeriesModel(Model):
 
     def read_x(self, new: Any) -> Array:
         """New points, as numbers on the model's own scale."""
-        if self.x is None:
-            raise TypeError("Whittaker has no values at new x: mark them as gaps, or use Spline")
+        if self.x is None and as_points(new).dtype.kind in "MmU":
+            raise TypeError(
+                "a fit without x takes positions, from 0 for the first point: for dates, give "
+                "x=y.index to smooth"
+            )
         return self._abscissa.read(new, "the new x")
 
     def system(self, weights: Array | None) -> System:

@@ -1,13 +1,15 @@
 """Whittaker smoothers and cubic splines with independent noise, by information filters."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
 import numpy as np
 
+from mfshrink._arrays import spans
 from mfshrink._kernels.series.filters import SLACK, leave_one_out, likelihood, solve
 from mfshrink._types import Array
+from mfshrink.solvers.series import between
 from mfshrink.solvers.series.steps import Steps
 from mfshrink.solvers.series.system import Curve, System, log_determinant, widened
 
@@ -125,18 +127,51 @@ class Filtering(System):
         return self.steps.restored(np.where(precisions > _UNKNOWN, values, np.nan))
 
     def curve(self, y: Array, lams: Array) -> Curve:
+        if self.steps.x is None:
+            return partial(self._interpolate, y, lams)
         outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])
         local = self.inner_lams(lams) * self.steps.stiffness[1:-1, None] + SLACK
         ends = outputs["moments"][:-1] / local, outputs["moments"][1:] / local
         return partial(_evaluate, self.steps, (outputs["fitted"], outputs["slopes"], *ends))
 
+    def _padded(self, y: Array, x: Array) -> "tuple[Filtering, Array, Array]":
+        """A Whittaker system and its data with gaps at the ends as far as x, and x within it."""
+        added = (ends := between.margins(x, self.size), (0, 0))
+        weights = np.pad(self._sorted_weights * self.weight_unit, added)
+        return Filtering(self.steps.padded(*ends), weights), np.pad(y, added), x + ends[0]
+
+    def _interpolate(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
+        longer, y, x = self._padded(y, x)
+        starts, rows = between.stencils(x, deriv)
+        around = longer.solve(y, lams)[0][starts[:, None] + between.NODES]
+        level = around[:, 1]  # taken off first, so that a large one costs a derivative no digits
+        return np.einsum("pn,pnc->pc", rows, around - level[:, None]) + (0 if deriv else level)
+
+    def _by_weights(self, variance: Callable[..., Array], y: Array, lams: Array) -> Array:
+        """Call a function of `between`, which takes one vector of weights at a time."""
+        weights, inner = self._sorted_weights, self.inner_lams(lams)
+        groups = spans(len(lams), 1 if weights.shape[1] > 1 else len(lams))
+        parts = [variance(self.steps, y[:, g], weights[:, g.start], inner[:, g]) for g in groups]
+        return np.hstack(parts) / self.weight_unit
+
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
-        if deriv:
-            raise ValueError("Spline has standard errors for deriv=0 only: PSpline has the others")
+        if self.steps.x is None:
+            longer, y, x = self._padded(y, x)
+            return longer._by_weights(
+                partial(between.whittaker_variance, x=x, deriv=deriv), y, lams
+            )
+        if deriv > 1:
+            raise ValueError(
+                "a Spline's second derivative has no finite standard error: PSpline's has one"
+            )
         added = ((0, len(x)), (0, 0))
         weights = np.pad(self._sorted_weights * self.weight_unit, added)
         larger = Filtering(self.steps.with_points(x), weights)
-        return larger.variance(larger.prepare(np.pad(y, added)), lams)[self.size :]
+        y = larger.prepare(np.pad(y, added))
+        if deriv == 0:
+            return larger.variance(y, lams)[self.size :]
+        slopes = larger._by_weights(between.slope_variance, y, lams)
+        return larger.steps.restored(slopes)[self.size :]
 
 
 def _evaluate(steps: Steps, curve: tuple[Array, ...], x: Array, deriv: int) -> Array:

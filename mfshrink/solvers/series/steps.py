@@ -1,6 +1,6 @@
 """The penalty of a Whittaker smoother or a cubic spline, as steps from each point to the next."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -81,6 +81,22 @@ class Steps:
         x = np.concatenate([self.x, new])
         penalty = self.stiffness[np.searchsorted(self.x, np.sort(x)[:-1], side="right")]
         return Steps.of_spline(x, penalty * (self.length**3 / self.unit), self.length)
+
+    def padded(self, before: int, after: int) -> "Steps":
+        """The same penalty on differences, over a series that is longer at each end."""
+        stiffness = np.pad(self.stiffness, (before, after), constant_values=1.0)
+        return replace(self, size=before + self.size + after, stiffness=stiffness)
+
+    def cubic_back(self) -> Array:
+        """For each step of a spline, the map from (f, -f', a, b) to (f, -f') at the point before.
+
+        Over the step, the integral of f''^2 is a^2 + b^2.
+        """
+        h, back = self.spacing[: self.size], np.zeros((self.size, 2, 4))
+        back[:, 0, 0] = back[:, 1, 1] = 1
+        back[:, 0, 1], back[:, 1, 2] = h, np.sqrt(h)
+        back[:, 0, 2], back[:, 0, 3] = np.sqrt(h**3 / 4), np.sqrt(h**3 / 12)
+        return back
 
     def reach(self, wide: bool) -> tuple[float, float, float]:
         """As `System.reach`. The penalty's eigenvalues run from (pi / n)^(2 order) to 4^order."""

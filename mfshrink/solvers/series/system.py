@@ -102,7 +102,7 @@ class System(ABC):
 
     @abstractmethod
     def curve(self, y: Array, lams: Array) -> Curve:
-        """The fit of a spline, as a function of new points and the order of a derivative."""
+        """The fit, as a function of new points and the order of a derivative."""
 
     @abstractmethod
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
