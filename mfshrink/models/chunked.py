@@ -306,7 +306,7 @@ def smooth_chunks(
     probing = ProbeOptions.read(client=options.get("client"), progress=options.get("progress"))
     job = _Job(bind, fitter, axes, weights, lam, options | {"client": None, "progress": False})
     own_weights = own_lams = None
-    if weights is not None and np.ndim(weights) == y.ndim:
+    if weights is not None and len(np.shape(weights)) == y.ndim:
         own_weights, job = _aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
     if np.ndim(lam) and not (isinstance(lam, tuple) and len(lam) == len(axes) > 1):
         chunks = [sizes for axis, sizes in enumerate(y.chunks) if axis not in axes]
@@ -315,7 +315,9 @@ def smooth_chunks(
 
     # One blank series brings out any bad argument now, and not when the result is computed.
     blank = np.zeros([size if axis in axes else 1 for axis, size in enumerate(y.shape)])
-    model, data = bind(blank, job.weights)
+    model, data = bind(
+        blank, None if job.weights is None else np.nan_to_num(real_array(job.weights, "weights"))
+    )
     is_free = lam is None and options.get("df") is None and options.get("cutoff") is None
     searches = is_free and not options.get("per_target")
     _refuse_coupling(job, model, searches, own_weights is not None)

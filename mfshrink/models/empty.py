@@ -99,6 +99,7 @@ def fit_determined(
     fit: Callable[..., Any], model: Any, data: Data, lam: Any, **options: Any
 ) -> Any:
     """``fit(model, data, lam)``; or if some targets make that fail, the fit to the others."""
+    lam = data.layout.paired(lam)
     try:
         return fit(model, data, lam, **options)
     except ValueError:

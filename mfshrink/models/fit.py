@@ -2,16 +2,17 @@
 
 import copy
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
+from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.labels import axis_of, in_order, label_rows
+from mfshrink.labels import in_order, label_rows
 from mfshrink.models.criteria import NEEDS, Terms, score
 from mfshrink.models.data import Layout
 from mfshrink.models.empty import PartialLayout, weight_block
@@ -28,12 +29,12 @@ _COUNTED = {
 }
 
 
+@computes_later
 class Fit:
     """A model fitted to y. Whatever costs extra is computed on first use.
 
     Arrays have the shape and labels of y. With several targets, numbers that differ between them
-    become arrays, and coefficients gain a last axis. Copy `fitted` or `coef` before changing it:
-    later results are computed from them.
+    become arrays, and coefficients gain a last axis. Editing one changes no other result.
 
     Attributes
     ----------
@@ -150,7 +151,9 @@ class Fit:
         """The LinearOperator that maps y to `fitted`, with y's gaps as zero weights."""
         if self._problem.data.gaps_differ or np.any(self._lam != np.ravel(self._lam)[0]):
             raise ValueError("the targets differ in their gaps or lam, so they share no smoother")
-        return self._problem.smoother(float(np.ravel(self._lam)[0]))
+        smoother = self._problem.smoother(float(np.ravel(self._lam)[0]))
+        smoother.row_labels = self.model._observations.rows or self._layout.rows
+        return smoother
 
     @cached_property
     def df(self) -> Estimate:
@@ -252,11 +255,8 @@ class Fit:
         With `return_stderr`, a pair: the values and their posterior standard errors.
         """
         options = {} if deriv == 0 else {"deriv": deriv}
-
-        def arrange(block: Array) -> Any:
-            return label_rows(self._layout.by_target(block), axis_of(new, 0), targets)
-
-        targets, new = self._layout.target_labels, in_order(new, self._problem.coef_labels)
+        new = in_order(new, self._problem.coef_labels)
+        arrange = partial(self._layout.like_new, new=new)
         values = arrange(self._problem.predict(self._lam, self._solution, new, **options))
         if not return_stderr:
             return values

@@ -1,19 +1,20 @@
 """One call to smooth a series, many series, or a grid."""
 
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mfshrink._checks import check_integer, check_weights
+from mfshrink._checks import check_integer
 from mfshrink._cluster import dask_array_in
-from mfshrink._types import Array
-from mfshrink.labels import axis_of, check_aligned
+from mfshrink._frames import in_memory
 from mfshrink.models.data import Data
 from mfshrink.models.empty import fit_determined
 from mfshrink.models.fit import Fit
 from mfshrink.models.gaps import LongGaps, vague_fills
 from mfshrink.models.series.base import SeriesModel
+from mfshrink.models.smooth_arguments import paired
 from mfshrink.models.spline import Spline
 from mfshrink.models.whittaker import Whittaker
 
@@ -81,14 +82,17 @@ def smooth(
     options |= {"per_target": per_target, "per_axis": per_axis, "method": method, "rtol": rtol}
     options |= {"max_iter": max_iter, "rng": rng, "max_probes": max_probes, "client": client}
     options |= {"progress": progress}
-    ndim = np.ndim(y)
+    y = in_memory(y)
+    ndim = len(np.shape(y))
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
+    x, weights, lam = paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
     chosen = lam is None and options.get("df") is None and options.get("cutoff") is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)
     if len(axes) < ndim and dask_array_in(y) is not None:
         from mfshrink.models.chunked import smooth_chunks
 
+        bind, weights, lam = deepcopy((bind, weights, lam))  # they are read later
         return smooth_chunks(bind, fit, y, axes, weights, lam, options)  # type: ignore[return-value]
     return fit(*bind(y, weights), lam, options)
 
@@ -111,12 +115,11 @@ def _bind(
     full = np.shape(y)
     shape = tuple([full[position] for position in axes])
     data = Data.read(y, shape, gaps=True, axes=axes)
-    for name, value in ("x", x), ("weights", weights):
-        if value is not None and np.ndim(value) == 1:
-            check_aligned(axis_of(y, axes[0]), value, name)
-    like_y = weights is not None and np.ndim(weights) == len(full) > len(shape)
-    if weights is not None and np.ndim(weights) == len(full) > 1:
-        weights = _arranged_weights(weights, y, axes)
+    like_y = weights is not None and len(np.shape(weights)) == len(full) > 1
+    if like_y:
+        weights = data.read_weights(weights)
+        if len(full) == len(shape):
+            like_y, weights = False, weights.reshape(shape)
     shared = {"weights": None if like_y else weights, "penalty": penalty, "ar1": ar1}
     model: SeriesModel
     if x is None:
@@ -125,21 +128,8 @@ def _bind(
         raise ValueError("with x, order must be 2 and axis one axis: PSpline has other orders")
     elif (model := Spline(x, **shared)).shape != shape:
         raise ValueError(f"x has {model.shape[0]} points, but y has {shape[0]} along its axis")
-    if like_y:
-        model = model.reweighted(weights.reshape(data.values.shape))
-    return model, data
-
-
-def _arranged_weights(weights: Any, y: Any, axes: tuple[int, ...]) -> Array:
-    """Weights shaped like y, with the smoothed axes first."""
-    if hasattr(weights, "dims") and set(weights.dims) == set(getattr(y, "dims", ())):
-        weights = weights.transpose(*y.dims)
-    check_aligned(axis_of(y, 0), weights, "weights")
-    if np.ndim(y) == 2 and hasattr(weights, "columns"):
-        check_aligned(axis_of(y, 1), weights.T, "the transpose of weights")
-    flat = check_weights(weights, np.shape(y))
-    assert flat is not None
-    return np.moveaxis(flat.reshape(np.shape(y)), axes, range(len(axes)))
+    data.require_missing(model._observations.without_weight)
+    return model.reweighted(weights) if like_y else model, data
 
 
 def _read_axes(axis: Any, ndim: int, names: tuple[Any, ...] = ()) -> tuple[int, ...]:

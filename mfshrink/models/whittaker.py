@@ -2,13 +2,13 @@
 
 from typing import Any, Self
 
-from mfshrink._checks import check_integer, check_number, check_shape, check_weights
+from mfshrink._checks import check_integer, check_number, check_shape
 from mfshrink._types import Array
-from mfshrink.labels import axis_of
 from mfshrink.models.base import Model
 from mfshrink.models.data import Data
 from mfshrink.models.problem import Problem, Settings
 from mfshrink.models.series.base import SeriesModel, difference_cutoff
+from mfshrink.observations import read_weights
 from mfshrink.solvers.series.steps import Steps
 
 MAX_ORDER = 6
@@ -58,8 +58,7 @@ class Whittaker(SeriesModel):
     ) -> None:
         self.shape = check_shape(shape)
         self.order = check_integer(order, "order", 1, MAX_ORDER)
-        self.weights = check_weights(weights, self.shape)
-        self._row_labels = axis_of(weights, 0)
+        self.weights, self._observations = read_weights(weights, self.shape)
         if len(self.shape) == 1:
             self._read_ar1(ar1)
             penalty = self._read_penalty(penalty, self.shape[0] - self.order)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number, finite_array, first_position
+from mfshrink._frames import column_points
 from mfshrink._types import Array
 
 _DAY = np.timedelta64(1, "D")
@@ -15,6 +16,7 @@ _KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
 
 def as_points(x: Any) -> Array:
     """Times in any common form become NumPy's, in UTC if they have a zone."""
+    x = column_points(x, "x")
     if getattr(getattr(x, "dtype", None), "tz", None) is not None and hasattr(x.dtype, "unit"):
         x = np.asarray(x, f"datetime64[{x.dtype.unit}]")
     array = np.asanyarray(x)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfshrink._checks import check_number, check_weights
 from mfshrink._types import Array
-from mfshrink.labels import axis_of, check_aligned
+from mfshrink.labels import points_axis
 from mfshrink.models.base import Model
 from mfshrink.models.data import Data
 from mfshrink.models.empty import skips_empty_targets
@@ -19,6 +19,7 @@ from mfshrink.models.series.flattening import unflattened
 from mfshrink.models.series.noise import noise_remarks, with_estimated_ar1
 from mfshrink.models.series.problem import SeriesProblem
 from mfshrink.models.series.robust import fit_robustly
+from mfshrink.observations import read_weights
 from mfshrink.smoothers.base import Smoother
 from mfshrink.solvers.series.correlated import Correlated
 from mfshrink.solvers.series.filtering import Filtering
@@ -72,12 +73,10 @@ class SeriesModel(Model):
 
     def _read_points(self, x: Any, weights: Any) -> Array:
         """Take a spline's x and weights, and return x as numbers on the model's own scale."""
-        self._row_labels = axis_of(x, 0)
-        check_aligned(self._row_labels, weights, "weights")
         self.x = np.array(as_points(x), subok=True)
         self._abscissa, points = Abscissa.of(self.x)
         self.shape = points.shape
-        self.weights = check_weights(weights, self.shape)
+        self.weights, self._observations = read_weights(weights, self.shape, points_axis(x))
         return points
 
     def read_x(self, new: Any) -> Array:
