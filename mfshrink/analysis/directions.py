@@ -45,18 +45,18 @@ def refuse_large(shape: tuple[int, ...], task: str) -> None:
         )
 
 
-def decomposed(regression: Regression, task: str) -> Decomposition:
-    """The decomposition, or a prompt refusal if the design is too large for one."""
+def decomposable(regression: Regression, task: str) -> Regression:
+    """The regression on the direct route, or a prompt refusal if it is too large for that."""
     n, p = regression.shape
     if regression.is_small:
-        return regression.decomposition
+        return regression
     refuse_large(regression.shape, task)
     if has_general_penalty(regression) and p > MAX_PENALTY_SIZE:
         limit = f"up to {MAX_PENALTY_SIZE:,} predictors under a general penalty"
     elif regression.penalty is not None and min(n, p) * p > _MAX_MASKED_ENTRIES:
         limit = f"min(n, p) * p up to {_MAX_MASKED_ENTRIES:,} with unpenalised predictors"
     else:
-        return regression.decomposition
+        return regression.routed("direct")
     raise ValueError(f"{task} is a dense method, for {limit}, but X is {n:,} x {p:,}")
 
 

@@ -13,6 +13,8 @@ from mfshrink._types import Array
 from mfshrink.analysis.directions import lifted
 from mfshrink.analysis.uncertainty import level_variance, sampling_variance
 from mfshrink.operators.design import Design
+from mfshrink.probing.diagonal import ALWAYS_EXACT_SIZE
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.decomposed import DecomposedSmoother, kept_shares
 from mfshrink.smoothers.filters import SHARP, transition
@@ -188,11 +190,13 @@ class SolvedCurve(Curve):
         raise ValueError("at this size, other values of lam need the model in place of A")
 
     def _errors(self, lam: float, n_probes: int | None) -> tuple[Array, Array]:
-        smoother = self._smoother(lam)
-        expected, report = smoother.coefficients(self.regression.design.apply(self.standard))
-        bias = self.lost + self.reported(report.require(expected) - self.standard)
-        variance = sampling_variance(smoother, self.rows, self.options, n_probes)
-        return bias[:, 0], self.noise_var * (variance + self.level)
+        def measure(smoother: RegressionSmoother) -> tuple[Array, Array]:
+            expected, report = smoother.coefficients(self.regression.design.apply(self.standard))
+            bias = self.lost + self.reported(report.require(expected) - self.standard)
+            variance = sampling_variance(smoother, self.rows, self.options, n_probes)
+            return bias[:, 0], self.noise_var * (variance + self.level)
+
+        return by_quicker_route(measure, self._smoother(lam), ALWAYS_EXACT_SIZE, self.options)
 
     def at(self, lams: Array) -> tuple[Array, Array]:
         bias, variance = zip(*(self._errors(float(lam), None) for lam in lams), strict=True)
@@ -204,24 +208,29 @@ class SolvedCurve(Curve):
             self.known[lam] = float(bias @ bias + variance.sum())
         return self.known[lam]
 
-    def _walk(self, lam: float, factor: float, goes_on: Callable[[float, float], bool]) -> None:
-        least, most = self.regression.pencil.lam_range
+    def _walk(
+        self, lam: float, factor: float, goes_on: Callable[[float, float], bool]
+    ) -> list[float]:
+        (least, most), visited = self.regression.pencil.lam_range, [lam]
         while 0 < lam < np.inf:
             last, lam = self.total(lam), lam * factor
-            lam = 0.0 if lam < 1e3 * least else np.inf if lam > most else lam
+            visited.append(lam := 0.0 if lam < 1e3 * least else np.inf if lam > most else lam)
             if not goes_on(last, self.total(lam)):
-                return
+                break
+        return visited
 
-    def _seen(self) -> tuple[Array, Array]:
-        lams, totals = np.array(sorted(self.known.items())).T
-        return lams, totals
+    def _totals(self, visited: list[float]) -> tuple[Array, Array]:
+        """Of these lams alone: whatever else is known depends on what was asked before."""
+        lams = np.unique(visited)
+        return lams, np.array([self.total(lam) for lam in lams.tolist()])
 
     def scan(self) -> tuple[Array, Array]:
-        for factor in (10, 0.1):
-            self._walk(self.regression.pencil.typical_lam, factor, lambda last, new: new <= last)
-        return self._seen()
+        start = self.regression.pencil.typical_lam
+        up, down = (self._walk(start, step, lambda last, new: new <= last) for step in (10, 0.1))
+        return self._totals(up + down)
 
     def beyond(self, best: float, level: float) -> tuple[Array, Array]:
+        visited = [0.0, best, np.inf, *self.scan()[0]]
         if self.total(np.inf) > level:
-            self._walk(best, 10, lambda _, new: new <= level)
-        return self._seen()
+            visited += self._walk(best, 10, lambda _, new: new <= level)
+        return self._totals(visited)

@@ -18,7 +18,7 @@ from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, un
 from mfshrink._checks import check_integer, finite_array
 from mfshrink._types import Array
 from mfshrink.analysis.directions import (
-    decomposed,
+    decomposable,
     has_general_penalty,
     lifted,
     n_free,
@@ -133,8 +133,8 @@ class Submodels:
     """
 
     def __init__(self, smoother: RegressionSmoother) -> None:
-        self._regression = regression = smoother.regression
-        self._decomposition = decomposition = decomposed(regression, "submodels")
+        self._regression = regression = decomposable(smoother.regression, "submodels")
+        self._decomposition = decomposition = regression.decomposition
         self.lam, (self._n, self._p) = smoother.lam, regression.shape
         self._mu = decomposition.eigenvalues[n_free(decomposition) :]
         self._kept = kept_shares(RIDGE, self._mu, self.lam)[:, 0]

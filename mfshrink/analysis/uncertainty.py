@@ -8,6 +8,7 @@ standard errors good to about 6%.
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,18 @@ from mfshrink.probing.diagonal import (
     measure_diagonal,
     variances_resolved,
 )
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import Moments, Sampler, estimate_mean
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.diagonals import RidgeVariance
-from mfshrink.smoothers.filters import transition
+from mfshrink.smoothers.filters import RIDGE, transition
 from mfshrink.smoothers.regression import Regression, RegressionSmoother
 from mfshrink.smoothers.ridge import RidgeSmoother
 
 _ROUGH_RTOL = 1e-4
+_FILTER_SOLVES = 8  # a product with another filter costs about this many of ridge's, or more
 _MAX_DEGREE, _ROOT_ERROR = 512, 3e-3
 _IN_ROW_SPACE = 1e-11  # a point with less of its squared length outside is taken to lie in it
 
@@ -280,8 +283,7 @@ def _unseen_variance(smoother: RegressionSmoother, rows: Design) -> Array | floa
     return _times_gain(np.where(squares > noise, squares, 0), gain)
 
 
-def fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
-    """The posterior variance of each fitted value, rows of weight 0 included."""
+def _fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
     regression, weights = smoother.regression, smoother.weights
     if isinstance(smoother, DecomposedSmoother) and (weights is None or weights.all()):
         leverages = np.maximum(smoother.exact_diagonal(), 0)
@@ -291,12 +293,31 @@ def fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
     return _posterior(smoother, rows, options) + unseen
 
 
+def _measured(
+    variances: Callable[..., Array], smoother: Any, count: int, options: ProbeOptions
+) -> Array:
+    """So many variances, by the quicker route."""
+    solves = min(count, ALWAYS_EXACT_SIZE) * (1 if smoother.filter == RIDGE else _FILTER_SOLVES)
+    return by_quicker_route(partial(variances, options=options), smoother, solves, options)
+
+
+def fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
+    """The posterior variance of each fitted value, rows of weight 0 included."""
+    return _measured(_fitted_variance, smoother, smoother.shape[0], options)
+
+
 def coef_variance(smoother: Any, options: ProbeOptions) -> Array:
     """The sampling variance of each coefficient, in the units of X."""
-    return sampling_variance(smoother, None, options)
+    variances = partial(sampling_variance, rows=None)
+    return _measured(variances, smoother, smoother.regression.shape[1], options)
 
 
 def prediction_variance(smoother: Any, new: Any, options: ProbeOptions) -> Array:
     """The posterior variance of the prediction at each new row."""
-    rows = new_rows(smoother.regression, new)
-    return _posterior(smoother, rows, options) + _unseen_variance(smoother, rows)
+    given = new_rows(smoother.regression, new)
+
+    def variances(own: Any, options: ProbeOptions) -> Array:
+        rows = given if own.regression is smoother.regression else new_rows(own.regression, new)
+        return _posterior(own, rows, options) + _unseen_variance(own, rows)
+
+    return _measured(variances, smoother, given.shape[0], options)

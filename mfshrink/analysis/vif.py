@@ -11,7 +11,7 @@ from scipy.special import betaincinv
 
 from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
-from mfshrink.analysis.directions import by_predictor, decomposed, refuse_large
+from mfshrink.analysis.directions import by_predictor, decomposable, refuse_large
 from mfshrink.analysis.loe.exact import ridgeless_pair
 from mfshrink.labels import axis_of
 from mfshrink.smoothers.regression import Regression
@@ -117,14 +117,13 @@ def vif(
     if len(shape := getattr(X, "shape", ())) == 2:
         refuse_large(shape, "vif")
     regression = Regression(X, intercept=intercept, standardize=standardize, weights=weights)
-    decomposition = decomposed(regression, "vif")
+    regression = decomposable(regression, "vif")
+    decomposition = regression.decomposition
     levels, variances = ridgeless_pair(decomposition)
-    # Standardising treats the weights as having mean 1.
-    unit = regression.total_weight / regression.n_observed if standardize else 1.0
     return VarianceInflation(
         by_predictor(regression, levels),
-        by_predictor(regression, variances * unit),
-        decomposition.eigenvalues / unit,
+        by_predictor(regression, variances),
+        decomposition.eigenvalues,
         int(np.count_nonzero(regression.squares)),
         bool(standardize),
     )

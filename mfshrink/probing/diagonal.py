@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.operators.base import whitening
 from mfshrink.operators.stored import as_stored, is_operator
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import (
     Excess,
     Moments,
@@ -26,7 +28,8 @@ from mfshrink.probing.loop import (
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, Opaque, as_measurable
 
-ALWAYS_EXACT_SIZE = 256  # about the number of probes that an estimate would take
+USUAL_PROBES = 64  # for a diagonal, by the samplers of a smoother
+ALWAYS_EXACT_SIZE = 256  # about the number of probes that any other estimate would take
 # The error of an estimate scatters about its standard error, so aim a little under the tolerance.
 _MARGIN = 0.85
 _VARIANCE_RTOL = 0.125
@@ -77,7 +80,8 @@ def leverage(
     options = ProbeOptions.read(rng, max_probes, client, progress)
     if not is_operator(A):
         return Estimate.exact(finite_array(as_stored(A, "A").array.diagonal(), "A").copy())
-    return measure_diagonal(operator, atol, options, n_probes=n_probes)
+    measure = partial(measure_diagonal, atol=atol, options=options, n_probes=n_probes)
+    return by_quicker_route(measure, operator, 0 if n_probes else USUAL_PROBES, options)
 
 
 def read_accuracy(atol: float, n_probes: int | None) -> tuple[float, int | None]:

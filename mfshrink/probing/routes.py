@@ -111,6 +111,17 @@ class Measurable(BlockOperator):
         """A sampler of the diagonal with less variance or cost than z * Az, and bias under atol."""
         return None
 
+    def directly(self) -> "Measurable | None":
+        """The same operator by a direct method, if this one iterates and may give way to it."""
+        return None
+
+    def hurried(self, n_products: int) -> "Measurable | None":
+        """The same operator, but it fails once so many products would cost more than `directly`.
+
+        None if they are sure to.
+        """
+        return self
+
 
 class Opaque(Measurable):
     """An operator known only by its products. It may hold state, so threads take turns."""

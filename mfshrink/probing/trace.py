@@ -11,8 +11,10 @@ from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink._cluster import takes_client
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.hutchinson import ProductSampler
 from mfshrink.probing.loop import (
+    MIN_PROBES,
     Excess,
     Moments,
     Sampler,
@@ -90,8 +92,11 @@ def trace(
     def unpack(estimate: Estimate) -> Estimate | tuple[Estimate, ...]:
         return tuple(estimate[i] for i in range(len(powers))) if several else estimate[0]
 
+    def measure(operator: Measurable) -> Estimate:
+        return measure_traces(operator, request, options, None, n_probes, plain)
+
     try:
-        return unpack(measure_traces(operator, request, options, None, n_probes, plain))
+        return unpack(by_quicker_route(measure, operator, 0 if n_probes else MIN_PROBES, options))
     except ConvergenceError as error:
         error.result = unpack(error.result) if isinstance(error.result, Estimate) else None
         raise

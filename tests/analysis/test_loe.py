@@ -10,7 +10,6 @@ from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
 from mfshrink.analysis.loe import pooling
-from mfshrink.operators.dense_matrix import DenseMatrix
 
 TINY = np.array([[1.0, 0, 1], [0, 1, 1]])
 
@@ -47,11 +46,6 @@ def penalties(p):
         "differences": steps.T @ steps,
         "partly singular": partly,
     }
-
-
-@pytest.fixture
-def iterative(monkeypatch):
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
 
 
 @pytest.mark.parametrize(
@@ -97,12 +91,12 @@ def test_is_the_weight_of_the_subsets_that_hold_them(shape, lam):
 @pytest.mark.parametrize("kind", penalties(6))
 @pytest.mark.parametrize("n", [12, 5])
 @pytest.mark.parametrize("solved", [False, True])
-def test_penalties(kind, n, solved, monkeypatch):
-    if solved:
-        monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
+def test_penalties(kind, n, solved):
     X, penalty, w = design(n, 6), penalties(6)[kind], np.linspace(0.5, 2, n)
     G, P = gram(X, w), 2 * (np.diag(penalty) if penalty.ndim == 1 else penalty)
-    A = mf.Ridge(X, penalty=penalty, weights=w).smoother(2)
+    A = mf.Ridge(X, penalty=penalty, weights=w).smoother(
+        2, method="iterative" if solved else "auto"
+    )
     singles = np.array([by_definition(G, P, [j]) for j in range(6)])
     tolerance = 1e-5 if solved else 1e-9
     assert_allclose(mf.loe(A), singles, atol=tolerance)
@@ -191,12 +185,11 @@ def test_labels():
         ((120, 100), 100, "partly singular"),
     ],
 )
-def test_probes_cover_the_truth(shape, lam, kind, monkeypatch):
+def test_probes_cover_the_truth(shape, lam, kind):
     X, penalty = design(*shape), penalties(shape[1])[kind]
     w = np.random.default_rng(0).uniform(0.5, 2, len(X)) * (np.arange(len(X)) % 9 > 0)
     truth = mf.loe(mf.Ridge(X, penalty=penalty, weights=w).smoother(lam)).value
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
-    A = mf.Ridge(X, penalty=penalty, weights=w).smoother(lam)
+    A = mf.Ridge(X, penalty=penalty, weights=w).smoother(lam, method="iterative")
     found = mf.loe(A, n_probes=64)
     low, high = found.interval
     assert np.mean((low <= truth) & (truth <= high)) >= 0.9
@@ -221,8 +214,8 @@ def test_pooling_helps_and_still_shows_an_aliased_pair(monkeypatch):
     assert_allclose(found.value[[0, -1]], truth[0], atol=0.1)
 
 
-def test_probes_repeat_and_report_a_miss(iterative):
-    A = mf.Ridge(design(150, 400)).smoother(1)
+def test_probes_repeat_and_report_a_miss():
+    A = mf.Ridge(design(150, 400)).smoother(1, method="iterative")
     first, again, other = (mf.loe(A, n_probes=8, rng=seed).value for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     with pytest.raises(mf.ConvergenceError, match="max_probes") as caught:

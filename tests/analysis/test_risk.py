@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
-from mfshrink.operators.dense_matrix import DenseMatrix
 
 MODELS = {
     "ridge": lambda X, **options: mf.Ridge(X, **options),
@@ -74,12 +74,12 @@ def test_limits():
 
 
 @pytest.mark.parametrize("name", ["ridge", "flow"])
-def test_large_route(name, monkeypatch):
+def test_large_route(name):
     X, new, coef, w = problem(500, 280)
     arguments = {"coef": coef / 5, "noise_var": 9, "lams": [100, 1000]}
     exact = [mf.risk(MODELS[name](X, weights=w), new=rows, **arguments) for rows in (None, new)]
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
-    model = MODELS[name](X, weights=w)
+    model = MODELS[name](aslinearoperator(X), weights=w)
+    arguments["max_probes"] = 2000  # under a limit of its own, nothing gives way to a decomposition
     found, predicted = (mf.risk(model, new=rows, **arguments) for rows in (None, new))
     assert_allclose(found.bias, exact[0].bias, atol=1e-5)
     assert_allclose(found.variance, exact[0].variance, 0.5)

@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
-from mfshrink.operators.dense_matrix import DenseMatrix
 
 
 def problem(n, p, points=4):
@@ -33,9 +32,12 @@ def models(X, w, lam):
     }
 
 
-def check(name, X, new, y, w, lam, exact, probed):
+def check(name, X, new, y, w, lam, exact, probed, method="auto"):
     build, P = models(X, w, lam)[name]
-    fit, (Z, points) = build().fit(y, lam), (np.insert(a, 0, 1, axis=1) for a in (X, new))
+    fit, (Z, points) = (
+        build().fit(y, lam, method=method),
+        (np.insert(a, 0, 1, axis=1) for a in (X, new)),
+    )
     S = np.linalg.inv(Z.T * w @ Z + np.pad(P, (1, 0)))
     unit = np.sqrt(fit.noise_var)
     sampling = (S @ Z.T * w @ Z @ S).diagonal()[1:].clip(0)
@@ -56,17 +58,15 @@ def test_small(name, shape):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", [(300, 30), (30, 300)])
-def test_large_route(name, shape, monkeypatch):
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
-    check(name, *problem(*shape), 100.0, 1e-4, 0.25)
+def test_large_route(name, shape):
+    check(name, *problem(*shape), 100.0, 1e-4, 0.25, "iterative")
 
 
-@pytest.mark.parametrize("limit", [2500, 0])
-def test_ridgeless_variance_is_infinite_off_the_row_space(limit, monkeypatch):
-    monkeypatch.setattr(DenseMatrix, "exact_limit", limit)
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+def test_ridgeless_variance_is_infinite_off_the_row_space(method):
     X, new, y, _ = problem(30, 5)
     X[:, -1] = X[:, 0] + X[:, 1]
-    fit = mf.Ridge(X).fit(y, 0)
+    fit = mf.Ridge(X).fit(y, 0, method=method)
     errors = fit.predict(np.vstack([X[:2], new[:1]]), return_stderr=True)[1]
     Z = np.insert(X, 0, 1, axis=1)
     leverages = (Z @ np.linalg.pinv(Z)).diagonal()

@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import mfshrink as mf
-from mfshrink.operators.dense_matrix import DenseMatrix
 
 
 def assert_honest(found, truth):
@@ -61,13 +60,13 @@ def test_a_tight_tolerance_turns_exact_or_raises():
         ((400, 200), 30, {"penalty": np.eye(200) + 0.1}),
     ],
 )
-def test_large_ridge(shape, lam, options, monkeypatch):
+def test_large_ridge(shape, lam, options):
     rng = np.random.default_rng(0)
     X = rng.standard_normal(shape) + 1
     w = rng.lognormal(size=len(X)) * (np.arange(len(X)) % 7 > 0)
     truth = mf.leverage(mf.Ridge(X, weights=w, **options).smoother(lam)).value
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
-    found = mf.leverage(mf.Ridge(X, weights=w, **options).smoother(lam), n_probes=64)
+    A = mf.Ridge(X, weights=w, **options).smoother(lam, method="iterative")
+    found = mf.leverage(A, n_probes=64)
     assert_honest(found, truth)
     assert not found.value[w == 0].any()
     assert lam < 0 or (found.value.min() >= 0 and found.value.max() <= 1)

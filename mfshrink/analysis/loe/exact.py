@@ -23,7 +23,7 @@ from mfshrink.analysis.directions import (
 )
 from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import kept_shares
-from mfshrink.smoothers.regression import RegressionSmoother
+from mfshrink.smoothers.regression import Regression, RegressionSmoother
 from mfshrink.solvers.decomposition import Decomposition
 
 # A sharp filter magnifies loadings that are only rounding error, so these count as zero.
@@ -35,8 +35,8 @@ TOUCHES_NULL_SPACE = 1e-7
 class ExactExpression:
     """The penalised directions of one smoother, and the weight that its filter gives each."""
 
-    def __init__(self, smoother: RegressionSmoother, decomposition: Decomposition) -> None:
-        regression = smoother.regression
+    def __init__(self, smoother: RegressionSmoother, regression: Regression) -> None:
+        decomposition = regression.decomposition
         self.decomposition, self.free = decomposition, n_free(decomposition)
         self.mu = decomposition.eigenvalues[self.free :]
         self.kept = kept_shares(smoother.filter, self.mu, smoother.lam)[:, 0]

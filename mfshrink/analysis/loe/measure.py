@@ -15,7 +15,7 @@ from mfshrink._types import Array
 from mfshrink.analysis.directions import (
     MAX_SIDE,
     by_predictor,
-    decomposed,
+    decomposable,
     read_positions,
     regression_smoother,
     squared_loadings,
@@ -25,7 +25,8 @@ from mfshrink.analysis.loe.solved import solved_expression
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_rows
-from mfshrink.probing.diagonal import read_accuracy
+from mfshrink.probing.diagonal import USUAL_PROBES, read_accuracy
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import RegressionSmoother
@@ -96,7 +97,7 @@ def loe(
     if subset is not None:
         if predictors is not None:
             raise ValueError("give subset, for one joint value, or predictors, for one each")
-        return _joint(smoother, read(subset, name="subset"), method)
+        return _joint(smoother, read(subset, name="subset"), method, options)
     chosen = None if predictors is None else read(predictors, name="predictors")
 
     def labelled(estimate: Estimate) -> Estimate:
@@ -112,10 +113,17 @@ def loe(
         return labelled(every if chosen is None else every[chosen])
     if method == "exact" or not isinstance(smoother, RidgeSmoother):
         return labelled(Estimate.exact(_exact(smoother).singles(chosen)))
-    if chosen is not None:
-        return labelled(solved_expression(smoother).each(chosen))
+
+    def measure(smoother: RegressionSmoother) -> Estimate:
+        if not isinstance(smoother, RidgeSmoother):
+            return Estimate.exact(_exact(smoother).singles(chosen))
+        if chosen is not None:
+            return solved_expression(smoother).each(chosen)
+        return solved_expression(smoother).estimate(atol, options, n_probes)
+
+    solves = len(chosen) if chosen is not None else 0 if n_probes else USUAL_PROBES
     try:
-        return labelled(solved_expression(smoother).estimate(atol, options, n_probes))
+        return labelled(by_quicker_route(measure, smoother, solves, options))
     except ConvergenceError as error:
         error.result = labelled(error.result) if isinstance(error.result, Estimate) else None
         raise
@@ -123,18 +131,26 @@ def loe(
 
 def _exact(smoother: RegressionSmoother) -> ExactExpression:
     task = "exact loe" if smoother.filter == RIDGE else "loe of any filter but ridge"
-    return ExactExpression(smoother, decomposed(smoother.regression, task))
+    return ExactExpression(smoother, decomposable(smoother.regression, task))
 
 
-def _joint(smoother: RegressionSmoother, positions: Array, method: str) -> Estimate:
+def _joint(
+    smoother: RegressionSmoother, positions: Array, method: str, options: ProbeOptions
+) -> Estimate:
     if method in _EXPANSIONS:
         raise ValueError(f"method={method!r} is for single predictors, not a subset")
     if len(positions) > MAX_SIDE:
         raise ValueError(f"subset may hold {MAX_SIDE:,} predictors, not {len(positions):,}")
-    if method == "auto" and isinstance(smoother, RidgeSmoother):
-        estimate = solved_expression(smoother).joint(positions)
+
+    def measure(smoother: RegressionSmoother) -> Estimate:
+        if method == "auto" and isinstance(smoother, RidgeSmoother):
+            return solved_expression(smoother).joint(positions)
+        return Estimate.exact(_exact(smoother).joint(positions))
+
+    if isinstance(smoother, RidgeSmoother) and method == "auto":
+        estimate = by_quicker_route(measure, smoother, len(positions), options)
     else:
-        estimate = Estimate.exact(_exact(smoother).joint(positions))
+        estimate = measure(smoother)
     return estimate.clipped(0.0, 1.0).rearranged(float) if smoother.lam >= 0 else estimate
 
 
@@ -144,7 +160,8 @@ def _expansion(smoother: RegressionSmoother, method: str) -> Estimate:
         raise ValueError(f"method={method!r} is for ridge with a positive diagonal penalty")
     if (lam == 0 and method == "large_lam") or (np.isinf(lam) and method == "small_lam"):
         raise ValueError(f"method={method!r} has no value at lam={lam}")
-    decomposition = decomposed(regression, f"method={method!r}")
+    regression = decomposable(regression, f"method={method!r}")
+    decomposition = regression.decomposition
     if method == "small_lam":
         ridgeless, variances = ridgeless_pair(decomposition)
         values = ridgeless - lam * variances
@@ -152,6 +169,6 @@ def _expansion(smoother: RegressionSmoother, method: str) -> Estimate:
         mu = decomposition.eigenvalues
         values = squared_loadings(decomposition, None, mu * (mu / lam - (mu / lam) ** 2))
     # The interval reaches to the true value, so that it shows how good the expansion is.
-    truth = ExactExpression(smoother, decomposition).singles()
+    truth = ExactExpression(smoother, regression).singles()
     interval = np.minimum(values, truth), np.maximum(values, truth)
     return Estimate(values, np.zeros(len(values)), interval, 0, method)

@@ -26,6 +26,7 @@ from mfshrink.analysis.spectrum.normal import (
 )
 from mfshrink.analysis.spectrum.plan import Subject
 from mfshrink.errors import ConvergenceError
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
 from mfshrink.smoothers.krylov import sharing_runs
@@ -34,6 +35,7 @@ from mfshrink.smoothers.krylov import sharing_runs
 _ALWAYS_DENSE, _CHEAP_DENSE, _LARGEST_DENSE = 300, 4000, 10_000
 # Up to this size a generating function is inverted to full accuracy even if the Normal would do.
 _ALWAYS_INVERT = 100_000
+_USUAL_PRODUCTS = 64
 
 
 @overload
@@ -98,7 +100,7 @@ def spectrum(
     check_choice(method, "method", ("auto", "exact", "lanczos", "normal", "poisson"))
     options = ProbeOptions.read(rng, max_probes, client, progress)
     approximate = method in ("normal", "poisson")
-    found = _measure(smoothers, "auto" if approximate else method, n_unit, tol, options)
+    found = _measure_all(smoothers, "auto" if approximate else method, n_unit, tol, options)
     for N in found:
         if N.mean() < n_unit * (1 - UNIT_SLACK) - 3 * N.error * (1 + abs(N.var())) ** 0.5:
             raise ValueError(f"n_unit is {n_unit}, but the eigenvalues sum to only {N.mean():.6g}")
@@ -120,6 +122,22 @@ def _why_missed(best: Spectrum, tol: float, options: ProbeOptions) -> str:
         f"after {best.n_probes} probes {fault}: {hint * (best.var() < 0.05 * best.mean())}raise "
         f"tol or max_probes (now {options.max_probes}), or use trace(A) for the mean alone"
     )
+
+
+def _measure_all(
+    smoothers: list[Measurable], method: str, n_unit: int, tol: float, options: ProbeOptions
+) -> list[Spectrum]:
+    """By the route that proves the quicker for the first smoother."""
+    if method == "lanczos" or not smoothers:
+        return _measure(smoothers, method, n_unit, tol, options)
+
+    def measure(first: Measurable) -> list[Spectrum]:
+        others = smoothers[1:]
+        if type(first) is not type(smoothers[0]):
+            others = [other.directly() or other for other in others]
+        return _measure([first, *others], method, n_unit, tol, options)
+
+    return by_quicker_route(measure, smoothers[0], _USUAL_PRODUCTS, options)
 
 
 def _measure(
