@@ -78,29 +78,31 @@ def main():
         for seed, (family, criterion, _) in kinds.items()
         if family in arguments.family and criterion in arguments.criterion
     ]
-    checked, found, problems, seconds = Counter(), Counter(), Counter(), 0.0
+    checked, found, problems, seconds = Counter(), Counter(), Counter(), Counter()
     for outcome in _outcomes(arguments, seeds):
         for verdict in VERDICTS:
             if own := [finding[1:] for finding in outcome.findings if finding[0] == verdict]:
                 names = ", ".join(name for name, _ in own)
                 print(f"{verdict.upper()} {outcome.title} {names}: {own[0][1]}", flush=True)
-        if outcome.seconds > arguments.slow:
-            print(f"TIME {outcome.title}: {outcome.seconds:.0f} s", flush=True)
-        checked.update(outcome.checked)
+        if (total := sum(outcome.seconds.values())) > arguments.slow:
+            print(f"TIME {outcome.title}: {total:.0f} s", flush=True)
+        checked.update(outcome.seconds.keys())
         found.update(finding[:2] for finding in outcome.findings)
         problems.update({finding[0] for finding in outcome.findings})
         problems["rescued"] += outcome.is_rescued
-        seconds += outcome.seconds
+        seconds.update(outcome.seconds)
 
-    print("\n| Check | Run | Misses | Errors | Refusals | Too slow |\n|---|---|---|---|---|---|")
+    print(
+        "\n| Check | Run | Misses | Errors | Refusals | Too slow | Seconds |\n|---|---|---|---|---|---|---|"
+    )
     for name in filter(checked.get, CHECKS):
         counts = " | ".join(str(found[verdict, name]) for verdict in VERDICTS)
-        print(f"| {name} | {checked[name]} | {counts} |")
+        print(f"| {name} | {checked[name]} | {counts} | {seconds[name]:.0f} |")
     counts = ", ".join(f"{problems[verdict]} {words}" for verdict, words in VERDICTS.items())
     print(f"\n{len(seeds)} problems: {counts}")
     print(f"{problems['rescued']} iterative searches gave way to the direct route")
     print(
-        f"{seconds:.0f} s of processor time in checks; {time.perf_counter() - start:.0f} s in all"
+        f"{seconds.total():.0f} s of processor time in checks; {time.perf_counter() - start:.0f} s in all"
     )
     return int(problems["miss"] > 0)
 

@@ -22,16 +22,15 @@ _FORCED_PROBES = 32
 
 @dataclass
 class Outcome:
-    """The verdict on each check of a problem, and the processor time that the package took.
+    """The verdict on each check of a problem, and the processor time that it took.
 
     A finding is a verdict (see `check`), the check's name and a sentence. `is_rescued` says that an iterative
     search gave way to the direct route.
     """
 
     title: str
-    checked: list[str] = field(default_factory=list)
     findings: list[tuple[str, str, str]] = field(default_factory=list)
-    seconds: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)
     is_rescued: bool = False
 
 
@@ -210,7 +209,6 @@ def check(case, names=CHECKS):
     outcome, checks = Outcome(repr(case)), Checks(case)
     for name in filter(checks.applies, names):
         start = time.process_time()
-        outcome.checked.append(name)
         try:
             if fault := getattr(checks, name)():
                 outcome.findings.append(("miss", name, fault))
@@ -222,6 +220,6 @@ def check(case, names=CHECKS):
             if verdict == "slow" or (name != "search" and "_given" not in vars(checks)):
                 break
         finally:
-            outcome.seconds += time.process_time() - start
+            outcome.seconds[name] = time.process_time() - start
     outcome.is_rescued = checks.is_rescued
     return outcome
