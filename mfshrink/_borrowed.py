@@ -28,13 +28,15 @@ _is_inside = ContextVar("mfshrink_is_inside", default=False)
 def users_call() -> Iterator[None]:
     """Mark a way into the package. Within another such call it does nothing."""
     global _latest_call
-    if not _is_inside.get():
-        _latest_call = next(_numbers)
-    token = _is_inside.set(True)
+    if _is_inside.get():
+        yield
+        return
+    token, _latest_call = _is_inside.set(True), next(_numbers)
     try:
         yield
     finally:
         _is_inside.reset(token)
+        _latest_call = next(_numbers)  # so that a way in which is not marked checks too
 
 
 def computes_later(cls: Class) -> Class:

@@ -80,16 +80,19 @@ def check_finite_sparse(array: Any, name: str, names: Any = None) -> None:
         raise _not_finite(name, entries.data[at], where, names)
 
 
-def check_weights(weights: Any, shape: tuple[int, ...], name: str = "weights") -> Array | None:
+def check_weights(
+    weights: Any, shape: tuple[int, ...], name: str = "weights", names: Any = None
+) -> Array | None:
     """A flat private copy of non-negative weights of that shape; None stays None."""
     if weights is None:
         return None
-    array = finite_array(weights, name)
+    array = finite_array(weights, name, names)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
     if array.min() < 0:
         where = first_position(array < 0)
-        raise ValueError(f"{name} must not be negative, but hold {array[where]} at index {where}")
+        place = describe_position(where, names)
+        raise ValueError(f"{name} must not be negative, but hold {array[where]} at {place}")
     if not array.any():
         raise ValueError(f"{name} are all zero: at least one must be positive")
     return array.flatten()

@@ -46,6 +46,8 @@ def is_frame(value: Any) -> bool:
 
 def in_memory(value: Any) -> Any:
     """A lazy frame computed; anything else unchanged."""
+    if value is None or type(value) is np.ndarray:
+        return value
     if is_a(value, "dask.dataframe", "DataFrame", "Series"):
         return value.compute()
     return value.collect() if is_a(value, "polars", "LazyFrame") else value

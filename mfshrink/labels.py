@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._checks import real_array
 from mfshrink._frames import column_names, in_memory, is_a, is_frame, is_table, wrapped
 from mfshrink._types import Array
 
@@ -154,6 +155,8 @@ def _taken(value: Any, position: int, order: Array) -> Any:
     if is_a(value, "pandas", "Series", "DataFrame"):
         return value.take(order, axis=position)
     names = column_names(value)
+    if is_a(value, "dask.dataframe", "DataFrame"):  # narwhals is dropping dask
+        return value[list(names[order])]
     return wrapped(value).select([names[place] for place in order]).to_native()
 
 
@@ -194,13 +197,28 @@ def in_order(new: Any, columns: Axis | None) -> Any:
     return by_name(new, (None, columns), "the new rows", strict=True)
 
 
-def as_square(matrix: Any, name: str) -> Any:
-    """A matrix whose columns stand for its rows, with both in one order."""
-    if (columns := axis_of(matrix, 1)) is None or (rows := axis_of(matrix, 0)) is None:
+def square_axis(matrix: Any) -> Axis | None:
+    """The labels of a matrix whose columns stand for its rows: those of a side that has names."""
+    rows, columns = axis_of(matrix, 0), axis_of(matrix, 1)
+    is_unnamed = rows is None or rows.is_numbering
+    return columns if is_unnamed and columns and columns.index.dtype.kind not in "iu" else rows
+
+
+def as_square(matrix: Any, name: str, wanted: Axis | None = None) -> Any:
+    """Such a matrix with both sides in one order: that of its rows, or else the one `wanted`."""
+    rows, columns = axis_of(matrix, 0), axis_of(matrix, 1)
+    if columns is None:
+        return by_name(matrix, [wanted], name)
+    if rows and len(rows.index) == len(columns.index) and (columns.places(rows.index) >= 0).any():
+        matrix = by_name(
+            matrix, (None, replace(rows, dim=None)), f"the columns of {name}", "row label"
+        )
+    own = square_axis(matrix)
+    order = _order(wanted, own, name, "column of X", False) if wanted and own else None
+    if order is None:
         return matrix
-    if len(rows.index) != len(columns.index) or (columns.places(rows.index) < 0).all():
-        return matrix
-    return by_name(matrix, (None, replace(rows, dim=None)), f"the columns of {name}", "row label")
+    values = real_array(matrix, name)  # the caller refuses another shape
+    return values[np.ix_(order, order)] if values.shape == (len(order),) * 2 else values
 
 
 def like(value: Any, y: Any, axes: Sequence[int], name: str) -> Any:
@@ -267,6 +285,8 @@ class Labels:
 
     @classmethod
     def of(cls, labelled: Any) -> "Labels":
+        if type(labelled) is np.ndarray:
+            return cls()
         if is_a(labelled, "pandas", "Series"):
             keywords = {"index": labelled.index, "name": labelled.name, "copy": False}
             return cls("pandas", "Series", keywords)

@@ -211,7 +211,9 @@ class Data:
         """Weights of y's own shape, checked and laid out like `values`."""
         layout, array = self.layout, real_array(weights, "weights")
         shape = layout._arranged(self.values).shape
-        checked = check_weights(np.where(np.isnan(array), 0, array), shape)
+        checked = check_weights(
+            np.where(np.isnan(array), 0, array), shape, names=column_names(weights)
+        )
         assert checked is not None
 
         def laid_out(like_y: Array) -> Array:

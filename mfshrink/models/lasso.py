@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number, finite_array
-from mfshrink.labels import axis_of, by_name, check_aligned
+from mfshrink.labels import axis_of, by_name
 from mfshrink.models.ridge import Ridge
 from mfshrink.operators.columns import matrix_columns
+from mfshrink.operators.reading import read_design
 from mfshrink.smoothers.base import Smoother
-from mfshrink.smoothers.regression import Regression
 
 
 def lasso_smoother(
@@ -45,8 +45,9 @@ def lasso_smoother(
     """
     lam = check_number(lam, "lam", 0, np.inf, strict=True)
     coef = by_name(coef, [axis_of(X, 1)], "coef")
-    check_aligned(axis_of(X, 0), weights, "weights")
-    matrix, sizes = Regression(X, intercept=False).design.matrix, np.abs(finite_array(coef, "coef"))
+    matrix, weights, known = read_design(X, weights, None, False)
+    matrix.moments(None)  # refuses NaN, in the columns that are not in use too
+    sizes = np.abs(finite_array(coef, "coef"))
     if sizes.shape != matrix.shape[1:]:
         raise ValueError(f"coef must have shape ({matrix.shape[1]},), not {sizes.shape}")
     active = np.flatnonzero(sizes > 1e-100 * sizes.max())
@@ -54,4 +55,6 @@ def lasso_smoother(
         active, sizes, lam = np.zeros(1, np.intp), np.ones(1), np.inf
     columns, factors = matrix_columns(matrix, active), sizes.max() / sizes[active]
     model = Ridge(columns, intercept=intercept, weights=weights, penalty=factors)
-    return model.smoother(lam / (2 * sizes.max()), rtol=rtol)
+    smoother = model.smoother(lam / (2 * sizes.max()), rtol=rtol)
+    smoother.row_labels = known.rows
+    return smoother

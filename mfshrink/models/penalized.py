@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from mfshrink._checks import finite_array
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import axis_of, by_name
+from mfshrink.labels import by_name, square_axis
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
@@ -36,8 +36,7 @@ class SignalModel(Model):
 
     def __init__(self, size: int, matrix: Any, weights: Any) -> None:
         self.shape = (size,)
-        self.weights, self._observations = read_weights(weights, self.shape, axis_of(matrix, 0))
-        self._row_labels = self._observations.rows
+        self.weights, self._observations = read_weights(weights, self.shape, square_axis(matrix))
         self._without_gaps: dict[bool, SignalRegression | SignalPencil] = {}
 
     @abstractmethod
@@ -107,7 +106,7 @@ class Penalized(SignalModel):
         self._null_space = None
         if null_space is not None:
             basis = _read_basis(
-                by_name(null_space, [axis_of(P, 0)], "null_space", "row of P"), size
+                by_name(null_space, [square_axis(P)], "null_space", "row of P"), size
             )
             if not annihilates(product, basis, 1e3 * largest):
                 raise ValueError(

@@ -12,6 +12,8 @@ def paired(
     y: Any, axes: tuple[int, ...], *, x: Any, weights: Any, penalty: Any, lam: Any
 ) -> tuple[Any, Any, Any]:
     """x, weights and lam, such that they pair with y by position. A dask array stays lazy."""
+    if x is None and weights is None and penalty is None and not np.ndim(lam):
+        return x, weights, lam
     labels, x, weights = all_axes(y), in_memory(x), in_memory(weights)
     if weights is not None:
         dims, smoothed = set(getattr(weights, "dims", ())), [labels[axis] for axis in axes]

@@ -13,7 +13,7 @@ from mfshrink._checks import all_finite, check_finite_sparse, finite_array, real
 from mfshrink._frames import is_frame
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
-from mfshrink.labels import Axis, as_square, axis_of, check_aligned
+from mfshrink.labels import Axis, as_square, check_aligned, square_axis
 from mfshrink.operators.sparse_arrays import sparse_product
 
 
@@ -38,9 +38,25 @@ class BlockOperator(DropsCaches, LinearOperator):
             return self.apply(block)
         raise NotImplementedError(f"{type(self).__name__} has no adjoint")
 
-    def dot(self, x: Any) -> Any:
+    def _paired(self, x: Any) -> Any:
+        """The operand, before SciPy drops its labels."""
         check_aligned(self.row_labels, x, "the operand")
-        return super().dot(real_array(x, "the operand") if is_frame(x) else x)
+        return real_array(x, "the operand") if is_frame(x) else x
+
+    def dot(self, x: Any) -> Any:
+        return super().dot(self._paired(x))
+
+    def matvec(self, x: Any) -> Any:
+        return super().matvec(self._paired(x))
+
+    def rmatvec(self, x: Any) -> Any:
+        return super().rmatvec(self._paired(x))
+
+    def matmat(self, X: Any) -> Any:
+        return super().matmat(self._paired(X))
+
+    def rmatmat(self, X: Any) -> Any:
+        return super().rmatmat(self._paired(X))
 
     @users_call()
     def _matmat(self, block: Any) -> Array:
@@ -210,7 +226,7 @@ def as_operator(operator: Any, name: str = "A", *, square: bool = True) -> Block
     """Ours unchanged; a dense or sparse matrix or any other operator, wrapped."""
     if not isinstance(operator, BlockOperator):
         is_stored = not callable(getattr(operator, "matvec", None))
-        labels = axis_of(operator, 0) if square else None
+        labels = square_axis(operator) if square else None
         if sp.issparse(operator):
             operator = operator if operator.format in ("csr", "csc") else operator.tocsr()
             check_finite_sparse(operator, name)

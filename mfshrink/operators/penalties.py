@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from mfshrink._checks import check_finite_sparse, finite_array, first_position
 from mfshrink._types import Array
-from mfshrink.labels import Axis, as_square, by_name
+from mfshrink.labels import Axis, as_square
 from mfshrink.operators.base import BlockOperator, held_operator
 from mfshrink.operators.stored import as_stored, is_operator
 
@@ -17,7 +17,7 @@ def read_penalty(penalty: Any, size: int | None, name: str, labels: Axis | None 
 
     It is put in the order of the `labels`.
     """
-    penalty = as_square(by_name(penalty, (labels, labels), name), name)
+    penalty = as_square(penalty, name, labels)
     precision = getattr(penalty, "dtype", None)
     if is_operator(penalty):
         penalty = held_operator(penalty, name)
