@@ -10,8 +10,10 @@ from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.models.base import read_settings
 from mfshrink.models.data import Data
+from mfshrink.models.empty import weight_block
 from mfshrink.models.fit import Fit
 from mfshrink.models.search import by_criterion, minimise, pooled
+from mfshrink.models.series.flattening import lag_sums
 
 # At 1 the noise is a random walk, which has no variance and hides the curve's level.
 _MAX_AR1 = 0.99
@@ -50,18 +52,12 @@ def with_estimated_ar1(model: Any, data: Data, per_target: bool) -> Any:
 
 def _lag_one(fit: Fit) -> tuple[float, int]:
     """The correlation of neighbouring residuals, with each target scaled alike; and the pairs."""
-    model, data = fit.model, fit._problem.data
-    residuals = (data.values - fit._fitted) / (data.largest or 1.0)
-    residuals[np.abs(residuals) < 1e-12] = np.nan  # rounding error is no noise
-    if model.weights is not None:
-        weights = model.weights.reshape(len(residuals), -1)
-        residuals *= np.sqrt(np.where(weights > 0, weights / weights.max(), np.nan))
-    if model.x is not None:
-        residuals = residuals[np.argsort(model.read_x(model.x), kind="stable")]
-    products = residuals[1:] * residuals[:-1]
-    squares = np.nansum(residuals[1:] ** 2 + residuals[:-1] ** 2 + 0 * products, axis=0) / 2
-    pairs = np.count_nonzero(products == products, axis=0)
-    each = quotient(np.nansum(products, axis=0), squares)
+    data = fit._problem.data
+    products, squares, pairs = lag_sums(fit.model, data.values, fit._fitted, data.largest or 1.0)
+    weights = weight_block(fit.model)
+    rounding = 1e-26 * (1.0 if weights is None else weights.max(axis=0))
+    pairs = np.where(squares > rounding * pairs, pairs, 0)
+    each = quotient(products, squares)
     return float(each @ pairs / max(pairs.sum(), 1)), int(pairs.sum())
 
 

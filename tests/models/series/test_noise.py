@@ -43,8 +43,9 @@ def test_ar1_matches_generalised_least_squares(ref, order, rho):
     precision = ar1_precision(rho, weights * ~np.isnan(y))
     exact = ref.dense_fit(y, 2.0, penalty, order or 2, weights, precision=precision)
     fit = ref.assert_same_fit(model, y, 2.0, exact, ["gcv", "aicc"])
-    other = dense_reml(y, 20.0, penalty, weights, rho) - dense_reml(y, 2.0, penalty, weights, rho)
-    assert model.fit(y, 20.0).score - fit.score == pytest.approx(other, abs=1e-6)
+    gain = dense_reml(y, 2.0, penalty, weights, rho) - dense_reml(y, 2.0, penalty, weights, 0)
+    independent = ref.dense_fit(y, 2.0, penalty, order or 2, weights).reml
+    assert fit.score == pytest.approx(independent + gain, abs=1e-6)
     if order is None:
         new = np.array([-1.0, 9.5, 17.2])
         padded = np.pad(precision, (0, 3))
@@ -106,3 +107,57 @@ def test_adjoints_keep_their_digits_over_a_gap_at_small_lam(lam):
         smoother = model.smoother(lam)
         matrix = smoother @ np.eye(40)
         assert_allclose(smoother.T @ np.eye(40), matrix.T, atol=1e-9 * np.abs(matrix).max())
+
+
+def drifting(shape, rho=0.8, seed=0):
+    noise = lfilter([0.18], [1, -rho], np.random.default_rng(seed).standard_normal(shape))
+    return np.sin(np.linspace(0, 4 * np.pi, shape[-1])) + noise
+
+
+@pytest.mark.parametrize("spline", [False, True])
+@pytest.mark.parametrize("own_weights", [False, True])
+@pytest.mark.parametrize("count", [3, 9])
+def test_series_with_their_own_gaps_are_fitted_as_if_alone(spline, own_weights, count):
+    rng, y = np.random.default_rng(1), drifting((count, 20))
+    y[rng.random(y.shape) < 0.3] = np.nan
+    weights = rng.uniform(1e7, 3e7, y.shape) * (rng.random(y.shape) < 0.9)
+    shared = {"x": rng.permutation(20) // 1.5 if spline else None, "ar1": 0.6}
+    batch = mf.smooth(y, 3e7, axis=1, weights=weights if own_weights else weights[0], **shared)
+    for row in 0, count - 1:
+        alone = mf.smooth(y[row], 3e7, weights=weights[row * own_weights], **shared)
+        for name in "fitted", "stderr", "score":
+            assert_allclose(getattr(batch, name)[row], getattr(alone, name), rtol=1e-8)
+
+
+@pytest.mark.parametrize("per_target", [False, True])
+def test_estimated_ar1_has_the_best_score(per_target):
+    y = drifting((12, 80), 0.6)
+    y[np.random.default_rng(2).random(y.shape) < 0.2] = np.nan
+    options = {"axis": 1, "per_target": per_target, "criterion": "reml"}
+    best = mf.smooth(y, ar1="auto", **options)
+    for rho in 0, best.model.ar1 - 0.02, best.model.ar1 + 0.02:
+        assert best.score.sum() < mf.smooth(y, ar1=rho, **options).score.sum()
+
+
+def test_an_estimate_at_its_bound_says_so():
+    walk = np.random.default_rng(0).standard_normal((4, 1500)).cumsum(axis=1)
+    fit = mf.smooth(walk, axis=1, ar1="auto")
+    assert fit.model.ar1 == pytest.approx(0.99)
+    assert fit.model.ar1_at_bound
+    assert "bound" in fit.summary()
+    assert "bound" not in mf.smooth(walk, axis=1, ar1=0.99).summary()
+    assert "bound" not in mf.smooth(drifting((300,)), ar1="auto").summary()
+
+
+@pytest.mark.parametrize("lam", [None, 1e5])
+@pytest.mark.parametrize("rho", [0, 0.2, 0.8])
+@pytest.mark.parametrize("spline", [False, True])
+def test_the_summary_tells_of_strongly_correlated_noise(lam, rho, spline):
+    y, order = drifting((600,), rho), np.random.default_rng(0).permutation(600)
+    y[50:60] = np.nan
+    fit = mf.smooth(y[order], lam, x=order) if spline else mf.smooth(y, lam)
+    assert ("ar1='auto'" in fit.summary()) == (rho > 0.5)
+
+
+def test_rounding_error_is_not_correlated_noise():
+    assert not mf.smooth(0.1 * np.arange(200) + 7, 100).remarks
