@@ -1,10 +1,23 @@
 """Fits that drop outliers."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+
+T = np.linspace(0, 1, 1000)
+WAVE = np.sin(12 * T)
+
+
+def noise(shape=1000, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def dropped(y, lam=None, **options):
+    return np.flatnonzero(mf.smooth(y, lam, robust=True, **options).model.weights == 0).tolist()
 
 
 @pytest.mark.parametrize(
@@ -23,7 +36,7 @@ def test_outliers_lose_their_influence(ref, model):
     assert model.weights is None
 
 
-@pytest.mark.parametrize("spike", [100, 1e6, 9.97e36])
+@pytest.mark.parametrize("spike", [100, 1e6, 9.97e36, -1.7e308])
 @pytest.mark.parametrize("end", [0, -1])
 def test_a_spike_at_an_end_is_not_interpolated(end, spike):
     curve = np.sin(np.arange(60) / 10)
@@ -64,10 +77,10 @@ def test_rounded_readings_are_not_outliers():
     assert_allclose(mf.smooth(y, robust=True).fitted, plain, atol=0.05)
 
 
-def test_weights_that_do_not_settle_are_an_error(ref, monkeypatch):
-    monkeypatch.setattr("mfshrink.models.series.robust._CAPPING_STEPS", 2)
-    y = ref.noisy_wave(60)
-    y[30:33] = 1e30
+def test_weights_that_do_not_settle_are_an_error(monkeypatch):
+    monkeypatch.setattr("mfshrink.models.series.spikes._MAX_ROUNDS", 1)
+    y = np.sin(np.arange(200) / 10) + 1e-3 * np.random.default_rng(0).standard_normal(200)
+    y[63] += 0.05  # less than the slope, so it takes one round to name and one to judge
     with pytest.raises(mf.ConvergenceError, match="robust weights"):
         mf.smooth(y, 100, robust=True)
 
@@ -98,3 +111,109 @@ def test_robust_fit_of_a_line_with_one_spike(lam):
     y = line.copy()
     y[20] = 100
     assert_allclose(mf.smooth(y, lam, robust=True).fitted, line, atol=1e-6)
+
+
+def fog():
+    """Visibility: 10 miles in most hours, with spells below that, some of one hour."""
+    return np.clip(np.round(22 + 4 * np.convolve(noise(1005), np.ones(6), "valid")), 0, 10)
+
+
+CLEAN = {
+    "plain": WAVE + 0.1 * noise(),
+    "growing noise": WAVE + 0.01 * 100**T * noise(),
+    "burst of noise": WAVE + np.where(np.abs(T - 0.5) < 0.05, 1, 0.02) * noise(),
+    "step": WAVE + 5 * (T > 0.4) + 0.1 * noise(),
+    "at a limit": fog(),
+    "clipped": np.minimum(WAVE + 0.2 * noise(), 0),
+    "rare counts": np.random.default_rng(0).poisson(0.03, 1000).astype(float),
+    "weekends": WAVE - 3 * (np.arange(1000) % 7 > 4) + 0.1 * noise(),
+    "no noise": np.exp(8 * T),
+}
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+def test_clean_data_get_the_plain_fit_and_spikes_on_them_go(kind):
+    y = CLEAN[kind].copy()
+    assert_allclose(mf.smooth(y, robust=True).fitted, mf.smooth(y).fitted, rtol=0, atol=0)
+    places = [0, 130, 131, 502, 777, 999]
+    y[places] += 3 * np.ptp(y) * np.array([3, 2, 2, -3, 2, -4])
+    assert dropped(y) == places
+
+
+@pytest.mark.parametrize("width", [1.5, 3, 6, 25])
+@pytest.mark.parametrize("lam", [None, 1e6])
+def test_peaks_of_counts_are_kept(width, lam):
+    peaks = (200.3, 1e5), (500, 2e4), (800.5, 300)
+    mean = 20 + sum(top * np.exp(-(((np.arange(1000) - at) / width) ** 2) / 2) for at, top in peaks)
+    y = np.random.default_rng(0).poisson(mean).astype(float)
+    y[350] += 200
+    assert dropped(y, lam) == [350]
+
+
+def test_spikes_are_judged_by_the_noise_around_them():
+    deviation, places = 0.01 * 100**T, np.arange(15, 1000, 45)
+    y = WAVE + deviation * noise()
+    y[places] += 13 * deviation[places]
+    assert dropped(y) == places.tolist()
+
+
+@pytest.mark.parametrize(("length", "is_dropped"), [(4, True), (5, True), (20, True), (21, False)])
+def test_a_long_run_is_signal(length, is_dropped):
+    y = WAVE + 0.1 * noise()
+    y[300 : 300 + length] = -99
+    assert dropped(y) == list(range(300, 300 + length * is_dropped))
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1])
+def test_many_spikes_do_not_hide_each_other(share):
+    is_spike = np.random.default_rng(1).random(1000) < share
+    y = WAVE + 0.1 * noise() + 2 * is_spike * np.sign(noise(seed=2))
+    assert dropped(y) == np.flatnonzero(is_spike).tolist()
+
+
+@pytest.mark.parametrize(("size", "expected"), [(4, []), (5, [2]), (6, [2])])
+def test_five_points_are_enough_to_judge(size, expected):
+    y = np.arange(size) + 0.01 * noise(size)
+    y[2] += 100
+    assert dropped(y) == expected
+
+
+def test_a_point_of_low_weight_may_stray():
+    y, weights = WAVE + 0.1 * noise(), np.full(1000, 1e9)
+    y[[100, 200]], weights[100] = 3, 1e6
+    assert dropped(y, weights=weights) == [200]
+
+
+def test_a_piece_between_cuts_is_no_spike():
+    y, penalty = WAVE + 0.1 * noise(), np.ones(998)
+    y[500:502] += 5
+    y[100], penalty[498:502] = 5, 0
+    assert dropped(y, penalty=penalty) == [100]
+
+
+def test_a_periodic_spline_judges_a_point_by_its_place_in_the_period():
+    x = 400 * np.random.default_rng(0).random(200)
+    y = np.sin(2 * np.pi * x) + 0.05 * noise(200)
+    y[7] += 1
+    fit = mf.PSpline(x, periodic=True, bounds=(0, 1), n_knots=12).fit(y, robust=True)
+    assert np.flatnonzero(fit.model.weights == 0).tolist() == [7]
+
+
+def test_a_grid_loses_specks_and_keeps_lines():
+    y = np.outer(WAVE[:300:15], WAVE[:360:15]) + 0.05 * noise((20, 24))
+    y[12] += 3
+    y[0, 0] = y[5, 7] = y[5, 8] = 9
+    y[3, 3] = np.nan
+    assert dropped(y, 1.0, axis=(0, 1)) == [0, 5 * 24 + 7, 5 * 24 + 8]
+
+
+@pytest.mark.parametrize("ar1", [None, 0.3])
+def test_the_summary_counts_dropped_points_in_a_batch(ar1):
+    y = WAVE[::10] + 0.1 * noise((4, 100))
+    y[0, 0] = y[2, 40] = y[2, 70] = 8
+    y[1], y[3, 3:] = np.nan, np.nan
+    fit = mf.smooth(y, 100, axis=1, robust=True, ar1=ar1)
+    assert fit.counts["dropped"] == 3
+    assert re.search(r"dropped +3", fit.summary())
+    y[y == 8] = np.nan
+    assert_allclose(fit.fitted, mf.smooth(y, 100, axis=1, ar1=ar1).fitted)
