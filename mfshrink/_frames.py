@@ -85,8 +85,8 @@ def frame_values(frame: Any, name: str, durations: bool) -> Array:
     frame = in_memory(frame)
     if is_a(frame, "pandas", "DataFrame", "Series"):
         kinds = set(frame.dtypes) if frame.ndim == 2 else {frame.dtype}
-        if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds):
-            return frame.to_numpy(np.float64)  # often a view, and no work for each column
+        if all(kind.kind in "biuf" for kind in kinds):  # often a view, and quick however wide
+            return frame.to_numpy(np.float64, na_value=np.nan)
     if (names := column_names(frame)) is None:
         return _numbers(wrapped(frame), _describe_column(frame, name), durations)
     table = wrapped(frame)
