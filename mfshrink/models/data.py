@@ -77,7 +77,7 @@ class Layout:
         if self.labels.package == "xarray" and self.targets and np.ndim(new) <= 1:
             [axis] = self.axes
             return self.labels.at_points(axis, new).attach(np.moveaxis(array, 0, axis))
-        return label_rows(array, axis_of(new, 0), self.target_labels)
+        return label_rows(array, axis_of(new, 0) if array.ndim < 3 else None, self.target_labels)
 
     def paired(self, lam: Any) -> Any:
         """A labelled lam in the order of the targets, or of the axes."""
