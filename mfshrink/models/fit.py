@@ -229,14 +229,20 @@ class Fit:
         """Sampling standard errors of the coefficients, which do not allow for bias."""
         return self._by_predictor(np.sqrt(self._problem.coef_variance(self._lam) * self._noise_var))
 
-    def _noise_sd(self) -> Array:
-        """Of a new observation at each point. In a gap of weight 0 it is the typical one."""
-        weights = weight_block(self._given_model)
-        if weights is None:
-            return np.sqrt(self._posterior[1])
-        spreads = np.divide(1, weights, out=np.full(weights.shape, np.nan), where=weights > 0)
-        spreads = np.where(weights > 0, spreads, np.nanmean(spreads, axis=0))
-        return np.sqrt(spreads * self._posterior[1])
+    @cached_property
+    def _prediction_sd(self) -> Array:
+        """Of a new observation about the fit. Where the weight is 0 its noise is the average."""
+        problem, (lam, noise_var), spreads = self._problem, self._posterior, np.ones(1)
+        if (weights := weight_block(self._given_model)) is not None:
+            spreads = np.divide(1, weights, out=np.full(weights.shape, np.nan), where=weights > 0)
+            spreads = np.where(weights > 0, spreads, np.nanmean(spreads, axis=0))
+        if problem.exact and np.any(at_zero := lam != self._lam):
+            # The residuals of a near interpolant see only the fastest wiggles, which understate
+            # how a smooth curve bends across a gap. REML's scale counts the whole penalty.
+            left_over = np.maximum(problem.n_observed - problem.n_unit, 1)
+            whole = self._terms(lam, NEEDS["reml"]).energy[0] / left_over
+            noise_var = np.where(at_zero, np.maximum(noise_var, whole), noise_var)
+        return np.sqrt((self._variance + spreads) * noise_var)
 
     def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
         """The lower and upper edges of a pointwise band for the true values.
@@ -244,9 +250,7 @@ class Fit:
         With `prediction`, the band is for a new observation, and so includes the noise.
         """
         quantile = ndtri((1 + check_number(level, "level", 0, 1, strict=True)) / 2)
-        reach = quantile * (
-            np.hypot(self._stderr, self._noise_sd()) if prediction else self._stderr
-        )
+        reach = quantile * (self._prediction_sd if prediction else self._stderr)
         return self._like_fitted(self._fitted - reach), self._like_fitted(self._fitted + reach)
 
     def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
@@ -276,10 +280,8 @@ class Fit:
         """How many targets (or components of a graph) are ``"empty"``, how many missing points are
         left ``"unfilled"``, and how many points a robust fit has ``"dropped"``.
         """
-        problem, dropped = self._problem, 0
-        if (
-            final := weight_block(self._model)
-        ) is not None and self._model is not self._given_model:
+        problem, dropped, final = self._problem, 0, weight_block(self._model)
+        if final is not None and self._model is not self._given_model:
             given = weight_block(self._given_model)
             seen = ~np.isnan(problem.data.values) & (True if given is None else given > 0)
             dropped = np.count_nonzero(seen & (final == 0))

@@ -28,9 +28,10 @@ _TABLES = {
         fpp2/gasoline fpp2/melsyd:First.Class,Economy.Class
     """,
     "seasonal": """
-        datasets/AirPassengers datasets/nottem datasets/co2 datasets/UKgas fpp2/a10 fpp2/ausbeer
+        datasets/AirPassengers datasets/nottem Stat2Data/PeaceBridge2003:Traffic datasets/UKgas
+        fpp2/a10 fpp2/ausbeer
         fpp2/auscafe fpp2/elecequip fpp2/usmelec fpp2/qcement forecast/gas forecast/wineind
-        forecast/taylor fpp2/elecdemand:Demand,Temperature DAAG/mdbAVtJtoD fpp2/debitcards
+        forecast/taylor fpp2/elecdemand:Demand,Temperature fpp2/h02 fpp2/debitcards
         fpp2/departures:permanent,visshort fpp2/arrivals:Japan,UK modeldata/drinks
         datasets/JohnsonJohnson
     """,

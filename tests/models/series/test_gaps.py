@@ -144,6 +144,15 @@ def test_prediction_band_adds_each_point_s_noise():
         )
 
 
+def test_prediction_band_covers_a_gap_in_a_curve_with_no_noise():
+    truth = np.sin(np.arange(200) / 9)
+    hidden = (np.arange(200) % 25 > 10) & (np.arange(200) % 25 < 17)
+    fit = mf.smooth(np.where(hidden, np.nan, truth))
+    lower, upper = fit.band(prediction=True)
+    assert fit.lam == 0
+    assert np.mean(((lower < truth) & (truth < upper))[hidden]) > 0.5
+
+
 def test_prediction_band_covers_hidden_points():
     rng = np.random.default_rng(0)
     truth = np.sin(np.arange(200) / 9)[:, None] + 0.3 * rng.standard_normal((200, 60))
