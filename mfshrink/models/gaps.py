@@ -14,6 +14,10 @@ from mfshrink.solvers.series.steps import Steps
 
 _REACH = 1.959963984540054  # of a 95% band, in standard errors
 _ROUNDING = 1e-9
+_CLEAR = (
+    0.5  # a hole whose deepest cell has this share of the variance allowed needs no closer look
+)
+_UNBOUNDED = 1e30
 
 
 def _neighbours(missing: Array) -> tuple[Array, Array]:
@@ -62,24 +66,45 @@ class LongGaps:
         return unfilled.reshape(missing.shape)
 
 
-def _line_bound(fit: Any, precisions: Array) -> Array:
-    """A bound on a grid's posterior variances: the least that one line through a cell leaves.
+def _line_bound(
+    precisions: Array, order: int, lams: list[float], cells: Array, most: float
+) -> Array:
+    """Where the variance of one of these cells may exceed `most`, a bound on it; elsewhere 0.
 
-    Dropping the other lines' data and penalties can only add to a variance. The grid's own
-    variances take dozens of solves, and this spares them unless a hole is large.
+    It is the least that one line through the cell leaves: more data and penalties only lower it.
     """
-    shape, order = fit._model.shape, fit._model.order
-    grids = np.broadcast_to(precisions, fit._fitted.shape).reshape(*shape, -1)
-    bound = np.full(grids.shape, np.inf)
-    for axis, factor in enumerate(fit._axis_factors or (1.0,) * len(shape)):
-        if factor and shape[axis] > order:
-            lines = grids.swapaxes(0, axis)
-            weights = lines.reshape(shape[axis], -1)
-            system = Filtering(Steps.of_differences(shape[axis], order, None), weights)
-            lams = np.broadcast_to(fit._posterior[0] * factor, lines.shape[1:]).ravel()
-            variances = system.variance(np.zeros(weights.shape), lams).reshape(lines.shape)
-            np.fmin(bound, variances.swapaxes(0, axis), out=bound)
-    return bound.reshape(fit._fitted.shape)
+    bound = np.where(cells, np.inf, 0.0)
+    for axis, lam in enumerate(lams):
+        size, lines = cells.shape[axis], bound.swapaxes(0, axis)
+        if lam and size > order and (wanted := lines.any(axis=0)).any():
+            weights = precisions.swapaxes(0, axis)[:, wanted]
+            system = Filtering(Steps.of_differences(size, order, None), weights)
+            variances = system.variance(np.zeros(weights.shape), np.full(weights.shape[1], lam))
+            lines[:, wanted] = np.where(variances <= most, 0, np.fmin(lines[:, wanted], variances))
+    return bound
+
+
+def _may_be_vague(model: Any, precisions: Array, lams: list[float], most: float) -> bool:
+    """Whether a gap of a grid may have a variance over `most`. To know takes up to 100 solves."""
+    from scipy import ndimage
+
+    bound = _line_bound(precisions, model.order, lams, precisions == 0, most)
+    if not bound.any() or bound.max() > _UNBOUNDED * most:
+        return bool(bound.any())
+    regions, count = ndimage.label(bound)
+    peaks = None
+    # The bound peaks near the worst cell of each hole, and the pull on that one peaks nearer.
+    for _ in range(2):
+        last, peaks = peaks, ndimage.maximum_position(bound, regions, range(1, count + 1))
+        if peaks == last:
+            break
+        # Among zeros, a 1 of weight w where the variance is v draws the fit to v w / (1 + v w).
+        weights, y, cells = precisions.copy(), np.zeros(bound.shape), tuple(np.transpose(peaks))
+        weights[cells], y[cells] = 1 / most, 1
+        pulled = model.reweighted(weights.reshape(-1, 1)).fit(y, tuple(lams), rtol=1e-2)
+        if (bound := np.abs(pulled.fitted)).max() > _CLEAR / (1 + _CLEAR):
+            return True
+    return False
 
 
 def vague_fills(fit: Any, missing: Array) -> Array:
@@ -98,7 +123,13 @@ def vague_fills(fit: Any, missing: Array) -> Array:
     vague = missing & (most < np.inf)
     if len(fit._model.shape) > 1:
         precisions = np.where(np.isnan(values), 0.0, 1.0 if weights is None else weights)
-        vague &= _line_bound(fit, precisions) > most
+        shape = fit._model.shape
+        lams, factors = np.broadcast_to(fit._posterior[0], most.shape), fit._axis_factors
+        for j in np.flatnonzero(vague.any(axis=0)):
+            by_axis = [float(lams[j] * factor) for factor in factors or (1.0,) * len(shape)]
+            vague[:, j] &= _may_be_vague(
+                fit._model, precisions[:, j].reshape(shape), by_axis, most[j]
+            )
     if vague.any():
         vague &= fit._variance > most
     if (has_no_band := np.isnan(noise_var)).any():

@@ -85,7 +85,8 @@ def smooth(
     y = in_memory(y)
     ndim = len(np.shape(y))
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
-    x, weights, lam = paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
+    if type(y) is not np.ndarray or x is not None or weights is not None:
+        x, weights, lam = paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
     chosen = lam is None and options.get("df") is None and options.get("cutoff") is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)

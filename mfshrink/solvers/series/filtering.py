@@ -11,7 +11,7 @@ from mfshrink._kernels.series.filters import SLACK, leave_one_out, likelihood, s
 from mfshrink._types import Array
 from mfshrink.solvers.series import between
 from mfshrink.solvers.series.steps import Steps
-from mfshrink.solvers.series.system import Curve, System, log_determinant, widened
+from mfshrink.solvers.series.system import Curve, System, log_determinant, repeated, widened
 
 _BLOCK = 2048
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
@@ -42,8 +42,9 @@ class Filtering(System):
 
     @cached_property
     def _sorted_weights(self) -> Array:
-        weights = self.inner_weights
-        return weights if self.weights is None else self.steps.sorted(weights)
+        if self.weights is None:
+            return repeated(1.0, (self.size, 1))
+        return self.steps.sorted(self.inner_weights)
 
     def _inputs(self, y: Array, lams: Array, weights: Array | None = None) -> list[Array]:
         weights = self._sorted_weights if weights is None else weights

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -109,8 +109,9 @@ class System(ABC):
         """As `variance`, at new points."""
 
 
+@lru_cache(maxsize=16)
 def repeated(value: float, shape: tuple[int, ...]) -> Array:
-    """One number in the guise of an array; several times quicker to make than `broadcast_to`."""
+    """One number in the guise of a read-only array; quicker to make than with `broadcast_to`."""
     return np.ndarray(shape, np.float64, np.float64(value).data, strides=(0,) * len(shape))
 
 

@@ -61,6 +61,16 @@ def test_a_wide_margin_of_a_grid_stays_missing():
     assert_array_equal(np.isnan(mf.smooth(y, axis=(0, 1)).fitted), vague)
 
 
+@pytest.mark.parametrize("side", [6, 8, 10, 12])
+@pytest.mark.parametrize("corner", [0, 3])
+def test_holes_on_either_side_of_the_limit(side, corner):
+    rows, columns = np.ogrid[:19, :20]
+    y = np.sin(rows) * np.cos(columns) + 0.05 * np.random.default_rng(0).standard_normal((19, 20))
+    y[corner : corner + side, corner : corner + side] = np.nan
+    vague = too_vague(mf.Whittaker(y.shape).fit(y), y)
+    assert_array_equal(np.isnan(mf.smooth(y, axis=(0, 1)).fitted), vague)
+
+
 def test_data_with_no_noise_to_measure():
     nan = np.nan
     assert_allclose(mf.smooth([3, nan, 3, 3, nan]).fitted, [3] * 5)
