@@ -75,8 +75,8 @@ def noise_remarks(fit: Fit, *, takes_ar1: bool) -> Iterator[str]:
     """What the summary of a fit along one axis says of its noise."""
     if rho := fit.model.ar1:
         if fit.model.ar1_at_bound:
-            kind = "wanders like a trend: try order=1" if rho > 0 else "alternates: try cutoff"
-            yield f"ar1 stopped at the bound of its search, {rho:g}. The noise {kind}, or give ar1"
+            kind = "cannot be told from a trend" if rho > 0 else "is an alternating wave"
+            yield f"ar1 stopped at the bound of its search, {rho:g}: the noise {kind}, so give ar1"
         return
     remedy = "ar1='auto'" if takes_ar1 else "a Spline with ar1='auto'"
     correlation, pairs = _lag_one(fit)
