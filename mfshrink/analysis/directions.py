@@ -8,7 +8,7 @@ import scipy.linalg
 
 from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.labels import label_rows
+from mfshrink.labels import by_name, label_rows
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.penalties import dense_penalty
 from mfshrink.smoothers.filters import Filter
@@ -131,10 +131,12 @@ def by_predictor(regression: Regression, values: Array) -> Any:
 
 def read_positions(chosen: Any, size: int, labels: Any, name: str) -> Array:
     """Distinct positions, from labels, integers or a mask. Labels come first, as in pandas."""
+    if getattr(getattr(chosen, "dtype", None), "kind", "") == "b":
+        chosen = by_name(chosen, [labels], name, "label of X")
     items = np.atleast_1d(
         np.array(list(chosen) if isinstance(chosen, set | frozenset) else chosen, dtype=object)
     )
-    if labels is not None and labels.index.nlevels > 1 and isinstance(chosen, list):
+    if labels is not None and getattr(labels.index, "nlevels", 1) > 1 and isinstance(chosen, list):
         items = np.fromiter(chosen, object)
     if items.ndim != 1:
         raise ValueError(f"{name} must be a flat sequence, not of shape {items.shape}")
@@ -144,8 +146,8 @@ def read_positions(chosen: Any, size: int, labels: Any, name: str) -> Array:
         return np.flatnonzero(items)
     are_integers = all(isinstance(item, int | np.integer) for item in items)
     if labels is not None and not (are_integers and labels.index.dtype.kind not in "iu"):
-        positions = labels.index.get_indexer_for(list(items))
-        if len(positions) != len(items):
+        positions = labels.places(list(items))
+        if labels.package and len(labels.index.get_indexer_for(list(items))) != len(items):
             raise ValueError(f"{name} holds a label that X has more than once")
         if (positions < 0).any():
             raise ValueError(f"{name} holds {items[positions < 0][0]!r}, which is no label of X")

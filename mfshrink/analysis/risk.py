@@ -5,19 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number, finite_array, real_array
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.analysis.directions import regression_smoother
 from mfshrink.analysis.risk_curves import Curve, ExactCurve, SolvedCurve
 from mfshrink.analysis.uncertainty import new_rows
-from mfshrink.labels import axis_of, check_aligned, in_order, label_path, label_rows
+from mfshrink.labels import axis_of, by_name, in_order, label_path, label_rows
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.components import ComponentsSmoother
 from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.filters import RIDGE
 
 
+@computes_later
 class Risk:
     """Errors of each coefficient, or of the prediction at each new point.
 
@@ -31,13 +33,13 @@ class Risk:
 
     def __init__(self, curve: Curve, lams: Array, is_path: bool, labels: Any) -> None:
         self._curve, self._lams, self._labels = curve, lams, labels
-        self.lams = lams if is_path else None
+        self.lams = lams.copy() if is_path else None
         self._bias, self._variance = curve.at(lams)
 
     def _each(self, rows: Array) -> Any:
         if self.lams is None:
-            return label_rows(rows[0], self._labels)
-        return label_path(rows, self.lams, self._labels)
+            return label_rows(rows[0].copy(), self._labels)
+        return label_path(rows.copy(), self._lams, self._labels)
 
     def _summed(self, rows: Array) -> Any:
         return float(rows.sum()) if self.lams is None else rows.sum(axis=1)
@@ -148,8 +150,7 @@ def risk(
     regression, is_path = member.regression, values is not None
     if values is not None and values.min() < 0 and member.filter != RIDGE:
         raise ValueError(f"lams must be zero or positive, not {values.min():g}")
-    check_aligned(regression.labels, coef, "coef")
-    truth = finite_array(coef, "coef")
+    truth = finite_array(by_name(coef, [regression.labels], "coef"), "coef").copy()
     if truth.shape != regression.shape[1:]:
         raise ValueError(f"coef must have shape {regression.shape[1:]}, not {truth.shape}")
     if (start := getattr(member, "start", None)) is not None:

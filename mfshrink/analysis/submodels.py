@@ -15,7 +15,8 @@ import numpy as np
 import scipy.linalg
 
 from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, unit_columns
-from mfshrink._checks import check_integer, finite_array
+from mfshrink._borrowed import computes_later, users_call
+from mfshrink._checks import check_integer, finite_array, real_array
 from mfshrink._types import Array
 from mfshrink.analysis.directions import (
     decomposable,
@@ -74,6 +75,7 @@ class Fits:
         return f"Fits({len(self)} on subsets of {self.predictors.shape[1]} predictors)"
 
 
+@users_call()
 def submodels(A: Any) -> "Submodels":
     """The least-squares fits whose weighted average is the ridge fit of the smoother A.
 
@@ -125,6 +127,7 @@ def _least_squares(matrices: Array, targets: Array) -> tuple[Array, Array]:
     return log_dets, coef
 
 
+@computes_later
 class Submodels:
     """The weights of a ridge fit's sub-models. Subsets are positions, labels or masks.
 
@@ -204,10 +207,12 @@ class Submodels:
         if y is None:
             return np.zeros((self._n, 1))
         check_aligned(self._regression.row_labels, y, "y")
-        values = finite_array(y, "y")
+        values = real_array(y, "y")
         if values.shape != (self._n,):
             raise ValueError(f"y must have shape ({self._n},), not {values.shape}")
-        return values[:, None]
+        if (dropped := self._regression.observations.dropped) is not None:
+            values = np.where(dropped, 0, values)
+        return finite_array(values, "y")[:, None]
 
     def _sizes(self) -> list[int]:
         sizes = range(len(self._free), self._decomposition.rank + 1)

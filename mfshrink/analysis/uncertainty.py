@@ -60,6 +60,7 @@ def new_rows(regression: Regression, new: Any, name: str = "X") -> Design:
         raise ValueError(f"{name} must have {regression.shape[1]} columns, not {matrix.shape[1]}")
     if not isinstance(matrix, OperatorMatrix):
         matrix.moments(None)  # refuses NaN
+        matrix = matrix.private()
     means = regression.design.right
     assert means is not None
     if (shifts := regression.means - means).any():

@@ -114,12 +114,14 @@ def vif(
     """
     if hasattr(X, "regression") and isinstance(X.regression, Regression):
         raise TypeError("X must be the design itself, not a model or smoother")
-    if len(shape := getattr(X, "shape", ())) == 2:
+    # A dask table does not know its length yet, and is refused below.
+    if len(shape := getattr(X, "shape", ())) == 2 and isinstance(shape[0], int):
         refuse_large(shape, "vif")
     regression = Regression(X, intercept=intercept, standardize=standardize, weights=weights)
     regression = decomposable(regression, "vif")
     decomposition = regression.decomposition
     levels, variances = ridgeless_pair(decomposition)
+    decomposition.eigenvalues.flags.writeable = False  # the thresholds are computed from them
     return VarianceInflation(
         by_predictor(regression, levels),
         by_predictor(regression, variances),

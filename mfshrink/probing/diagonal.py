@@ -13,6 +13,7 @@ from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.labels import as_square
 from mfshrink.operators.base import whitening
 from mfshrink.operators.stored import as_stored, is_operator
 from mfshrink.probing.handover import by_quicker_route
@@ -79,7 +80,9 @@ def leverage(
     atol, n_probes = read_accuracy(atol, n_probes)
     options = ProbeOptions.read(rng, max_probes, client, progress)
     if not is_operator(A):
-        return Estimate.exact(finite_array(as_stored(A, "A").array.diagonal(), "A").copy())
+        return Estimate.exact(
+            finite_array(as_stored(as_square(A, "A"), "A").array.diagonal(), "A").copy()
+        )
     measure = partial(measure_diagonal, atol=atol, options=options, n_probes=n_probes)
     return by_quicker_route(measure, operator, 0 if n_probes else USUAL_PROBES, options)
 

@@ -131,6 +131,7 @@ class Opaque(Measurable):
     def __init__(self, operator: BlockOperator) -> None:
         super().__init__(operator.shape)
         self.operator, self.symmetric = operator, operator.symmetric
+        self.row_labels = operator.row_labels
         # Long columns that are multiplied one by one share nothing, so spend no more than needed.
         is_columnwise = isinstance(operator, UserOperator) and not operator.takes_blocks
         self.probe_block = 2 if is_columnwise and self.shape[0] >= _LONG else 8

@@ -49,6 +49,9 @@ class Spectrum:
     error: float = field(kw_only=True)
     n_probes: int = field(default=0, kw_only=True)
 
+    def __post_init__(self) -> None:
+        self.probabilities.flags.writeable = False  # every other result is computed from them
+
     @classmethod
     def from_eigenvalues(
         cls, eigenvalues: Any, *, n_unit: int = 0, method: str = "exact"
