@@ -13,7 +13,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from scaling.differential.checks import CHECKS, check
+from scaling.differential.checks import CHECKS, MAX_ITER, check, usual_checks
 from scaling.differential.problems import CRITERIA, FAMILIES, draw_kind, problem
 
 VERDICTS = {
@@ -35,9 +35,15 @@ def _arguments():
     add("seeds", nargs="*", type=_seeds, default=[range(2000)], help="as 17 or 0:2000 (default)")
     add("--family", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
     add("--criterion", nargs="+", choices=CRITERIA, default=CRITERIA)
-    add("--check", nargs="+", choices=CHECKS, default=CHECKS, help="run only these")
+    add("--check", nargs="+", choices=CHECKS, help="run these on every problem")
     add("--no-search", action="store_true", help="run only the checks at a given lam")
     add("--method", choices=("auto", "direct", "iterative"), help="replaces each problem's own")
+    add(
+        "--max-iter",
+        type=int,
+        default=MAX_ITER,
+        help="for a forced iteration at a given lam; 0 for none",
+    )
     add("--workers", type=int, default=1, help="the number of processes")
     add("--slow", type=float, default=10, help="list a problem that takes this many seconds")
     add("--limit", type=float, default=120, help="leave a problem after this many seconds")
@@ -52,12 +58,13 @@ def _run(arguments, seed):
     case = problem(seed)
     if arguments.method and case.can_iterate:
         case.method = arguments.method
-    names = [name for name in arguments.check if not (arguments.no_search and name == "search")]
+    names = arguments.check or usual_checks(case)
+    names = [name for name in names if not (arguments.no_search and name == "search")]
     _ = case.dense  # the limit is for the package alone
     signal.signal(signal.SIGPROF, _out_of_time)
     signal.setitimer(signal.ITIMER_PROF, arguments.limit)
     try:
-        return check(case, names)
+        return check(case, names, arguments.max_iter or None)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 

@@ -13,6 +13,7 @@ import numpy as np
 import mfshrink as mf
 
 SEARCH_SLACK = 0.01
+MAX_ITER = 500  # several times the size of a problem that is forced to iterate
 _RTOL = 1e-5  # ten times the default `rtol`
 _EXACT = 2e-5  # what a result with no interval may be out by: a boosted series states 1e-5
 _CHANCE = 2.5
@@ -101,18 +102,20 @@ def _stderr_fault(found, variance):
 class Checks:
     """Each public method is a check, which returns a sentence if it finds a miss."""
 
-    def __init__(self, case):
+    def __init__(self, case, max_iter):
+        self._max_iter = max_iter if case.method == "iterative" else None
         self.case, self.dense, self.is_rescued = case, case.dense, False
         # Small problems would get many answers from coordinate vectors, so half must sample.
         self._samples = case.method == "iterative" and case.seed % 2 == 1
 
-    def _fit(self, lam):
+    def _fit(self, lam, **options):
         case = self.case
-        return case.model().fit(case.y, lam, criterion=case.criterion, method=case.method)
+        options |= {"criterion": case.criterion, "method": case.method}
+        return case.model().fit(case.y, lam, **options)
 
     @cached_property
     def _given(self):
-        return self._fit(self.case.lam)
+        return self._fit(self.case.lam, max_iter=self._max_iter)
 
     def search(self):
         case, dense, fit = self.case, self.dense, self._fit(None)
@@ -193,21 +196,28 @@ class Checks:
         return not (name == "stderr" and is_boosted_grid and not self.dense.seen.all())
 
 
-CHECKS = (
-    *("search", "fit", "coef", "df", "score", "noise_var"),
-    *("stderr", "coef_stderr", "leverage", "loe", "spectrum"),
-)
+_CHEAP = ("search", "fit", "coef", "df", "score", "noise_var")
+_DEAR = ("stderr", "coef_stderr", "leverage", "loe", "spectrum")
+CHECKS = _CHEAP + _DEAR
 
 
-def check(case, names=CHECKS):
-    """Run these checks.
+def usual_checks(case):
+    """All that apply; but where each of the dear ones takes hundreds of solves, one of those."""
+    applies = Checks(case, None).applies
+    cheap, dear = (list(filter(applies, names)) for names in (_CHEAP, _DEAR))
+    turn = case.seed // 4 % len(dear)
+    return cheap + (dear[turn : turn + 1] if case.method == "iterative" else dear)
+
+
+def check(case, names=None, max_iter=MAX_ITER):
+    """Run these checks, or the usual ones. `max_iter` is for a forced iteration at a given lam.
 
     Every problem has an answer, so an exception is a needless "error". But method="iterative"
     forbids a rescue by the direct route, so there a ConvergenceError is only a "refusal". A wrong
     answer is a "miss", and a TimeoutError is "slow".
     """
-    outcome, checks = Outcome(repr(case)), Checks(case)
-    for name in filter(checks.applies, names):
+    outcome, checks = Outcome(repr(case)), Checks(case, max_iter)
+    for name in usual_checks(case) if names is None else filter(checks.applies, names):
         start = time.process_time()
         try:
             if fault := getattr(checks, name)():
