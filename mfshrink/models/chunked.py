@@ -20,6 +20,7 @@ from mfshrink.models.fit import Fit, brief, summary_text
 from mfshrink.models.problem import Problem, Settings, Span
 from mfshrink.models.search import Choice, by_score, pooled
 from mfshrink.models.series import flattening
+from mfshrink.models.series.abscissa import as_points
 from mfshrink.probing.probes import ProbeOptions
 
 # From a chunk of y and its weights to the model and data that `smooth` would fit.
@@ -183,6 +184,13 @@ def _one_each(
     return np.expand_dims(np.where(fit.empty, blank, _plain(read, fit)), axes)
 
 
+def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: Fit | _Blank) -> Array:
+    if isinstance(fit, _Blank):
+        return np.full((*fit.shape[:axis], len(points), *fit.shape[axis + 1 :]), np.nan)
+    found = on_one_thread(partial(fit.predict, return_stderr=is_stderr), points, deriv)
+    return np.moveaxis(found[1] if is_stderr else found, 0, axis)
+
+
 def _counts(axes: tuple[int, ...], fit: Fit | _Blank) -> dict[str, int]:
     if isinstance(fit, _Blank):
         return {"empty": int(np.prod(np.delete(fit.shape, axes))), "unfilled": 0, "dropped": 0}
@@ -244,6 +252,20 @@ class ChunkedFit:
             return self._like_y(lambda fit: fit.band(level, prediction=prediction)[side])
 
         return edge(0), edge(1)
+
+    def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
+        """As `Fit.predict`, with the new points in place of those along the smoothed axis."""
+        fits, axis, points = self._fits, self._axes[0], np.array(as_points(new), ndmin=1)
+        chunks = (*fits.chunks[:axis], points.shape[:1], *fits.chunks[axis + 1 :])
+        labels = self._labels.at_points(axis, new) if self._labels.package else self._labels
+
+        def lazy(is_stderr: bool) -> Any:
+            each = partial(_predicted, points, deriv, is_stderr, axis)
+            return labels.attach(
+                fits.map_blocks(each, chunks=chunks, meta=np.empty((0,) * fits.ndim))
+            )
+
+        return (lazy(False), lazy(True)) if return_stderr else lazy(False)
 
     def summary(self) -> str:
         """A few lines for a person to read. This fits every chunk."""

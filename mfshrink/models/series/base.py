@@ -253,7 +253,9 @@ class SeriesModel(Model):
         data = self._read(y)
         if robust:
             fit = fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
-            fit._given_model = self
+            fit._given_model, fit.model = self, copy.copy(fit.model)
+            if fit.model.weights is not None:  # they are a result, which the user may edit
+                fit.model.weights = fit.model.weights.copy()
             return fit
         if isinstance(self.ar1, str):
             model = with_estimated_ar1(self, data, options.get("per_target", False))
