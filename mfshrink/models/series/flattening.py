@@ -7,12 +7,12 @@ lam is taken only where it predicts far better, or somewhat better with residual
 as correlated noise does not. The constants were chosen on real series.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, column_products, spans
+from mfshrink._arrays import CACHED_ENTRIES, spans
+from mfshrink._kernels.series.residuals import lag_one
 from mfshrink._types import Array
 from mfshrink.models.criteria import NEEDS, score
 from mfshrink.models.empty import restricted, weight_block
@@ -26,48 +26,24 @@ _SHARE = 0.5
 # Or to this intercept plus this slope times the depth of the residuals' lowest autocorrelation.
 _SHARE_OF_WAVE = 0.2, 2.0
 _EVIDENCE = 10.0  # n times the fall in log GCV: short white noise seldom gives as much
-_CORRELATION = 0.15  # of neighbouring residuals: with less, no lam brings GCV down enough
+_CORRELATION = 0.18  # of neighbouring residuals: with less, no lam brings GCV down enough
 
 
-def _residuals(
-    model: Any, values: Array, fitted: Array, unit: float, *, whole: bool
-) -> Iterator[tuple[slice, Array]]:
-    """Groups of targets with their residuals, at weight 1 and in the order of x.
-
-    Unless they must be `whole`, long series come in runs that stay in the cache.
-    """
-    weights = weight_block(model)
-    if (rows := model._neighbouring_rows()) is not None:
+def _in_order(model: Any, values: Array, fitted: Array, unit: float) -> list[Array]:
+    """The values, the fit and the factor that gives a residual weight 1, in the order of x."""
+    weights, rows = weight_block(model), model._neighbouring_rows()
+    if rows is not None:
         values, fitted = values[rows], fitted[rows]
         weights = None if weights is None else weights[rows]
-    (size, count), every = values.shape, slice(None)
-    if whole or (count > 1 and values.flags.f_contiguous):
-        pieces = [(every, group) for group in spans(count, CACHED_ENTRIES // size + 1)]
-    else:
-        runs = spans(size, CACHED_ENTRIES // count + 8)
-        pieces = [(slice(run.start, run.stop + 1), every) for run in runs]
-    for run, group in pieces:
-        residuals = values[run, group] - fitted[run, group]
-        if unit != 1:
-            residuals /= unit
-        if weights is not None:
-            own = weights[run, group if weights.shape[1] > 1 else every]
-            residuals *= np.sqrt(np.where(own > 0, own, np.nan))
-        yield group, residuals
+    scales = 1 / unit if weights is None else np.sqrt(weights / weights.max(initial=1e-300)) / unit
+    return [values, fitted, np.broadcast_to(scales, values.shape)]
 
 
 def lag_sums(model: Any, values: Array, fitted: Array, unit: float = 1.0) -> Array:
     """For each target, sums over neighbouring residuals: of products, of squares, and of pairs."""
+    values, fitted, scales = _in_order(model, values, fitted, unit)
     sums = np.zeros((3, values.shape[1]))
-    for group, residuals in _residuals(model, values, fitted, unit, whole=False):
-        first, second, pairs = residuals[:-1], residuals[1:], len(residuals) - 1
-        if np.isnan(products := column_products(first, second)).any():
-            both = ~np.isnan(first + second)
-            first, second = np.where(both, first, 0), np.where(both, second, 0)
-            products, pairs = column_products(first, second), both.sum(axis=0)
-        sums[0, group] += products
-        sums[1, group] += column_products(first, first)
-        sums[2, group] += pairs
+    lag_one([values, fitted, sums, scales], (), cells=0, operations=20 * len(values))
     return sums
 
 
@@ -79,9 +55,12 @@ def may_hide_signal(sums: Array) -> Array:
 
 def _troughs(model: Any, problem: Problem, lam: Any) -> Array:
     """How far below 0 each target's residual autocorrelation falls, at any lag."""
-    values, fitted = problem.data.values, problem.fitted(problem.solve(lam))
+    fitted = problem.fitted(problem.solve(lam))
+    values, fitted, scales = _in_order(model, problem.data.values, fitted, 1.0)
     depths = np.zeros(values.shape[1])
-    for group, residuals in _residuals(model, values, fitted, 1.0, whole=True):
+    for group in spans(len(depths), CACHED_ENTRIES // len(values)):
+        own = scales[:, group]
+        residuals = np.where(own > 0, (values[:, group] - fitted[:, group]) * own, np.nan)
         length = 2 << len(residuals).bit_length()
         spectrum = np.fft.rfft(np.nan_to_num(residuals), length, axis=0)
         products = np.fft.irfft(np.abs(spectrum) ** 2, axis=0)
