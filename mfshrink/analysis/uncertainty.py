@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.polynomial import Chebyshev
 
 from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
@@ -47,7 +48,8 @@ from mfshrink.smoothers.ridge import RidgeSmoother
 _ROUGH_RTOL = 1e-4
 _FILTER_SOLVES = 8  # a product with another filter costs about this many of ridge's, or more
 _MAX_DEGREE, _ROOT_ERROR = 512, 3e-3
-_IN_ROW_SPACE = 1e-11  # a point with less of its squared length outside is taken to lie in it
+_IN_ROW_SPACE = 1e-11  # a point with less of its squared length outside may lie in it
+_MATTERS = 1e-5  # the share of a variance that an exact result may not lose
 
 
 def new_rows(regression: Regression, new: Any, name: str = "X") -> Design:
@@ -115,6 +117,31 @@ def _prior_squares(smoother: DecomposedSmoother, rows: Design) -> Array:
     return _row_squares(rows, regression.scale * regression.penalty) + (amounts * correction).sum(1)
 
 
+def _unreached_squares(smoother: DecomposedSmoother, rows: Design, chosen: Array) -> Array:
+    """The prior variance that no data reach, for some rows, without subtracting squares."""
+    regression, decomposition = smoother.regression, smoother.decomposition
+    design, p = regression.design, regression.shape[1]
+    if has_general_penalty(regression):
+        root = prior_root(regression, decomposition)[2]
+    else:
+        root = sp.diags_array(np.ones(p) if regression.penalty is None else regression.penalty)
+    width, total = CHUNK_ENTRIES // max(*design.shape, rows.shape[0]), np.zeros(len(chosen))
+    # By rows or by columns, whichever are fewer. A second pass removes what rounding left.
+    for group in spans(min(len(chosen), p), width):
+        if len(chosen) <= p:
+            points = rows.apply_adjoint(unit_columns(rows.shape[0], chosen[group]))
+            for _ in range(2):
+                seen = decomposition.expand(decomposition.lift_adjoint(points))
+                points = points - design.apply_adjoint(seen)
+            total[group] = ((root.T @ points) ** 2).sum(axis=0)
+        else:
+            coef = root @ unit_columns(p, group)
+            for _ in range(2):
+                coef = coef - decomposition.lift(decomposition.project(design.apply(coef)))
+            total += (rows.apply(coef)[chosen] ** 2).sum(axis=1)
+    return total
+
+
 def _exact_posterior(smoother: DecomposedSmoother, rows: Design) -> Array:
     regression, decomposition = smoother.regression, smoother.decomposition
     mu = np.where(np.isinf(decomposition.eigenvalues), 0, decomposition.eigenvalues)
@@ -125,6 +152,13 @@ def _exact_posterior(smoother: DecomposedSmoother, rows: Design) -> Array:
         return variance
     whole = _prior_squares(smoother, rows)
     outside = np.where(whole - reached > _IN_ROW_SPACE * whole, whole - reached, 0)
+    # Beside a heavy column, such as a time, that difference loses the part of all the light ones.
+    doubt = _IN_ROW_SPACE * whole
+    is_lost = (_MATTERS * outside < doubt) & (doubt > _MATTERS * variance / gain)
+    if (lost := np.flatnonzero(is_lost)).size:
+        found = _unreached_squares(smoother, rows, lost)
+        noise = _IN_ROW_SPACE**2 * (whole[lost] + 1e-4 * mu.max(initial=0) * variance[lost])
+        outside[lost] = np.where(found > noise, found, 0)
     return variance + _times_gain(outside, gain)
 
 

@@ -99,18 +99,16 @@ def main():
         problems["rescued"] += outcome.is_rescued
         seconds.update(outcome.seconds)
 
-    print(
-        "\n| Check | Run | Misses | Errors | Refusals | Too slow | Seconds |\n|---|---|---|---|---|---|---|"
-    )
+    print("\n| Check | Run | Misses | Errors | Refusals | Too slow | Seconds |")
+    print("|---" * 7 + "|")
     for name in filter(checked.get, CHECKS):
         counts = " | ".join(str(found[verdict, name]) for verdict in VERDICTS)
         print(f"| {name} | {checked[name]} | {counts} | {seconds[name]:.0f} |")
     counts = ", ".join(f"{problems[verdict]} {words}" for verdict, words in VERDICTS.items())
     print(f"\n{len(seeds)} problems: {counts}")
     print(f"{problems['rescued']} iterative searches gave way to the direct route")
-    print(
-        f"{seconds.total():.0f} s of processor time in checks; {time.perf_counter() - start:.0f} s in all"
-    )
+    elapsed = time.perf_counter() - start
+    print(f"{seconds.total():.0f} s of processor time in checks; {elapsed:.0f} s in all")
     return int(problems["miss"] > 0)
 
 

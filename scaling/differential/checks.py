@@ -25,8 +25,8 @@ _FORCED_PROBES = 32
 class Outcome:
     """The verdict on each check of a problem, and the processor time that it took.
 
-    A finding is a verdict (see `check`), the check's name and a sentence. `is_rescued` says that an iterative
-    search gave way to the direct route.
+    A finding is a verdict (see `check`), the check's name and a sentence. `is_rescued` says that
+    an iterative search gave way to the direct route.
     """
 
     title: str
@@ -173,8 +173,9 @@ class Checks:
     def loe(self):
         lam, p = self.case.lam, len(self.case.units)
         # A steep filter magnifies tiny loadings, so skip the predictors whose level rests on them.
-        low, high = (self.dense.loe(lam, zero)[:p] for zero in (1e-13, 1e-6))
-        return self._entries(mf.loe, np.where(np.abs(low - high) < _EXACT / 10, low, np.nan))
+        levels = np.array([self.dense.loe(lam, zero)[:p] for zero in (1e-13, 1e-10, 1e-8, 1e-6)])
+        is_clear = np.ptp(levels, axis=0) < _EXACT / 10
+        return self._entries(mf.loe, np.where(is_clear, levels[0], np.nan))
 
     def spectrum(self):
         is_forced = self._samples and self.case.seed % 4 == 1 and self.case.shrink.kind != "sharp"
