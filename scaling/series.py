@@ -16,7 +16,7 @@ from scaling import workloads
 from scaling.harness import Timing, duration, peak_megabytes, report, run, timed
 
 LAM = 1600.0
-CRITERIA = "reml", "gcv", "loo", "aicc"
+CRITERIA = None, "reml", "gcv", "loo", "aicc"
 R_SPLINE = """
 data <- matrix(readBin(commandArgs(TRUE), "double", 1e8), ncol = 2)
 times <- replicate(3, system.time(fit <<- smooth.spline(data[, 1], data[, 2]))[["elapsed"]])
@@ -177,7 +177,9 @@ def _trial(n: int, noise: float, rho: float) -> list[str]:
 
 
 def criteria() -> None:
-    print(f"\n| Points | Noise | Correlation | {' | '.join(CRITERIA)} |\n{'|---' * 7}|")
+    print(
+        f"\n| Points | Noise | Correlation | default | {' | '.join(CRITERIA[1:])} |\n{'|---' * 8}|"
+    )
     independent = [(n, 0.3, 0) for n in (15, 30, 100, 1000, 10_000)]
     for setting in *independent, (100, 0.01, 0), (100, 0.3, 0.3), (1000, 0.3, 0.3):
         print(f"| {' | '.join([*map(str, setting), *_trial(*setting)])} |", flush=True)

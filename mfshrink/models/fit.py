@@ -303,7 +303,7 @@ class Fit:
         rows = {
             "observations": brief(self._problem.n_observed),
             "lam": brief(self.lam) + " (a limit of its range)" * bool(np.any(self.at_boundary)),
-            "df": self.df.summary(),
+            "df": (self._narrow or self).df.summary(),
             self.criterion: brief(self.score),
             "noise variance": brief(self.noise_var),
             "solve": f"{self.method}; {solve.reason}{steps}",

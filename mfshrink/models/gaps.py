@@ -76,7 +76,8 @@ def _line_bound(
     bound = np.where(cells, np.inf, 0.0)
     for axis, lam in enumerate(lams):
         size, lines = cells.shape[axis], bound.swapaxes(0, axis)
-        if lam and size > order and (wanted := lines.any(axis=0)).any():
+        wanted = lines.any(axis=0) & precisions.swapaxes(0, axis).any(axis=0)
+        if lam and size > order and wanted.any():
             weights = precisions.swapaxes(0, axis)[:, wanted]
             system = Filtering(Steps.of_differences(size, order, None), weights)
             variances = system.variance(np.zeros(weights.shape), np.full(weights.shape[1], lam))

@@ -236,7 +236,7 @@ class SeriesModel(Model):
             The period of the wave that is halved: slower ones pass, and faster ones do not. It is
             in points for Whittaker and in the units of x for a spline, and ignores gaps.
         robust
-            Reweight until outliers have no influence. `fit.model.weights` holds the final weights.
+            Give outliers weight 0. `fit.model.weights` shows which they are.
 
         The other options are those of `Model.fit`.
         """

@@ -55,7 +55,9 @@ def test_each_series_of_a_dask_array_is_judged_by_its_own_range(per_target):
 def test_a_wide_margin_of_a_grid_stays_missing():
     rows, columns = np.ogrid[:8, :48]
     y = np.sin(rows) * np.cos(columns) + 0.05 * np.random.default_rng(0).standard_normal((8, 48))
-    y[:, 16:] = y[3, 4] = np.nan
+    y[:, 16:] = np.nan
+    assert np.isnan(mf.smooth(y, axis=(0, 1)).fitted[:, -1]).all()
+    y[3, 4] = np.nan
     vague = too_vague(mf.Whittaker(y.shape).fit(y), y)
     assert vague[:, 30:].all() and not vague[3, 4]
     assert_array_equal(np.isnan(mf.smooth(y, axis=(0, 1)).fitted), vague)
