@@ -90,7 +90,9 @@ def _trial(half: str) -> None:
     ]
     every = pd.concat(tables)
     print(f"\n{len(series(half))} series and {len(batches(half))} batches of the {half} half\n")
-    print("| Hidden | Error | Worst | Lines | Covered | Unfilled | Overshoot |\n" + "|---" * 7 + "|")
+    print(
+        "| Hidden | Error | Worst | Lines | Covered | Unfilled | Overshoot |\n" + "|---" * 7 + "|"
+    )
     for name, table in *zip(PATTERNS, tables, strict=True), ("All", every), *every.groupby("kind"):
         print(_row(name, table))
     print(f"\nFits with a band that is not finite: {np.count_nonzero(every['no band'])}")

@@ -86,6 +86,14 @@ def test_a_series_with_fewer_points_than_df_is_empty():
         mf.smooth(y[:, ~EMPTY], axis=0, df=N + 1)
 
 
+@pytest.mark.parametrize("criterion", [None, "aicc"])
+def test_a_series_with_just_enough_points_does_not_sway_lam(criterion):
+    y = table()
+    y[30, 4] = 2.0
+    fit, alone = (mf.smooth(each, axis=0, criterion=criterion) for each in (y, y[:, ~EMPTY]))
+    assert_allclose(fit.lam, alone.lam, rtol=1e-6)
+
+
 def test_one_series_may_be_all_that_is_left():
     y = table()[:, :3]
     fit = mf.smooth(y, axis=0, per_target=True)
