@@ -1,4 +1,4 @@
-"""The package's own exception."""
+"""The package's own exceptions."""
 
 from typing import Any
 
@@ -15,3 +15,11 @@ class ConvergenceError(RuntimeError):
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class RouteLimit(ValueError):
+    """The iterative route cannot answer a question that the direct one could."""
+
+
+class NoSuchRoute(ValueError):
+    """The model has no route of the kind named, or none at this size."""

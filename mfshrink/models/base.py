@@ -1,13 +1,16 @@
 """The three methods that every model has."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number, real_array
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
+from mfshrink.errors import NoSuchRoute
 from mfshrink.labels import Axis, check_aligned, lam_by_name
 from mfshrink.models.axis_search import best_axis_factors
 from mfshrink.models.criteria import NEEDS
@@ -16,6 +19,7 @@ from mfshrink.models.empty import skips_empty_targets
 from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.models.problem import Problem, Settings
+from mfshrink.models.rescue import Rescued, rescued
 from mfshrink.models.search import Choice, by_criterion, by_df
 from mfshrink.models.split import SplitProblem
 from mfshrink.observations import Observations
@@ -64,9 +68,13 @@ class Model(ABC):
         """The model whose criterion chooses lam. It has the same fits as this one."""
         return self
 
-    def _for_leave_one_out(self) -> "Model":
-        """The same, for the criterion that needs leverages."""
-        return self
+    def _search_method(self, criterion: str) -> str:
+        """ "direct" if a search by this criterion repays that route, and otherwise "auto"."""
+        return "auto"
+
+    def _may_interpolate(self, n_observed: Any) -> bool:
+        """Whether GCV could be fooled by a fit that all but interpolates: see `by_criterion`."""
+        return False
 
     def _for_gaps(self, data: Data) -> "Model":
         """The model that `_bind` is called on, for targets that share their gaps."""
@@ -80,10 +88,18 @@ class Model(ABC):
     def _routed(self, data: Data, settings: Settings) -> Problem:
         problem = self._for_gaps(data)._bind(data, settings)
         if settings.method != "auto" and not problem.method.startswith(settings.method):
-            raise ValueError(
+            raise NoSuchRoute(
                 f"{self!r} has no {settings.method} route for this data, only '{problem.method}'"
             )
         return problem
+
+    def _held(self, problem: Problem, data: Data) -> Problem:
+        """The problem as a result holds it."""
+        if problem.exact or not problem.settings.may_fall_back:
+            return problem
+        return cast(
+            Problem, Rescued(problem, partial(self._problem, data), self._search_method("gcv"))
+        )
 
     def _read(self, y: Any) -> Data:
         if isinstance(y, Data):
@@ -130,6 +146,26 @@ class Model(ABC):
     def _choose(self, data: Data, settings: Settings, criterion: str) -> Choice:
         return by_criterion(self._problem(data.moderated(), settings), criterion, False)
 
+    def _searched(
+        self, data: Data, criterion: str | None, per_target: bool, settings: Settings
+    ) -> tuple[Problem, Choice]:
+        """The problem, and its best lam by a named criterion or else by the default."""
+        name, moderate = self._read_criterion(criterion), data.moderated()
+        if settings.may_fall_back:
+            settings = replace(settings, method=self._search_method(name))
+        problem, judge = self._problem(data, settings), self
+        if name != "loo":
+            judge = self._for_search(moderate)
+        is_same = moderate is data and judge is self
+        searched = problem if is_same else judge._problem(moderate, settings)
+        guarded = criterion is None and judge._may_interpolate(searched.n_observed)
+        return problem, by_criterion(searched, name, per_target, guarded=guarded)
+
+    def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:
+        problem = self._problem(data, settings)
+        lam = by_df(problem, check_number(df, "df", 0))
+        return problem, Choice(lam, np.nan * lam, np.array([False]))
+
     def _choose_axis_factors(
         self, data: Data, settings: Settings, criterion: str
     ) -> tuple[float, ...]:
@@ -162,10 +198,13 @@ class Model(ABC):
         if len(labels := self._observations.labels) > 1:
             lam = lam_by_name(lam, labels, range(len(labels)))
         model, value, _ = (self, 0.0, None) if lam is None else self._read_lam(lam, ())
-        problem = model._problem(Data.blank(self.shape), settings)
-        if df is not None:
-            value = float(by_df(problem, check_number(df, "df", 0))[0])
-        smoother = problem.smoother(value)
+
+        def at(settings: Settings) -> Smoother:
+            problem = model._problem(Data.blank(self.shape), settings)
+            found = value if df is None else by_df(problem, check_number(df, "df", 0))[0]
+            return problem.smoother(float(found))
+
+        smoother = rescued(at, settings)
         smoother.row_labels = self._observations.rows
         return smoother
 
@@ -223,31 +262,33 @@ class Model(ABC):
             raise ValueError("give lam or df, not both")
         if per_axis and (per_target or df is not None):
             raise ValueError("per_axis cannot be combined with per_target or df")
-        data, criterion = self._read(y), self._read_criterion(criterion)
+        data, name = self._read(y), self._read_criterion(criterion)
         settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
         model, factors, at_boundary = self, None, np.array([False])
         if lam is not None:
             model, lam, factors = self._read_lam(data.layout.paired(lam), data.layout.targets)
         elif per_axis and len(self.shape) > 1:
-            factors = self._choose_axis_factors(data, settings, criterion)
+            factors = self._choose_axis_factors(data, settings, name)
             model = self._with_axis_factors(factors)
-        problem = model._problem(data, settings)
+        found = None
         if lam is None:
-            if df is not None:
-                lams = by_df(problem, check_number(df, "df", 0))
-            else:
-                moderate = data.moderated()
-                is_loo = criterion == "loo" and method == "auto"
-                judge = model._for_leave_one_out() if is_loo else model
-                judge = judge if criterion == "loo" else model._for_search(moderate)
-                is_same = moderate is data and judge is model
-                searched = problem if is_same else judge._problem(moderate, settings)
-                choice = by_criterion(searched, criterion, per_target)
-                lams, at_boundary = choice.lam, choice.at_boundary
-            lam = lams if lams.size > 1 else float(lams[0])
-        solution = problem.solve(lam)
-        fit = Fit(self, problem, lam, solution, criterion, at_boundary, factors)
-        return solution.report.require(fit)
+            search = partial(model._searched, data, criterion, per_target)
+            search = search if df is None else partial(model._with_df, data, df)
+            found, choice = rescued(search, settings, always=True)
+            lam = choice.lam if choice.lam.size > 1 else float(choice.lam[0])
+            at_boundary = choice.at_boundary
+            if method == "iterative" and found.settings.method == "direct":
+                found = model._problem(data, settings)
+                found.method += "; lam by a direct search"
+
+        def solved(settings: Settings) -> Fit:
+            is_found = found is not None and settings is found.settings
+            problem = found if found and is_found else model._problem(data, settings)
+            solution, held = problem.solve(lam), model._held(problem, data)
+            fit = Fit(self, held, lam, solution, name, at_boundary, factors)
+            return solution.report.require(fit)
+
+        return rescued(solved, settings if found is None else found.settings)
 
     @takes_client
     def path(
@@ -270,9 +311,15 @@ class Model(ABC):
             raise ValueError(f"lams must be a sequence of numbers, not of shape {values.shape}")
         criterion = self._read_criterion(criterion)
         settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
-        problem = self._problem(self._read(y), settings)
-        path = Path(problem, values.copy(), problem.solve_path(values), criterion)
-        return path.solve.require(path)
+        data = self._read(y)
+
+        def solved(settings: Settings) -> Path:
+            problem = self._problem(data, settings)
+            solutions = problem.solve_path(values)
+            path = Path(self._held(problem, data), values.copy(), solutions, criterion)
+            return path.solve.require(path)
+
+        return rescued(solved, settings)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape})"

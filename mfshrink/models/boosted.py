@@ -88,8 +88,11 @@ class Boosted(Model):
         base = self.model._for_gaps(data)
         return self if base is self.model else Boosted(base, self.rounds)
 
-    def _for_leave_one_out(self) -> Model:
-        return self if self._filtered is None else self._filtered._for_leave_one_out()
+    def _search_method(self, criterion: str) -> str:
+        return "auto" if self._filtered is None else self._filtered._search_method(criterion)
+
+    def _may_interpolate(self, n_observed: Any) -> bool:
+        return self._filtered is None or self._filtered._may_interpolate(n_observed)
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         if self._filtered is not None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,14 @@ from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
-from mfshrink.models.criteria import Terms, is_for_df
+from mfshrink.models.criteria import Terms
 from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.measured import MeasuredProblem, View
+from mfshrink.models.measured import MeasuredProblem
 from mfshrink.models.problem import Problem, Span, group_equal
-from mfshrink.models.search import by_criterion
+from mfshrink.models.quadrature_profile import View
 from mfshrink.operators.base import whitening
 from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import RIDGE, Twicing, transition
+from mfshrink.smoothers.filters import RIDGE, Twicing
 from mfshrink.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.smoothers.mixture import mixture
 
@@ -119,9 +118,9 @@ class ExactBoosting(_Boosting):
         least = _LEAST_LEFT * (self.n_observed - self.n_unit)
         while 100 * low < high and self.traces(np.array([low])).residual_df.item() < least:
             low *= 10**0.5
-        return replace(
-            span, low=low, high=high, below=rounds * span.below, above=rounds * span.above
-        )
+        # A range that was cut short has not reached lam = 0.
+        below = rounds * span.below if low == rounds * span.low else low
+        return replace(span, low=low, high=high, below=below, above=rounds * span.above)
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         return self._base.refine(lams / self._twicing.degree, ["rss", "df"])
@@ -198,26 +197,14 @@ class IterativeBoosting(_Boosting, MeasuredProblem):
     def smoother(self, lam: float) -> FunctionSmoother:  # type: ignore[override]
         return self._smoother(lam, FunctionSmoother)
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        if super().refine(lams, needs):
-            return True
-        if is_for_df(needs) or self._low <= self._hint:
-            return False
-        self._low = self._hint
-        return True
+    def span(self) -> Span:
+        span, base, rounds = super().span(), self._base.span(), self._twicing.degree
+        return replace(span, below=rounds * base.below, above=rounds * base.above)
 
-    @cached_property
-    def _hint(self) -> float:
-        """A lam that cuts where the base is best. Its search is cheap, and sees every scale."""
-        best = by_criterion(self._base, "gcv", self.data.n_targets > 1).lam.min()
-        return max(max(best, self.pencil.light_lam) / transition(self.filter, 0.5)[0], self._least)
-
-    def _limits(self) -> tuple[float, float]:
-        span, rounds = self._base.span(), self._twicing.degree
-        return rounds * span.below, rounds * span.above
-
-    def _view(self, ridge_lam: float | None) -> View:
+    def view(self, ridge_lam: float | None) -> View:
         assert ridge_lam is not None
         smoother, part = self._base.smoother(ridge_lam), self.pencil.penalised_part
         apply = whitening(smoother.apply, None if self.weights is None else np.sqrt(self.weights))
-        return View(apply, ridge_lam, part(self.whitened()), part, None, self.n_unit)
+        return View(
+            apply, ridge_lam, part(self.ridge_residuals(ridge_lam)), part, None, self.n_unit
+        )

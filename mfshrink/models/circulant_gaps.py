@@ -121,9 +121,6 @@ class PeriodicProblem(PencilProblem):
         settings = self.settings
         return PeriodicSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
 
-    def span(self) -> Span:
-        return replace(super().span(), below=0.0, above=np.inf)
-
     def _first_probes(self) -> int:
         return min(2, self.pencil.block)
 

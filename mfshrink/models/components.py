@@ -1,16 +1,22 @@
 """The problems of sharp principal component regression, whose choices are whole numbers."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
-from mfshrink.models.criteria import Terms
+from mfshrink.models.criteria import Terms, score, spectral_terms
 from mfshrink.models.data import Data
+from mfshrink.models.filtered import KrylovProblem
 from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.quadrature_profile import Runs
 from mfshrink.models.regression import DecomposedProblem, RegressionProblem
 from mfshrink.models.ridge import RidgeProblem
+from mfshrink.probing.probes import Probes
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.components import (
     Components,
@@ -18,11 +24,14 @@ from mfshrink.smoothers.components import (
     component_limit,
     count_above,
 )
-from mfshrink.smoothers.filters import SHARP
-from mfshrink.smoothers.regression import MAX_DECOMPOSED, Regression
+from mfshrink.smoothers.filters import RIDGE, SHARP
+from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.leading import TIE, Cut
+from mfshrink.solvers.measure import Measure
 
 _FIRST_SEARCH = 32
+# For the bounds on the rest: probes, Lanczos steps, decades between looks, and rounding in y'y.
+_PROBES, _MOST_DEGREE, _STEP, _CANCELLED = 16, 1000, 0.1, 1e-11
 
 
 def _cuts(mu: Array, following: float) -> Array:
@@ -102,6 +111,8 @@ class LeadingComponentsProblem(_Counting):
         self._searched = min(_FIRST_SEARCH, self._limit) or 1
         self._found: Components | None = None
         self._all: AllComponentsProblem | None = None
+        self._runs: Runs | None = None
+        self._least_rss: Any = 0.0
 
     def _decomposed(self, wanted: str) -> AllComponentsProblem:
         if (direct := self.regression.direct) is None:
@@ -162,7 +173,10 @@ class LeadingComponentsProblem(_Counting):
         return [solutions[lam] for lam in lams]
 
     def span(self) -> Span:
-        return self._span(self._searched)
+        span, pencil = self._span(self._searched), self.regression.pencil
+        if self._sees_all or not self._found:
+            return span
+        return replace(span, step=_STEP, whole=(pencil.floor_lam, self._found.pairs.values[0]))
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if self._all or not self._found:
@@ -180,23 +194,77 @@ class LeadingComponentsProblem(_Counting):
         return Terms.join([parts[lam] for lam in lams[:, 0]], 0)
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        """Look at more components until the criterion has risen over the second half of them."""
+        """Look at more components until the best count is in the first half of them."""
         super().refine(lams, needs)
-        if self._all or not self._found:
+        if self._sees_all or not self._found:
             return False
-        values = self._found.pairs.values
-        kept = np.count_nonzero(values > lams.min())
-        if len(values) < self._searched or 2 * kept <= self._searched:
-            return False
-        if self._searched == self._limit and min(self.regression.shape) > MAX_DECOMPOSED:
+        kept = np.count_nonzero(self._found.pairs.values > lams.min())
+        return 2 * kept > self._searched and self._look_further(lams)
+
+    @property
+    def _sees_all(self) -> bool:
+        return bool(self._all or (self._found and len(self._found.pairs.values) < self._searched))
+
+    def _look_further(self, lams: Array) -> bool:
+        if self._searched >= self._limit and self.regression.direct is None:
             raise ConvergenceError(
-                f"the criterion is still falling at {kept} components, near the limit of "
-                f"{self._limit}: give n_components, or degree= for a soft cut",
+                f"the criterion could be lowest beyond the limit of {self._limit} components: give "
+                "n_components, or degree= for a soft cut",
                 lams,
             )
-        self._searched = (
-            self._limit + 1
-            if self._searched == self._limit
-            else min(4 * self._searched, self._limit)
+        is_last = self._searched >= self._limit
+        self._searched = self._limit + 1 if is_last else min(4 * self._searched, self._limit)
+        return True
+
+    @cached_property
+    def _smooth(self) -> KrylovProblem:
+        return KrylovProblem(self.regression, RIDGE, self.data, self.settings)
+
+    def _gauss_rules(self) -> Runs:
+        if self._runs is None:
+            signs = Probes(self.settings.probing.seed, 0, _PROBES).signs(
+                self.regression.pencil.size
+            )
+            self._runs = Runs(self._smooth.view(None), signs, self.n_observed).deeper()
+        return self._runs
+
+    def _enclosure(self, lams: Array, side: int) -> Terms:
+        """The most hopeful terms (side 1), or the least (-1), that the Gauss rules allow.
+
+        The mass of a measure below a node lies between the sums of the weights that do and do not
+        include that node (Chebyshev, Markov and Stieltjes).
+        """
+        runs, n = self._gauss_rules(), self.n_observed
+        signal, (modes, unreached) = runs.signal.shifted(side), runs.each_mode()
+        whole = runs.whole((Measure.mean([modes.shifted(-side)]), unreached))
+        terms = spectral_terms(SHARP, signal, whole, lams[:, None], ["rss", "df"])
+        error = 3 * np.sqrt(2 * np.minimum(terms.df, terms.residual_df).clip(0) / _PROBES)
+        left = terms.residual_df + side * error
+        rss = terms.rss - side * _CANCELLED * (
+            runs.view.totals if runs.view.totals is not None else 0
         )
+        return Terms(np.maximum(rss, self._least_rss), n - left, left)
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        assert self._found is not None
+        terms, values = self._enclosure(lams, 1), self._found.pairs.values
+        left = np.minimum(terms.residual_df, self.n_observed - self.n_unit - len(values))
+        rss = np.where(lams[:, None] > self._found.pairs.next_value, np.inf, terms.rss)
+        return Terms(rss, self.n_observed - left, left, press=rss * (self.n_observed / left) ** 2)
+
+    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
+        if not doubtful.size:
+            return False
+        runs, n = self._gauss_rules(), self.n_observed
+        if (
+            not np.ndim(self._least_rss)
+            and (least := self._smooth.least_rss(doubtful[-1])) is not None
+        ):
+            self._least_rss = least
+            return True
+        best = score("gcv", self.terms(near[None], ["rss", "df"]), n, 0)
+        is_beaten = (score("gcv", self._enclosure(doubtful, -1), n, 0) < best).any()
+        if is_beaten or runs.degree > min(runs.view.sources.shape[0] / 4, _MOST_DEGREE):
+            return self._look_further(near)
+        self._runs = runs.deeper().deeper().deeper()
         return True

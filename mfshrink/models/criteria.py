@@ -38,6 +38,7 @@ class Terms:
     energy: Any = None  # y'We, which is the RSS plus the penalty
     log_det: Any = None  # minus the sum of log(1 - q) over the penalised directions
     press: Any = None  # the weighted sum of squared leave-one-out residuals
+    n_unit: Any = None  # the unpenalised directions, if more were found than the problem knows
 
     @classmethod
     def merged(cls, parts: "list[Terms]", merge: Callable[[list[Array]], Array]) -> "Terms":
@@ -83,6 +84,7 @@ def score(criterion: str, terms: Terms, n: Any, n_unit: Any) -> Array:
         if criterion == "loo":
             values = terms.press / n
         elif criterion == "reml":
+            n_unit = n_unit if terms.n_unit is None else terms.n_unit
             values = (n - n_unit) * np.log(terms.energy) + terms.log_det
         elif criterion == "gcv":
             values = n * terms.rss / terms.left_over(n) ** 2

@@ -1,7 +1,5 @@
 """Regressions whose smoother is any smooth filter of the design's eigenvalues."""
 
-from collections.abc import Collection
-from copy import copy
 from functools import partial
 
 import numpy as np
@@ -9,12 +7,10 @@ import numpy as np
 from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.models.base import Model
-from mfshrink.models.criteria import is_for_df
 from mfshrink.models.data import Data
-from mfshrink.models.measured import MeasuredProblem, View, scan_step
-from mfshrink.models.overlooked import overlooked_scale
+from mfshrink.models.measured import MeasuredProblem
 from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.quadrature_profile import View, scan_step
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.quadrature import QuadratureSampler
@@ -29,7 +25,9 @@ from mfshrink.smoothers.krylov import (
     kept_share,
 )
 from mfshrink.smoothers.regression import Regression
-from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.solvers.cg import Iterate, approximate, ratio_or_zero
+
+_PRODUCT_RTOL, _HIDDEN = 1e-5, 1e-6  # the second is the share of a proven bound that is believed
 
 
 class FilteredModel(RegressionModel):
@@ -48,10 +46,9 @@ class FilteredModel(RegressionModel):
         kind = ExactProblem if regression.is_small else KrylovProblem
         return kind(regression, self.filter, data, settings)
 
-    def _for_leave_one_out(self) -> Model:
-        model = copy(self)
-        model.regression = self.regression.exactly
-        return self if model.regression is self.regression else model
+    def _search_method(self, criterion: str) -> str:
+        is_direct = criterion == "loo" and self.regression.exactly.is_small
+        return "direct" if is_direct else super()._search_method(criterion)
 
 
 class ExactProblem(DecomposedProblem):
@@ -68,8 +65,6 @@ class ExactProblem(DecomposedProblem):
 class KrylovProblem(RegressionProblem, MeasuredProblem):
     """A filter of a large design."""
 
-    _latest: tuple[Array, Solution] | None = None  # a search ends with the fit it chose
-
     def __init__(
         self, regression: Regression, shrink: Filter, data: Data, settings: Settings
     ) -> None:
@@ -84,45 +79,36 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
         settings = self.settings
         return KrylovSmoother(self.regression, self.filter, lam, settings.rtol, settings.max_iter)
 
-    def _ridge_lam(self, lam: float) -> float | None:
-        return None if gram_serves(self.regression, self.filter, lam) else super()._ridge_lam(lam)
+    def gram_serves(self, lam: float) -> bool:
+        return gram_serves(self.regression, self.filter, lam)
 
-    def _view(self, ridge_lam: float | None) -> View:
-        regression, pencil, whitened = self.regression, self.pencil, self.searched()
+    def view(self, ridge_lam: float | None) -> View:
+        regression, pencil, whitened = self.regression, self.pencil, self.whitened()
         removed = int(regression.intercept)
         if ridge_lam is not None:
-            ridge = RidgeSmoother(regression, ridge_lam, 1e-6, self.settings.max_iter)
-
-            def apply(block: Array) -> Array:
-                standard, report = ridge.coefficients(regression.centre(block))
-                return report.require(regression.design.apply(standard))
-
-            return View(apply, ridge_lam, whitened, regression.centre, None, removed)
+            apply = partial(self._ridge_product, ridge_lam)
+            residuals = self.ridge_residuals(ridge_lam)
+            return View(apply, ridge_lam, residuals, regression.centre, None, removed)
         if pencil.data_is_source:
             return View(pencil.gram, None, whitened, regression.centre, None, removed)
         totals = column_products(whitened, whitened)
         return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
 
-    def solve(self, lam: float | Array) -> Solution:  # type: ignore[override]
-        question, latest = np.append(lam, self.settings.rtol), self._latest
-        if latest is None or not np.array_equal(latest[0], question):
-            self._latest = latest = question, super().solve(lam)
-        return latest[1]
+    def _ridge_product(self, lam: float, block: Array) -> Array:
+        """Only fitted values are wanted, so the error is measured in those."""
+        pencil, centred = self.pencil, self.regression.centre(block)
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        if super().refine(lams, needs):
-            return True
-        if is_for_df(needs) or self._low <= self._least:
-            return False
+        def goal(state: Iterate) -> Array:
+            error = np.maximum(state.energy_error, _HIDDEN * state.residual_square / lam)
+            dropped = lam * state.form if pencil.data_is_source else squares - state.form
+            allowed = _PRODUCT_RTOL**2 * np.maximum(dropped, _PRODUCT_RTOL**2 * squares)
+            return ratio_or_zero(lam * error if pencil.data_is_source else error, allowed)
 
-        def residuals() -> Array:
-            fitted = self.fitted(self.solve(lams if lams.size > 1 else float(lams[0])))
-            return self.regression.whiten(self.data.filled - fitted)[0]
-
-        cut = transition(self.filter, 0.5)[0]
-        if (scale := overlooked_scale(self.regression, cut * self._low, residuals)) is not None:
-            self._low = max(scale / cut, self._least)
-        return scale is not None
+        squares, settings = column_products(centred, centred), self.settings
+        limit = pencil.patience if settings.may_fall_back else settings.max_iter
+        sources = pencil.response_source(centred)
+        solution = approximate(pencil.rough_system(lam), sources, goal, max_iter=limit).solution
+        return centred - lam * solution if pencil.data_is_source else pencil.expand(solution)
 
     def _by_gram(self, lams: Array) -> Array:
         return np.array([gram_serves(self.regression, self.filter, lam) for lam in lams])

@@ -207,7 +207,8 @@ class Fit:
             return lam, noise_var
         if problem.exact:
             problem.refine(np.zeros(1), ("rss", "df"))
-        near = problem.span().low * (_NEAR_ZERO if problem.exact else 1.0)
+        span = problem.span()
+        near = span.low * _NEAR_ZERO if span.whole is None else span.whole[0]
         lam = np.where(is_limit, near, lam) if np.ndim(lam) else near
         return lam, self._noise_at(lam)[0]
 

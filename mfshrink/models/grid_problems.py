@@ -1,8 +1,9 @@
 """A grid bound to its data: exactly by its modes if it is complete, and otherwise by multigrid."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.reduced_basis import ReducedBasis
 from mfshrink.probing.diagonal import VARIANCE_BIAS, variances_resolved
 from mfshrink.probing.loop import Sampler, estimate_mean
 from mfshrink.probing.probes import Probes
@@ -30,8 +32,7 @@ _NEAR_ZERO = 1e-12
 _CONTROL_GAIN = 10
 # This close to the least lam the fit damps nothing by 1%, and the surrogate's errors make minima.
 _FLAT_END = 100.0
-# Ratios of lam: to a solve at which the score is taken as exact, and between the solves above it.
-_AT_A_SOLVE, _RUNG = 1.2, 10.0
+_AT_A_SOLVE = 1.2  # the ratio of lam to a solve's at which the score is taken as exact
 _AT_A_LIMIT = 0.1  # in degrees of freedom
 
 
@@ -105,38 +106,30 @@ class CompleteGridProblem(Problem):
         return self.smoother(lam).exact_diagonal() / self.weight
 
 
-class GridProblem(PencilProblem):
-    """A grid with gaps or weights. A control variate lets one probe steer the search."""
+@dataclass(frozen=True)
+class _ControlledBasis(ReducedBasis):
+    """A control variate lets one probe steer the search."""
 
-    method = "iterative: multigrid conjugate gradients"
-    pencil: GridPencil
-    _control: Control | None = None
-    _corrections: tuple[Measure, ...] = ()  # one for each probe
-    _caches = (*PencilProblem._caches, "_control", "_corrections")
-
-    def smoother(self, lam: float) -> GridSmoother:
-        settings = self.settings
-        return GridSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
+    control: Control | None = None
+    corrections: tuple[Measure, ...] = ()  # one for each probe
 
     def span(self) -> Span:
         span = super().span()
-        low = max(span.low, _FLAT_END * self.pencil.lam_range[0])
-        return replace(span, low=low, below=0.0, above=np.inf)
+        assert span.whole is not None
+        floor = _FLAT_END * span.whole[0]
+        return replace(span, low=max(span.low, floor), whole=(floor, span.whole[1]))
 
-    def _probes_wanted(self, spread: float) -> float:
-        return super()._probes_wanted(spread) / _CONTROL_GAIN
+    def _probes_for_slope(self, spread: float) -> float:
+        return super()._probes_for_slope(spread * _CONTROL_GAIN) if spread > 1e-2 else 0
 
-    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
-        return GridTraceSampler(self.pencil, lams, request, self.settings.max_iter)
-
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        terms = super().terms(lams, needs)
-        corrections = self._corrections[: self._surrogate().n_probes]
+    def _corrected(self, terms: Terms, lams: Array) -> Terms:
+        corrections = () if self.is_complete else self.corrections[: self.n_probes]
         if not corrections:
             return terms
         mean = np.mean([correction.weights for correction in corrections], axis=0)
         control = Measure(corrections[0].nodes, mean)
-        shift = spectral_terms(RIDGE, control, control, lams, {"df", "log_det"} & set(needs))
+        needs = [name for name in ("df", "log_det") if getattr(terms, name) is not None]
+        shift = spectral_terms(RIDGE, control, control, lams, needs)
         if terms.log_det is not None:
             terms = replace(terms, log_det=terms.log_det + shift.log_det)
         if terms.df is None:
@@ -145,26 +138,74 @@ class GridProblem(PencilProblem):
         change = np.maximum(shift.df * terms.residual_df / self.n_observed, self.n_unit - terms.df)
         return replace(terms, df=terms.df + change, residual_df=terms.residual_df - change)
 
-    def _correct(self, lam: float) -> bool:
-        """Set up the control, if it helps at this lam, for all the probes. True if any is new."""
-        known, before = self._surrogate(), self._corrections
-        if self._control is None and self._spread(known, lam)[1] < self.n_observed / 8:
-            self._control = Control(self.pencil, self.pencil.solvable(lam))
-        if self._control is None or len(before) >= known.n_probes:
-            return False
-        seed, size = self.settings.probing.seed, self.pencil.size
-        probes = (Probes(seed, i, 1).signs(size) for i in range(len(before), known.n_probes))
-        self._corrections = (*before, *(_binned(self._control.correction(z)) for z in probes))
-        return True
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return self._corrected(super().terms(lams, needs), lams)
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        lam = float(lams.min())
-        is_near = self._control is not None or self._next_lam(self._surrogate(), lam) is None
-        return (is_near and self._correct(lam)) or super().refine(lams, needs)
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        return self._corrected(super().bounds(lams, near, needs), lams[:, None])
 
-    def _resolved_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        terms = super()._resolved_terms(lams, needs)
-        return self.terms(lams, needs) if self._correct(float(lams.min())) else terms
+    def _log_det_at(self, lams: Array) -> Array:
+        return super().terms(lams[:, None], ["log_det"]).log_det
+
+    def _controlled(self, lam: float) -> Self | None:
+        """With the control set up, if it helps at this lam, for all the probes."""
+        control, before, pencil = self.control, self.corrections, self.pencil
+        assert isinstance(pencil, GridPencil)
+        if control is None and self.shape_at(lam)[0] < self.n_observed / 8:
+            control = Control(pencil, pencil.solvable(lam))
+        if control is None or len(before) >= self.n_probes or self.is_complete:
+            return None
+        seed = self.settings.probing.seed
+        probes = (Probes(seed, i, 1).signs(pencil.size) for i in range(len(before), self.n_probes))
+        new = (_binned(control.correction(z)) for z in probes)
+        return replace(self, control=control, corrections=(*before, *new))
+
+    def refined(self, near: Array, needs: Collection[str]) -> Self | None:
+        lam = float(near.min())
+        is_near = self.control is not None or self.next_lam(lam) is None
+        return (self._controlled(lam) if is_near else None) or super().refined(near, needs)
+
+    def resolved(self, lams: Array, needs: Collection[str]) -> Self:
+        profile = super().resolved(lams, needs)
+        return profile._controlled(float(lams.min())) or profile
+
+
+class _RivalBasis(_ControlledBasis):
+    """One of several penalties whose best scores are compared, so slopes alone will not do."""
+
+    def with_probes(self, wanted: float) -> None:
+        return None  # the rivals must share their probes, so that sampling errors cancel
+
+    def _effective_probes(self) -> float:
+        return np.inf
+
+    def refined(self, near: Array, needs: Collection[str]) -> Self | None:
+        if better := super().refined(near, needs):
+            return better
+        profile, lam = self, float(near[0])
+        if self.shape_at(lam)[2] > _AT_A_LIMIT:
+            if np.abs(np.log(np.array(self.fine) / lam)).min() > np.log(_AT_A_SOLVE):
+                return self.solved_at(lam)
+            profile = self.resolved_above(lam) if "log_det" in needs else self
+        return None if profile is self else profile
+
+
+class GridProblem(PencilProblem):
+    """A grid with gaps or weights."""
+
+    method = "iterative: multigrid conjugate gradients"
+    pencil: GridPencil
+    _kind = _ControlledBasis
+
+    def smoother(self, lam: float) -> GridSmoother:
+        settings = self.settings
+        return GridSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
+
+    def _blank(self, lam: float) -> ReducedBasis:
+        return self._basis(self.pencil, self._kind)
+
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return GridTraceSampler(self.pencil, lams, request, self.settings.max_iter)
 
     def _variance_at(self, lam: float) -> Array:
         if self.pencil.is_limit(lam):
@@ -174,23 +215,6 @@ class GridProblem(PencilProblem):
 
 
 class RivalGridProblem(GridProblem):
-    """One of several penalties whose best scores are compared, so slopes alone will not do."""
+    """The same, for a search that compares ratios between the axes."""
 
-    def _probes_wanted(self, spread: float) -> float:
-        return 0  # the rivals must share their probes, so that sampling errors cancel
-
-    def _solved_near(self, lam: float, reach: float) -> None:
-        if np.abs(np.log(np.array(self._surrogate().lams) / lam)).min() > np.log(reach):
-            self._solved_at(lam)
-
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        if super().refine(lams, needs):
-            return True
-        before, lam = self._surrogate(), float(lams[0])
-        if self._spread(before, lam)[0] > _AT_A_LIMIT:
-            self._solved_near(lam, _AT_A_SOLVE)
-            # The log determinant sums df over all larger lam.
-            while "log_det" in needs and self._spread(self._surrogate(), lam)[1] > _AT_A_LIMIT:
-                lam *= _RUNG
-                self._solved_near(lam, np.sqrt(_RUNG))
-        return self._surrogate() is not before
+    _kind = _RivalBasis

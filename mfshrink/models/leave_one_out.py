@@ -8,26 +8,34 @@ is known everywhere, times a spline through the ratio of the two.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from copy import copy
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
-from mfshrink.models.criteria import NEEDS, score
+from mfshrink.models.criteria import NEEDS, Terms, score
+from mfshrink.models.problem import Span
+from mfshrink.models.profile import Profile
 from mfshrink.probing.diagonal import diagonal_sampler, entries_at
 from mfshrink.probing.loop import Moments, ProbeStream
 from mfshrink.smoothers.base import Solution
+from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import StopReason
 
 if TYPE_CHECKING:
     from mfshrink.models.iterative import PencilProblem
 
-_KNOTS_PER_DECADE = 2
+_GCV = NEEDS["gcv"]
+_STEP = 10**0.5  # between knots
+_DECADE_ERROR = 0.03  # of the curve between knots that are two steps apart
+_NEAR_INTERPOLATION, _SETTLED_DF = 3e-3, 0.05  # a share of n, and a number
+_FAR_ERROR = 0.1
 _FIRST_PROBES = 16
 # The relative standard error of PRESS: the first if it is cheap, the second at most.
 _BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
@@ -67,6 +75,7 @@ class _LeftOut:
 
     def _with_rtol(self, rtol: float) -> "PencilProblem":
         problem = copy(self.problem)
+        problem._known = self.problem._known
         problem.settings = replace(problem.settings, rtol=rtol)
         return problem
 
@@ -195,91 +204,190 @@ def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
     return np.where(np.isnan(problem.data.values), np.nan, residuals)
 
 
-def _measure(problem: "PencilProblem", lam: float) -> None:
-    if lam in problem.known_press:
-        return
-    left_out = _LeftOut(problem, lam)
-    best = np.fmin.reduce([np.full(problem.data.n_targets, np.inf), *problem.known_press.values()])
+@dataclass(frozen=True)
+class PressProfile(Profile):
+    """The `base` profile, and PRESS as measured at some lams: at `knots` on a lattice, by index."""
 
-    def allowed() -> float:
-        excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1
-        by_effort = np.clip(
-            _BEST_ERROR * left_out.solves / _CHEAP_SOLVES, _BEST_ERROR, _WORST_ERROR
+    base: Profile
+    problem: "PencilProblem"
+    knots: dict[int, Array] = field(default_factory=dict)
+
+    @classmethod
+    def over(cls, base: Profile, problem: "PencilProblem") -> "PressProfile":
+        return base if isinstance(base, PressProfile) else cls(base, problem)
+
+    @property
+    def pencil(self) -> Pencil:  # type: ignore[override]
+        return self.base.pencil
+
+    def started(self) -> Self:
+        return replace(self, base=self.base.started())
+
+    def covering(self, lams: Array) -> Self:
+        return replace(self, base=self.base.covering(lams))
+
+    def start(self, lam: float, targets: Array) -> Array | None:
+        return self.base.start(lam, targets)
+
+    def _best(self) -> Array:
+        return np.fmin.reduce([np.full(self.problem.data.n_targets, np.inf), *self.knots.values()])
+
+    def _measured(self, lam: float, best: Array, loosest: float) -> Array:
+        problem = copy(self.problem)
+        problem._known = self.base
+        left_out = _LeftOut(problem, lam)
+
+        def allowed() -> float:
+            excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1
+            by_effort = _BEST_ERROR * left_out.solves / _CHEAP_SOLVES
+            by_effort = np.clip(by_effort, _BEST_ERROR, _WORST_ERROR)
+            return float(np.fmax(by_effort, min(_SHARE_OF_EXCESS * excess, loosest)))
+
+        left_out.improve(left_out.press_error, allowed)
+        return left_out.press()
+
+    def _with_knots(self, indices: Iterable[int], loosest: float) -> Self:
+        profile = self
+        for index in sorted(set(indices) - set(self.knots), reverse=True):
+            profile = profile.covering(_lams([index]))
+            press = profile._measured(float(_lams(index)), profile._best(), loosest)
+            profile = replace(profile, knots=profile.knots | {index: press})
+        return profile
+
+    def _gcv_terms(self, lams: Array) -> tuple[Terms, Array]:
+        """The base's terms, and what PRESS would be if all leverages were equal."""
+        terms, n = self.base.terms(lams, _GCV), self.problem.n_observed
+        return terms, n * score("gcv", terms, n, 0)
+
+    @cached_property
+    def _at_knots(self) -> tuple[Array, Array, Terms, Array]:
+        """The ascending lams, PRESS there, and `_gcv_terms` there."""
+        lams = _lams(order := sorted(self.knots))
+        return lams, np.array([self.knots[i] for i in order]), *self._gcv_terms(lams[:, None])
+
+    @property
+    def _interpolating_lam(self) -> float:
+        """A knot so near interpolation that PRESS has all but reached its limit; or 0."""
+        if not self.knots:
+            return 0.0
+        lams, _, terms, _ = self._at_knots
+        is_limit = terms.residual_df[:, 0] < _NEAR_INTERPOLATION * self.problem.n_observed
+        return float(lams[is_limit].max(initial=0))
+
+    def span(self) -> Span:
+        span, end = self.base.span(), self._interpolating_lam
+        if not end:
+            return span
+        assert span.whole is not None
+        return replace(span, low=end, below=end, whole=(end, span.whole[1]))
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "press" not in needs:
+            return self.base.terms(lams, needs)
+        by_gcv = self._gcv_terms(lams)[1]
+        if not self.knots:
+            return Terms(press=by_gcv)
+        knots, press, _, gcv = self._at_knots
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratios = np.log(press / gcv)
+        ratios = np.where(np.isfinite(ratios), ratios, 0)
+        if len(knots) == 1:
+            return Terms(press=by_gcv * np.exp(ratios))
+        from scipy.interpolate import Akima1DInterpolator  # slow to import, and few fits need it
+
+        points = np.log(np.clip(np.broadcast_to(lams, by_gcv.shape), *knots[[0, -1]]))
+        curves = (
+            Akima1DInterpolator(np.log(knots), c, method="makima", extrapolate=True)
+            for c in ratios.T
         )
-        return float(np.fmax(by_effort, min(_SHARE_OF_EXCESS * excess, 10 * _WORST_ERROR)))
+        factors = np.exp([curve(at) for curve, at in zip(curves, points.T, strict=True)]).T
+        return Terms(press=by_gcv * factors)
 
-    left_out.improve(left_out.press_error, allowed)
-    problem.known_press = {**problem.known_press, lam: left_out.press()}
+    def _lattice(self, low: float, high: float) -> range:
+        """The knots that span these lams, as far as the range goes."""
+        ends = self.base.span().whole if self.knots else self.pencil.lam_range
+        assert ends is not None
+        least, most = _positions(np.array(ends))
+        first, last = np.clip(_positions(np.array([low, high])), np.ceil(least), np.floor(most))
+        return range(int(np.floor(first + 1e-9)), int(np.ceil(last - 1e-9)) + 1)
+
+    def refined(self, near: Array, needs: Collection[str]) -> Self | None:
+        """A knot beside each of these lams, if one is missing."""
+        if base := self.base.refined(near, _GCV):
+            return replace(self, base=base)
+        missing = set()
+        for lam in np.unique(near):
+            # The second knot on either side matters only to a lam well on its way there.
+            close = self._lattice(max(lam / 2, self._interpolating_lam), 2 * lam)
+            if wanted := [index for index in close if index not in self.knots]:
+                missing.add(min(wanted, key=lambda index: abs(index - _positions(lam))))
+        return self._with_knots(missing, _FAR_ERROR) if missing else None
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        """No left-out residual is smaller than the residual, and the gap grows as lam falls."""
+        hopeful = self.base.bounds(lams, near, _GCV)
+        knots, press, terms, gcv = self._at_knots
+        with np.errstate(divide="ignore", invalid="ignore"):
+            inflation = np.nan_to_num(np.minimum(press, gcv) / terms.rss, nan=1, posinf=1)
+        above = np.searchsorted(knots, lams * (1 - 1e-9))
+        least = hopeful.rss * np.vstack([inflation, np.ones(press.shape[1])])[above]
+        # Past the last knot, the leverages stay as they are if their sum does.
+        if self._gcv_terms(knots[-1:, None])[0].df.item() < self.problem.n_unit + _SETTLED_DF:
+            least[above == len(knots)] *= np.nan_to_num(press / terms.rss, nan=1)[-1]
+        # Between two knots that are close enough, the curve through them holds.
+        is_between = (above > 0) & (above < len(knots))
+        gaps = np.diff(_positions(knots))[above[is_between] - 1].round()
+        share = np.select([gaps == 1, gaps == 2], [1, 1 - _DECADE_ERROR])[:, None]
+        if is_between.any():
+            between = share * self.terms(lams[is_between, None], needs).press
+            least[is_between] = np.maximum(least[is_between], between)
+        is_undefined = np.isnan(press).all()  # a row that cannot be predicted at any lam
+        return Terms(press=np.full(least.shape, np.inf) if is_undefined else least)
+
+    def explored(self, doubtful: Array, near: Array, needs: Collection[str]) -> Self | None:
+        if not doubtful.size:
+            return None
+        known, places = np.array(sorted(self.knots)), _positions(doubtful)
+        if places[0] < known[0] and (base := self.base.with_least_squares()):
+            return replace(self, base=base)
+        # A decade at a time, outward from the best lam.
+        middle, whole = _positions(near).mean(), self._lattice(1e-300, 1e300)
+        for place in sorted(places, key=lambda place: abs(place - middle)):
+            lower, upper = (
+                known[known <= place].max(initial=-999),
+                known[known > place].min(initial=999),
+            )
+            step = 2 if upper - lower > 2 else 1
+            index = np.clip(upper - step if place < middle else lower + step, whole[0], whole[-1])
+            if index not in self.knots:
+                return self._with_knots([int(index)], _FAR_ERROR)
+        return None
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """PRESS is measured at each lam, unless the knots that span them are fewer."""
+        if "press" not in needs:
+            return self.base.final_terms(lams, needs)
+        problem, (least, most) = self.problem, self.pencil.lam_range
+        lams = _solvable(problem, np.broadcast_to(lams, (len(lams), problem.data.n_targets)))
+        between, press = (lams >= _STEP * least) & (lams <= most / _STEP), np.empty(lams.shape)
+        profile = replace(self, knots={})
+        knots = profile._lattice(lams[between].min(), lams[between].max()) if between.any() else []
+        if len(np.unique(lams[between])) > max(len(knots), 4):
+            knots = range(knots[0] - 1, knots[-1] + 2) if len(knots) < 4 else knots
+            profile = profile._with_knots(knots, 10 * _WORST_ERROR)
+            press = profile.terms(np.where(between, lams, _lams(knots[0])), needs).press
+        else:
+            between[:] = False
+        best = profile._best()
+        for lam in np.unique(lams[~between])[::-1]:
+            found = profile._measured(float(lam), best, 10 * _WORST_ERROR)
+            press, best = np.where(lams == lam, found, press), np.fmin(best, found)
+        return Terms(press=press)
 
 
-def _knots(problem: "PencilProblem", low: float, high: float, margin: int) -> Array:
-    """The lattice that covers this range with a margin, from the top down."""
-    least, most = problem.pencil.lam_range
-    first, last = _KNOTS_PER_DECADE * np.log10(np.clip([low, high], least, most))
-    steps = np.arange(np.floor(first + 1e-9) - margin, np.ceil(last - 1e-9) + margin + 1)
-    lattice = 10 ** (steps[::-1] / _KNOTS_PER_DECADE)
-    return lattice[(lattice >= least) & (lattice <= most)]
+def _lams(indices: Any) -> Array:
+    return _STEP ** np.array(indices, float)
 
 
-def _add_knots(problem: "PencilProblem", knots: Array) -> None:
-    problem.final_terms(knots[:, None], NEEDS["gcv"])
-    for knot in knots:
-        _measure(problem, float(knot))
-
-
-def refine_press(problem: "PencilProblem", lams: Array) -> bool:
-    """Measure PRESS at a knot beside each of these lams. False if none was missing."""
-    missing = set()
-    for lam in np.unique(lams):
-        knots = [k for k in _knots(problem, lam, lam, 1) if k not in problem.known_press]
-        # The second knot on either side matters only to a lam well on its way there.
-        near = [k for k in knots if abs(np.log10(k / lam)) * _KNOTS_PER_DECADE < 1.6]
-        missing |= {min(near, key=lambda k: abs(np.log(k / lam)))} if near else set()
-    if missing:
-        _add_knots(problem, np.array(sorted(missing, reverse=True)))
-    return bool(missing)
-
-
-def estimated_press(problem: "PencilProblem", lams: Array) -> Array:
-    """PRESS at lams of shape (lams, 1 or targets): GCV, corrected by the knots measured so far."""
-
-    def by_gcv(lams: Array) -> Array:
-        terms = problem.terms(lams, NEEDS["gcv"])
-        return problem.n_observed * score("gcv", terms, problem.n_observed, problem.n_unit)
-
-    known = problem.known_press
-    lattice = _knots(problem, *problem.pencil.lam_range, 0)[::-1]
-    knots = np.array([knot for knot in lattice if knot in known])
-    if not knots.size:
-        return by_gcv(lams)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        ratios = np.log(np.array([known[knot] for knot in knots]) / by_gcv(knots[:, None]))
-    ratios = np.where(np.isfinite(ratios), ratios, 0)
-    if len(knots) == 1:
-        return by_gcv(lams) * np.exp(ratios)
-    from scipy.interpolate import CubicSpline  # slow to import, and few fits need it
-
-    points = np.log(np.clip(np.broadcast_to(lams, (len(lams), ratios.shape[1])), *knots[[0, -1]]))
-    curves = (CubicSpline(np.log(knots), column) for column in ratios.T)
-    return by_gcv(lams) * np.exp([c(at) for c, at in zip(curves, points.T, strict=True)]).T
-
-
-def final_press(problem: "PencilProblem", lams: Array) -> Array:
-    """As `estimated_press`, fit to report: measured at each lam, unless knots are fewer."""
-    lams = _solvable(problem, np.broadcast_to(lams, (len(lams), problem.data.n_targets)))
-    lattice, press = _knots(problem, *problem.pencil.lam_range, 0), np.empty(lams.shape)
-    between = (lams >= lattice.min(initial=np.inf)) & (lams <= lattice.max(initial=0))
-    knots = (
-        _knots(problem, lams[between].min(), lams[between].max(), 0) if between.any() else lattice
-    )
-    if len(np.unique(lams[between])) > max(len(knots), 4):
-        if len(knots) < 4:
-            knots = _knots(problem, knots[-1], knots[0], 1)
-        _add_knots(problem, knots)
-        press = estimated_press(problem, np.where(between, lams, knots[0]))
-    else:
-        between[:] = False
-    for lam in np.unique(lams[~between])[::-1]:
-        _measure(problem, float(lam))
-        press = np.where(lams == lam, problem.known_press[lam], press)
-    return press
+def _positions(lams: Array) -> Array:
+    return np.log(lams) / np.log(_STEP)

@@ -57,6 +57,12 @@ class ObservedPart(Problem):
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         return self._part.refine(lams, needs)
 
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        return self._part.bounds(lams, near, needs)
+
+    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
+        return self._part.explore(doubtful, near, needs)
+
     def solve(self, lam: float | Array) -> Solution:
         return self._whole(self._part.solve(lam))
 

@@ -17,6 +17,7 @@ from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.profile import Profile
 from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem, is_dense
 from mfshrink.models.whittaker import MAX_ORDER, Whittaker
 from mfshrink.observations import read_weights
@@ -169,21 +170,19 @@ class PenalizedProblem(PencilProblem):
         settings = self.settings
         return PenalizedSmoother(self.pencil, lam, self.weights, settings.rtol, settings.max_iter)
 
-    def _complete(self) -> None:
-        if self.pencil.completed is not self.pencil:
-            self.pencil, self._known = self.pencil.completed, None
+    def _blank(self, lam: float) -> Profile:
+        return self._basis(self.pencil if lam else self.pencil.completed)
 
     def span(self) -> Span:
-        self._complete()
-        span = super().span()
-        left = self._spread(self._surrogate(), span.high)[1]
-        is_limit = self.pencil.knows_null_space and left < 1e-2
-        return replace(span, below=0.0, above=np.inf if is_limit else span.high)
+        span, basis = super().span(), self._profile()
+        left = basis.terms(np.array([[span.high]]), ["df"]).df.item() - basis.pencil.n_unit
+        is_limit = basis.pencil.knows_null_space and left < 1e-2
+        return replace(span, above=np.inf if is_limit else span.high)
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if "log_det" in needs or self.pencil.is_limit(lams.max()):
-            self._complete()
-            self._surrogate()  # start in the middle of the range, far below its generous end
+        if self._known is None and ("log_det" in needs or self.pencil.is_limit(lams.max())):
+            # Start in the middle of the range, far below its generous end.
+            return self._profile(needs).final_terms(lams, needs)
         return super().final_terms(lams, needs)
 
     def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:

@@ -13,7 +13,7 @@ from mfshrink.labels import Axis
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
 from mfshrink.probing.diagonal import VARIANCE_BIAS, leverage, measure_diagonal, variances_resolved
-from mfshrink.probing.probes import ProbeOptions
+from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
 from mfshrink.probing.trace import trace
 from mfshrink.smoothers.base import Smoother, Solution
 
@@ -26,6 +26,16 @@ class Settings:
     max_iter: int | None = None
     probing: ProbeOptions = field(default_factory=ProbeOptions)
     method: str = "auto"
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether the user has put a limit on the work."""
+        return self.max_iter is not None or self.probing.max_probes < DEFAULT_MAX_PROBES
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether the direct route may take over from a failed iteration."""
+        return self.method == "auto" and not self.is_limited
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,8 @@ class Span:
     step: float = 0.5
     # For a family with few members: the lam of each, in falling order. Only these are tried.
     members: Array | None = None
+    # If only a part of the range is known so far: the ends of all of it, which `bounds` covers.
+    whole: tuple[float, float] | None = None
 
 
 class Problem(ABC):
@@ -89,6 +101,20 @@ class Problem(ABC):
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         """Make `terms` more accurate near these lams. False if they were accurate already."""
+        return False
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        """The most hopeful terms that the truth could have, at ascending lams over `Span.whole`.
+
+        Sampling errors are counted relative to those at the best lams so far, `near`.
+        """
+        raise NotImplementedError
+
+    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
+        """Tighten `bounds` at these lams or, if there are none, add any probes that are wanted.
+
+        False if nothing was done.
+        """
         return False
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import column_products, spans
+from mfshrink._arrays import column_products, least_positive, quotient, spans
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
 from mfshrink.models.criteria import Terms, spectral_terms
 from mfshrink.models.data import Data
-from mfshrink.models.dominant import without_dominant
 from mfshrink.models.problem import Problem, Settings, Span, for_each_lam
+from mfshrink.operators.implicit import OperatorMatrix
 from mfshrink.operators.stored import times
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage, kept_shares
@@ -25,6 +25,8 @@ from mfshrink.solvers.report import SolveReport
 
 _ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
 _COLUMNS_PER_TARGET = 10
+_SEARCH_PRODUCTS = 1000
+_SPARE_ROWS = 5  # with so many rows that no fit can reach, GCV is seldom tiny by chance
 _LOO_ENTRIES = 2**23
 
 
@@ -61,6 +63,19 @@ class RegressionModel(Model):
         merged = self.regression.with_repeats_merged(y)
         return self if merged is None else self._with_regression(merged)
 
+    def _search_method(self, criterion: str) -> str:
+        regression = self.regression
+        # An operator is read in fewer products than a search would take.
+        is_read = (
+            isinstance(regression.design.matrix, OperatorMatrix)
+            and min(regression.shape) <= _SEARCH_PRODUCTS
+        )
+        return "direct" if is_read and regression.exactly.is_small else "auto"
+
+    def _may_interpolate(self, n_observed: Any) -> bool:
+        reach = np.count_nonzero(self.regression.squares) + self.regression.intercept
+        return bool(reach > np.min(n_observed) - _SPARE_ROWS)
+
     def __repr__(self) -> str:
         n, p = self.regression.shape
         return f"{type(self).__name__}({n} x {p})"
@@ -83,18 +98,6 @@ class RegressionProblem(Problem):
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the centred, whitened targets."""
         return np.ascontiguousarray(self.centred[0][:, targets])
-
-    @cached_property
-    def _parted(self) -> tuple[Array, Measure | None]:
-        return without_dominant(self.regression, self.whitened())
-
-    def searched(self) -> Array:
-        """As for a `PencilProblem`."""
-        return self._parted[0]
-
-    @property
-    def set_aside(self) -> Measure | None:
-        return self._parted[1]
 
     def fitted(self, solution: Solution) -> Array:
         if solution.fitted is not None:
@@ -180,7 +183,12 @@ class DecomposedProblem(RegressionProblem):
 
     def span(self) -> Span:
         finite = self.mu[np.isfinite(self.mu)]
-        return Span(1e-8 * finite[-1], 1e8 * finite[0]) if finite.size else Span(0.1, 10)
+        if not finite.size:
+            return Span(0.1, 10)
+        # The best lam is about the noise variance over the coefficients' mean square, or more.
+        unfitted, totals = self.signal.weights[-1], self.signal.weights.sum(axis=0)
+        noise = least_positive(quotient(unfitted, totals * self.n_observed))
+        return Span(min(1e-8, 1e-2 * noise) * finite[-1], 1e8 * finite[0])
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if "press" in needs:

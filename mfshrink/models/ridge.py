@@ -11,11 +11,10 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.models.criteria import Terms
 from mfshrink.models.data import Data
-from mfshrink.models.iterative import LONGEST_STEP, PencilProblem
-from mfshrink.models.overlooked import overlooked_scale
+from mfshrink.models.iterative import PencilProblem
 from mfshrink.models.problem import Problem, Settings, Span
+from mfshrink.models.profile import Profile
 from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
-from mfshrink.models.surrogate import Surrogate
 from mfshrink.smoothers.base import Solution
 from mfshrink.smoothers.filters import RIDGE
 from mfshrink.smoothers.regression import Regression
@@ -154,41 +153,33 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         return RidgeSmoother(self.regression, lam, self.settings.rtol, self.settings.max_iter)
 
     def span(self) -> Span:
-        span = super().span()
-        return replace(span, below=0.0, above=np.inf) if self.regression.penalty is None else span
+        span, (least, most) = super().span(), self.pencil.lam_range
+        if self.regression.penalty is None:
+            return span
+        # With a penalty the limits may not be solvable, so an end is reported as itself.
+        df = self.terms(np.array([[span.low], [max(least, span.low)]]), ["df"]).df[:, 0]
+        return replace(span, below=least if df[0] - df[1] < 1e-2 else span.low, above=most)
 
-    def _suit(self, lams: Array) -> bool:
-        """Start the surrogate afresh with probes over the rows, if one of these lams needs that.
+    def _blank(self, lam: float) -> Profile:
+        """Near interpolation, only probes over the rows give n - df a small relative error."""
+        regression, pencil = self.regression, self.pencil
+        if lam < np.inf and not pencil.fits_any_data and regression.favours_rows(lam):
+            if regression.pencil.data_is_source:
+                pencil = regression.pencil
+            elif not pencil.n_unit:
+                pencil = probed_by_rows(regression.pencil)
+        return self._basis(pencil)
 
-        Near interpolation, only those give n - df a small relative error.
-        """
-        regression, lam = self.regression, lams.min()
-        if lam == np.inf or self.pencil.fits_any_data or not regression.favours_rows(lam):
-            return False
-        pencil = regression.pencil
-        if not pencil.data_is_source and pencil.n_unit:
-            return False
-        self.pencil, self._known = pencil if pencil.data_is_source else probed_by_rows(pencil), None
-        return True
-
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        return self._suit(lams) or super().refine(lams, needs)
-
-    def _lower_lam(self, known: Surrogate, lams: Array) -> float | None:
-        """Small lams are dear here, so only lighter columns that hold signal call for one."""
-        seen, least = min(known.lams), self.pencil.lam_range[0]
-
-        def residuals() -> Array:
-            guess = self._start(max(lams.min(), seen), np.arange(self.data.n_targets))
-            assert guess is not None
-            return self.searched() - self.regression.design.apply(self.pencil.coefficients(guess))
-
-        scale = overlooked_scale(self.regression, seen, residuals) if seen > least else None
-        return None if scale is None else max(scale, seen / LONGEST_STEP, least)
+    def _start(self, lam: float, targets: Array) -> Array | None:
+        start, known = super()._start(lam, targets), self._known
+        if start is None or known is None:
+            return None
+        if known.pencil.data_is_source == self.regression.pencil_at(lam).data_is_source:
+            return start
+        return known.pencil.coefficients(start) if known.pencil.data_is_source else None
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if (lams >= 0).all() or "press" in needs:
-            self._suit(lams)
             return super().final_terms(lams, needs)
         return Terms.join([self._direct_terms(row) for row in lams], 0)
 
@@ -240,10 +231,10 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         sources, settings = self._sources(self.pencil), self.settings
         projection = Projection(self.pencil, sources)
         for lam in lams[bisecting_order(lams)[:_ANCHORS]]:
-            guess = projection.guess(lam)
+            guess = projection.guess(lam) if projection.basis else None
             solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
             projection = projection.extended(lam, solution)
-        return np.stack([projection.guess(lam) for lam in lams], axis=1)  # type: ignore[misc]
+        return np.stack([projection.guess(lam) for lam in lams], axis=1)
 
     def _path_in_blocks(self, lams: Array) -> list[Solution]:
         """Many lams of one pencil: guessed together, and then checked and finished in blocks."""
@@ -284,7 +275,8 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         if smoother.decomposed is not None:
             standard, report = smoother.coefficients(self.whitened(targets))
             return self.regression.solution(standard, self.centred[1][targets], report), standard
-        start = start if smoother.pencil.data_is_source == self.pencil.data_is_source else None
+        is_alike = smoother.pencil.data_is_source == self.regression.pencil_at(lam).data_is_source
+        start = start if is_alike else None
         vectors, report = smoother.solve_sources(self._sources(smoother.pencil)[:, targets], start)
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors

@@ -5,6 +5,7 @@ It works in log(lam), on batches of candidates, for all the targets at once.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -13,12 +14,15 @@ from numpy.polynomial.chebyshev import chebvander
 from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
-from mfshrink.models.criteria import NEEDS, score
+from mfshrink.models.criteria import NEEDS, Terms, score
 from mfshrink.models.problem import Problem, Settings, Span
 
 _LOG_TOLERANCE = 2e-3
 _MAX_ROUNDS = 40
-_MAX_REFINEMENTS = 60
+_MAX_REFINEMENTS = 200
+# The minimum is promised to 1%. The rest of that is for rough solves, and dips between two looks.
+_CLOSE_ENOUGH, _LOOKS_PER_STEP = 6e-3, 4
+_GUARDED_SHARE, _GUARDED_ROWS = 0.25, 5  # the n - df down to which GCV is believed outright
 
 # Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
 _NODES = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 11))
@@ -33,6 +37,8 @@ _CURVES = np.array(
 
 # Maps points of shape (candidates, 1 or searches) to values of shape (candidates, searches).
 Objective = Callable[[Array], Array]
+# Whether values are clearly lower than the best so far.
+Comparison = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,44 @@ class Minimum:
 
 
 def minimise(
-    objective: Objective, low: float, high: float, step: float, tolerance: float = _LOG_TOLERANCE
+    objective: Objective,
+    low: float,
+    high: float,
+    step: float,
+    tolerance: float = _LOG_TOLERANCE,
+    is_lower: Comparison | None = None,
 ) -> Minimum:
-    """Scan the range, then interpolate around the lowest point, or failing that close in on it."""
+    """Scan the range, and close in on its lowest point.
+
+    With `is_lower`, do so too in each other dip of the scan that could hide a lower one.
+    """
     grid = np.linspace(low, high, max(3, int(np.ceil((high - low) / step - 1e-9)) + 1))
     values = objective(grid[:, None])
-    ends = values[0], values[-1]
-    middle = np.clip(np.argmin(values, axis=0), 1, len(grid) - 2)
+    lowest = np.argmin(values, axis=0)
+    best, searches = _minimum_near(objective, grid, values, lowest, tolerance), range(len(lowest))
+    if is_lower is None:
+        return best
+    with np.errstate(invalid="ignore"):
+        rises = np.stack([values[:-2], values[2:]]) - values[1:-1]
+        # A parabola through three points dips by at most an eighth of the greater rise.
+        hopes = values[1:-1] - np.where(np.isfinite(rises), rises, 0).max(axis=0) / 4
+    hopes = np.pad(
+        np.where((rises >= 0).all(axis=0), hopes, np.inf), [(1, 1), (0, 0)], constant_values=np.inf
+    )
+    hopes[lowest, searches] = np.inf
+    while (is_open := is_lower(hopes.min(axis=0), best.value)).any():
+        dip = np.where(is_open, np.argmin(hopes, axis=0), lowest)
+        hopes[dip, searches], rival = np.inf, _minimum_near(objective, grid, values, dip, tolerance)
+        pairs = zip(vars(rival).values(), vars(best).values(), strict=True)
+        best = Minimum(*(np.where(is_open & (rival.value < best.value), *pair) for pair in pairs))
+    return best
+
+
+def _minimum_near(
+    objective: Objective, grid: Array, values: Array, index: Array, tolerance: float
+) -> Minimum:
+    """Interpolate around one point of each search's scan, or failing that close in on it."""
+    ends, middle = (values[0], values[-1]), np.clip(index, 1, len(grid) - 2)
     points = grid[middle] + (grid[1] - grid[0]) * _NODES[:, None]
     around = values[middle + np.array([[-1], [0], [1]]), np.arange(len(middle))]
     values = np.vstack([around, objective(points[_INNER])])[_NODE_ORDER]
@@ -63,8 +100,8 @@ def minimise(
         vertex, least = _close_in(objective, points, values, tolerance)
         lowest = least
     side = _side(ends, least)
-    point = np.where(side == 0, vertex, np.where(side < 0, low, high))
-    return Minimum(point, np.where(side == 0, lowest, least), side)
+    point = np.where(side == 0, vertex, np.where(side < 0, grid[0], grid[-1]))
+    return Minimum(point, np.where(side == 0, lowest, np.minimum(least, np.minimum(*ends))), side)
 
 
 def _side(ends: tuple[Array, Array], least: Array) -> Array:
@@ -177,19 +214,33 @@ def _limits(minimum: Minimum, span: Span) -> Array:
 
 
 def _until_accurate(
-    problem: Searched, needs: tuple[str, ...], attempt: Callable[[Span], Minimum]
+    problem: Searched,
+    needs: tuple[str, ...],
+    attempt: Callable[[Span], Minimum],
+    doubts: Callable[[Span, Minimum], Array] = lambda span, minimum: np.empty(0),
 ) -> tuple[Minimum, Span]:
-    """Repeat a search until the problem's terms are accurate where it ends."""
+    """Repeat a search until the terms are accurate where it ends, and no `doubts` are left."""
     with Progress(problem.settings.probing.progress, "choosing lam", "solve") as progress:
         for _ in range(_MAX_REFINEMENTS):
             span = problem.span()
             minimum = attempt(span)
-            if not problem.refine(np.exp(minimum.point), needs):
-                return minimum, span
+            near, doubtful = np.exp(minimum.point), np.empty(0)
+            if not problem.refine(near, needs):
+                if span.whole is None:
+                    return minimum, span
+                doubtful = doubts(span, minimum)
+                if not problem.explore(doubtful, near, needs):  # type: ignore[attr-defined]
+                    break
             progress.advance()
-    raise ConvergenceError(
-        "the search for lam did not settle: give lam or df", np.exp(minimum.point)
-    )
+        else:
+            raise ConvergenceError("the search for lam did not settle: give lam or df", near)
+    if doubtful.size:
+        raise ConvergenceError(
+            f"the criterion is least at lam={near[0]:.3g} as far as the search can tell, but it "
+            f"could be lower between {doubtful[0]:.3g} and {doubtful[-1]:.3g}: give lam or df",
+            near,
+        )
+    return minimum, span
 
 
 def _best_member(objective: Objective, lams: Array) -> Minimum:
@@ -200,33 +251,88 @@ def _best_member(objective: Objective, lams: Array) -> Minimum:
     return Minimum(point, values.min(axis=0), np.sign(point).astype(int) * np.isinf(point))
 
 
-def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
-    """The lam that minimises the criterion."""
-    needs = NEEDS[criterion]
+def _least_over(objective: Objective, span: Span, is_lower: Comparison | None) -> Minimum:
+    if span.members is not None:
+        return _best_member(objective, span.members)
+    ends = np.log([span.low, span.high])
+    return minimise(objective, *ends, span.step * np.log(10), is_lower=is_lower)
 
-    def objective(points: Array) -> Array:
-        terms = problem.terms(np.exp(points), needs)
-        scores = score(criterion, terms, problem.n_observed, problem.n_unit)
-        if per_target or scores.shape[1] == 1:
+
+class _Criterion:
+    """A problem's criterion, among the fits that leave at least `least_left` of n - df."""
+
+    def __init__(self, problem: Problem, name: str, per_target: bool) -> None:
+        self.problem, self.name, self.per_target = problem, name, per_target
+        self.needs, self.least_left = NEEDS[name], np.zeros(1)
+
+    def _pooled(self, values: Array) -> Array:
+        return values if self.per_target else values.mean(axis=1, keepdims=True)
+
+    def left(self, terms: Terms) -> Array:
+        return self._pooled(terms.left_over(self.problem.n_observed))
+
+    def of(self, terms: Terms) -> Array:
+        scores = score(self.name, terms, self.problem.n_observed, self.problem.n_unit)
+        if not self.per_target and scores.shape[1] > 1:
+            # A target with so few observations has no score at any lam, and so no say.
+            has_say = self.problem.n_observed - self.problem.n_unit > 2 * (self.name == "aicc")
+            scores = scores[:, has_say] if np.ndim(has_say) and has_say.any() else scores
+            scores = pooled(self.name, scores)[0]
+        if not self.least_left.any():
             return scores
-        # A target with so few observations has no score at any lam, and so no say.
-        has_say = problem.n_observed - problem.n_unit > (2 if criterion == "aicc" else 0)
-        return pooled(
-            criterion, scores[:, has_say] if np.ndim(has_say) and has_say.any() else scores
-        )[0]
+        return np.where(self.left(terms) < self.least_left, np.inf, scores)
 
-    return by_score(problem, needs, objective)
+    def __call__(self, points: Array) -> Array:
+        return self.of(self.problem.terms(np.exp(points), self.needs))
+
+    def is_lower(self, values: Array, best: Array) -> Array:
+        """By more than the search allows, on the scale of a variance."""
+        if self.name in ("gcv", "loo"):
+            return values < (1 - _CLOSE_ENOUGH) * best
+        count = np.mean(self.problem.n_observed - self.problem.n_unit) if self.name == "reml" else 1
+        return values < best - _CLOSE_ENOUGH * count
+
+    def doubts(self, span: Span, minimum: Minimum) -> Array:
+        """The lams at which bounds do not rule out a lower value."""
+        assert span.whole is not None
+        decades = np.log10(span.whole[1] / span.whole[0])
+        lams = np.geomspace(*span.whole, int(_LOOKS_PER_STEP * decades / span.step) + 2)
+        least = self.of(self.problem.bounds(lams, np.exp(minimum.point), self.needs))
+        return lams[self.is_lower(least, minimum.value).any(axis=1)]
+
+    def search(self) -> tuple[Minimum, Span]:
+        attempt = partial(_least_over, self, is_lower=self.is_lower)
+        return _until_accurate(self.problem, self.needs, attempt, self.doubts)
+
+
+def by_criterion(
+    problem: Problem, criterion: str, per_target: bool, *, guarded: bool = False
+) -> Choice:
+    """The lam that minimises the criterion.
+
+    Near interpolation GCV rests on a few directions, and is often tiny by chance. A `guarded`
+    search goes there only as far as GCV leads it: by steps that halve n - df.
+    """
+    judge = _Criterion(problem, criterion, per_target)
+    if guarded:
+        counts = np.reshape(problem.n_observed, (1, -1))
+        most = (counts - problem.n_unit) / 2
+        share = np.minimum(np.maximum(_GUARDED_SHARE * counts, _GUARDED_ROWS), most)
+        judge.least_left = judge._pooled(share)[0]
+    minimum, span = judge.search()
+    while judge.least_left.any():
+        lams = np.clip(np.exp(minimum.point), span.low, span.high)
+        left = judge.left(problem.terms(lams[None], ("df",)))[0]
+        if not (is_near := left < 1.9 * judge.least_left).any() or (minimum.side < 0).all():
+            break
+        judge.least_left = np.where(is_near, left / 2 * (left > 1), judge.least_left)
+        minimum, span = judge.search()
+    return Choice(_limits(minimum, span), minimum.value, minimum.side != 0)
 
 
 def by_score(problem: Searched, needs: tuple[str, ...], objective: Objective) -> Choice:
     """The lam that minimises an objective of log(lam), which reads the terms in `needs`."""
-
-    def attempt(span: Span) -> Minimum:
-        if span.members is not None:
-            return _best_member(objective, span.members)
-        return minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
-
-    minimum, span = _until_accurate(problem, needs, attempt)
+    minimum, span = _until_accurate(problem, needs, partial(_least_over, objective, is_lower=None))
     return Choice(_limits(minimum, span), minimum.value, minimum.side != 0)
 
 

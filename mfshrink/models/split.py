@@ -67,8 +67,10 @@ class SplitProblem(Problem):
             return replace(spans[0], members=np.unique(np.concatenate(members))[::-1])
         # A part that can be solved at its limits can be asked about any lam.
         is_open = self.exact and all((s.below, s.above) == (0, np.inf) for s in spans)
+        ends = [span.whole for span in spans if span.whole]
         return replace(
             spans[0],
+            whole=(max(end[0] for end in ends), min(end[1] for end in ends)) if ends else None,
             low=(min if is_open else max)(span.low for span in spans),
             high=(max if is_open else min)(span.high for span in spans),
             below=max(span.below for span in spans),
@@ -89,6 +91,19 @@ class SplitProblem(Problem):
 
     def refine(self, lams: Array, needs: Collection[str]) -> bool:
         changed = [part.refine(own, needs) for part, own in self._each(lams)]
+        return any(changed)
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        parts = [
+            part.terms(lams[:, None], needs)
+            if part.span().whole is None
+            else part.bounds(lams, own, needs)
+            for part, own in self._each(near)
+        ]
+        return Terms.merged(parts, self._join)
+
+    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
+        changed = [part.explore(doubtful, own, needs) for part, own in self._each(near)]
         return any(changed)
 
     def solve(self, lam: float | Array) -> Solution:

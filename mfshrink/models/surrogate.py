@@ -1,71 +1,151 @@
 """Rough solves at a few lams, from which projection gives spectral measures for the rest."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
+from mfshrink.smoothers.filters import RIDGE
 from mfshrink.solvers.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.projection import Projection
 
-_SIGNAL_RTOL, _PROBE_RTOL = 1e-5, 1e-3  # errors of y'We and of df in the rough solves
-_HIDDEN_SHARE = 3e-3  # of a proven bound on the error, which is mostly far above it
-ROUNDING = 1e-13
+# Relative errors of the RSS near a minimum, and of df and of the RSS elsewhere.
+FINE, ROUGH = 1e-5, 1e-3
+# What may hide from the Ritz values is bounded by the residual: to this share of the RSS or of df.
+_HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
+_CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
+_MAX_PASSES = 4
+ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Targets and probes that are solved together, and what is known of their solutions."""
+    """Targets and probes that are solved together, and what is known of their solutions.
+
+    The first columns stand for whitened `data`, and the others probe through the penalty. Sums of
+    squares of data are taken from residuals: as differences from y'y they would keep no digit of
+    the noise in a y that follows a column of Unix times.
+    """
 
     projection: Projection
+    data: Array
     totals: Array
     n_targets: int  # the first columns; the others are probes
 
     @classmethod
-    def start(cls, pencil: Pencil, whitened: Array | None, probes: Probes) -> "Columns":
-        parts = [] if whitened is None else [pencil.data_source(whitened)]
-        if probes.count:
-            parts.append(pencil.probe_source(probes.signs(pencil.probe_size)))
-        sources, totals = (np.concatenate(group, axis=-1) for group in zip(*parts, strict=True))
-        return cls(Projection(pencil, sources), totals, len(totals) - probes.count)
+    def start(cls, pencil: Pencil, whitened: Array, probes: Probes) -> "Columns":
+        signs, data, others = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))], []
+        if whitened.shape[1]:
+            (others if pencil.data_is_source else data).append(pencil.penalised_part(whitened))
+        if probes.count and pencil.probes_penalty:
+            others.append(pencil.probe_source(signs)[0])
+        elif probes.count:
+            data.append(pencil.penalised_part(signs))
+        block = np.hstack(data)
+        sources = np.hstack([pencil.gather(block), *others] if block.shape[1] else others)
+        totals = np.concatenate([column_products(part, part) for part in (block, *others)])
+        return cls(Projection(pencil, sources), block, totals, whitened.shape[1])
+
+    def _misfit(self, solution: Array) -> Array:
+        own = np.ascontiguousarray(solution[:, : self.data.shape[1]])
+        return self.data - self.projection.pencil.expand(own)
+
+    @cached_property
+    def measure(self) -> Measure:
+        """The spectral measure of each column.
+
+        What the basis has not caught lies at 0 for data, and above every lam for the others.
+        """
+        projection, count = self.projection, self.data.shape[1]
+        is_data = np.arange(len(self.totals)) < count
+        caught = projection.measure(~is_data)
+        rest = self.totals - caught.weights.sum(axis=0)
+        if count:
+            lam = min(projection.lams)
+            misfit = self._misfit(projection.guess(lam))
+            dropped = caught.integrate(RIDGE.dropped(caught.nodes, lam) ** 2)[:count]
+            rest[:count] = column_products(misfit, misfit) - dropped
+            rest[:count] *= rest[:count] > _CANCELLATION * dropped
+        rest *= rest > ROUNDING * self.totals
+        return caught.with_mass(np.where(is_data, 0.0, projection.pencil.saturated_lam), rest)
+
+    def residuals(self, lam: float) -> Array:
+        """The targets' whitened residuals."""
+        solution = self.projection.guess(lam)
+        rows = self._misfit(solution) if self.data.shape[1] else lam * solution
+        return rows[:, : self.n_targets]
+
+    def rss(self, lam: float) -> Array:
+        """The targets' residual sums of squares."""
+        signal = self.measure.columns(slice(self.n_targets))
+        return signal.integrate(RIDGE.dropped(signal.nodes, lam) ** 2)
+
+    def solved_at(
+        self, lam: float, system: System, rtol: float, max_iter: int | None, *, probes: bool = True
+    ) -> "Columns":
+        """With the targets solved at lam to a relative error of the RSS, and the `probes` too."""
+        columns, count = self, len(self.totals) if probes else self.n_targets
+        for _ in range(_MAX_PASSES if count else 0):
+            solution, assumed = columns._corrected(lam, system, rtol, max_iter, count)
+            columns = replace(columns, projection=columns.projection.extended(lam, solution))
+            if not self.n_targets or (assumed <= 10 * columns.rss(lam) + columns._noise).all():
+                break
+        return columns
 
     @property
-    def _through_penalty(self) -> Array:
-        pencil, is_target = self.projection.pencil, np.arange(len(self.totals)) < self.n_targets
-        return np.where(is_target, pencil.data_is_source, pencil.probes_penalty)
+    def _noise(self) -> Array:
+        return ROUNDING * self.totals[: self.n_targets]
 
-    def solved_at(self, lam: float, system: System, max_iter: int | None) -> "Columns":
-        through_penalty, targets = self._through_penalty, slice(self.n_targets)
-        scale, pencil = np.where(through_penalty, lam, 1.0), self.projection.pencil
-        # Near interpolation the RSS is far smaller than y'We, whose error it inherits.
-        is_tight = pencil.fits_any_data and not pencil.data_is_source
-        rtol = _SIGNAL_RTOL * (min(1, lam / pencil.light_lam) if is_tight else 1)
+    def _corrected(
+        self, lam: float, system: System, rtol: float, max_iter: int | None, count: int
+    ) -> tuple[Array, Array]:
+        """Better solutions for the first columns, and the RSS that their tolerance assumed."""
+        projection, pencil, n_data = self.projection, self.projection.pencil, self.data.shape[1]
+        start = np.ascontiguousarray(projection.guess(lam)[:, :count])
+        sources, totals, n_data = (
+            projection.sources[:, :count],
+            self.totals[:count],
+            min(n_data, count),
+        )
+        # z'(I - A)z for each column z, which the run lowers for data and raises for the others.
+        residual, dropped = np.empty(start.shape), np.empty(count)
+        rss = lam**2 * column_products(start, start)
+        if n_data < count:
+            residual = sources - system.apply(start) if projection.basis else sources.copy()
+            dropped = lam * column_products(start, sources + residual)
+        if n_data:
+            own = np.ascontiguousarray(start[:, :n_data])
+            misfit, pull = self.data[:, :n_data] - pencil.expand(own), lam * pencil.penalty(own)
+            residual[:, :n_data] = pencil.gather(misfit) - pull
+            rss[:n_data] = column_products(misfit, misfit)
+            dropped[:n_data] = rss[:n_data] + column_products(own, pull)
+        is_data, is_target = (np.arange(count) < first for first in (n_data, self.n_targets))
+        scale = np.where(is_data, 1.0, lam)
+        rtols, hidden = np.where(is_target, [[rtol], [_HIDDEN_RSS]], [[ROUGH], [_HIDDEN_DF]])
+
+        def sizes(state: Iterate) -> Array:
+            now = dropped + np.where(is_data, -1, lam) * state.form
+            squares = np.where(is_data, rss, np.maximum(rss, lam**2 * state.solution_square))
+            # A df that is all but 0 is only wanted to a small absolute error.
+            kept = np.maximum(totals - now, np.minimum(ROUGH * totals, ROUGH))
+            found = np.minimum(now, np.where(is_target, squares, kept))
+            return np.maximum(found, _CANCELLATION * dropped + ROUNDING * totals)
 
         def goal(state: Iterate) -> Array:
-            known = scale * state.form
-            dropped = np.where(through_penalty, known, self.totals - known)
-            allowed = _PROBE_RTOL * np.minimum(known, self.totals - known)
-            allowed[targets] = rtol * dropped[targets]
-            allowed = np.maximum(allowed, ROUNDING**1.2 * self.totals)
-            errors = state.energy_error
-            if pencil.has_plain_penalty:
-                # Ritz values are slow to find what aliased or nearly equal columns leave.
-                errors = np.maximum(errors, _HIDDEN_SHARE * state.residual_square / lam)
-            return ratio_or_zero(scale * errors, allowed)
+            excess = state.energy_error / rtols
+            excess = np.maximum(excess, pencil.hidden_error(state, lam) / hidden)
+            return ratio_or_zero(scale * excess, sizes(state))
 
-        projection = self.projection
-        guess = projection.guess(lam)
-        state = approximate(system, projection.sources, goal, max_iter=max_iter, start=guess)
-        return replace(self, projection=projection.extended(lam, state.solution))
-
-    def measures(self) -> tuple[Measure, Measure]:
-        """The spectral measures of the targets and of the probes."""
-        measure = self.projection.measure(self.totals, self._through_penalty)
-        return measure.columns(slice(self.n_targets)), measure.columns(slice(self.n_targets, None))
+        state = approximate(system, residual, goal, max_iter=max_iter)
+        solution = np.zeros(projection.sources.shape)
+        solution[:, :count] = start + state.solution
+        return solution, sizes(state)[: self.n_targets]
 
 
 class MeasureSampler(Sampler):
@@ -76,25 +156,7 @@ class MeasureSampler(Sampler):
         self.concurrent = pencil.concurrent
 
     def __call__(self, probes: Probes) -> Measure:
-        columns = Columns.start(self.pencil, None, probes)
+        columns = Columns.start(self.pencil, np.empty((0, 0)), probes)
         for lam in self.lams:
-            columns = columns.solved_at(lam, self.pencil.system(lam), self.max_iter)
-        return columns.measures()[1]
-
-
-@dataclass(frozen=True)
-class Surrogate:
-    """Everything solved so far. It is replaced whole, so threads never see half an update."""
-
-    blocks: tuple[Columns, ...]
-    signal: Measure
-    probes: tuple[Measure, ...]  # those of the blocks
-    extra: tuple[Measure, ...] = ()  # those of further probes
-
-    @property
-    def lams(self) -> tuple[float, ...]:
-        return self.blocks[0].projection.lams
-
-    @property
-    def n_probes(self) -> int:
-        return sum(measure.weights.shape[1] for measure in self.probes + self.extra)
+            columns = columns.solved_at(lam, self.pencil.rough_system(lam), ROUGH, self.max_iter)
+        return columns.measure

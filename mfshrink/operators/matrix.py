@@ -87,6 +87,11 @@ class Matrix(ABC):
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
 
     @property
+    def holds_whole_numbers(self) -> bool:
+        """Whether every entry is known to be an integer."""
+        return False
+
+    @property
     def hard_job_limit(self) -> float:
         return self.exact_limit * (1 if self.nnz is None else 2.5)
 

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import (
+    CACHED_ENTRIES,
     CHUNK_ENTRIES,
     spans,
 )
@@ -134,6 +135,11 @@ class SparseMatrix(DropsCaches, Matrix):
             return self._rows.gram(block, weights, left, offsets)
         image, total = self._lines.gram(block[:, 0], weights, left, offsets[0])
         return image[:, None], np.array([total])
+
+    @property
+    def holds_whole_numbers(self) -> bool:
+        pieces = (self.array.data[some] for some in spans(self.array.nnz, CACHED_ENTRIES))
+        return all((np.rint(piece) == piece).all() for piece in pieces)
 
     @property
     def forming_cost(self) -> float:

@@ -150,7 +150,7 @@ class PencilSampler(Sampler):
         projection, results = Projection(self.pencil, sources), {}
         for index in bisecting_order(self.lams):
             lam = self.lams[index]
-            system, guess = self.pencil.system(lam), projection.guess(lam)
+            system, guess = self.pencil.system(lam), projection.guess(lam) if results else None
             state, results[index] = self._solve(system, lam, sources, totals, guess)
             if state.steps:
                 projection = projection.extended(lam, state.solution)

@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mfshrink._arrays import EPS, column_totals, scale_by
 from mfshrink._types import Array, BlockMap
+from mfshrink.errors import NoSuchRoute
 from mfshrink.labels import axis_of, by_name
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
@@ -18,6 +19,7 @@ from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.operators.reading import read_design
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import Filter
+from mfshrink.solvers.cg import DEFAULT_MAX_ITER
 from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalty
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import users_preconditioner
@@ -31,6 +33,9 @@ _SAME_ROW = 1e-13  # equal rows may round differently in one product
 # with unpenalised columns. At the larger sizes a decomposition takes a minute or two.
 _DENSE_PENALTY, _DENSE_ENTRIES = (1000, 4000), (2**23, 2**26)
 MAX_DECOMPOSED = 8000
+_LEAST_PATIENCE = 300
+
+AnyPencil = TypeVar("AnyPencil", bound=Pencil)
 
 
 class Regression:
@@ -233,11 +238,23 @@ class Regression:
         if self.penalty is not None and self.penalty.ndim == 2:
             from mfshrink.solvers.general.pencils import design_pencil
 
-            return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
+            pencil = design_pencil(self.design, self.squares, self.centre, self.penalty, given)
+            return self._with_patience(pencil)
         squares = self.squares, self.raw_squares
         if self.penalty is not None:
             self._require_determined(np.flatnonzero(self.penalty == 0))
-        return PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
+        return self._with_patience(
+            PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
+        )
+
+    def _with_patience(self, pencil: AnyPencil) -> AnyPencil:
+        """A search that needs more steps than this for one solve is better done directly."""
+        if self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
+            (n, p), entries = self.shape, self.design.matrix.nnz
+            side = min(n, p) if self.penalty is None else p
+            steps = (side**3 + n * p) / (4 * (n * p / 10 if entries is None else entries) + 4e5)
+            pencil.patience = int(np.clip(steps, _LEAST_PATIENCE, DEFAULT_MAX_ITER))
+        return pencil
 
     def _require_determined(self, free: Array) -> None:
         """Refuse unpenalised columns that are collinear, as the exact route does."""
@@ -257,7 +274,7 @@ class Regression:
     @cached_property
     def dual(self) -> DualPencil:
         """The pencil over the rows, for the identity penalty."""
-        return DualPencil(self.design.transposed(), self.centre, self._forms)
+        return self._with_patience(DualPencil(self.design.transposed(), self.centre, self._forms))
 
     @property
     def _forms(self) -> bool:
@@ -265,13 +282,14 @@ class Regression:
         return self.method != "iterative" and min(self.shape) <= self.design.matrix.formed_limit
 
     @cached_property
-    def _is_wide(self) -> bool:
+    def is_wide(self) -> bool:
+        """Whether there are as many columns that vary as observed rows."""
         return bool(np.count_nonzero(self.squares) >= self.n_observed)
 
     @cached_property
     def pencil(self) -> Pencil:
         """The pencil over the smaller space, where that is safe."""
-        if not self._is_wide or self.penalty is not None or self.preconditioner is not None:
+        if not self.is_wide or self.penalty is not None or self.preconditioner is not None:
             return self.primal
         live = self.squares[self.squares > 0]
         count, needed = max(1, len(live) - 100), live.max() * self.n_observed / _UNEVEN_COLUMNS
@@ -285,8 +303,8 @@ class Regression:
 
         It is not, even for a wide X, if fewer than n columns carry most of the df.
         """
-        if not self._is_wide or not 0 < lam < np.inf:
-            return self._is_wide
+        if not self.is_wide or not 0 < lam < np.inf:
+            return self.is_wide
         shares = self.squares + lam
         np.divide(self.squares, shares, out=shares)
         shares /= shares.max()
@@ -320,7 +338,7 @@ class Regression:
         if method != "direct":
             return self._iterative if method == "iterative" else self
         if self.direct is None:
-            raise ValueError(
+            raise NoSuchRoute(
                 f"method='direct' is for min(n, p) up to {MAX_DECOMPOSED:,}, for p up to "
                 f"{_DENSE_PENALTY[1]:,} under a general penalty, and for min(n, p) * p up to "
                 f"{_DENSE_ENTRIES[1]:,} with unpenalised columns, but X is {self.shape[0]:,} x "

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.errors import RouteLimit
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
@@ -34,7 +35,7 @@ class RidgeSmoother(RegressionSmoother):
         self.solved_lam = lam if lam < np.inf else pencil.lam_range[1]
         if lam < 0:
             if not isinstance(pencil, GramPencil):
-                raise ValueError("lam must not be negative with a general penalty at this size")
+                raise RouteLimit("lam must not be negative with a general penalty at this size")
             pencil.require_definite(lam, max_iter)
 
     @property

@@ -138,6 +138,10 @@ class Iterate:
         estimate = self._over_ritz(self.rho * self._radau)
         return np.minimum(estimate, self.energy_bound) if self.is_bounded else estimate
 
+    def energy_above(self, least: float) -> Array:
+        """A bound on e'Ae, if no eigenvalue of the preconditioned matrix is below `least`."""
+        return self.rho * self._radau / least
+
     @property
     def energy_bound(self) -> Array:
         """A proven bound on e'Ae, for a system with a positive floor."""

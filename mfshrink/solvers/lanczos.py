@@ -50,6 +50,14 @@ class Lanczos:
         self.norms = peaks * lengths
         self.degree = 0
 
+    def __copy__(self) -> "Lanczos":
+        """A run that can go on without changing this one."""
+        other = object.__new__(Lanczos)
+        vars(other).update(vars(self))
+        other._diagonals, other._couplings = self._diagonals[:], self._couplings[:]
+        other._steps = self._steps.copy()
+        return other
+
     @property
     def exhausted(self) -> Array:
         """Which columns have spanned an invariant subspace, so that their results are exact."""

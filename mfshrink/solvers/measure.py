@@ -24,17 +24,33 @@ class Measure:
         weights = np.ones(len(values)) if counts is None else np.asarray(counts, np.float64)
         return cls(np.reshape(values, (-1, 1)), weights.reshape(-1, 1))
 
-    def with_mass(self, node: float, weight: Array | float) -> "Measure":
+    @classmethod
+    def of_rules(cls, rules: list[tuple[Array, Array]]) -> "Measure":
+        """From the nodes and weights of a quadrature rule for each vector."""
+        return cls.side_by_side([cls(nodes[:, None], weights[:, None]) for nodes, weights in rules])
+
+    @classmethod
+    def side_by_side(cls, parts: "list[Measure]") -> "Measure":
+        """The vectors of all the parts, which may differ in their number of nodes."""
+        shape = max(len(part.weights) for part in parts), sum(p.weights.shape[1] for p in parts)
+        nodes, weights, first = np.zeros(shape), np.zeros(shape), 0
+        for part in parts:
+            own = np.s_[: len(part.weights), first : (first := first + part.weights.shape[1])]
+            nodes[own], weights[own] = part.nodes, part.weights
+        return cls(nodes, weights)
+
+    def with_mass(self, node: Array | float, weight: Array | float) -> "Measure":
         """This measure plus a weight at one more node."""
         nodes = np.vstack([self.nodes, np.full(self.nodes.shape[1], node)])
         return Measure(nodes, np.vstack([self.weights, np.full(self.weights.shape[1], weight)]))
 
-    def plus(self, other: "Measure | None") -> "Measure":
-        """The sum of two measures of the same vectors."""
-        if other is None:
-            return self
-        nodes = [np.broadcast_to(part.nodes, part.weights.shape) for part in (self, other)]
-        return Measure(np.vstack(nodes), np.vstack([self.weights, other.weights]))
+    def shifted(self, side: int) -> "Measure":
+        """With each weight moved to the next node above (side 1) or below (-1), or to the end."""
+        order = np.argsort(np.where(self.weights == 0, np.inf, self.nodes), axis=0)
+        nodes, weights = (np.take_along_axis(a, order, axis=0) for a in (self.nodes, self.weights))
+        nodes = np.roll(np.where(weights == 0, np.inf, nodes), -side, axis=0)
+        nodes[-1 if side > 0 else 0] = np.inf if side > 0 else 0
+        return Measure(nodes, weights)
 
     def columns(self, index: slice) -> "Measure":
         """The measures of some of the vectors."""

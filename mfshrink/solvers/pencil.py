@@ -7,8 +7,13 @@ import numpy as np
 from mfshrink._arrays import column_products
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
-from mfshrink.solvers.cg import System, solve
+from mfshrink.errors import RouteLimit
+from mfshrink.solvers.cg import Iterate, System, solve
 from mfshrink.solvers.report import SolveReport
+
+# Nearly equal columns hide a direction far shorter than themselves. A search allows for one down to
+# a ten-millionth of their length, which is all that their squares can show: this is that, squared.
+SHORTEST_DIRECTION = 1e-14
 
 
 class Pencil(DropsCaches, ABC):
@@ -51,6 +56,10 @@ class Pencil(DropsCaches, ABC):
         """G @ coef."""
         return self.gather(self.expand(coef))
 
+    def accurate_gram(self, coef: Array) -> Array:
+        """The same through B itself, which keeps the digits of small eigenvalues."""
+        return self.gram(coef)
+
     @abstractmethod
     def penalty(self, coef: Array) -> Array:
         """P @ coef."""
@@ -70,9 +79,12 @@ class Pencil(DropsCaches, ABC):
         return self.lam_range[1]
 
     @property
-    def light_lam(self) -> float:
-        """A lam below which the diagonal of G suggests no further eigenvalues."""
-        return 1e4 * self.lam_range[0]
+    def floor_lam(self) -> float:
+        """A lam below every positive eigenvalue that a search allows for."""
+        return self.lam_range[0]
+
+    # The steps of a solve that cost about as much as the direct route; None if there is no such.
+    patience: int | None = None
 
     # Each coordinate's share of the squared length of a coefficient vector, if they differ widely.
     metric: Array | None = None
@@ -84,6 +96,10 @@ class Pencil(DropsCaches, ABC):
     @abstractmethod
     def system(self, lam: float) -> System:
         """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""
+
+    def rough_system(self, lam: float) -> System:
+        """The same for a solve whose error along the null space of G does not matter."""
+        return self.system(lam)
 
     @abstractmethod
     def penalised_part(self, whitened: Array) -> Array:
@@ -103,12 +119,15 @@ class Pencil(DropsCaches, ABC):
         """The right-hand sides that fit whitened data."""
         return whitened if self.data_is_source else self.gather(whitened)
 
-    has_plain_penalty = False  # whether P is the identity, but for unpenalised coordinates
+    def hidden_error(self, state: Iterate, lam: float) -> Array | float:
+        """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
+        return 0.0
+
     knows_null_space = True  # if not, `n_unit` counts only a part of it
 
     def require_null_space(self, purpose: str) -> None:
         if not self.knows_null_space:
-            raise ValueError(
+            raise RouteLimit(
                 f"{purpose} needs the null space of the penalty, which a short search could not "
                 "find: give it to Penalized as null_space=, or choose a finite lam by GCV"
             )
@@ -136,9 +155,5 @@ class Pencil(DropsCaches, ABC):
 
     def probe_source(self, probes: Array) -> tuple[Array, Array]:
         """The source for each probe, and the squared length of the probe's penalised part."""
-        return self.data_source(probes)
-
-    def data_source(self, whitened: Array) -> tuple[Array, Array]:
-        """The source for whitened data, and the squared length of its penalised part."""
-        part = self.penalised_part(whitened)
+        part = self.penalised_part(probes)
         return self.gather(part), column_products(part, part)

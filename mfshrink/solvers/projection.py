@@ -16,6 +16,7 @@ from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 
 _NEGLIGIBLE = 1e-12
+_RESOLVED_ABOVE, _NULL = 1e-6, 1e-12
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Projection:
         basis = (*self.basis, vector)
         gram, penalty = (
             np.array([column_dots(old, image) for old in basis])
-            for image in (product(vector) for product in (self.pencil.gram, self.pencil.penalty))
+            for image in (
+                product(vector) for product in (self.pencil.accurate_gram, self.pencil.penalty)
+            )
         )
         restricted = (*self.restricted, (gram, penalty, column_dots(vector, self.sources)))
         return Projection(self.pencil, self.sources, (*self.lams, lam), basis, restricted)
@@ -57,23 +60,28 @@ class Projection:
         for row, (gram_row, penalty_row, _) in enumerate(self.restricted):
             gram[:, row, : row + 1] = gram[:, : row + 1, row] = gram_row.T
             penalty[:, row, : row + 1] = penalty[:, : row + 1, row] = penalty_row.T
-        middle = gram + np.sqrt(min(self.lams) * max(self.lams)) * penalty
-        diagonal = np.einsum("cii->ci", middle)
-        scale = (diagonal > 0) / np.sqrt(np.where(diagonal > 0, diagonal, 1))
-        values, vectors = np.linalg.eigh(middle * scale[:, :, None] * scale[:, None, :])
-        kept = values > 1e-14 * size
-        vectors *= scale[:, :, None] * (kept / np.sqrt(np.where(kept, values, 1)))[:, None, :]
-        # The offset keeps the directions just dropped apart from those where G is zero.
-        inner = vectors.mT @ gram @ vectors - np.eye(size) * ~kept[:, None, :]
-        vectors = vectors @ np.linalg.eigh(inner)[1]
-        gains, costs = (np.sum(vectors * (m @ vectors), 1).T.clip(0) for m in (gram, penalty))
+        # A generalised SVD of their roots resolves twice the decades that eigenvectors would.
+        middle = max(np.sqrt(min(self.lams) * max(self.lams)), max(self.lams) * _RESOLVED_ABOVE)
+        stacked = np.concatenate([_root(gram), np.sqrt(middle) * _root(penalty)], axis=1)
+        scale = quotient(1, np.linalg.norm(stacked, axis=1, keepdims=True))
+        left, singular, right = np.linalg.svd(stacked * scale, full_matrices=False)
+        kept = singular[:, None, :] ** 2 > 1e-14 * size
+        vectors = scale.mT * right.mT * kept * quotient(1, singular[:, None, :])
+        left = left * kept
+        # The last rows keep the directions just dropped apart from those where G is zero.
+        cosines = np.concatenate([left[:, :size], 2 * np.eye(size) * ~kept], axis=1)
+        rotation = np.linalg.svd(cosines, full_matrices=False)[2].mT
+        vectors, squares = vectors @ rotation, (left @ rotation) ** 2
+        gains, costs = squares[:, :size].sum(axis=1).T, squares[:, size:].sum(axis=1).T / middle
+        is_real = gains + middle * costs > 0.5
+        gains, costs = gains * is_real, costs * is_real
         sources = np.array([row[2] for row in self.restricted])
         return vectors, gains, costs, np.einsum("cij,ic->jc", vectors, sources)
 
-    def guess(self, lam: float) -> Array | None:
+    def guess(self, lam: float) -> Array:
         """The best approximation in the basis to the solutions at `lam`."""
         if not self.basis:
-            return None
+            return np.zeros(self.sources.shape)
         from mfshrink._kernels.blocks import combine
 
         vectors, gains, costs, sources = self._diagonalised
@@ -83,19 +91,25 @@ class Projection:
             combine(solution, 1, vector, weight)
         return solution
 
-    def measure(self, totals: Array, through_penalty: Array) -> Measure:
-        """The spectral measure of each vector behind a source, given its squared length.
+    def measure(self, through_penalty: Array) -> Measure:
+        """What the basis has caught of the spectral measure of each vector behind a source.
 
-        What the basis has not caught lies at 0 for a source made by B', and above every lam
-        seen for a source made by the penalty's factor.
+        A source is made by B', or `through_penalty` by the penalty's factor.
         """
         _, gains, costs, sources = self._diagonalised
         weights = quotient(sources**2, np.where(through_penalty, costs, gains))
         top = self.pencil.saturated_lam
         nodes = np.minimum(np.divide(gains, costs, np.full_like(gains, top), where=costs > 0), top)
-        rest = np.maximum(totals - weights.sum(axis=0), 0)
-        rest_nodes = np.where(through_penalty, top, 0.0)
-        return Measure(np.vstack([nodes, rest_nodes]), np.vstack([weights, rest]))
+        # Data have no part in a direction that B all but annihilates: the quotient is rounding.
+        is_null = ~through_penalty & (nodes < _NULL * min(self.lams))
+        return Measure(nodes, np.where(is_null, 0.0, weights))
+
+
+def _root(matrices: Array) -> Array:
+    """R with R'R equal to each semidefinite matrix, as accurately as its columns' sizes allow."""
+    lengths = np.sqrt(np.einsum("cii->ci", matrices).clip(0))[:, None, :]
+    values, vectors = np.linalg.eigh(matrices * quotient(1, lengths) * quotient(1, lengths.mT))
+    return np.sqrt(values.clip(0))[:, :, None] * vectors.mT * lengths
 
 
 def bisecting_order(lams: Array) -> list[int]:

@@ -17,6 +17,7 @@ import scipy.sparse as sp
 from mfshrink._arrays import column_products, least_positive, spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
+from mfshrink.errors import RouteLimit
 from mfshrink.operators.design import Design
 from mfshrink.solvers.cg import Goal, Iterate, System, ratio_or_zero, solve
 from mfshrink.solvers.general.coarse_modes import CoarseModes
@@ -283,6 +284,13 @@ class DesignPencil(PenaltyPencil):
         self.knows_null_space = alone.knows_null_space
         self.free = FreeFit.of(alone.free.basis, self.gram, squares)
 
+    def hidden_error(self, state: Iterate, lam: float) -> Array:
+        return state.residual_square / (lam * (self.matrix.diagonal.mean() or 1.0))
+
+    @property
+    def floor_lam(self) -> float:
+        return self.solvable(0.0)
+
     @property
     def null_basis(self) -> Any:
         """Orthonormal columns that span the null space of P."""
@@ -342,7 +350,7 @@ class DesignPencil(PenaltyPencil):
         if hold > 1e4 * rtol or not self._is_collinear:
             return usual
         if live.size and pull < 1e-10 * np.median(live):
-            raise ValueError(
+            raise RouteLimit(
                 f"lam={lam:g} is too small for a large collinear design with a general penalty"
             )
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, scale_by, spans
+from mfshrink._arrays import column_products, least_positive, quotient, scale_by, spans
 from mfshrink._threads import serial_blas
 from mfshrink._types import Array, BlockMap
+from mfshrink.errors import RouteLimit
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.solvers.cg import (
     DEFAULT_MAX_ITER,
@@ -25,7 +26,7 @@ from mfshrink.solvers.cg import (
     solve,
     solve_within,
 )
-from mfshrink.solvers.pencil import Pencil
+from mfshrink.solvers.pencil import SHORTEST_DIRECTION, Pencil
 from mfshrink.solvers.report import SolveReport, StopReason
 from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
 from mfshrink.solvers.ridge.heavy_block import HeavyBlock
@@ -33,6 +34,8 @@ from mfshrink.solvers.ridge.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
+_DEFINITE_SHIFT = 1e-10  # the least such share that keeps a collinear Gram matrix definite
+_WHOLE_MARGIN = 1e-2  # for combinations of several such columns, which can be shorter
 _LOPSIDED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
 _SAMPLED = 50_000  # columns that are enough to tell a typical length
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
@@ -45,7 +48,7 @@ def _with_squares(sources: Array) -> tuple[Array, Array]:
 class GramPencil(Pencil):
     """D'D + lam I, probed through the identity. `centre` is the projection that centres data."""
 
-    probes_penalty = has_plain_penalty = True
+    probes_penalty = True
     n_unit = 0
 
     _last: tuple[float, System] | None = None
@@ -66,8 +69,8 @@ class GramPencil(Pencil):
             self.metric = squares + self._lightest
 
     @property
-    def light_lam(self) -> float:
-        return 1e-2 * self._lightest
+    def floor_lam(self) -> float:
+        return SHORTEST_DIRECTION * self._lightest
 
     def expand(self, coef: Array) -> Array:
         return self.design.apply(coef)
@@ -78,12 +81,34 @@ class GramPencil(Pencil):
     def gram(self, coef: Array) -> Array:
         return self.design.formed_gram @ coef if self.is_formed else self.design.gram(coef)
 
+    def accurate_gram(self, coef: Array) -> Array:
+        return self.design.gram(coef)
+
+    @property
+    def _shortest(self) -> float:
+        """The least eigenvalue to allow for once the columns are scaled, or 0 if none is known."""
+        return SHORTEST_DIRECTION
+
+    def hidden_error(self, state: Iterate, lam: float) -> Array:
+        proven, least = state.residual_square / lam, self._shortest
+        return np.minimum(proven, state.energy_above(least)) if least else proven
+
+    def rough_system(self, lam: float) -> System:
+        if self.in_range(lam):
+            return self.system(lam)
+        system = self._unformed_system(lam, _DEFINITE_SHIFT)
+        if not self.is_formed:
+            return system
+        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squares)
+        inverse = Cholesky(self.design, shifts, FAR_FROM_ZERO)
+        return replace(system, precondition=inverse) if inverse.error < np.inf else system
+
     @abstractmethod
     def _shifts(self, lam: float) -> Array:
         """What lam adds to the diagonal."""
 
     @abstractmethod
-    def _unformed_system(self, lam: float) -> System:
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
         """The system, with a preconditioner that needs no Gram matrix."""
 
     def system(self, lam: float) -> System:
@@ -189,7 +214,7 @@ class GramPencil(Pencil):
             noise = np.random.default_rng(0).standard_normal((self.size, 1))
             solve(self.system(lam), noise, rtol=1e-6, max_iter=max_iter)[1].require(None)
         except NotPositiveDefinite:
-            raise ValueError(
+            raise RouteLimit(
                 f"lam={lam:g} is too negative for a design of this size: it must lie above minus "
                 "the smallest eigenvalue of the smaller Gram matrix, which is 0 if X is collinear"
             ) from None
@@ -227,21 +252,34 @@ class PrimalPencil(GramPencil):
 
     def probe_source(self, probes: Array) -> tuple[Array, Array]:
         if not self.probes_penalty:
-            return self.data_source(probes)
+            return super().probe_source(probes)
         return _with_squares(self.penalty(probes))
 
     def _shifts(self, lam: float) -> Array:
         shifts = np.where(self.squares > 0, lam, abs(lam))  # an empty column is no obstacle
         return shifts if self.penalised is None else shifts * self.penalised
 
-    def _unformed_system(self, lam: float) -> System:
+    @cached_property
+    def _shortest(self) -> float:  # type: ignore[override]
+        if self.preconditioner is not None:
+            return 0.0
+        # Columns of whole numbers, such as one-hot codes, differ by at least 1 in some row.
+        design = self.design
+        if not design.matrix.holds_whole_numbers:
+            return SHORTEST_DIRECTION
+        scale = 1.0 if design.column_scale is None else design.column_scale
+        largest = np.max(quotient(self.raw_squares, np.square(scale) * np.ones(self.size)))
+        weight = 1.0 if design.weights is None else least_positive(design.weights)
+        return max(SHORTEST_DIRECTION, _WHOLE_MARGIN * weight / max(largest, weight))
+
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
         shifts = self._shifts(lam)
         with self._threads():
             if self.preconditioner is not None:
                 precondition = self.preconditioner(lam)
             elif 0 <= lam < self.squares.max() and self._heavy_block is not None:
                 # Near lam = 0, a collinear block would magnify the rounding in its null space.
-                least = 0 if self.in_range(lam) else _SINGULAR_SHIFT * self.squares
+                least = 0 if self.in_range(lam) else least_shift * self.squares
                 precondition = self._heavy_block.at(np.maximum(shifts, least))
             else:
                 precondition = Diagonal(self.squares + shifts)
@@ -288,7 +326,7 @@ class PrimalPencil(GramPencil):
         # So small a lam cannot hold the null space of X at zero. Without a preconditioner the
         # iteration never leaves the row space, and finds the solution of least norm.
         if self.penalised is not None:
-            raise ValueError(
+            raise RouteLimit(
                 f"lam={lam:g} is too small for a large collinear design with unpenalised columns"
             )
         # Its first Ritz values see the heaviest columns alone, so it is told of the lightest.
@@ -311,15 +349,15 @@ class DualPencil(GramPencil):
         super().__init__(design, scale * np.maximum(squares, 0), centre, forms)
         self.rows = self.size
 
-    def data_source(self, whitened: Array) -> tuple[Array, Array]:
-        return _with_squares(self.centre(whitened))
+    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+        return _with_squares(self.centre(probes))
 
     def _shifts(self, lam: float) -> Array:
         return np.full(self.size, lam)
 
-    def _unformed_system(self, lam: float) -> System:
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
         shifts = self._shifts(lam)
-        level = 0.0 if lam > 0 else self.typical_lam / 10 - lam
+        level = 0.0 if self.in_range(lam) else self.typical_lam / 10 - min(lam, 0)
 
         def product(block: Array) -> Array:
             image = self.design.gram(block, shifts)
