@@ -19,12 +19,13 @@ from mfshrink.models.empty import skips_empty_targets
 from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.rescue import Rescued, rescued
+from mfshrink.models.rescue import Rescued, patience, rescued
 from mfshrink.models.search import Choice, by_criterion, by_df
 from mfshrink.models.split import SplitProblem
 from mfshrink.observations import Observations
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.smoothers.base import Smoother
+from mfshrink.solvers.effort import at_most
 
 
 def read_settings(
@@ -159,7 +160,8 @@ class Model(ABC):
         is_same = moderate is data and judge is self
         searched = problem if is_same else judge._problem(moderate, settings)
         guarded = criterion is None and judge._may_interpolate(searched.n_observed)
-        return problem, by_criterion(searched, name, per_target, guarded=guarded)
+        with at_most(patience(searched)):
+            return problem, by_criterion(searched, name, per_target, guarded=guarded)
 
     def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:
         problem = self._problem(data, settings)

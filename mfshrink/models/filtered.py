@@ -104,8 +104,7 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
             allowed = _PRODUCT_RTOL**2 * np.maximum(dropped, _PRODUCT_RTOL**2 * squares)
             return ratio_or_zero(lam * error if pencil.data_is_source else error, allowed)
 
-        squares, settings = column_products(centred, centred), self.settings
-        limit = pencil.patience if settings.may_fall_back else settings.max_iter
+        squares, limit = column_products(centred, centred), self.settings.max_iter
         sources = pencil.response_source(centred)
         solution = approximate(pencil.rough_system(lam), sources, goal, max_iter=limit).solution
         return centred - lam * solution if pencil.data_is_source else pencil.expand(solution)

@@ -17,6 +17,7 @@ from mfshrink.models.leave_one_out import PressProfile, loo_residuals
 from mfshrink.models.problem import Problem, Settings, Span, group_equal
 from mfshrink.models.profile import Profile
 from mfshrink.models.reduced_basis import ReducedBasis
+from mfshrink.models.small_penalty import is_dense
 from mfshrink.probing.loop import Sampler, within
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.probing.trace import cheapest_mean
@@ -61,6 +62,10 @@ class PencilProblem(DropsCaches, Problem):
         """Some of the targets, times the root weights."""
         roots = None if self.weights is None else np.sqrt(self.weights)
         return np.ascontiguousarray(scale_by(self.data.filled[:, targets], roots))
+
+    def steps_to_decompose(self) -> float | None:
+        size = self.pencil.size
+        return 4 * size**3 / (1e3 * size + 1e6) if is_dense(size, "direct") else None
 
     # The search.
 

@@ -25,6 +25,7 @@ from mfshrink.models.profile import Profile
 from mfshrink.probing.diagonal import diagonal_sampler, entries_at
 from mfshrink.probing.loop import Moments, ProbeStream
 from mfshrink.smoothers.base import Solution
+from mfshrink.solvers.effort import at_most, spend
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import StopReason
 
@@ -56,7 +57,7 @@ class _LeftOut:
         self.weights = np.ones(size) if problem.weights is None else problem.weights
         self.is_exact, self.exact = self.weights == 0, np.zeros(size)
         self.moments = Moments(2, np.zeros(size), np.zeros(size))
-        self.probes = self.drawn = self.solves = 0
+        self.probes = self.drawn = self.solves = self.steps = 0
         # Rows are chosen for exact solves by their estimates, which leaves the others too low.
         self.selection_bias = 0.0
         self.block_means: deque[Array] = deque(maxlen=16)
@@ -82,6 +83,7 @@ class _LeftOut:
     def _fitted(self, solution: Solution) -> Array:
         if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
             solution.report.require(None)
+        self.steps = max(self.steps, solution.report.iterations)
         return self.problem.fitted(solution)
 
     def _solved(self, problem: "PencilProblem") -> Array:
@@ -91,7 +93,9 @@ class _LeftOut:
         if afresh:
             self.block_means.clear()
             self.probes, self.selection_bias = 0, 0.0
-        with ProbeStream(self.sampler, self.options, self.drawn + count, self.drawn) as stream:
+        spend(self.steps * count / self.sampler.block)
+        stream = ProbeStream(self.sampler, self.options, self.drawn + count, self.drawn)
+        with at_most(None), stream:
             for block in stream:
                 self.moments = self.moments + block if self.block_means else block
                 self.block_means.append(block.mean)

@@ -95,6 +95,10 @@ class Problem(ABC):
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ."""
 
+    def steps_to_decompose(self) -> float | None:
+        """For an iterative problem, about the steps that its direct route is worth, if it has one."""
+        return None
+
     def lam_with_df(self, df: float) -> float | None:
         """The lam at which tr A is `df`, for a family in which it cannot be searched for."""
         return None

@@ -12,6 +12,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.models.criteria import Terms, spectral_terms
@@ -24,7 +25,7 @@ from mfshrink.models.profile import (
     probes_for_score,
     probes_for_slope,
 )
-from mfshrink.models.surrogate import FINE, ROUNDING
+from mfshrink.models.surrogate import ROUNDING
 from mfshrink.probing.probes import Probes, UnitProbes
 from mfshrink.smoothers.filters import RIDGE, Filter, transition
 from mfshrink.solvers.lanczos import Lanczos
@@ -33,7 +34,7 @@ from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 
 _STRIDE = 10**0.5
-_DF_RTOL = 2e-3  # the error of quadrature
+_DF_RTOL, _RSS_RTOL = 2e-3, 2e-5  # errors of quadrature
 _NULL = 1e-13  # a node this far below the largest is 0
 _SWAMPED = 1e-8  # an RSS this far below y'y has no digits left as a difference from it
 _MOST_SCORE_PROBES = 64  # more probes mean starting again
@@ -183,18 +184,25 @@ class Runs:
         )
         return apart[:, 0], np.ptp(sums, axis=0)
 
+    def effective_modes(self, shrink: Filter, lams: Array) -> Array:
+        """How many directions of equal share would make n - df as uncertain as it is."""
+        modes = self.whole(self.modes)
+        dropped = shrink.dropped(modes.nodes[:, 0], lams[:, None])
+        shares = quotient(dropped, dropped @ modes.weights * np.ones(dropped.shape))
+        return quotient(1, shares**2 @ modes.weights)[:, 0]
+
     def resolves(self, shrink: Filter, lams: Array) -> bool:
-        terms, (of_df, of_rss) = (
-            self.terms(shrink, lams[:, None], ["rss", "df"]),
-            self.errors(shrink, lams),
-        )
-        is_df_right = of_df <= _DF_RTOL * np.minimum(terms.df + 1, np.abs(terms.residual_df))[:, 0]
+        """Whether the rules agree at these lams, if only that there is too little to measure."""
+        terms = self.terms(shrink, lams[:, None], ["rss", "df"])
+        (of_df, of_rss), left = self.errors(shrink, lams), np.abs(terms.residual_df[:, 0])
+        totals = self.view.totals
         noise = (
-            ROUNDING * self.signal.weights.sum(axis=0)
-            if self.view.totals is None
-            else 100 * _NULL * self.view.totals
+            ROUNDING * self.signal.weights.sum(axis=0) if totals is None else 100 * _NULL * totals
         )
-        return bool(is_df_right.all() and (of_rss <= 10 * FINE * terms.rss + noise).all())
+        is_right = (of_rss <= _RSS_RTOL * terms.rss + noise).all(axis=1)
+        is_right &= of_df <= _DF_RTOL * np.minimum(terms.df[:, 0] + 1, left)
+        is_lost = (left + of_df < 1) & (self.effective_modes(shrink, lams) < _FEWEST_MODES)
+        return bool((is_right | is_lost).all())
 
     def is_swamped(self, shrink: Filter, lam: float) -> bool:
         """Whether the RSS at this lam is lost in the rounding of a difference from y'y."""
@@ -284,10 +292,12 @@ class QuadratureProfile(Profile):
         if self._key(high) is None:  # one Gram run resolves all larger lams
             high = self._whole[1]
         lattice = np.geomspace(low, high, int(8 * np.log10(high / low)) + 2)
-        covered = replace(self, low=np.inf).covering(lattice[lattice < _STRIDE**2 * low])
+        is_known = (lattice >= self.low) & (lattice <= self.high) & bool(self.runs)
+        # The first look may show that the Gram matrix will not serve, and so change the range.
+        covered = replace(self, low=np.inf).covering(lattice[:1])
         if covered.uses_gram != self.uses_gram:
             return covered._over(low, min(high, max(self.high, _STRIDE**2 * low)))
-        return replace(covered.covering(lattice), low=low, high=high)
+        return replace(covered.covering(np.append(lattice[~is_known], high)), low=low, high=high)
 
     def started(self) -> Self:
         middle = self.problem.pencil.typical_lam / transition(self.problem.filter, 0.5)[0]
@@ -300,36 +310,44 @@ class QuadratureProfile(Profile):
         order = np.argsort(np.concatenate(list(groups.values())))
         return Terms.merged([joined], lambda parts: parts[0][order])
 
+    def _measurable(self, run: Runs, lams: Array, needs: Collection[str]) -> Terms:
+        """A run's terms, with no score where probes can say nothing of n - df."""
+        shrink = self.problem.filter
+        terms = run.terms(shrink, lams, needs)
+        if terms.rss is None or terms.df is None or (terms.residual_df >= 1).all():
+            return terms
+        count = run.effective_modes(shrink, lams.ravel()).reshape(lams.shape)
+        is_lost = (terms.residual_df < 1) & (count < _FEWEST_MODES)
+        return replace(terms, rss=np.where(is_lost, np.nan, terms.rss))
+
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        lams, shrink = np.clip(lams, *self._whole), self.problem.filter
+        lams = np.clip(lams, *self._whole)
         if len(groups := self._by_view(lams.ravel())) == 1:
-            return self.runs[next(iter(groups))].terms(shrink, lams, needs)
-        each = self._each(lams.ravel(), lambda run, own: run.terms(shrink, own[:, None], needs))
+            return self._measurable(self.runs[next(iter(groups))], lams, needs)
+        each = self._each(lams.ravel(), lambda run, own: self._measurable(run, own[:, None], needs))
         return each if lams.shape[1] == 1 else each.per_target(lams.shape)
 
     def span(self) -> Span:
         return Span(self.low, self.high, step=scan_step(self.problem.filter), whole=self._whole)
 
-    def _shape_at(self, lam: float) -> tuple[float, float, float]:
-        """df and n - df, and the effective number of directions that make up n - df."""
-        run, shrink = self.runs[self._key(lam)], self.problem.filter
-        terms, modes = run.terms(shrink, np.array([[lam]]), ["df"]), run.whole(run.modes)
-        dropped = shrink.dropped(modes.nodes, lam)
-        shares = dropped / max(terms.residual_df.item(), 1e-300)
-        count = 1 / max(modes.integrate(shares**2)[0], 1e-300) if shares.any() else 0.0
-        return terms.df.item(), terms.residual_df.item(), count
+    def _shape_at(self, lam: float) -> tuple[float, float]:
+        """df and n - df."""
+        terms = self.runs[self._key(lam)].terms(self.problem.filter, np.array([[lam]]), ["df"])
+        return terms.df.item(), terms.residual_df.item()
 
     def _lower(self) -> Self:
-        df, left, count = self._shape_at(self.low)
-        if count < _FEWEST_MODES and self._effective_probes() < np.inf:
+        (df, left), run = self._shape_at(self.low), self.runs[self._key(self.low)]
+        if (
+            left < 1
+            and run.effective_modes(self.problem.filter, np.array([self.low])) < _FEWEST_MODES
+        ):
             raise ConvergenceError(
                 "the criterion could be lowest where the fit all but interpolates, and probes "
                 "cannot measure it there: give lam or df, or leave criterion unset"
             )
         before = self._shape_at(min(_STRIDE * self.low, self.high))[0]
         is_flat = df - before < 1e-2 * min(df, left)
-        stride = _STRIDE**2 if is_flat else min(_STRIDE, 100 ** scan_step(self.problem.filter))
-        return self._over(self.low / stride, self.high)
+        return self._over(self.low / (_STRIDE**2 if is_flat else _STRIDE), self.high)
 
     def refined(self, near: Array, needs: Collection[str]) -> Self | None:
         if near.min() < 1.5 * self.low and self.low > self._whole[0]:
@@ -372,7 +390,9 @@ class QuadratureProfile(Profile):
         """Which of these ascending lams a view serves that has been started."""
         is_inside = (lams >= self.low) & (lams <= self.high)
         keys = {self._key(self.low), self._key(self.high)}
-        return is_inside | [self._key(lam) in keys for lam in lams.tolist()]
+        return is_inside | (
+            [self._key(lam) in keys for lam in lams.tolist()] & (lams > self.low / 100)
+        )
 
     def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
         points = np.union1d(lams, [self.low, self.high])
@@ -433,4 +453,12 @@ class QuadratureProfile(Profile):
         run = profile.runs[profile._key(lam)]
         count = probes_for_score(self.problem.filter, run.modes[0], lam, profile._shape_at(lam)[1])
         more = replace(profile, low=np.inf)._with_probes(min(count, _MOST_SCORE_PROBES))
-        return (profile if more is None else more.covering(lams)).terms(lams, needs)
+        terms = (profile if more is None else more.covering(lams)).terms(lams, needs)
+        if (
+            terms.rss is not None
+            and np.isnan(terms.rss[np.broadcast_to(lams > 0, terms.rss.shape)]).any()
+        ):
+            raise ConvergenceError(
+                f"at lam={lam:.3g} the fit all but interpolates, and probes cannot measure n - df"
+            )
+        return terms

@@ -29,6 +29,7 @@ from mfshrink.models.surrogate import FINE, ROUGH, Columns, MeasureSampler
 from mfshrink.probing.loop import ProbeStream
 from mfshrink.probing.probes import Probes, UnitProbes
 from mfshrink.smoothers.filters import RIDGE
+from mfshrink.solvers.effort import at_most, spend
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.weighted import WeightedPencil
@@ -96,17 +97,11 @@ class ReducedBasis(Profile):
             blocks.append(Columns.start(pencil, np.ascontiguousarray(whitened[:, span]), probes))
         return cls(pencil, n_observed, n_unit, settings, tuple(blocks))
 
-    @property
-    def _most_steps(self) -> int | None:
-        """Past this, a solve fails, and the direct route takes over if there is one."""
-        settings = self.settings
-        return self.pencil.patience if settings.may_fall_back else settings.max_iter
-
     def started(self) -> Self:
         return self.solved_at(self.pencil.typical_lam)
 
     def solved_at(self, lam: float, rtol: float = FINE, *, probes: bool = True) -> Self:
-        system, limit = self.pencil.rough_system(lam), self._most_steps
+        system, limit = self.pencil.rough_system(lam), self.settings.max_iter
         blocks = tuple(b.solved_at(lam, system, rtol, limit, probes=probes) for b in self.blocks)
         other = replace(self, blocks=blocks, fitted=(*self.fitted, lam))
         if not probes:
@@ -222,12 +217,13 @@ class ReducedBasis(Profile):
         if count <= 1.5 * self.n_probes or self.is_complete:
             return None
         lams = self.extra_lams if self.extra else self.probed
-        sampler = MeasureSampler(self.pencil, lams, self._most_steps)
+        sampler = MeasureSampler(self.pencil, lams, self.settings.max_iter)
         if is_complete := count >= size:
             stream = ProbeStream(sampler, options, size, kind=UnitProbes)
         else:
             stream = ProbeStream(sampler, options, count, self.n_probes)
-        with stream:
+        spend(self.blocks[-1].steps * (min(count, size) - self.n_probes) / sampler.block)
+        with at_most(None), stream:
             extra = (*(() if is_complete else self.extra), *stream)
         return replace(self, extra=extra, extra_lams=lams, is_complete=is_complete)
 

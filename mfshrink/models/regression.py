@@ -90,6 +90,9 @@ class RegressionProblem(Problem):
     def coef_labels(self) -> Any:  # type: ignore[override]
         return self.regression.labels
 
+    def steps_to_decompose(self) -> float | None:
+        return self.regression.steps_to_decompose
+
     @cached_property
     def centred(self) -> tuple[Array, Array]:
         """The centred, whitened response, and its level."""

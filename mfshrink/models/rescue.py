@@ -10,6 +10,7 @@ from mfshrink.models.problem import Problem, Settings
 
 Result = TypeVar("Result")
 
+_LEAST_PATIENCE = {"auto": 2000, "iterative": 10_000, "direct": 0}
 _LATER_RESULTS = (
     "coef_variance",
     "df",
@@ -19,6 +20,14 @@ _LATER_RESULTS = (
     "prediction_variance",
     "variance",
 )
+
+
+def patience(problem: Problem) -> float | None:
+    """The steps after which a search gives way to the direct route, if it may."""
+    steps, settings = problem.steps_to_decompose(), problem.settings
+    if steps is None or problem.exact or settings.is_limited:
+        return None
+    return max(2 * steps, _LEAST_PATIENCE[settings.method])
 
 
 def rescued(

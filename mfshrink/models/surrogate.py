@@ -37,6 +37,7 @@ class Columns:
     data: Array
     totals: Array
     n_targets: int  # the first columns; the others are probes
+    steps: int = 0  # those of the solves that included the probes
 
     @classmethod
     def start(cls, pencil: Pencil, whitened: Array, probes: Probes) -> "Columns":
@@ -92,8 +93,9 @@ class Columns:
         """With the targets solved at lam to a relative error of the RSS, and the `probes` too."""
         columns, count = self, len(self.totals) if probes else self.n_targets
         for _ in range(_MAX_PASSES if count else 0):
-            solution, assumed = columns._corrected(lam, system, rtol, max_iter, count)
-            columns = replace(columns, projection=columns.projection.extended(lam, solution))
+            solution, assumed, steps = columns._corrected(lam, system, rtol, max_iter, count)
+            projection = columns.projection.extended(lam, solution)
+            columns = replace(columns, projection=projection, steps=columns.steps + probes * steps)
             if not self.n_targets or (assumed <= 10 * columns.rss(lam) + columns._noise).all():
                 break
         return columns
@@ -104,8 +106,8 @@ class Columns:
 
     def _corrected(
         self, lam: float, system: System, rtol: float, max_iter: int | None, count: int
-    ) -> tuple[Array, Array]:
-        """Better solutions for the first columns, and the RSS that their tolerance assumed."""
+    ) -> tuple[Array, Array, int]:
+        """Better solutions for the first columns, the RSS that they assumed, and the steps."""
         projection, pencil, n_data = self.projection, self.projection.pencil, self.data.shape[1]
         start = np.ascontiguousarray(projection.guess(lam)[:, :count])
         sources, totals, n_data = (
@@ -145,7 +147,7 @@ class Columns:
         state = approximate(system, residual, goal, max_iter=max_iter)
         solution = np.zeros(projection.sources.shape)
         solution[:, :count] = start + state.solution
-        return solution, sizes(state)[: self.n_targets]
+        return solution, sizes(state)[: self.n_targets], state.steps
 
 
 class MeasureSampler(Sampler):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from copy import copy
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.operators.reading import read_design
 from mfshrink.smoothers.base import Smoother, Solution
 from mfshrink.smoothers.filters import Filter
-from mfshrink.solvers.cg import DEFAULT_MAX_ITER
 from mfshrink.solvers.decomposition import Decomposition, decompose, with_penalty
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.preconditioners import users_preconditioner
@@ -33,9 +32,6 @@ _SAME_ROW = 1e-13  # equal rows may round differently in one product
 # with unpenalised columns. At the larger sizes a decomposition takes a minute or two.
 _DENSE_PENALTY, _DENSE_ENTRIES = (1000, 4000), (2**23, 2**26)
 MAX_DECOMPOSED = 8000
-_LEAST_PATIENCE = 300
-
-AnyPencil = TypeVar("AnyPencil", bound=Pencil)
 
 
 class Regression:
@@ -238,23 +234,11 @@ class Regression:
         if self.penalty is not None and self.penalty.ndim == 2:
             from mfshrink.solvers.general.pencils import design_pencil
 
-            pencil = design_pencil(self.design, self.squares, self.centre, self.penalty, given)
-            return self._with_patience(pencil)
+            return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
         squares = self.squares, self.raw_squares
         if self.penalty is not None:
             self._require_determined(np.flatnonzero(self.penalty == 0))
-        return self._with_patience(
-            PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
-        )
-
-    def _with_patience(self, pencil: AnyPencil) -> AnyPencil:
-        """A search that needs more steps than this for one solve is better done directly."""
-        if self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
-            (n, p), entries = self.shape, self.design.matrix.nnz
-            side = min(n, p) if self.penalty is None else p
-            steps = (side**3 + n * p) / (4 * (n * p / 10 if entries is None else entries) + 4e5)
-            pencil.patience = int(np.clip(steps, _LEAST_PATIENCE, DEFAULT_MAX_ITER))
-        return pencil
+        return PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
 
     def _require_determined(self, free: Array) -> None:
         """Refuse unpenalised columns that are collinear, as the exact route does."""
@@ -274,7 +258,7 @@ class Regression:
     @cached_property
     def dual(self) -> DualPencil:
         """The pencil over the rows, for the identity penalty."""
-        return self._with_patience(DualPencil(self.design.transposed(), self.centre, self._forms))
+        return DualPencil(self.design.transposed(), self.centre, self._forms)
 
     @property
     def _forms(self) -> bool:
@@ -326,6 +310,16 @@ class Regression:
             exact._set_up(self._matrix.for_decomposing(), self.weights)
         exact.is_small, exact.method = True, "direct"
         return exact
+
+    @property
+    def steps_to_decompose(self) -> float | None:
+        """About the steps of an iteration that take as long as the direct route, if there is one."""
+        if not self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
+            return None
+        (n, p), entries = self.shape, self.design.matrix.nnz
+        side = min(n, p) if self.penalty is None else p
+        # In units of a quarter of a nanosecond; even an empty step has the interpreter's cost.
+        return (side**3 + 4 * n * p) / (10 * (n * p / 4 if entries is None else entries) + 5e5)
 
     @cached_property
     def _iterative(self) -> "Regression":

@@ -20,6 +20,7 @@ from scipy.linalg import eigvalsh_tridiagonal
 from mfshrink._arrays import aligned_copy, aligned_zeros, quotient, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
+from mfshrink.solvers.effort import spend
 from mfshrink.solvers.report import SolveReport, StopReason
 
 DEFAULT_MAX_ITER = 10_000
@@ -183,6 +184,7 @@ class Iterate:
         self._lengths.append(length)
         self._ratios.append(ratio)
         self.steps += 1
+        spend(1)
 
     def _update_ritz(self, columns: Array) -> None:
         all_lengths, all_ratios = np.array(self._lengths), np.array(self._ratios)

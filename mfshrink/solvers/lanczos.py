@@ -12,6 +12,7 @@ from scipy.linalg import eigh_tridiagonal
 from mfshrink._arrays import EPS, column_products
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
+from mfshrink.solvers.effort import spend
 
 # A new direction this small, relative to the operator, is rounding error.
 _BREAKDOWN = 1e-13
@@ -86,6 +87,7 @@ class Lanczos:
         self._couplings.append(coupling)
         self._previous, self._current = basis, image
         self.degree += 1
+        spend(-(-basis.shape[1] // 16))
         return basis
 
     def advance(self, degree: int) -> None:

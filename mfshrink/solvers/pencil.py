@@ -83,9 +83,6 @@ class Pencil(DropsCaches, ABC):
         """A lam below every positive eigenvalue that a search allows for."""
         return self.lam_range[0]
 
-    # The steps of a solve that cost about as much as the direct route; None if there is no such.
-    patience: int | None = None
-
     # Each coordinate's share of the squared length of a coefficient vector, if they differ widely.
     metric: Array | None = None
 

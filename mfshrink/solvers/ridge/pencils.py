@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -332,7 +332,28 @@ class PrimalPencil(GramPencil):
         # Its first Ritz values see the heaviest columns alone, so it is told of the lightest.
         nothing = Diagonal(np.ones(self.size), self._lightest)
         plain = replace(self._unformed_system(lam), precondition=nothing, floor=0.0)
-        return solve(plain, rhs, rtol=rtol, max_iter=max_iter)
+        coef, report = solve(plain, rhs, rtol=rtol, max_iter=max_iter)
+        return coef, self._checked(coef, rhs, lam, rtol, report) if report.converged else report
+
+    def _checked(
+        self, coef: Array, rhs: Array, lam: float, rtol: float, report: SolveReport
+    ) -> SolveReport:
+        """Without a preconditioner, CG can overlook a short direction. One with it looks again."""
+        system, lam = self.rough_system(lam), max(lam, self.floor_lam)
+        allowed = rtol**2 * column_products(coef, rhs)
+
+        def goal(state: Iterate) -> Array:
+            left = np.where(state.form > allowed, 0, self.hidden_error(state, lam))
+            return ratio_or_zero(left, allowed)
+
+        with system.context:
+            state = Iterate(system, rhs - system.apply(coef), None)
+            with suppress(NotPositiveDefinite):  # it ran into the null space
+                state.run(goal, max(report.iterations, 100))
+        error = rtol * float(np.sqrt(ratio_or_zero(state.form, allowed).max()))
+        return (
+            report if error <= rtol else SolveReport(report.iterations, error, StopReason.STALLED)
+        )
 
 
 class DualPencil(GramPencil):
