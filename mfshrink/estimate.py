@@ -37,7 +37,8 @@ class Estimate:
         """An estimate with no error."""
         if np.ndim(value) == 0:
             return cls(float(value), 0.0, (float(value), float(value)), 0, "exact")
-        return cls(value, np.zeros(np.shape(value)), (value, value), 0, "exact")
+        end = np.array(value)  # so that editing the value leaves the interval alone
+        return cls(value, np.zeros(np.shape(value)), (end, end), 0, "exact")
 
     @classmethod
     def stack(cls, parts: "list[Estimate]") -> "Estimate":

@@ -11,7 +11,7 @@ from mfshrink._checks import check_choice, check_integer, check_number, real_arr
 from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.errors import NoSuchRoute
-from mfshrink.labels import Axis, check_aligned, lam_by_name
+from mfshrink.labels import lam_by_name
 from mfshrink.models.axis_search import best_axis_factors
 from mfshrink.models.criteria import NEEDS
 from mfshrink.models.data import Data
@@ -51,7 +51,6 @@ class Model(ABC):
     _binds_uneven_gaps = False  # `_bind` itself takes targets whose gaps differ
     _least_lam = 0.0
     _observations = Observations()
-    _row_labels: Axis | None = None  # those of X, which y's must not contradict
 
     @abstractmethod
     def _bind(self, data: Data, settings: Settings) -> Problem:
@@ -105,7 +104,6 @@ class Model(ABC):
     def _read(self, y: Any) -> Data:
         if isinstance(y, Data):
             return y
-        check_aligned(self._row_labels, y, "y")
         return Data.read(y, self.shape, gaps=self._fills_gaps, known=self._observations)
 
     def _read_criterion(self, criterion: str | None) -> str:

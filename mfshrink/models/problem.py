@@ -96,7 +96,7 @@ class Problem(ABC):
         """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ."""
 
     def steps_to_decompose(self) -> float | None:
-        """For an iterative problem, about the steps that its direct route is worth, if it has one."""
+        """About the steps of an iteration that the direct route is worth, if there is one."""
         return None
 
     def lam_with_df(self, df: float) -> float | None:

@@ -39,8 +39,8 @@ class Ridge(RegressionModel):
     Parameters
     ----------
     X
-        A dense or sparse matrix, DataFrame, LinearOperator or dask array. It is never modified,
-        and not copied where that can be avoided, so leave it unchanged while the model is in use.
+        A dense or sparse matrix, DataFrame, LinearOperator or dask array. It is never modified.
+        Over 64 MB it is not copied, and a later change to it raises ValueError.
     intercept
         Fit an unpenalised intercept, which counts as one degree of freedom.
     standardize

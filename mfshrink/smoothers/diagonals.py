@@ -129,10 +129,7 @@ class _RidgeSampler(_SolvingSampler):
     def _energy_error(self, state: Iterate) -> Array:
         # A draw has an energy of about 1 in each null direction of X, which Ritz values are slow
         # to find. The residual shows those for certain.
-        penalty, hidden = self.regression.penalty, state.residual_square / self.lam
-        if penalty is not None and penalty.ndim == 2:
-            hidden = hidden / np.mean(self.pencil.penalty_diagonal)
-        return np.maximum(state.energy_error, hidden)
+        return np.maximum(state.energy_error, state.residual_square / self.pencil.hold(self.lam))
 
     def _blended(self, known: Array, part: Array, rest: Array, total: Array) -> Moments:
         """Samples of known + E(part^2), where E(part^2) + E(rest^2) = total."""

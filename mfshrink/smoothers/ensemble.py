@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._borrowed import users_call
 from mfshrink._checks import check_number, finite_array
 from mfshrink._types import Array
 from mfshrink.labels import check_same_order
@@ -99,6 +100,7 @@ class Ensemble(Smoother):
         return self._sum(member.exact_diagonal() for member in self.members)
 
 
+@users_call()
 def distance(A: Any, B: Any, *, rtol: float = 1e-4) -> float:
     """The spectral norm of ``A - B``: the most that their fits to a y of length 1 can differ.
 

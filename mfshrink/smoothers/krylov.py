@@ -23,7 +23,8 @@ from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
 from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.filters import RIDGE, Filter, Polynomial, transition
 from mfshrink.smoothers.function import respond, share_of, sharpened, through_ridge
-from mfshrink.smoothers.regression import Regression, RegressionSmoother
+from mfshrink.smoothers.iterated import IteratedSmoother
+from mfshrink.smoothers.regression import Regression
 from mfshrink.smoothers.ridge import RidgeSmoother
 from mfshrink.solvers.lanczos import Lanczos
 from mfshrink.solvers.matrix_function import Functions, function_times
@@ -129,7 +130,7 @@ def gram_solutions(
     return solutions / unit, report
 
 
-class KrylovSmoother(RegressionSmoother):
+class KrylovSmoother(IteratedSmoother):
     """Each product is one Lanczos run."""
 
     def __init__(

@@ -172,6 +172,8 @@ class PencilSampler(Sampler):
     def _read(self, state: Iterate, lam: float, totals: Array, final: bool) -> Array:
         """Each power's sample and error. The second power is only rough until `final`."""
         shortfall = state.energy_bound if state.is_bounded else state.energy_error
+        if lam >= 0 and not state.is_bounded:
+            shortfall = np.maximum(shortfall, state.residual_square / self.pencil.hold(lam))
         if self.pencil.probes_penalty:
             first, shortfall = totals - lam * state.form, abs(lam) * shortfall
         else:

@@ -313,7 +313,7 @@ class Regression:
 
     @property
     def steps_to_decompose(self) -> float | None:
-        """About the steps of an iteration that take as long as the direct route, if there is one."""
+        """About the steps of an iteration that the direct route is worth, if there is one."""
         if not self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
             return None
         (n, p), entries = self.shape, self.design.matrix.nnz

@@ -13,14 +13,15 @@ from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage
 from mfshrink.smoothers.diagonals import RidgeLeverage, has_root
 from mfshrink.smoothers.filters import RIDGE
+from mfshrink.smoothers.iterated import IteratedSmoother
 from mfshrink.smoothers.pencil import PencilSampler
-from mfshrink.smoothers.regression import Regression, RegressionSmoother
+from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge.pencils import GramPencil, PrimalPencil
 
 
-class RidgeSmoother(RegressionSmoother):
+class RidgeSmoother(IteratedSmoother):
     """Each product is one preconditioned solve of `pencil` at `solved_lam`."""
 
     def __init__(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._borrowed import users_call
 from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
@@ -28,6 +29,7 @@ _SLACK = 1e-6
 _RANGE_RTOL = 3e-4
 
 
+@users_call()
 def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-3) -> Smoother:
     """A symmetric smoother that stands for A, as Knight proposes for defining its model size.
 

@@ -103,6 +103,10 @@ class Decomposition(ABC):
         """Some columns of L, as a new array."""
         return self.lift(unit_columns(self.rank, group))
 
+    def reduced(self) -> Array:
+        """U'D, under the identity penalty."""
+        return self.lift(np.diag(self.eigenvalues)).T
+
     def _expanded(self, group: slice) -> Array:
         """Some columns of U."""
         return self.expand(unit_columns(self.rank, group))
@@ -158,6 +162,10 @@ class _ByRows(Decomposition):
     def _expanded(self, group: slice) -> Array:
         return self._stored[:, group]
 
+    def reduced(self) -> Array:
+        # A refined lift makes up for the rounding in U, and so would belong to another U.
+        return self.design.apply_adjoint(np.ascontiguousarray(self._stored)).T
+
     def _rough_lift(self, coordinates: Array) -> Array:
         return self.design.apply_adjoint(self.expand(coordinates / self.eigenvalues[:, None]))
 
@@ -202,7 +210,7 @@ def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
     """The decomposition under a semidefinite penalty: a dense matrix, or a vector of 0 and 1."""
     p = plain.design.shape[1]
     # D = U @ reduced, so the small matrix stands for the design from here on.
-    reduced = plain.lift(np.diag(plain.eigenvalues)).T if plain.rank else np.zeros((1, p))
+    reduced = plain.reduced() if plain.rank else np.zeros((1, p))
     if penalty.ndim == 1:
         costs, axes = penalty, scipy.sparse.eye_array(p, format="csc")
     else:

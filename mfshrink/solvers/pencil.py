@@ -108,6 +108,13 @@ class Pencil(DropsCaches, ABC):
         """(G + lam P)^-1 rhs."""
         return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
 
+    def hold(self, lam: float) -> float:
+        """About the eigenvalue of a direction that lam alone holds, if Ritz values can miss one.
+
+        The squared residual over this then shows the error in energy that they would hide.
+        """
+        return np.inf
+
     def in_range(self, lams: Array | float) -> Array:
         """Which lams need no special treatment as a limit."""
         return (lams >= self.lam_range[0]) & np.isfinite(lams)
@@ -116,9 +123,9 @@ class Pencil(DropsCaches, ABC):
         """The right-hand sides that fit whitened data."""
         return whitened if self.data_is_source else self.gather(whitened)
 
-    def hidden_error(self, state: Iterate, lam: float) -> Array | float:
+    def hidden_error(self, state: Iterate, lam: float) -> Array:
         """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
-        return 0.0
+        return state.residual_square / self.hold(lam)
 
     knows_null_space = True  # if not, `n_unit` counts only a part of it
 

@@ -284,9 +284,6 @@ class DesignPencil(PenaltyPencil):
         self.knows_null_space = alone.knows_null_space
         self.free = FreeFit.of(alone.free.basis, self.gram, squares)
 
-    def hidden_error(self, state: Iterate, lam: float) -> Array:
-        return state.residual_square / (lam * (self.matrix.diagonal.mean() or 1.0))
-
     @property
     def floor_lam(self) -> float:
         return self.solvable(0.0)
@@ -312,6 +309,9 @@ class DesignPencil(PenaltyPencil):
         for _ in range(2 if self.n_unit else 0):
             part = part - self.expand(self.free.solve(self.gather(part)))
         return part
+
+    def hold(self, lam: float) -> float:
+        return max(lam, self.floor_lam) * (float(self.matrix.diagonal.mean()) or 1.0)
 
     def is_limit(self, lam: float) -> bool:
         # A ridge smoother asks for the end of the range in place of infinity.

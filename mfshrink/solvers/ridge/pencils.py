@@ -90,7 +90,7 @@ class GramPencil(Pencil):
         return SHORTEST_DIRECTION
 
     def hidden_error(self, state: Iterate, lam: float) -> Array:
-        proven, least = state.residual_square / lam, self._shortest
+        proven, least = super().hidden_error(state, lam), self._shortest
         return np.minimum(proven, state.energy_above(least)) if least else proven
 
     def rough_system(self, lam: float) -> System:
@@ -189,6 +189,9 @@ class GramPencil(Pencil):
             return image
 
         return replace(shared, apply=product, floor=lams if shared.floor else 0.0)
+
+    def hold(self, lam: float) -> float:
+        return max(lam, self.floor_lam)
 
     def is_even(self, lam: float) -> bool:
         """Whether a preconditioner would do little at this lam."""
