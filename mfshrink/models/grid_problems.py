@@ -116,7 +116,7 @@ class _ControlledBasis(ReducedBasis):
     def span(self) -> Span:
         span = super().span()
         assert span.whole is not None
-        floor = _FLAT_END * span.whole[0]
+        floor = max(_FLAT_END * self.pencil.floor_lam, span.whole[0])
         return replace(span, low=max(span.low, floor), whole=(floor, span.whole[1]))
 
     def _probes_for_slope(self, spread: float) -> float:

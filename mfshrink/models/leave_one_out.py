@@ -18,7 +18,7 @@ import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
-from mfshrink.errors import ConvergenceError
+from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.models.criteria import NEEDS, Terms, score
 from mfshrink.models.problem import Span
 from mfshrink.models.profile import Profile
@@ -193,8 +193,9 @@ class _LeftOut:
 
 def _solvable(problem: "PencilProblem", lams: Array) -> Array:
     """A limit of lam, where the residuals may be 0/0, gives way to the end of the range."""
-    least = problem.pencil.lam_range[0]
-    return np.where((lams >= 0) & (lams < least) & problem.pencil.fits_any_data, least, lams)
+    pencil = problem.pencil
+    is_limit = (lams >= 0) & (lams <= pencil.floor_lam) & pencil.fits_any_data
+    return np.where(is_limit, pencil.lam_range[0], lams)
 
 
 def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
@@ -240,6 +241,8 @@ class PressProfile(Profile):
         problem = copy(self.problem)
         problem._known = self.base
         left_out = _LeftOut(problem, lam)
+        if 0 < lam < self.pencil.lam_range[0] and left_out.room.min() <= _NO_ROOM:
+            raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
 
         def allowed() -> float:
             excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1

@@ -169,7 +169,12 @@ class Runs:
     def terms(self, shrink: Filter, lams: Array, needs: Collection[str]) -> Terms:
         if "log_det" in needs and self.view.ridge_lam is not None:
             raise RouteLimit("criterion='reml' is not available for this model at this size")
-        return spectral_terms(shrink, self.signal, self.whole(self.modes), lams, needs)
+        terms = spectral_terms(shrink, self.signal, self.whole(self.modes), lams, needs)
+        if terms.rss is None:
+            return terms
+        return replace(
+            terms, rss=terms.rss * (terms.rss > ROUNDING * self.signal.weights.sum(axis=0))
+        )
 
     def errors(self, shrink: Filter, lams: Array, name: str = "rss") -> tuple[Array, Array]:
         """How far the rules disagree at each lam: on df, and on each target's sum of squares."""
@@ -397,6 +402,9 @@ class QuadratureProfile(Profile):
     def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
         points = np.union1d(lams, [self.low, self.high])
         is_seen, rows = self._seen(points), np.searchsorted(points, lams)
+        # Inside the range only sampling errors are in doubt, and those vary slowly.
+        is_skipped = (points > self.low) & (points < self.high) & (np.arange(len(points)) % 4 > 0)
+        is_seen &= ~is_skipped
         seen = self._each(points[is_seen], lambda run, own: self._enclosed(run, own, near, needs))
 
         def rising(values: Array, elsewhere: float, *, is_upper: bool = False) -> Array:
@@ -410,11 +418,13 @@ class QuadratureProfile(Profile):
         floor = 0.0 if self.least_rss is None else self.least_rss
         if "log_det" in needs:
             log_det = -rising(-seen.log_det, 0.0, is_upper=True)
-            return Terms(energy=np.maximum(rising(seen.energy, 0.0), floor), log_det=log_det)
+            energy = np.maximum(rising(seen.energy, 0.0), floor)
+            return Terms(energy=np.where(is_skipped[rows, None], np.inf, energy), log_det=log_det)
         n = self.problem.n_observed
         most = n - self.problem.pencil.n_unit
         left = rising(seen.residual_df, most, is_upper=True)
-        return Terms(np.maximum(rising(seen.rss, 0.0), floor), n - left, left)
+        rss = np.maximum(rising(seen.rss, 0.0), floor)
+        return Terms(np.where(is_skipped[rows, None], np.inf, rss), n - left, left)
 
     def with_least_squares(self) -> Self | None:
         least = self.problem.least_rss(self.low) if self.least_rss is None else None
@@ -442,7 +452,7 @@ class QuadratureProfile(Profile):
             if floored := self.with_least_squares():
                 return floored
             if is_open and key is None:
-                return replace(self, runs=self.runs | {key: self.runs[key].deeper()})
+                return replace(self, runs=self.runs | {key: self.runs[key].deeper().deeper()})
             return self._lower()
         if doubtful[-1] > self.high:
             return self._over(self.low, self.high * _STRIDE**2)

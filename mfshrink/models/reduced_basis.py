@@ -37,6 +37,7 @@ from mfshrink.solvers.weighted import WeightedPencil
 # Ratios of lam: close to a solve, and a step beyond one where df is changing and where it is not.
 _NEAR, _STRIDE, _LEAP = 2.0, 10.0, 100.0
 _FLAT = 0.02  # the distance of the slope of log(n - df) from 0 or 1
+_INTERPOLATES = 1e-3  # in n - df
 _UNDER_THE_FLOOR = 1e-20
 
 
@@ -156,8 +157,19 @@ class ReducedBasis(Profile):
         terms = spectral_terms(RIDGE, self._signal, modes, lams, needs)
         return replace(terms, n_unit=np.full((len(lams), 1), self.n_unit))
 
+    @cached_property
+    def floor(self) -> float:
+        """A lam below every positive eigenvalue.
+
+        Where n - df is far below 1, the probes have shown that. Each residual is then proportional
+        to lam, and nearer to 0 they would all be rounding error.
+        """
+        lams = np.array(self.probed if self.pencil.fits_any_data else ())
+        proven = lams[self.shape_at(lams)[1] < _INTERPOLATES] if lams.size else lams
+        return float(proven.max(initial=self.pencil.floor_lam))
+
     def span(self) -> Span:
-        floor, most = self.pencil.floor_lam, self.pencil.lam_range[1]
+        floor, most = self.floor, self.pencil.lam_range[1]
         low = max(floor, min(self.probed) / _STRIDE)
         if min(self.probed) <= floor and not self.pencil.fits_any_data:
             low *= _UNDER_THE_FLOOR  # no eigenvalue lies there, but the best lam for exact data may
@@ -174,7 +186,7 @@ class ReducedBasis(Profile):
 
     def next_lam(self, lam: float) -> float | None:
         """Where to solve so that the terms and their slopes hold at `lam`; None if they do."""
-        solved, floor, most = np.array(self.fine), self.pencil.floor_lam, self.pencil.lam_range[1]
+        solved, floor, most = np.array(self.fine), self.floor, self.pencil.lam_range[1]
         lam = max(lam, floor)
         if lam > (end := max(self.probed)):
             df, _, spread = self.shape_at(end)
@@ -277,7 +289,7 @@ class ReducedBasis(Profile):
 
     def with_least_squares(self) -> Self | None:
         """Where n - df has a floor, the RSS alone can rule out the smaller lams."""
-        lam, floor = min(self.fitted), self.pencil.floor_lam
+        lam, floor = min(self.fitted), self.floor
         df, left, spread = self.shape_at(min(self.probed))
         is_tall = self._unreached > self.n_observed / 10
         if lam <= floor or not (is_tall or spread < _FLAT * min(df, left)):
@@ -298,7 +310,7 @@ class ReducedBasis(Profile):
         lowest, highest = min(self.probed), max(self.probed)
         if doubtful[0] < lowest / 1.1:
             lam = max(min(doubtful[0], lowest / _NEAR), lowest / self._stride(lowest))
-            lam = max(lam, self.pencil.floor_lam)
+            lam = max(lam, self.floor)
             return self.with_least_squares() or self.solved_at(lam, ROUGH)
         if doubtful[-1] > 1.1 * highest:
             return self.solved_at(min(highest * _LEAP, self.pencil.lam_range[1]), ROUGH)
@@ -345,9 +357,9 @@ class ReducedBasis(Profile):
 
     def _gap_near(self, lam: float, rtol: float) -> float | None:
         solved = np.array(self.fine if rtol == FINE else self.probed)
-        if not solved.size:
-            return lam
-        if np.abs(np.log(solved / lam)).min() <= np.log(1.2):
+        if not solved.size:  # below the usual range, a solve needs a start
+            return max(lam, self.pencil.lam_range[0])
+        if np.abs(np.log(solved / (lam := max(lam, self.floor)))).min() <= np.log(1.2):
             return None
         if rtol == FINE:
             return self.next_lam(lam)
@@ -366,17 +378,18 @@ class ReducedBasis(Profile):
         wanted = np.clip(lams, least, np.where(lams < self.pencil.saturated_lam, np.inf, most))
         profile, lam = self.covering(wanted, FINE), float(wanted.min())
         profile = profile.resolved_above(lam) if "log_det" in needs else profile
+        lam = max(lam, profile.floor)
         count = probes_for_score(RIDGE, profile.modes, lam, float(profile.shape_at(lam)[1]))
         return profile.with_probes(count) or profile
 
     def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        pencil = self.pencil
+        profile = self.resolved(lams, needs)
+        if "log_det" in needs and not self.pencil.fits_any_data:
+            return profile.terms(lams, needs)
         # At lam = 0 the criteria may be 0/0, and the null space of X must not count as df.
-        is_limit = "log_det" in needs and not pencil.fits_any_data
-        nearest = lams if is_limit else np.maximum(lams, pencil.floor_lam)
-        terms = self.resolved(nearest, needs).terms(nearest, needs)
-        if not isinstance(pencil, WeightedPencil):
+        floor = profile.floor
+        terms = profile.terms(np.maximum(lams, floor), needs)
+        if floor == self.pencil.floor_lam and not isinstance(self.pencil, WeightedPencil):
             return terms
-        # Below the range that is searched, each residual of a signal shrinks in proportion to lam.
-        share = np.clip(lams, pencil.solvable(0.0), pencil.floor_lam) / pencil.floor_lam
+        share = np.clip(lams / floor, _UNDER_THE_FLOOR, 1)
         return terms.nearer_zero(share, self.n_observed - self.n_unit)

@@ -22,6 +22,7 @@ _MAX_ROUNDS = 40
 _MAX_REFINEMENTS = 200
 # The minimum is promised to 1%. The rest of that is for rough solves, and dips between two looks.
 _CLOSE_ENOUGH, _LOOKS_PER_STEP = 6e-3, 4
+_LEVEL = 1e-7
 _GUARDED_SHARE, _GUARDED_ROWS = 0.25, 5  # the n - df down to which GCV is believed outright
 
 # Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
@@ -285,12 +286,12 @@ class _Criterion:
     def __call__(self, points: Array) -> Array:
         return self.of(self.problem.terms(np.exp(points), self.needs))
 
-    def is_lower(self, values: Array, best: Array) -> Array:
-        """By more than the search allows, on the scale of a variance."""
+    def is_lower(self, values: Array, best: Array, share: float = _CLOSE_ENOUGH) -> Array:
+        """By more than this share, on the scale of a variance."""
         if self.name in ("gcv", "loo"):
-            return values < (1 - _CLOSE_ENOUGH) * best
+            return values < (1 - share) * best
         count = np.mean(self.problem.n_observed - self.problem.n_unit) if self.name == "reml" else 1
-        return values < best - _CLOSE_ENOUGH * count
+        return values < best - share * count
 
     def doubts(self, span: Span, minimum: Minimum) -> Array:
         """The lams at which bounds do not rule out a lower value."""
@@ -302,7 +303,17 @@ class _Criterion:
 
     def search(self) -> tuple[Minimum, Span]:
         attempt = partial(_least_over, self, is_lower=self.is_lower)
-        return _until_accurate(self.problem, self.needs, attempt, self.doubts)
+        minimum, span = _until_accurate(self.problem, self.needs, attempt, self.doubts)
+        if span.whole is None or not 0 < span.low <= span.whole[0]:
+            return minimum, span
+        # On the way to a limit, the errors of rough solves make minima of their own.
+        end = np.log([[span.low]])
+        is_level = ~self.is_lower(minimum.value, self(end)[0], _LEVEL)
+        point, side = (
+            np.where(is_level, end[0], minimum.point),
+            np.where(is_level, -1, minimum.side),
+        )
+        return Minimum(point, minimum.value, side), span
 
 
 def by_criterion(

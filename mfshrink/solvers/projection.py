@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import aligned_copy, quotient, scale_by
+from mfshrink._arrays import EPS, aligned_copy, quotient, scale_by
 from mfshrink._types import Array
 from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
@@ -106,10 +106,13 @@ class Projection:
 
 
 def _root(matrices: Array) -> Array:
-    """R with R'R equal to each semidefinite matrix, as accurately as its columns' sizes allow."""
+    """R with R'R equal to each semidefinite matrix, as accurately as its columns' sizes allow.
+
+    No eigenvalue is left below its rounding error, since weights are divided by them.
+    """
     lengths = np.sqrt(np.einsum("cii->ci", matrices).clip(0))[:, None, :]
     values, vectors = np.linalg.eigh(matrices * quotient(1, lengths) * quotient(1, lengths.mT))
-    return np.sqrt(values.clip(0))[:, :, None] * vectors.mT * lengths
+    return np.sqrt(values.clip(EPS * values.shape[1]))[:, :, None] * vectors.mT * lengths
 
 
 def bisecting_order(lams: Array) -> list[int]:
