@@ -186,7 +186,8 @@ def test_the_smoother_is_its_dense_formula(family, seed, log_lam):
 
 def test_an_interval_without_sampling_error_covers_the_quadrature():
     case = draw("iterative boosted ridge", 379594, -0.732)
-    low, high = mf.trace(case.model.smoother(case.lam), power=2, rtol=0.05).interval
+    A = case.model.smoother(case.lam, method="iterative")
+    low, high = mf.trace(A, power=2, rtol=0.05).interval
     assert low <= np.trace(case.A @ case.A) <= high
 
 

@@ -273,8 +273,7 @@ class Fit:
     def empty(self) -> Any:
         """Whether each target has too few observations to be fitted, and so is NaN."""
         layout = self._layout
-        is_partial = isinstance(layout, PartialLayout)
-        return layout.by_target(~layout.kept if is_partial else np.array([False]))
+        return layout.by_target(~layout.kept if isinstance(layout, PartialLayout) else [False])
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -285,11 +284,11 @@ class Fit:
         if final is not None and self._model is not self._given_model:
             given = weight_block(self._given_model)
             seen = ~np.isnan(problem.data.values) & (True if given is None else given > 0)
-            dropped = np.count_nonzero(seen & (final == 0))
+            dropped = int(np.count_nonzero(seen & (final == 0)))
         return {
             "empty": int(np.count_nonzero(self.empty) + getattr(problem, "n_empty", 0)),
             "unfilled": 0 if self._unfilled is None else int(np.count_nonzero(self._unfilled)),
-            "dropped": int(dropped),
+            "dropped": dropped,
         }
 
     @cached_property

@@ -173,6 +173,10 @@ class PenalizedProblem(PencilProblem):
     def _blank(self, lam: float) -> Profile:
         return self._basis(self.pencil if lam else self.pencil.completed)
 
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        self.pencil = self.pencil.completed
+        return super().refine(lams, needs)
+
     def span(self) -> Span:
         span, basis = super().span(), self._profile()
         left = basis.terms(np.array([[span.high]]), ["df"]).df.item() - basis.pencil.n_unit

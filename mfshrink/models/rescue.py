@@ -10,7 +10,7 @@ from mfshrink.models.problem import Problem, Settings
 
 Result = TypeVar("Result")
 
-_LEAST_PATIENCE = {"auto": 2000, "iterative": 10_000, "direct": 0}
+_LEAST_PATIENCE = {"auto": 2000, "iterative": 6000, "direct": 0}
 _LATER_RESULTS = (
     "coef_variance",
     "df",

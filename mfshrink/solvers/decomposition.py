@@ -172,11 +172,20 @@ class _ByRows(Decomposition):
     def lift(self, coordinates: Array) -> Array:
         coef = self._rough_lift(coordinates)
         for _ in range(self._refinements):
-            coef += self._rough_lift(coordinates - self.project(self.design.apply(coef)))
+            missed = coordinates - self.project(self.design.apply(coef))
+            # Lifted along a weak direction, mere rounding would swamp a strong one's small entries.
+            missed *= np.abs(missed) > 16 * EPS * np.abs(coordinates).max(axis=0, initial=0)
+            coef += self._rough_lift(missed)
         return coef
 
-    def lift_adjoint(self, block: Array) -> Array:
+    def _rough_lift_adjoint(self, block: Array) -> Array:
         return self.project(self.design.apply(block)) / self.eigenvalues[:, None]
+
+    def lift_adjoint(self, block: Array) -> Array:
+        found = self._rough_lift_adjoint(block)
+        for _ in range(self._refinements):
+            found += self._rough_lift_adjoint(block - self.design.apply_adjoint(self.expand(found)))
+        return found
 
 
 def decompose(design: Design, raw_squares: Array) -> Decomposition:

@@ -16,7 +16,7 @@ from mfshrink.solvers.measure import Measure
 from mfshrink.solvers.pencil import Pencil
 
 _NEGLIGIBLE = 1e-12
-_RESOLVED_ABOVE, _NULL = 1e-6, 1e-12
+_RESOLVED_ABOVE, _NULL = 1e-6, 1e-5
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Projection:
         weights = quotient(sources**2, np.where(through_penalty, costs, gains))
         top = self.pencil.saturated_lam
         nodes = np.minimum(np.divide(gains, costs, np.full_like(gains, top), where=costs > 0), top)
-        # Data have no part in a direction that B all but annihilates: the quotient is rounding.
+        # Where B all but annihilates a direction the quotient is rounding, and is left uncaught.
         is_null = ~through_penalty & (nodes < _NULL * min(self.lams))
         return Measure(nodes, np.where(is_null, 0.0, weights))
 

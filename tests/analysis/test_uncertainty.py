@@ -80,3 +80,28 @@ def test_forms_and_offsets_of_new_rows():
     fit = mf.Ridge(sp.csr_array(X + shift)).fit(y, 2)
     for form in (np.asarray, sp.csc_array, aslinearoperator):
         assert_allclose(fit.predict(form(new + shift), return_stderr=True)[1], expected, 1e-6)
+
+
+@pytest.mark.parametrize("points", [4, 60])
+@pytest.mark.parametrize("penalty", [None, np.arange(30.0), np.eye(30) + 0.1])
+def test_a_column_of_times_does_not_hide_what_the_data_miss(penalty, points):
+    rng = np.random.default_rng(0)
+    Z = np.c_[1.7e9 + rng.uniform(0, 3e7, 12 + points), rng.standard_normal((12 + points, 29))]
+    X, new = Z[:12], Z[12:]
+    if penalty is not None and penalty.ndim == 1:
+        penalty = np.roll(penalty, 1)
+    P = np.eye(30) if penalty is None else np.diag(penalty) if penalty.ndim == 1 else penalty
+    units, centre = X.std(axis=0), X.mean(axis=0)
+    D, rows = (X - centre) / units, (new - centre) / units
+    S = np.linalg.inv(D.T @ D + 2 * P / np.outer(units, units))
+    fit = mf.Ridge(X, penalty=penalty).fit(rng.standard_normal(12), 2)
+    found = fit.predict(new, return_stderr=True)[1] ** 2 / fit.noise_var
+    assert_allclose(found, 1 / 12 + (rows @ S * rows).sum(axis=1), 1e-5)
+
+
+def test_ridgeless_variance_beside_a_column_of_times():
+    X, new, y, _ = problem(30, 5)
+    X[:, -1] = X[:, 0] + X[:, 1]
+    X[:, 2], new[:, 2] = 1.7e9 + 1e7 * X[:, 2], 1.7e9 + 1e7 * new[:, 2]
+    errors = mf.Ridge(X).fit(y, 0).predict(np.vstack([X, new]), return_stderr=True)[1]
+    assert np.array_equal(np.isinf(errors), np.arange(34) >= 30)

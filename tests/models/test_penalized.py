@@ -146,7 +146,7 @@ def test_a_null_space_out_of_reach_can_be_given():
     P, y, t = by_vectors(differences(2500, 2)), series(2500), np.arange(2500)
     for options in ({"lam": np.inf}, {"criterion": "reml"}):
         with pytest.raises(ValueError, match="null_space="):
-            mf.Penalized(P).fit(y, **options)
+            mf.Penalized(P).fit(y, max_iter=10_000, **options)  # so that nothing rescues it
     line = mf.Penalized(P, null_space=np.vander(t, 2)).fit(y, np.inf).fitted
     seen = np.isfinite(y)
     assert_allclose(line, np.polyval(np.polyfit(t[seen], y[seen], 1), t), atol=1e-10)

@@ -77,11 +77,8 @@ class Correlated(System):
             back = np.zeros((order + 1, order + 3))
             back[:order, [*range(order), order + 1]], back[-1, -1] = difference_steps(order), 1
             return np.broadcast_to(back, (n, *back.shape))
-        # Over a step of length h, the integral of f''^2 is a sum of two squares.
-        h, back = self.steps.spacing[:n], np.zeros((n, 3, 6))
-        back[:, 0, 0] = back[:, 1, 1] = back[:, 2, 5] = 1
-        back[:, 0, 1], back[:, 1, 3] = h, np.sqrt(h)
-        back[:, 0, 3], back[:, 0, 4] = np.sqrt(h**3 / 4), np.sqrt(h**3 / 12)
+        back = np.zeros((n, 3, 6))
+        back[:, :2, [0, 1, 3, 4]], back[:, 2, 5] = self.steps.cubic_back(), 1
         return back
 
     @cached_property
