@@ -199,7 +199,7 @@ class LeadingComponentsProblem(_Counting):
         if self._sees_all or not self._found:
             return False
         kept = np.count_nonzero(self._found.pairs.values > lams.min())
-        return 2 * kept > self._searched and self._look_further(lams)
+        return bool(2 * kept > self._searched) and self._look_further(lams)
 
     @property
     def _sees_all(self) -> bool:

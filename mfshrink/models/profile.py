@@ -116,5 +116,5 @@ def log_det_reach(
     shrink: Filter, modes: Measure, lams: Array, near: Array, n_probes: float
 ) -> Array:
     """The same for the log determinant itself."""
-    logs = (shrink.log_dropped(modes.nodes[:, 0], at[:, None]) for at in (lams, near))
-    return sampling_reach(modes, *logs, n_probes)
+    logs, base = (shrink.log_dropped(modes.nodes[:, 0], at[:, None]) for at in (lams, near))
+    return sampling_reach(modes, logs, base, n_probes)

@@ -255,8 +255,8 @@ def _best_member(objective: Objective, lams: Array) -> Minimum:
 def _least_over(objective: Objective, span: Span, is_lower: Comparison | None) -> Minimum:
     if span.members is not None:
         return _best_member(objective, span.members)
-    ends = np.log([span.low, span.high])
-    return minimise(objective, *ends, span.step * np.log(10), is_lower=is_lower)
+    low, high = np.log([span.low, span.high])
+    return minimise(objective, low, high, span.step * np.log(10), is_lower=is_lower)
 
 
 class _Criterion:

@@ -41,7 +41,8 @@ class Columns:
 
     @classmethod
     def start(cls, pencil: Pencil, whitened: Array, probes: Probes) -> "Columns":
-        signs, data, others = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))], []
+        signs, data = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))]
+        others: list[Array] = []
         if whitened.shape[1]:
             (others if pencil.data_is_source else data).append(pencil.penalised_part(whitened))
         if probes.count and pencil.probes_penalty:

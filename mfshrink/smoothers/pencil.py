@@ -147,7 +147,7 @@ class PencilSampler(Sampler):
         sources, totals = self.pencil.probe_source(vectors)
         if len(self.lams) == 1:
             return self._solve(self._only_system, self.lams[0], sources, totals, None)[1]
-        projection, results = Projection(self.pencil, sources), {}
+        projection, results = Projection(self.pencil, sources), dict[int, Array]()
         for index in bisecting_order(self.lams):
             lam = self.lams[index]
             system, guess = self.pencil.system(lam), projection.guess(lam) if results else None
