@@ -4,25 +4,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from mfshrink.errors import ConvergenceError
+from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
 from mfshrink.probing.routes import Measurable
+from mfshrink.solvers.cg import NotPositiveDefinite
 
 Result = TypeVar("Result")
 
-# An iteration that loses its accuracy may also find a matrix indefinite, or a lam too small.
-_FAILURES = (ConvergenceError, ValueError)
+# An iteration that loses its accuracy may also find a matrix indefinite.
+_FAILURES = (ConvergenceError, NotPositiveDefinite, RouteLimit)
 
 
 def by_quicker_route(
-    measure: Callable[[Any], Result], operator: Measurable, n_products: int, options: ProbeOptions
+    measure: Callable[[Any], Result],
+    operator: Measurable,
+    n_products: int = 0,
+    options: ProbeOptions | None = None,
 ) -> Result:
     """``measure(operator)``, a job of about `n_products`, or the same of its direct twin.
 
     With `n_products` of 0 the twin takes over only from a failure. A user who has limited the
     probes gets the failure itself.
     """
-    if options.max_probes < DEFAULT_MAX_PROBES:
+    if options and options.max_probes < DEFAULT_MAX_PROBES:
         return measure(operator)
     hurried = operator.hurried(n_products) if n_products else operator
     if hurried is operator:

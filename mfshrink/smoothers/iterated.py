@@ -1,7 +1,10 @@
 """The smoothers of a large regression, which can hand over to its decomposition."""
 
 from copy import copy
+from typing import Any
 
+from mfshrink._types import Array
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.smoothers.decomposed import DecomposedSmoother
 from mfshrink.smoothers.regression import RegressionSmoother
 from mfshrink.solvers.cg import DEFAULT_MAX_ITER
@@ -19,6 +22,12 @@ class IteratedSmoother(RegressionSmoother):
     @property
     def _may_hand_over(self) -> bool:
         return self.max_iter is None and self.regression.method == "auto"
+
+    def _matmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._matmat(A, block), self)
+
+    def _rmatmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._rmatmat(A, block), self)
 
     def directly(self) -> DecomposedSmoother | None:
         rescue = self.regression.rescue if self._may_hand_over else None

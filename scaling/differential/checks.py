@@ -11,6 +11,8 @@ from functools import cached_property
 import numpy as np
 
 import mfshrink as mf
+from mfshrink.errors import RouteLimit
+from scaling.differential.dense import Filter
 
 SEARCH_SLACK = 0.01
 MAX_ITER = 500  # several times the size of a problem that is forced to iterate
@@ -60,11 +62,18 @@ def _fitted_fault(case, fit, lam):
 
 
 def _score_fault(case, fit, lam):
-    truth, criterion, left = case.dense.score(case.criterion, lam), case.criterion, 1
+    truth, criterion = case.dense.score(case.criterion, lam), case.criterion
     allowed = 5 * 2 * _residual_df_error(case, lam)
     if criterion == "aicc":  # its pole magnifies an error in df
         left = case.dense.residual_df(lam) - 2
         allowed *= max(1, case.dense.n * (left + 2) / max(left**2, 1e-300))
+    if criterion == "reml":  # its log determinant has the sampling error of a few probes
+        allowed += 5 * np.linalg.norm(case.dense.log_dropped(lam)) / case.dense.n
+    if criterion == "loo" and case.shrink != Filter():
+        # A steep filter can leave so little of 1 - leverage that rounding decides the score.
+        least = 100 * _EXACT if case.X is None else 1e-10
+        if 1 - case.dense.leverages(lam).max() < least:
+            return None
     if np.isfinite(truth) and not abs(_excess(case, criterion, fit.score, truth)) <= allowed:
         return f"the score at lam {lam:.3g} is {truth:.6g}, not {fit.score:.6g}"
 
@@ -214,8 +223,8 @@ def check(case, names=None, max_iter=MAX_ITER):
     """Run these checks, or the usual ones. `max_iter` is for a forced iteration at a given lam.
 
     Every problem has an answer, so an exception is a needless "error". But method="iterative"
-    forbids a rescue by the direct route, so there a ConvergenceError is only a "refusal". A wrong
-    answer is a "miss", and a TimeoutError is "slow".
+    forbids a rescue by the direct route, so there a failure to converge is only a "refusal". A
+    wrong answer is a "miss", and a TimeoutError is "slow".
     """
     outcome, checks = Outcome(repr(case)), Checks(case, max_iter)
     for name in usual_checks(case) if names is None else filter(checks.applies, names):
@@ -225,7 +234,7 @@ def check(case, names=None, max_iter=MAX_ITER):
                 outcome.findings.append(("miss", name, fault))
         except Exception as error:
             verdict = "slow" if isinstance(error, TimeoutError) else "error"
-            if isinstance(error, mf.ConvergenceError) and case.method == "iterative":
+            if isinstance(error, mf.ConvergenceError | RouteLimit) and case.method == "iterative":
                 verdict = "refusal"
             outcome.findings.append((verdict, name, f"{type(error).__name__}: {error}"[:160]))
             if verdict == "slow" or (name != "search" and "_given" not in vars(checks)):

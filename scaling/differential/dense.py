@@ -132,8 +132,11 @@ class Dense:
     def df(self, lam):
         return self.eigenvalues(lam).sum()
 
+    def log_dropped(self, lam):
+        return self.filter.log_dropped(self._ratios(lam)[0])
+
     def residual_df(self, lam):
-        return self._spare + np.exp(self.filter.log_dropped(self._ratios(lam))).sum()
+        return self._spare + np.exp(self.log_dropped(lam)).sum()
 
     def fitted(self, lam):
         return self._rows @ (self.eigenvalues(lam) * self._y)
@@ -147,7 +150,7 @@ class Dense:
         return diagonal
 
     def noise_var(self, lam):
-        dropped = np.exp(self.filter.log_dropped(self._ratios(lam)[0]))
+        dropped = np.exp(self.log_dropped(lam))
         rss = self._rest @ self._rest + np.sum((dropped * self._y[self.nullity :]) ** 2)
         return rss / self.residual_df(lam)
 
