@@ -115,7 +115,8 @@ def vif(
     if hasattr(X, "regression") and isinstance(X.regression, Regression):
         raise TypeError("X must be the design itself, not a model or smoother")
     # A dask table does not know its length yet, and is refused below.
-    if len(shape := getattr(X, "shape", ())) == 2 and isinstance(shape[0], int):
+    shape: Any = getattr(X, "shape", ())
+    if len(shape) == 2 and isinstance(shape[0], int):
         refuse_large(shape, "vif")
     regression = Regression(X, intercept=intercept, standardize=standardize, weights=weights)
     regression = decomposable(regression, "vif")

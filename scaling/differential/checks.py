@@ -69,8 +69,8 @@ def _score_fault(case, fit, lam):
         allowed *= max(1, case.dense.n * (left + 2) / max(left**2, 1e-300))
     if criterion == "reml":  # its log determinant has the sampling error of a few probes
         allowed += 5 * np.linalg.norm(case.dense.log_dropped(lam)) / case.dense.n
-    if criterion == "loo" and case.shrink != Filter():
-        # A steep filter can leave so little of 1 - leverage that rounding decides the score.
+    if criterion == "loo" and (case.shrink != Filter() or case.X is not None):
+        # So little can be left of 1 - leverage that rounding decides the score.
         least = 100 * _EXACT if case.X is None else 1e-10
         if 1 - case.dense.leverages(lam).max() < least:
             return None

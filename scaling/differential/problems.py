@@ -84,6 +84,8 @@ class Problem:
         if self.shrink.kind == "sharp":
             cuts = self.dense.cuts(1e-3)
             return float(cuts[np.argmin(np.abs(np.log(cuts / lam)))])
+        if self.X is None:  # below this, the reference itself loses its digits inside gaps
+            lam = max(lam, 1e-18 * mu[0])
         if self.shrink != Filter():  # below this a steep filter interpolates to rounding error
             lam = max(lam, mu[-1] * self.shrink.degree ** (self.shrink.kind == "boosting"))
         return float(f"{lam:.3g}")
