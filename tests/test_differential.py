@@ -1,0 +1,69 @@
+"""A slice of the differential tester, and checks of the tester itself."""
+
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import mfshrink as mf
+from reference import boosted, differences, score
+from scaling.differential import check, problem
+from scaling.differential.checks import CHECKS
+from scaling.differential.dense import Dense, Filter, split_root
+
+# Quick problems of every family, criterion and route.
+SLICE = [2, 4, 10, 13, 15, 18, 23, 27, 29, 33, 38, 48, 52, 57, 59, 60, 65, 66, 79, 82, 85, 100, 148]
+# Each of these once missed.
+MISSED = [
+    (7, "auto", "df"),  # free columns: a rough solve stopped on its Ritz values
+    (62, "iterative", "df"),  # the same under a general penalty
+    (104, "iterative", "df"),  # eigenvalues under the usual range of lam
+    (162, "direct", "fit"),  # a wide X with times, under a general penalty
+    (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
+]
+
+
+@pytest.mark.parametrize("seed", SLICE)
+def test_nothing_is_missed(seed):
+    assert check(problem(seed)).findings == []
+
+
+@pytest.mark.parametrize(("seed", "method", "name"), MISSED)
+def test_earlier_misses(seed, method, name):
+    case = problem(seed)
+    case.method = method
+    assert check(case, [name], max_iter=None).findings == []
+
+
+def test_a_wrong_model_is_caught_by_every_check():
+    case = problem(0)
+    X = np.random.default_rng(0).standard_normal((60, 20))
+    case.X, case.units, case.y = X, np.ones(20), X.sum(axis=1) + np.cos(np.arange(60))
+    case.dense = Dense(X, np.empty((20, 0)), np.eye(20), np.ones(60), case.y, Filter())
+    case.lam, case.method, case.criterion, case.family = 30.0, "direct", "gcv", "ridge"
+    case.model = lambda: mf.Ridge(X, intercept=False)
+    assert check(case).findings == []
+    case.model = lambda: mf.Ridge(10 * X, intercept=False)
+    assert [finding[:2] for finding in check(case).findings] == [("miss", name) for name in CHECKS]
+
+
+@pytest.mark.parametrize("criterion", ["gcv", "reml", "aicc", "loo"])
+def test_the_reference_agrees_with_the_definitions(criterion):
+    rng, D = np.random.default_rng(0), differences((5, 6), 2)
+    y, w = rng.standard_normal(30), rng.uniform(0.5, 2, 30) * (np.arange(30) % 7 > 0)
+    dense = Dense(None, *split_root(D), w, y, Filter("boosting", 3))
+    A = boosted(np.linalg.solve(np.diag(w) + 4 * D.T @ D, np.diag(w)), 3)
+    assert dense.score(criterion, 4.0) == pytest.approx(score(criterion, A, y, w, 4))
+    assert_allclose(dense.fitted(4.0), A @ y)
+    assert_allclose(dense.leverages(4.0), A.diagonal(), atol=1e-12)
+
+
+def test_the_reference_is_not_fooled_by_times():
+    rng = np.random.default_rng(0)
+    X = np.c_[1e-3 * rng.standard_normal((12, 18)), 1.7e9 + rng.uniform(0, 3e7, (12, 3))]
+    y = rng.standard_normal(12)
+    with mpmath.workdps(60):
+        M = mpmath.matrix(X.tolist())
+        coef = M.T * mpmath.lu_solve(M * M.T + 1e-5 * mpmath.eye(12), y.tolist())
+    dense = Dense(X, np.empty((21, 0)), np.eye(21), np.ones(12), y, Filter())
+    assert_allclose(dense.coef(1e-5), np.array(coef.tolist(), float)[:, 0], rtol=1e-8)
