@@ -1,11 +1,15 @@
 """What only a process of its own shows: forks, CPU quotas and numba's settings and cache."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
+
+import mfshrink
 
 
 def run(script, *, cwd=None, **variables):
@@ -76,3 +80,34 @@ def test_without_jit_a_kernel_says_why_it_cannot_run():
             print(error)
     """
     assert run(script, NUMBA_DISABLE_JIT="1")[:3] == ["NUMBA_DISABLE_JIT", "is", "set,"]
+
+
+def test_without_jit_a_series_runs_as_plain_python():
+    script = """
+        import numpy as np
+        import mfshrink as mf
+
+        y, D = np.random.default_rng(0).random(600), np.diff(np.eye(600), 2, axis=0)
+        right = np.linalg.solve(np.eye(600) + 9 * D.T @ D, y)
+        print(all(np.allclose(mf.smooth(y, 9.0).fitted, right) for _ in range(4)))
+    """
+    assert run(script, NUMBA_DISABLE_JIT="1") == ["True"]
+
+
+def test_cached_code_is_not_used_once_a_callee_in_another_file_has_changed(tmp_path):
+    package, kernels = Path(mfshrink.__file__).parent, tmp_path / "mfshrink" / "_kernels"
+    shutil.copytree(package, kernels.parent, ignore=shutil.ignore_patterns("__pycache__"))
+    header = "from mfshrink._kernels.jit import kernel\n"
+    (kernels / "outer.py").write_text(
+        f"{header}from .inner import inner\n@kernel\ndef outer(): return inner()"
+    )
+    script = """
+        from mfshrink._kernels.outer import outer
+        print(outer(), len(outer.stats.cache_hits))
+    """
+
+    def value_and_hits(value):
+        (kernels / "inner.py").write_text(f"{header}@kernel\ndef inner(): return {value}")
+        return run(script, cwd=tmp_path, PYTHONPATH=str(tmp_path))
+
+    assert [value_and_hits(v) for v in (1, 1, 20)] == [["1", "0"], ["1", "1"], ["20", "0"]]

@@ -1,9 +1,18 @@
 """The one way that kernels are compiled."""
 
 from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numba
+
+from mfshrink import __version__
+
+# numba checks cached code against the kernel's own file only, and so misses a changed callee in
+# another. It names the cache after the function, so each kernel's name carries a hash of them all.
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+_STAMP = sha256(b"".join([__version__.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()[:12]
 
 
 def kernel(
@@ -22,6 +31,7 @@ def kernel(
             "NUMBA_DISABLE_JIT is set, but a problem of this kind and size needs mfshrink's "
             "compiled kernels, which use vector instructions that Python lacks: unset it"
         )
+    function.__qualname__ = f"{function.__name__}_{_STAMP}"
     options = {"nogil": True, "error_model": "numpy", "_nrt": allocates, **options}
     try:
         return numba.njit(cache=True, **options)(function)
