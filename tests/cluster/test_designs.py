@@ -27,7 +27,7 @@ def small(n, p, sparse):
 def reference(X, y, weights, lam):
     X = X.toarray() if sp.issparse(X) else X
     X = X - weights @ X / weights.sum()
-    scale = np.sqrt(weights @ X**2 / weights[weights > 0].mean())
+    scale = np.sqrt(weights @ X**2)
     X = X / scale
     gram = X.T @ (weights[:, None] * X)
     inverse = np.linalg.inv(gram + lam * np.eye(len(gram)))
