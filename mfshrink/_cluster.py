@@ -21,6 +21,8 @@ class Call(ExitStack):
         super().__init__()
         self.client = client
         self._held: dict[Hashable, Any] = {}
+        # The client's event loop may keep a copy of the context, and so this call, for long after.
+        self.callback(self._held.clear)
 
     def once(self, key: Hashable, make: Callable[[], AbstractContextManager[Result]]) -> Result:
         """Enter ``make()`` the first time that `key` is asked for, and return its value."""

@@ -3,6 +3,8 @@
 import gc
 import os
 import pickle
+import weakref
+from contextvars import copy_context
 
 import dask
 import dask.array as da
@@ -199,3 +201,21 @@ def test_workers_get_parts_by_their_threads_and_keep_them_by_their_memory():
     assert layout.homes == [["a"]] * 16 + [["b"]] * 48
     assert layout.run == 16
     assert layout.resident == [*range(5), *range(16, 64)]
+
+
+def test_a_context_captured_during_a_call_does_not_keep_the_chunks(monkeypatch):
+    # The client's event loop captures one with each callback, such as an open connection's.
+    contexts, compute = [], rounds.compute
+
+    def capturing(*args):
+        contexts.append(copy_context())
+        return compute(*args)
+
+    monkeypatch.setattr(rounds, "compute", capturing)
+    X, y, _ = small(60, 9, False)
+    matrix = read_stored(da.from_array(X[:, 1:], (20, 8)))
+    held = weakref.ref(matrix.rounds)
+    mf.Ridge(matrix).fit(y)
+    del matrix
+    gc.collect()
+    assert contexts and held() is None
