@@ -101,7 +101,7 @@ class Dense:
         rounding = np.maximum(rounding, rounding[rounding > 0].min())
         is_real = s > _NULL * np.linalg.norm(rounding[:, None] * V, axis=0)
         real = np.flatnonzero(is_real)[: self.n - self.nullity]
-        U, s, V = U[:, real], s[real], V[:, real]
+        U, s, V = U[:, real], s[real], V[:, real] * whitened.any(axis=0)[:, None]
 
         self.mu, self._U = s**2, np.hstack([Q, U])
         self._coefs = np.hstack([Z, coefs @ V / s])
