@@ -288,7 +288,7 @@ def _solved_posterior(smoother: Any, rows: Design, options: ProbeOptions) -> Arr
         ridge = RidgeSmoother(regression, halfway, smoother.accuracy, smoother.max_iter)
     if smoother.lam == np.inf and regression.penalty is None:
         return np.zeros(rows.shape[0])
-    if ridge.is_ridgeless:
+    if ridge.is_projection:
         unseen = _times_gain(_leaves_row_space(ridge, rows), np.inf if _null_gain(smoother) else 0)
         return sampling_variance(ridge, rows, options) + unseen
     if ridge.has_draws and rows.shape[0] > ALWAYS_EXACT_SIZE:

@@ -9,6 +9,7 @@ from mfshrink._types import Array
 from mfshrink.errors import RouteLimit
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 from mfshrink.smoothers.decomposed import DecomposedSmoother, intercept_leverage
 from mfshrink.smoothers.diagonals import RidgeLeverage, has_root
@@ -19,6 +20,8 @@ from mfshrink.smoothers.regression import Regression
 from mfshrink.solvers.pencil import Pencil
 from mfshrink.solvers.report import SolveReport
 from mfshrink.solvers.ridge.pencils import GramPencil, PrimalPencil
+
+_PARTLY_KEPT = 0.01  # the norm of q (1 - q), over the eigenvalues q, that counts for nothing
 
 
 class RidgeSmoother(IteratedSmoother):
@@ -57,6 +60,19 @@ class RidgeSmoother(IteratedSmoother):
         is_easy = pencil.is_even(self.lam) or pencil.has_full_rank
         return None if is_easy else DecomposedSmoother(exact, RIDGE, self.lam)
 
+    @cached_property
+    def is_projection(self) -> bool:
+        """Whether lam is as good as 0. Nearly equal columns can put eigenvalues under the range."""
+        if not (self.is_ridgeless and self.lam):
+            return self.is_ridgeless
+
+        def smoothed(whitened: Array) -> Array:
+            standard, report = self.coefficients(whitened)
+            return self.regression.design.apply(report.require(standard))
+
+        once = smoothed(self.regression.centre(Probes(0, 0, 2).signs(self.shape[0])))
+        return bool(np.linalg.norm(once - smoothed(once)) < _PARTLY_KEPT)
+
     def eigenvalues(self) -> Eigenvalues | None:
         return None if self.decomposed is None else self.decomposed.eigenvalues()
 
@@ -87,7 +103,7 @@ class RidgeSmoother(IteratedSmoother):
             return self.decomposed.coefficients_adjoint(block)
         if self.pencil.data_is_source:
             return self.inverse(design.apply(block))
-        if self.is_ridgeless and self.regression.penalty is None:
+        if self.regression.penalty is None and self.is_projection:
             # The block may lie outside the row space, where the primal system has no solution.
             return design.apply(self.inverse(self.inverse(design.gram(block))))
         return design.apply(self.inverse(block))
