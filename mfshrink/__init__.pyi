@@ -5,6 +5,10 @@ from .analysis.spectrum.distribution import Spectrum as Spectrum
 from .analysis.spectrum.measure import spectrum as spectrum
 from .analysis.submodels import submodels as submodels
 from .analysis.vif import vif as vif
+from .engines.smoothers.base import Smoother as Smoother
+from .engines.smoothers.ensemble import distance as distance
+from .engines.smoothers.ensemble import ensemble as ensemble
+from .engines.smoothers.symmetrize import symmetrize as symmetrize
 from .errors import ConvergenceError as ConvergenceError
 from .estimate import Estimate as Estimate
 from .models.boosted import Boosted as Boosted
@@ -17,6 +21,8 @@ from .models.lasso import lasso_smoother as lasso_smoother
 from .models.path import Path as Path
 from .models.pcr import PCR as PCR
 from .models.penalized import Penalized as Penalized
+from .models.polynomial import bernstein as bernstein
+from .models.polynomial import twice as twice
 from .models.pspline import PSpline as PSpline
 from .models.ridge import Ridge as Ridge
 from .models.smooth import smooth as smooth
@@ -25,11 +31,5 @@ from .models.subsets import RandomSubsets as RandomSubsets
 from .models.whittaker import Whittaker as Whittaker
 from .probing.diagonal import leverage as leverage
 from .probing.trace import trace as trace
-from .smoothers.base import Smoother as Smoother
-from .smoothers.ensemble import distance as distance
-from .smoothers.ensemble import ensemble as ensemble
-from .smoothers.polynomial import bernstein as bernstein
-from .smoothers.polynomial import twice as twice
-from .smoothers.symmetrize import symmetrize as symmetrize
 
 __version__: str

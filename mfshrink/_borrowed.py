@@ -13,8 +13,8 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from mfshrink._arrays import spans
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 Class = TypeVar("Class", bound=type)
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._frames import array_values, column_name, column_names, frame_values, is_a, is_frame
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 
 def real_array(values: Any, name: str, *, durations: bool = False) -> Array:

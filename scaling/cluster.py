@@ -19,9 +19,9 @@ from distributed import Client, LocalCluster
 from scipy import sparse
 
 import mfshrink as mf
-from mfshrink._threads import serial_blas, thread_limit
-from mfshrink.operators import placement, rounds
-from mfshrink.operators.partitioned import read_stored
+from mfshrink.parallel import placement, rounds
+from mfshrink.parallel.partitioned import read_stored
+from mfshrink.parallel.threads import serial_blas, thread_limit
 from scaling import workloads
 from scaling.harness import Timing, duration, peak_megabytes, report, run, timed
 
@@ -209,7 +209,7 @@ def round_costs():
     files, X, _ = stored_design(sparse_chunk, 20)
     multiply = seconds(sparse.vstack([load(paths) for paths in files])) / 20
     read = timed(lambda: [read_stored(load(paths))._rows.columns for paths in files]).seconds / 20
-    with cluster(2) as client, mock.patch("mfshrink.operators.chunks._PART_BYTES", 0):
+    with cluster(2) as client, mock.patch("mfshrink.parallel.chunks._PART_BYTES", 0):
         load_kernels(client)
         few, many, wide_few, wide_many = (
             seconds(nearly_empty(parts, columns)) for columns in (8, 50_000) for parts in (16, 128)

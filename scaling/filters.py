@@ -7,7 +7,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.decomposition import PCA
 
 import mfshrink as mf
-from mfshrink.smoothers.filters import Bernstein
+from mfshrink.engines.smoothers.filters import Bernstein
 from scaling import workloads
 from scaling.harness import peak_megabytes, report, run, timed
 

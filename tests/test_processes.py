@@ -28,7 +28,7 @@ def test_a_forked_child_works_after_its_parent_has_used_threads():
         import multiprocessing, threading
         import dask.array as da, numpy as np
         import mfshrink as mf
-        from mfshrink._threads import map_ranges
+        from mfshrink.parallel.threads import map_ranges
 
         rng = np.random.default_rng(0)
         A, X, y = rng.random((600, 600)), rng.random((200, 5)), rng.random(200)
@@ -51,7 +51,7 @@ def test_a_forked_child_works_after_its_parent_has_used_threads():
 def test_thread_count_honours_a_cpu_quota():
     script = """
         import builtins, io
-        from mfshrink._threads import thread_count
+        from mfshrink.parallel.threads import thread_count
 
         def in_container(path, *args, real=open, **options):
             if str(path) == "/proc/self/cgroup":

@@ -3,8 +3,8 @@
 import numpy as np
 
 from mfshrink._kernels.jit import kernel
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 
 @kernel(allocates=False, fastmath={"reassoc", "contract"})

@@ -11,8 +11,8 @@ import numpy as np
 
 from mfshrink._arrays import CACHED_ENTRIES, aligned_empty
 from mfshrink._kernels.jit import kernel
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 _TILE = 256
 

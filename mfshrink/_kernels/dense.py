@@ -8,8 +8,8 @@ from mfshrink._arrays import aligned_zeros, spans
 from mfshrink._kernels.arguments import by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 _SLAB = 1024
 

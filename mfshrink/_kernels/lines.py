@@ -13,8 +13,8 @@ import numpy as np
 from mfshrink._kernels.arguments import frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import prefetch
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 _LINES_AHEAD, _PER_CACHE_LINE = 4, np.uint64(8)
 

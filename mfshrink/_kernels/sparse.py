@@ -13,8 +13,8 @@ from mfshrink._arrays import aligned_empty, aligned_zeros
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 _CACHED_ENTRIES = 2**20  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = 4

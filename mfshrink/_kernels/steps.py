@@ -4,8 +4,8 @@ import numpy as np
 
 from mfshrink._kernels.blocks import by_column, summed, tiled
 from mfshrink._kernels.jit import kernel
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 
 @kernel

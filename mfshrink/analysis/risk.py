@@ -7,16 +7,16 @@ import numpy as np
 
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number, finite_array, real_array
-from mfshrink._cluster import takes_client
 from mfshrink._types import Array
-from mfshrink.analysis.directions import regression_smoother
 from mfshrink.analysis.risk_curves import Curve, ExactCurve, SolvedCurve
-from mfshrink.analysis.uncertainty import new_rows
+from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.labels import axis_of, by_name, in_order, label_path, label_rows
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.components import ComponentsSmoother
-from mfshrink.smoothers.decomposed import DecomposedSmoother
-from mfshrink.smoothers.filters import RIDGE
+from mfshrink.structures.design.components import ComponentsSmoother
+from mfshrink.structures.design.decomposed import DecomposedSmoother
+from mfshrink.structures.design.directions import regression_smoother
+from mfshrink.structures.design.uncertainty import new_rows
 
 
 @computes_later

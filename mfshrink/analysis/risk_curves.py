@@ -10,16 +10,16 @@ from scipy.optimize import brentq, minimize_scalar
 
 from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
 from mfshrink._types import Array
-from mfshrink.analysis.directions import lifted
-from mfshrink.analysis.uncertainty import level_variance, sampling_variance
+from mfshrink.engines.smoothers.filters import SHARP, transition
 from mfshrink.operators.design import Design
 from mfshrink.probing.diagonal import ALWAYS_EXACT_SIZE
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.decomposed import DecomposedSmoother, kept_shares
-from mfshrink.smoothers.filters import SHARP, transition
-from mfshrink.smoothers.regression import RegressionSmoother
-from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.structures.design.decomposed import DecomposedSmoother, kept_shares
+from mfshrink.structures.design.directions import lifted
+from mfshrink.structures.design.regression import RegressionSmoother
+from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.uncertainty import level_variance, sampling_variance
 
 _SEARCH_PROBES = 32
 _SCANS_PER_DECADE = 8

@@ -18,7 +18,12 @@ from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans, un
 from mfshrink._borrowed import computes_later, users_call
 from mfshrink._checks import check_integer, finite_array, real_array
 from mfshrink._types import Array
-from mfshrink.analysis.directions import (
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.labels import check_aligned
+from mfshrink.operators.penalties import dense_penalty
+from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.structures.design.decomposed import kept_shares
+from mfshrink.structures.design.directions import (
     decomposable,
     has_general_penalty,
     lifted,
@@ -26,12 +31,7 @@ from mfshrink.analysis.directions import (
     read_positions,
     regression_smoother,
 )
-from mfshrink.labels import check_aligned
-from mfshrink.operators.penalties import dense_penalty
-from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.smoothers.decomposed import kept_shares
-from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.regression import RegressionSmoother
+from mfshrink.structures.design.regression import RegressionSmoother
 
 MAX_FITS = 2**18
 MAX_FIT_ENTRIES = 2**27  # the fits times the square of their size

@@ -11,10 +11,10 @@ from scipy.special import betaincinv
 
 from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
-from mfshrink.analysis.directions import by_predictor, decomposable, refuse_large
 from mfshrink.analysis.loe.exact import ridgeless_pair
 from mfshrink.labels import axis_of
-from mfshrink.smoothers.regression import Regression
+from mfshrink.structures.design.directions import by_predictor, decomposable, refuse_large
+from mfshrink.structures.design.regression import Regression
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,13 +8,13 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_X_y, validate_data
 
 from mfshrink._checks import real_array
-from mfshrink._cluster import dask_array_in
 from mfshrink._frames import in_memory, is_a, is_frame, is_table
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import axis_of, check_aligned, in_order
 from mfshrink.models.fit import Fit
 from mfshrink.operators.stored import as_stored
+from mfshrink.parallel.calls import dask_array_in
 
 
 def is_implicit(X: Any) -> bool:

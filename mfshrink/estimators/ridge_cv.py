@@ -14,11 +14,11 @@ from sklearn.utils import check_scalar
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from mfshrink._checks import check_choice
-from mfshrink._cluster import dask_array_in
 from mfshrink._types import Array
 from mfshrink.estimators.base import is_implicit
 from mfshrink.estimators.linear import RidgeRegressor, flat_if_single
 from mfshrink.models.base import Model
+from mfshrink.parallel.calls import dask_array_in
 
 _USUAL_ALPHAS = (0.1, 1.0, 10.0)
 

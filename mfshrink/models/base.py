@@ -8,24 +8,24 @@ from typing import Any, cast
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number, real_array
-from mfshrink._cluster import takes_client
 from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.errors import NoSuchRoute
+from mfshrink.fitting.axis_search import best_axis_factors
+from mfshrink.fitting.empty import skips_empty_targets
+from mfshrink.fitting.rescue import Rescued, patience, rescued
+from mfshrink.fitting.search import Choice, by_criterion, by_df
+from mfshrink.fitting.split import SplitProblem
 from mfshrink.labels import lam_by_name
-from mfshrink.models.axis_search import best_axis_factors
-from mfshrink.models.criteria import NEEDS
-from mfshrink.models.data import Data
-from mfshrink.models.empty import skips_empty_targets
+from mfshrink.linalg.effort import at_most
 from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
-from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.rescue import Rescued, patience, rescued
-from mfshrink.models.search import Choice, by_criterion, by_df
-from mfshrink.models.split import SplitProblem
 from mfshrink.observations import Observations
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.base import Smoother
-from mfshrink.solvers.effort import at_most
 
 
 def read_settings(

@@ -4,17 +4,17 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from mfshrink.engines.boosting import ExactBoosting, IterativeBoosting
+from mfshrink.engines.data import Data
+from mfshrink.engines.iterative import PencilProblem
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.smoothers.filters import RIDGE, Twicing, transition
 from mfshrink.models.base import Model
-from mfshrink.models.boosted_signal import ExactBoosting, IterativeBoosting
-from mfshrink.models.data import Data
-from mfshrink.models.filtered import FilteredModel
-from mfshrink.models.fourier import FourierProblem
-from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.regression import RegressionModel
 from mfshrink.models.ridge import Ridge
-from mfshrink.smoothers.filters import RIDGE, Twicing, transition
-from mfshrink.smoothers.regression import Regression
+from mfshrink.structures.circulant.eigenbasis import FourierProblem
+from mfshrink.structures.design.krylov_problem import FilteredModel
+from mfshrink.structures.design.problem import RegressionModel
+from mfshrink.structures.design.regression import Regression
 
 
 class Boosted(Model):

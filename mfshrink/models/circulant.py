@@ -8,13 +8,13 @@ import numpy as np
 
 from mfshrink._checks import check_integer, check_shape, finite_array
 from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.models.base import Model
-from mfshrink.models.circulant_gaps import uneven_problem
-from mfshrink.models.data import Data
-from mfshrink.models.fourier import FourierProblem
-from mfshrink.models.problem import Problem, Settings
 from mfshrink.observations import read_weights
-from mfshrink.operators.periodic import PeriodicPenalty
+from mfshrink.structures.circulant.eigenbasis import FourierProblem
+from mfshrink.structures.circulant.penalty import CirculantPenalty
+from mfshrink.structures.circulant.routes import uneven_problem
 
 # Up to here the binomial coefficients are exact in double precision.
 MAX_ORDER = 50
@@ -66,13 +66,13 @@ class Circulant(Model):
         self.order = order if stencil is None else None
         self.weights, self._observations = read_weights(weights, self.shape)
         taps = _read_stencil(stencil, order, len(self.shape))
-        self.penalty = PeriodicPenalty(self.shape, taps, (1.0,) * len(self.shape))
+        self.penalty = CirculantPenalty(self.shape, taps, (1.0,) * len(self.shape))
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
         if self.penalty.stencil.ndim > 1:
             raise ValueError("lam must be one number, since the stencil spans all the axes")
         model = copy(self)
-        model.penalty = PeriodicPenalty(self.shape, self.penalty.stencil, factors)
+        model.penalty = CirculantPenalty(self.shape, self.penalty.stencil, factors)
         return model
 
     def _bind(self, data: Data, settings: Settings) -> Problem:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number
-from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.analysis.spectrum.distribution import Spectrum
 from mfshrink.analysis.spectrum.measure import spectrum
+from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.base import Smoother
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,13 +11,13 @@ from scipy.special import ndtri
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
 from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, Terms, score
+from mfshrink.engines.data import Layout
+from mfshrink.engines.problem import Problem
+from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
+from mfshrink.fitting.empty import PartialLayout, weight_block
 from mfshrink.labels import in_order, label_rows
-from mfshrink.models.criteria import NEEDS, Terms, score
-from mfshrink.models.data import Layout
-from mfshrink.models.empty import PartialLayout, weight_block
-from mfshrink.models.problem import Problem
-from mfshrink.smoothers.base import Smoother, Solution
 
 _EAGER_TARGETS = 16
 _SQUARABLE = 1e152

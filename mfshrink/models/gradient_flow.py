@@ -8,13 +8,13 @@ import numpy as np
 
 from mfshrink._checks import finite_array
 from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.base import Smoother, Solution
+from mfshrink.engines.smoothers.filters import FLOW
 from mfshrink.labels import by_name
-from mfshrink.models.data import Data
-from mfshrink.models.filtered import FilteredModel
-from mfshrink.models.problem import Problem, Settings
-from mfshrink.smoothers.base import Smoother, Solution
-from mfshrink.smoothers.filters import FLOW
-from mfshrink.smoothers.regression import Regression
+from mfshrink.structures.design.krylov_problem import FilteredModel
+from mfshrink.structures.design.regression import Regression
 
 
 class GradientFlow(FilteredModel):

@@ -9,18 +9,18 @@ from scipy.sparse.csgraph import connected_components
 
 from mfshrink._checks import check_finite_sparse, check_integer
 from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.labels import as_square
-from mfshrink.models.data import Data
-from mfshrink.models.observed_part import ObservedPart
 from mfshrink.models.penalized import SignalModel
-from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.small_penalty import SignalRegression, is_dense
-from mfshrink.operators.coupling import Coupling
 from mfshrink.operators.stored import as_stored, is_operator
-from mfshrink.solvers.general.dense import DensePenalty
-from mfshrink.solvers.general.null_space import require_observed
-from mfshrink.solvers.general.penalty import SparsePenalty
-from mfshrink.solvers.general.pencils import SignalPencil
+from mfshrink.structures.graph.coupling import Coupling
+from mfshrink.structures.graph.dense import DensePenalty
+from mfshrink.structures.graph.null_space import require_observed
+from mfshrink.structures.graph.observed_part import ObservedPart
+from mfshrink.structures.graph.penalty import SparsePenalty
+from mfshrink.structures.graph.pencils import SignalPencil
+from mfshrink.structures.graph.routes import SignalRegression, is_dense
 
 _MAX_ORDER = 4
 _SYMMETRY = 1e-10

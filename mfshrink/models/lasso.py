@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number, finite_array
+from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.labels import axis_of, by_name
 from mfshrink.models.ridge import Ridge
 from mfshrink.operators.columns import matrix_columns
-from mfshrink.operators.reading import read_design
-from mfshrink.smoothers.base import Smoother
+from mfshrink.structures.design.reading import read_design
 
 
 def lasso_smoother(

@@ -7,12 +7,12 @@ import numpy as np
 
 from mfshrink._borrowed import computes_later
 from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, score
+from mfshrink.engines.problem import Problem
+from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_path
-from mfshrink.models.criteria import NEEDS, score
-from mfshrink.models.problem import Problem
-from mfshrink.smoothers.base import Solution
-from mfshrink.solvers.report import SolveReport
+from mfshrink.linalg.report import SolveReport
 
 
 @computes_later

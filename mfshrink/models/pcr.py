@@ -5,15 +5,18 @@ from typing import Any, Self
 import numpy as np
 
 from mfshrink._checks import check_integer
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Bernstein
 from mfshrink.models.base import read_settings
-from mfshrink.models.components import AllComponentsProblem, LeadingComponentsProblem
-from mfshrink.models.data import Data
-from mfshrink.models.filtered import FilteredModel
 from mfshrink.models.fit import Fit
-from mfshrink.models.problem import Problem, Settings
-from mfshrink.smoothers.base import Smoother
-from mfshrink.smoothers.filters import RIDGE, SHARP, Bernstein
-from mfshrink.smoothers.regression import Regression
+from mfshrink.structures.design.components_problem import (
+    AllComponentsProblem,
+    LeadingComponentsProblem,
+)
+from mfshrink.structures.design.krylov_problem import FilteredModel
+from mfshrink.structures.design.regression import Regression
 
 
 class PCR(FilteredModel):

@@ -11,25 +11,25 @@ import scipy.sparse as sp
 
 from mfshrink._checks import finite_array
 from mfshrink._types import Array, BlockMap
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.iterative import PencilProblem
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.profile import Profile
 from mfshrink.labels import by_name, square_axis
+from mfshrink.linalg.preconditioners import users_preconditioner
 from mfshrink.models.base import Model
-from mfshrink.models.criteria import Terms
-from mfshrink.models.data import Data
-from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.profile import Profile
-from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem, is_dense
 from mfshrink.models.whittaker import MAX_ORDER, Whittaker
 from mfshrink.observations import read_weights
 from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
-from mfshrink.smoothers.penalized import PenalizedSampler, PenalizedSmoother
-from mfshrink.solvers.general.dense import DensePenalty
-from mfshrink.solvers.general.null_space import MAX_COUPLED, NullSpace, annihilates
-from mfshrink.solvers.general.penalty import Penalty, as_penalty
-from mfshrink.solvers.general.pencils import SignalPencil
-from mfshrink.solvers.preconditioners import users_preconditioner
+from mfshrink.structures.graph.dense import DensePenalty
+from mfshrink.structures.graph.null_space import MAX_COUPLED, NullSpace, annihilates
+from mfshrink.structures.graph.penalty import Penalty, as_penalty
+from mfshrink.structures.graph.pencils import SignalPencil
+from mfshrink.structures.graph.routes import SignalRegression, SmallPenaltyProblem, is_dense
+from mfshrink.structures.graph.smoother import PenalizedSampler, PenalizedSmoother
 
 
 class SignalModel(Model):

@@ -6,10 +6,10 @@ import numpy as np
 
 from mfshrink._checks import check_integer, first_position
 from mfshrink._types import Array
-from mfshrink.models.series.abscissa import check_extent
-from mfshrink.models.series.base import SeriesModel, count_distinct, difference_cutoff
+from mfshrink.models.series import SeriesModel, count_distinct, difference_cutoff
 from mfshrink.models.whittaker import MAX_ORDER
-from mfshrink.solvers.series.basis import Basis, Knots
+from mfshrink.structures.series.abscissa import check_extent
+from mfshrink.structures.series.basis import Basis, Knots
 
 _MAX_DEGREE = 5
 _SAMPLE = 8192

@@ -8,22 +8,22 @@ import numpy as np
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.iterative import PencilProblem
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.profile import Profile
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.estimate import Estimate
-from mfshrink.models.criteria import Terms
-from mfshrink.models.data import Data
-from mfshrink.models.iterative import PencilProblem
-from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.profile import Profile
-from mfshrink.models.regression import DecomposedProblem, RegressionModel, RegressionProblem
-from mfshrink.smoothers.base import Solution
-from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.regression import Regression
-from mfshrink.smoothers.ridge import RidgeSmoother, probed_by_rows
-from mfshrink.solvers.pencil import Pencil
-from mfshrink.solvers.projection import Projection, bisecting_order
-from mfshrink.solvers.report import SolveReport
-from mfshrink.solvers.ridge.formed import Cholesky, steps_before_forming
-from mfshrink.solvers.ridge.pencils import GramPencil
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.projection import Projection, bisecting_order
+from mfshrink.linalg.report import SolveReport
+from mfshrink.structures.design.formed import Cholesky, steps_before_forming
+from mfshrink.structures.design.pencils import GramPencil
+from mfshrink.structures.design.problem import DecomposedProblem, RegressionModel, RegressionProblem
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.ridge import RidgeSmoother, probed_by_rows
 
 _ANCHORS = 9  # solves along a path, from which the others are guessed
 _EXACT = 1e-8  # the estimate of an error is cautious, so this leaves about ten digits

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_integer
-from mfshrink._cluster import dask_array_in
 from mfshrink._frames import in_memory
-from mfshrink.models.data import Data
-from mfshrink.models.empty import fit_determined
+from mfshrink.engines.data import Data
+from mfshrink.fitting.empty import fit_determined
 from mfshrink.models.fit import Fit
-from mfshrink.models.gaps import LongGaps, vague_fills
-from mfshrink.models.series.base import SeriesModel
+from mfshrink.models.series import SeriesModel
 from mfshrink.models.smooth_arguments import paired
 from mfshrink.models.spline import Spline
 from mfshrink.models.whittaker import Whittaker
+from mfshrink.parallel.calls import dask_array_in
+from mfshrink.structures.series.gaps import LongGaps, vague_fills
 
 
 def smooth(
@@ -91,7 +91,7 @@ def smooth(
     chosen = lam is None and options.get("df") is None and options.get("cutoff") is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)
     if len(axes) < ndim and dask_array_in(y) is not None:
-        from mfshrink.models.chunked import smooth_chunks
+        from mfshrink.structures.series.chunked import smooth_chunks
 
         bind, weights, lam = deepcopy((bind, weights, lam))  # they are read later
         return smooth_chunks(bind, fit, y, axes, weights, lam, options)  # type: ignore[return-value]

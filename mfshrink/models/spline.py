@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink.models.data import Data
-from mfshrink.models.series.abscissa import check_extent
-from mfshrink.models.series.base import SeriesModel
-from mfshrink.solvers.series.steps import Steps
+from mfshrink.engines.data import Data
+from mfshrink.models.series import SeriesModel
+from mfshrink.structures.series.abscissa import check_extent
+from mfshrink.structures.series.steps import Steps
 
 
 class Spline(SeriesModel):

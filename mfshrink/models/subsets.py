@@ -9,18 +9,18 @@ import numpy as np
 from mfshrink._arrays import column_products, scale_by
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
-from mfshrink.models.criteria import Terms
-from mfshrink.models.data import Data
-from mfshrink.models.filtered import FilteredModel
-from mfshrink.models.problem import Problem, Settings, Span
-from mfshrink.models.regression import RegressionModel, RegressionProblem
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.base import Smoother
-from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.regression import Regression
-from mfshrink.smoothers.subsets import Members, SubsetsSmoother
+from mfshrink.structures.design.krylov_problem import FilteredModel
+from mfshrink.structures.design.problem import RegressionModel, RegressionProblem
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.subsets import Members, SubsetsSmoother
 
 _MAX_ENTRIES = 2**28
 _MAX_SIDE = 5000

@@ -4,12 +4,12 @@ from typing import Any, Self
 
 from mfshrink._checks import check_integer, check_number, check_shape
 from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.models.base import Model
-from mfshrink.models.data import Data
-from mfshrink.models.problem import Problem, Settings
-from mfshrink.models.series.base import SeriesModel, difference_cutoff
+from mfshrink.models.series import SeriesModel, difference_cutoff
 from mfshrink.observations import read_weights
-from mfshrink.solvers.series.steps import Steps
+from mfshrink.structures.series.steps import Steps
 
 MAX_ORDER = 6
 
@@ -70,7 +70,7 @@ class Whittaker(SeriesModel):
             self._make_grid()
 
     def _make_grid(self) -> None:
-        from mfshrink.models.grid import GridModel
+        from mfshrink.structures.grid.routes import GridModel
 
         self._grid = GridModel(self.shape, self.order, self.weights)
 

@@ -10,9 +10,9 @@ from mfshrink._arrays import (
 )
 from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import finite_array
-from mfshrink._threads import map_ranges, serial_blas
 from mfshrink._types import Array
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
+from mfshrink.parallel.threads import map_ranges, serial_blas
 
 _FEW_COLUMNS = 32  # with more, BLAS repays its packing of a dense X
 

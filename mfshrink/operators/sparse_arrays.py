@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges
 
 _FEW_OPERATIONS = 100_000
 

@@ -16,11 +16,11 @@ from mfshrink._arrays import (
 from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import check_finite_sparse
 from mfshrink._pickling import DropsCaches
-from mfshrink._threads import map_ranges
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.operators.sparse_arrays import sparse_product
+from mfshrink.parallel.threads import map_ranges
 
 _SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
 

@@ -61,7 +61,7 @@ def times(X: Any, block: Array, name: str) -> Array:
         operator = as_operator(X, name, square=False)
         shape, product = operator.shape, operator.apply
     else:
-        from mfshrink.operators.partitioned import read_stored
+        from mfshrink.parallel.partitioned import read_stored
 
         matrix = read_stored(X, name, keep=False)
         shape, product = matrix.shape, matrix.product

@@ -9,13 +9,13 @@ import numpy as np
 
 from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._checks import check_integer, check_number, finite_array
-from mfshrink._cluster import takes_client
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import as_square
 from mfshrink.operators.base import whitening
 from mfshrink.operators.stored import as_stored, is_operator
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import (
     Excess,

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from mfshrink.errors import ConvergenceError, RouteLimit
+from mfshrink.linalg.cg import NotPositiveDefinite
 from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
 from mfshrink.probing.routes import Measurable
-from mfshrink.solvers.cg import NotPositiveDefinite
 
 Result = TypeVar("Result")
 

@@ -13,10 +13,10 @@ from mfshrink._arrays import CACHED_ENTRIES, EPS, column_products, spans
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.operators.base import BlockOperator
+from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
-from mfshrink.probing.runner import map_blocks
 
 _SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
 _FEWEST_PAIRS, _AGREEMENT, _MARGIN = 3, 0.1, 1.15

@@ -17,8 +17,8 @@ from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.parallel.runner import run_blocks
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.runner import run_blocks
 
 MIN_PROBES = 8
 # Quadratic forms can be as skewed as a chi-square with one degree of freedom. Student's interval

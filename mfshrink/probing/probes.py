@@ -8,8 +8,8 @@ import numpy as np
 
 from mfshrink._arrays import aligned_empty
 from mfshrink._checks import check_integer
-from mfshrink._cluster import check_client
 from mfshrink._types import Array
+from mfshrink.parallel.calls import check_client
 
 DEFAULT_MAX_PROBES = 20_000
 

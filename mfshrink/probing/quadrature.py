@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.lanczos import quadrature
+from mfshrink.linalg.matrix_function import MAX_DEGREE
+from mfshrink.linalg.measure import Measure
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
-from mfshrink.solvers.lanczos import quadrature
-from mfshrink.solvers.matrix_function import MAX_DEGREE
-from mfshrink.solvers.measure import Measure
 
 # The rules of two degrees can agree on a steep filter by chance, but not also on these neighbours.
 _NEIGHBOURS = (0.8, 1.25)

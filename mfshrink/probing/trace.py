@@ -8,9 +8,9 @@ import numpy as np
 
 from mfshrink._arrays import CACHED_ENTRIES
 from mfshrink._checks import check_choice, check_integer, check_number
-from mfshrink._cluster import takes_client
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.hutchinson import ProductSampler
 from mfshrink.probing.loop import (

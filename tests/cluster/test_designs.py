@@ -14,8 +14,8 @@ import scipy.sparse as sp
 import xarray
 
 import mfshrink as mf
-from mfshrink.operators import chunks, placement, rounds
-from mfshrink.operators.partitioned import read_stored
+from mfshrink.parallel import chunks, placement, rounds
+from mfshrink.parallel.partitioned import read_stored
 
 
 def small(n, p, sparse):

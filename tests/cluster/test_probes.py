@@ -13,8 +13,8 @@ from distributed import Client
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
-from mfshrink._threads import thread_count
-from mfshrink.probing.runner import map_blocks
+from mfshrink.parallel.runner import map_blocks
+from mfshrink.parallel.threads import thread_count
 
 
 def rotated(eigenvalues):

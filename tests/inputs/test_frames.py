@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
-from mfshrink.operators.partitioned import PartitionedMatrix
+from mfshrink.parallel.partitioned import PartitionedMatrix
 
 rng = np.random.default_rng(0)
 X = pd.DataFrame(

@@ -7,8 +7,8 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 import mfshrink as mf
-from mfshrink.models import circulant_gaps
-from mfshrink.models.fourier import FourierProblem
+from mfshrink.structures.circulant import routes as circulant_gaps
+from mfshrink.structures.circulant.eigenbasis import FourierProblem
 from reference import score
 
 SEASON = [1, 0, 0, 0, -1]
@@ -51,7 +51,7 @@ def uneven(shape):
 def route(request, monkeypatch):
     """Sends small inputs down each route in turn."""
     if request.param in ("direct", "iterative"):
-        monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 0)
+        monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 0)
     if request.param == "iterative":
         monkeypatch.setattr(circulant_gaps, "_MOST_TAPS", 0)
     return request.param
@@ -232,7 +232,7 @@ def test_binning_moves_neither_lam_nor_df(shape, monkeypatch):
     y, model = noisy_wave(shape), mf.Circulant(shape)
     binned = [model.fit(y, criterion=name) for name in ("gcv", "reml")]
     assert mf.trace(model.smoother(df=77.7)).value == pytest.approx(77.7, rel=1e-8)
-    monkeypatch.setattr("mfshrink.models.fourier._MOST_UNBINNED", np.inf)
+    monkeypatch.setattr("mfshrink.structures.circulant.eigenbasis._MOST_UNBINNED", np.inf)
     for fit in binned:
         exact = model.fit(y, criterion=fit.criterion)
         assert isinstance(exact._problem, FourierProblem)

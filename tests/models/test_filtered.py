@@ -12,7 +12,7 @@ from scipy.sparse.linalg import aslinearoperator
 from scipy.special import betainc
 
 import mfshrink as mf
-from mfshrink.smoothers import krylov
+from mfshrink.structures.design import krylov
 
 MODELS = {
     "twice": (lambda X, **o: mf.Boosted(mf.Ridge(X, **o)), lambda t: 1 - (1 + t) ** -2.0),
@@ -26,7 +26,7 @@ def build(name, X, route, monkeypatch, **options):
     model = MODELS[name][0](X, **options)
     model.regression.is_small = route == "exact"
     if route == "ridge":
-        monkeypatch.setattr("mfshrink.smoothers.krylov._TOO_UNEVEN", 0)
+        monkeypatch.setattr("mfshrink.structures.design.krylov._TOO_UNEVEN", 0)
     return model
 
 

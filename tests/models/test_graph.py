@@ -8,8 +8,8 @@ from scipy.sparse.csgraph import connected_components, laplacian
 from scipy.spatial import KDTree
 
 import mfshrink as mf
-from mfshrink._threads import thread_limit
-from mfshrink.solvers.general import penalty
+from mfshrink.parallel.threads import thread_limit
+from mfshrink.structures.graph import penalty
 from reference import error
 
 
@@ -234,9 +234,9 @@ def test_automatic_lam_agrees_with_the_exact_route(multigrid, monkeypatch, crite
     found = mf.Graph(edges, order=2).fit(y, criterion=criterion)
     shifted = mf.Graph(edges, order=2).fit(y + 1e9, criterion=criterion)
     monkeypatch.setattr("mfshrink.models.graph.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
     monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
     exact = mf.Graph(edges, order=2).fit(y, criterion=criterion)
     assert 0.7 < found.lam / exact.lam < 1.4
     assert_allclose(shifted.lam, found.lam, rtol=1e-2)

@@ -10,9 +10,9 @@ from scipy.sparse.linalg import LinearOperator, splu
 
 import mfshrink as mf
 from mfshrink.models.base import Model
-from mfshrink.models.small_penalty import SignalRegression, SmallPenaltyProblem
-from mfshrink.solvers.general import penalty
-from mfshrink.solvers.general.dense import DensePenalty
+from mfshrink.structures.graph import penalty
+from mfshrink.structures.graph.dense import DensePenalty
+from mfshrink.structures.graph.routes import SignalRegression, SmallPenaltyProblem
 from reference import error
 
 
@@ -80,7 +80,7 @@ def test_reml_counts_the_null_space(kind, monkeypatch):
     y = series(P.shape[0])
     found = mf.Penalized(P).fit(y, criterion="reml")
     monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.models.small_penalty.MAX_SIZE", 500)
+    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
     exact = mf.Penalized(P).fit(y, criterion="reml")
     assert 0.8 < found.lam / exact.lam < 1.25
     assert found.smoother.n_unit == exact.smoother.n_unit
@@ -243,7 +243,7 @@ def regression(rows, columns):
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr("mfshrink.smoothers.regression._DENSE_PENALTY", (0, 0))
+    monkeypatch.setattr("mfshrink.structures.design.regression._DENSE_PENALTY", (0, 0))
 
 
 @pytest.mark.parametrize("rows", [100, 600])
@@ -273,7 +273,7 @@ def test_large_ridge_with_a_general_penalty(large, rows, P, nullity):
 def test_large_ridge_chooses_the_lam_of_the_exact_route(monkeypatch, criterion):
     X, y, _ = regression(600, 196)
     exact = mf.Ridge(X, penalty=differences(196, 2)).fit(y, criterion=criterion)
-    monkeypatch.setattr("mfshrink.smoothers.regression._DENSE_PENALTY", (0, 0))
+    monkeypatch.setattr("mfshrink.structures.design.regression._DENSE_PENALTY", (0, 0))
     model = mf.Ridge(X, penalty=by_vectors(differences(196, 2)))
     assert 0.7 < model.fit(y, criterion=criterion).lam / exact.lam < 1.4
     found = model.fit(y, exact.lam).smoother

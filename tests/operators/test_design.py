@@ -5,12 +5,12 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
-from mfshrink import _threads
 from mfshrink.operators import dense_matrix, sparse_matrix
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.design import Design
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.stored import as_stored
+from mfshrink.parallel import threads as _threads
 
 
 @pytest.mark.parametrize("columns", [1, 3, 8, 11])

@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator
 from scipy.special import betainc
 
 import mfshrink as mf
-from mfshrink.solvers import matrix_function
+from mfshrink.linalg import matrix_function
 from reference import boosted
 
 N = 260
@@ -189,7 +189,7 @@ def symmetrized(matrix, method):
 @pytest.mark.parametrize("iterate", [False, True])
 def test_symmetrize(method, iterate, monkeypatch):
     if iterate:
-        monkeypatch.setattr("mfshrink.smoothers.symmetrize._DENSE_SIZE", 0)
+        monkeypatch.setattr("mfshrink.engines.smoothers.symmetrize._DENSE_SIZE", 0)
     rng = np.random.default_rng(0)
     matrix = 0.2 * np.eye(N) + 0.6 * kernel_smoother(N)
     A, expected, y = (
@@ -210,7 +210,7 @@ def test_symmetrize(method, iterate, monkeypatch):
 
 
 def test_cohens_root_of_nearest_neighbours_on_smooth_and_rough_data(monkeypatch):
-    monkeypatch.setattr("mfshrink.smoothers.symmetrize._DENSE_SIZE", 0)
+    monkeypatch.setattr("mfshrink.engines.smoothers.symmetrize._DENSE_SIZE", 0)
     rng = np.random.default_rng(0)
     x = np.sort(rng.random(N))
     matrix = (np.abs(x[:, None] - x).argsort(axis=1).argsort(axis=1) < 7) / 7

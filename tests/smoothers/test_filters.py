@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
-from mfshrink.smoothers.filters import FLOW, RIDGE, SHARP, Bernstein, Twicing, transition
-from mfshrink.smoothers.mixture import mixture
+from mfshrink.engines.smoothers.filters import FLOW, RIDGE, SHARP, Bernstein, Twicing, transition
+from mfshrink.engines.smoothers.mixture import mixture
 
 
 def binomial_below_half(degree, q, rest):

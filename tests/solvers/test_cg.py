@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mfshrink.solvers.cg import NotPositiveDefinite, System, solve
+from mfshrink.linalg.cg import NotPositiveDefinite, System, solve
 
 
 def matrix_with(eigenvalues, seed=0):

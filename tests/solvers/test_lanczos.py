@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mfshrink.errors import ConvergenceError
-from mfshrink.solvers.lanczos import Lanczos, quadrature
+from mfshrink.linalg.lanczos import Lanczos, quadrature
 
 SIZE = 2000
 SPECTRA = {

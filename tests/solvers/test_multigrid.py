@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mfshrink._threads import thread_limit
-from mfshrink.operators.differences import GridPenalty
-from mfshrink.solvers.grid.modes import axis_modes
-from mfshrink.solvers.grid.pencil import GridPencil, GridSetup
+from mfshrink.parallel.threads import thread_limit
+from mfshrink.structures.grid.modes import axis_modes
+from mfshrink.structures.grid.penalty import GridPenalty
+from mfshrink.structures.grid.pencil import GridPencil, GridSetup
 
 orders = pytest.mark.parametrize("order", [1, 2, 3])
 shapes = pytest.mark.parametrize("shape", [(13, 10), (2, 37), (5, 6, 7)], ids=str)

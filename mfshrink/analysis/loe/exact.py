@@ -12,7 +12,10 @@ import scipy.linalg
 
 from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.analysis.directions import (
+from mfshrink.linalg.decomposition import Decomposition
+from mfshrink.structures.design.components import ComponentsSmoother
+from mfshrink.structures.design.decomposed import kept_shares
+from mfshrink.structures.design.directions import (
     has_general_penalty,
     has_null_space,
     implied_prior,
@@ -21,10 +24,7 @@ from mfshrink.analysis.directions import (
     prior_root,
     squared_loadings,
 )
-from mfshrink.smoothers.components import ComponentsSmoother
-from mfshrink.smoothers.decomposed import kept_shares
-from mfshrink.smoothers.regression import Regression, RegressionSmoother
-from mfshrink.solvers.decomposition import Decomposition
+from mfshrink.structures.design.regression import Regression, RegressionSmoother
 
 # A sharp filter magnifies loadings that are only rounding error, so these count as zero.
 _ZERO_LOADING = 1e-10

@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_choice
-from mfshrink._cluster import takes_client
 from mfshrink._types import Array
-from mfshrink.analysis.directions import (
+from mfshrink.analysis.loe.exact import ExactExpression, ridgeless_pair
+from mfshrink.analysis.loe.solved import solved_expression
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.errors import ConvergenceError
+from mfshrink.estimate import Estimate
+from mfshrink.labels import label_rows
+from mfshrink.parallel.calls import takes_client
+from mfshrink.probing.diagonal import USUAL_PROBES, read_accuracy
+from mfshrink.probing.handover import by_quicker_route
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.structures.design.directions import (
     MAX_SIDE,
     by_predictor,
     decomposable,
@@ -20,17 +29,8 @@ from mfshrink.analysis.directions import (
     regression_smoother,
     squared_loadings,
 )
-from mfshrink.analysis.loe.exact import ExactExpression, ridgeless_pair
-from mfshrink.analysis.loe.solved import solved_expression
-from mfshrink.errors import ConvergenceError
-from mfshrink.estimate import Estimate
-from mfshrink.labels import label_rows
-from mfshrink.probing.diagonal import USUAL_PROBES, read_accuracy
-from mfshrink.probing.handover import by_quicker_route
-from mfshrink.probing.probes import ProbeOptions
-from mfshrink.smoothers.filters import RIDGE
-from mfshrink.smoothers.regression import RegressionSmoother
-from mfshrink.smoothers.ridge import RidgeSmoother
+from mfshrink.structures.design.regression import RegressionSmoother
+from mfshrink.structures.design.ridge import RidgeSmoother
 
 _EXPANSIONS = ("small_lam", "large_lam")
 _METHODS = ("auto", "exact", *_EXPANSIONS)

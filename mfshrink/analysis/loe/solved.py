@@ -9,18 +9,18 @@ import numpy as np
 
 from mfshrink._arrays import column_products, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.analysis.directions import has_general_penalty
 from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.loe.pooling import Pooling
+from mfshrink.engines.smoothers.diagonals import RidgeExpression
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.linalg.cg import Diagonal, System, solve
 from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved
 from mfshrink.probing.loop import Moments, Sampler, gather, probes_needed
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
-from mfshrink.smoothers.diagonals import RidgeExpression
-from mfshrink.smoothers.ridge import RidgeSmoother
-from mfshrink.solvers.cg import Diagonal, System, solve
+from mfshrink.structures.design.directions import has_general_penalty
+from mfshrink.structures.design.ridge import RidgeSmoother
 
 _LEAST_PROBES = 16  # with fewer, a pooled estimate understates its error
 _SOLVED_OUTLIERS, _OUTLYING = 8, 5

@@ -8,12 +8,12 @@ import scipy.linalg
 from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.spectrum.distribution import UNIT_SLACK
+from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.linalg.lanczos import Lanczos
 from mfshrink.operators.base import BlockOperator, Symmetric, whitening
+from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable, SpectralForm
-from mfshrink.probing.runner import map_blocks
-from mfshrink.smoothers.base import Smoother
-from mfshrink.solvers.lanczos import Lanczos
 
 # An operator that wraps an iterative solver or single precision is symmetric only to about this.
 _ASYMMETRY = 1e-3

@@ -18,12 +18,12 @@ from mfshrink._types import Array
 from mfshrink.analysis.spectrum.checks import check_range
 from mfshrink.analysis.spectrum.distribution import Spectrum
 from mfshrink.analysis.spectrum.plan import Plan, Subject
+from mfshrink.linalg.lanczos import quadrature
+from mfshrink.linalg.matrix_function import MAX_DEGREE
 from mfshrink.operators.base import BlockOperator
+from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.runner import map_blocks
-from mfshrink.solvers.lanczos import quadrature
-from mfshrink.solvers.matrix_function import MAX_DEGREE
 
 _MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 8

@@ -7,7 +7,6 @@ from typing import Any, overload
 import numpy as np
 
 from mfshrink._checks import check_choice, check_integer, check_number
-from mfshrink._cluster import takes_client
 from mfshrink.analysis.spectrum.checks import (
     as_chances,
     check_extremes,
@@ -26,10 +25,11 @@ from mfshrink.analysis.spectrum.normal import (
 )
 from mfshrink.analysis.spectrum.plan import Subject
 from mfshrink.errors import ConvergenceError
+from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
-from mfshrink.smoothers.krylov import sharing_runs
+from mfshrink.structures.design.krylov import sharing_runs
 
 # The operator's matrix is decomposed always, if that saves products, and on request.
 _ALWAYS_DENSE, _CHEAP_DENSE, _LARGEST_DENSE = 300, 4000, 10_000

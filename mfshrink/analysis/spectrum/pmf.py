@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from mfshrink._threads import map_ranges, serial_blas
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges, serial_blas
 
 # The lowest power of t that is kept, and the coefficients from there on.
 Polynomial = tuple[int, Array]

@@ -99,7 +99,7 @@ def test_penalty_weights_of_zero_free_coefficients(ref):
 
 
 def test_compiled_kernels_match_dense_algebra(ref, monkeypatch):
-    monkeypatch.setattr("mfshrink._kernels.series.launch.PATIENCE", 0)
+    monkeypatch.setattr("mfshrink.structures.series.kernels.launch.PATIENCE", 0)
     x, y = np.linspace(0, 1, 60), ref.noisy_wave(60, gaps=0.2)
     rows = differences(3, 2, False)
     exact = ref.dense_fit(y, 0.1, rows.T @ rows, 2, basis=basis(x, 3, False))

@@ -78,7 +78,7 @@ def test_rounded_readings_are_not_outliers():
 
 
 def test_weights_that_do_not_settle_are_an_error(monkeypatch):
-    monkeypatch.setattr("mfshrink.models.series.spikes._MAX_ROUNDS", 1)
+    monkeypatch.setattr("mfshrink.structures.series.spikes._MAX_ROUNDS", 1)
     y = np.sin(np.arange(200) / 10) + 1e-3 * np.random.default_rng(0).standard_normal(200)
     y[63] += 0.05  # less than the slope, so it takes one round to name and one to judge
     with pytest.raises(mf.ConvergenceError, match="robust weights"):

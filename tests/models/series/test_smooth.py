@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mfshrink as mf
-from mfshrink._kernels.series import filters, launch
-from mfshrink._threads import thread_limit
+from mfshrink.parallel.threads import thread_limit
+from mfshrink.structures.series.kernels import filters, launch
 
 
 @pytest.mark.parametrize("x", [None, np.linspace(0, 1, 40) ** 2])
@@ -69,7 +69,7 @@ def test_compiling_and_threads_change_no_bit(ref, monkeypatch, count, x):
         return [fit.fitted, fit.stderr, fit.score, fit.one_sided]
 
     uncompiled = results(np.inf)
-    monkeypatch.setattr("mfshrink._threads._WORK_PER_THREAD", 1)
+    monkeypatch.setattr("mfshrink.parallel.threads._WORK_PER_THREAD", 1)
     with thread_limit(2):
         for plain, compiled in zip(uncompiled, results(0), strict=True):
             assert_array_equal(plain, compiled)

@@ -1,1 +1,0 @@
-"""Recursions along a series, written once for one series or for several at a time."""

@@ -1,0 +1,210 @@
+"""The problems of a boosted series, grid or graph, which ask only for fits of the base model."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import column_products, scale_by
+from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.filtered import MeasuredProblem
+from mfshrink.engines.iterative import PencilProblem
+from mfshrink.engines.problem import Problem, Span, group_equal
+from mfshrink.engines.quadrature_profile import View
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE, Twicing
+from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge
+from mfshrink.engines.smoothers.mixture import mixture
+from mfshrink.estimate import Estimate
+from mfshrink.models.base import Model
+from mfshrink.operators.base import whitening
+
+_LEAST_LEFT = 1e-3  # closer to interpolation than this share of n, a mixture cannot give n - df
+_ROUNDING = 1e-28
+
+
+class _Boosting(Problem):
+    """The smoother, and predictions."""
+
+    def _boost(self, model: Model, base: Problem, rounds: int) -> None:
+        self._model, self._base, self._twicing = model, base, Twicing(rounds)
+        self.filter, self.coef_labels = self._twicing.of(RIDGE), base.coef_labels
+        self.method = base.method
+
+    def _smoother(self, lam: float, kind: type[FunctionSmoother]) -> FunctionSmoother:
+        shape, ratio = through_ridge(self.filter)
+        base = self._base.smoother(ratio * lam)
+        if not base.self_adjoint:
+            shape, base = self._twicing, self._base.smoother(lam)
+        smoother = kind(base, shape, base.self_adjoint, self.settings.max_iter)
+        smoother.lam, smoother.rtol = lam, min(smoother.rtol, self.settings.rtol)
+        return smoother
+
+    def _rebound(self, values: Array) -> Problem:
+        """The base problem of other values, with the same gaps."""
+        values = np.where(np.isnan(self.data.values), np.nan, values)
+        return self._model._bind(self.data.with_values(values), self.settings)
+
+    def predict(
+        self, lam: float | Array, solution: Solution, new: Any, *args: Any, **options: Any
+    ) -> Array:
+        y = self.data.filled
+        responses, base_lams = np.empty(y.shape), np.empty(y.shape[1])
+        for value, group in zip(*group_equal(np.broadcast_to(lam, y.shape[1])), strict=True):
+            smoother = self._smoother(value, FunctionSmoother)
+            response, report = smoother.response(np.ascontiguousarray(y[:, group]))
+            responses[:, group], base_lams[group] = report.require(response), smoother.base_lam
+        base = self._rebound(responses)
+        return base.predict(base_lams, base.solve(base_lams), new, *args, **options)
+
+
+class _MixedSmoother(FunctionSmoother):
+    """Its traces and diagonal are those of its base problem at several lams, mixed."""
+
+    problem: "ExactBoosting"
+    lam: float
+
+    def exact_trace(self, power: int) -> float | None:
+        if (known := super().exact_trace(power)) is not None or power > 2:
+            return known
+        return float(self.problem.traces(np.array([self.lam]), power).df[0, 0])
+
+    def exact_diagonal(self) -> Array | None:
+        if self.base.exact_diagonal() is None:
+            return None
+        return self.problem.mixed(self.lam, lambda base, lam: base.smoother(lam).exact_diagonal())
+
+
+class ExactBoosting(_Boosting):
+    """For a base whose df is exact at every lam."""
+
+    def __init__(self, model: Model, base: Problem, rounds: int) -> None:
+        super().__init__(base.data, base.settings)
+        self._boost(model, base, rounds)
+        self.n_observed, self.n_unit = base.n_observed, base.n_unit
+
+    def smoother(self, lam: float) -> FunctionSmoother:
+        smoother = self._smoother(lam, _MixedSmoother)
+        smoother.problem = self  # type: ignore[attr-defined]
+        return smoother
+
+    def mixed(self, lam: Any, linear: Callable[[Problem, Any], Any]) -> Array:
+        """A quantity that is linear in the smoother, from the base problem's at several lams."""
+        mix = mixture(self.filter)
+        middle = linear(self._base, mix.ratios[-1] * lam)
+        pairs = zip(mix.weights[:-1], mix.ratios[:-1], strict=True)
+        with np.errstate(invalid="ignore"):
+            change = sum(w * (linear(self._base, ratio * lam) - middle) for w, ratio in pairs)
+        return middle + np.where(np.isfinite(middle), change, 0)
+
+    def traces(self, lams: Array, power: int = 1) -> Terms:
+        """tr A^power as `df`, and n less that, each of shape (lams, 1)."""
+        mix = mixture(self.filter, power)
+        terms = self._base.final_terms(np.outer(lams, mix.ratios).reshape(-1, 1), ["df"])
+        df, left = (
+            (rows := np.reshape(a[:, 0], (len(lams), -1)))[:, -1]
+            + (rows - rows[:, -1:]) @ mix.weights
+            for a in (terms.df, terms.left_over(self.n_observed))
+        )
+        # The smaller of the two has the smaller rounding error.
+        df, left = np.where(df < left, [df, self.n_observed - df], [self.n_observed - left, left])
+        return Terms(df=df[:, None], residual_df=np.maximum(left, 0)[:, None])
+
+    def span(self) -> Span:
+        span, rounds = self._base.span(), self._twicing.degree
+        low, high = rounds * span.low, rounds * span.high
+        least = _LEAST_LEFT * (self.n_observed - self.n_unit)
+        while 100 * low < high and self.traces(np.array([low])).residual_df.item() < least:
+            low *= 10**0.5
+        # A range that was cut short has not reached lam = 0.
+        below = rounds * span.below if low == rounds * span.low else low
+        return replace(span, low=low, high=high, below=below, above=rounds * span.above)
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        return self._base.refine(lams / self._twicing.degree, ["rss", "df"])
+
+    def _squares(self, lam: float, needs: Collection[str]) -> Terms:
+        """The terms that need a fit, as one row."""
+        smoother, y = self.smoother(lam), self.data.filled
+        if not smoother.self_adjoint:
+            return self._correlated_squares(lam, needs)
+        residuals = y - smoother.apply(y)
+        weighted = scale_by(residuals, smoother.weights)
+        rss = column_products(weighted, residuals)
+        is_real = rss > _ROUNDING * column_products(scale_by(y, smoother.weights), y)
+        terms = {"rss": rss}
+        if "energy" in needs:  # the residuals are orthogonal to the unpenalised part of y
+            terms["energy"] = column_products(
+                weighted, y - self._base.fitted(self._base.solve(np.inf))
+            )
+        if "press" in needs:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                room = (1 - self._leverages(lam)) ** 2
+                terms["press"] = column_products(scale_by(weighted, 1 / room), residuals)
+        return Terms(**{name: (row * is_real)[None] for name, row in terms.items()})
+
+    def _correlated_squares(self, lam: float, needs: Collection[str]) -> Terms:
+        """Only the base knows the noise's metric, so it measures the last round itself."""
+        if "energy" in needs or "press" in needs:
+            raise ValueError("criterion must be 'gcv' or 'aicc' for a boosted model with ar1")
+        base, y = self._base.smoother(lam), self.data.filled
+        earlier = FunctionSmoother(base, Twicing(self._twicing.degree - 1), False)
+        return Terms(rss=self._rebound(y - earlier.apply(y)).terms(np.array([[lam]]), ["rss"]).rss)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        values, index = np.unique(lams, return_inverse=True)
+        terms: dict[str, Any] = {}
+        if "df" in needs:
+            terms |= vars(self.traces(values))
+        if {"rss", "energy", "press"} & set(needs):
+            squares = Terms.join([self._squares(lam, needs) for lam in values], 0)
+            terms |= {name: rows for name, rows in vars(squares).items() if rows is not None}
+        if "log_det" in needs:
+            log_det = self._base.final_terms(values[:, None], ["log_det"]).log_det
+            terms["log_det"] = self._twicing.degree * log_det
+        each = Terms(**{name: a[index.ravel()] for name, a in terms.items() if a is not None})
+        return each if lams.shape[1] == 1 else each.per_target(lams.shape)
+
+    def df(self, lam: float | Array) -> Estimate:
+        df = self.traces(np.atleast_1d(lam)).df[:, 0]
+        reach = mixture(self.filter).error * np.abs(df - self.n_unit)
+        found = Estimate(df, np.zeros_like(df), (df - reach, df + reach), 0, "exact")
+        return found if np.ndim(lam) else found[0]
+
+    def df_path(self, lams: Array) -> Estimate:
+        return self.df(lams)
+
+    def variance(self, lam: float | Array) -> Array:
+        return self.mixed(lam, lambda base, lam: base.variance(lam))
+
+    def prediction_variance(
+        self, lam: float | Array, new: Any, *args: Any, **options: Any
+    ) -> Array:
+        return self.mixed(
+            lam, lambda base, lam: base.prediction_variance(lam, new, *args, **options)
+        )
+
+
+class IterativeBoosting(_Boosting, MeasuredProblem):
+    """For a base that iterates."""
+
+    def __init__(self, model: Model, base: PencilProblem, rounds: int) -> None:
+        self._boost(model, base, rounds)
+        super().__init__(base.pencil, base.weights, self.filter, base.data, base.settings)
+
+    def smoother(self, lam: float) -> FunctionSmoother:  # type: ignore[override]
+        return self._smoother(lam, FunctionSmoother)
+
+    def span(self) -> Span:
+        span, base, rounds = super().span(), self._base.span(), self._twicing.degree
+        return replace(span, below=rounds * base.below, above=rounds * base.above)
+
+    def view(self, ridge_lam: float | None) -> View:
+        assert ridge_lam is not None
+        smoother, part = self._base.smoother(ridge_lam), self.pencil.penalised_part
+        apply = whitening(smoother.apply, None if self.weights is None else np.sqrt(self.weights))
+        return View(
+            apply, ridge_lam, part(self.ridge_residuals(ridge_lam)), part, None, self.n_unit
+        )

@@ -1,0 +1,274 @@
+"""The response, checked and laid out as one column per target."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import CACHED_ENTRIES, spans
+from mfshrink._checks import check_weights, describe_position, first_position, real_array
+from mfshrink._frames import column_name, column_names, in_memory
+from mfshrink._types import Array
+from mfshrink.labels import (
+    Axis,
+    Labels,
+    all_axes,
+    axis_of,
+    check_same_order,
+    label_rows,
+    lam_by_name,
+)
+from mfshrink.observations import Observations
+from mfshrink.parallel.threads import map_ranges
+
+_NOTHING_KNOWN = Observations()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to give results back in the shape, and with the labels, that y came in.
+
+    Each result is a copy, so a user who edits it changes no other.
+    """
+
+    shape: tuple[int, ...]  # the model's
+    targets: tuple[int, ...]  # y's other axes; empty for a single target
+    axes: tuple[int, ...]  # where the model's axes lie in y
+    labels: Labels
+    axis_labels: tuple[Axis | None, ...] = ()  # of each axis of y; empty if it has none
+    without_predictors: Array | None = None  # rows that have no results
+
+    @property
+    def rows(self) -> Axis | None:
+        """y's labels along a model that has one axis."""
+        return self.axis_labels[self.axes[0]] if self.axis_labels and len(self.axes) == 1 else None
+
+    @property
+    def target_labels(self) -> Axis | None:
+        """The labels of the targets, if they lie along one axis."""
+        others = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
+        return others[0] if len(others) == 1 else None
+
+    def target_name(self, column: int) -> str:
+        """For messages."""
+        if (labels := self.target_labels) is not None:
+            return f"{column_name(labels.index, column)} of y"
+        return f"target {', '.join(map(str, np.unravel_index(column, self.targets)))} of y"
+
+    def _arranged(self, block: Array) -> Array:
+        array = block.reshape(self.shape + self.targets)
+        if self.axes != (leading := tuple(range(len(self.axes)))):
+            array = np.moveaxis(array, leading, self.axes)
+        return array
+
+    def like_y(self, block: Array) -> Any:
+        """A (size, 1 or targets) block, arranged as y was."""
+        columns = math.prod(self.targets)
+        full = _copy(block) if block.shape[1] == columns else np.repeat(block, columns, axis=1)
+        if self.without_predictors is not None:
+            full[self.without_predictors] = np.nan
+        return self.labels.attach(self._arranged(full))
+
+    def like_new(self, block: Array, new: Any) -> Any:
+        """A (points, 1 or targets) block of values at the `new` rows or points."""
+        array = self.by_target(block)
+        if self.labels.package == "xarray" and self.targets and np.ndim(new) <= 1:
+            [axis] = self.axes
+            return self.labels.at_points(axis, new).attach(np.moveaxis(array, 0, axis))
+        return label_rows(array, axis_of(new, 0) if array.ndim < 3 else None, self.target_labels)
+
+    def paired(self, lam: Any) -> Any:
+        """A labelled lam in the order of the targets, or of the axes."""
+        return lam_by_name(lam, self.axis_labels, self.axes) if self.axis_labels else lam
+
+    def by_target(self, values: Any) -> Any:
+        """An array whose last axis runs over targets, with that axis as y had it."""
+        values = np.array(values)
+        leading = values.shape[:-1]
+        if values.shape[-1] != (columns := math.prod(self.targets)):
+            values = np.repeat(values, columns, axis=-1)
+        shaped = values.reshape(leading + self.targets)
+        return shaped.item() if shaped.ndim == 0 else shaped
+
+
+def _copy(block: Array) -> Array:
+    if not block.flags.forc:
+        return block.copy("K")
+    copy = np.empty_like(block)
+    source, target = block.ravel("K"), copy.ravel("K")
+    map_ranges(lambda a, b: np.copyto(target[a:b], source[a:b]), block.size, block.size / 2)
+    return copy
+
+
+def _model_axes(y: Any, found: tuple[int, ...], shape: tuple[int, ...], known: Observations) -> Any:
+    """Where a model's axes lie in a y of this shape: first, unless their names say otherwise."""
+    dims, named = getattr(y, "dims", ()), [own and own.dim for own in known.labels]
+    is_named = isinstance(dims, tuple) and named and all(dim in dims for dim in named)
+    axes = tuple(map(dims.index, named) if is_named else range(len(shape)))
+    if not 0 <= len(found) - len(shape) <= 1 or tuple(found[axis] for axis in axes) != shape:
+        raise ValueError(
+            f"y must have shape {shape}, or that plus a last axis of targets, not {found}"
+        )
+    return axes
+
+
+def _copy_and_largest(array: Array) -> tuple[Array, float]:
+    """A copy, and its largest magnitude or NaN, from one pass over memory."""
+    if array.size <= CACHED_ENTRIES or not array.flags.forc:
+        copy = array.copy(order="K")
+        return copy, max(copy.max(), -copy.min())
+    copy = np.empty_like(array)
+    source, target = array.ravel("K"), copy.ravel("K")
+
+    def of_piece(piece: slice) -> float:
+        target[piece] = values = source[piece]
+        return max(values.max(), -values.min())
+
+    def part(start: int, stop: int) -> float:
+        return np.max(list(map(of_piece, spans(stop, CACHED_ENTRIES, start))))
+
+    return copy, np.max(map_ranges(part, array.size, array.size / 2))
+
+
+def _refuse_gaps(y: Array, dropped: Array | None) -> None:
+    is_missing = np.isnan(y) if dropped is None else np.isnan(y) & ~dropped.reshape(y.shape)
+    if is_missing.any():
+        raise ValueError(
+            f"y has a missing value at index {first_position(is_missing)}: drop that row, or give "
+            "it weight 0"
+        )
+
+
+@dataclass(frozen=True)
+class Data:
+    """A private copy of y, of shape (size, targets), in any memory order, with NaN in its gaps."""
+
+    values: Array
+    has_gaps: bool
+    largest: float  # the largest magnitude in y
+    layout: Layout
+    dropped: Array | None = None  # a mask of rows whose weight is 0 for every target
+
+    @classmethod
+    def read(
+        cls,
+        y: Any,
+        shape: tuple[int, ...],
+        *,
+        gaps: bool,
+        axes: tuple[int, ...] | None = None,
+        known: Observations = _NOTHING_KNOWN,
+    ) -> "Data":
+        """Check y. The model acts along `axes`: by default the first, with one more for targets.
+
+        Without `gaps`, a single target may be missing only in rows of weight 0.
+        """
+        y = in_memory(y)
+        array, labels = real_array(y, "y", durations=True), Labels.of(y)
+        if axes is None:
+            axes = _model_axes(y, array.shape, shape, known)
+        axis_labels = all_axes(y) if labels.package else ()
+        for rows, axis in zip(known.labels, axes if axis_labels else (), strict=False):
+            check_same_order(rows, axis_labels[axis], "y")
+        if array.size == 0:
+            raise ValueError(f"y is empty: its shape is {array.shape}")
+        array, largest = _copy_and_largest(array)  # results are made lazily, and y may change
+        has_gaps = bool(np.isnan(largest))
+        if has_gaps:
+            if not gaps and array.size == math.prod(shape):
+                _refuse_gaps(array, known.dropped)
+            largest = max(np.fmax.reduce(array, axis=None), -np.fmin.reduce(array, axis=None))
+            if np.isnan(largest):
+                raise ValueError("y has no observed values: all are missing")
+        if np.isinf(largest):
+            where = describe_position(first_position(np.isinf(array)), column_names(y))
+            hint = ": mark a missing value with NaN" if gaps else ""
+            raise ValueError(f"y is infinite at {where}{hint}")
+        others = [axis for axis in range(array.ndim) if axis not in axes]
+        array = array.transpose(*axes, *others)
+        targets = array.shape[len(axes) :]
+        layout = Layout(shape, targets, axes, labels, axis_labels, known.without_predictors)
+        values = array.reshape(math.prod(shape), -1)
+        data = cls(values, has_gaps, float(largest), layout, known.dropped)
+        data.require_missing(known.without_weight)
+        return data
+
+    def require_missing(self, places: Array | None) -> None:
+        """Refuse y where a weight is NaN. `places` are some rows, or a mask like `values`."""
+        if places is None or np.isnan(self.values[places]).all():
+            return
+        is_wrong = np.zeros(self.values.shape, bool)
+        is_wrong[places] = ~np.isnan(self.values[places])
+        where = first_position(self.layout._arranged(is_wrong))
+        raise ValueError(
+            f"weights must be finite where y is observed, but hold NaN for y at index {where}: "
+            "to drop a value, give it weight 0"
+        )
+
+    def read_weights(self, weights: Any) -> Array:
+        """Weights of y's own shape, checked and laid out like `values`."""
+        layout, array = self.layout, real_array(weights, "weights")
+        shape = layout._arranged(self.values).shape
+        checked = check_weights(
+            np.where(np.isnan(array), 0, array), shape, names=column_names(weights)
+        )
+        assert checked is not None
+
+        def laid_out(like_y: Array) -> Array:
+            moved = np.moveaxis(like_y.reshape(shape), layout.axes, range(len(layout.axes)))
+            return moved.reshape(self.values.shape)
+
+        self.require_missing(laid_out(np.isnan(array)))
+        return laid_out(checked)
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...]) -> "Data":
+        """Zeros that take no memory, for questions that need no y."""
+        layout = Layout(shape, (), tuple(range(len(shape))), Labels())
+        return cls(np.broadcast_to(0.0, (math.prod(shape), 1)), False, 0.0, layout)
+
+    @property
+    def n_targets(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def observed(self) -> Array | None:
+        """Where y is present: one column if the targets agree, and None if it has no gaps."""
+        if not self.has_gaps:
+            return None
+        mask = ~np.isnan(self.values)
+        if self.dropped is not None:  # so that the targets still share a smoother
+            mask[self.dropped] = mask[self.dropped].all(axis=1, keepdims=True)
+        return mask[:, :1] if (mask == mask[:, :1]).all() else mask
+
+    @property
+    def gaps_differ(self) -> bool:
+        return self.observed is not None and self.observed.shape[1] > 1
+
+    @cached_property
+    def filled(self) -> Array:
+        """The values in C order, with 0 in the gaps."""
+        values = self.values if self.observed is None else np.where(self.observed, self.values, 0)
+        return np.ascontiguousarray(values)
+
+    def weights(self, base: Array | None) -> Array | None:
+        """A model's flat weights with zeros in the gaps, for targets that share their gaps."""
+        if self.observed is None:
+            return base
+        present = self.observed[:, 0]
+        weights = present.astype(np.float64) if base is None else base * present
+        if not weights.any():
+            raise ValueError("y has no observed value with a positive weight")
+        return weights
+
+    def with_values(self, values: Array) -> "Data":
+        """The same layout for other values, such as some of the targets."""
+        return replace(self, values=values, has_gaps=bool(np.isnan(values).any()))
+
+    def moderated(self) -> "Data":
+        """The values at a scale where sums of squares neither overflow nor vanish."""
+        if self.largest == 0 or 1e-50 < self.largest < 1e50:
+            return self
+        return replace(self, values=self.values / self.largest, largest=1.0)

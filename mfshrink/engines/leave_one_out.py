@@ -1,0 +1,400 @@
+"""Leave-one-out residuals and their sum of squares (PRESS), where leverages must be estimated.
+
+Leverages come from probes, with a correction for the bias of dividing by an estimate. A few rows
+of high leverage often decide the sum, so those that add most error get an exact solve each.
+
+A search or path measures PRESS at two values of lam per decade. Between them it follows GCV, which
+is known everywhere, times a spline through the ratio of the two.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from mfshrink._arrays import scale_by
+from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, Terms, score
+from mfshrink.engines.problem import Span
+from mfshrink.engines.profile import Profile
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.errors import ConvergenceError, RouteLimit
+from mfshrink.linalg.effort import at_most, spend
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.report import StopReason
+from mfshrink.probing.diagonal import diagonal_sampler, entries_at
+from mfshrink.probing.loop import Moments, ProbeStream
+
+if TYPE_CHECKING:
+    from mfshrink.engines.iterative import PencilProblem
+
+_GCV = NEEDS["gcv"]
+_STEP = 10**0.5  # between knots
+_DECADE_ERROR = 0.03  # of the curve between knots that are two steps apart
+_NEAR_INTERPOLATION, _SETTLED_DF = 3e-3, 0.05  # a share of n, and a number
+_FAR_ERROR = 0.1
+_FIRST_PROBES = 16
+# The relative standard error of PRESS: the first if it is cheap, the second at most.
+_BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
+_CHEAP_SOLVES = 64
+_SHARE_OF_EXCESS = 0.1  # far above its minimum, PRESS need only be right beside that gap
+_RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a vector
+_RESOLVED, _UNSEEN = 0.1, 1e3
+_LEVERAGE_BIAS = 2e-3
+_NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted from the others
+
+
+class _LeftOut:
+    """The leave-one-out residuals at one lam, which more probes or exact rows improve."""
+
+    def __init__(self, problem: "PencilProblem", lam: float) -> None:
+        self.problem, self.lam, self.options = problem, lam, problem.settings.probing
+        smoother, size = problem.smoother(lam), len(problem.data.filled)
+        self.weights = np.ones(size) if problem.weights is None else problem.weights
+        self.is_exact, self.exact = self.weights == 0, np.zeros(size)
+        self.moments = Moments(2, np.zeros(size), np.zeros(size))
+        self.probes = self.drawn = self.solves = self.steps = 0
+        # Rows are chosen for exact solves by their estimates, which leaves the others too low.
+        self.selection_bias = 0.0
+        self.block_means: deque[Array] = deque(maxlen=16)
+        if (known := smoother.exact_diagonal()) is not None:
+            self.is_exact[:], self.exact = True, known
+        else:
+            self.sampler = diagonal_sampler(smoother, _LEVERAGE_BIAS)
+            self._probe(min(_FIRST_PROBES, self.options.max_probes))
+        self._update()
+        self.residuals = self._solved(problem)
+        # Dividing by 1 - leverage magnifies the error of the solve.
+        magnified = np.sqrt(np.mean(1 / np.maximum(self.room, _NO_ROOM) ** 2))
+        share = np.sqrt(self._squares().sum() / max((problem.whitened() ** 2).sum(), 1e-300))
+        if (rtol := max(1e-4 * min(1, share) / magnified, 1e-12)) < problem.settings.rtol:
+            self.residuals = self._solved(self._with_rtol(rtol))
+
+    def _with_rtol(self, rtol: float) -> "PencilProblem":
+        problem = copy(self.problem)
+        problem._known = self.problem._known
+        problem.settings = replace(problem.settings, rtol=rtol)
+        return problem
+
+    def _fitted(self, solution: Solution) -> Array:
+        if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
+            solution.report.require(None)
+        self.steps = max(self.steps, solution.report.iterations)
+        return self.problem.fitted(solution)
+
+    def _solved(self, problem: "PencilProblem") -> Array:
+        return problem.data.filled - self._fitted(problem.solve(self.lam))
+
+    def _probe(self, count: int, afresh: bool = False) -> None:
+        if afresh:
+            self.block_means.clear()
+            self.probes, self.selection_bias = 0, 0.0
+        spend(self.steps * count / self.sampler.block)
+        stream = ProbeStream(self.sampler, self.options, self.drawn + count, self.drawn)
+        with at_most(None), stream:
+            for block in stream:
+                self.moments = self.moments + block if self.block_means else block
+                self.block_means.append(block.mean)
+        self.probes += count
+        self.drawn += count
+        self.solves += count
+
+    def _solve_rows(self, rows: Array) -> None:
+        room = self.room[rows] / self._doubt[rows]
+        smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
+
+        def product(units: Array) -> Array:
+            return self._fitted(smoother.solve(units))
+
+        self.exact[rows] = entries_at(product, len(self.exact), rows, smoother.probe_block)
+        self.is_exact[rows] = True
+        self.selection_bias += 2 * self._shares()[rows] @ self.spread[rows]
+        self.solves += len(rows)
+
+    def _update(self) -> None:
+        """One minus the leverages, enlarged so that 1 / room^2 is nearly unbiased."""
+        count = self.moments.count
+        variance = np.where(self.is_exact, 0, self.moments.squares / (count * (count - 1)))
+        left = 1 - np.where(self.is_exact, self.exact, self.moments.mean)
+        self.room = np.sqrt(left**2 + 3 * variance)
+        self.spread = variance / np.maximum(self.room, _NO_ROOM) ** 2
+
+    def _squares(self) -> Array:
+        return scale_by(self.residuals**2, self.weights / np.maximum(self.room, _NO_ROOM) ** 2)
+
+    def press(self) -> Array:
+        return (
+            self._squares().sum(axis=0)
+            if self.room.min() > _NO_ROOM
+            else self.residuals[0] * np.nan
+        )
+
+    def values(self) -> Array:
+        return scale_by(self.residuals, 1 / np.where(self.room > _NO_ROOM, self.room, np.nan))
+
+    def _shares(self) -> Array:
+        squares = self._squares()
+        return (squares / np.maximum(squares.sum(axis=0), 1e-300)).mean(axis=1)
+
+    @property
+    def _doubt(self) -> Array:
+        """How far each share may be understated: a room lost in the noise may be far smaller."""
+        return np.where(self.spread < _RESOLVED, 1, _UNSEEN)
+
+    def press_error(self) -> tuple[float, Array]:
+        """The relative error of PRESS, and each row's part in its square."""
+        shares = self._shares()
+        own, bias = 4 * shares**2 * self.spread, 10 * shares * self.spread**2 * np.sqrt(self._doubt)
+        variance = own.sum()
+        if len(self.block_means) > 1:  # rows share their probes, so their errors are correlated
+            slopes = 2 * shares * ~self.is_exact / np.maximum(self.room, _NO_ROOM)
+            sums = [np.einsum("i,i", slopes, mean) for mean in self.block_means]
+            variance = max(variance, np.var(sums, ddof=1) * self.sampler.block / self.probes)
+        return float(np.sqrt(variance + bias.sum() ** 2)), own + bias * bias.sum()
+
+    def residual_error(self) -> tuple[float, Array]:
+        """The same for the vector of residuals."""
+        parts = self._shares() * self.spread * self._doubt
+        return float(np.sqrt(parts.sum())), parts
+
+    def improve(
+        self, measure: Callable[[], tuple[float, Array]], allowed: Callable[[], float]
+    ) -> None:
+        """Double the probes or solve as many rows, whichever helps more, until the error is met."""
+        while True:
+            error, parts = measure()
+            open_rows, is_met = np.flatnonzero(~self.is_exact), not error > allowed()
+            is_biased = bool(open_rows.size) and self.selection_bias > allowed() / 2
+            if is_met and not is_biased:
+                return
+            spare = self.options.max_probes - self.solves
+            step = min(self.probes, spare)
+            if step <= 0:
+                raise ConvergenceError(
+                    f"after {self.solves} solves the leave-one-out error at lam={self.lam:.6g} is "
+                    f"uncertain by {error:.2%}: raise max_probes, or use criterion='gcv'",
+                    self.press() / self.problem.n_observed,
+                )
+            worst = open_rows[np.argsort(-parts[open_rows])[:step]]
+            needed = self.probes * (error / allowed()) ** 2
+            dominate = not is_met and parts[worst].sum() > 0.6 * parts.sum()
+            if dominate or len(open_rows) < min(needed, 4 * step):
+                self._solve_rows(worst)
+            elif is_biased:
+                self._probe(max(2, step if is_met else min(2 * step, spare)), afresh=True)
+            else:
+                self._probe(step)
+            self._update()
+
+
+def _solvable(problem: "PencilProblem", lams: Array) -> Array:
+    """A limit of lam, where the residuals may be 0/0, gives way to the end of the range."""
+    pencil = problem.pencil
+    is_limit = (lams >= 0) & (lams <= pencil.floor_lam) & pencil.fits_any_data
+    return np.where(is_limit, pencil.lam_range[0], lams)
+
+
+def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
+    """Each observation minus its prediction from the others, to about 2% as a vector."""
+    residuals = np.empty(problem.data.filled.shape)
+    lams = _solvable(problem, np.broadcast_to(lam, problem.data.n_targets))
+    for value in np.unique(lams):
+        left_out = _LeftOut(problem, float(value))
+        left_out.improve(left_out.residual_error, lambda: _RESIDUAL_ERROR)
+        residuals[:, lams == value] = left_out.values()[:, lams == value]
+    return np.where(np.isnan(problem.data.values), np.nan, residuals)
+
+
+@dataclass(frozen=True)
+class PressProfile(Profile):
+    """The `base` profile, and PRESS as measured at some lams: at `knots` on a lattice, by index."""
+
+    base: Profile
+    problem: "PencilProblem"
+    knots: dict[int, Array] = field(default_factory=dict)
+
+    @classmethod
+    def over(cls, base: Profile, problem: "PencilProblem") -> "PressProfile":
+        return base if isinstance(base, PressProfile) else cls(base, problem)
+
+    @property
+    def pencil(self) -> Pencil:  # type: ignore[override]
+        return self.base.pencil
+
+    def started(self) -> Self:
+        return replace(self, base=self.base.started())
+
+    def covering(self, lams: Array) -> Self:
+        return replace(self, base=self.base.covering(lams))
+
+    def start(self, lam: float, targets: Array) -> Array | None:
+        return self.base.start(lam, targets)
+
+    def _best(self) -> Array:
+        return np.fmin.reduce([np.full(self.problem.data.n_targets, np.inf), *self.knots.values()])
+
+    def _measured(self, lam: float, best: Array, loosest: float) -> Array:
+        problem = copy(self.problem)
+        problem._known = self.base
+        left_out = _LeftOut(problem, lam)
+        if 0 < lam < self.pencil.lam_range[0] and left_out.room.min() <= _NO_ROOM:
+            raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
+
+        def allowed() -> float:
+            excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1
+            by_effort = _BEST_ERROR * left_out.solves / _CHEAP_SOLVES
+            by_effort = np.clip(by_effort, _BEST_ERROR, _WORST_ERROR)
+            return float(np.fmax(by_effort, min(_SHARE_OF_EXCESS * excess, loosest)))
+
+        left_out.improve(left_out.press_error, allowed)
+        return left_out.press()
+
+    def _with_knots(self, indices: Iterable[int], loosest: float) -> Self:
+        profile = self
+        for index in sorted(set(indices) - set(self.knots), reverse=True):
+            profile = profile.covering(_lams([index]))
+            press = profile._measured(float(_lams(index)), profile._best(), loosest)
+            profile = replace(profile, knots=profile.knots | {index: press})
+        return profile
+
+    def _gcv_terms(self, lams: Array) -> tuple[Terms, Array]:
+        """The base's terms, and what PRESS would be if all leverages were equal."""
+        terms, n = self.base.terms(lams, _GCV), self.problem.n_observed
+        return terms, n * score("gcv", terms, n, 0)
+
+    @cached_property
+    def _at_knots(self) -> tuple[Array, Array, Terms, Array]:
+        """The ascending lams, PRESS there, and `_gcv_terms` there."""
+        lams = _lams(order := sorted(self.knots))
+        return lams, np.array([self.knots[i] for i in order]), *self._gcv_terms(lams[:, None])
+
+    @property
+    def _interpolating_lam(self) -> float:
+        """A knot so near interpolation that PRESS has all but reached its limit; or 0."""
+        if not self.knots:
+            return 0.0
+        lams, _, terms, _ = self._at_knots
+        is_limit = terms.residual_df[:, 0] < _NEAR_INTERPOLATION * self.problem.n_observed
+        return float(lams[is_limit].max(initial=0))
+
+    def span(self) -> Span:
+        span, end = self.base.span(), self._interpolating_lam
+        if not end:
+            return span
+        assert span.whole is not None
+        return replace(span, low=end, below=end, whole=(end, span.whole[1]))
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if "press" not in needs:
+            return self.base.terms(lams, needs)
+        by_gcv = self._gcv_terms(lams)[1]
+        if not self.knots:
+            return Terms(press=by_gcv)
+        knots, press, _, gcv = self._at_knots
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratios = np.log(press / gcv)
+        ratios = np.where(np.isfinite(ratios), ratios, 0)
+        if len(knots) == 1:
+            return Terms(press=by_gcv * np.exp(ratios))
+        from scipy.interpolate import Akima1DInterpolator  # slow to import, and few fits need it
+
+        points = np.log(np.clip(np.broadcast_to(lams, by_gcv.shape), *knots[[0, -1]]))
+        curves = (
+            Akima1DInterpolator(np.log(knots), c, method="makima", extrapolate=True)
+            for c in ratios.T
+        )
+        factors = np.exp([curve(at) for curve, at in zip(curves, points.T, strict=True)]).T
+        return Terms(press=by_gcv * factors)
+
+    def _lattice(self, low: float, high: float) -> range:
+        """The knots that span these lams, as far as the range goes."""
+        ends = self.base.span().whole if self.knots else self.pencil.lam_range
+        assert ends is not None
+        least, most = _positions(np.array(ends))
+        first, last = np.clip(_positions(np.array([low, high])), np.ceil(least), np.floor(most))
+        return range(int(np.floor(first + 1e-9)), int(np.ceil(last - 1e-9)) + 1)
+
+    def refined(self, near: Array, needs: Collection[str]) -> Self | None:
+        """A knot beside each of these lams, if one is missing."""
+        if base := self.base.refined(near, _GCV):
+            return replace(self, base=base)
+        missing = set()
+        for lam in np.unique(near):
+            # The second knot on either side matters only to a lam well on its way there.
+            close = self._lattice(max(lam / 2, self._interpolating_lam), 2 * lam)
+            if wanted := [index for index in close if index not in self.knots]:
+                missing.add(min(wanted, key=lambda index: abs(index - _positions(lam))))
+        return self._with_knots(missing, _FAR_ERROR) if missing else None
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        """No left-out residual is smaller than the residual, and the gap grows as lam falls."""
+        hopeful = self.base.bounds(lams, near, _GCV)
+        knots, press, terms, gcv = self._at_knots
+        with np.errstate(divide="ignore", invalid="ignore"):
+            inflation = np.nan_to_num(np.minimum(press, gcv) / terms.rss, nan=1, posinf=1)
+        above = np.searchsorted(knots, lams * (1 - 1e-9))
+        least = hopeful.rss * np.vstack([inflation, np.ones(press.shape[1])])[above]
+        # Past the last knot, the leverages stay as they are if their sum does.
+        if self._gcv_terms(knots[-1:, None])[0].df.item() < self.problem.n_unit + _SETTLED_DF:
+            least[above == len(knots)] *= np.nan_to_num(press / terms.rss, nan=1)[-1]
+        # Between two knots that are close enough, the curve through them holds.
+        is_between = (above > 0) & (above < len(knots))
+        gaps = np.diff(_positions(knots))[above[is_between] - 1].round()
+        share = np.select([gaps == 1, gaps == 2], [1, 1 - _DECADE_ERROR])[:, None]
+        if is_between.any():
+            between = share * self.terms(lams[is_between, None], needs).press
+            least[is_between] = np.maximum(least[is_between], between)
+        is_undefined = np.isnan(press).all()  # a row that cannot be predicted at any lam
+        return Terms(press=np.full(least.shape, np.inf) if is_undefined else least)
+
+    def explored(self, doubtful: Array, near: Array, needs: Collection[str]) -> Self | None:
+        if not doubtful.size:
+            return None
+        known, places = np.array(sorted(self.knots)), _positions(doubtful)
+        if places[0] < known[0] and (base := self.base.with_least_squares()):
+            return replace(self, base=base)
+        # A decade at a time, outward from the best lam.
+        middle, whole = _positions(near).mean(), self._lattice(1e-300, 1e300)
+        for place in sorted(places, key=lambda place: abs(place - middle)):
+            lower, upper = (
+                known[known <= place].max(initial=-999),
+                known[known > place].min(initial=999),
+            )
+            step = 2 if upper - lower > 2 else 1
+            index = np.clip(upper - step if place < middle else lower + step, whole[0], whole[-1])
+            if index not in self.knots:
+                return self._with_knots([int(index)], _FAR_ERROR)
+        return None
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """PRESS is measured at each lam, unless the knots that span them are fewer."""
+        if "press" not in needs:
+            return self.base.final_terms(lams, needs)
+        problem, (least, most) = self.problem, self.pencil.lam_range
+        lams = _solvable(problem, np.broadcast_to(lams, (len(lams), problem.data.n_targets)))
+        between, press = (lams >= _STEP * least) & (lams <= most / _STEP), np.empty(lams.shape)
+        profile = replace(self, knots={})
+        knots = profile._lattice(lams[between].min(), lams[between].max()) if between.any() else []
+        if len(np.unique(lams[between])) > max(len(knots), 4):
+            knots = range(knots[0] - 1, knots[-1] + 2) if len(knots) < 4 else knots
+            profile = profile._with_knots(knots, 10 * _WORST_ERROR)
+            press = profile.terms(np.where(between, lams, _lams(knots[0])), needs).press
+        else:
+            between[:] = False
+        best = profile._best()
+        for lam in np.unique(lams[~between])[::-1]:
+            found = profile._measured(float(lam), best, 10 * _WORST_ERROR)
+            press, best = np.where(lams == lam, found, press), np.fmin(best, found)
+        return Terms(press=press)
+
+
+def _lams(indices: Any) -> Array:
+    return _STEP ** np.array(indices, float)
+
+
+def _positions(lams: Array) -> Array:
+    return np.log(lams) / np.log(_STEP)

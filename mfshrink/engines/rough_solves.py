@@ -1,0 +1,165 @@
+"""Rough solves at a few lams, from which projection gives spectral measures for the rest."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._arrays import column_products
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.linalg.measure import Measure
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.projection import Projection
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import Probes
+
+# Relative errors of the RSS near a minimum, and of df and of the RSS elsewhere.
+FINE, ROUGH = 1e-5, 1e-3
+# What may hide from the Ritz values is bounded by the residual: to this share of the RSS or of df.
+_HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
+_CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
+_MAX_PASSES = 4
+ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Targets and probes that are solved together, and what is known of their solutions.
+
+    The first columns stand for whitened `data`, and the others probe through the penalty. Sums of
+    squares of data are taken from residuals: as differences from y'y they would keep no digit of
+    the noise in a y that follows a column of Unix times.
+    """
+
+    projection: Projection
+    data: Array
+    totals: Array
+    n_targets: int  # the first columns; the others are probes
+    steps: int = 0  # those of the solves that included the probes
+
+    @classmethod
+    def start(cls, pencil: Pencil, whitened: Array, probes: Probes) -> "Columns":
+        signs, data = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))]
+        others: list[Array] = []
+        if whitened.shape[1]:
+            (others if pencil.data_is_source else data).append(pencil.penalised_part(whitened))
+        if probes.count and pencil.probes_penalty:
+            others.append(pencil.probe_source(signs)[0])
+        elif probes.count:
+            data.append(pencil.penalised_part(signs))
+        block = np.hstack(data)
+        sources = np.hstack([pencil.gather(block), *others] if block.shape[1] else others)
+        totals = np.concatenate([column_products(part, part) for part in (block, *others)])
+        return cls(Projection(pencil, sources), block, totals, whitened.shape[1])
+
+    def _misfit(self, solution: Array) -> Array:
+        own = np.ascontiguousarray(solution[:, : self.data.shape[1]])
+        return self.data - self.projection.pencil.expand(own)
+
+    @cached_property
+    def measure(self) -> Measure:
+        """The spectral measure of each column.
+
+        What the basis has not caught lies at 0 for data, and above every lam for the others.
+        """
+        projection, count = self.projection, self.data.shape[1]
+        is_data = np.arange(len(self.totals)) < count
+        caught = projection.measure(~is_data)
+        rest = self.totals - caught.weights.sum(axis=0)
+        if count:
+            lam = min(projection.lams)
+            misfit = self._misfit(projection.guess(lam))
+            dropped = caught.integrate(RIDGE.dropped(caught.nodes, lam) ** 2)[:count]
+            rest[:count] = column_products(misfit, misfit) - dropped
+            rest[:count] *= rest[:count] > _CANCELLATION * dropped
+        rest *= rest > ROUNDING * self.totals
+        return caught.with_mass(np.where(is_data, 0.0, projection.pencil.saturated_lam), rest)
+
+    def residuals(self, lam: float) -> Array:
+        """The targets' whitened residuals."""
+        solution = self.projection.guess(lam)
+        rows = self._misfit(solution) if self.data.shape[1] else lam * solution
+        return rows[:, : self.n_targets]
+
+    def rss(self, lam: float) -> Array:
+        """The targets' residual sums of squares."""
+        signal = self.measure.columns(slice(self.n_targets))
+        return signal.integrate(RIDGE.dropped(signal.nodes, lam) ** 2)
+
+    def solved_at(
+        self, lam: float, system: System, rtol: float, max_iter: int | None, *, probes: bool = True
+    ) -> "Columns":
+        """With the targets solved at lam to a relative error of the RSS, and the `probes` too."""
+        columns, count = self, len(self.totals) if probes else self.n_targets
+        for _ in range(_MAX_PASSES if count else 0):
+            solution, assumed, steps = columns._corrected(lam, system, rtol, max_iter, count)
+            projection = columns.projection.extended(lam, solution)
+            columns = replace(columns, projection=projection, steps=columns.steps + probes * steps)
+            if not self.n_targets or (assumed <= 10 * columns.rss(lam) + columns._noise).all():
+                break
+        return columns
+
+    @property
+    def _noise(self) -> Array:
+        return ROUNDING * self.totals[: self.n_targets]
+
+    def _corrected(
+        self, lam: float, system: System, rtol: float, max_iter: int | None, count: int
+    ) -> tuple[Array, Array, int]:
+        """Better solutions for the first columns, the RSS that they assumed, and the steps."""
+        projection, pencil, n_data = self.projection, self.projection.pencil, self.data.shape[1]
+        start = np.ascontiguousarray(projection.guess(lam)[:, :count])
+        sources, totals, n_data = (
+            projection.sources[:, :count],
+            self.totals[:count],
+            min(n_data, count),
+        )
+        # z'(I - A)z for each column z, which the run lowers for data and raises for the others.
+        residual, dropped = np.empty(start.shape), np.empty(count)
+        rss = lam**2 * column_products(start, start)
+        if n_data < count:
+            residual = sources - system.apply(start) if projection.basis else sources.copy()
+            dropped = lam * column_products(start, sources + residual)
+        if n_data:
+            own = np.ascontiguousarray(start[:, :n_data])
+            misfit, pull = self.data[:, :n_data] - pencil.expand(own), lam * pencil.penalty(own)
+            residual[:, :n_data] = pencil.gather(misfit) - pull
+            rss[:n_data] = column_products(misfit, misfit)
+            dropped[:n_data] = rss[:n_data] + column_products(own, pull)
+        is_data, is_target = (np.arange(count) < first for first in (n_data, self.n_targets))
+        scale = np.where(is_data, 1.0, lam)
+        rtols, hidden = np.where(is_target, [[rtol], [_HIDDEN_RSS]], [[ROUGH], [_HIDDEN_DF]])
+
+        def sizes(state: Iterate) -> Array:
+            now = dropped + np.where(is_data, -1, lam) * state.form
+            squares = np.where(is_data, rss, np.maximum(rss, lam**2 * state.solution_square))
+            # A df that is all but 0 is only wanted to a small absolute error.
+            kept = np.maximum(totals - now, np.minimum(ROUGH * totals, ROUGH))
+            found = np.minimum(now, np.where(is_target, squares, kept))
+            return np.maximum(found, _CANCELLATION * dropped + ROUNDING * totals)
+
+        def goal(state: Iterate) -> Array:
+            excess = state.energy_error / rtols
+            excess = np.maximum(excess, pencil.hidden_error(state, lam) / hidden)
+            return ratio_or_zero(scale * excess, sizes(state))
+
+        state = approximate(system, residual, goal, max_iter=max_iter)
+        solution = np.zeros(projection.sources.shape)
+        solution[:, :count] = start + state.solution
+        return solution, sizes(state)[: self.n_targets], state.steps
+
+
+class MeasureSampler(Sampler):
+    """The spectral measures of further probes, from solves at the given lams."""
+
+    def __init__(self, pencil: Pencil, lams: tuple[float, ...], max_iter: int | None) -> None:
+        self.pencil, self.lams, self.max_iter, self.block = pencil, lams, max_iter, pencil.block
+        self.concurrent = pencil.concurrent
+
+    def __call__(self, probes: Probes) -> Measure:
+        columns = Columns.start(self.pencil, np.empty((0, 0)), probes)
+        for lam in self.lams:
+            columns = columns.solved_at(lam, self.pencil.rough_system(lam), ROUGH, self.max_iter)
+        return columns.measure

@@ -1,0 +1,1 @@
+"""Smoothers and filters that serve every structure, and functions of smoothers."""

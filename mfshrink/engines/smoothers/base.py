@@ -1,0 +1,92 @@
+"""The base of every smoother, and what a smoother returns for a block of data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.linalg.measure import Measure
+from mfshrink.linalg.report import SolveReport
+from mfshrink.probing.diagonal import SquareSampler
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.routes import Measurable
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Fitted values and, where there are any, coefficients. The last axis runs over targets.
+
+    `fitted` may be None where it can be made later from the coefficients.
+    """
+
+    fitted: Array | None
+    coef: Array | None = None
+    intercept: Array | None = None
+    report: SolveReport = field(default_factory=SolveReport)
+
+    def targets(self, index: Array | slice) -> "Solution":
+        """The solution for some of the targets."""
+        arrays = (self.fitted, self.coef, self.intercept)
+        fitted, coef, intercept = (None if a is None else a[..., index] for a in arrays)
+        return Solution(fitted, coef, intercept, self.report)
+
+    @classmethod
+    def merge(cls, parts: "list[Solution]", targets: list[Array]) -> "Solution":
+        """Join solutions, each of which holds the targets with the given indices."""
+        order = np.argsort(np.concatenate(targets))
+
+        def join(name: str) -> Array | None:
+            arrays = [getattr(part, name) for part in parts]
+            return None if arrays[0] is None else np.concatenate(arrays, axis=-1)[..., order]
+
+        report = SolveReport.worst(part.report for part in parts)
+        return cls(join("fitted"), join("coef"), join("intercept"), report)
+
+
+class Smoother(Measurable):
+    """A linear map from data to fitted values, as a SciPy LinearOperator: ``A @ y``.
+
+    A subclass writes `solve` or `apply`.
+
+    Attributes
+    ----------
+    lam
+        The amount of shrinkage, for a member of a model.
+    weights
+        Flat weights w, or None for ones. If `self_adjoint`, diag(w) A is symmetric; columns of
+        A with weight 0 are zero.
+    """
+
+    lam: float | tuple[float, ...] | None = None
+    weights: Array | None = None
+    self_adjoint = True
+
+    def __init__(self, size: int, weights: Array | None = None) -> None:
+        super().__init__((size, size))
+        self.weights = weights
+        self.symmetric = self.self_adjoint and weights is None
+
+    def solve(self, block: Array) -> Solution:
+        """Smooth each column. The report may say that the tolerance was missed."""
+        return Solution(self.apply(block))
+
+    def apply(self, block: Array) -> Array:
+        solution = self.solve(block)
+        assert solution.fitted is not None
+        return solution.report.require(np.ascontiguousarray(solution.fitted))
+
+    @property
+    def shrinks(self) -> bool:
+        return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
+
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        """A control variate for `QuadratureSampler`, for a filter that passes so much more."""
+        return None
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        return SquareSampler(self, self.weights) if self.self_adjoint else None
+
+    def __repr__(self) -> str:
+        lam = f", lam={self.lam:.6g}" if isinstance(self.lam, float) else ""
+        return f"{type(self).__name__}(size={self.shape[0]}{lam})"

@@ -1,0 +1,1 @@
+"""The loops around an engine: the search for lam, many targets, and falling back."""

@@ -1,0 +1,134 @@
+"""A batch in which some targets have too few observations to fix a fit.
+
+The others are fitted as if those were not there, and the results are laid out with NaN for them.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.data import Data, Layout
+from mfshrink.engines.problem import Settings, group_equal
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _scattered(values: Any, kept: Array, blank: Any) -> Array:
+    values = np.asarray(values)
+    if values.shape[-1] == len(kept):
+        return values
+    full = np.full((*values.shape[:-1], len(kept)), blank)
+    full[..., kept] = values
+    return full
+
+
+@dataclass(frozen=True)
+class PartialLayout(Layout):
+    """The layout of all the targets, for blocks that hold only the `kept` ones."""
+
+    kept: Array = field(kw_only=True)
+
+    def like_y(self, block: Array) -> Any:
+        return super().like_y(_scattered(block, self.kept, np.nan))
+
+    def by_target(self, values: Any) -> Any:
+        blank = False if np.asarray(values).dtype == bool else np.nan
+        return super().by_target(_scattered(values, self.kept, blank))
+
+
+def weight_block(model: Any) -> Array | None:
+    """A model's weights as one column, or one for each target."""
+    model = getattr(model, "model", model)  # a boosted model has those of its base
+    weights = getattr(getattr(model, "regression", model), "weights", None)
+    return None if weights is None else weights.reshape(len(weights), -1)
+
+
+def _has_own_weights(model: Any, data: Data) -> bool:
+    weights = weight_block(model)
+    return weights is not None and weights.shape[1] == data.n_targets > 1
+
+
+def restricted(model: Any, data: Data, kept: Array) -> tuple[Any, Data]:
+    """The model and data of some of the targets."""
+    if _has_own_weights(model, data):
+        model = model.reweighted(model.weights[:, kept])
+    shape = data.layout.shape
+    return model, Data.read(data.values[:, kept].reshape(*shape, -1), shape, gaps=True)
+
+
+def _accepts(model: Any, data: Data, target: Array) -> bool:
+    try:
+        model, alone = restricted(model, data, target)
+        problem = model._bind(alone, Settings())
+        if problem.exact:  # a direct route may find a free direction only when it factorises
+            problem.span()
+    except ValueError:
+        return False
+    return True
+
+
+def determined(model: Any, data: Data, df: Any = None) -> Array:
+    """Which targets have enough observations for the model, and for `df` if that is given."""
+    seen = ~np.isnan(data.values)
+    if (weights := weight_block(model)) is not None and weights.shape[1] in (1, data.n_targets):
+        seen &= weights > 0
+    is_possible = isinstance(df, int | float | np.number) and 1 < df <= len(seen)
+    kept = seen.sum(axis=0) >= (math.ceil(df) if is_possible else 1)
+    if (enough := getattr(model, "_enough", lambda _: None)(seen)) is not None:
+        return kept & enough
+    patterns: dict[bytes, int] = {}
+    keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in seen.T]
+    for group in group_equal(np.array(keys))[1]:
+        kept[group] &= kept[group[0]] and _accepts(model, data, group[:1])
+    return kept
+
+
+def _with_blank_weights(model: Any, kept: Array) -> Any:
+    model = copy.copy(model)
+    model.weights = _scattered(weight_block(model), kept, 0.0)
+    return model
+
+
+def fit_determined(
+    fit: Callable[..., Any], model: Any, data: Data, lam: Any, **options: Any
+) -> Any:
+    """``fit(model, data, lam)``; or if some targets make that fail, the fit to the others."""
+    lam = data.layout.paired(lam)
+    try:
+        return fit(model, data, lam, **options)
+    except ValueError:
+        if data.n_targets == 1 or not model._fills_gaps:
+            raise
+        kept = determined(model, data, options.get("df"))
+        if kept.all() or not kept.any():
+            raise
+    is_per_axis = isinstance(lam, tuple) and len(lam) == len(model.shape) > 1
+    if has_own_lams := np.shape(lam) == data.layout.targets and not is_per_axis:
+        lam = np.ravel(lam)[kept]
+    inner, part = restricted(model, data, kept)
+    result = fit(inner, part, lam, **options)
+    is_chosen_apart = lam is None and options.get("per_target", False)
+    result._widen(PartialLayout(**vars(data.layout), kept=kept), has_own_lams or is_chosen_apart)
+    if weight_block(result.model) is not None and (
+        _has_own_weights(model, data) or options.get("robust")
+    ):
+        result.model = _with_blank_weights(result.model, kept)
+    return result
+
+
+def skips_empty_targets(fit: Method) -> Method:
+    """Apply `fit_determined` to a model's `fit`. A `Data` is passed on as it is."""
+
+    @wraps(fit)
+    def wrapper(self: Any, y: Any, lam: Any = None, **options: Any) -> Any:
+        if isinstance(y, Data):
+            return fit(self, y, lam, **options)
+        return fit_determined(fit, self, self._read(y), lam, **options)
+
+    return wrapper  # type: ignore[return-value]

@@ -1,0 +1,71 @@
+"""Falling back on the direct route where the iterative one fails."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.errors import ConvergenceError, NoSuchRoute, RouteLimit
+
+Result = TypeVar("Result")
+
+_LEAST_PATIENCE = {"auto": 2000, "iterative": 6000, "direct": 0}
+_LATER_RESULTS = (
+    "coef_variance",
+    "df",
+    "df_path",
+    "final_terms",
+    "loo_residuals",
+    "prediction_variance",
+    "variance",
+)
+
+
+def patience(problem: Problem) -> float | None:
+    """The steps after which a search gives way to the direct route, if it may."""
+    steps, settings = problem.steps_to_decompose(), problem.settings
+    if steps is None or problem.exact or settings.is_limited:
+        return None
+    return max(2 * steps, _LEAST_PATIENCE[settings.method])
+
+
+def rescued(
+    job: Callable[[Settings], Result], settings: Settings, *, always: bool = False
+) -> Result:
+    """The job's result, by the direct route if it fails otherwise and that route exists.
+
+    A user who limits the work or names a route gets the failure, the latter unless `always`.
+    """
+    try:
+        return job(settings)
+    except (ConvergenceError, RouteLimit) as failure:
+        is_overruled = always and settings.method == "iterative" and not settings.is_limited
+        if not (settings.may_fall_back or is_overruled):
+            raise
+        try:
+            return job(replace(settings, method="direct"))
+        except NoSuchRoute:
+            raise failure from None
+
+
+class Rescued:
+    """An iterative problem, as a fit holds it: what is computed later is `rescued` too.
+
+    That takes hundreds of solves, so `method` may be "direct" from the start.
+    """
+
+    def __init__(self, problem: Problem, bind: Callable[[Settings], Problem], method: str) -> None:
+        self._problem, self._bind, self._method = problem, bind, method
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # unpickling asks for hooks before there is any state
+            raise AttributeError(name)
+        return partial(self._ask, name) if name in _LATER_RESULTS else getattr(self._problem, name)
+
+    def _ask(self, name: str, *args: Any, **options: Any) -> Any:
+        def job(settings: Settings) -> Any:
+            problem = self._bind(settings) if settings.method == "direct" else self._problem
+            return getattr(problem, name)(*args, **options)
+
+        return rescued(job, replace(self._problem.settings, method=self._method))

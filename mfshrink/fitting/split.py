@@ -1,0 +1,160 @@
+"""Targets whose gaps differ, handled as one problem per pattern of gaps."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings, Span, group_equal
+from mfshrink.engines.smoothers.base import Smoother, Solution
+from mfshrink.estimate import Estimate
+
+
+class SplitProblem(Problem):
+    """Passes each question to the problem of every pattern, and interleaves the answers."""
+
+    def __init__(
+        self, bind: Callable[[Data, Settings], Problem], data: Data, settings: Settings
+    ) -> None:
+        super().__init__(data, settings)
+        assert data.observed is not None
+        patterns: dict[bytes, int] = {}
+        keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in data.observed.T]
+        self._groups = group_equal(np.array(keys))[1]
+        self._order = np.argsort(np.concatenate(self._groups))
+        given = [data.with_values(data.values[:, group]) for group in self._groups]
+        self._parts = []
+        for group, own in zip(self._groups, given, strict=True):
+            try:
+                self._parts.append(bind(own, settings))
+            except ValueError as error:
+                raise ValueError(f"{error} (for {data.layout.target_name(group[0])})") from error
+        if any(part.data is not own for part, own in zip(self._parts, given, strict=True)):
+            # The model has put back what it took out of y, such as the fit of a start.
+            self.data = data.with_values(self._join([part.data.values for part in self._parts]))
+        self.method = max(part.method for part in self._parts)
+        self.exact = all(part.exact for part in self._parts)
+        self.n_observed = self._join([part.n_observed for part in self._parts])
+        self.n_unit = self._join([part.n_unit for part in self._parts])
+
+    @property
+    def coef_labels(self) -> Any:  # type: ignore[override]
+        return self._parts[0].coef_labels
+
+    def _join(self, answers: list[Any]) -> Array:
+        """Widen each answer's last axis to its group's targets, and restore their order."""
+        wide = [
+            np.broadcast_to(answer, (*np.shape(answer)[:-1], len(group)))
+            for answer, group in zip(answers, self._groups, strict=True)
+        ]
+        return np.concatenate(wide, axis=-1)[..., self._order]
+
+    def _each(self, lam: Any) -> list[tuple[Problem, Any]]:
+        shared = np.ndim(lam) == 0 or np.shape(lam)[-1] == 1
+        pairs = zip(self._parts, self._groups, strict=True)
+        return [(part, lam if shared else lam[..., group]) for part, group in pairs]
+
+    def smoother(self, lam: float) -> Smoother:
+        raise ValueError("the targets have different gaps, so no one smoother serves them all")
+
+    def span(self) -> Span:
+        spans = [part.span() for part in self._parts]
+        if members := [span.members for span in spans if span.members is not None]:
+            return replace(spans[0], members=np.unique(np.concatenate(members))[::-1])
+        # A part that can be solved at its limits can be asked about any lam.
+        is_open = self.exact and all((s.below, s.above) == (0, np.inf) for s in spans)
+        ends = [span.whole for span in spans if span.whole]
+        return replace(
+            spans[0],
+            whole=(max(end[0] for end in ends), min(end[1] for end in ends)) if ends else None,
+            low=(min if is_open else max)(span.low for span in spans),
+            high=(max if is_open else min)(span.high for span in spans),
+            below=max(span.below for span in spans),
+            above=min(span.above for span in spans),
+        )
+
+    def lam_with_df(self, df: float) -> Any:
+        lams = [part.lam_with_df(df) for part in self._parts]
+        return None if any(lam is None for lam in lams) else self._join(lams)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return Terms.merged([part.terms(own, needs) for part, own in self._each(lams)], self._join)
+
+    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return Terms.merged(
+            [part.final_terms(own, needs) for part, own in self._each(lams)], self._join
+        )
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        changed = [part.refine(own, needs) for part, own in self._each(lams)]
+        return any(changed)
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        parts = [
+            part.terms(lams[:, None], needs)
+            if part.span().whole is None
+            else part.bounds(lams, own, needs)
+            for part, own in self._each(near)
+        ]
+        return Terms.merged(parts, self._join)
+
+    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
+        changed = [part.explore(doubtful, own, needs) for part, own in self._each(near)]
+        return any(changed)
+
+    def solve(self, lam: float | Array) -> Solution:
+        return self._merged([part.solve(own) for part, own in self._each(lam)])
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        paths = [part.solve_path(lams) for part in self._parts]
+        return [self._merged(list(row)) for row in zip(*paths, strict=True)]
+
+    def _merged(self, solutions: list[Solution]) -> Solution:
+        if any(solution.fitted is None for solution in solutions):
+            solutions = [replace(solution, fitted=None) for solution in solutions]
+        return Solution.merge(solutions, self._groups)
+
+    def fitted(self, solution: Solution) -> Array:
+        if solution.fitted is not None:
+            return solution.fitted
+        pairs = zip(self._parts, self._groups, strict=True)
+        return self._join([part.fitted(solution.targets(group)) for part, group in pairs])
+
+    def df(self, lam: float | Array) -> Estimate:
+        return self._joined_df([part.df(own) for part, own in self._each(lam)])
+
+    def df_path(self, lams: Array) -> Estimate:
+        paths = (part.df_path(lams) for part in self._parts)
+        return self._joined_df([p.rearranged(lambda v: v.reshape(len(lams), -1)) for p in paths])
+
+    def _joined_df(self, parts: list[Estimate]) -> Estimate:
+        value, stderr = self._join([p.value for p in parts]), self._join([p.stderr for p in parts])
+        low, high = (self._join([p.interval[end] for p in parts]) for end in (0, 1))
+        costliest = max(parts, key=lambda part: part.n_probes)
+        return replace(costliest, value=value, stderr=stderr, interval=(low, high))
+
+    def variance(self, lam: float | Array) -> Array:
+        return self._join([part.variance(own) for part, own in self._each(lam)])
+
+    def coef_variance(self, lam: float | Array) -> Array:
+        return self._join([part.coef_variance(own) for part, own in self._each(lam)])
+
+    def loo_residuals(self, lam: float | Array) -> Array:
+        return self._join([part.loo_residuals(own) for part, own in self._each(lam)])
+
+    def one_sided(self, lam: float | Array) -> Array:
+        return self._join([part.one_sided(own) for part, own in self._each(lam)])
+
+    def predict(self, lam: float | Array, solution: Solution, *args: Any, **options: Any) -> Array:
+        pairs = zip(self._each(lam), self._groups, strict=True)
+        return self._join(
+            [part.predict(own, solution.targets(g), *args, **options) for (part, own), g in pairs]
+        )
+
+    def prediction_variance(self, lam: float | Array, *args: Any, **options: Any) -> Array:
+        each = self._each(lam)
+        return self._join([part.prediction_variance(own, *args, **options) for part, own in each])

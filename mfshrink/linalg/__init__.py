@@ -1,0 +1,1 @@
+"""Krylov methods, decompositions and pencils: linear algebra that knows no model."""

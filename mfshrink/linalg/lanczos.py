@@ -1,0 +1,244 @@
+"""The Lanczos recurrence on many vectors at once, and Gauss quadrature built on it.
+
+Reference: Golub and Meurant, *Matrices, Moments and Quadrature with Applications* (2010).
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigh_tridiagonal
+
+from mfshrink._arrays import EPS, column_products
+from mfshrink._types import Array, BlockMap
+from mfshrink.errors import ConvergenceError
+from mfshrink.linalg.effort import spend
+
+# A new direction this small, relative to the operator, is rounding error.
+_BREAKDOWN = 1e-13
+# The degree grows by the first factor between looks at the error, and is compared over the second.
+_GROWTH, _LOOK_BACK = 1.15, 1.3
+
+
+class Lanczos:
+    """One three-term recurrence per column of `start`, sharing each product with the operator.
+
+    The basis is neither kept nor reorthogonalised, so memory is three blocks at any degree.
+    Quadrature and ``f(A) b`` converge regardless; for the latter, collect what `step` returns or
+    run the recurrence again. A column whose Krylov space is exhausted stays zero from then on.
+
+    Attributes
+    ----------
+    norms
+        The length of each column of `start`.
+    degree
+        The number of steps taken.
+    """
+
+    def __init__(self, apply: BlockMap, start: Array) -> None:
+        self._apply = apply
+        # Dividing by the largest entry first keeps the squares inside the floating-point range.
+        peaks = np.maximum(start.max(axis=0), -start.min(axis=0)).astype(np.float64)
+        self._current = np.ascontiguousarray(start / np.where(peaks > 0, peaks, 1.0))
+        lengths = np.sqrt(column_products(self._current, self._current))
+        self._current /= np.where(peaks > 0, lengths, 1.0)
+        self._previous = self._current
+        self._diagonals: list[Array] = []
+        self._couplings: list[Array] = []
+        self._scale = np.zeros(start.shape[1])
+        self._live = peaks > 0
+        self._steps = np.zeros(start.shape[1], np.intp)
+        self.norms = peaks * lengths
+        self.degree = 0
+
+    def __copy__(self) -> "Lanczos":
+        """A run that can go on without changing this one."""
+        other = object.__new__(Lanczos)
+        vars(other).update(vars(self))
+        other._diagonals, other._couplings = self._diagonals[:], self._couplings[:]
+        other._steps = self._steps.copy()
+        return other
+
+    @property
+    def exhausted(self) -> Array:
+        """Which columns have spanned an invariant subspace, so that their results are exact."""
+        return ~self._live
+
+    def step(self) -> Array:
+        """Take one product. Returns this step's basis vectors, which must not be changed."""
+        from mfshrink._kernels.blocks import column_dots, combine
+
+        basis = self._current
+        image = np.ascontiguousarray(self._apply(basis))
+        if np.may_share_memory(image, basis):
+            image = image.copy()
+        if self.degree:
+            combine(image, 1.0, self._previous, -self._couplings[-1])
+        diagonal = column_dots(image, basis)
+        coupling = np.sqrt(combine(image, 1.0, basis, -diagonal))
+        if not np.isfinite(coupling).all():
+            raise ValueError("the operator returned NaN, infinity or values too large to square")
+        self._scale = np.maximum(self._scale, np.abs(diagonal) + coupling)
+        self._steps += self._live
+        self._live = self._live & (coupling > _BREAKDOWN * self._scale)
+        coupling = np.where(self._live, coupling, 0.0)
+        combine(image, self._live / np.where(self._live, coupling, 1.0), basis, 0.0)
+        self._diagonals.append(diagonal)
+        self._couplings.append(coupling)
+        self._previous, self._current = basis, image
+        self.degree += 1
+        spend(-(-basis.shape[1] // 16))
+        return basis
+
+    def advance(self, degree: int) -> None:
+        """Step until that degree, or until every column is exhausted."""
+        while self.degree < degree and (self._live.any() or not self.degree):
+            self.step()
+
+    def tridiagonal(self, column: int, degree: int | None = None) -> tuple[Array, Array]:
+        """The diagonal and off-diagonal of one column's matrix T, now or at an earlier degree.
+
+        They have equal length: the last off-diagonal entry couples T to the next basis vector.
+        """
+        steps = max(1, min(self._steps[column], degree or self.degree))
+        return (
+            np.array([row[column] for row in self._diagonals[:steps]]),
+            np.array([row[column] for row in self._couplings[:steps]]),
+        )
+
+    def ritz(self, column: int, degree: int | None = None) -> tuple[Array, Array]:
+        """The ascending eigenvalues of one column's T, and its eigenvectors as columns."""
+        diagonal, coupling = self.tridiagonal(column, degree)
+        return _decompose(diagonal, coupling[:-1])
+
+    def gauss_rule(self, column: int, degree: int | None = None) -> tuple[Array, Array]:
+        """Nodes and weights with ``weights @ f(nodes)`` close to ``z' f(A) z``."""
+        nodes, vectors = self.ritz(column, degree)
+        return nodes, (self.norms[column] * vectors[0]) ** 2
+
+    def radau_rule(self, column: int, end: float) -> tuple[Array, Array]:
+        """The rule with one more node, fixed at `end`, a bound on the spectrum."""
+        diagonal, coupling = self.tridiagonal(column)
+        pivot = np.inf
+        for entry, link in zip(diagonal - end, np.append(0.0, coupling[:-1]), strict=True):
+            pivot = (entry - link**2 / pivot) or EPS
+        nodes, vectors = _decompose(np.append(diagonal, end + coupling[-1] ** 2 / pivot), coupling)
+        return nodes, (self.norms[column] * vectors[0]) ** 2
+
+
+def _decompose(diagonal: Array, off_diagonal: Array) -> tuple[Array, Array]:
+    return eigh_tridiagonal(diagonal, off_diagonal, check_finite=False)
+
+
+@dataclass(frozen=True)
+class Quadrature:
+    """Quadratic forms ``z' f(A) z``.
+
+    Attributes
+    ----------
+    values
+        The last axis runs over the vectors z, and any others over the functions.
+    errors
+        The estimated truncation error of each value.
+    degree
+        The number of products taken per vector.
+    extremes
+        The least and greatest node. The spectrum reaches at least that far.
+    """
+
+    values: Array
+    errors: Array
+    degree: int
+    extremes: tuple[float, float]
+
+
+def quadrature(
+    apply: BlockMap,
+    block: Array,
+    function: Callable[[Array], Array],
+    *,
+    rtol: float = 0.0,
+    atol: float | Array = 0.0,
+    lower: float | None = None,
+    upper: float | None = None,
+    max_degree: int = 2000,
+) -> Quadrature:
+    """``z' f(A) z`` for each column z of `block`, at the lowest degree that meets the tolerance.
+
+    Parameters
+    ----------
+    apply
+        Multiplies a block by the symmetric operator A.
+    function
+        Maps m eigenvalues to an array of shape (m,), or (..., m) for several functions.
+    rtol, atol
+        For every function, the mean error over the columns must be within `atol` (a number, or
+        one per function) plus `rtol` times the mean absolute value.
+    lower, upper
+        Bounds on the spectrum of A, where known. `function` is never called outside them.
+
+    Notes
+    -----
+    The Gauss rule is compared with the Gauss-Radau rule at each bound given. If the derivatives
+    of f alternate in sign, as for ridge and gradient flow, those at `lower` bracket the truth,
+    which shows up small eigenvalues that no node has reached yet. The rule is also compared with
+    itself at an earlier degree: at half the degree if no bound is given.
+    """
+    run = Lanczos(apply, block)
+    degree, everything = min(2, max_degree), range(block.shape[1])
+
+    def suffices(result: Quadrature, share: float = 1.0) -> bool:
+        allowed = atol + rtol * np.abs(result.values).mean(axis=-1)
+        return bool(np.all(share * result.errors.mean(axis=-1) <= allowed))
+
+    while True:
+        run.advance(degree)
+        # The rules can cost more than the products, so one column shows when to look at all.
+        live = np.flatnonzero(~run.exhausted)
+        scouting = live.size > 1 and degree < max_degree
+        if not scouting or suffices(_evaluate(run, live[:1], function, lower, upper), 0.8):
+            result = _evaluate(run, everything, function, lower, upper)
+            if suffices(result):
+                return result
+            if degree >= max_degree:
+                worst = result.errors.mean(axis=-1).max()
+                raise ConvergenceError(
+                    f"Lanczos quadrature still has an error of {worst:.2g} at degree {degree}: "
+                    "loosen the tolerance, or use a smoother filter",
+                    result,
+                )
+        degree = min(max_degree, max(degree + 1, int(degree * _GROWTH)))
+
+
+def _evaluate(
+    run: Lanczos,
+    columns: Iterable[int],
+    function: Callable[[Array], Array],
+    lower: float | None,
+    upper: float | None,
+) -> Quadrature:
+    floor, ceiling = -np.inf if lower is None else lower, np.inf if upper is None else upper
+
+    def integrate(rule: tuple[Array, Array]) -> Array:
+        return function(np.clip(rule[0], floor, ceiling)) @ rule[1]
+
+    values, errors, least, greatest = [], [], np.inf, -np.inf
+    for column in columns:
+        rule = run.gauss_rule(column)
+        first, last = rule[0][0], rule[0][-1]
+        least, greatest = min(least, first), max(greatest, last)
+        # A fixed node must stay clear of the free ones, which rounding can push past a bound.
+        margin = _BREAKDOWN * max(abs(first), abs(last))
+        ends = [min(floor, first - margin), max(ceiling, last + margin)]
+        rivals = []
+        if not run.exhausted[column]:
+            rivals = [run.radau_rule(column, end) for end in ends if np.isfinite(end)]
+            if len(rivals) < 2:
+                earlier = int(run.degree / _LOOK_BACK) if rivals else run.degree // 2
+                rivals.append(run.gauss_rule(column, max(1, earlier)))
+        value = integrate(rule)
+        values.append(value)
+        gaps = [np.abs(integrate(rival) - value) for rival in rivals]
+        errors.append(np.max([np.zeros(np.shape(value)), *gaps], axis=0))
+    extremes = (float(least), float(greatest))
+    return Quadrature(np.stack(values, axis=-1), np.stack(errors, axis=-1), run.degree, extremes)

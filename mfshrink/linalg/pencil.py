@@ -1,0 +1,163 @@
+"""The family of systems G + lam P behind every penalised fit."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from mfshrink._arrays import column_products
+from mfshrink._pickling import DropsCaches
+from mfshrink._types import Array
+from mfshrink.errors import RouteLimit
+from mfshrink.linalg.cg import Iterate, System, solve
+from mfshrink.linalg.report import SolveReport
+
+# Nearly equal columns hide a direction far shorter than themselves. A search allows for one down to
+# a ten-millionth of their length, which is all that their squares can show: this is that, squared.
+SHORTEST_DIRECTION = 1e-14
+
+
+class Pencil(DropsCaches, ABC):
+    """G + lam P, where G = B'B and B is the design with its rows scaled by root weights.
+
+    B is the diagonal of root weights for a smoother of a signal. Vectors of length `size` are
+    coefficients; vectors of length `rows` are *whitened* data: multiplied by the root weights.
+
+    Attributes
+    ----------
+    n_unit
+        The dimension of the null space of P.
+    typical_lam
+        A lam in the middle of the useful range, where the search starts.
+    lam_range
+        The smallest and largest lam worth searching, or that the solver can handle.
+    block
+        The number of columns worth solving together.
+    concurrent
+        Whether several threads should solve at once.
+    """
+
+    size: int
+    rows: int
+    n_unit: int
+    typical_lam: float
+    lam_range: tuple[float, float]
+    block = 8
+    concurrent = True
+
+    @abstractmethod
+    def expand(self, coef: Array) -> Array:
+        """B @ coef."""
+
+    @abstractmethod
+    def gather(self, whitened: Array) -> Array:
+        """B' @ whitened."""
+
+    def gram(self, coef: Array) -> Array:
+        """G @ coef."""
+        return self.gather(self.expand(coef))
+
+    def accurate_gram(self, coef: Array) -> Array:
+        """The same through B itself, which keeps the digits of small eigenvalues."""
+        return self.gram(coef)
+
+    @abstractmethod
+    def penalty(self, coef: Array) -> Array:
+        """P @ coef."""
+
+    # A pencil that knows a root R, with R'R = P, gives these three. Its leverages and variances
+    # then need far fewer probes.
+    root_rows = 0
+    penalty_diagonal: Array
+
+    def has_root_at(self, lam: float) -> bool:
+        """Whether a root is known, and is accurate enough to sample with at this lam."""
+        return self.root_rows > 0
+
+    @property
+    def saturated_lam(self) -> float:
+        """A lam past which the smoother hardly changes; it may lie beyond `lam_range`."""
+        return self.lam_range[1]
+
+    @property
+    def floor_lam(self) -> float:
+        """A lam below every positive eigenvalue that a search allows for."""
+        return self.lam_range[0]
+
+    # Each coordinate's share of the squared length of a coefficient vector, if they differ widely.
+    metric: Array | None = None
+
+    def root_adjoint(self, block: Array) -> Array:
+        """R' @ block."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def system(self, lam: float) -> System:
+        """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""
+
+    def rough_system(self, lam: float) -> System:
+        """The same for a solve whose error along the null space of G does not matter."""
+        return self.system(lam)
+
+    @abstractmethod
+    def penalised_part(self, whitened: Array) -> Array:
+        """What no lam preserves: zero in unobserved rows, and orthogonal to B times null(P)."""
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """(G + lam P)^-1 rhs."""
+        return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
+
+    def hold(self, lam: float) -> float:
+        """About the eigenvalue of a direction that lam alone holds, if Ritz values can miss one.
+
+        The squared residual over this then shows the error in energy that they would hide.
+        """
+        return np.inf
+
+    def in_range(self, lams: Array | float) -> Array:
+        """Which lams need no special treatment as a limit."""
+        return (lams >= self.lam_range[0]) & np.isfinite(lams)
+
+    def response_source(self, whitened: Array) -> Array:
+        """The right-hand sides that fit whitened data."""
+        return whitened if self.data_is_source else self.gather(whitened)
+
+    def hidden_error(self, state: Iterate, lam: float) -> Array:
+        """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
+        return state.residual_square / self.hold(lam)
+
+    knows_null_space = True  # if not, `n_unit` counts only a part of it
+
+    def require_null_space(self, purpose: str) -> None:
+        if not self.knows_null_space:
+            raise RouteLimit(
+                f"{purpose} needs the null space of the penalty, which a short search could not "
+                "find: give it to Penalized as null_space=, or choose a finite lam by GCV"
+            )
+
+    def coefficients(self, solution: Array) -> Array:
+        """The coefficients that a solution stands for."""
+        return solution
+
+    # A *source* is a right-hand side whose solutions measure the smoother along a vector. By
+    # default the vector is whitened data z and the source is B'z, so that source'x = z'Az. A
+    # pencil may instead probe through a factor of P: the source is then P^(1/2) z and
+    # lam source'x = z'(I - A)z, for the similar matrix A of the coefficient space.
+    probes_penalty = False
+    data_is_source = False  # the same choice, for the response
+
+    @property
+    def fits_any_data(self) -> bool:
+        """Whether lam = 0 is taken to interpolate: all but a regression over its coefficients."""
+        return self.data_is_source or not self.probes_penalty
+
+    @property
+    def probe_size(self) -> int:
+        """The length of a probe."""
+        return self.size if self.probes_penalty else self.rows
+
+    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+        """The source for each probe, and the squared length of the probe's penalised part."""
+        part = self.penalised_part(probes)
+        return self.gather(part), column_products(part, part)

@@ -1,0 +1,285 @@
+"""What the Whittaker, spline and P-spline models share."""
+
+import copy
+from abc import abstractmethod
+from typing import Any, Self
+
+import numpy as np
+
+from mfshrink._checks import check_number, check_weights
+from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.fitting.empty import skips_empty_targets
+from mfshrink.labels import points_axis
+from mfshrink.models.base import Model
+from mfshrink.models.fit import Fit
+from mfshrink.observations import read_weights
+from mfshrink.structures.series.abscissa import Abscissa, as_points
+from mfshrink.structures.series.correlated import Correlated
+from mfshrink.structures.series.filtering import Filtering
+from mfshrink.structures.series.flattening import unflattened
+from mfshrink.structures.series.noise import noise_remarks, with_estimated_ar1
+from mfshrink.structures.series.problem import SeriesProblem
+from mfshrink.structures.series.robust import fit_robustly
+from mfshrink.structures.series.steps import Steps
+from mfshrink.structures.series.system import System
+
+_HEAD = 64
+
+
+class SeriesModel(Model):
+    """A model along one axis, solved exactly in linear time.
+
+    Attributes
+    ----------
+    weights
+        Flat weights, or None. After a robust fit, `fit.model.weights` holds the final ones, with a
+        column for each target if there are several.
+    x
+        A spline's points as they were given, or None.
+    ar1
+        The correlation of neighbouring noise, or "auto"; `fit.model.ar1` is always a number.
+    ar1_at_bound
+        Whether "auto" ended on a bound of its search, -0.99 or 0.99.
+    """
+
+    default_criterion = "reml"
+    weights: Array | None
+    order: int
+    x: Array | None = None
+    ar1: float | str = 0.0
+    ar1_at_bound = False
+    has_cuts = False  # whether any penalty weight is 0
+    max_deriv = 2
+    _abscissa = Abscissa("f", 0.0)
+    _binds_uneven_gaps = True
+    _steps: Steps
+    _positions: Array | None = None  # points that share one count once towards fixing the fit
+
+    def _read_ar1(self, ar1: Any) -> None:
+        if isinstance(ar1, str) and ar1 != "auto":
+            raise ValueError(f"ar1 must be a correlation or 'auto', not {ar1!r}")
+        if ar1 is not None:
+            self.ar1 = ar1 if isinstance(ar1, str) else check_number(ar1, "ar1", -1, 1, strict=True)
+
+    def _read_penalty(self, penalty: Any, count: int) -> Array | None:
+        if penalty is not None and count < 1:
+            raise ValueError(f"penalty has nothing to weight: order {self.order} needs more points")
+        weights = check_weights(penalty, (count,), "penalty weights")
+        self.has_cuts = weights is not None and not weights.all()
+        return weights
+
+    def _read_points(self, x: Any, weights: Any) -> Array:
+        """Take a spline's x and weights, and return x as numbers on the model's own scale."""
+        self.x = np.array(as_points(x), subok=True)
+        self._abscissa, points = Abscissa.of(self.x)
+        self.shape = points.shape
+        self.weights, self._observations = read_weights(weights, self.shape, points_axis(x))
+        return points
+
+    def read_x(self, new: Any) -> Array:
+        """New points, as numbers on the model's own scale."""
+        if self.x is None and as_points(new).dtype.kind in "MmU":
+            raise TypeError(
+                "a fit without x takes positions, from 0 for the first point: for dates, give "
+                "x=y.index to smooth"
+            )
+        return self._abscissa.read(new, "the new x")
+
+    def system(self, weights: Array | None) -> System:
+        """The solver for these weights, which are a block."""
+        if isinstance(self.ar1, str):
+            raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
+        if self.ar1:
+            return Correlated(self._steps, weights, self.ar1)
+        return Filtering(self._steps, weights)
+
+    def reweighted(self, weights: Array) -> Self:
+        """The same model with other checked weights: a block of one column, or one per target."""
+        if weights.shape[1] > 1 and not self._binds_uneven_gaps:
+            raise ValueError(
+                "robust fits and weights for each target need one target at a time on a grid "
+                "or with PSpline"
+            )
+        model = copy.copy(self)
+        model.weights = weights if weights.shape[1] > 1 else weights[:, 0]
+        return model
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        weights = self.weights
+        if not self._binds_uneven_gaps:
+            weights = data.weights(weights)
+        if weights is not None:
+            weights = weights.reshape(len(weights), -1)
+            if weights.shape[1] not in (1, data.n_targets):
+                raise ValueError(
+                    f"this model has weights for {weights.shape[1]} targets, not {data.n_targets}"
+                )
+        if weights is not None or data.has_gaps:
+            self._check_observed(data, weights)
+        return SeriesProblem(self, self.system(weights), data, settings)
+
+    def _needed(self) -> int:
+        """How many observed positions fix what the penalty leaves free."""
+        return min(self.order, self.shape[0])
+
+    def _enough(self, seen: Array) -> Array | None:
+        """Which columns of the mask fix a fit; None where counting cannot tell."""
+        if self.has_cuts or len(self.shape) > 1:
+            return None
+        return count_distinct(seen, self._positions, self._needed()) >= self._needed()
+
+    def _check_observed(self, data: Data, weights: Array | None) -> None:
+        needed, targets = self._needed(), np.arange(data.n_targets)
+        # The first few points nearly always suffice, which saves a pass over the data.
+        for rows, every in ((slice(_HEAD), True), (slice(None), False)):
+            columns: Any = slice(None) if every else targets
+            values = data.values[rows, columns]
+            seen = values == values
+            if weights is not None:
+                seen &= weights[rows, columns if weights.shape[1] > 1 else slice(None)] > 0
+            positions = None if self._positions is None else self._positions[rows]
+            counts = count_distinct(seen, positions, needed)
+            if counts.min() >= needed:
+                return
+            targets, counts = targets[counts < needed], counts[counts < needed]
+        which = "y"
+        if data.n_targets > 1 and data.n_targets == np.prod(data.layout.targets):
+            index = np.unravel_index(targets[0], data.layout.targets)
+            which = f"series {', '.join(map(str, index))} of y"
+        raise ValueError(
+            f"{which} is observed, with positive weight, at {counts[0]} distinct points, but a "
+            f"penalty of order {self.order} needs at least {needed}"
+        )
+
+    @abstractmethod
+    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
+        """The lam that halves a wave of this period at weight 1, and its radians per point."""
+
+    def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any]) -> Any:
+        if cutoff is None:
+            return lam
+        if lam is not None or options.get("df") is not None:
+            raise ValueError("give only one of lam, df and cutoff")
+        lam, angle = self._cutoff_lam(cutoff)
+        if self.weights is not None:
+            lam *= float(self.weights.mean(where=self.weights > 0))
+        rho = 0.0 if isinstance(self.ar1, str) else self.ar1
+        return lam * (1 + rho**2 - 2 * rho * np.cos(angle)) / (1 - rho**2)
+
+    def _noise_repr(self) -> str:
+        value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
+        return f", ar1={value}" if self.ar1 else ""
+
+    def smoother(
+        self,
+        lam: Any = None,
+        *,
+        cutoff: Any = None,
+        df: float | None = None,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> Smoother:
+        """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
+        options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
+        options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
+        return super().smoother(self._lam_from(lam, cutoff, options), **options)
+
+    def _checks_flattening(self, criterion: str | None) -> bool:
+        return criterion is None and len(self.shape) == 1 and not self.ar1
+
+    def _neighbouring_rows(self) -> Array | None:
+        """Rows of y of which consecutive ones are neighbours; None if they all are already."""
+        return self._steps.sorter
+
+    def _remarks(self, fit: Fit) -> list[str]:
+        if len(self.shape) > 1:
+            return []
+        return list(noise_remarks(fit, takes_ar1=hasattr(self, "_steps")))
+
+    @skips_empty_targets
+    def fit(
+        self,
+        y: Any,
+        lam: Any = None,
+        *,
+        cutoff: Any = None,
+        robust: bool = False,
+        df: float | None = None,
+        criterion: str | None = None,
+        per_target: bool = False,
+        per_axis: bool = False,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Fit y, choosing lam from the data unless `lam`, `df` or `cutoff` is given.
+
+        On a series the default lam is REML's, or GCV's where REML would flatten a plain signal.
+
+        Parameters
+        ----------
+        y, lam
+            As for every model. NaN or masked values are gaps to fill.
+        cutoff
+            The period of the wave that is halved: slower ones pass, and faster ones do not. It is
+            in points for Whittaker and in the units of x for a spline, and ignores gaps.
+        robust
+            Give outliers weight 0. `fit.model.weights` shows which they are.
+
+        The other options are those of `Model.fit`.
+        """
+        options: dict[str, Any] = {
+            "df": df,
+            "criterion": criterion,
+            "per_target": per_target,
+            "per_axis": per_axis,
+        }
+        options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
+        options |= {"max_probes": max_probes, "client": client, "progress": progress}
+        if not isinstance(robust, bool | np.bool_):
+            raise TypeError(f"robust must be True or False, not {robust!r}")
+        data = self._read(y)
+        if robust:
+            fit = fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+            fit._given_model, fit.model = self, copy.copy(fit.model)
+            if fit.model.weights is not None:  # they are a result, which the user may edit
+                fit.model.weights = fit.model.weights.copy()
+            return fit
+        if isinstance(self.ar1, str):
+            model = with_estimated_ar1(self, data, options.get("per_target", False))
+            return model.fit(data, lam, cutoff=cutoff, **options)
+        lam = self._lam_from(lam, cutoff, options)
+        fit = super().fit(data, lam, **options)
+        is_default = lam is None and df is None and self._checks_flattening(criterion)
+        return unflattened(fit) if is_default else fit
+
+
+def count_distinct(seen: Array, positions: Array | None, enough: int) -> Array:
+    """How many different positions each column of the mask holds, counting up to `enough`."""
+    if positions is None:
+        return np.add.reduce(seen, axis=0, dtype=np.int64)
+    left, counts = np.where(seen, positions[:, None], np.inf), np.zeros(seen.shape[1], np.int64)
+    for _ in range(enough):
+        least = left.min(axis=0)
+        counts += least < np.inf
+        left[left == least] = np.inf
+    return counts
+
+
+def difference_cutoff(period: float, order: int) -> tuple[float, float]:
+    """The lam at which a difference penalty halves a wave of `period` steps, and its frequency."""
+    angle = 2 * np.pi / period
+    with np.errstate(divide="ignore", over="ignore"):
+        return float((2 * np.sin(angle / 2)) ** (-2.0 * order)), angle

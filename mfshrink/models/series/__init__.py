@@ -1,1 +1,0 @@
-"""What the Whittaker, spline and P-spline models share."""

@@ -1,1 +1,0 @@
-"""Smoothers as LinearOperators, their filters and combinators."""

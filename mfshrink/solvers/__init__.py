@@ -1,1 +1,0 @@
-"""Linear solvers, preconditioners and decompositions."""

@@ -1,1 +1,0 @@
-"""Graphs and general penalties: dense, banded, and by algebraic multigrid."""

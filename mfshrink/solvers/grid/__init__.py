@@ -1,1 +1,0 @@
-"""Grids with free edges: their modes, their trend and geometric multigrid."""

@@ -1,1 +1,0 @@
-"""Ridge on a large design: its pencils, preconditioners and paths."""

@@ -1,1 +1,0 @@
-"""Direct solvers, in linear time, for penalised fits along one axis."""

@@ -1,0 +1,137 @@
+"""A penalty that lays a stencil at every cell of a periodic grid, and its Fourier symbol."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import scipy.fft
+
+from mfshrink._arrays import least_positive
+from mfshrink._types import Array
+from mfshrink.operators.base import BlockOperator
+from mfshrink.parallel.threads import thread_count
+
+# A sum of taps that is this small, relative to their sizes, is zero but for rounding.
+_ROUNDING = 2e-15
+# The symbol of a penalised wave never underflows to 0, which marks the free ones.
+_LEAST_SYMBOL = 1e-280
+_THREADED_FROM = 2**16
+
+
+def wrapped(stencil: Array, grid: Sequence[int]) -> Array:
+    """The stencil with the taps that overlap on a short axis added together."""
+    shape = tuple(map(min, stencil.shape, grid))
+    result = np.zeros(shape)
+    places = np.ix_(*(np.arange(taps) % n for taps, n in zip(stencil.shape, grid, strict=True)))
+    np.add.at(result, places, stencil)
+    return result
+
+
+def _squared_gain(stencil: Array, grid: tuple[int, ...]) -> Array:
+    gain = np.abs(scipy.fft.rfftn(wrapped(stencil, grid), grid))
+    return np.where(gain > _ROUNDING * np.abs(stencil).sum(), gain**2, 0.0)
+
+
+def _chords(length: int) -> Array:
+    """``2 sin(pi k / length)`` up to k = length / 2, by the sum formula: few sines are taken."""
+    count = length // 2 + 1
+    stride = math.isqrt(count) + 1
+    fine = np.pi / length * np.arange(stride)
+    coarse = np.pi / length * np.arange(0, count, stride)
+    left = 2 * np.column_stack([np.sin(coarse), np.cos(coarse)])
+    return (left @ np.array([np.cos(fine), np.sin(fine)])).ravel()[:count]
+
+
+def _line_symbol(stencil: Array, length: int) -> Array:
+    """The symbol along one axis. Differences are factored out, so slow waves keep their digits."""
+    order = 0
+    while stencil.size > 1 and abs(math.fsum(stencil)) <= _ROUNDING * np.abs(stencil).sum():
+        stencil, order = np.cumsum(stencil)[:-1], order + 1
+    symbol = _chords(length)
+    symbol *= symbol
+    symbol **= order
+    if order:
+        np.maximum(symbol[1:], _LEAST_SYMBOL, out=symbol[1:])
+    symbol *= stencil[0] ** 2 if stencil.size == 1 else _squared_gain(stencil, (length,))
+    return symbol
+
+
+class CirculantPenalty(BlockOperator):
+    """``P = D'D`` on C-order flattened grids, where D lays the stencil at every cell.
+
+    A stencil with one axis is laid along each axis in turn, and the sums of squares are added with
+    the given `factors`. *Waves* are the entries of a real FFT, flattened.
+    """
+
+    symmetric = True
+
+    def __init__(self, grid: tuple[int, ...], stencil: Array, factors: tuple[float, ...]) -> None:
+        super().__init__((math.prod(grid),) * 2)
+        self.grid, self.stencil, self.factors = grid, stencil, factors
+        self.wave_grid = (*grid[:-1], grid[-1] // 2 + 1)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return CirculantPenalty, (self.grid, self.stencil, self.factors)
+
+    @cached_property
+    def symbol(self) -> Array:
+        """The eigenvalue of P at each wave; exactly 0 for those that it leaves free."""
+        if self.stencil.ndim > 1:
+            return _squared_gain(self.stencil, self.grid).ravel()
+        lines = [_line_symbol(self.stencil, length) for length in self.grid]
+        for axis, length in enumerate(self.grid[:-1]):
+            lines[axis] = lines[axis][np.minimum(np.arange(length), np.arange(length, 0, -1))]
+        scaled = (line if f == 1 else f * line for line, f in zip(lines, self.factors, strict=True))
+        return reduce(np.add.outer, scaled).ravel()
+
+    @cached_property
+    def counts(self) -> Array:
+        """How many eigenvalues each wave stands for: 2 if its mirror image is not stored."""
+        counts = np.ones(self.wave_grid, np.int8)
+        counts[..., 1 : (self.grid[-1] + 1) // 2] = 2
+        return counts.ravel()
+
+    @cached_property
+    def free_waves(self) -> Array:
+        return np.flatnonzero(self.symbol == 0)
+
+    @property
+    def nullity(self) -> int:
+        return int(self.counts[self.free_waves].sum())
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        """The least and greatest positive eigenvalue; ones if there is none."""
+        greatest = float(self.symbol.max()) or 1.0
+        return min(least_positive(self.symbol), greatest), greatest
+
+    def total(self, values: Array) -> float:
+        """The sum over all eigenvalues of what is given for each wave."""
+        table = values.reshape(self.wave_grid)
+        return float(table.sum() + table[..., 1 : (self.grid[-1] + 1) // 2].sum())
+
+    def _options(self, block: Array) -> dict[str, Any]:
+        workers = thread_count() if block.size >= _THREADED_FROM else 1
+        return {"s": self.grid, "axes": range(len(self.grid)), "workers": workers}
+
+    def analyse(self, block: Array) -> Array:
+        """The complex amount of each wave in each column."""
+        amounts = scipy.fft.rfftn(block.reshape(*self.grid, -1), **self._options(block))
+        return amounts.reshape(-1, block.shape[1])
+
+    def combine(self, amounts: Array) -> Array:
+        """The inverse of `analyse`. It may overwrite `amounts`."""
+        grids = amounts.reshape(*self.wave_grid, -1)
+        block = scipy.fft.irfftn(grids, overwrite_x=True, **self._options(amounts))
+        return block.reshape(self.shape[0], -1)
+
+    def convolve(self, block: Array, gains: Array) -> Array:
+        """Multiply each wave of each column by its gain."""
+        amounts = self.analyse(block)
+        amounts *= gains[:, None]
+        return self.combine(amounts)
+
+    def apply(self, block: Array) -> Array:
+        return self.convolve(block, self.symbol)

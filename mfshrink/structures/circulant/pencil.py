@@ -1,0 +1,126 @@
+"""W + lam P on a periodic grid, solved by conjugate gradients with FFTs."""
+
+from functools import partial
+
+import numpy as np
+
+from mfshrink._arrays import least_positive
+from mfshrink._types import Array
+from mfshrink.linalg.cg import System, solve
+from mfshrink.linalg.report import SolveReport
+from mfshrink.linalg.weighted import WeightedPencil, block_for
+from mfshrink.structures.circulant.free_waves import FreeWaves
+from mfshrink.structures.circulant.penalty import CirculantPenalty
+
+# The search stops this close to the limits of lam, and solves take them as reached at `_AT_LIMIT`.
+_NEAR_LIMIT, _AT_LIMIT = 1e-4, 1e-13
+# Each level of the preconditioner serves weights this many times lower than the one before.
+_LEVEL_RATIO = 64.0
+_PINNING = 10.0
+
+
+class _Levels:
+    """An approximate inverse of W + lam P: a sum of convolutions, each behind its own mask.
+
+    The first inverts the operator for the greatest local weight. Each further one adds the slower
+    waves that a lower weight lets through, where the weights are that low on the scale of those
+    waves. That keeps the iteration count moderate over holes, at small lam and with uneven weights.
+    """
+
+    def __init__(self, penalty: CirculantPenalty, weights: Array, lam: float) -> None:
+        self._penalty, self._stiffness = penalty, lam * penalty.symbol
+        least, greatest = lam * np.array(penalty.extremes)
+        felt, freedom, self._diagonal = weights[:, None], None, None
+        if _PINNING * weights.max() > greatest:
+            # A weight that outdoes the penalty just pins its cell, which a diagonal handles.
+            freedom = greatest / (greatest + felt)
+            felt, self._diagonal = felt * freedom, (1 - freedom) * freedom / greatest
+        self._felt = penalty.analyse(felt)
+        local = self._local(felt.mean())
+        level, lightest = local.max(), local.min()
+        inverse = 1 / (level + self._stiffness)
+        self._terms = [(freedom, inverse)]
+        while lightest < (edge := level / np.sqrt(_LEVEL_RATIO)) and level > least:
+            level /= _LEVEL_RATIO
+            if (lightest := (local := self._local(level)).min()) < edge:
+                previous, inverse = inverse, 1 / (level + self._stiffness)
+                mask = edge / (edge + local) * (1 if freedom is None else freedom)
+                self._terms.append((mask, inverse - previous))
+
+    def _local(self, level: float) -> Array:
+        """The weights, averaged over the square of the kernel of the smoother for that weight."""
+        penalty = self._penalty
+        window = penalty.combine((level / (level + self._stiffness))[:, None]) ** 2
+        return np.maximum(penalty.combine(penalty.analyse(window / window.sum()) * self._felt), 0)
+
+    def __call__(self, block: Array) -> Array:
+        total = None if self._diagonal is None else self._diagonal * block
+        for mask, gains in self._terms:
+            part = self._penalty.convolve(block if mask is None else mask * block, gains)
+            if mask is not None:
+                part *= mask
+            total = part if total is None else np.add(total, part, out=total)
+        assert total is not None
+        return total
+
+
+class CirculantPencil(WeightedPencil):
+    """The pencil of a periodic grid with flat `weights`, which may be zero."""
+
+    _rounding = 1e-15
+    free: FreeWaves
+
+    def __init__(self, penalty: CirculantPenalty, weights: Array) -> None:
+        self.operator, self.weights = penalty, weights
+        self.size = self.rows = len(weights)
+        self.free = FreeWaves(penalty, weights)
+        self.n_unit, self.root_rows = self.free.dimension, self.size
+        self.penalty_diagonal = np.broadcast_to(
+            penalty.total(penalty.symbol) / self.size, self.size
+        )
+        self.block = block_for(self.size)
+        least, greatest = penalty.extremes
+        self.least_weight = least_positive(weights)
+        self._turns = self.least_weight / greatest, float(weights.max()) / least
+        self.lam_range = _NEAR_LIMIT * self._turns[0], min(self._turns[1] / _NEAR_LIMIT, 1e300)
+        middle = weights.mean() / (least**0.3 * greatest**0.7)
+        self.typical_lam = float(np.clip(middle, *self.lam_range))
+
+    def penalty(self, coef: Array) -> Array:
+        return self.operator.apply(coef)
+
+    def root_adjoint(self, block: Array) -> Array:
+        return self.operator.convolve(block, np.sqrt(self.operator.symbol))
+
+    def interpolates(self, lam: float) -> bool:
+        return lam <= _AT_LIMIT * self._turns[0]
+
+    def is_limit(self, lam: float) -> bool:
+        return lam * _AT_LIMIT >= self._turns[1] or self.n_unit == self.size
+
+    def solvable(self, lam: float) -> float:
+        return min(max(lam, _AT_LIMIT * self._turns[0]), self._turns[1] / _AT_LIMIT)
+
+    def _multiply(self, stiffness: Array, block: Array) -> Array:
+        # By FFT, since a stencil would lose the slow waves to cancellation at large lam.
+        product = self.operator.convolve(block, stiffness)
+        product += self.gram(block)
+        return product
+
+    def system(self, lam: float) -> System:
+        lam = self.solvable(lam)
+        multiply = partial(self._multiply, lam * self.operator.symbol)
+        return System(multiply, _Levels(self.operator, self.weights, lam), block=self.block)
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """The free waves are solved apart, so neither an offset nor a huge lam costs digits."""
+        free = self.free.solve(rhs)
+        rest = rhs - self.gram(free)
+        if self.is_limit(lam):
+            return free + self.free.solve(rest), SolveReport()
+        start = None if start is None else self.free.residuals(start)
+        solution, report = solve(self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start)
+        solution += free
+        return solution, report

@@ -1,0 +1,54 @@
+"""Any filter of a regression that is small enough to decompose."""
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.filters import Filter
+from mfshrink.linalg.report import SolveReport
+from mfshrink.probing.routes import Eigenvalues
+from mfshrink.structures.design.regression import Regression, RegressionSmoother
+
+
+def kept_shares(shrink: Filter, mu: Array, lam: float | Array) -> Array:
+    """The filter at each eigenvalue, as (eigenvalues, lams); a pole is refused."""
+    with np.errstate(invalid="ignore"):
+        kept = shrink.kept(mu[:, None], np.atleast_1d(lam))
+    if np.any(lam < 0) and not (np.abs(kept) < 1e12).all():
+        raise ValueError(f"lam={lam} is minus an eigenvalue of X'X, where the fit is undefined")
+    return kept
+
+
+class DecomposedSmoother(RegressionSmoother):
+    """Exact in every respect."""
+
+    def __init__(self, regression: Regression, shrink: Filter, lam: float) -> None:
+        super().__init__(regression, shrink, lam)
+        self.decomposition = regression.decomposition
+        mu = self.decomposition.eigenvalues
+        self.kept = kept_shares(shrink, mu, lam)[:, 0]
+        self.n_unit = regression.intercept + int(np.isinf(mu).sum())
+
+    def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
+        coordinates = self.kept[:, None] * self.decomposition.project(whitened)
+        return self.decomposition.lift(coordinates), SolveReport()
+
+    def coefficients_adjoint(self, block: Array) -> Array:
+        return self.decomposition.expand(
+            self.kept[:, None] * self.decomposition.lift_adjoint(block)
+        )
+
+    def eigenvalues(self) -> Eigenvalues:
+        mu = np.concatenate([[np.inf] * self.regression.intercept, self.decomposition.eigenvalues])
+        return Eigenvalues(self.filter.kept(mu, self.lam), None, self.filter.dropped(mu, self.lam))
+
+    def exact_diagonal(self) -> Array:
+        diagonal = intercept_leverage(self.regression)
+        for group, vectors in self.decomposition.left_vectors():
+            diagonal += np.einsum("ij,ij,j->i", vectors, vectors, self.kept[group])
+        return diagonal
+
+
+def intercept_leverage(regression: Regression) -> Array:
+    """The part of each leverage that is due to the intercept."""
+    weights = np.ones(regression.shape[0]) if regression.weights is None else regression.weights
+    return regression.intercept * weights / regression.total_weight

@@ -1,0 +1,46 @@
+"""The smoothers of a large regression, which can hand over to its decomposition."""
+
+from copy import copy
+from typing import Any
+
+from mfshrink._types import Array
+from mfshrink.linalg.cg import DEFAULT_MAX_ITER
+from mfshrink.probing.handover import by_quicker_route
+from mfshrink.structures.design.decomposed import DecomposedSmoother
+from mfshrink.structures.design.regression import RegressionSmoother
+
+# Reading m columns takes m products, and decomposing them about as long as m^2 over this many more.
+_COLUMNS_PER_PRODUCT = 100
+_FEWEST_STEPS = 10
+
+
+class IteratedSmoother(RegressionSmoother):
+    """Each product is an iteration of at most `max_iter` steps, if the user has set a limit."""
+
+    max_iter: int | None
+
+    @property
+    def _may_hand_over(self) -> bool:
+        return self.max_iter is None and self.regression.method == "auto"
+
+    def _matmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._matmat(A, block), self)
+
+    def _rmatmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._rmatmat(A, block), self)
+
+    def directly(self) -> DecomposedSmoother | None:
+        rescue = self.regression.rescue if self._may_hand_over else None
+        return None if rescue is None else DecomposedSmoother(rescue, self.filter, self.lam)
+
+    def hurried(self, n_products: int) -> "IteratedSmoother | None":
+        penalty, shape = self.regression.penalty, self.regression.shape
+        side = shape[1] if penalty is not None and penalty.ndim == 2 else min(shape)
+        steps = (side + side**2 // _COLUMNS_PER_PRODUCT) // (2 * n_products)
+        if not self._may_hand_over or steps >= DEFAULT_MAX_ITER:
+            return self
+        if steps < _FEWEST_STEPS:
+            return None
+        limited = copy(self)
+        limited.max_iter = steps
+        return limited

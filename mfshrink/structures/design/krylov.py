@@ -1,0 +1,257 @@
+"""Any smooth filter of a design that is too large to decompose.
+
+There are two routes. Lanczos on the Gram matrix has the cheapest steps, and one run serves every
+lam. Lanczos on a ridge smoother takes a few dozen steps, each a preconditioned solve, so it does
+not mind uneven columns or a general penalty.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.filters import RIDGE, Filter, Polynomial, transition
+from mfshrink.engines.smoothers.function import respond, share_of, sharpened, through_ridge
+from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.linalg.matrix_function import Functions, function_times
+from mfshrink.linalg.report import SolveReport
+from mfshrink.operators.base import BlockOperator
+from mfshrink.parallel.threads import serial_blas
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.quadrature import QuadratureSampler
+from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
+from mfshrink.structures.design.decomposed import DecomposedSmoother
+from mfshrink.structures.design.iterated import IteratedSmoother
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.ridge import RidgeSmoother
+
+_TOO_UNEVEN = 1e5
+_FEW_SOLVES, _UNEVEN_FOR_FEW = 4, 300  # so low a degree is cheaper by its own recurrence
+_COLUMN_RANGES: "WeakKeyDictionary[Regression, tuple[float, ...]]" = WeakKeyDictionary()
+_OUTLIERS, _OUTLIER_SHARE = 8, 1e-3  # so few heavy columns cost Lanczos a few steps each
+_TOP_DEGREE = 30
+
+
+class DesignGram(BlockOperator):
+    """D'D or DD' for a regression's design D. Those of equal designs compare equal."""
+
+    symmetric = True
+
+    def __init__(self, regression: Regression) -> None:
+        self.pencil = regression.pencil
+        super().__init__((self.pencil.size,) * 2)
+
+    def apply(self, block: Array) -> Array:
+        return self.pencil.gram(block)
+
+    @property
+    def _noise(self) -> Array:
+        return Probes(0, 0, 1).generators()[0].standard_normal((self.shape[0], 1))
+
+    @cached_property
+    def top(self) -> float:
+        """A little over the largest eigenvalue."""
+        run = Lanczos(self.apply, self._noise)
+        run.advance(_TOP_DEGREE)
+        return 1.05 * float(run.ritz(0)[0][-1])
+
+    @cached_property
+    def _image(self) -> Array:
+        return self.apply(self._noise)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DesignGram) or other.shape != self.shape:
+            return False
+        return other is self or np.allclose(other._image, self._image, rtol=1e-9, atol=0)
+
+    def __hash__(self) -> int:
+        return hash(self.shape)
+
+
+def _unevenness(regression: Regression, shrink: Filter, lam: float, outliers: float) -> float:
+    """About how much a preconditioner would cut the Gram matrix's condition number at this lam.
+
+    The few heaviest columns count for the share `outliers` of their sums of squares.
+    """
+    if regression.penalty is not None or regression.preconditioner is not None:
+        return np.inf
+    cut, (light, heavy, heaviest) = lam * transition(shrink, 0.5)[0], _column_range(regression)
+    if not regression.pencil.lam_range[0] <= cut < np.inf:
+        return np.inf
+    return max(heavy, outliers * heaviest) / (cut + light)
+
+
+def _column_range(regression: Regression) -> tuple[float, ...]:
+    """The sums of squares of a light, a heavy and the heaviest column: a search asks often."""
+    if regression not in _COLUMN_RANGES:
+        live, found = regression.squares[regression.squares > 0], (1.0, np.inf, np.inf)
+        if live.size:
+            rank = len(live) - 1 - min(_OUTLIERS, len(live) // 100)
+            found = np.quantile(live, 0.1), np.partition(live, rank)[rank], live.max()
+        _COLUMN_RANGES[regression] = found
+    return _COLUMN_RANGES[regression]
+
+
+def gram_serves(regression: Regression, shrink: Filter, lam: float) -> bool:
+    """Whether Lanczos on the Gram matrix converges well enough at this lam."""
+    return _unevenness(regression, shrink, lam, _OUTLIER_SHARE) < _TOO_UNEVEN
+
+
+def gram_solutions(
+    regression: Regression,
+    shrink: Filter,
+    lams: Sequence[float] | Array,
+    sources: Array,
+    rtol: float,
+    max_iter: int | None,
+) -> tuple[Array, SolveReport]:
+    """``kept / mu`` of the Gram matrix times the sources, at each lam: (lams, size, columns)."""
+    pencil, column = regression.pencil, np.reshape(lams, (-1, 1))
+    # In units of the trace, which is above every eigenvalue, nothing overflows.
+    unit = float(regression.squares.sum())
+    low, high = transition(shrink, 1e-3)
+    least = min(low * column.min() / unit, 0.1)
+    wide = np.geomspace(least, 1, int(-8 * np.log10(least)))
+    close = np.unique(column)[[0, -1], None] * np.geomspace(low, high, 24) / unit
+    functions = Functions(
+        lambda mu: shrink.gain(mu, column / unit),
+        np.concatenate([[0], wide, close[close < 1]]),
+        (0.5, 1.0) if pencil.data_is_source else (0.0, 0.5),  # of coefficients and fitted values
+    )
+    with serial_blas if pencil.concurrent else nullcontext():
+        solutions, report = function_times(
+            lambda block: pencil.gram(block) / unit, sources, functions, rtol, max_iter
+        )
+    return solutions / unit, report
+
+
+class KrylovSmoother(IteratedSmoother):
+    """Each product is one Lanczos run."""
+
+    def __init__(
+        self, regression: Regression, shrink: Filter, lam: float, rtol: float, max_iter: int | None
+    ) -> None:
+        super().__init__(regression, shrink, lam)
+        self.accuracy, self.max_iter = rtol, max_iter
+        self._function, self._ratio = through_ridge(shrink)
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.regression.pencil.n_unit
+
+    @cached_property
+    def uses_gram(self) -> bool:
+        if isinstance(self._function, Polynomial) and self._function.degree <= _FEW_SOLVES:
+            return _unevenness(self.regression, self.filter, self.lam, 1.0) < _UNEVEN_FOR_FEW
+        return gram_serves(self.regression, self.filter, self.lam)
+
+    @property
+    def _is_limit(self) -> bool:
+        """Whether the ridge smoother is a projection, which every filter leaves as it is."""
+        return self.lam in (0, np.inf)
+
+    @property
+    def _ridge(self) -> RidgeSmoother:
+        ridge = RidgeSmoother(self.regression, self._ratio * self.lam, self.accuracy, self.max_iter)
+        return ridge if self._is_limit else sharpened(ridge, self._function, self.accuracy)
+
+    def _by_gram(self, sources: Array) -> tuple[Array, SolveReport]:
+        solutions, report = gram_solutions(
+            self.regression, self.filter, [self.lam], sources, self.accuracy, self.max_iter
+        )
+        return solutions[0], report
+
+    def _response(self, ridge: RidgeSmoother, whitened: Array) -> tuple[Array, SolveReport]:
+        if self._is_limit:
+            return whitened, SolveReport()
+        reports = []
+
+        def apply(block: Array) -> Array:
+            standard, report = ridge.coefficients(self.regression.centre(block))
+            reports.append(report)
+            return self.regression.design.apply(standard)
+
+        response, report = respond(
+            self._function, apply, whitened, None, self.accuracy, self.max_iter
+        )
+        return self.regression.centre(response), SolveReport.worst([report, *reports])
+
+    def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
+        pencil = self.regression.pencil
+        if self.uses_gram:
+            solution, report = self._by_gram(pencil.response_source(whitened))
+            # Past the longest run worth decomposing, restarted solves can still get there.
+            if report.converged or self.max_iter is not None:
+                return pencil.coefficients(solution), report
+        ridge = self._ridge
+        response, first = self._response(ridge, whitened)
+        standard, last = ridge.coefficients(response)
+        return standard, SolveReport.worst([first, last])
+
+    def coefficients_adjoint(self, block: Array) -> Array:
+        design = self.regression.design
+        if not self.uses_gram:
+            ridge = self._ridge
+            whitened, report = self._response(ridge, ridge.coefficients_adjoint(block))
+        elif self.regression.pencil.data_is_source:
+            whitened, report = self._by_gram(design.apply(block))
+        else:
+            solution, report = self._by_gram(block)
+            whitened = design.apply(solution)
+        return report.require(whitened)
+
+    def exact_trace(self, power: int) -> float | None:
+        return self._ridge.exact_trace(power) if self._is_limit else None
+
+    def exact_diagonal(self) -> Array | None:
+        if (exact := self.regression.exactly) is not self.regression:
+            return DecomposedSmoother(exact, self.filter, self.lam).exact_diagonal()
+        return self._ridge.exact_diagonal() if self._is_limit else None
+
+    def spectral_form(self) -> SpectralForm | None:
+        if gram_serves(self.regression, self.filter, self.lam):
+            shares = partial(kept_share, self.filter, self.lam)
+            return SpectralForm(DesignGram(self.regression), shares, self.n_unit)
+        form = self._ridge.spectral_form()
+        assert form is not None
+        if self._is_limit:
+            return form
+        return replace(form, filter=partial(share_of, self._function, None))
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        if self._is_limit:
+            return self._ridge.trace_sampler(request)
+        form = self.spectral_form()
+        assert form is not None and form.filter is not None
+        top = form.operator.top if isinstance(form.operator, DesignGram) else 1.0
+        return QuadratureSampler(self, form, [form.filter], top, request)
+
+
+def kept_share(shrink: Filter, lam: float, mu: Array) -> Array:
+    """The filter at computed eigenvalues, which rounding can make negative."""
+    return shrink.kept(np.maximum(mu, 0), lam)
+
+
+def sharing_runs(smoothers: list[Measurable]) -> list[Measurable]:
+    """The same smoothers, with ridge as a filter where another's Lanczos runs would serve it."""
+    hosts = [s for s in smoothers if isinstance(s, KrylovSmoother)]
+    hosts = [s for s in hosts if gram_serves(s.regression, s.filter, s.lam)]
+
+    def joined(guest: Measurable) -> Measurable:
+        if not (hosts and isinstance(guest, RidgeSmoother)):
+            return guest
+        regression, lam = guest.regression, guest.lam
+        if gram_serves(regression, RIDGE, lam) and any(
+            host.lam * transition(host.filter, 0.5)[0] <= 2 * lam
+            and DesignGram(host.regression) == DesignGram(regression)
+            for host in hosts
+        ):
+            return KrylovSmoother(regression, RIDGE, lam, guest.accuracy, guest.max_iter)
+        return guest
+
+    return [joined(smoother) for smoother in smoothers]

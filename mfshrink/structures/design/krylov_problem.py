@@ -1,0 +1,139 @@
+"""Regressions whose smoother is any smooth filter of the design's eigenvalues."""
+
+from functools import partial
+
+import numpy as np
+
+from mfshrink._arrays import column_products
+from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.filtered import MeasuredProblem
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.quadrature_profile import View, scan_step
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE, Filter, transition
+from mfshrink.estimate import Estimate
+from mfshrink.linalg.cg import Iterate, approximate, ratio_or_zero
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.quadrature import QuadratureSampler
+from mfshrink.probing.routes import SpectralForm, TraceRequest
+from mfshrink.structures.design.krylov import (
+    DesignGram,
+    KrylovSmoother,
+    gram_serves,
+    gram_solutions,
+    kept_share,
+)
+from mfshrink.structures.design.problem import DecomposedProblem, RegressionModel, RegressionProblem
+from mfshrink.structures.design.regression import Regression
+
+_PRODUCT_RTOL, _HIDDEN = 1e-5, 1e-6  # the second is the share of a proven bound that is believed
+
+
+class FilteredModel(RegressionModel):
+    """A regression and a filter."""
+
+    def __init__(self, regression: Regression, shrink: Filter) -> None:
+        super().__init__(regression)
+        self.filter = shrink
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        regression = self._regression_for(data, settings)
+        if not regression.is_small and not gram_serves(
+            regression, RIDGE, regression.pencil.typical_lam
+        ):
+            regression = regression.exactly  # each product would take dozens of solves
+        kind = ExactProblem if regression.is_small else KrylovProblem
+        return kind(regression, self.filter, data, settings)
+
+    def _search_method(self, criterion: str) -> str:
+        is_direct = criterion == "loo" and self.regression.exactly.is_small
+        return "direct" if is_direct else super()._search_method(criterion)
+
+
+class ExactProblem(DecomposedProblem):
+    """Searches just the range of lam over which this filter changes the fit."""
+
+    def span(self) -> Span:
+        finite = self.mu[np.isfinite(self.mu)]
+        if not finite.size:
+            return super().span()
+        low, high = transition(self.filter, 1e-12)
+        return Span(finite[-1] / high, finite[0] / low, step=scan_step(self.filter))
+
+
+class KrylovProblem(RegressionProblem, MeasuredProblem):
+    """A filter of a large design."""
+
+    def __init__(
+        self, regression: Regression, shrink: Filter, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(regression.pencil, regression.weights, shrink, data, settings)
+        self.regression = regression
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.pencil.n_unit
+
+    def smoother(self, lam: float) -> KrylovSmoother:  # type: ignore[override]
+        settings = self.settings
+        return KrylovSmoother(self.regression, self.filter, lam, settings.rtol, settings.max_iter)
+
+    def gram_serves(self, lam: float) -> bool:
+        return gram_serves(self.regression, self.filter, lam)
+
+    def view(self, ridge_lam: float | None) -> View:
+        regression, pencil, whitened = self.regression, self.pencil, self.whitened()
+        removed = int(regression.intercept)
+        if ridge_lam is not None:
+            apply = partial(self._ridge_product, ridge_lam)
+            residuals = self.ridge_residuals(ridge_lam)
+            return View(apply, ridge_lam, residuals, regression.centre, None, removed)
+        if pencil.data_is_source:
+            return View(pencil.gram, None, whitened, regression.centre, None, removed)
+        totals = column_products(whitened, whitened)
+        return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
+
+    def _ridge_product(self, lam: float, block: Array) -> Array:
+        """Only fitted values are wanted, so the error is measured in those."""
+        pencil, centred = self.pencil, self.regression.centre(block)
+
+        def goal(state: Iterate) -> Array:
+            error = np.maximum(state.energy_error, _HIDDEN * state.residual_square / lam)
+            dropped = lam * state.form if pencil.data_is_source else squares - state.form
+            allowed = _PRODUCT_RTOL**2 * np.maximum(dropped, _PRODUCT_RTOL**2 * squares)
+            return ratio_or_zero(lam * error if pencil.data_is_source else error, allowed)
+
+        squares, limit = column_products(centred, centred), self.settings.max_iter
+        sources = pencil.response_source(centred)
+        solution = approximate(pencil.rough_system(lam), sources, goal, max_iter=limit).solution
+        return centred - lam * solution if pencil.data_is_source else pencil.expand(solution)
+
+    def _by_gram(self, lams: Array) -> Array:
+        return np.array([gram_serves(self.regression, self.filter, lam) for lam in lams])
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        shared, pencil, settings = self._by_gram(lams), self.pencil, self.settings
+        if not shared.any():
+            return super().solve_path(lams)
+        sources = pencil.response_source(self.whitened())
+        solutions, report = gram_solutions(
+            self.regression, self.filter, lams[shared], sources, settings.rtol, settings.max_iter
+        )
+        if not report.converged and settings.max_iter is None:
+            return super().solve_path(lams)
+        rows = (
+            self.regression.solution(pencil.coefficients(solution), self.centred[1], report)
+            for solution in solutions
+        )
+        return [next(rows) if s else self.solve(lam) for lam, s in zip(lams, shared, strict=True)]
+
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        gram = DesignGram(self.regression)
+        filters = [partial(kept_share, self.filter, lam) for lam in lams]
+        form = SpectralForm(gram, None, self.n_unit)
+        return QuadratureSampler(self.smoother(lams[0]), form, filters, gram.top, request)
+
+    def df_path(self, lams: Array) -> Estimate:
+        shared = self._by_gram(lams)
+        return super().df_path(lams) if shared.sum() < 2 else self._df_together(lams, shared)

@@ -1,0 +1,410 @@
+"""Ridge at scale: D'D + lam I over the coefficients, or DD' + lam I over the rows."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import column_products, least_positive, quotient, scale_by, spans
+from mfshrink._types import Array, BlockMap
+from mfshrink.errors import RouteLimit
+from mfshrink.linalg.cg import (
+    DEFAULT_MAX_ITER,
+    Diagonal,
+    Goal,
+    Iterate,
+    NotPositiveDefinite,
+    System,
+    ratio_or_zero,
+    relative_error,
+    solve,
+    solve_within,
+)
+from mfshrink.linalg.pencil import SHORTEST_DIRECTION, Pencil
+from mfshrink.linalg.report import SolveReport, StopReason
+from mfshrink.operators.design import FAR_FROM_ZERO, Design
+from mfshrink.parallel.threads import serial_blas
+from mfshrink.structures.design.formed import Cholesky, steps_before_forming
+from mfshrink.structures.design.heavy_block import HeavyBlock
+from mfshrink.structures.design.shifted import shifted_solutions
+
+_CLOSE = 6.0  # the ratio of lams that one preconditioner serves
+_SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
+_DEFINITE_SHIFT = 1e-10  # the least such share that keeps a collinear Gram matrix definite
+_WHOLE_MARGIN = 1e-2  # for combinations of several such columns, which can be shorter
+_LOPSIDED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
+_SAMPLED = 50_000  # columns that are enough to tell a typical length
+_EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
+
+
+def _with_squares(sources: Array) -> tuple[Array, Array]:
+    return sources, column_products(sources, sources)
+
+
+class GramPencil(Pencil):
+    """D'D + lam I, probed through the identity. `centre` is the projection that centres data."""
+
+    probes_penalty = True
+    n_unit = 0
+
+    _last: tuple[float, System] | None = None
+    _caches = ("_last", "_heavy_block")
+
+    def __init__(self, design: Design, squares: Array, centre: BlockMap, forms: bool) -> None:
+        self.design, self.squares, self.centre = design, squares, centre
+        self.is_formed = forms and design.shape[1] <= design.shape[0]
+        self.size, self.block = design.shape[1], min(design.matrix.block, 16)
+        self.concurrent = design.matrix.concurrent
+        live = squares[squares > 0]
+        middle = float(np.median(live[:: 1 + len(live) // _SAMPLED])) if live.size else 1.0
+        self.typical_lam = 10 * middle
+        self._lightest = max(live.min(initial=middle), 1e-12 * middle)
+        least = min(1e-8 * middle, 1e-4 * self._lightest)
+        self.lam_range = (least, 1e6 * max(middle, squares.sum()))
+        if live.max(initial=0) > _LOPSIDED * self._lightest:
+            self.metric = squares + self._lightest
+
+    @property
+    def floor_lam(self) -> float:
+        return SHORTEST_DIRECTION * self._lightest
+
+    def expand(self, coef: Array) -> Array:
+        return self.design.apply(coef)
+
+    def gather(self, whitened: Array) -> Array:
+        return self.design.apply_adjoint(whitened)
+
+    def gram(self, coef: Array) -> Array:
+        return self.design.formed_gram @ coef if self.is_formed else self.design.gram(coef)
+
+    def accurate_gram(self, coef: Array) -> Array:
+        return self.design.gram(coef)
+
+    @property
+    def _shortest(self) -> float:
+        """The least eigenvalue to allow for once the columns are scaled, or 0 if none is known."""
+        return SHORTEST_DIRECTION
+
+    def hidden_error(self, state: Iterate, lam: float) -> Array:
+        proven, least = super().hidden_error(state, lam), self._shortest
+        return np.minimum(proven, state.energy_above(least)) if least else proven
+
+    def rough_system(self, lam: float) -> System:
+        if self.in_range(lam):
+            return self.system(lam)
+        system = self._unformed_system(lam, _DEFINITE_SHIFT)
+        if not self.is_formed:
+            return system
+        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squares)
+        inverse = Cholesky(self.design, shifts, FAR_FROM_ZERO)
+        return replace(system, precondition=inverse) if inverse.error < np.inf else system
+
+    @abstractmethod
+    def _shifts(self, lam: float) -> Array:
+        """What lam adds to the diagonal."""
+
+    @abstractmethod
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
+        """The system, with a preconditioner that needs no Gram matrix."""
+
+    def system(self, lam: float) -> System:
+        if (last := self._last) is None or last[0] != lam:
+            system = self._unformed_system(lam)
+            if self.is_formed and self.in_range(lam):
+                inverse = Cholesky(self.design, self._shifts(lam), FAR_FROM_ZERO)
+                system = replace(system, precondition=inverse) if inverse.error < np.inf else system
+            self._last = last = lam, system
+        return last[1]
+
+    def solve_if_easy(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None
+    ) -> tuple[Array, SolveReport] | None:
+        """The solution, if CG will reach it sooner than the Gram matrix could be formed."""
+        budget = steps_before_forming(self.design, rhs.shape[1])
+        if not (budget and self.in_range(lam)):
+            return None
+        system, error = self._unformed_system(lam), self._error(lam)
+        return solve_within(system, rhs, min(budget, max_iter or np.inf), rtol, error)
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        if (
+            self.is_formed
+            and start is None
+            and (easy := self.solve_if_easy(rhs, lam, rtol, max_iter))
+        ):
+            return easy
+        system, error = self.system(lam), self._error(lam)
+        if isinstance(inverse := system.precondition, Cholesky) and inverse.error <= rtol:
+            return inverse(rhs), SolveReport(0, inverse.error)
+        return solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=error)
+
+    def penalty(self, coef: Array) -> Array:
+        return coef
+
+    def penalised_part(self, whitened: Array) -> Array:
+        return self.centre(whitened)
+
+    def _threads(self) -> AbstractContextManager[Any]:
+        return serial_blas if self.concurrent else nullcontext()
+
+    def _error(self, lam: float | Array) -> Goal:
+        """The relative error of the coefficients."""
+        return relative_error
+
+    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
+        """A bound on that for lam > 0, from b'x and the squared lengths of r and x."""
+        return np.sqrt(ratio_or_zero(residual / lam**2, solution))
+
+    def solve_each(
+        self, rhs: Array, lams: Array, rtol: float, max_iter: int | None, start: Array | None
+    ) -> tuple[Array, SolveReport]:
+        """Each column at its own lam in `lam_range`. Close lams share a preconditioner."""
+        solution, reports, waiting = np.empty(rhs.shape), [], np.argsort(lams)
+        while waiting.size:
+            count = min(self.block, int(np.sum(lams[waiting] <= _CLOSE * lams[waiting[0]])))
+            group, waiting = np.split(waiting, [count])
+            own, guess = lams[group], None if start is None else start[:, group]
+            system, error = self._system_for(own), self._error(own)
+            solution[:, group], report = solve(
+                system, rhs[:, group], rtol=rtol, max_iter=max_iter, start=guess, error=error
+            )
+            reports.append(report)
+        return solution, SolveReport.worst(reports)
+
+    def _system_for(self, lams: Array) -> System:
+        from mfshrink._kernels.blocks import combine
+
+        middle = float(np.sqrt(lams[0] * lams[-1]))
+        shared = self.system(middle)
+
+        def product(block: Array) -> Array:
+            image = shared.apply(block)
+            combine(image, 1, self.penalty(block), lams - middle)
+            return image
+
+        return replace(shared, apply=product, floor=lams if shared.floor else 0.0)
+
+    def hold(self, lam: float) -> float:
+        return max(lam, self.floor_lam)
+
+    def is_even(self, lam: float) -> bool:
+        """Whether a preconditioner would do little at this lam."""
+        live = self.squares[self.squares > 0] + lam
+        return bool(live.size and live.max() <= _EVEN * live.min())
+
+    def path_guesses(self, rhs: Array, lams: Array, rtol: float, max_iter: int | None) -> Array:
+        """Starting points of shape (size, lams, columns) for a pencil that `is_even`."""
+
+        def excess(lam: float, *sums: Array) -> Array:
+            return self._error_bound(lam, *sums) / (0.88 * rtol)
+
+        steps = DEFAULT_MAX_ITER if max_iter is None else max_iter
+        parts = [
+            shifted_solutions(self.gram, rhs[:, columns], lams, excess, steps, self._threads())
+            for columns in spans(rhs.shape[1], self.block)
+        ]
+        return np.concatenate(parts, axis=2)
+
+    def require_definite(self, lam: float, max_iter: int | None) -> None:
+        """Refuse a negative lam past the smallest eigenvalue, which a random solve runs into."""
+        try:
+            noise = np.random.default_rng(0).standard_normal((self.size, 1))
+            solve(self.system(lam), noise, rtol=1e-6, max_iter=max_iter)[1].require(None)
+        except NotPositiveDefinite:
+            raise RouteLimit(
+                f"lam={lam:g} is too negative for a design of this size: it must lie above minus "
+                "the smallest eigenvalue of the smaller Gram matrix, which is 0 if X is collinear"
+            ) from None
+
+
+class PrimalPencil(GramPencil):
+    """Over the coefficients. `penalised` marks, by 1 and 0, those that lam applies to."""
+
+    def __init__(
+        self,
+        design: Design,
+        squares: Array,
+        raw_squares: Array,
+        centre: BlockMap,
+        penalised: Array | None = None,
+        preconditioner: Callable[[float], BlockMap] | None = None,
+        forms: bool = False,
+    ) -> None:
+        super().__init__(design, squares, centre, forms)
+        self.rows, self.raw_squares = design.shape[0], raw_squares
+        self.penalised, self.preconditioner = penalised, preconditioner
+        self.is_formed &= preconditioner is None
+        self.n_unit = 0 if penalised is None else int(np.count_nonzero(penalised == 0))
+
+    @cached_property
+    def _heavy_block(self) -> HeavyBlock | None:
+        return HeavyBlock.if_worthwhile(self.design, self.raw_squares)
+
+    def penalty(self, coef: Array) -> Array:
+        return scale_by(coef, self.penalised)
+
+    def is_even(self, lam: float) -> bool:
+        is_plain = self.penalised is None and self.preconditioner is None
+        return is_plain and super().is_even(lam) and self._heavy_block is None
+
+    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+        if not self.probes_penalty:
+            return super().probe_source(probes)
+        return _with_squares(self.penalty(probes))
+
+    def _shifts(self, lam: float) -> Array:
+        shifts = np.where(self.squares > 0, lam, abs(lam))  # an empty column is no obstacle
+        return shifts if self.penalised is None else shifts * self.penalised
+
+    @cached_property
+    def _shortest(self) -> float:  # type: ignore[override]
+        if self.preconditioner is not None:
+            return 0.0
+        # Columns of whole numbers, such as one-hot codes, differ by at least 1 in some row.
+        design = self.design
+        if not design.matrix.holds_whole_numbers:
+            return SHORTEST_DIRECTION
+        scale = 1.0 if design.column_scale is None else design.column_scale
+        largest = np.max(quotient(self.raw_squares, np.square(scale) * np.ones(self.size)))
+        weight = 1.0 if design.weights is None else least_positive(design.weights)
+        return max(SHORTEST_DIRECTION, _WHOLE_MARGIN * weight / max(largest, weight))
+
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
+        shifts = self._shifts(lam)
+        with self._threads():
+            if self.preconditioner is not None:
+                precondition = self.preconditioner(lam)
+            elif 0 <= lam < self.squares.max() and self._heavy_block is not None:
+                # Near lam = 0, a collinear block would magnify the rounding in its null space.
+                least = 0 if self.in_range(lam) else least_shift * self.squares
+                precondition = self._heavy_block.at(np.maximum(shifts, least))
+            else:
+                precondition = Diagonal(self.squares + shifts)
+        floor = lam if self.in_range(lam) and self.penalised is None else 0.0
+        product = partial(self.design.gram, shifts=shifts)
+        return System(product, precondition, floor, self.design.matrix.block, self._threads())
+
+    def _error(self, lam: float | Array) -> Goal:
+        if self.penalised is None or not np.all(self.in_range(lam)):
+            return relative_error
+
+        def error(state: Iterate) -> Array:
+            # Ritz values are slow to find the directions that only lam holds.
+            hidden = self._error_bound(
+                lam, state.residual_square, state.form, state.solution_square
+            )
+            return np.maximum(relative_error(state), hidden)
+
+        return error
+
+    @cached_property
+    def has_full_rank(self) -> bool:
+        """Whether a random coefficient vector can be recovered from its fitted values."""
+        live = self.squares > 0
+        if np.count_nonzero(live) > self.rows:
+            return False
+        noise = np.random.default_rng(0).standard_normal((self.size, 1))
+        lengths = np.sqrt(self.squares)
+        coef = scale_by(noise, ratio_or_zero(live, lengths))
+        try:
+            found, _ = solve(self.system(0.0), self.gram(coef), rtol=1e-7)
+        except NotPositiveDefinite:  # the iteration ran into the null space
+            return False
+        return bool(np.linalg.norm(scale_by(found - coef, lengths)) < 1e-5 * np.sqrt(live.sum()))
+
+    def solve(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
+            coef, report = super().solve(rhs, lam, rtol, max_iter, start)
+            # With lopsided columns, an iteration without a preconditioner would do worse.
+            if report.reason != StopReason.STALLED or lam < 0 or self.metric is not None:
+                return coef, report
+        # So small a lam cannot hold the null space of X at zero. Without a preconditioner the
+        # iteration never leaves the row space, and finds the solution of least norm.
+        if self.penalised is not None:
+            raise RouteLimit(
+                f"lam={lam:g} is too small for a large collinear design with unpenalised columns"
+            )
+        # Its first Ritz values see the heaviest columns alone, so it is told of the lightest.
+        nothing = Diagonal(np.ones(self.size), self._lightest)
+        plain = replace(self._unformed_system(lam), precondition=nothing, floor=0.0)
+        coef, report = solve(plain, rhs, rtol=rtol, max_iter=max_iter)
+        return coef, self._checked(coef, rhs, lam, rtol, report) if report.converged else report
+
+    def _checked(
+        self, coef: Array, rhs: Array, lam: float, rtol: float, report: SolveReport
+    ) -> SolveReport:
+        """Without a preconditioner, CG can overlook a short direction. One with it looks again."""
+        system, lam = self.rough_system(lam), max(lam, self.floor_lam)
+        allowed = rtol**2 * column_products(coef, rhs)
+
+        def goal(state: Iterate) -> Array:
+            left = np.where(state.form > allowed, 0, self.hidden_error(state, lam))
+            return ratio_or_zero(left, allowed)
+
+        with system.context:
+            state = Iterate(system, rhs - system.apply(coef), None)
+            with suppress(NotPositiveDefinite):  # it ran into the null space
+                state.run(goal, max(report.iterations, 100))
+        error = rtol * float(np.sqrt(ratio_or_zero(state.form, allowed).max()))
+        return (
+            report if error <= rtol else SolveReport(report.iterations, error, StopReason.STALLED)
+        )
+
+
+class DualPencil(GramPencil):
+    """Over the rows: `design` is D', and the solution is the residual divided by lam."""
+
+    data_is_source = True
+
+    def __init__(self, design: Design, centre: BlockMap, forms: bool) -> None:
+        assert design.left is not None
+        means = design.left if design.weights is None else design.left * design.weights
+        squares = design.matrix.moments(design.weights)[1] + np.einsum("i,i", means, design.left)
+        squares -= 2 * design.matrix.adjoint_product(means[:, None])[:, 0]
+        scale = 1 if design.column_scale is None else design.column_scale**2
+        super().__init__(design, scale * np.maximum(squares, 0), centre, forms)
+        self.rows = self.size
+
+    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+        return _with_squares(self.centre(probes))
+
+    def _shifts(self, lam: float) -> Array:
+        return np.full(self.size, lam)
+
+    def _unformed_system(self, lam: float, least_shift: float = _SINGULAR_SHIFT) -> System:
+        shifts = self._shifts(lam)
+        level = 0.0 if self.in_range(lam) else self.typical_lam / 10 - min(lam, 0)
+
+        def product(block: Array) -> Array:
+            image = self.design.gram(block, shifts)
+            # Centring and zero weights leave null vectors that no solution needs. Lift them.
+            return image + level * (block - self.centre(block)) if level else image
+
+        diagonal = np.where(self.squares > 0, self.squares, level) + lam
+        block = self.design.matrix.block
+        return System(product, Diagonal(diagonal), max(lam, 0.0), block, self._threads())
+
+    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
+        # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).
+        return np.sqrt(ratio_or_zero(residual / (4 * lam), form - lam * solution))
+
+    def _error(self, lam: float | Array) -> Goal:
+        def error(state: Iterate) -> Array:
+            form, solution = state.form, state.solution_square
+            if np.all(lam > 0):
+                return self._error_bound(lam, state.residual_square, form, solution)
+            return np.sqrt(ratio_or_zero(10 * state.energy_error, form - lam * solution))
+
+        return error
+
+    def coefficients(self, solution: Array) -> Array:
+        """The coefficients that a solution stands for."""
+        return self.design.apply(solution)

@@ -1,0 +1,158 @@
+"""The ridge smoother of a design that is too large to decompose."""
+
+from copy import copy
+from functools import cached_property
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.diagonals import RidgeLeverage, has_root
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.engines.smoothers.pencil import PencilSampler
+from mfshrink.errors import RouteLimit
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.report import SolveReport
+from mfshrink.operators.base import Symmetric
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import Probes
+from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
+from mfshrink.structures.design.decomposed import DecomposedSmoother, intercept_leverage
+from mfshrink.structures.design.iterated import IteratedSmoother
+from mfshrink.structures.design.pencils import GramPencil, PrimalPencil
+from mfshrink.structures.design.regression import Regression
+
+_PARTLY_KEPT = 0.01  # the norm of q (1 - q), over the eigenvalues q, that counts for nothing
+
+
+class RidgeSmoother(IteratedSmoother):
+    """Each product is one preconditioned solve of `pencil` at `solved_lam`."""
+
+    def __init__(
+        self, regression: Regression, lam: float, rtol: float, max_iter: int | None
+    ) -> None:
+        super().__init__(regression, RIDGE, lam)
+        self.accuracy, self.max_iter = rtol, max_iter
+        self.pencil = pencil = regression.pencil_at(lam)
+        self.is_ridgeless = 0 <= lam < pencil.lam_range[0]
+        if self.is_ridgeless:  # only the primal system is sure to be consistent
+            self.pencil = regression.primal
+        self.solved_lam = lam if lam < np.inf else pencil.lam_range[1]
+        if lam < 0:
+            if not isinstance(pencil, GramPencil):
+                raise RouteLimit("lam must not be negative with a general penalty at this size")
+            pencil.require_definite(lam, max_iter)
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.pencil.n_unit
+
+    @property
+    def _keeps_nothing(self) -> bool:
+        return self.lam == np.inf and self.regression.penalty is None
+
+    @cached_property
+    def decomposed(self) -> DecomposedSmoother | None:
+        """The same smoother on the exact route, where CG could have no preconditioner."""
+        exact, pencil = self.regression.exactly, self.pencil
+        if not (self.is_ridgeless and exact is not self.regression):
+            return None
+        assert isinstance(pencil, PrimalPencil)
+        is_easy = pencil.is_even(self.lam) or pencil.has_full_rank
+        return None if is_easy else DecomposedSmoother(exact, RIDGE, self.lam)
+
+    @cached_property
+    def is_projection(self) -> bool:
+        """Whether lam is as good as 0. Nearly equal columns can put eigenvalues under the range."""
+        if not (self.is_ridgeless and self.lam):
+            return self.is_ridgeless
+
+        def smoothed(whitened: Array) -> Array:
+            standard, report = self.coefficients(whitened)
+            return self.regression.design.apply(report.require(standard))
+
+        once = smoothed(self.regression.centre(Probes(0, 0, 2).signs(self.shape[0])))
+        return bool(np.linalg.norm(once - smoothed(once)) < _PARTLY_KEPT)
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        return None if self.decomposed is None else self.decomposed.eigenvalues()
+
+    def solve_sources(
+        self, sources: Array, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """The pencil's own solutions, from which `Pencil.coefficients` makes coefficients."""
+        if self._keeps_nothing:
+            return np.zeros(sources.shape), SolveReport()
+        return self.pencil.solve(sources, self.solved_lam, self.accuracy, self.max_iter, start)
+
+    def inverse(self, sources: Array) -> Array:
+        """As `solve_sources`, but a missed tolerance raises."""
+        solution, report = self.solve_sources(sources)
+        return report.require(solution)
+
+    def coefficients(
+        self, whitened: Array, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        if self.decomposed is not None:
+            return self.decomposed.coefficients(whitened)
+        solution, report = self.solve_sources(self.pencil.response_source(whitened), start)
+        return self.pencil.coefficients(solution), report
+
+    def coefficients_adjoint(self, block: Array) -> Array:
+        design = self.regression.design
+        if self.decomposed is not None:
+            return self.decomposed.coefficients_adjoint(block)
+        if self.pencil.data_is_source:
+            return self.inverse(design.apply(block))
+        if self.regression.penalty is None and self.is_projection:
+            # The block may lie outside the row space, where the primal system has no solution.
+            return design.apply(self.inverse(self.inverse(design.gram(block))))
+        return design.apply(self.inverse(block))
+
+    def exact_trace(self, power: int) -> float | None:
+        if self._keeps_nothing:
+            return self.n_unit
+        if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
+            return self.regression.intercept + int(np.count_nonzero(self.regression.squares))
+        return super().exact_trace(power)
+
+    def _similar(self, block: Array) -> Array:
+        """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
+        pencil = self.pencil
+        if not pencil.probes_penalty:
+            return pencil.expand(self.inverse(pencil.probe_source(block)[0]))
+        # The first form keeps the digits of small eigenvalues, unless heavy columns drown them.
+        if not pencil.n_unit and (pencil.metric is None or self.is_ridgeless):
+            return self.inverse(pencil.gram(block))
+        sources = pencil.probe_source(block)[0]
+        return sources - self.solved_lam * pencil.penalty(self.inverse(sources))
+
+    def spectral_form(self) -> SpectralForm | None:
+        return SpectralForm(Symmetric(self.pencil.probe_size, self._similar), None, self.n_unit)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        pencil = probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
+        if pencil is not self.pencil and pencil.n_unit:
+            return None
+        return PencilSampler(pencil, [self.solved_lam], request, self.max_iter, self.n_unit)
+
+    @property
+    def has_draws(self) -> bool:
+        """Whether one solve gives a draw whose covariance is (G + lam P)^-1."""
+        return self.lam > 0 and not self.is_ridgeless and has_root(self.regression, self.solved_lam)
+
+    def exact_diagonal(self) -> Array | None:
+        if self.decomposed is not None:
+            return self.decomposed.exact_diagonal()
+        return intercept_leverage(self.regression) if self._keeps_nothing else None
+
+    def diagonal_sampler(self, atol: float) -> Sampler | None:
+        if self.has_draws:
+            return RidgeLeverage(self, atol)
+        return super().diagonal_sampler(atol)
+
+
+def probed_by_rows(pencil: Pencil) -> Pencil:
+    """The same pencil with probes that stay in the row space, where lam = 0 is solvable."""
+    by_rows = copy(pencil)
+    by_rows.probes_penalty = False
+    return by_rows

@@ -1,0 +1,129 @@
+"""The mean of many small regressions, each on some of the columns of one design."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.base import Smoother, Solution
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.linalg.decomposition import decompose
+from mfshrink.linalg.report import SolveReport
+from mfshrink.operators.base import Symmetric
+from mfshrink.operators.columns import design_columns, sliceable
+from mfshrink.probing.routes import Eigenvalues, SpectralForm
+from mfshrink.structures.design.decomposed import intercept_leverage
+from mfshrink.structures.design.regression import Regression
+
+_ROWS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Members:
+    """Every member's principal components: their eigenvalues, and the `lifts` L as sparse rows.
+
+    For the design D, the columns of D L' that belong to one member are orthonormal.
+    """
+
+    eigenvalues: Array
+    lifts: sp.csr_array
+    count: int
+
+    @classmethod
+    def of(cls, regression: Regression, subsets: Array) -> "Members":
+        design, matrix = regression.design, sliceable(regression.design.matrix)
+        values, lifts = [], []
+        for subset in subsets:
+            own = decompose(design_columns(design, matrix, subset), regression.raw_squares[subset])
+            values.append(own.eigenvalues)
+            lifts.append(own.lifted(slice(0, own.rank)).T.ravel())
+        indices = np.repeat(subsets, [len(own) for own in values], axis=0)
+        starts = np.arange(len(indices) + 1) * subsets.shape[1]
+        entries = np.concatenate(lifts), indices.ravel(), starts
+        shape = len(indices), regression.shape[1]
+        return cls(np.concatenate(values), sp.csr_array(entries, shape), len(subsets))
+
+
+class SubsetsSmoother(Smoother):
+    """A product costs two passes over the design, however many members there are."""
+
+    lam: float
+
+    def __init__(self, regression: Regression, members: Members, lam: float) -> None:
+        super().__init__(regression.shape[0], regression.weights)
+        self._regression, self._lifts, self.lam = regression, members.lifts, lam
+        self._shares = RIDGE.kept(members.eigenvalues, lam) / members.count
+        self.n_unit, self.concurrent = (
+            int(regression.intercept),
+            regression.design.matrix.concurrent,
+        )
+
+    def _mean_inverse(self, sources: Array) -> Array:
+        """The mean of the members' (G + lam I)^-1, each padded with zeros."""
+        return self._lifts.T @ scale_by(self._lifts @ sources, self._shares)
+
+    def solve(self, block: Array) -> Solution:
+        regression = self._regression
+        whitened, level = regression.whiten(block)
+        standard = self._mean_inverse(regression.design.apply_adjoint(whitened))
+        solution = regression.solution(standard, level, SolveReport())
+        assert solution.coef is not None
+        return Solution(regression.fitted(solution.coef, level), solution.coef, solution.intercept)
+
+    def apply_adjoint(self, block: Array) -> Array:
+        regression = self._regression
+        design = regression.design.unweighted()
+        level = regression.intercept * block.sum(axis=0) / regression.total_weight
+        fitted = design.apply(self._mean_inverse(design.apply_adjoint(block))) + level
+        return scale_by(fitted, self.weights)
+
+    def exact_trace(self, power: int) -> float | None:
+        return self.n_unit + float(self._shares.sum()) if power == 1 else super().exact_trace(power)
+
+    @cached_property
+    def _in_components(self) -> Array:
+        """U'AU, for the left singular vectors U of a small design."""
+        whole = self._regression.decomposition
+        reduced = whole.lift(np.diag(whole.eigenvalues))
+        matrix = np.zeros((whole.rank, whole.rank))
+        for rows in spans(len(self._shares), CHUNK_ENTRIES // max(1, whole.rank)):
+            part = self._lifts[rows] @ reduced
+            matrix += part.T @ scale_by(part, self._shares[rows])
+        return matrix
+
+    def eigenvalues(self) -> Eigenvalues | None:
+        if not self._regression.is_small:
+            return None
+        values = np.clip(np.linalg.eigvalsh(self._in_components), 0, 1)
+        return Eigenvalues(np.append(values, np.ones(self.n_unit)))
+
+    def exact_diagonal(self) -> Array | None:
+        if not self._regression.is_small:
+            return None
+        whole, diagonal = self._regression.decomposition, intercept_leverage(self._regression)
+        values, vectors = np.linalg.eigh(self._in_components)
+        for group in spans(whole.rank, CHUNK_ENTRIES // self.shape[0]):
+            diagonal += whole.expand(np.ascontiguousarray(vectors[:, group])) ** 2 @ values[group]
+        return diagonal
+
+    def _whitened(self, block: Array) -> Array:
+        design = self._regression.design
+        return design.apply(self._mean_inverse(design.apply_adjoint(block)))
+
+    def variance(self) -> Array:
+        """The members' mean posterior variance in each row, those of weight 0 included."""
+        regression = self._regression
+        design, matrix = regression.design.unweighted(), sliceable(regression.design.matrix)
+        total = np.full(self.shape[0], regression.intercept / regression.total_weight)
+        for rows in spans(len(self._shares), min(_ROWS_AT_ONCE, CHUNK_ENTRIES // self.shape[0])):
+            lifts = self._lifts[rows]
+            used = np.unique(lifts.indices)
+            block = lifts[:, used].T.toarray(order="C")
+            total += design_columns(design, matrix, used).apply(block) ** 2 @ self._shares[rows]
+        return total
+
+    def spectral_form(self) -> SpectralForm:
+        return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)

@@ -1,0 +1,1 @@
+"""Graphs, and any other penalty that is given as a matrix."""

@@ -1,0 +1,192 @@
+"""Algebraic multigrid for ``diag(shifts) + scale * M``, by smoothed aggregation.
+
+Vanek, Mandel and Brezina (1996), with pyamg's aggregates. The hierarchy is that of M alone, so one
+serves every lam and every pattern of gaps: the shifts are lumped onto each level's diagonal.
+Nothing is random, and Jacobi smoothing makes the cycle the same on any number of threads.
+"""
+
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import quotient
+from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.cg import Diagonal
+from mfshrink.operators.sparse_arrays import sparse_product
+from mfshrink.structures.graph.band import Band
+from mfshrink.structures.graph.coupling import Coupling
+
+_COARSEST = 300
+_STRONG = 0.2
+# Jacobi steps divide by a row's sum of magnitudes over these numbers. Any below 2 converges.
+_RELAXATION, _SMOOTHING = 1.85, 1.7
+# Smoothing is given up where it would fill the coarse matrix, as it does around hubs.
+_MOST_FILL = 12
+# Unsmoothed aggregates overstate the energy of smooth vectors by about this factor.
+_STEP_ENERGY = 1.5
+_CYCLE_SPECTRUM = (0.2, 1.15)  # the usual range of the eigenvalues of a cycle times its matrix
+_LIFT = 1e-14  # keeps the coarse levels definite at any lam
+
+
+def _aggregates(coupling: Coupling) -> Any:
+    """A matrix of zeros and ones that puts each node with an edge in one group."""
+    from pyamg.aggregation import standard_aggregation
+
+    strong, neighbours = coupling.strong_edges(_STRONG)
+    groups = sp.csr_array(standard_aggregation(strong)[0])
+    labels = np.full(coupling.size, -1, np.int32)
+    labels[np.diff(groups.indptr) > 0] = groups.indices[: groups.nnz]
+    # The others follow their strongest edges, which lead to a strong one.
+    left = np.flatnonzero((labels < 0) & (coupling.sizes > 0))
+    for _ in range(coupling.size.bit_length()):
+        labels[left] = labels[neighbours[left]]
+        neighbours[left] = neighbours[neighbours[left]]
+        left = left[labels[left] < 0]
+    starts = np.concatenate([[0], np.cumsum(labels >= 0)]).astype(np.int32)
+    return sp.csr_array((np.ones(starts[-1]), labels[labels >= 0], starts), groups.shape)
+
+
+class Relaxation:
+    """Damped Jacobi steps on ``diag(shifts) + scale * M``. Called, it takes two from zero."""
+
+    def __init__(self, coupling: Coupling, shifts: Array, scale: float) -> None:
+        divisors = shifts + scale / _RELAXATION * (np.abs(coupling.diagonal) + coupling.sizes)
+        gains = quotient(1, divisors)
+        own = shifts if coupling.balanced else shifts + scale * coupling.excess
+        self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
+        self.first, self.step = Diagonal(divisors), partial(self.residual, gains=gains)
+
+    def __call__(self, rhs: Array) -> Array:
+        return self.step(rhs, self.first(rhs))
+
+
+class Level:
+    """One matrix of the hierarchy. The next is built when a cycle first needs it."""
+
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
+        self.coupling, self.smooths = coupling, smooths
+
+    @cached_property
+    def band(self) -> Band:
+        return Band(self.coupling)
+
+    @cached_property
+    def transfer(self) -> "Transfer":
+        return Transfer(self.coupling, self.smooths)
+
+    def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
+        """An approximate inverse of ``diag(shifts) + scale * M``, itself positive definite.
+
+        Each further step divides its error by about 2.5.
+        """
+        shifts = shifts + _LIFT * scale * self.coupling.diagonal
+        cycle = self._cycle(shifts, scale)
+        return cycle if steps <= 1 else self._accelerated(cycle, shifts, scale, steps)
+
+    def _accelerated(self, cycle: BlockMap, shifts: Array, scale: float, steps: int) -> BlockMap:
+        """Chebyshev iteration on the cycle. An odd number of steps is positive definite."""
+        from mfshrink._kernels.blocks import combine
+
+        residual, (low, high) = Relaxation(self.coupling, shifts, scale).residual, _CYCLE_SPECTRUM
+        centre, reach = (high + low) / 2, (high - low) / 2
+
+        def apply(rhs: Array) -> Array:
+            step, ratio = cycle(rhs) / centre, reach / centre
+            solution = step.copy()
+            for _ in range((steps | 1) - 1):
+                previous, ratio = ratio, 1 / (2 * centre / reach - ratio)
+                update = cycle(residual(rhs, solution))
+                combine(step, previous * ratio, update, 2 * ratio / reach)
+                combine(solution, 1, step, 1)
+            return solution
+
+        return apply
+
+    def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
+        """The first level of at `most` so many nodes: the restriction to it, M and W on it."""
+        level, gram, steps, scale = self, sp.diags_array(weights, format="csr"), [], 1.0
+        while level.coupling.size > most:
+            transfer = level.transfer
+            level, gram, scale = (
+                transfer.coarser,
+                transfer.galerkin(gram),
+                scale / transfer.overstatement,
+            )
+            steps.append(transfer.down.product)
+        restrict = partial(reduce, lambda block, step: step(block), steps)
+        return restrict, scale * level.coupling.assembled.toarray(), gram.toarray()
+
+    def _cycle(self, shifts: Array, scale: float) -> BlockMap:
+        coupling = self.coupling
+        if coupling.size <= _COARSEST:
+            return self.band.factor(shifts, scale)
+        pull, relaxation = scale * coupling.sizes, Relaxation(coupling, shifts, scale)
+        if (pull <= 2 * shifts).all():
+            return relaxation
+        transfer = self.transfer
+        # A node's neighbours feel its shift only through the edges between them.
+        felt = np.divide(shifts * pull, shifts + pull, out=np.zeros_like(pull), where=pull > 0)
+        coarse = transfer.coarser._cycle(transfer.lumped(felt), scale / transfer.overstatement)
+
+        def apply(rhs: Array) -> Array:
+            solution = relaxation.first(rhs)
+            correction = coarse(transfer.down.product(relaxation.residual(rhs, solution)))
+            return relaxation.step(rhs, transfer.up.product(correction, solution))
+
+        return apply
+
+
+class RenumberedLevel(Level):
+    """A finest level that keeps neighbours close in memory, which also gives neater aggregates."""
+
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
+        renumbered, place = coupling.in_traversal_order()
+        super().__init__(renumbered, smooths)
+        self._order = coupling.traversal.order
+        self._inward, self._outward = _selection(self._order), _selection(place)
+
+    def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
+        inner = super().cycle(shifts[self._order], scale, steps)
+        return lambda rhs: self._outward(inner(self._inward(rhs)))
+
+    def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
+        restrict, stiffness, gram = super().coarsened(weights[self._order], most)
+        return lambda block: restrict(self._inward(block)), stiffness, gram
+
+
+def _selection(rows: Array) -> BlockMap:
+    from mfshrink.structures.graph.kernels import Edges
+
+    starts = np.arange(len(rows) + 1, dtype=np.int32)
+    return Edges(sp.csr_array((np.ones(len(rows)), rows, starts), (len(rows),) * 2)).product
+
+
+class Transfer:
+    """The prolongation T from the `coarser` level, whose matrix is T'MT."""
+
+    def __init__(self, coupling: Coupling, smooths: bool) -> None:
+        from mfshrink.structures.graph.kernels import Edges
+
+        matrix, up = coupling.assembled, _aggregates(coupling)
+        image, down = sparse_product(matrix, up), up.T.tocsr()
+        coarse, self.overstatement = sparse_product(down, image), _STEP_ENERGY
+        lengths = np.diff(coarse.indptr).astype(np.float64)
+        if smooths and lengths @ lengths <= _MOST_FILL * matrix.nnz:
+            sizes = np.abs(coupling.diagonal) + coupling.sizes
+            steps = (coupling.sizes > 0) * _SMOOTHING / np.where(sizes > 0, sizes, 1)
+            image.data *= np.repeat(steps, np.diff(image.indptr))
+            up = up - image
+            down = up.T.tocsr()
+            coarse, self.overstatement = sparse_product(down, sparse_product(matrix, up)), 1.0
+        self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
+        self.coarser = Level(Coupling(coarse, balanced=coupling.balanced), smooths)
+
+    def galerkin(self, matrix: Any) -> Any:
+        """T' matrix T."""
+        return sparse_product(self._down, sparse_product(matrix, self._up))
+
+    def lumped(self, shifts: Array) -> Array:
+        """A diagonal that stands for T' diag(shifts) T."""
+        return np.maximum(self._down @ shifts, 0)

@@ -1,0 +1,127 @@
+"""The smoother of a long signal under a general penalty."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from mfshrink._arrays import scale_by
+from mfshrink._types import Array
+from mfshrink.engines.smoothers.diagonals import signal_variance
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.engines.smoothers.pencil import PencilSampler, PencilSmoother, in_shares
+from mfshrink.estimate import Estimate
+from mfshrink.linalg.measure import Measure
+from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
+from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.routes import TraceRequest
+from mfshrink.structures.graph.pencils import SignalPencil
+
+_NEARLY_NORMAL = 1e4  # the df from which the skew of one sample cannot matter
+_FEW_PROBES = 4  # the df * rtol^2 from which three probes are sure to be enough
+
+
+class _Bounded(Moments):
+    """Samples of a large df. Their variance is at most 2 df, so one of them gives an interval."""
+
+    @property
+    def least_count(self) -> int:
+        return 1
+
+    def __add__(self, other: Moments) -> Moments:
+        return _Bounded(**vars(super().__add__(other)))
+
+    def estimate(self, method: str) -> Estimate:
+        if self.count >= MIN_PROBES:
+            return super().estimate(method)
+        return self.normal(np.sqrt(2 * self.mean / self.count), method)
+
+
+class PenalizedSampler(PencilSampler):
+    """Samples of tr(A) and tr(A^2), with the smoothest modes as a control variate."""
+
+    pencil: SignalPencil
+
+    def __init__(
+        self,
+        pencil: SignalPencil,
+        lams: Sequence[float] | Array,
+        request: TraceRequest,
+        max_iter: int | None,
+    ) -> None:
+        super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
+        if pencil.control(self.lams.max()) is not None:
+            self.method = "control variate"
+        if len(self.lams) == 1 and request.powers == (1,) and pencil.matrix.knows_diagonal:
+            weights = pencil.diagonal
+            whole = weights + self.lams[0] * pencil.matrix.diagonal
+            least_df = np.sum(weights / whole)
+            if least_df > _NEARLY_NORMAL and least_df * request.rtol**2 > _FEW_PROBES:
+                self.block = self.first_probes = 1
+
+    def __call__(self, probes: Probes) -> Moments:
+        moments = super().__call__(probes)
+        return _Bounded(**vars(moments)) if self.first_probes == 1 else moments
+
+    def forms(self, vectors: Array) -> Array:
+        forms, control = super().forms(vectors), self.pencil.control(self.lams.max())
+        if control is not None:
+            kept = RIDGE.kept(control.nodes, self.lams[:, None, None])
+            shares = np.array([share**power for share in kept for power in self.request.powers])
+            forms[0] += control.correction(vectors).integrate(shares)
+        return forms
+
+
+class PenalizedSmoother(PencilSmoother):
+    """(W + lam P)^-1 W. Its limits are exact, and so are its leverages if P has a narrow band."""
+
+    pencil: SignalPencil
+
+    def apply_adjoint(self, block: Array) -> Array:
+        pencil, solution = self.pencil, self.inverse(block)
+        lam = pencil.solvable(self.lam)
+        is_heavy = pencil.diagonal > 4 * lam * pencil.matrix.diagonal
+        if pencil.is_limit(lam) or not is_heavy.any():
+            return scale_by(solution, self.weights)
+        # The solution is of size 1 / lam in the gaps, and its error would swamp the other rows.
+        rest = block - lam * pencil.penalty(solution)
+        return np.where(is_heavy[:, None], rest, scale_by(solution, self.weights))
+
+    @cached_property
+    def _exact_variance(self) -> Array | None:
+        pencil = self.pencil
+        if pencil.is_limit(self.lam):
+            return pencil.limit.variance()
+        return pencil.matrix.inverse_diagonal(pencil.diagonal, pencil.solvable(self.lam))
+
+    def exact_diagonal(self) -> Array | None:
+        if self.pencil.interpolates(self.lam):
+            return super().exact_diagonal()
+        variance = self._exact_variance
+        return None if variance is None else np.minimum(self.pencil.diagonal * variance, 1)
+
+    def exact_trace(self, power: int) -> float | None:
+        if power == 1 and (diagonal := self.exact_diagonal()) is not None:
+            return float(diagonal.sum())
+        return super().exact_trace(power)
+
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        return PenalizedSampler(self.pencil, [self.lam], request, self.max_iter)
+
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        modes = self.pencil.control(self.lam / widening)
+        return None if modes is None else partial(in_shares, modes, self.lam)
+
+    def variance(self, options: ProbeOptions) -> Array:
+        """The diagonal of (W + lam P)^-1."""
+        pencil, used = self.pencil, self.pencil.solvable(self.lam)
+        if (variance := self._exact_variance) is None:
+            used = max(used, pencil.lam_range[0])
+            nearby = PenalizedSmoother(pencil, used, self.weights, self.accuracy, self.max_iter)
+            variance = signal_variance(nearby, options)
+        if used <= self.lam:
+            return variance
+        # As lam vanishes, only the variances in the gaps still change.
+        return np.where(
+            pencil.diagonal > 0, variance, variance * used / self.lam if self.lam else np.inf
+        )

@@ -1,0 +1,186 @@
+"""A geometric multigrid preconditioner for ``W + lam P`` on grids with holes.
+
+The cycle is a symmetric V-cycle with Chebyshev smoothing, so it is positive definite and runs on
+any number of threads with the same result. Two things keep the iteration count flat over a hole.
+Coarse corrections fade out on cells that the data pin down, so that heavy weights do not creep
+into the hole level by level (compare the truncated multigrid of Kornhuber, 1994). And the cheap
+coarse levels are smoothed more (the variable V-cycle of Bramble and Pasciak, 1987).
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.structures.grid.coarsening import Coarsening
+from mfshrink.structures.grid.fields import Stencil, new_field, over_rows
+from mfshrink.structures.grid.penalty import GridPenalty
+
+_SWEEPS = 2
+_MOST_EXTRA_SMOOTHING = 4.0
+# Once the data outweigh the penalty this far in every cell, a few sweeps solve the level.
+_EASY_SPREAD = 4.0
+_EASY_SWEEPS = 4
+# A few more do if they have at least a small share in most cells, and in each patch this wide.
+_LEAST_SHARE, _MOSTLY, _PATCH = 0.01, 0.6, 4
+_SPECKLED_SPREAD, _SPECKLED_SWEEPS = 24.0, 6
+
+
+@lru_cache(maxsize=256)
+def _chebyshev_steps(spread: float, count: int) -> tuple[float, ...]:
+    """Step lengths that damp eigenvalues from 1 / spread to 1, in Leja's stable order."""
+    angles = np.pi * (np.arange(count) + 0.5) / count
+    left = list(1 / spread + (1 - 1 / spread) * (1 + np.cos(angles)) / 2)
+    roots = [left.pop(0)]
+    while left:
+        distances = [math.prod(abs(root - taken) for taken in roots) for root in left]
+        roots.append(left.pop(int(np.argmax(distances))))
+    return tuple(float(1 / root) for root in roots)
+
+
+def _smoothing_steps(spread: float, order: int, shrinkage: float) -> tuple[float, ...]:
+    """The smoother of a level that has `shrinkage` times fewer cells than the finest."""
+    extra = min(_MOST_EXTRA_SMOOTHING, math.sqrt(max(1.0, shrinkage)))
+    plane_spread = 2 ** (order + 1)
+    return _chebyshev_steps(
+        spread * extra, round(_SWEEPS * extra * math.sqrt(spread / plane_spread))
+    )
+
+
+@dataclass(frozen=True)
+class _Level:
+    stencil: Stencil
+    table: Array
+    weights: Array
+    inverse: Array  # of a diagonal matrix that bounds the operator from above
+    steps: tuple[float, ...]
+    freedom: Array  # the share of the coarse correction that each cell takes
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    rhs: Array
+    fields: tuple[Array, Array]
+    between: Array
+
+
+def _ratio(numerator: Array | float, denominator: Array, columns: int) -> Array:
+    """The quotient, in the memory of the denominator, with zeros in the padding."""
+    denominator[..., columns:] = np.inf
+    return np.divide(numerator, denominator, out=denominator)
+
+
+class Multigrid:
+    """``K = W + lam P`` and an approximate inverse, on blocks of flattened grids.
+
+    `weights` is W as one packed grid, and `steps` are the coarsenings of the penalty's stencil.
+    Set-up costs a few passes over the grid.
+    """
+
+    def __init__(
+        self, penalty: GridPenalty, steps: Sequence[Coarsening], weights: Array, lam: float
+    ) -> None:
+        self._penalty, self._steps = penalty, steps
+        self._levels = list(self._build(weights, lam))
+        self._idle: list[list[_Scratch]] = []
+
+    def _build(self, weights: Array, lam: float) -> Iterator[_Level]:
+        stencil = self._penalty.stencil
+        for step in [*self._steps, None]:
+            columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
+            inverse = _ratio(1.0, weights + bound, columns)
+            shares = (weights * inverse)[..., :columns]
+            steps: tuple[float, ...] = ()  # those that solve this level, if it is to be the last
+            if shares.min() > 1 / _EASY_SPREAD:
+                steps = (1.0,) if step is None else _chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
+            elif stencil is self._penalty.stencil and self._is_speckled(shares):
+                steps = _chebyshev_steps(_SPECKLED_SPREAD, _SPECKLED_SWEEPS)
+            if steps or step is None:
+                yield _Level(stencil, table, weights, inverse, steps or (1.0,), inverse)
+                return
+            bound /= 4**stencil.order
+            freedom = _ratio(bound, weights + bound, columns)
+            shrinkage = self._penalty.shape[0] / math.prod(stencil.lengths)
+            steps = _smoothing_steps(step.spread, stencil.order, shrinkage)
+            yield _Level(stencil, table, weights, inverse, steps, freedom)
+            held = np.multiply(weights, freedom, out=bound)[None]
+            pooled = new_field((1, *step.coarse.shape))
+            step.pool.shrink(pooled, held, np.empty(self._between(stencil, step.coarse, 1)))
+            stencil, weights = step.coarse, pooled[0]
+
+    def _is_speckled(self, shares: Array) -> bool:
+        """Whether the data hold down every small patch, so that coarse levels would not repay."""
+        factors = [
+            f for f, n in zip(self._penalty.factors, self._penalty.grid, strict=True) if n > 1
+        ]
+        if min(factors, default=0) < max(factors, default=1) / 4:
+            return False
+        if np.count_nonzero(shares > _LEAST_SHARE) < _MOSTLY * shares.size:
+            return False
+        for axis, length in enumerate(shares.shape):
+            if (count := length // _PATCH) > 0:  # the last patch overlaps the one before
+                starts = np.append(np.arange(count) * _PATCH, length - _PATCH)
+                shares = np.mean([shares.take(starts + i, axis) for i in range(_PATCH)], axis=0)
+        return bool(shares.min() > _LEAST_SHARE)
+
+    @staticmethod
+    def _between(fine: Stencil, coarse: Stencil, grids: int) -> tuple[int, ...]:
+        return (grids, *coarse.shape[:2], fine.shape[2])
+
+    @contextmanager
+    def _scratch(self, grids: int) -> Iterator[list[_Scratch]]:
+        """Work space for each level, which no other thread holds."""
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            scratch = []
+        if not scratch or len(scratch[0].rhs) != grids:
+            scratch = []
+            for level, below in zip(self._levels, [*self._levels[1:], None], strict=True):
+                rhs, first, second = (new_field((grids, *level.stencil.shape)) for _ in range(3))
+                shape = self._between(level.stencil, below.stencil, grids) if below else (0,)
+                scratch.append(_Scratch(rhs, (first, second), np.empty(shape)))
+        yield scratch
+        self._idle.append(scratch)
+
+    def multiply(self, block: Array) -> Array:
+        """``K @ block``."""
+        top = self._levels[0]
+        with self._scratch(block.shape[1]) as scratch:
+            x, product = scratch[0].fields
+            top.stencil.relax(product, self._penalty.pack(block, x), top.weights, top.table)
+            return self._penalty.unpack(product)
+
+    def __call__(self, block: Array) -> Array:
+        """One cycle: roughly ``K^-1 @ block``."""
+        with self._scratch(block.shape[1]) as scratch:
+            self._penalty.pack(block, scratch[0].rhs)
+            return self._penalty.unpack(self._cycle(0, scratch))
+
+    def _cycle(self, depth: int, scratch: list[_Scratch]) -> Array:
+        from mfshrink.structures.grid.kernels import scale_cells
+
+        level, here = self._levels[depth], scratch[depth]
+
+        def smooth(x: Array, spare: Array, steps: Sequence[float]) -> tuple[Array, Array]:
+            for step in steps:
+                level.stencil.relax(
+                    spare, x, level.weights, level.table, here.rhs, level.inverse, 1.0, step
+                )
+                x, spare = spare, x
+            return x, spare
+
+        x, spare = here.fields
+        over_rows(scale_cells, x, here.rhs, level.inverse, level.steps[0])
+        x, spare = smooth(x, spare, level.steps[1:])
+        if depth + 1 == len(self._levels):
+            return x
+        transfer = self._steps[depth]
+        level.stencil.relax(spare, x, level.weights, level.table, here.rhs, level.freedom)
+        transfer.restrict.shrink(scratch[depth + 1].rhs, spare, here.between)
+        transfer.prolong.expand(x, self._cycle(depth + 1, scratch), here.between, level.freedom)
+        return smooth(x, spare, level.steps)[0]

@@ -1,0 +1,1 @@
+"""Series and splines: penalties along one axis."""

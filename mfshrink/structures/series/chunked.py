@@ -1,0 +1,360 @@
+"""Smoothing a dask array of many series, chunk by chunk."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from mfshrink._checks import check_number, real_array
+from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, score
+from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.fitting.empty import determined, restricted
+from mfshrink.fitting.search import Choice, by_score, pooled
+from mfshrink.labels import Labels
+from mfshrink.models.fit import Fit, brief, summary_text
+from mfshrink.parallel.calls import dask_array_in, on_one_thread
+from mfshrink.probing.probes import ProbeOptions
+from mfshrink.structures.series import flattening
+from mfshrink.structures.series.abscissa import as_points
+
+# From a chunk of y and its weights to the model and data that `smooth` would fit.
+Bind = Callable[[Any, Any], tuple[Any, Data]]
+# From those, lam and the options, to the fit.
+Fitter = Callable[[Any, Data, Any, dict[str, Any]], Fit]
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """In place of a fit, for a chunk in which no series has enough observations."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What every chunk shares. `weights` and `lam` are used where a chunk has none of its own."""
+
+    bind: Bind
+    fitter: Fitter
+    axes: tuple[int, ...]
+    weights: Any
+    lam: Any
+    options: dict[str, Any]
+
+    def bound(self, y: Any, weights: Any) -> tuple[Any, Data] | None:
+        """None if the chunk has no observation at all."""
+        y = real_array(y, "y")
+        if np.isnan(y.flat[0]) and np.isnan(y).all():
+            return None
+        if weights is not None and not np.any(weights):
+            return None
+        return self.bind(y, self.weights if weights is None else weights)
+
+    def fit(self, y: Any, weights: Any, lams: Any) -> Fit | _Blank:
+        if (bound := self.bound(y, weights)) is None:
+            return _Blank(y.shape)
+        lam = self.lam if lams is None else np.squeeze(lams, self.axes)
+        try:
+            return self.fitter(*bound, lam, self.options)
+        except ValueError:
+            if determined(*bound, self.options.get("df")).any():
+                raise
+            return _Blank(y.shape)
+
+
+def _in_chunk(function: Callable[..., Any], *arrays: Any, block_info: Any) -> Any:
+    try:
+        return on_one_thread(function, *arrays)
+    except ValueError as error:
+        corner = tuple(start for start, _ in block_info[1]["array-location"])
+        raise ValueError(f"{error} (within the chunk of y that starts at {corner})") from error
+
+
+def _per_chunk(function: Callable[..., Any], y: Any, *others: Any) -> Any:
+    """A dask array like y, each of whose chunks is the object that `function` returns."""
+    return da.map_blocks(
+        _in_chunk, function, y, *others, chunks=y.chunks, meta=np.empty((0,) * y.ndim, object)
+    )
+
+
+class _SharedSearch:
+    """The score of one lam for all series. Each question is a pass over the chunks."""
+
+    def __init__(self, job: _Job, y: Any, weights: Any, criterion: str, settings: Settings) -> None:
+        self.job, self.y, self.weights = job, y, weights
+        self.criterion, self.settings = criterion, settings
+        self._refined: tuple[Array, ...] = ()
+
+    def _ask(self, question: Callable[[Problem], Any], every: bool) -> list[Any]:
+        answer = partial(_answer, self.job, self._refined, NEEDS[self.criterion], question)
+        chunks = _per_chunk(answer, self.y, self.weights).to_delayed().ravel()
+        # The range of lam depends on the weights alone.
+        groups = [chunks] if every or self.weights is not None else [chunks[:1], chunks[1:]]
+        for group in groups:
+            answers = dask.compute(*group, scheduler=self.settings.probing.client)
+            if given := [answer for answer in answers if answer is not None]:
+                return given
+        raise ValueError("no series of y has enough observed values to choose lam")
+
+    def span(self) -> Span:
+        spans = self._ask(lambda problem: problem.span(), every=False)
+        return replace(spans[0], low=min(s.low for s in spans), high=max(s.high for s in spans))
+
+    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+        changed = any(self._ask(lambda problem: problem.refine(lams, needs), every=False))
+        self._refined += (lams,)
+        return changed
+
+    def scores(self, points: Array) -> Array:
+        means, counts = zip(*self._ask(partial(_score, self.criterion, points), True), strict=True)
+        counted = [(mean, count) for mean, count in zip(means, counts, strict=True) if count]
+        if not counted:
+            return np.mean(means, axis=0)
+        return np.sum([mean * (count / sum(counts)) for mean, count in counted], axis=0)
+
+    def best(self) -> Choice:
+        return by_score(self, NEEDS[self.criterion], self.scores)
+
+    def unflattened(self, choice: Choice) -> Choice:
+        """What `flattening.unflattened` does in memory."""
+        lam = float(choice.lam[0])
+        sums = np.hstack(self._ask(partial(_lag_sums, lam), True)).sum(axis=1)
+        if lam == 0 or not flattening.may_hide_signal(sums):
+            return choice
+        rival = _SharedSearch(self.job, self.y, self.weights, "gcv", self.settings).best()
+        measures = np.hstack(self._ask(partial(_measure, lam), True))
+        wins = flattening.is_far_better(rival.score, flattening.as_one_target(measures))
+        return rival if wins[0] and rival.lam[0] < lam else choice
+
+
+def _answer(
+    job: _Job,
+    refined: tuple[Array, ...],
+    needs: Collection[str],
+    question: Callable[[Problem], Any],
+    y: Any,
+    weights: Any,
+) -> Any:
+    if (bound := job.bound(y, weights)) is None:
+        return None
+    model, data = bound
+    try:
+        problem = model._problem(data, Settings())
+    except ValueError:
+        if not (kept := determined(model, data)).any():
+            return None
+        model, data = restricted(model, data, kept)
+        problem = model._problem(data, Settings())
+    for lams in refined:
+        problem.refine(lams, needs)
+    return question(problem)
+
+
+def _score(criterion: str, points: Array, problem: Problem) -> tuple[Array, int]:
+    terms = problem.terms(np.exp(points), NEEDS[criterion])
+    return pooled(criterion, score(criterion, terms, problem.n_observed, problem.n_unit))
+
+
+def _lag_sums(lam: float, problem: Any) -> Array:
+    fitted = problem.fitted(problem.solve(lam))
+    return flattening.lag_sums(problem._model, problem.data.values, fitted)
+
+
+def _measure(lam: float, problem: Any) -> Array:
+    return flattening.measure(problem._model, problem, lam)
+
+
+def _plain(read: Callable[[Fit], Any], fit: Fit | _Blank) -> Array:
+    if isinstance(fit, _Blank):
+        return np.full(fit.shape, np.nan)
+    return np.asarray(on_one_thread(read, fit))
+
+
+def _one_each(
+    read: Callable[[Fit], Any], axes: tuple[int, ...], blank: Any, fit: Fit | _Blank
+) -> Array:
+    if isinstance(fit, _Blank):
+        return np.expand_dims(np.full(np.delete(fit.shape, axes), blank), axes)
+    return np.expand_dims(np.where(fit.empty, blank, _plain(read, fit)), axes)
+
+
+def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: Fit | _Blank) -> Array:
+    if isinstance(fit, _Blank):
+        return np.full((*fit.shape[:axis], len(points), *fit.shape[axis + 1 :]), np.nan)
+    found = on_one_thread(partial(fit.predict, return_stderr=is_stderr), points, deriv)
+    return np.moveaxis(found[1] if is_stderr else found, 0, axis)
+
+
+def _counts(axes: tuple[int, ...], fit: Fit | _Blank) -> dict[str, int]:
+    if isinstance(fit, _Blank):
+        return {"empty": int(np.prod(np.delete(fit.shape, axes))), "unfilled": 0, "dropped": 0}
+    return on_one_thread(lambda: fit.counts)
+
+
+def _totals(parts: list[dict[str, int]]) -> dict[str, int]:
+    return {name: sum(part[name] for part in parts) for name in parts[0]}
+
+
+class ChunkedFit:
+    """The fits of many series in a dask array. Its arrays are lazy dask arrays.
+
+    It has the attributes of a `Fit` that run over points or over series, with `df` as plain
+    values. Compute those you need together, so that each chunk is fitted once.
+    """
+
+    def __init__(
+        self, fits: Any, axes: tuple[int, ...], labels: Labels, known: dict[str, Any]
+    ) -> None:
+        self._fits, self._axes, self._labels = fits, axes, labels
+        vars(self).update(known)
+
+    def _like_y(self, read: Callable[[Fit], Any]) -> Any:
+        meta = np.empty((0,) * self._fits.ndim)
+        return self._labels.attach(self._fits.map_blocks(partial(_plain, read), meta=meta))
+
+    def _by_series(self, read: Callable[[Fit], Any], blank: Any = np.nan) -> Any:
+        fits, axes = self._fits, self._axes
+        chunks = [(1,) if axis in axes else sizes for axis, sizes in enumerate(fits.chunks)]
+        meta = np.empty((0,) * fits.ndim, type(blank))
+        each = partial(_one_each, read, axes, blank)
+        return fits.map_blocks(each, chunks=chunks, meta=meta).squeeze(axes)
+
+    fitted = cached_property(lambda self: self._like_y(lambda fit: fit.fitted))
+    residuals = cached_property(lambda self: self._like_y(lambda fit: fit.residuals))
+    loo_residuals = cached_property(lambda self: self._like_y(lambda fit: fit.loo_residuals))
+    one_sided = cached_property(lambda self: self._like_y(lambda fit: fit.one_sided))
+    stderr = cached_property(lambda self: self._like_y(lambda fit: fit.stderr))
+    lam = cached_property(lambda self: self._by_series(lambda fit: fit.lam))
+    df = cached_property(lambda self: self._by_series(lambda fit: fit.df.value))
+    score = cached_property(lambda self: self._by_series(lambda fit: fit.score))
+    noise_var = cached_property(lambda self: self._by_series(lambda fit: fit.noise_var))
+    at_boundary = cached_property(lambda self: self._by_series(lambda fit: fit.at_boundary, False))
+    empty = cached_property(lambda self: self._by_series(lambda fit: False, True))
+
+    @cached_property
+    def counts(self) -> Any:
+        """A delayed `Fit.counts`, for the whole array."""
+        count = dask.delayed(partial(_counts, self._axes))
+        fits = self._fits.to_delayed(optimize_graph=False).ravel()
+        return dask.delayed(_totals)([count(fit) for fit in fits])
+
+    def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
+        """As `Fit.band`."""
+        check_number(level, "level", 0, 1, strict=True)
+
+        def edge(side: int) -> Any:
+            return self._like_y(lambda fit: fit.band(level, prediction=prediction)[side])
+
+        return edge(0), edge(1)
+
+    def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
+        """As `Fit.predict`, with the new points in place of those along the smoothed axis."""
+        fits, axis, points = self._fits, self._axes[0], np.array(as_points(new), ndmin=1)
+        chunks = (*fits.chunks[:axis], points.shape[:1], *fits.chunks[axis + 1 :])
+        labels = self._labels.at_points(axis, new) if self._labels.package else self._labels
+
+        def lazy(is_stderr: bool) -> Any:
+            each = partial(_predicted, points, deriv, is_stderr, axis)
+            return labels.attach(
+                fits.map_blocks(each, chunks=chunks, meta=np.empty((0,) * fits.ndim))
+            )
+
+        return (lazy(False), lazy(True)) if return_stderr else lazy(False)
+
+    def summary(self) -> str:
+        """A few lines for a person to read. This fits every chunk."""
+        *values, counts = dask.compute(self.lam, self.df, self.noise_var, self.counts)
+        rows = dict(zip(("lam", "df", "noise variance"), map(brief, values), strict=True))
+        return summary_text(repr(self), rows, counts, [])
+
+    def __repr__(self) -> str:
+        return f"ChunkedFit(shape={self._fits.shape}, chunks={self._fits.npartitions})"
+
+
+def _whole_series(y: Any, axes: tuple[int, ...]) -> Any:
+    """y with no chunk empty, and none that splits a smoothed axis."""
+    if np.isnan(y.shape).any():
+        raise ValueError("y has chunks of unknown size: call y.compute_chunk_sizes() first")
+    if y.size == 0:
+        raise ValueError(f"y is empty: its shape is {y.shape}")
+    if any(y.numblocks[axis] > 1 for axis in axes):
+        return y.rechunk({axis: -1 if axis in axes else "auto" for axis in range(y.ndim)})
+    return y.rechunk([tuple(size for size in sizes if size) for sizes in y.chunks])
+
+
+def _aligned(values: Any, y: Any, chunks: Any, name: str) -> Any:
+    array = dask_array_in(values)
+    array = da.asarray(np.asarray(values)) if array is None else array
+    if array.shape != (shape := tuple(map(sum, chunks))):
+        raise ValueError(
+            f"{name} must have shape {shape} to match y's {y.shape}, not {array.shape}"
+        )
+    return array.rechunk(chunks)
+
+
+def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -> None:
+    """Refuse what would tie the series together, other than one lam along one axis."""
+    options = job.options
+    if isinstance(model.ar1, str):
+        raise ValueError("for a dask array, give ar1 as a number: estimate it from a few series")
+    if options.get("per_axis"):
+        raise ValueError("for a dask array, give lam for each axis in place of per_axis")
+    if own_weights and options.get("cutoff") is not None:
+        raise ValueError("for a dask array with weights like y, give lam or df in place of cutoff")
+    if searches and (options.get("robust") or len(job.axes) > 1):
+        raise ValueError(
+            "for a dask array, a robust fit or one over several axes needs lam, df, cutoff or "
+            "per_target=True"
+        )
+
+
+def smooth_chunks(
+    bind: Bind,
+    fitter: Fitter,
+    y: Any,
+    axes: tuple[int, ...],
+    weights: Any,
+    lam: Any,
+    options: dict[str, Any],
+) -> ChunkedFit:
+    """`smooth` for a dask array. Only the search for a shared lam is computed here."""
+    labels, y = Labels.of(y), _whole_series(dask_array_in(y), axes)
+    probing = ProbeOptions.read(client=options.get("client"), progress=options.get("progress"))
+    job = _Job(bind, fitter, axes, weights, lam, options | {"client": None, "progress": False})
+    own_weights = own_lams = None
+    if weights is not None and len(np.shape(weights)) == y.ndim:
+        own_weights, job = _aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
+    if np.ndim(lam) and not (isinstance(lam, tuple) and len(lam) == len(axes) > 1):
+        chunks = [sizes for axis, sizes in enumerate(y.chunks) if axis not in axes]
+        own_lams = da.expand_dims(_aligned(lam, y, chunks, "lam"), axes)
+        job = replace(job, lam=1.0)
+
+    # One blank series brings out any bad argument now, and not when the result is computed.
+    blank = np.zeros([size if axis in axes else 1 for axis, size in enumerate(y.shape)])
+    model, data = bind(
+        blank, None if job.weights is None else np.nan_to_num(real_array(job.weights, "weights"))
+    )
+    is_free = lam is None and options.get("df") is None and options.get("cutoff") is None
+    searches = is_free and not options.get("per_target")
+    _refuse_coupling(job, model, searches, own_weights is not None)
+    checks = {name: value for name, value in job.options.items() if name != "df"}
+    lam_to_check = 1.0 if job.lam is None and options.get("cutoff") is None else job.lam
+    trial = fitter(model, data, lam_to_check, checks)
+
+    known: dict[str, Any] = {"criterion": trial.criterion}
+    if searches:
+        search = _SharedSearch(job, y, own_weights, trial.criterion, Settings(probing=probing))
+        choice = search.best()
+        if model._checks_flattening(options.get("criterion")):
+            choice = search.unflattened(choice)
+        job = replace(job, lam=float(choice.lam[0]))
+        known |= {"lam": job.lam, "at_boundary": bool(choice.at_boundary[0])}
+    elif own_lams is None and (lam is not None or options.get("cutoff") is not None):
+        known |= {"lam": trial.lam, "at_boundary": False}
+    return ChunkedFit(_per_chunk(job.fit, y, own_weights, own_lams), axes, labels, known)

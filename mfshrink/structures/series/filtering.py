@@ -1,0 +1,197 @@
+"""Whittaker smoothers and cubic splines with independent noise, by information filters."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+
+import numpy as np
+
+from mfshrink._arrays import spans
+from mfshrink._types import Array
+from mfshrink.structures.series import between
+from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
+from mfshrink.structures.series.steps import Steps
+from mfshrink.structures.series.system import Curve, System, log_determinant, repeated, widened
+
+_BLOCK = 2048
+# A weight too small to change a fit, which lets a gap carry a right-hand side.
+_FAINT = 1e-125
+# Less precision than this comes from the filters' vague start alone.
+_UNKNOWN = 1e-100
+
+
+class Filtering(System):
+    """NaN in y is a gap, and targets may differ in their gaps and weights."""
+
+    def __init__(self, steps: Steps, weights: Array | None) -> None:
+        super().__init__(steps.size, weights, steps.unit)
+        self.steps, self.n_unit = steps, min(steps.order, steps.size)
+
+    def for_target(self, target: int) -> "Filtering":
+        if self.weights is None or self.weights.shape[1] == 1:
+            return self
+        alone = Filtering(self.steps, self.weights[:, target : target + 1])
+        alone.weight_unit, alone.unit = self.weight_unit, self.unit
+        return alone
+
+    def reach(self, wide: bool) -> tuple[float, float, float]:
+        return self.steps.reach(wide)
+
+    def prepare(self, y: Array) -> Array:
+        return self.steps.sorted(y)
+
+    @cached_property
+    def _sorted_weights(self) -> Array:
+        if self.weights is None:
+            return repeated(1.0, (self.size, 1))
+        return self.steps.sorted(self.inner_weights)
+
+    def _inputs(self, y: Array, lams: Array, weights: Array | None = None) -> list[Array]:
+        weights = self._sorted_weights if weights is None else weights
+        return [y, widened(weights, len(lams)), self.inner_lams(lams)]
+
+    def _shared(self) -> tuple[object, ...]:
+        steps = self.steps
+        return steps.stiffness, steps.spacing, (0,) * steps.order, (0,) * (steps.x is not None)
+
+    def _one_pass(self, y: Array, lams: Array, rows: int = 0) -> list[Array]:
+        """The totals; and with `rows`, the one-sided values and their precisions."""
+        outputs = [np.empty((count, len(lams)), lams.dtype) for count in (3, rows, rows)]
+        work = self.size * 30 * (1 + self.steps.order)
+        likelihood(self._inputs(y, lams) + outputs, self._shared(), cells=0, operations=work)
+        return outputs
+
+    def _two_passes(
+        self, y: Array, lams: Array, wanted: Collection[str] = (), weights: Array | None = None
+    ) -> dict[str, Array]:
+        """The totals, and the `wanted` outputs of the kernel in sorted order."""
+        outputs = {"totals": np.empty((4, len(lams)))}
+        for name in ("predictions", "precisions", "fitted", "slopes", "moments"):
+            outputs[name] = np.empty_like(y) if name in wanted else np.empty((0, len(lams)))
+        order, block = self.steps.order, min(self.size, _BLOCK)
+        leave_one_out(
+            [*self._inputs(y, lams, weights), *outputs.values()],
+            (block, *self._shared()),
+            cells=(block + self.size // block + 1) * math.comb(order + 2, 2),
+            operations=self.size * (200 if self.steps.x is not None else 50 * (1 + order) ** 2),
+        )
+        return outputs
+
+    def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
+        terms = {}
+        if "energy" in needs or "log_det" in needs:
+            totals = self._one_pass(y, lams)[0]
+            terms = {"energy": totals[0], "log_det": log_determinant(totals)}
+        if not terms.keys() >= set(needs):
+            totals = self._two_passes(y, lams)["totals"]
+            terms.update(zip(("df", "residual_df", "rss", "press"), totals, strict=True))
+        return terms
+
+    def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
+        if self.steps.x is not None:
+            return self.steps.restored(self._two_passes(y, lams, ["fitted"])["fitted"]), None
+        fitted, order = np.empty_like(y), self.steps.order
+        solve(
+            [*self._inputs(y, lams), fitted],
+            (self.steps.stiffness, (0,) * order),
+            cells=self.size * order,
+            operations=self.size * 30 * (1 + order),
+        )
+        return fitted, None
+
+    def adjoint(self, block: Array, lam: float) -> Array:
+        weights = np.maximum(self._sorted_weights, _FAINT)
+        scale = np.maximum(np.abs(block).max(axis=0), 1e-300)
+        y = self.prepare(block) / scale / weights
+        # Substitution would lose the small values at observed points among large ones in gaps.
+        solved = self._two_passes(y, np.full(y.shape[1], lam), ["fitted"], weights)["fitted"]
+        return self.inner_weights * self.steps.restored(solved) * scale
+
+    def loose_place(self, y: Array, lams: Array) -> str | None:
+        loose = np.argwhere(self.variance(y, lams) * self.weight_unit * _UNKNOWN > 1)
+        return f"point {loose[0, 0]}" if len(loose) else None
+
+    def _held_out(self, y: Array, lams: Array) -> tuple[Array, Array]:
+        outputs = self._two_passes(y, lams, ["predictions", "precisions"])
+        return outputs["predictions"], outputs["precisions"]
+
+    def variance(self, y: Array, lams: Array) -> Array:
+        precisions = self._held_out(y, lams)[1] + np.where(np.isnan(y), 0, self._sorted_weights)
+        return self.steps.restored(1 / (precisions * self.weight_unit))
+
+    def loo_residuals(self, y: Array, lams: Array) -> Array:
+        predictions, precisions = self._held_out(y, lams)
+        return self.steps.restored(np.where(precisions > _UNKNOWN, y - predictions, np.nan))
+
+    def one_sided(self, y: Array, lams: Array) -> Array:
+        _, values, precisions = self._one_pass(y, lams, self.size)
+        return self.steps.restored(np.where(precisions > _UNKNOWN, values, np.nan))
+
+    def curve(self, y: Array, lams: Array) -> Curve:
+        if self.steps.x is None:
+            return partial(self._interpolate, y, lams)
+        outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])
+        local = self.inner_lams(lams) * self.steps.stiffness[1:-1, None] + SLACK
+        ends = outputs["moments"][:-1] / local, outputs["moments"][1:] / local
+        return partial(_evaluate, self.steps, (outputs["fitted"], outputs["slopes"], *ends))
+
+    def _padded(self, y: Array, x: Array) -> "tuple[Filtering, Array, Array]":
+        """A Whittaker system and its data with gaps at the ends as far as x, and x within it."""
+        added = (ends := between.margins(x, self.size), (0, 0))
+        weights = np.pad(self._sorted_weights * self.weight_unit, added)
+        return Filtering(self.steps.padded(*ends), weights), np.pad(y, added), x + ends[0]
+
+    def _interpolate(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
+        longer, y, x = self._padded(y, x)
+        starts, rows = between.stencils(x, deriv)
+        around = longer.solve(y, lams)[0][starts[:, None] + between.NODES]
+        level = around[:, 1]  # taken off first, so that a large one costs a derivative no digits
+        return np.einsum("pn,pnc->pc", rows, around - level[:, None]) + (0 if deriv else level)
+
+    def _by_weights(self, variance: Callable[..., Array], y: Array, lams: Array) -> Array:
+        """Call a function of `between`, which takes one vector of weights at a time."""
+        weights, inner = self._sorted_weights, self.inner_lams(lams)
+        groups = spans(len(lams), 1 if weights.shape[1] > 1 else len(lams))
+        parts = [variance(self.steps, y[:, g], weights[:, g.start], inner[:, g]) for g in groups]
+        return np.hstack(parts) / self.weight_unit
+
+    def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
+        if self.steps.x is None:
+            longer, y, x = self._padded(y, x)
+            return longer._by_weights(
+                partial(between.whittaker_variance, x=x, deriv=deriv), y, lams
+            )
+        if deriv > 1:
+            raise ValueError(
+                "a Spline's second derivative has no finite standard error: PSpline's has one"
+            )
+        added = ((0, len(x)), (0, 0))
+        weights = np.pad(self._sorted_weights * self.weight_unit, added)
+        larger = Filtering(self.steps.with_points(x), weights)
+        y = larger.prepare(np.pad(y, added))
+        if deriv == 0:
+            return larger.variance(y, lams)[self.size :]
+        slopes = larger._by_weights(between.slope_variance, y, lams)
+        return larger.steps.restored(slopes)[self.size :]
+
+
+def _evaluate(steps: Steps, curve: tuple[Array, ...], x: Array, deriv: int) -> Array:
+    """A natural cubic spline, or a derivative, expanded about the nearest point.
+
+    `curve` holds f and f' at the sorted points, and f'' at the start and end of each interval.
+    """
+    assert steps.x is not None
+    values, slopes, starts, ends = curve
+    interval = np.clip(np.searchsorted(steps.x, x, side="right") - 1, 0, steps.size - 2)
+    before, after = x - steps.x[interval], x - steps.x[interval + 1]
+    from_end = before > -after
+    nearest = interval + from_end
+    distance = (np.where(from_end, after, before) / steps.length)[:, None]
+    width = steps.spacing[interval + 1]
+    inside = ((before >= 0) & (after <= 0) & (width > 0))[:, None]
+    second = np.where(from_end[:, None], ends[interval], starts[interval]) * inside
+    third = (ends[interval] - starts[interval]) * inside / np.where(width > 0, width, 1)[:, None]
+    total = third
+    for k, term in reversed(list(enumerate([values[nearest], slopes[nearest], second][deriv:]))):
+        total = term + total * distance / (k + 1)
+    return total / steps.length**deriv

@@ -1,0 +1,1 @@
+"""Information filters, written once for the interpreter and for vector lanes."""

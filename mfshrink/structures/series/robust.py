@@ -1,0 +1,88 @@
+"""Fits that resist outliers: find them, give them weight 0, and fit as usual.
+
+Every other point keeps its weight, so data with no outliers get exactly the plain fit.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.fitting.empty import weight_block
+from mfshrink.models.fit import Fit
+from mfshrink.structures.series.spikes import FEWEST, spikes
+from mfshrink.structures.series.steps import Steps
+
+
+def _pilot(model: Any) -> Steps:
+    """The points of a model along one axis, with a penalty of order 2 unless it has cuts."""
+    if model.has_cuts and hasattr(model, "_steps"):
+        return model._steps
+    if model.x is not None:
+        # A periodic spline's points are neighbours by their place in the period.
+        x = np.add(*model._where) if getattr(model, "periodic", False) else model.read_x(model.x)
+        if x.min() < x.max():
+            return Steps.of_spline(x, None)
+    return Steps.of_differences(model.shape[0], 2, None)
+
+
+def _in_columns(steps: Steps, values: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The outliers of each column, and which columns have enough points to tell."""
+    judged = np.count_nonzero(values == values, axis=0) >= FEWEST
+    found = np.zeros(values.shape, bool)
+    if judged.any():
+        columns = slice(None) if judged.all() else judged
+        if weights is not None:
+            weights = steps.sorted(weights[:, columns])
+            weights = weights / weights.mean(axis=0, where=weights > 0)
+        ordered = steps.sorted(values[:, columns])
+        found[:, columns] = steps.restored(spikes(replace(steps, sorter=None), ordered, weights))
+    return found, judged
+
+
+def _on_grid(shape: tuple[int, ...], values: Array, weights: Array | None) -> Array:
+    """The cells that are outliers along every axis that can tell. Lines and edges are not."""
+    agreed, found = np.ones(shape, bool), np.zeros(shape, bool)
+    for axis, size in enumerate(shape):
+        lines, own = (
+            None if block is None else np.moveaxis(block.reshape(shape), axis, 0).reshape(size, -1)
+            for block in (values, weights)
+        )
+        assert lines is not None
+        out, judged = _in_columns(Steps.of_differences(size, 2, None), lines, own)
+        some, every = np.moveaxis(found, axis, 0), np.moveaxis(agreed, axis, 0)
+        some |= out.reshape(some.shape)
+        every &= (out | ~judged).reshape(every.shape)
+    return (found & agreed).reshape(-1, 1)
+
+
+def _outliers(model: Any, values: Array, weights: Array | None) -> Array:
+    if weights is not None:
+        weights = np.broadcast_to(weights, values.shape)
+        values = np.where(weights > 0, values, np.nan)
+    if len(model.shape) > 1:
+        return _on_grid(model.shape, values, weights)
+    found = _in_columns(_pilot(model), values, weights)[0]
+    if found.any() and (enough := model._enough((values == values) & ~found)) is not None:
+        found &= enough
+    return found
+
+
+def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
+    """The fit with weight 0 on the outliers. Its model holds those weights."""
+    given = weight_block(model)
+    if given is not None and given.shape[1] not in (1, data.n_targets):
+        return model.fit(data, lam, **options)  # which says what is wrong
+    if data.n_targets > 1:
+        model.reweighted(data.values)  # a model that takes one set of weights says so at once
+    out = _outliers(model, data.values, given)
+    weights = np.where(out, 0.0, 1.0 if given is None else given)
+    if not out.any():
+        fit = model.fit(data, lam, **options)  # which is quicker with no weights
+        fit.model = fit.model.reweighted(weights)
+        return fit
+    # A fill value such as -1.8e308 must not set the scale at which squares are summed.
+    largest = float(np.fmax.reduce(np.abs(data.values[~out])))
+    return model.reweighted(weights).fit(replace(data, largest=largest), lam, **options)

@@ -1,0 +1,322 @@
+"""Which points of a series are outliers: leave the suspects out, then take back all that fit.
+
+A point's size is its studentised deletion residual under a pilot smoother, whose lam is chosen
+for each series by REML. The pilot is not the model being fitted, so a real peak is no outlier
+merely because the given lam is too stiff for it.
+
+The first suspects are named with no model, so that none can hide another or draw the pilot onto
+itself. Points that then stand out join them. When there are no more, a suspect returns unless it
+is far beyond the noise of its region and of its nearest neighbours. Each that returns vouches for
+the next, which restores a peak from its flanks. A point leaves once at most, so the loop ends.
+
+The constants were chosen on real series, by scaling/real_noise.py.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import ndtri
+
+from mfshrink._arrays import quotient
+from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms, score
+from mfshrink.errors import ConvergenceError
+from mfshrink.structures.series.filtering import Filtering
+from mfshrink.structures.series.steps import Steps
+from mfshrink.structures.series.system import widened
+
+FEWEST = 5  # points, below which a series is not judged
+_MAX_ROUNDS = 200
+_LIMIT = 4.5  # standard deviations
+_HEAVY_TAILS = 1.2  # the most by which they raise the limit
+# A spike at an end bends the fit most and leaves the least residual, and there are only two.
+_AT_AN_END = 1.4
+# A region's noise is a rough estimate, so it undercuts the whole series' only by this margin.
+_MARGIN = 1.2
+_STEEPENING = 3.0  # the most by which a step of a smooth curve exceeds the one before
+_HAMPEL, _NEAR, _REGION = 4, 5, 20  # points to each side
+_LONGEST_RUN, _BLOCK = 20, 64
+_CALENDAR = 7, 12, 24
+_TRUSTED, _OUT, _RETURNED, _SEASONAL = range(4)
+
+Places = tuple[Array, Array]  # rows and columns
+
+
+def _ranked(ordered: Array, ranks: Array) -> Array:
+    """One entry of each sorted column."""
+    return ordered[np.clip(ranks, 0, len(ordered) - 1).astype(int), np.arange(ordered.shape[1])]
+
+
+def _median(block: Array) -> Array:
+    """Of each column, without its NaN; quicker than `numpy.nanmedian`, and silent."""
+    return _ranked(np.sort(block, axis=0), (np.count_nonzero(block == block, axis=0) - 1) // 2)
+
+
+def _regional_medians(block: Array) -> Array:
+    """Of each `_BLOCK` rows."""
+    padded = np.pad(block, ((0, -len(block) % _BLOCK), (0, 0)), mode="reflect")
+    regions = padded.reshape(-1, _BLOCK, block.shape[1]).transpose(1, 0, 2)
+    return _median(regions.reshape(_BLOCK, -1)).reshape(-1, block.shape[1])
+
+
+def _root_mean_square(block: Array) -> Array:
+    return np.sqrt(quotient(np.nansum(block**2, axis=0), np.count_nonzero(block == block, axis=0)))
+
+
+def _deviation(size: Array, quantile: float = 0.5) -> Array:
+    """The standard deviation of normal noise whose magnitudes have this quantile."""
+    return size / ndtri((1 + quantile) / 2)
+
+
+def _chosen(places: Places, which: Array) -> Places:
+    return places[0][which], places[1][which]
+
+
+class _Observed:
+    """Series in columns, in which a point's neighbours are the nearest that are not NaN."""
+
+    def __init__(self, values: Array) -> None:
+        self.values, self._gaps = values, np.isnan(values)
+        self.counts = len(values) - np.count_nonzero(self._gaps, axis=0)
+        self._has_gaps = bool(self.counts.min() < len(values))
+
+    @cached_property
+    def _rows(self) -> Array:
+        return np.argsort(self._gaps, axis=0, kind="stable")
+
+    @cached_property
+    def _ranks(self) -> Array:
+        return np.cumsum(~self._gaps, axis=0) - 1
+
+    def packed(self) -> Array:
+        """The values, with the gaps moved to the end."""
+        return np.take_along_axis(self.values, self._rows, 0) if self._has_gaps else self.values
+
+    def at(self, ranks: Array, columns: Array) -> Places:
+        """The places of entries of `packed`."""
+        return self._rows[ranks, columns] if self._has_gaps else ranks, columns
+
+    def rank(self, places: Places) -> Array:
+        return self._ranks[places] if self._has_gaps else places[0]
+
+    def around(self, block: Array, places: Places, reach: int, *, slide: bool = False) -> Array:
+        """A window of `block` for each place. At an end it is cut short, or else slides inward."""
+        counts, start = self.counts[places[1]], self.rank(places) - reach
+        if slide:
+            start = np.maximum(np.minimum(start, counts - 2 * reach - 1), 0)
+        ranks = start + np.arange(2 * reach + 1)[:, None]
+        inside = (ranks >= 0) & (ranks < counts)
+        return np.where(inside, block[self.at(ranks * inside, places[1])], np.nan)
+
+
+def _tie_floor(packed: Array, counts: Array, ordered_steps: Array) -> Array:
+    """The least residual that can be an outlier, where values repeat and so understate the noise.
+
+    Counts and rounded readings may move by a few of their usual moves. Readings that mostly rest
+    at one value may go as far as they ever stay. Both fade with the share of ties.
+    """
+    ties = np.count_nonzero(ordered_steps == 0, axis=0)
+    if not ties.any():
+        return np.zeros(len(counts))
+    # A few spikes on a constant are not its usual moves.
+    few, count = np.minimum(counts // 5 + 2, 10), counts - 1 - ties
+    median, quartile = (
+        _ranked(ordered_steps, counts - 1 - np.maximum(share * count, few)) for share in (0.5, 0.75)
+    )
+    # Many spikes can make the median move theirs, but not the lower quartile.
+    moves = np.minimum(4 * ties / counts, 1) * np.minimum(3 * median, 6 * quartile)
+    resting = np.count_nonzero(packed == _median(packed), axis=0) / counts
+    if resting.max() <= 0.5:
+        return moves
+    width = min(2 * _HAMPEL + 1, len(packed))
+    windows = np.sort(sliding_window_view(packed, width, axis=0)[::3])
+    levels = np.where(np.isnan(windows[..., -1]), np.nan, windows[..., width // 2])
+    extent = np.fmax.reduce(levels, axis=0) - np.fmin.reduce(levels, axis=0)
+    return np.fmax(moves, 1.3 * np.clip(4 * resting - 2, 0, 1) * extent)
+
+
+def _hampel(series: _Observed, jumps: Array, columns: Array, least: Array) -> Places:
+    """The points near these jumps that lie far from a running median, and by more than `least`."""
+    near = np.clip(
+        jumps + np.arange(1 - _HAMPEL, 1 + _HAMPEL)[:, None], 0, series.counts[columns] - 1
+    )
+    places = series.at(*np.divmod(np.unique(near * len(least) + columns), len(least)))
+    windows = series.around(series.values, places, _HAMPEL, slide=True)
+    middle = _median(windows)
+    spread = _deviation(_median(np.abs(windows - middle)))
+    distance = np.abs(series.values[places] - middle)
+    return _chosen(places, distance > np.maximum(2 * spread, least[places[1]]))
+
+
+def _runs(series: _Observed, jumps: Array, columns: Array, heights: Array) -> Places:
+    """The points between a jump and a like one back, such as a run of a code for missing data."""
+    lengths = np.diff(jumps)
+    comes_back = np.abs(heights[1:] + heights[:-1]) < np.abs(heights[1:]) / 3
+    runs = np.flatnonzero((np.diff(columns) == 0) & (lengths <= _LONGEST_RUN) & comes_back)
+    covered = np.bincount(columns[runs], lengths[runs], len(series.counts))
+    runs = runs[(covered <= series.counts / 5)[columns[runs]]]  # more would be a square wave
+    offsets, which = np.nonzero(np.arange(_LONGEST_RUN)[:, None] < lengths[runs])
+    return series.at(jumps[runs[which]] + 1 + offsets, columns[runs[which]])
+
+
+def _deletion_residuals(
+    steps: Steps, values: Array, weights: Array | None, out: Array
+) -> tuple[Array, Array]:
+    """Each value less the pilot fit to the others that are not `out`; and that over its error."""
+    system, y = Filtering(steps, weights), np.where(out, np.nan, values)
+    # A longer memory than the last of these hardly improves a prediction.
+    lams = steps.unit * 10.0 ** (np.arange(8) * steps.order / 2)
+    needs, count = ("energy", "log_det"), y.shape[1]
+    if count == 1:
+        terms = [system.terms(widened(y, len(lams)), lams, needs)]
+    else:
+        terms = [system.terms(y, np.full(count, lam), needs) for lam in lams]
+    kept = np.count_nonzero(y == y, axis=0)
+    scores = np.reshape([score("reml", Terms(**t), kept, steps.order) for t in terms], (-1, count))
+    predictions, precisions = system._held_out(y, lams[scores.argmin(axis=0)])
+    residuals = values - predictions
+    return residuals, np.abs(residuals) / np.sqrt(1 / precisions + 1 / system.inner_weights)
+
+
+class _Round:
+    """One look at the residuals, given each point's `state`."""
+
+    def __init__(
+        self, steps: Steps, series: _Observed, weights: Array | None, state: Array, floor: Array
+    ) -> None:
+        self._series, self._state, self._floor = series, state, floor
+        out = state == _OUT
+        rows, columns = np.nonzero(out)
+        self._out = rows, columns
+        self._residuals, self._sizes = _deletion_residuals(steps, series.values, weights, out)
+        self._out_sizes = self._sizes[self._out]
+        self._sizes[self._out] = np.nan
+        self._kept = series.counts - np.bincount(columns, minlength=len(floor))
+        ordered = np.sort(self._sizes, axis=0)
+        self._core, self._tail = (
+            _deviation(_ranked(ordered, self._kept * quantile), quantile) for quantile in (0.5, 0.9)
+        )
+        # The largest of n normal values is near sqrt(2 log n).
+        self._limit = np.maximum(_LIMIT, np.sqrt(2 * np.log(series.counts)) + 0.7)
+
+    def _is_material(self, places: Places) -> Array:
+        rounding = 1e-13 * np.abs(self._series.values[places])
+        return np.abs(self._residuals[places]) > np.maximum(self._floor[places[1]], rounding)
+
+    def seasonal(self) -> Places:
+        """Suspects that recur alike, where most do: closed Sundays and busy Decembers are data."""
+        (rows, columns), own = self._out, self._residuals[self._out]
+        total = np.bincount(columns, minlength=len(self._floor))
+        found = np.zeros(len(rows), bool)
+        for lag in _CALENDAR:
+            others = rows + np.array([[-lag], [lag]])
+            there = np.clip(others, 0, len(self._state) - 1), columns
+            is_alike = np.abs(self._residuals[there] - own) < np.abs(own) / 2
+            is_alike &= self._state[(rows + there[0]) // 2, columns] != _OUT  # not one long run
+            recurs = (is_alike & (self._state[there] == _OUT) & (there[0] == others)).any(axis=0)
+            count = np.bincount(columns[recurs], minlength=len(total))
+            found |= recurs & (count >= np.maximum(0.6 * total, FEWEST))[columns]
+        return _chosen(self._out, found)
+
+    def suspects(self) -> Places:
+        """Trusted points that stand out from their region and from their neighbours."""
+        series, sizes = self._series, self._sizes
+        has_spare = self._kept > np.maximum(FEWEST, series.counts / 2)
+        noise = np.fmin(self._core, _MARGIN * _deviation(_regional_medians(sizes)))
+        least = np.where(has_spare, (self._limit - 0.5) * noise, np.inf)
+        rows, columns = np.nonzero(sizes > np.repeat(least, _BLOCK, axis=0)[: len(sizes)])
+        places = rows, columns
+        places = _chosen(places, (self._state[places] == _TRUSTED) & self._is_material(places))
+        usual = _deviation(_median(series.around(sizes, places, _NEAR, slide=True)))
+        # A spike gives its neighbours large residuals too, but none as large as its own.
+        largest = np.fmax.reduce(series.around(sizes, places, 2), axis=0)
+        # The flank of a peak whose top is out must stay, to vouch for it.
+        is_higher = series.around(self._residuals, places, 1) / self._residuals[places] > 1.5
+        is_out = series.around(self._state, places, _HAMPEL) == _OUT
+        is_flank = (is_higher & is_out[_HAMPEL - 1 : _HAMPEL + 2]).any(axis=0)
+        # With no noise the last point always stands out, by the pilot's bias, and so on inward.
+        is_free = ~(is_flank | is_out[:_HAMPEL].all(axis=0) | is_out[-_HAMPEL:].all(axis=0))
+        return _chosen(places, is_free & (sizes[places] >= np.maximum(largest, 2 * usual)))
+
+    def _is_led_up_to(self, places: Places) -> Array:
+        """Whether a point tops a ramp, or is level with one side of a step. Pilots miss both."""
+        series, residuals = self._series, self._residuals[places]
+        window = series.around(series.values, places, 2) * np.sign(residuals)
+        window[series.around(self._state, places, 2) == _OUT] = np.nan
+        rises = series.values[places] * np.sign(residuals) - window[[1, 3]]
+        excess = rises - _STEEPENING * (window[[1, 3]] - window[[0, 4]])
+        is_level = _STEEPENING * np.abs(rises) < np.abs(residuals)
+        return (np.fmax.reduce(excess, axis=0) < 0) | is_level.any(axis=0)
+
+    def returning(self) -> Places:
+        """The suspects that are within the noise, or that the curve leads up to."""
+        series, places, columns = self._series, self._out, self._out[1]
+        near = _root_mean_square(series.around(self._sizes, places, _NEAR))
+        # Were those that have returned to count this far away, one missed spike could free all.
+        region, states = (
+            series.around(block, places, _REGION, slide=True)
+            for block in (self._sizes, self._state)
+        )
+        region[states == _RETURNED] = np.nan
+        regional = _root_mean_square(region)
+        noise = np.maximum(near, np.clip(self._tail[columns], regional, _MARGIN * regional))
+        limit = self._limit * np.clip(quotient(self._tail, self._core), 1, _HEAVY_TAILS)
+        is_end = series.rank(places) % (series.counts[columns] - 1) == 0
+        is_far = self._out_sizes * np.where(is_end, _AT_AN_END, 1) > limit[columns] * noise
+        return _chosen(places, ~(is_far & self._is_material(places)) | self._is_led_up_to(places))
+
+    def advance(self) -> Array:
+        """Make the first kind of change that each series has, and say which need another look."""
+        changed, back = np.zeros(len(self._floor), bool), self.returning()
+        for places, state in (self.seasonal(), _SEASONAL), (self.suspects(), _OUT):
+            places = _chosen(places, ~changed[places[1]])
+            self._state[places], changed[places[1]] = state, True
+        back = _chosen(back, ~changed[back[1]])
+        self._state[back] = _RETURNED
+        returned, before = (np.bincount(p[1], minlength=len(changed)) for p in (back, self._out))
+        return changed | ((returned > 0) & (returned < before))
+
+
+def _start(values: Array) -> tuple[Array, Array, Array]:
+    """The values in units of their moves, each point's first state, and each series' floor."""
+    series = _Observed(values)
+    packed, counts = series.packed(), series.counts
+    steps = np.diff(packed, axis=0)
+    ordered = np.sort(sizes := np.abs(steps), axis=0)
+    usual, floor = _ranked(ordered, counts // 2 - 1), _tie_floor(packed, counts, ordered)
+    state = np.full(values.shape, _TRUSTED, np.int8)
+    least = np.maximum(_LIMIT * usual, floor)
+    columns, jumps = np.nonzero((sizes > least).T)
+    state[_hampel(series, jumps, columns, least)] = _OUT
+    heights = steps[jumps, columns]
+    is_sheer = np.abs(heights) > 2 * _LIMIT * usual[columns]
+    for side in 0, 1:  # the stretch between two spikes is no run
+        is_sheer &= state[series.at(jumps + side, columns)] == _TRUSTED
+    state[_runs(series, jumps[is_sheer], columns[is_sheer], heights[is_sheer])] = _OUT
+    unit = np.where(usual > 0, usual, np.where(floor > 0, floor, 1.0))
+    return np.clip(values / unit, -1e100, 1e100), state, floor / unit
+
+
+def spikes(steps: Steps, values: Array, weights: Array | None) -> Array:
+    """The outliers in each column. Rows are in the order of `steps`, and NaN is a gap.
+
+    Each column needs `FEWEST` values. `weights` has a column for each, at a scale near 1.
+    """
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        values, state, floor = _start(values)
+        found, columns = np.zeros(values.shape, bool), np.arange(values.shape[1])
+        for _ in range(_MAX_ROUNDS):
+            active = _Round(steps, _Observed(values), weights, state, floor).advance()
+            found[:, columns] = state == _OUT
+            if not active.any():
+                return found
+            if not active.all():
+                values, state, floor, columns = (
+                    block[..., active] for block in (values, state, floor, columns)
+                )
+                weights = None if weights is None else weights[:, active]
+    raise ConvergenceError(
+        f"the robust weights still change after {_MAX_ROUNDS} rounds: mark the wildest values as "
+        "NaN, or leave robust off"
+    )
