@@ -1,6 +1,34 @@
-"""Keeping caches out of pickles and copies."""
+"""Pickles move work between the processes of one version. They leave caches out."""
 
-from typing import Any, ClassVar
+from pickle import UnpicklingError
+from typing import Any, ClassVar, NoReturn, Self, SupportsIndex
+
+from mfshrink import __version__
+
+
+def _refuse(version: str) -> NoReturn:
+    raise UnpicklingError(
+        f"this pickle is from mfshrink {version}, and this is {__version__}: load it under "
+        f"{version}, or fit again"
+    )
+
+
+def _blank(kind: type, version: str) -> Any:
+    return object.__new__(kind) if version == __version__ else _refuse(version)
+
+
+class Versioned:
+    """Its pickle is refused by any other version, before anything inside it is looked up."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _blank, (type(self), __version__), self.__getstate__()
+
+
+class Result(Versioned):
+    """Only a model makes one, so a bare instance is being read from a pickle with no version."""
+
+    def __new__(cls, *arguments: Any) -> Self:
+        return super().__new__(cls) if arguments else _refuse("0.1.0")
 
 
 class DropsCaches:

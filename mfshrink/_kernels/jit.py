@@ -11,7 +11,8 @@ from mfshrink import __version__
 
 # numba checks cached code against the kernel's own file only, and so misses a changed callee in
 # another. It names the cache after the function, so each kernel's name carries a hash of them all.
-_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = sorted([*_PACKAGE.glob("**/*kernels.py"), *_PACKAGE.glob("**/*kernels/*.py")])
 _STAMP = sha256(b"".join([__version__.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()[:12]
 
 

@@ -17,8 +17,8 @@ from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.structures.design.decomposed import DecomposedSmoother, kept_shares
 from mfshrink.structures.design.directions import lifted
-from mfshrink.structures.design.regression import RegressionSmoother
 from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.smoother import RegressionSmoother
 from mfshrink.structures.design.uncertainty import level_variance, sampling_variance
 
 _SEARCH_PROBES = 32

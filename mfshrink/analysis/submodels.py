@@ -31,7 +31,7 @@ from mfshrink.structures.design.directions import (
     read_positions,
     regression_smoother,
 )
-from mfshrink.structures.design.regression import RegressionSmoother
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 MAX_FITS = 2**18
 MAX_FIT_ENTRIES = 2**27  # the fits times the square of their size

@@ -14,7 +14,7 @@ from mfshrink._types import Array
 from mfshrink.analysis.loe.exact import ridgeless_pair
 from mfshrink.labels import axis_of
 from mfshrink.structures.design.directions import by_predictor, decomposable, refuse_large
-from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.regression import Regression, read_regression
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,7 +118,7 @@ def vif(
     shape: Any = getattr(X, "shape", ())
     if len(shape) == 2 and isinstance(shape[0], int):
         refuse_large(shape, "vif")
-    regression = Regression(X, intercept=intercept, standardize=standardize, weights=weights)
+    regression = read_regression(X, intercept=intercept, standardize=standardize, weights=weights)
     regression = decomposable(regression, "vif")
     decomposition = regression.decomposition
     levels, variances = ridgeless_pair(decomposition)

@@ -8,28 +8,37 @@ import numpy as np
 
 from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
-from mfshrink.engines.criteria import Terms
-from mfshrink.engines.filtered import MeasuredProblem
-from mfshrink.engines.iterative import PencilProblem
-from mfshrink.engines.problem import Problem, Span, group_equal
+from mfshrink.engines.criteria import NEEDS, Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.filtered import FilterProblem
+from mfshrink.engines.problem import Problem, Settings, group_equal
+from mfshrink.engines.profile import ExactProfile, Profile
 from mfshrink.engines.quadrature_profile import View
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.engines.smoothers.mixture import mixture
 from mfshrink.estimate import Estimate
-from mfshrink.models.base import Model
 from mfshrink.operators.base import whitening
+
+Bind = Callable[[Data, Settings], Problem]
 
 _LEAST_LEFT = 1e-3  # closer to interpolation than this share of n, a mixture cannot give n - df
 _ROUNDING = 1e-28
 
 
+def boosted(base: Problem, rounds: int, bind: Bind) -> Problem:
+    """The problem of a signal's model fitted `rounds` times. `bind` gives that of other values."""
+    if (same := base.filtered(Twicing(rounds).of(RIDGE))) is not None:
+        return same
+    return (ExactBoosting if base.exact else IterativeBoosting)(bind, base, rounds)
+
+
 class _Boosting(Problem):
     """The smoother, and predictions."""
 
-    def _boost(self, model: Model, base: Problem, rounds: int) -> None:
-        self._model, self._base, self._twicing = model, base, Twicing(rounds)
+    def _boost(self, bind: Bind, base: Problem, rounds: int) -> None:
+        self._bind, self._base, self._twicing = bind, base, Twicing(rounds)
         self.filter, self.coef_labels = self._twicing.of(RIDGE), base.coef_labels
         self.method = base.method
 
@@ -45,7 +54,7 @@ class _Boosting(Problem):
     def _rebound(self, values: Array) -> Problem:
         """The base problem of other values, with the same gaps."""
         values = np.where(np.isnan(self.data.values), np.nan, values)
-        return self._model._bind(self.data.with_values(values), self.settings)
+        return self._bind(self.data.with_values(values), self.settings)
 
     def predict(
         self, lam: float | Array, solution: Solution, new: Any, *args: Any, **options: Any
@@ -80,9 +89,9 @@ class _MixedSmoother(FunctionSmoother):
 class ExactBoosting(_Boosting):
     """For a base whose df is exact at every lam."""
 
-    def __init__(self, model: Model, base: Problem, rounds: int) -> None:
+    def __init__(self, bind: Bind, base: Problem, rounds: int) -> None:
         super().__init__(base.data, base.settings)
-        self._boost(model, base, rounds)
+        self._boost(bind, base, rounds)
         self.n_observed, self.n_unit = base.n_observed, base.n_unit
 
     def smoother(self, lam: float) -> FunctionSmoother:
@@ -102,7 +111,7 @@ class ExactBoosting(_Boosting):
     def traces(self, lams: Array, power: int = 1) -> Terms:
         """tr A^power as `df`, and n less that, each of shape (lams, 1)."""
         mix = mixture(self.filter, power)
-        terms = self._base.final_terms(np.outer(lams, mix.ratios).reshape(-1, 1), ["df"])
+        terms = self._base.terms(np.outer(lams, mix.ratios).reshape(-1, 1), ["df"])
         df, left = (
             (rows := np.reshape(a[:, 0], (len(lams), -1)))[:, -1]
             + (rows - rows[:, -1:]) @ mix.weights
@@ -112,18 +121,24 @@ class ExactBoosting(_Boosting):
         df, left = np.where(df < left, [df, self.n_observed - df], [self.n_observed - left, left])
         return Terms(df=df[:, None], residual_df=np.maximum(left, 0)[:, None])
 
-    def span(self) -> Span:
-        span, rounds = self._base.span(), self._twicing.degree
+    def profile(self, needs: Collection[str]) -> Profile:
+        return self._over(self._base.profile(NEEDS["gcv"]))
+
+    def _over(self, base: Profile) -> Profile:
+        span, rounds = base.span(), self._twicing.degree
         low, high = rounds * span.low, rounds * span.high
         least = _LEAST_LEFT * (self.n_observed - self.n_unit)
         while 100 * low < high and self.traces(np.array([low])).residual_df.item() < least:
             low *= 10**0.5
         # A range that was cut short has not reached lam = 0.
         below = rounds * span.below if low == rounds * span.low else low
-        return replace(span, low=low, high=high, below=below, above=rounds * span.above)
+        span = replace(span, low=low, high=high, below=below, above=rounds * span.above)
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        return self._base.refine(lams / self._twicing.degree, ["rss", "df"])
+        def refine(near: Array, needs: Collection[str]) -> Profile | None:
+            wider = base.refined(near / rounds, NEEDS["gcv"])
+            return None if wider is None else self._over(wider)
+
+        return ExactProfile(span, self.terms, refine)
 
     def _squares(self, lam: float, needs: Collection[str]) -> Terms:
         """The terms that need a fit, as one row."""
@@ -162,7 +177,7 @@ class ExactBoosting(_Boosting):
             squares = Terms.join([self._squares(lam, needs) for lam in values], 0)
             terms |= {name: rows for name, rows in vars(squares).items() if rows is not None}
         if "log_det" in needs:
-            log_det = self._base.final_terms(values[:, None], ["log_det"]).log_det
+            log_det = self._base.terms(values[:, None], ["log_det"]).log_det
             terms["log_det"] = self._twicing.degree * log_det
         each = Terms(**{name: a[index.ravel()] for name, a in terms.items() if a is not None})
         return each if lams.shape[1] == 1 else each.per_target(lams.shape)
@@ -187,19 +202,15 @@ class ExactBoosting(_Boosting):
         )
 
 
-class IterativeBoosting(_Boosting, MeasuredProblem):
+class IterativeBoosting(_Boosting, FilterProblem):
     """For a base that iterates."""
 
-    def __init__(self, model: Model, base: PencilProblem, rounds: int) -> None:
-        self._boost(model, base, rounds)
-        super().__init__(base.pencil, base.weights, self.filter, base.data, base.settings)
+    def __init__(self, bind: Bind, base: Any, rounds: int) -> None:
+        self._boost(bind, base, rounds)
+        super().__init__(base.pencil.completed, base.weights, self.filter, base.data, base.settings)
 
-    def smoother(self, lam: float) -> FunctionSmoother:  # type: ignore[override]
+    def smoother(self, lam: float) -> FunctionSmoother:
         return self._smoother(lam, FunctionSmoother)
-
-    def span(self) -> Span:
-        span, base, rounds = super().span(), self._base.span(), self._twicing.degree
-        return replace(span, below=rounds * base.below, above=rounds * base.above)
 
     def view(self, ridge_lam: float | None) -> View:
         assert ridge_lam is not None

@@ -6,9 +6,8 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
-from mfshrink.engines.iterative import PencilProblem
-from mfshrink.engines.problem import Problem, Settings
-from mfshrink.engines.profile import Profile
+from mfshrink.engines.iterative import IterativeProblem
+from mfshrink.engines.problem import Settings
 from mfshrink.engines.quadrature_profile import QuadratureProfile, View
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.rough_solves import FINE, ROUGH
@@ -18,16 +17,15 @@ from mfshrink.linalg.pencil import Pencil
 _FIRST_PROBES = 8
 
 
-class MeasuredProblem(PencilProblem):
+class FilterProblem(IterativeProblem):
     """A subclass gives the views that a `QuadratureProfile` looks through."""
 
     method = "iterative: Lanczos"
-    solve, solve_path, df_path = Problem.solve, Problem.solve_path, Problem.df_path
 
     def __init__(
         self, pencil: Pencil, weights: Array | None, shrink: Filter, data: Data, settings: Settings
     ) -> None:
-        PencilProblem.__init__(self, pencil, weights, data, settings)
+        IterativeProblem.__init__(self, pencil, weights, data, settings)
         self.filter = shrink
 
     @abstractmethod
@@ -37,7 +35,7 @@ class MeasuredProblem(PencilProblem):
     def gram_serves(self, lam: float) -> bool:
         return False
 
-    def _blank(self, lam: float) -> Profile:
+    def _blank(self, lam: float) -> QuadratureProfile:
         return QuadratureProfile(self, min(_FIRST_PROBES, self.settings.probing.max_probes))
 
     def _targets_alone(self) -> ReducedBasis:

@@ -9,7 +9,6 @@ is known everywhere, times a spline through the ratio of the two.
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -19,9 +18,9 @@ import numpy as np
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
-from mfshrink.engines.problem import Span
-from mfshrink.engines.profile import Profile
+from mfshrink.engines.profile import Span
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.surrogate import Surrogate
 from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.linalg.effort import at_most, spend
 from mfshrink.linalg.pencil import Pencil
@@ -30,7 +29,7 @@ from mfshrink.probing.diagonal import diagonal_sampler, entries_at
 from mfshrink.probing.loop import Moments, ProbeStream
 
 if TYPE_CHECKING:
-    from mfshrink.engines.iterative import PencilProblem
+    from mfshrink.engines.iterative import IterativeProblem
 
 _GCV = NEEDS["gcv"]
 _STEP = 10**0.5  # between knots
@@ -51,7 +50,7 @@ _NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted
 class _LeftOut:
     """The leave-one-out residuals at one lam, which more probes or exact rows improve."""
 
-    def __init__(self, problem: "PencilProblem", lam: float) -> None:
+    def __init__(self, problem: "IterativeProblem", lam: float) -> None:
         self.problem, self.lam, self.options = problem, lam, problem.settings.probing
         smoother, size = problem.smoother(lam), len(problem.data.filled)
         self.weights = np.ones(size) if problem.weights is None else problem.weights
@@ -74,11 +73,8 @@ class _LeftOut:
         if (rtol := max(1e-4 * min(1, share) / magnified, 1e-12)) < problem.settings.rtol:
             self.residuals = self._solved(self._with_rtol(rtol))
 
-    def _with_rtol(self, rtol: float) -> "PencilProblem":
-        problem = copy(self.problem)
-        problem._known = self.problem._known
-        problem.settings = replace(problem.settings, rtol=rtol)
-        return problem
+    def _with_rtol(self, rtol: float) -> "IterativeProblem":
+        return self.problem.changed(settings=replace(self.problem.settings, rtol=rtol))
 
     def _fitted(self, solution: Solution) -> Array:
         if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
@@ -86,7 +82,7 @@ class _LeftOut:
         self.steps = max(self.steps, solution.report.iterations)
         return self.problem.fitted(solution)
 
-    def _solved(self, problem: "PencilProblem") -> Array:
+    def _solved(self, problem: "IterativeProblem") -> Array:
         return problem.data.filled - self._fitted(problem.solve(self.lam))
 
     def _probe(self, count: int, afresh: bool = False) -> None:
@@ -191,14 +187,14 @@ class _LeftOut:
             self._update()
 
 
-def _solvable(problem: "PencilProblem", lams: Array) -> Array:
+def _solvable(problem: "IterativeProblem", lams: Array) -> Array:
     """A limit of lam, where the residuals may be 0/0, gives way to the end of the range."""
     pencil = problem.pencil
     is_limit = (lams >= 0) & (lams <= pencil.floor_lam) & pencil.fits_any_data
     return np.where(is_limit, pencil.lam_range[0], lams)
 
 
-def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
+def loo_residuals(problem: "IterativeProblem", lam: float | Array) -> Array:
     """Each observation minus its prediction from the others, to about 2% as a vector."""
     residuals = np.empty(problem.data.filled.shape)
     lams = _solvable(problem, np.broadcast_to(lam, problem.data.n_targets))
@@ -210,16 +206,15 @@ def loo_residuals(problem: "PencilProblem", lam: float | Array) -> Array:
 
 
 @dataclass(frozen=True)
-class PressProfile(Profile):
+class PressProfile(Surrogate):
     """The `base` profile, and PRESS as measured at some lams: at `knots` on a lattice, by index."""
 
-    base: Profile
-    problem: "PencilProblem"
+    base: Surrogate
+    problem: "IterativeProblem"
     knots: dict[int, Array] = field(default_factory=dict)
 
-    @classmethod
-    def over(cls, base: Profile, problem: "PencilProblem") -> "PressProfile":
-        return base if isinstance(base, PressProfile) else cls(base, problem)
+    def plain(self) -> Surrogate:
+        return self.base
 
     @property
     def pencil(self) -> Pencil:  # type: ignore[override]
@@ -231,16 +226,11 @@ class PressProfile(Profile):
     def covering(self, lams: Array) -> Self:
         return replace(self, base=self.base.covering(lams))
 
-    def start(self, lam: float, targets: Array) -> Array | None:
-        return self.base.start(lam, targets)
-
     def _best(self) -> Array:
         return np.fmin.reduce([np.full(self.problem.data.n_targets, np.inf), *self.knots.values()])
 
     def _measured(self, lam: float, best: Array, loosest: float) -> Array:
-        problem = copy(self.problem)
-        problem._known = self.base
-        left_out = _LeftOut(problem, lam)
+        left_out = _LeftOut(self.problem.after(self.base), lam)
         if 0 < lam < self.pencil.lam_range[0] and left_out.room.min() <= _NO_ROOM:
             raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
 
@@ -370,10 +360,8 @@ class PressProfile(Profile):
                 return self._with_knots([int(index)], _FAR_ERROR)
         return None
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+    def reported(self, lams: Array, needs: Collection[str]) -> Terms:
         """PRESS is measured at each lam, unless the knots that span them are fewer."""
-        if "press" not in needs:
-            return self.base.final_terms(lams, needs)
         problem, (least, most) = self.problem, self.pencil.lam_range
         lams = _solvable(problem, np.broadcast_to(lams, (len(lams), problem.data.n_targets)))
         between, press = (lams >= _STEP * least) & (lams <= most / _STEP), np.empty(lams.shape)

@@ -2,18 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 
+from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink._types import Array
-from mfshrink.engines.criteria import Terms
+from mfshrink.engines.criteria import NEEDS, Terms
 from mfshrink.engines.data import Data
+from mfshrink.engines.profile import Profile
 from mfshrink.engines.smoothers.base import Smoother, Solution
+from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.estimate import Estimate
 from mfshrink.labels import Axis
-from mfshrink.probing.diagonal import VARIANCE_BIAS, leverage, measure_diagonal, variances_resolved
+from mfshrink.probing.diagonal import leverage
 from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
 from mfshrink.probing.trace import trace
 
@@ -26,6 +30,16 @@ class Settings:
     max_iter: int | None = None
     probing: ProbeOptions = field(default_factory=ProbeOptions)
     method: str = "auto"
+    # For one of several penalties whose best scores are compared: a guess at its lam, or NaN.
+    rival_lam: float | None = None
+
+    @classmethod
+    def read(cls, rtol: float, max_iter: int | None, method: str, *probing: Any) -> "Settings":
+        """Check the options that `smoother`, `fit` and `path` share."""
+        limit = None if max_iter is None else check_integer(max_iter, "max_iter", 0)
+        rtol = check_number(rtol, "rtol", 0, 1, strict=True)
+        check_choice(method, "method", ("auto", "direct", "iterative"))
+        return cls(rtol, limit, ProbeOptions.read(*probing), method)
 
     @property
     def is_limited(self) -> bool:
@@ -36,25 +50,6 @@ class Settings:
     def may_fall_back(self) -> bool:
         """Whether the direct route may take over from a failed iteration."""
         return self.method == "auto" and not self.is_limited
-
-
-@dataclass(frozen=True)
-class Span:
-    """The range of lam to search, scanned every `step` decades.
-
-    At its ends the fit should be as good as at its limits. A minimum at an end is reported as
-    `below` or `above`: give the end itself if the model cannot be solved at the limit.
-    """
-
-    low: float
-    high: float
-    below: float = 0.0
-    above: float = np.inf
-    step: float = 0.5
-    # For a family with few members: the lam of each, in falling order. Only these are tried.
-    members: Array | None = None
-    # If only a part of the range is known so far: the ends of all of it, which `bounds` covers.
-    whole: tuple[float, float] | None = None
 
 
 class Problem(ABC):
@@ -69,7 +64,7 @@ class Problem(ABC):
     n_unit
         The number of unpenalised directions.
     exact
-        Whether `terms` are exact, as opposed to approximations that `refine` improves.
+        Whether the route is direct, so that its results have no error to speak of.
     method
         The name of the route, which starts with "direct" or "iterative".
     """
@@ -88,45 +83,48 @@ class Problem(ABC):
         """The smoother, with the data's gaps as zero weights."""
 
     @abstractmethod
-    def span(self) -> Span:
-        """The range that `terms` can be asked about. `refine` may widen it."""
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """The named terms, fit to report, for `lams` of shape (lams, 1 or targets)."""
 
     @abstractmethod
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ."""
+    def profile(self, needs: Collection[str]) -> Profile:
+        """Where a search that reads these terms begins."""
+
+    def after(self, profile: Any) -> "Problem":
+        """The same problem, whose solves start from what a search has found."""
+        return self
+
+    def changed(self, **attributes: Any) -> Self:
+        """A copy with other attributes, which shares what has been computed."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **attributes)
+        return other
+
+    def near_zero(self) -> float:
+        """A positive lam at which every result has reached its limit at 0, to about 7 digits."""
+        profile = self.profile(NEEDS["gcv"])
+        if whole := profile.span().whole:
+            return whole[0]
+        return 1e-4 * (profile.refined(np.zeros(1), NEEDS["gcv"]) or profile).span().low
 
     def steps_to_decompose(self) -> float | None:
         """About the steps of an iteration that the direct route is worth, if there is one."""
         return None
 
-    def lam_with_df(self, df: float) -> float | None:
+    def lam_with_df(self, df: float) -> Any:
         """The lam at which tr A is `df`, for a family in which it cannot be searched for."""
         return None
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        """Make `terms` more accurate near these lams. False if they were accurate already."""
-        return False
+    def filtered(self, shrink: Filter) -> "Problem | None":
+        """The same problem under another filter than ridge's, if that costs nothing more."""
+        return None
 
-    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
-        """The most hopeful terms that the truth could have, at ascending lams over `Span.whole`.
+    def mapped(self, change: "Callable[[Problem], Problem]") -> "Problem":
+        """``change(self)``, unless this problem only wraps another, which is then changed."""
+        return change(self)
 
-        Sampling errors are counted relative to those at the best lams so far, `near`.
-        """
-        raise NotImplementedError
-
-    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
-        """Tighten `bounds` at these lams or, if there are none, add any probes that are wanted.
-
-        False if nothing was done.
-        """
-        return False
-
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        """`terms` that are fit to report, at any lam that can be solved."""
-        return self.terms(lams, needs)
-
-    def solve(self, lam: float | Array) -> Solution:
-        """Fit the data."""
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
+        """Fit the data. An iteration may `start` from a like problem's solution."""
         y = self.data.filled
         if np.ndim(lam) == 0:
             return self.smoother(float(lam)).solve(y)
@@ -175,14 +173,7 @@ class Problem(ABC):
         return for_each_lam(lam, self._variance_at)
 
     def _variance_at(self, lam: float) -> Array:
-        """The flat diagonal of X (X'WX + lam P)^-1 X'. This default serves positive weights."""
-        smoother, options = self.smoother(lam), self.settings.probing
-        leverages = measure_diagonal(smoother, VARIANCE_BIAS, options, variances_resolved).value
-        if smoother.weights is None:
-            return leverages
-        if not smoother.weights.all():
-            raise NotImplementedError("this model gives no standard errors inside gaps")
-        return leverages / smoother.weights
+        return self.smoother(lam).variance(self.settings.probing)
 
     def coef_variance(self, lam: float | Array) -> Array:
         """Sampling variances of the coefficients per unit of noise: (p, 1 or targets)."""
@@ -195,6 +186,29 @@ class Problem(ABC):
     def prediction_variance(self, lam: float | Array, new: Any, **options: Any) -> Array:
         """As `variance`, at new points."""
         raise TypeError("this model has no standard errors at new points")
+
+
+class Wrapped:
+    """A problem that answers as its `inner` one does, except where a subclass says otherwise."""
+
+    def __init__(self, inner: Problem) -> None:
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "inner":  # unpickling asks before there is any state
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def mapped(self, change: Callable[[Problem], Problem]) -> Problem:
+        other = copy(self)
+        other.inner = self.inner.mapped(change)
+        return other.as_problem()
+
+    def after(self, profile: Profile) -> Problem:
+        return self.mapped(lambda inner: inner.after(profile))
+
+    def as_problem(self) -> Problem:
+        return cast(Problem, self)
 
 
 def group_equal(values: Array) -> tuple[list[Any], list[Array]]:

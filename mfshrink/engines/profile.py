@@ -1,120 +1,77 @@
-"""What is known of a large problem's criterion as lam varies, and the bounds that follow."""
+"""A criterion's terms as lam varies: all that the search for lam sees of a problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
-from mfshrink.engines.problem import Span
-from mfshrink.engines.smoothers.filters import Filter
-from mfshrink.linalg.measure import Measure
-from mfshrink.linalg.pencil import Pencil
 
-_STANDARD_ERRORS = 3.0
-NEGLIGIBLE_DOUBT = 2e-3  # a bound this close to the estimate gains nothing from more work
-MOST_PROBES = 1024  # for telling two minima apart
-_SCORE_RTOL = 1e-2  # the standard error of n - df in a reported score
-_MOST_SCORE_PROBES, _MOST_SLOPE_PROBES = 256, 64
+
+@dataclass(frozen=True)
+class Span:
+    """The range of lam to search, scanned every `step` decades.
+
+    At its ends the fit should be as good as at its limits. A minimum at an end is reported as
+    `below` or `above`: give the end itself if the model cannot be solved at the limit.
+    """
+
+    low: float
+    high: float
+    below: float = 0.0
+    above: float = np.inf
+    step: float = 0.5
+    # For a family with few members: the lam of each, in falling order. Only these are tried.
+    members: Array | None = None
+    # If only a part of the range is known so far: the ends of all of it, which `bounds` covers.
+    whole: tuple[float, float] | None = None
 
 
 class Profile(ABC):
-    """Approximate terms at every lam. It never changes: more work returns another profile.
-
-    The methods are those of `Problem`. `refined` and `explored` return None if no work is left.
-    """
-
-    pencil: Pencil
+    """It never changes: more work returns another profile, or None if none is left to do."""
 
     @abstractmethod
-    def started(self) -> "Profile":
-        """With the middle of the spectrum solved, where a search begins."""
+    def span(self) -> Span:
+        """The range that `terms` can be asked about."""
 
     @abstractmethod
-    def span(self) -> Span: ...
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ.
 
-    @abstractmethod
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms: ...
+        The log determinant may lack a constant.
+        """
 
-    @abstractmethod
-    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms: ...
-
-    @abstractmethod
-    def refined(self, near: Array, needs: Collection[str]) -> "Profile | None": ...
-
-    @abstractmethod
-    def explored(
-        self, doubtful: Array, near: Array, needs: Collection[str]
-    ) -> "Profile | None": ...
-
-    @abstractmethod
-    def covering(self, lams: Array) -> "Profile":
-        """A profile whose terms are roughly right at these lams."""
-
-    @abstractmethod
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms: ...
-
-    def with_least_squares(self) -> "Profile | None":
-        """A profile that knows the least RSS, if that is news and bounds anything."""
+    def refined(self, near: Array, needs: Collection[str]) -> "Profile | None":
+        """With terms that are more accurate near these lams, or a range that reaches past them."""
         return None
 
-    def start(self, lam: float, targets: Array) -> Array | None:
-        """A starting point for the solve of some targets."""
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        """The most hopeful terms that the truth could have, at ascending lams over `Span.whole`.
+
+        Sampling errors are counted relative to those at the best lams so far, `near`.
+        """
+        return self.terms(lams[:, None], needs)
+
+    def explored(self, doubtful: Array, near: Array, needs: Collection[str]) -> "Profile | None":
+        """With tighter `bounds` at these lams or, if there are none, any probes that are wanted."""
         return None
 
 
-def probes_for_slope(spread: float) -> float:
-    """The probes that fix the slope of df in log(lam), which is `spread`, to about 5%."""
-    return min(200 / spread, _MOST_SLOPE_PROBES) if spread > 1e-2 else 0
+@dataclass(frozen=True)
+class ExactProfile(Profile):
+    """Terms that need no bounds. `refine` stands for `refined`."""
 
+    range: Span
+    evaluate: Callable[[Array, Collection[str]], Terms]
+    refine: Callable[[Array, Collection[str]], Profile | None] | None = None
 
-def probes_for_score(shrink: Filter, modes: Measure, lam: float, left: float) -> float:
-    """The probes that fix n - df, which is `left`, well enough to report a score."""
-    # A probe's variance is at most twice the sum of squares of q, or of 1 - q.
-    shares = (share(modes.nodes, lam) for share in (shrink.kept, shrink.dropped))
-    variance = 2 * min(modes.integrate(share**2)[0] for share in shares)
-    return min(variance / max(_SCORE_RTOL * left, 1e-100) ** 2, _MOST_SCORE_PROBES)
+    def span(self) -> Span:
+        return self.range
 
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return self.evaluate(lams, needs)
 
-def sampling_reach(modes: Measure, values: Array, near: Array, n_probes: float) -> Array:
-    """How far probes may misjudge ``tr f - tr g``: shape (functions f, functions g).
-
-    The rows of `values` and `near` hold each f and each g at the nodes. For signs z, the variance
-    of z'Mz is at most 2 tr (M - cI)^2, whatever c.
-    """
-    weights = modes.weights[:, 0]
-    shares = weights / max(weights.sum(), 1e-300)
-    f, g = (
-        (rows - (rows @ shares)[:, None]) * np.sqrt(weights)
-        for rows in (
-            np.nan_to_num(values, posinf=0, neginf=0),
-            np.nan_to_num(near, posinf=0, neginf=0),
-        )
-    )
-    squares = (f * f).sum(axis=1)[:, None] + (g * g).sum(axis=1) - 2 * f @ g.T
-    return _STANDARD_ERRORS * np.sqrt(2 * np.maximum(squares, 0) / n_probes)
-
-
-def left_reach(
-    shrink: Filter, modes: Measure, unreached: float, lams: Array, near: Array, n_probes: float
-) -> Array:
-    """How far probes may misjudge the log of n - df at each lam, given its value at `near`.
-
-    `unreached` is the part of n - df that lies outside the probes' space, and may be negative.
-    """
-
-    def relative(at: Array) -> Array:
-        dropped = shrink.dropped(modes.nodes[:, 0], at[:, None])
-        return dropped / np.maximum(dropped @ modes.weights + unreached, 1e-300)
-
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.nan_to_num(sampling_reach(modes, relative(lams), relative(near), n_probes), nan=9)
-
-
-def log_det_reach(
-    shrink: Filter, modes: Measure, lams: Array, near: Array, n_probes: float
-) -> Array:
-    """The same for the log determinant itself."""
-    logs, base = (shrink.log_dropped(modes.nodes[:, 0], at[:, None]) for at in (lams, near))
-    return sampling_reach(modes, logs, base, n_probes)
+    def refined(self, near: Array, needs: Collection[str]) -> Profile | None:
+        return None if self.refine is None else self.refine(near, needs)

@@ -15,19 +15,20 @@ import numpy as np
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.criteria import Terms, spectral_terms
-from mfshrink.engines.problem import Settings, Span
-from mfshrink.engines.profile import (
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.profile import Span
+from mfshrink.engines.smoothers.filters import RIDGE, Filter, scan_step, transition
+from mfshrink.engines.surrogate import (
     MOST_PROBES,
-    Profile,
+    Surrogate,
     left_reach,
     log_det_reach,
     probes_for_score,
     probes_for_slope,
 )
-from mfshrink.engines.rough_solves import ROUNDING
-from mfshrink.engines.smoothers.filters import RIDGE, Filter, transition
 from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.matrix_function import MAX_DEGREE
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
@@ -41,12 +42,6 @@ _MOST_SCORE_PROBES = 64  # more probes mean starting again
 _FEWEST_MODES = 3.0  # probes cannot measure an n - df that so few directions make up
 
 Rule = tuple[Array, Array]
-
-
-def scan_step(shrink: Filter) -> float:
-    """The decades of lam between two looks at a criterion: steeper filters need more looks."""
-    low, high = transition(shrink, 0.1)
-    return float(np.clip(np.log10(high / low) / 4, 0.005, 0.5))
 
 
 @dataclass(frozen=True)
@@ -173,7 +168,7 @@ class Runs:
         if terms.rss is None:
             return terms
         return replace(
-            terms, rss=terms.rss * (terms.rss > ROUNDING * self.signal.weights.sum(axis=0))
+            terms, rss=terms.rss * (terms.rss > ROUNDING_SQUARED * self.signal.weights.sum(axis=0))
         )
 
     def errors(self, shrink: Filter, lams: Array, name: str = "rss") -> tuple[Array, Array]:
@@ -202,7 +197,9 @@ class Runs:
         (of_df, of_rss), left = self.errors(shrink, lams), np.abs(terms.residual_df[:, 0])
         totals = self.view.totals
         noise = (
-            ROUNDING * self.signal.weights.sum(axis=0) if totals is None else 100 * _NULL * totals
+            ROUNDING_SQUARED * self.signal.weights.sum(axis=0)
+            if totals is None
+            else 100 * _NULL * totals
         )
         is_right = (of_rss <= _RSS_RTOL * terms.rss + noise).all(axis=1)
         is_right &= of_df <= _DF_RTOL * np.minimum(terms.df[:, 0] + 1, left)
@@ -236,7 +233,7 @@ class Viewed(Protocol):
 
 
 @dataclass(frozen=True)
-class QuadratureProfile(Profile):
+class QuadratureProfile(Surrogate):
     """Runs that resolve every lam from `low` to `high`, each by the view that serves it."""
 
     problem: Viewed
@@ -333,7 +330,9 @@ class QuadratureProfile(Profile):
         return each if lams.shape[1] == 1 else each.per_target(lams.shape)
 
     def span(self) -> Span:
-        return Span(self.low, self.high, step=scan_step(self.problem.filter), whole=self._whole)
+        above = np.inf if self.pencil.knows_null_space else self._whole[1]
+        step = scan_step(self.problem.filter)
+        return Span(self.low, self.high, 0.0, above, step, whole=self._whole)
 
     def _shape_at(self, lam: float) -> tuple[float, float]:
         """df and n - df."""
@@ -458,7 +457,7 @@ class QuadratureProfile(Profile):
             return self._over(self.low, self.high * _STRIDE**2)
         return self._with_probes(min(4 * self.n_probes, MOST_PROBES))
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+    def reported(self, lams: Array, needs: Collection[str]) -> Terms:
         profile, lam = self.covering(lams), float(np.clip(lams.min(), *self._whole))
         run = profile.runs[profile._key(lam)]
         count = probes_for_score(self.problem.filter, run.modes[0], lam, profile._shape_at(lam)[1])

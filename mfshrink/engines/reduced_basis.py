@@ -15,18 +15,19 @@ import numpy as np
 from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, spectral_terms
-from mfshrink.engines.problem import Settings, Span
-from mfshrink.engines.profile import (
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.profile import Span
+from mfshrink.engines.rough_solves import FINE, ROUGH, Columns, MeasureSampler
+from mfshrink.engines.smoothers.filters import RIDGE
+from mfshrink.engines.surrogate import (
     MOST_PROBES,
     NEGLIGIBLE_DOUBT,
-    Profile,
+    Surrogate,
     left_reach,
     log_det_reach,
     probes_for_score,
     probes_for_slope,
 )
-from mfshrink.engines.rough_solves import FINE, ROUGH, Columns, MeasureSampler
-from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.effort import at_most, spend
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
@@ -53,7 +54,7 @@ def leeway(solved: Collection[float], lams: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class ReducedBasis(Profile):
+class ReducedBasis(Surrogate):
     """Everything solved so far.
 
     Attributes
@@ -173,7 +174,17 @@ class ReducedBasis(Profile):
         low = max(floor, min(self.probed) / _STRIDE)
         if min(self.probed) <= floor and not self.pencil.fits_any_data:
             low *= _UNDER_THE_FLOOR  # no eigenvalue lies there, but the best lam for exact data may
-        return Span(low, most, whole=(floor, most))
+        # The top of the range stands for infinity only if nothing is left to shrink there.
+        is_limit = self.pencil.knows_null_space and self.shape_at(most)[0] < 1e-2
+        is_empty = is_limit or (self.pencil.knows_null_space and most >= self.pencil.saturated_lam)
+        return Span(low, most, self._lowest(low), np.inf if is_empty else most, whole=(floor, most))
+
+    def _lowest(self, low: float) -> float:
+        """What a minimum at the bottom of the range is reported as."""
+        if self.pencil.solves_at_zero:
+            return 0.0
+        least = max(low, self.pencil.lam_range[0])
+        return least if self.shape_at(low)[0] - self.shape_at(least)[0] < 1e-2 else low
 
     def start(self, lam: float, targets: Array) -> Array | None:
         if not self.pencil.in_range(lam):
@@ -382,7 +393,7 @@ class ReducedBasis(Profile):
         count = probes_for_score(RIDGE, profile.modes, lam, float(profile.shape_at(lam)[1]))
         return profile.with_probes(count) or profile
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
+    def reported(self, lams: Array, needs: Collection[str]) -> Terms:
         profile = self.resolved(lams, needs)
         if "log_det" in needs and not self.pencil.fits_any_data:
             return profile.terms(lams, needs)

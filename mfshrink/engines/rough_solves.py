@@ -9,6 +9,7 @@ from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.projection import Projection
@@ -21,7 +22,6 @@ FINE, ROUGH = 1e-5, 1e-3
 _HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
 _CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
 _MAX_PASSES = 4
-ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Columns:
             dropped = caught.integrate(RIDGE.dropped(caught.nodes, lam) ** 2)[:count]
             rest[:count] = column_products(misfit, misfit) - dropped
             rest[:count] *= rest[:count] > _CANCELLATION * dropped
-        rest *= rest > ROUNDING * self.totals
+        rest *= rest > ROUNDING_SQUARED * self.totals
         return caught.with_mass(np.where(is_data, 0.0, projection.pencil.saturated_lam), rest)
 
     def residuals(self, lam: float) -> Array:
@@ -103,7 +103,7 @@ class Columns:
 
     @property
     def _noise(self) -> Array:
-        return ROUNDING * self.totals[: self.n_targets]
+        return ROUNDING_SQUARED * self.totals[: self.n_targets]
 
     def _corrected(
         self, lam: float, system: System, rtol: float, max_iter: int | None, count: int
@@ -138,7 +138,7 @@ class Columns:
             # A df that is all but 0 is only wanted to a small absolute error.
             kept = np.maximum(totals - now, np.minimum(ROUGH * totals, ROUGH))
             found = np.minimum(now, np.where(is_target, squares, kept))
-            return np.maximum(found, _CANCELLATION * dropped + ROUNDING * totals)
+            return np.maximum(found, _CANCELLATION * dropped + ROUNDING_SQUARED * totals)
 
         def goal(state: Iterate) -> Array:
             excess = state.energy_error / rtols

@@ -67,7 +67,7 @@ def _accepts(model: Any, data: Data, target: Array) -> bool:
         model, alone = restricted(model, data, target)
         problem = model._bind(alone, Settings())
         if problem.exact:  # a direct route may find a free direction only when it factorises
-            problem.span()
+            problem.profile(("df",)).span()
     except ValueError:
         return False
     return True

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.problem import Problem, Settings, Wrapped
 from mfshrink.errors import ConvergenceError, NoSuchRoute, RouteLimit
 
 Result = TypeVar("Result")
@@ -15,7 +15,8 @@ _LATER_RESULTS = (
     "coef_variance",
     "df",
     "df_path",
-    "final_terms",
+    "terms",
+    "near_zero",
     "loo_residuals",
     "prediction_variance",
     "variance",
@@ -49,23 +50,22 @@ def rescued(
             raise failure from None
 
 
-class Rescued:
+class Rescued(Wrapped):
     """An iterative problem, as a fit holds it: what is computed later is `rescued` too.
 
     That takes hundreds of solves, so `method` may be "direct" from the start.
     """
 
-    def __init__(self, problem: Problem, bind: Callable[[Settings], Problem], method: str) -> None:
-        self._problem, self._bind, self._method = problem, bind, method
+    def __init__(self, inner: Problem, bind: Callable[[Settings], Problem], method: str) -> None:
+        super().__init__(inner)
+        self._bind, self._method = bind, method
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # unpickling asks for hooks before there is any state
-            raise AttributeError(name)
-        return partial(self._ask, name) if name in _LATER_RESULTS else getattr(self._problem, name)
+        return partial(self._ask, name) if name in _LATER_RESULTS else super().__getattr__(name)
 
     def _ask(self, name: str, *args: Any, **options: Any) -> Any:
         def job(settings: Settings) -> Any:
-            problem = self._bind(settings) if settings.method == "direct" else self._problem
+            problem = self._bind(settings) if settings.method == "direct" else self.inner
             return getattr(problem, name)(*args, **options)
 
-        return rescued(job, replace(self._problem.settings, method=self._method))
+        return rescued(job, replace(self.inner.settings, method=self._method))

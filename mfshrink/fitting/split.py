@@ -1,7 +1,7 @@
 """Targets whose gaps differ, handled as one problem per pattern of gaps."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,12 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, Span, group_equal
+from mfshrink.engines.problem import Problem, Settings, group_equal
+from mfshrink.engines.profile import Profile, Span
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
+
+_LEAST_STEPS = 1000  # for each pattern's search, however small its problem
 
 
 class SplitProblem(Problem):
@@ -53,29 +56,14 @@ class SplitProblem(Problem):
         ]
         return np.concatenate(wide, axis=-1)[..., self._order]
 
-    def _each(self, lam: Any) -> list[tuple[Problem, Any]]:
+    def _each(self, lam: Any, parts: list[Any] | None = None) -> list[tuple[Any, Any]]:
+        """Each part, or its like in `parts`, with its own targets' lams."""
         shared = np.ndim(lam) == 0 or np.shape(lam)[-1] == 1
-        pairs = zip(self._parts, self._groups, strict=True)
+        pairs = zip(parts or self._parts, self._groups, strict=True)
         return [(part, lam if shared else lam[..., group]) for part, group in pairs]
 
     def smoother(self, lam: float) -> Smoother:
         raise ValueError("the targets have different gaps, so no one smoother serves them all")
-
-    def span(self) -> Span:
-        spans = [part.span() for part in self._parts]
-        if members := [span.members for span in spans if span.members is not None]:
-            return replace(spans[0], members=np.unique(np.concatenate(members))[::-1])
-        # A part that can be solved at its limits can be asked about any lam.
-        is_open = self.exact and all((s.below, s.above) == (0, np.inf) for s in spans)
-        ends = [span.whole for span in spans if span.whole]
-        return replace(
-            spans[0],
-            whole=(max(end[0] for end in ends), min(end[1] for end in ends)) if ends else None,
-            low=(min if is_open else max)(span.low for span in spans),
-            high=(max if is_open else min)(span.high for span in spans),
-            below=max(span.below for span in spans),
-            above=min(span.above for span in spans),
-        )
 
     def lam_with_df(self, df: float) -> Any:
         lams = [part.lam_with_df(df) for part in self._parts]
@@ -84,30 +72,23 @@ class SplitProblem(Problem):
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         return Terms.merged([part.terms(own, needs) for part, own in self._each(lams)], self._join)
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        return Terms.merged(
-            [part.final_terms(own, needs) for part, own in self._each(lams)], self._join
-        )
+    def profile(self, needs: Collection[str]) -> Profile:
+        return _SplitProfile(self, [part.profile(needs) for part in self._parts])
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        changed = [part.refine(own, needs) for part, own in self._each(lams)]
-        return any(changed)
+    def after(self, profile: "_SplitProfile") -> Problem:
+        pairs = zip(self._parts, profile.parts, strict=True)
+        return self.changed(_parts=[part.after(own) for part, own in pairs])
 
-    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
-        parts = [
-            part.terms(lams[:, None], needs)
-            if part.span().whole is None
-            else part.bounds(lams, own, needs)
-            for part, own in self._each(near)
-        ]
-        return Terms.merged(parts, self._join)
+    def near_zero(self) -> float:
+        return min(part.near_zero() for part in self._parts)
 
-    def explore(self, doubtful: Array, near: Array, needs: Collection[str]) -> bool:
-        changed = [part.explore(doubtful, own, needs) for part, own in self._each(near)]
-        return any(changed)
+    def steps_to_decompose(self) -> float | None:
+        steps = [part.steps_to_decompose() for part in self._parts if not part.exact]
+        return None if None in steps else sum(filter(None, steps)) + _LEAST_STEPS * len(steps)
 
-    def solve(self, lam: float | Array) -> Solution:
-        return self._merged([part.solve(own) for part, own in self._each(lam)])
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
+        starts = (None if start is None else start.targets(group) for group in self._groups)
+        return self._merged([part.solve(own, next(starts)) for part, own in self._each(lam)])
 
     def solve_path(self, lams: Array) -> list[Solution]:
         paths = [part.solve_path(lams) for part in self._parts]
@@ -158,3 +139,45 @@ class SplitProblem(Problem):
     def prediction_variance(self, lam: float | Array, *args: Any, **options: Any) -> Array:
         each = self._each(lam)
         return self._join([part.prediction_variance(own, *args, **options) for part, own in each])
+
+
+@dataclass(frozen=True)
+class _SplitProfile(Profile):
+    problem: SplitProblem
+    parts: list[Profile]
+
+    def span(self) -> Span:
+        spans = [part.span() for part in self.parts]
+        if members := [span.members for span in spans if span.members is not None]:
+            return replace(spans[0], members=np.unique(np.concatenate(members))[::-1])
+        # A part that can be solved at its limits can be asked about any lam.
+        is_open = self.problem.exact and all((s.below, s.above) == (0, np.inf) for s in spans)
+        ends = [span.whole for span in spans if span.whole]
+        return replace(
+            spans[0],
+            whole=(max(end[0] for end in ends), min(end[1] for end in ends)) if ends else None,
+            low=(min if is_open else max)(span.low for span in spans),
+            high=(max if is_open else min)(span.high for span in spans),
+            below=max(span.below for span in spans),
+            above=min(span.above for span in spans),
+        )
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        each = self.problem._each(lams, self.parts)
+        return Terms.merged([part.terms(own, needs) for part, own in each], self.problem._join)
+
+    def bounds(self, lams: Array, near: Array, needs: Collection[str]) -> Terms:
+        each = self.problem._each(near, self.parts)
+        return Terms.merged([p.bounds(lams, own, needs) for p, own in each], self.problem._join)
+
+    def _with(self, better: list[Profile | None]) -> Profile | None:
+        parts = [new or old for new, old in zip(better, self.parts, strict=True)]
+        return replace(self, parts=parts) if any(better) else None
+
+    def refined(self, near: Array, needs: Collection[str]) -> Profile | None:
+        each = self.problem._each(near, self.parts)
+        return self._with([part.refined(own, needs) for part, own in each])
+
+    def explored(self, doubtful: Array, near: Array, needs: Collection[str]) -> Profile | None:
+        each = self.problem._each(near, self.parts)
+        return self._with([part.explored(doubtful, own, needs) for part, own in each])

@@ -1,6 +1,7 @@
 """The family of systems G + lam P behind every penalised fit."""
 
 from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 
@@ -127,7 +128,13 @@ class Pencil(DropsCaches, ABC):
         """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
         return state.residual_square / self.hold(lam)
 
+    solves_at_zero = True  # even if G is singular
     knows_null_space = True  # if not, `n_unit` counts only a part of it
+
+    @property
+    def completed(self) -> Self:
+        """The same pencil with the whole null space of P, if a short search finds it."""
+        return self
 
     def require_null_space(self, purpose: str) -> None:
         if not self.knows_null_space:

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from mfshrink._checks import check_choice, check_integer, check_number, real_array
+from mfshrink._checks import check_choice, check_number, real_array
+from mfshrink._pickling import Versioned
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS
 from mfshrink.engines.data import Data
@@ -25,20 +26,9 @@ from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.observations import Observations
 from mfshrink.parallel.calls import takes_client
-from mfshrink.probing.probes import ProbeOptions
 
 
-def read_settings(
-    rtol: float, max_iter: int | None, method: str = "auto", *probing: Any
-) -> Settings:
-    """Check the options that `smoother`, `fit` and `path` share."""
-    limit = None if max_iter is None else check_integer(max_iter, "max_iter", 0)
-    rtol = check_number(rtol, "rtol", 0, 1, strict=True)
-    check_choice(method, "method", ("auto", "direct", "iterative"))
-    return Settings(rtol, limit, ProbeOptions.read(*probing), method)
-
-
-class Model(ABC):
+class Model(Versioned, ABC):
     """A family of linear smoothers with one parameter: more `lam`, more shrinkage.
 
     A model holds the set-up that depends on neither lam nor y. A subclass sets `shape` and writes
@@ -60,9 +50,9 @@ class Model(ABC):
         """The model whose penalty along each axis is multiplied by its factor, from 0 to 1."""
         raise TypeError(f"{type(self).__name__} takes one lam, not one per axis")
 
-    def _rival(self, factors: tuple[float, ...], expected_lam: float | None) -> "Model":
-        """`_with_axis_factors`, for a model whose best score is compared with other factors'."""
-        return self._with_axis_factors(factors)
+    def _boosted(self, rounds: int) -> "Model | None":
+        """A model that gives the boosted fits by itself, if there is one."""
+        return None
 
     def _for_search(self, data: Data) -> "Model":
         """The model whose criterion chooses lam. It has the same fits as this one."""
@@ -97,9 +87,9 @@ class Model(ABC):
         """The problem as a result holds it."""
         if problem.exact or not problem.settings.may_fall_back:
             return problem
-        return cast(
-            Problem, Rescued(problem, partial(self._problem, data), self._search_method("gcv"))
-        )
+        return Rescued(
+            problem, partial(self._problem, data), self._search_method("gcv")
+        ).as_problem()
 
     def _read(self, y: Any) -> Data:
         if isinstance(y, Data):
@@ -142,9 +132,6 @@ class Model(ABC):
             )
         return self, values.flatten(), None
 
-    def _choose(self, data: Data, settings: Settings, criterion: str) -> Choice:
-        return by_criterion(self._problem(data.moderated(), settings), criterion, False)
-
     def _searched(
         self, data: Data, criterion: str | None, per_target: bool, settings: Settings
     ) -> tuple[Problem, Choice]:
@@ -159,20 +146,25 @@ class Model(ABC):
         searched = problem if is_same else judge._problem(moderate, settings)
         guarded = criterion is None and judge._may_interpolate(searched.n_observed)
         with at_most(patience(searched)):
-            return problem, by_criterion(searched, name, per_target, guarded=guarded)
+            choice = by_criterion(searched, name, per_target, guarded=guarded)
+        return problem.after(choice.profile) if is_same else problem, choice
 
     def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:
         problem = self._problem(data, settings)
-        lam = by_df(problem, check_number(df, "df", 0))
-        return problem, Choice(lam, np.nan * lam, np.array([False]))
+        choice = by_df(problem, check_number(df, "df", 0))
+        return problem if choice.profile is None else problem.after(choice.profile), choice
 
     def _choose_axis_factors(
         self, data: Data, settings: Settings, criterion: str
     ) -> tuple[float, ...]:
         """The ratios between the axes' lams that minimise the criterion."""
-        return best_axis_factors(
-            lambda *trial: self._rival(*trial)._choose(data, settings, criterion), len(self.shape)
-        )
+
+        def best(factors: tuple[float, ...], guess: float | None) -> Choice:
+            rival = replace(settings, rival_lam=np.nan if guess is None else guess)
+            problem = self._with_axis_factors(factors)._problem(data.moderated(), rival)
+            return by_criterion(problem, criterion, False)
+
+        return best_axis_factors(best, len(self.shape))
 
     @takes_client
     def smoother(
@@ -194,14 +186,14 @@ class Model(ABC):
         """
         if (lam is None) == (df is None):
             raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
-        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
+        settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         if len(labels := self._observations.labels) > 1:
             lam = lam_by_name(lam, labels, range(len(labels)))
         model, value, _ = (self, 0.0, None) if lam is None else self._read_lam(lam, ())
 
         def at(settings: Settings) -> Smoother:
             problem = model._problem(Data.blank(self.shape), settings)
-            found = value if df is None else by_df(problem, check_number(df, "df", 0))[0]
+            found = value if df is None else by_df(problem, check_number(df, "df", 0)).lam[0]
             return problem.smoother(float(found))
 
         smoother = rescued(at, settings)
@@ -263,7 +255,7 @@ class Model(ABC):
         if per_axis and (per_target or df is not None):
             raise ValueError("per_axis cannot be combined with per_target or df")
         data, name = self._read(y), self._read_criterion(criterion)
-        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
+        settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         model, factors, at_boundary = self, None, np.array([False])
         if lam is not None:
             model, lam, factors = self._read_lam(data.layout.paired(lam), data.layout.targets)
@@ -275,8 +267,7 @@ class Model(ABC):
             search = partial(model._searched, data, criterion, per_target)
             search = search if df is None else partial(model._with_df, data, df)
             found, choice = rescued(search, settings, always=True)
-            lam = choice.lam if choice.lam.size > 1 else float(choice.lam[0])
-            at_boundary = choice.at_boundary
+            lam, at_boundary = choice.as_given(), choice.at_boundary
             if method == "iterative" and found.settings.method == "direct":
                 found = model._problem(data, settings)
                 found.method += "; lam by a direct search"
@@ -310,7 +301,7 @@ class Model(ABC):
         if values.ndim != 1 or values.size == 0:
             raise ValueError(f"lams must be a sequence of numbers, not of shape {values.shape}")
         criterion = self._read_criterion(criterion)
-        settings = read_settings(rtol, max_iter, method, rng, max_probes, client, progress)
+        settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         data = self._read(y)
 
         def solved(settings: Settings) -> Path:

@@ -1,20 +1,13 @@
 """Any model, refitted to its own residuals."""
 
-from copy import copy
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from mfshrink.engines.boosting import ExactBoosting, IterativeBoosting
+from mfshrink.engines.boosting import boosted
 from mfshrink.engines.data import Data
-from mfshrink.engines.iterative import PencilProblem
-from mfshrink.engines.problem import Problem, Settings, Span
-from mfshrink.engines.smoothers.filters import RIDGE, Twicing, transition
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.filters import Twicing
 from mfshrink.models.base import Model
-from mfshrink.models.ridge import Ridge
-from mfshrink.structures.circulant.eigenbasis import FourierProblem
-from mfshrink.structures.design.krylov_problem import FilteredModel
-from mfshrink.structures.design.problem import RegressionModel
-from mfshrink.structures.design.regression import Regression
 
 
 class Boosted(Model):
@@ -53,24 +46,10 @@ class Boosted(Model):
             model = model.model
         self.model, self.shape = model, model.shape
         self._fills_gaps, self._observations = model._fills_gaps, model._observations
-        self._filtered = self._as_filtered(model)
-
-    def _as_filtered(self, model: Model) -> Model | None:
-        """A model that gives the boosted fits by itself, if there is one."""
-        if self.rounds == 1:
-            return model
-        if isinstance(model, Ridge):
-            model = FilteredModel(model.regression, RIDGE)
-        if isinstance(model, FilteredModel):
-            model = copy(model)
-            model.filter = Twicing(self.rounds).of(model.filter)
-            return model
-        if isinstance(model, RegressionModel):
-            raise TypeError(f"{model!r} cannot be boosted: use twice(model.smoother(lam), rounds)")
-        return None
+        self._filtered = model if self.rounds == 1 else model._boosted(self.rounds)
 
     @property
-    def regression(self) -> Regression:
+    def regression(self) -> Any:
         """The set-up of a boosted regression."""
         return self.model.regression  # type: ignore[attr-defined]
 
@@ -98,24 +77,7 @@ class Boosted(Model):
         if self._filtered is not None:
             return self._filtered._bind(data, settings)
         base = self.model._bind(data, settings)
-        if isinstance(base, FourierProblem):
-            return _FourierBoosting(base, self.rounds)
-        if isinstance(base, PencilProblem):
-            return IterativeBoosting(self.model, base, self.rounds)
-        return ExactBoosting(self.model, base, self.rounds)
+        return base.mapped(partial(boosted, rounds=self.rounds, bind=self.model._bind))
 
     def __repr__(self) -> str:
         return f"Boosted({self.model!r}, rounds={self.rounds})"
-
-
-class _FourierBoosting(FourierProblem):
-    def __init__(self, base: FourierProblem, rounds: int) -> None:
-        shrink = Twicing(rounds).of(RIDGE)
-        super().__init__(base.penalty, base.weight, base.data, base.settings, shrink)
-        self._rounds = rounds
-
-    def span(self) -> Span:
-        span, greatest = super().span(), transition(self.filter, 1e-12)[1]
-        # Below this, the residuals and n - df would both underflow.
-        low = max(span.low, self.weight / self.penalty.extremes[1] / greatest)
-        return replace(span, low=low, high=min(self._rounds * span.high, 1e300))

@@ -1,20 +1,17 @@
 """Smoothing of periodic series and grids."""
 
 import math
-from copy import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from mfshrink._checks import check_integer, check_shape, finite_array
 from mfshrink._types import Array
-from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings
-from mfshrink.models.base import Model
+from mfshrink.engines.description import LeastSquares
+from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
-from mfshrink.structures.circulant.eigenbasis import FourierProblem
+from mfshrink.structures.circulant import routes
 from mfshrink.structures.circulant.penalty import CirculantPenalty
-from mfshrink.structures.circulant.routes import uneven_problem
 
 # Up to here the binomial coefficients are exact in double precision.
 MAX_ORDER = 50
@@ -34,7 +31,7 @@ def _read_stencil(stencil: Any, order: int, axes: int) -> Array:
     return np.array(np.trim_zeros(taps) if taps.ndim == 1 else taps)
 
 
-class Circulant(Model):
+class Circulant(SignalModel):
     """Minimises ``sum w (y - z)^2 + lam * sum (periodic differences of z)^2``.
 
     With equal weights and no gaps, everything is exact and costs a few FFTs. Otherwise a series is
@@ -64,25 +61,10 @@ class Circulant(Model):
         self.shape = check_shape(shape)
         order = check_integer(order, "order", 1, MAX_ORDER)
         self.order = order if stencil is None else None
-        self.weights, self._observations = read_weights(weights, self.shape)
+        weights, self._observations = read_weights(weights, self.shape)
         taps = _read_stencil(stencil, order, len(self.shape))
         self.penalty = CirculantPenalty(self.shape, taps, (1.0,) * len(self.shape))
-
-    def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
-        if self.penalty.stencil.ndim > 1:
-            raise ValueError("lam must be one number, since the stencil spans all the axes")
-        model = copy(self)
-        model.penalty = CirculantPenalty(self.shape, self.penalty.stencil, factors)
-        return model
-
-    def _bind(self, data: Data, settings: Settings) -> Problem:
-        weights = data.weights(self.weights)
-        if settings.method == "iterative":
-            weights = np.ones(len(data.values)) if weights is None else weights
-        elif weights is None or weights.min() == weights.max():
-            weight = 1.0 if weights is None else float(weights[0])
-            return FourierProblem(self.penalty, weight, data, settings)
-        return uneven_problem(self.penalty, weights, data, settings)
+        super().__init__(self.shape, LeastSquares(None, (self.penalty,), weights), routes.choose)
 
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape

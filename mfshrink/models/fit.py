@@ -10,6 +10,7 @@ from scipy.special import ndtri
 
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
+from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
 from mfshrink.engines.data import Layout
@@ -17,20 +18,15 @@ from mfshrink.engines.problem import Problem
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import PartialLayout, weight_block
+from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import in_order, label_rows
 
 _EAGER_TARGETS = 16
 _SQUARABLE = 1e152
-_NEAR_ZERO = 1e-4  # times the least lam that is searched: a band is then its limit to 7 digits
-_COUNTED = {
-    "empty": "{} with too few observations: NaN",
-    "unfilled": "{} missing points left as NaN; max_gap=np.inf fills all",
-    "dropped": "{} outliers",
-}
 
 
 @computes_later
-class Fit:
+class Fit(Result):
     """A model fitted to y. Whatever costs extra is computed on first use.
 
     Arrays have the shape and labels of y. With several targets, numbers that differ between them
@@ -167,14 +163,20 @@ class Fit:
                 f"y reaches {largest:.3g}, whose square is out of range: rescale y to get a score, "
                 "a noise variance or standard errors"
             )
-        return self._problem.final_terms(np.reshape(lam, (1, -1)), needs)
+        return self._problem.terms(np.reshape(lam, (1, -1)), needs)
 
     @cached_property
     def score(self) -> Any:
         """The criterion's value for each target: lower is better, and undefined is infinite."""
-        problem, terms = self._problem, self._terms(self._lam, NEEDS[self.criterion])
-        scores = score(self.criterion, terms, problem.n_observed, problem.n_unit)
-        return self._layout.by_target(scores[0])
+        problem, name = self._problem, self.criterion
+
+        def at(lam: Any) -> Array:
+            return score(name, self._terms(lam, NEEDS[name]), problem.n_observed, problem.n_unit)[0]
+
+        scores = at(self._lam)
+        if np.any(is_limit := (self._lam == 0) & np.isposinf(scores) & (name in ("gcv", "loo"))):
+            scores = np.where(is_limit, at(problem.near_zero()), scores)  # 0/0, which has a limit
+        return self._layout.by_target(scores)
 
     def _noise_at(self, lam: Any) -> tuple[Array, Array]:
         """The noise variance, and its degrees of freedom."""
@@ -205,10 +207,7 @@ class Fit:
         problem, lam, (noise_var, left_over) = self._problem, self._lam, self._noise
         if not np.any(is_limit := (lam == 0) & ~((noise_var > 0) & (left_over > 0.5))):
             return lam, noise_var
-        if problem.exact:
-            problem.refine(np.zeros(1), ("rss", "df"))
-        span = problem.span()
-        near = span.low * _NEAR_ZERO if span.whole is None else span.whole[0]
+        near = problem.near_zero()
         lam = np.where(is_limit, near, lam) if np.ndim(lam) else near
         return lam, self._noise_at(lam)[0]
 
@@ -312,19 +311,3 @@ class Fit:
 
     def __repr__(self) -> str:
         return f"Fit({self.model!r}, lam={brief(self.lam)})"
-
-
-def summary_text(title: str, rows: dict[str, str], counts: dict[str, int], notes: list[str]) -> str:
-    """A title, then a line for each row, each count that is not 0, and each note."""
-    counted = [(name, _COUNTED[name].format(count)) for name, count in counts.items() if count]
-    lines = [*rows.items(), *counted, *(("note", note) for note in notes)]
-    return "\n".join([title, *(f"  {name:15}{text}" for name, text in lines)])
-
-
-def brief(value: Any) -> str:
-    """A number, or the range of several."""
-    if isinstance(value, tuple):
-        return f"({', '.join(map(brief, value))})"
-    low, high = np.fmin.reduce(value, axis=None), np.fmax.reduce(value, axis=None)
-    show = "d" if np.issubdtype(np.asarray(value).dtype, np.integer) else ".6g"
-    return f"{low:{show}} to {high:{show}}" if low < high else f"{low:{show}}"

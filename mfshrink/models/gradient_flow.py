@@ -1,8 +1,7 @@
 """Least-squares gradient flow, stopped early."""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,14 @@ from mfshrink._checks import finite_array
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
-from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import FLOW
 from mfshrink.labels import by_name
-from mfshrink.structures.design.krylov_problem import FilteredModel
-from mfshrink.structures.design.regression import Regression
+from mfshrink.models.regression import RegressionModel
+from mfshrink.structures.design.regression import read_regression
+from mfshrink.structures.design.start import Started
 
 
-class GradientFlow(FilteredModel):
+class GradientFlow(RegressionModel):
     """Follows ``db/dt = X'W(y - X b)`` until time ``1 / lam``.
 
     A component of X with eigenvalue mu keeps the share ``1 - exp(-mu / lam)``. This is the limit
@@ -48,7 +47,7 @@ class GradientFlow(FilteredModel):
         column_norms: Any = None,
     ) -> None:
         options = {"weights": weights, "column_norms": column_norms}
-        regression = Regression(X, intercept=intercept, standardize=standardize, **options)
+        regression = read_regression(X, intercept=intercept, standardize=standardize, **options)
         super().__init__(regression, FLOW)
         self._start = None if start is None else self._read_start(start)
         if self._start is not None:  # its centred fitted values, and their level
@@ -73,39 +72,4 @@ class GradientFlow(FilteredModel):
         problem = super()._bind(data, settings)
         if self._start is None:
             return problem
-        return cast(Problem, _Started(problem, self._start, self._offset, self._level))
-
-
-class _Started:
-    """The problem of what the start leaves unfitted, with the start put back in its answers."""
-
-    def __init__(self, rest: Problem, start: Array, offset: Array, level: float) -> None:
-        self._rest, self._start, self._offset, self._level = rest, start, offset, level
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # unpickling asks for hooks before there is any state
-            raise AttributeError(name)
-        return getattr(self._rest, name)
-
-    @cached_property
-    def data(self) -> Data:
-        return self._rest.data.with_values(self._rest.data.values + self._offset)
-
-    def smoother(self, lam: float) -> Smoother:
-        smoother = self._rest.smoother(lam)
-        smoother.start = self._start[:, 0]  # type: ignore[attr-defined]
-        return smoother
-
-    def _moved(self, solution: Solution, sign: int) -> Solution:
-        assert solution.coef is not None and solution.intercept is not None
-        coef = solution.coef + sign * self._start
-        return Solution(None, coef, solution.intercept - sign * self._level, solution.report)
-
-    def solve(self, lam: float | Array) -> Solution:
-        return self._moved(self._rest.solve(lam), 1)
-
-    def solve_path(self, lams: Array) -> list[Solution]:
-        return [self._moved(solution, 1) for solution in self._rest.solve_path(lams)]
-
-    def fitted(self, solution: Solution) -> Array:
-        return self._rest.fitted(self._moved(solution, -1)) + self._offset
+        return Started(problem, self._start, self._offset, self._level).as_problem()

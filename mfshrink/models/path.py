@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._borrowed import computes_later
+from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, score
 from mfshrink.engines.problem import Problem
@@ -16,7 +17,7 @@ from mfshrink.linalg.report import SolveReport
 
 
 @computes_later
-class Path:
+class Path(Result):
     """One row per lam, in the order given. Whatever costs extra is computed on first use.
 
     Attributes
@@ -74,7 +75,7 @@ class Path:
     def score(self) -> Array:
         """The criterion: lower is better, and undefined is infinite."""
         problem = self._problem
-        terms = problem.final_terms(self._lams[:, None], NEEDS[self.criterion])
+        terms = problem.terms(self._lams[:, None], NEEDS[self.criterion])
         return self._layout.by_target(
             score(self.criterion, terms, problem.n_observed, problem.n_unit)
         )

@@ -1,25 +1,21 @@
 """Principal component regression, with a sharp or a soft cut."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from mfshrink._checks import check_integer
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Bernstein
-from mfshrink.models.base import read_settings
 from mfshrink.models.fit import Fit
-from mfshrink.structures.design.components_problem import (
-    AllComponentsProblem,
-    LeadingComponentsProblem,
-)
-from mfshrink.structures.design.krylov_problem import FilteredModel
-from mfshrink.structures.design.regression import Regression
+from mfshrink.models.regression import RegressionModel
+from mfshrink.structures.design import routes
+from mfshrink.structures.design.regression import read_regression
 
 
-class PCR(FilteredModel):
+class PCR(RegressionModel):
     """Least squares on the principal components of X whose eigenvalue of X'WX exceeds lam.
 
     A large X is never decomposed. The sharp cut finds only the components that it keeps, and the
@@ -52,26 +48,9 @@ class PCR(FilteredModel):
     ) -> None:
         shrink = SHARP if degree is None else Bernstein(degree).of(RIDGE)
         options = {"weights": weights, "column_norms": column_norms}
-        regression = Regression(X, intercept=intercept, standardize=standardize, **options)
+        regression = read_regression(X, intercept=intercept, standardize=standardize, **options)
         super().__init__(regression, shrink)
         self.degree = degree
-        self._latest: list[tuple] = []
-
-    def _with_regression(self, regression: Regression) -> Self:
-        model = super()._with_regression(regression)
-        model._latest = []
-        return model
-
-    def _counting(
-        self, data: Data, settings: Settings
-    ) -> AllComponentsProblem | LeadingComponentsProblem:
-        regression = self.regression.routed(settings.method)
-        if regression.is_small:
-            return AllComponentsProblem(regression, data, settings)
-        return LeadingComponentsProblem(regression, data, settings, self._latest)
-
-    def _bind(self, data: Data, settings: Settings) -> Problem:
-        return (self._counting if self.degree is None else super()._bind)(data, settings)
 
     def _read_count(
         self, data: Data, lam: Any, n_components: Any, options: dict[str, Any]
@@ -84,10 +63,13 @@ class PCR(FilteredModel):
         count = check_integer(n_components, "n_components", 0, min(self.regression.shape))
         if self.degree is None:
             return {**options, "df": count + self.regression.intercept}
-        settings = read_settings(1e-6, None, options.get("method", "auto"))
+        settings = Settings.read(1e-6, None, options.get("method", "auto"))
         columns = data.values.T[: data.n_targets if data.gaps_differ else 1]
         parts = (data.with_values(column[:, None]) for column in columns)
-        lams = [self._for_gaps(one)._counting(one, settings).lam_keeping(count) for one in parts]
+        cuts = (
+            routes.choose(self._for_gaps(one).regression, SHARP, one, settings) for one in parts
+        )
+        lams = [cut.lam_with_df(float(count + self.regression.intercept)) for cut in cuts]
         return {"lam": np.squeeze(lams), **options}
 
     def smoother(

@@ -4,14 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from mfshrink.engines.smoothers.base import Smoother
-from mfshrink.engines.smoothers.filters import SHARP, Bernstein, Polynomial, Twicing
+from mfshrink.engines.smoothers.filters import Bernstein, Polynomial, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother
 from mfshrink.probing.diagonal import looks_symmetric
 from mfshrink.probing.routes import Measurable, as_measurable
-from mfshrink.structures.circulant.smoother import FourierSmoother
-from mfshrink.structures.design.decomposed import DecomposedSmoother
+from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.krylov import KrylovSmoother
-from mfshrink.structures.design.ridge import RidgeSmoother
 
 
 def twice(A: Any, rounds: int = 2) -> Smoother:
@@ -66,13 +64,11 @@ def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
 def _cheapest_form(base: Measurable, polynomial: Polynomial) -> Smoother:
     if not isinstance(base, Smoother):
         return _OfUsersOperator(base, polynomial)
-    if polynomial.degree == 1 or (isinstance(base, DecomposedSmoother) and base.filter == SHARP):
+    if polynomial.degree == 1:
         return base
-    if isinstance(base, DecomposedSmoother):
-        return DecomposedSmoother(base.regression, polynomial.of(base.filter), base.lam)
-    if isinstance(base, FourierSmoother):
-        return FourierSmoother(base.penalty, base.weight, base.lam, polynomial.of(base.filter))
-    if isinstance(base, RidgeSmoother | KrylovSmoother) and base.lam >= 0:
+    if (same := base.composed(polynomial)) is not None:
+        return same
+    if isinstance(base, IteratedSmoother) and base.lam >= 0:
         shrink = polynomial.of(base.filter)
         return KrylovSmoother(base.regression, shrink, base.lam, base.accuracy, base.max_iter)
     return FunctionSmoother(base, polynomial, base.self_adjoint)

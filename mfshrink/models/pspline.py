@@ -6,10 +6,10 @@ import numpy as np
 
 from mfshrink._checks import check_integer, first_position
 from mfshrink._types import Array
-from mfshrink.models.series import SeriesModel, count_distinct, difference_cutoff
-from mfshrink.models.whittaker import MAX_ORDER
+from mfshrink.models.series import SeriesModel, difference_cutoff
 from mfshrink.structures.series.abscissa import check_extent
-from mfshrink.structures.series.basis import Basis, Knots
+from mfshrink.structures.series.basis import Knots
+from mfshrink.structures.series.points import MAX_ORDER, Points, count_distinct
 
 _MAX_DEGREE = 5
 _SAMPLE = 8192
@@ -65,7 +65,7 @@ class PSpline(SeriesModel):
         bounds: Any = None,
     ) -> None:
         points, self.periodic = self._read_points(x, weights), bool(periodic)
-        self.degree = self.max_deriv = check_integer(degree, "degree", 0, _MAX_DEGREE)
+        self.degree = check_integer(degree, "degree", 0, _MAX_DEGREE)
         self.order = check_integer(order, "order", 1, MAX_ORDER)
         if n_knots is None:
             n_knots = int(max(8, min(points.size / 4, 20 * np.sqrt(points.size))))
@@ -82,13 +82,15 @@ class PSpline(SeriesModel):
             self.periodic,
             np.ones(differences) if penalty is None else penalty,
         )
-        self._where = self._knots.locate(points)
+        where = self._knots.locate(points)
         # What the penalty leaves free is a polynomial only if the degree allows one.
-        self._positions = points if self.order <= self.degree + 1 else self._where[0]
-        needed = self._needed()
+        positions = points if self.order <= self.degree + 1 else where[0]
+        shape = self.has_cuts, self.degree, self.periodic
+        self._points = Points(len(points), self.order, self._abscissa, positions, where, *shape)
+        needed = self._points.needed
         if not any(
             count_distinct(np.ones((len(part), 1), bool), part, needed)[0] >= needed
-            for part in (self._positions[:64], self._positions)
+            for part in (positions[:64], positions)
         ):
             raise ValueError(f"a penalty of order {self.order} needs {needed} distinct points in x")
 
@@ -105,18 +107,16 @@ class PSpline(SeriesModel):
             raise ValueError(f"x lies outside the bounds at index {first_position(outside)}")
         return ends[0], ends[1]
 
-    def _needed(self) -> int:
-        return 1 if self.periodic else self.order
-
     def _neighbouring_rows(self) -> Array:
         """Those of a sample of the intervals, since sorting all would take longer than the fit."""
-        piece, offset = self._where
+        piece, offset = self._points.where  # type: ignore[misc]
         skipped = 2 ** (len(piece) // _SAMPLE).bit_length() - 1
         rows = np.flatnonzero(piece & min(skipped, 2 ** (self.n_knots // 64).bit_length() - 1) == 0)
         return rows[np.argsort(piece[rows] + offset[rows], kind="stable")]
 
-    def system(self, weights: Array | None) -> Basis:
-        return Basis(self._knots, self._where, weights)
+    @property
+    def _penalty(self) -> Knots:
+        return self._knots
 
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         knots = self._knots

@@ -9,6 +9,7 @@ import numpy as np
 from mfshrink._checks import check_number, check_weights
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.empty import skips_empty_targets
@@ -16,17 +17,13 @@ from mfshrink.labels import points_axis
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
 from mfshrink.observations import read_weights
+from mfshrink.structures.series import routes
 from mfshrink.structures.series.abscissa import Abscissa, as_points
-from mfshrink.structures.series.correlated import Correlated
-from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.flattening import unflattened
 from mfshrink.structures.series.noise import noise_remarks, with_estimated_ar1
-from mfshrink.structures.series.problem import SeriesProblem
+from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.robust import fit_robustly
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import System
-
-_HEAD = 64
 
 
 class SeriesModel(Model):
@@ -52,11 +49,10 @@ class SeriesModel(Model):
     ar1: float | str = 0.0
     ar1_at_bound = False
     has_cuts = False  # whether any penalty weight is 0
-    max_deriv = 2
-    _abscissa = Abscissa("f", 0.0)
+    _abscissa: Abscissa
     _binds_uneven_gaps = True
     _steps: Steps
-    _positions: Array | None = None  # points that share one count once towards fixing the fit
+    _points: Points
 
     def _read_ar1(self, ar1: Any) -> None:
         if isinstance(ar1, str) and ar1 != "auto":
@@ -79,23 +75,6 @@ class SeriesModel(Model):
         self.weights, self._observations = read_weights(weights, self.shape, points_axis(x))
         return points
 
-    def read_x(self, new: Any) -> Array:
-        """New points, as numbers on the model's own scale."""
-        if self.x is None and as_points(new).dtype.kind in "MmU":
-            raise TypeError(
-                "a fit without x takes positions, from 0 for the first point: for dates, give "
-                "x=y.index to smooth"
-            )
-        return self._abscissa.read(new, "the new x")
-
-    def system(self, weights: Array | None) -> System:
-        """The solver for these weights, which are a block."""
-        if isinstance(self.ar1, str):
-            raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
-        if self.ar1:
-            return Correlated(self._steps, weights, self.ar1)
-        return Filtering(self._steps, weights)
-
     def reweighted(self, weights: Array) -> Self:
         """The same model with other checked weights: a block of one column, or one per target."""
         if weights.shape[1] > 1 and not self._binds_uneven_gaps:
@@ -107,52 +86,20 @@ class SeriesModel(Model):
         model.weights = weights if weights.shape[1] > 1 else weights[:, 0]
         return model
 
-    def _bind(self, data: Data, settings: Settings) -> Problem:
-        weights = self.weights
-        if not self._binds_uneven_gaps:
-            weights = data.weights(weights)
-        if weights is not None:
-            weights = weights.reshape(len(weights), -1)
-            if weights.shape[1] not in (1, data.n_targets):
-                raise ValueError(
-                    f"this model has weights for {weights.shape[1]} targets, not {data.n_targets}"
-                )
-        if weights is not None or data.has_gaps:
-            self._check_observed(data, weights)
-        return SeriesProblem(self, self.system(weights), data, settings)
+    @property
+    def _penalty(self) -> Any:
+        return self._steps
 
-    def _needed(self) -> int:
-        """How many observed positions fix what the penalty leaves free."""
-        return min(self.order, self.shape[0])
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        if isinstance(self.ar1, str):
+            raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
+        weights = self.weights if self._binds_uneven_gaps else data.weights(self.weights)
+        squares = LeastSquares(self._points, (self._penalty,), weights, self.ar1)
+        return routes.choose(squares, data, settings)
 
     def _enough(self, seen: Array) -> Array | None:
         """Which columns of the mask fix a fit; None where counting cannot tell."""
-        if self.has_cuts or len(self.shape) > 1:
-            return None
-        return count_distinct(seen, self._positions, self._needed()) >= self._needed()
-
-    def _check_observed(self, data: Data, weights: Array | None) -> None:
-        needed, targets = self._needed(), np.arange(data.n_targets)
-        # The first few points nearly always suffice, which saves a pass over the data.
-        for rows, every in ((slice(_HEAD), True), (slice(None), False)):
-            columns: Any = slice(None) if every else targets
-            values = data.values[rows, columns]
-            seen = values == values
-            if weights is not None:
-                seen &= weights[rows, columns if weights.shape[1] > 1 else slice(None)] > 0
-            positions = None if self._positions is None else self._positions[rows]
-            counts = count_distinct(seen, positions, needed)
-            if counts.min() >= needed:
-                return
-            targets, counts = targets[counts < needed], counts[counts < needed]
-        which = "y"
-        if data.n_targets > 1 and data.n_targets == np.prod(data.layout.targets):
-            index = np.unravel_index(targets[0], data.layout.targets)
-            which = f"series {', '.join(map(str, index))} of y"
-        raise ValueError(
-            f"{which} is observed, with positive weight, at {counts[0]} distinct points, but a "
-            f"penalty of order {self.order} needs at least {needed}"
-        )
+        return self._points.are_enough(seen) if len(self.shape) == 1 else None
 
     @abstractmethod
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
@@ -264,18 +211,6 @@ class SeriesModel(Model):
         fit = super().fit(data, lam, **options)
         is_default = lam is None and df is None and self._checks_flattening(criterion)
         return unflattened(fit) if is_default else fit
-
-
-def count_distinct(seen: Array, positions: Array | None, enough: int) -> Array:
-    """How many different positions each column of the mask holds, counting up to `enough`."""
-    if positions is None:
-        return np.add.reduce(seen, axis=0, dtype=np.int64)
-    left, counts = np.where(seen, positions[:, None], np.inf), np.zeros(seen.shape[1], np.int64)
-    for _ in range(enough):
-        least = left.min(axis=0)
-        counts += least < np.inf
-        left[left == least] = np.inf
-    return counts
 
 
 def difference_cutoff(period: float, order: int) -> tuple[float, float]:

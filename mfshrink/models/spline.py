@@ -7,6 +7,8 @@ import numpy as np
 from mfshrink.engines.data import Data
 from mfshrink.models.series import SeriesModel
 from mfshrink.structures.series.abscissa import check_extent
+from mfshrink.structures.series.points import Points
+from mfshrink.structures.series.routes import with_ties_merged
 from mfshrink.structures.series.steps import Steps
 
 
@@ -41,32 +43,19 @@ class Spline(SeriesModel):
     def __init__(
         self, x: Any, *, weights: Any = None, penalty: Any = None, ar1: float | str | None = None
     ) -> None:
-        self._positions = positions = self._read_points(x, weights)
+        positions = self._read_points(x, weights)
         check_extent(positions.min(), positions.max(), "x")
         self._read_ar1(ar1)
         self._steps = Steps.of_spline(positions, self._read_penalty(penalty, len(positions) - 1))
+        self._points = Points(len(positions), 2, self._abscissa, positions, has_cuts=self.has_cuts)
 
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         frequency, spacing = 2 * np.pi / self._abscissa.length(period, "cutoff"), self._steps.length
         return frequency**-4 / spacing, frequency * spacing
 
     def _for_search(self, data: Data) -> "Spline":
-        """If ties never differ in y they are repeated records, not proof that there is no noise."""
-        steps, given = self._steps, self.weights
-        if self.ar1 or steps.spacing[1:-1].all() or (given is not None and given.ndim > 1):
-            return self
-        assert steps.x is not None
-        weights = np.ones(steps.size) if given is None else given
-        order = np.arange(steps.size) if steps.sorter is None else steps.sorter
-        is_seen = (weights[order] > 0) & ~np.isnan(data.values[order]).all(axis=1)
-        rows, is_first = order[is_seen], np.diff(steps.x[is_seen], prepend=-np.inf) > 0
-        copies = np.flatnonzero(~is_first)
-        pairs = data.values[rows[copies]], data.values[rows[copies - 1]]
-        if not (copies.size and np.array_equal(*pairs, equal_nan=True)):
-            return self
-        merged = np.zeros(steps.size)
-        merged[rows[is_first]] = np.add.reduceat(weights[rows], np.flatnonzero(is_first))
-        return self.reweighted(merged[:, None])
+        merged = None if self.ar1 else with_ties_merged(self._steps, self.weights, data.values)
+        return self if merged is None else self.reweighted(merged)
 
     def __repr__(self) -> str:
         return f"Spline({self.shape[0]} points{self._noise_repr()})"

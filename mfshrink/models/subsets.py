@@ -1,26 +1,20 @@
 """An ensemble of regressions on random subsets of the columns."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import column_products, scale_by
 from mfshrink._checks import check_integer
-from mfshrink._types import Array
-from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
-from mfshrink.engines.smoothers.filters import RIDGE
-from mfshrink.estimate import Estimate
 from mfshrink.models.base import Model
+from mfshrink.models.regression import RegressionModel
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.structures.design.krylov_problem import FilteredModel
-from mfshrink.structures.design.problem import RegressionModel, RegressionProblem
-from mfshrink.structures.design.regression import Regression
-from mfshrink.structures.design.subsets import Members, SubsetsSmoother
+from mfshrink.structures.design.regression import Regression, read_regression
+from mfshrink.structures.design.subsets import Members
+from mfshrink.structures.design.subsets_problem import SubsetsProblem
 
 _MAX_ENTRIES = 2**28
 _MAX_SIDE = 5000
@@ -68,7 +62,9 @@ class RandomSubsets(RegressionModel):
         rng: Any = None,
     ) -> None:
         options = {"weights": weights, "column_norms": column_norms}
-        super().__init__(Regression(X, intercept=intercept, standardize=standardize, **options))
+        super().__init__(
+            read_regression(X, intercept=intercept, standardize=standardize, **options)
+        )
         n, p = self.regression.shape
         size, count = (
             check_integer(n_columns, "n_columns", 1, p),
@@ -96,9 +92,13 @@ class RandomSubsets(RegressionModel):
         return model
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return _SubsetsProblem(self.regression, self._members, data, settings)
+        return SubsetsProblem(self.regression, self._members, data, settings)
 
-    _for_search = Model._for_search  # the members were fitted to every row
+    def _for_search(self, data: Data) -> Model:
+        return self  # the members were fitted to every row
+
+    def _boosted(self, rounds: int) -> Model:
+        raise TypeError(f"{self!r} cannot be boosted: use twice(model.smoother(lam), rounds)")
 
     def equivalent_ridge(
         self,
@@ -118,47 +118,5 @@ class RandomSubsets(RegressionModel):
         """
         options: dict[str, Any] = {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
         options |= {"max_probes": max_probes, "client": client, "progress": progress}
-        ridge = FilteredModel(self.regression, RIDGE)
+        ridge = RegressionModel(self.regression)
         return ridge.smoother(df=self.smoother(lam).exact_trace(1), **options)
-
-
-class _SubsetsProblem(RegressionProblem):
-    coef_variance = Problem.coef_variance
-    prediction_variance = Problem.prediction_variance  # type: ignore[assignment]
-
-    def __init__(
-        self, regression: Regression, members: Members, data: Data, settings: Settings
-    ) -> None:
-        super().__init__(data, settings)
-        self.regression, self._members = regression, members
-        self.n_observed, self.n_unit = regression.n_observed, int(regression.intercept)
-
-    def smoother(self, lam: float) -> SubsetsSmoother:
-        return SubsetsSmoother(self.regression, self._members, lam)
-
-    def _variance_at(self, lam: float) -> Array:
-        return self.smoother(lam).variance()
-
-    def span(self) -> Span:
-        mu = self._members.eigenvalues
-        return Span(1e-8 * mu.min(), 1e8 * mu.max()) if mu.size else Span(0.1, 10)
-
-    def df(self, lam: float | Array) -> Estimate:
-        kept = RIDGE.kept(self._members.eigenvalues[:, None], lam)
-        df = self.n_unit + kept.sum(axis=0) / self._members.count
-        return Estimate.exact(df if np.ndim(lam) else df[0])
-
-    def _squares(self, lam: Array, leave_out: bool) -> Array:
-        own = float(lam[0]) if len(lam) == 1 else lam
-        residuals = self.data.filled - self.fitted(self.solve(own))
-        if leave_out:
-            residuals = np.where(np.isnan(self.data.values), 0, self.loo_residuals(own))
-        return column_products(scale_by(residuals, self.regression.weights), residuals)
-
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if "log_det" in needs:
-            raise ValueError("criterion='reml' is not defined for an ensemble: use another")
-        terms = {"df": np.array([self.df(row).value for row in lams])}
-        for name in {"rss", "press"}.intersection(needs):
-            terms[name] = np.array([self._squares(row, name == "press") for row in lams])
-        return Terms(**terms)

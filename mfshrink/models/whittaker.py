@@ -1,17 +1,17 @@
 """The Whittaker-Henderson smoother, of which the Hodrick-Prescott filter is the second order."""
 
-from typing import Any, Self
+from typing import Any
 
 from mfshrink._checks import check_integer, check_number, check_shape
-from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.models.base import Model
 from mfshrink.models.series import SeriesModel, difference_cutoff
+from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
+from mfshrink.structures.series.points import MAX_ORDER, Points
 from mfshrink.structures.series.steps import Steps
-
-MAX_ORDER = 6
 
 
 class Whittaker(SeriesModel):
@@ -45,8 +45,6 @@ class Whittaker(SeriesModel):
     array([1., 2., 3., 4., 5.])
     """
 
-    _grid: Model | None = None
-
     def __init__(
         self,
         shape: Any,
@@ -63,37 +61,26 @@ class Whittaker(SeriesModel):
             self._read_ar1(ar1)
             penalty = self._read_penalty(penalty, self.shape[0] - self.order)
             self._steps = Steps.of_differences(self.shape[0], self.order, penalty)
+            self._points = Points(self.shape[0], self.order, has_cuts=self.has_cuts)
         elif penalty is not None or ar1 is not None:
             raise ValueError(f"penalty and ar1 are for a series, not a grid of shape {self.shape}")
         else:
             self.default_criterion, self._binds_uneven_gaps = "gcv", False
-            self._make_grid()
+            self._grid_setup = _grid_setup(self.shape, self.order)
 
-    def _make_grid(self) -> None:
-        from mfshrink.structures.grid.routes import GridModel
+    @property
+    def _grid(self) -> SignalModel:
+        from mfshrink.structures.grid.routes import choose
 
-        self._grid = GridModel(self.shape, self.order, self.weights)
-
-    def reweighted(self, weights: Array) -> Self:
-        model = super().reweighted(weights)
-        if self._grid is not None:
-            model._make_grid()
-        return model
+        return SignalModel(
+            self.shape, LeastSquares(None, (self._grid_setup,), self.weights), choose
+        )
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        if self._grid is None:
-            return super()._bind(data, settings)
-        return self._grid._bind(data, settings)
+        return (super() if len(self.shape) == 1 else self._grid)._bind(data, settings)
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
-        assert self._grid is not None
         return self._grid._with_axis_factors(factors)
-
-    def _choose_axis_factors(
-        self, data: Data, settings: Settings, criterion: str
-    ) -> tuple[float, ...]:
-        assert self._grid is not None
-        return self._grid._choose_axis_factors(data, settings, criterion)
 
     def _cutoff_lam(self, period: Any) -> tuple[float, float]:
         return difference_cutoff(check_number(period, "cutoff", 2), self.order)
@@ -101,3 +88,12 @@ class Whittaker(SeriesModel):
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape
         return f"Whittaker({shape}, order={self.order}{self._noise_repr()})"
+
+
+def _grid_setup(shape: tuple[int, ...], order: int) -> Any:
+    # Imported here, so that a series does not wait for the grids' modules.
+    from mfshrink.structures.grid.penalty import GridPenalty
+    from mfshrink.structures.grid.pencil import GridSetup
+
+    order = check_integer(order, "order on a grid", 1, 3)
+    return GridSetup(GridPenalty(shape, order, (1.0,) * len(shape)))

@@ -46,7 +46,7 @@ class OperatorMatrix(Matrix):
     """
 
     exact_limit = _READ_IN_FULL
-    concurrent = False
+    concurrent = is_stored = False
 
     def __init__(
         self,
@@ -69,6 +69,9 @@ class OperatorMatrix(Matrix):
         if self.shape[0] * self.shape[1] <= _MAX_HELD_ENTRIES:
             return _read_in_full(self.operator)
         return OperatorMatrix(self.operator, self.norms, True)
+
+    def for_other_weights(self, exact_norms: bool) -> Matrix:
+        return OperatorMatrix(self.operator, None, exact_norms)
 
     def product(self, block: Array) -> Array:
         rows = self.operator.apply(block)

@@ -45,6 +45,7 @@ class Matrix(ABC):
     block = 8
     concurrent = True
     nnz: int | None = None
+    is_stored = True  # if not, its entries can be had only by products
     names: Any = None
 
     @abstractmethod
@@ -85,6 +86,14 @@ class Matrix(ABC):
         rows = scale_by(rows, weights)
         totals = column_totals(left, rows)
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
+
+    def for_decomposing(self) -> "Matrix":
+        """The same matrix in the form that the direct route should read."""
+        return self
+
+    def for_other_weights(self, exact_norms: bool) -> "Matrix":
+        """The same matrix without what the user said of it under the first weights."""
+        return self
 
     @property
     def holds_whole_numbers(self) -> bool:

@@ -7,8 +7,7 @@ import scipy.sparse as sp
 
 from mfshrink._checks import real_array
 from mfshrink._frames import column_names, in_memory, is_a
-from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator, as_operator
+from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
 
@@ -53,22 +52,3 @@ def _wrapped(X: Any, name: str) -> DenseMatrix | SparseMatrix:
     kind = sp.csr_array if array.format == "csr" else sp.csc_array
     values = np.asarray(array.data, np.float64)
     return SparseMatrix(kind((values, array.indices, array.indptr), array.shape))
-
-
-def times(X: Any, block: Array, name: str) -> Array:
-    """X @ block for a user's matrix or operator of any kind, with its width checked."""
-    if is_operator(X):
-        operator = as_operator(X, name, square=False)
-        shape, product = operator.shape, operator.apply
-    else:
-        from mfshrink.parallel.partitioned import read_stored
-
-        matrix = read_stored(X, name, keep=False)
-        shape, product = matrix.shape, matrix.product
-    if shape[1] != len(block):
-        raise ValueError(f"{name} must have {len(block)} columns, not {shape[1]}")
-    with np.errstate(invalid="ignore"):
-        result = product(np.ascontiguousarray(block))
-    if not np.isfinite(result).all():
-        matrix.moments(None)  # names the entry at fault
-    return result

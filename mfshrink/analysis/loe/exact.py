@@ -24,7 +24,8 @@ from mfshrink.structures.design.directions import (
     prior_root,
     squared_loadings,
 )
-from mfshrink.structures.design.regression import Regression, RegressionSmoother
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 # A sharp filter magnifies loadings that are only rounding error, so these count as zero.
 _ZERO_LOADING = 1e-10

@@ -29,8 +29,8 @@ from mfshrink.structures.design.directions import (
     regression_smoother,
     squared_loadings,
 )
-from mfshrink.structures.design.regression import RegressionSmoother
 from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 _EXPANSIONS = ("small_lam", "large_lam")
 _METHODS = ("auto", "exact", *_EXPANSIONS)

@@ -11,7 +11,6 @@ from mfshrink._arrays import column_products, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.loe.pooling import Pooling
-from mfshrink.engines.smoothers.diagonals import RidgeExpression
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import Diagonal, System, solve
@@ -21,6 +20,7 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.structures.design.directions import has_general_penalty
 from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.samplers import RidgeExpression
 
 _LEAST_PROBES = 16  # with fewer, a pooled estimate understates its error
 _SOLVED_OUTLIERS, _OUTLYING = 8, 5

@@ -5,11 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mfshrink._pickling import Versioned
 from mfshrink._types import Array
+from mfshrink.engines.smoothers.filters import Polynomial
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.report import SolveReport
-from mfshrink.probing.diagonal import SquareSampler
+from mfshrink.probing.diagonal import (
+    VARIANCE_BIAS,
+    SquareSampler,
+    measure_diagonal,
+    variances_resolved,
+)
 from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Measurable
 
 
@@ -44,7 +52,7 @@ class Solution:
         return cls(join("fitted"), join("coef"), join("intercept"), report)
 
 
-class Smoother(Measurable):
+class Smoother(Versioned, Measurable):
     """A linear map from data to fitted values, as a SciPy LinearOperator: ``A @ y``.
 
     A subclass writes `solve` or `apply`.
@@ -79,6 +87,17 @@ class Smoother(Measurable):
     @property
     def shrinks(self) -> bool:
         return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
+
+    def variance(self, options: ProbeOptions) -> Array:
+        """The flat diagonal of B (B'WB + lam P)^-1 B'. This default serves positive weights."""
+        if self.weights is not None and not self.weights.all():
+            raise NotImplementedError("this model gives no standard errors inside gaps")
+        leverages = measure_diagonal(self, VARIANCE_BIAS, options, variances_resolved).value
+        return leverages if self.weights is None else leverages / self.weights
+
+    def composed(self, polynomial: Polynomial) -> "Smoother | None":
+        """That polynomial of this smoother, if it is just another filter of the same kind."""
+        return None
 
     def control(self, widening: float) -> Callable[[Array], Measure] | None:
         """A control variate for `QuadratureSampler`, for a filter that passes so much more."""

@@ -82,6 +82,21 @@ def transition(shrink: Filter, share: float) -> tuple[float, float]:
     return ends[0][0], ends[1][1]
 
 
+def scan_step(shrink: Filter) -> float:
+    """The decades of lam between two looks at a criterion: steeper filters need more looks."""
+    low, high = transition(shrink, 0.1)
+    return float(np.clip(np.log10(high / low) / 4, 0.005, 0.5))
+
+
+def kept_shares(shrink: Filter, mu: Array, lam: float | Array) -> Array:
+    """The filter at each eigenvalue, as (eigenvalues, lams); a pole is refused."""
+    with np.errstate(invalid="ignore"):
+        kept = shrink.kept(mu[:, None], np.atleast_1d(lam))
+    if np.any(lam < 0) and not (np.abs(kept) < 1e12).all():
+        raise ValueError(f"lam={lam} is minus an eigenvalue of X'X, where the fit is undefined")
+    return kept
+
+
 def scaled(mu: Array, lam: Lam) -> Array:
     """mu / lam, in which mu decides the cases 0/0 and inf/inf."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):

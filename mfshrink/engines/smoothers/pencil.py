@@ -9,7 +9,7 @@ import numpy as np
 from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
-from mfshrink.engines.smoothers.diagonals import SignalVariance
+from mfshrink.engines.smoothers.diagonals import SignalVariance, signal_variance
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.linalg.measure import Measure
@@ -18,7 +18,7 @@ from mfshrink.linalg.projection import Projection, bisecting_order
 from mfshrink.linalg.weighted import WeightedPencil
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Moments, Sampler
-from mfshrink.probing.probes import Probes
+from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 
 
@@ -41,6 +41,7 @@ class PencilSmoother(Smoother):
     """(W + lam P)^-1 W by conjugate gradients. At the limits of lam, it is measured exactly."""
 
     lam: float
+    method = "iterative: conjugate gradients"
 
     def __init__(
         self,
@@ -101,8 +102,17 @@ class PencilSmoother(Smoother):
     def spectral_form(self) -> SpectralForm | None:
         return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)
 
+    def path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        """A sampler of the traces at several lams."""
+        return PencilSampler(self.pencil, lams, request, self.max_iter, self.n_unit)
+
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
-        return PencilSampler(self.pencil, [self.lam], request, self.max_iter, self.n_unit)
+        return self.path_sampler(np.array([self.lam]), request)
+
+    def variance(self, options: ProbeOptions) -> Array:
+        if self.pencil.is_limit(self.lam):
+            return self.pencil.limit.variance()
+        return signal_variance(self, options)
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         if self.pencil.has_root_at(self.lam):

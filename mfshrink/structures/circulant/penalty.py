@@ -72,6 +72,12 @@ class CirculantPenalty(BlockOperator):
         self.grid, self.stencil, self.factors = grid, stencil, factors
         self.wave_grid = (*grid[:-1], grid[-1] // 2 + 1)
 
+    def with_factors(self, factors: tuple[float, ...]) -> "CirculantPenalty":
+        """The same with the sum along each axis multiplied by its factor."""
+        if self.stencil.ndim > 1:
+            raise ValueError("lam must be one number, since the stencil spans all the axes")
+        return CirculantPenalty(self.grid, self.stencil, factors)
+
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return CirculantPenalty, (self.grid, self.stencil, self.factors)
 

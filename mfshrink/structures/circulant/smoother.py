@@ -1,68 +1,18 @@
 """The smoothers of periodic series and grids."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother
-from mfshrink.engines.smoothers.filters import RIDGE, Filter
 from mfshrink.engines.smoothers.pencil import PencilSmoother, limit_eigenvalues
-from mfshrink.linalg.measure import relative_to
-from mfshrink.parallel.threads import map_ranges
 from mfshrink.probing.routes import Eigenvalues
 from mfshrink.structures.circulant.banded import BandedFactor, FreeFactor, Ring
-from mfshrink.structures.circulant.penalty import CirculantPenalty
 from mfshrink.structures.circulant.pencil import CirculantPencil
 
-_CHUNK = 2**15
 # The step of a central difference of fourth order in log(lam), good to about 1e-11.
 _STEP = 2.0**-8
-
-
-class FourierSmoother(Smoother):
-    """A filter of a periodic grid with one weight and no gaps, which the FFT diagonalises."""
-
-    lam: float
-    _caches = ("kept",)
-
-    def __init__(
-        self, penalty: CirculantPenalty, weight: float, lam: float, shrink: Filter = RIDGE
-    ) -> None:
-        super().__init__(penalty.shape[0])
-        self.penalty, self.weight, self.lam, self.filter = penalty, weight, lam, shrink
-        self.n_unit = penalty.nullity
-
-    def _at_each_wave(self, share: Any) -> Array:
-        """In pieces that stay in the cache."""
-        symbol = self.penalty.symbol
-        shares = np.empty(symbol.size)
-
-        def fill(start: int, stop: int) -> None:
-            for piece in spans(stop, _CHUNK, start):
-                shares[piece] = share(relative_to(self.weight, symbol[piece]), self.lam)
-
-        map_ranges(fill, symbol.size, 4 * symbol.size)
-        return shares
-
-    @cached_property
-    def kept(self) -> Array:
-        """The eigenvalue at each wave."""
-        return self._at_each_wave(self.filter.kept)
-
-    def apply(self, block: Array) -> Array:
-        return block.copy() if self.lam == 0 else self.penalty.convolve(block, self.kept)
-
-    def eigenvalues(self) -> Eigenvalues:
-        return Eigenvalues(self.kept, self.penalty.counts, self._at_each_wave(self.filter.dropped))
-
-    def exact_trace(self, power: int) -> float:
-        return self.penalty.total(self.kept if power == 1 else self.kept**power)
-
-    def exact_diagonal(self) -> Array:
-        return np.full(self.shape[0], self.exact_trace(1) / self.shape[0])
 
 
 class BandedSmoother(Smoother):

@@ -3,19 +3,11 @@
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.filters import Filter
+from mfshrink.engines.smoothers.filters import Filter, Polynomial, kept_shares
 from mfshrink.linalg.report import SolveReport
 from mfshrink.probing.routes import Eigenvalues
-from mfshrink.structures.design.regression import Regression, RegressionSmoother
-
-
-def kept_shares(shrink: Filter, mu: Array, lam: float | Array) -> Array:
-    """The filter at each eigenvalue, as (eigenvalues, lams); a pole is refused."""
-    with np.errstate(invalid="ignore"):
-        kept = shrink.kept(mu[:, None], np.atleast_1d(lam))
-    if np.any(lam < 0) and not (np.abs(kept) < 1e12).all():
-        raise ValueError(f"lam={lam} is minus an eigenvalue of X'X, where the fit is undefined")
-    return kept
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 
 class DecomposedSmoother(RegressionSmoother):
@@ -40,6 +32,12 @@ class DecomposedSmoother(RegressionSmoother):
     def eigenvalues(self) -> Eigenvalues:
         mu = np.concatenate([[np.inf] * self.regression.intercept, self.decomposition.eigenvalues])
         return Eigenvalues(self.filter.kept(mu, self.lam), None, self.filter.dropped(mu, self.lam))
+
+    def composed(self, polynomial: Polynomial) -> "DecomposedSmoother":
+        shrink = polynomial.of(self.filter)
+        return (
+            self if shrink == self.filter else DecomposedSmoother(self.regression, shrink, self.lam)
+        )
 
     def exact_diagonal(self) -> Array:
         diagonal = intercept_leverage(self.regression)

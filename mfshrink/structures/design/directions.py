@@ -13,7 +13,8 @@ from mfshrink.labels import by_name, label_rows
 from mfshrink.linalg.decomposition import Decomposition
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.penalties import dense_penalty
-from mfshrink.structures.design.regression import Regression, RegressionSmoother
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 MAX_SIDE = 5000
 MAX_PENALTY_SIZE = 3000

@@ -7,7 +7,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import DEFAULT_MAX_ITER
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.structures.design.decomposed import DecomposedSmoother
-from mfshrink.structures.design.regression import RegressionSmoother
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 # Reading m columns takes m products, and decomposing them about as long as m^2 over this many more.
 _COLUMNS_PER_PRODUCT = 100

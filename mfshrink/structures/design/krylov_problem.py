@@ -7,11 +7,11 @@ import numpy as np
 from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
-from mfshrink.engines.filtered import MeasuredProblem
-from mfshrink.engines.problem import Problem, Settings, Span
-from mfshrink.engines.quadrature_profile import View, scan_step
+from mfshrink.engines.filtered import FilterProblem
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.quadrature_profile import View
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.engines.smoothers.filters import RIDGE, Filter, transition
+from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import Iterate, approximate, ratio_or_zero
 from mfshrink.probing.loop import Sampler
@@ -24,45 +24,13 @@ from mfshrink.structures.design.krylov import (
     gram_solutions,
     kept_share,
 )
-from mfshrink.structures.design.problem import DecomposedProblem, RegressionModel, RegressionProblem
+from mfshrink.structures.design.problem import RegressionProblem
 from mfshrink.structures.design.regression import Regression
 
 _PRODUCT_RTOL, _HIDDEN = 1e-5, 1e-6  # the second is the share of a proven bound that is believed
 
 
-class FilteredModel(RegressionModel):
-    """A regression and a filter."""
-
-    def __init__(self, regression: Regression, shrink: Filter) -> None:
-        super().__init__(regression)
-        self.filter = shrink
-
-    def _bind(self, data: Data, settings: Settings) -> Problem:
-        regression = self._regression_for(data, settings)
-        if not regression.is_small and not gram_serves(
-            regression, RIDGE, regression.pencil.typical_lam
-        ):
-            regression = regression.exactly  # each product would take dozens of solves
-        kind = ExactProblem if regression.is_small else KrylovProblem
-        return kind(regression, self.filter, data, settings)
-
-    def _search_method(self, criterion: str) -> str:
-        is_direct = criterion == "loo" and self.regression.exactly.is_small
-        return "direct" if is_direct else super()._search_method(criterion)
-
-
-class ExactProblem(DecomposedProblem):
-    """Searches just the range of lam over which this filter changes the fit."""
-
-    def span(self) -> Span:
-        finite = self.mu[np.isfinite(self.mu)]
-        if not finite.size:
-            return super().span()
-        low, high = transition(self.filter, 1e-12)
-        return Span(finite[-1] / high, finite[0] / low, step=scan_step(self.filter))
-
-
-class KrylovProblem(RegressionProblem, MeasuredProblem):
+class KrylovProblem(RegressionProblem, FilterProblem):
     """A filter of a large design."""
 
     def __init__(
@@ -75,7 +43,7 @@ class KrylovProblem(RegressionProblem, MeasuredProblem):
     def n_unit(self) -> int:  # type: ignore[override]
         return self.regression.intercept + self.pencil.n_unit
 
-    def smoother(self, lam: float) -> KrylovSmoother:  # type: ignore[override]
+    def smoother(self, lam: float) -> KrylovSmoother:
         settings = self.settings
         return KrylovSmoother(self.regression, self.filter, lam, settings.rtol, settings.max_iter)
 

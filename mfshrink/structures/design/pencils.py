@@ -240,6 +240,7 @@ class PrimalPencil(GramPencil):
         self.rows, self.raw_squares = design.shape[0], raw_squares
         self.penalised, self.preconditioner = penalised, preconditioner
         self.is_formed &= preconditioner is None
+        self.solves_at_zero = penalised is None
         self.n_unit = 0 if penalised is None else int(np.count_nonzero(penalised == 0))
 
     @cached_property

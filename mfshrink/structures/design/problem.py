@@ -1,92 +1,30 @@
-"""What every regression model shares, and the exact problem of any filter."""
+"""What the problems of a regression share, and its eigenbasis for the spectral engine."""
 
-from collections.abc import Collection
-from copy import copy
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, least_positive, quotient, spans
+from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array
-from mfshrink.engines.criteria import Terms, spectral_terms
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, Span, for_each_lam
+from mfshrink.engines.problem import Problem, Settings, for_each_lam
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.engines.smoothers.filters import Filter
-from mfshrink.estimate import Estimate
-from mfshrink.linalg.measure import Measure
+from mfshrink.engines.smoothers.filters import RIDGE, Filter
+from mfshrink.engines.spectral import Coordinates, Eigenbasis, SpectralProblem
+from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.report import SolveReport
-from mfshrink.models.base import Model
-from mfshrink.operators.implicit import OperatorMatrix
-from mfshrink.operators.stored import times
-from mfshrink.structures.design.decomposed import (
-    DecomposedSmoother,
-    intercept_leverage,
-    kept_shares,
-)
+from mfshrink.structures.design import uncertainty
+from mfshrink.structures.design.decomposed import DecomposedSmoother, intercept_leverage
+from mfshrink.structures.design.formed import Cholesky, steps_before_forming
+from mfshrink.structures.design.reading import times
 from mfshrink.structures.design.regression import Regression
 
-_ROUNDING = 1e-26  # a sum of squares this far below y's is rounding error
-_COLUMNS_PER_TARGET = 10
-_SEARCH_PRODUCTS = 1000
-_SPARE_ROWS = 5  # with so many rows that no fit can reach, GCV is seldom tiny by chance
-_LOO_ENTRIES = 2**23
+_EXACT = 1e-8  # the estimate of a Cholesky factor's error is cautious, so this leaves ten digits
 
 
-class RegressionModel(Model):
-    """A model whose smoother filters the eigenvalues of a design."""
-
-    _fills_gaps = False
-
-    def __init__(self, regression: Regression) -> None:
-        self.regression, self.shape = regression, regression.shape[:1]
-        self._observations = regression.observations
-
-    def _with_regression(self, regression: Regression) -> Self:
-        """The same model under other weights. A subclass drops what it has kept for the old."""
-        model = copy(self)
-        model.regression = regression
-        return model
-
-    def _for_gaps(self, data: Data) -> Self:
-        weights = data.weights(self.regression.weights) if data.has_gaps else None
-        if weights is None or np.count_nonzero(weights) == self.regression.n_observed:
-            return self
-        return self._with_regression(self.regression.reweighted(weights))
-
-    def _regression_for(self, data: Data, settings: Settings) -> Regression:
-        """The regression on the route asked for, or on the exact one if many targets repay it."""
-        regression = self.regression.routed(settings.method)
-        has_many = data.n_targets * _COLUMNS_PER_TARGET >= min(regression.shape)
-        return regression.exactly if has_many else regression
-
-    def _for_search(self, data: Data) -> Model:
-        # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
-        y = data.filled if data.observed is None else np.hstack([data.filled, data.observed])
-        merged = self.regression.with_repeats_merged(y)
-        return self if merged is None else self._with_regression(merged)
-
-    def _search_method(self, criterion: str) -> str:
-        regression = self.regression
-        # An operator is read in fewer products than a search would take.
-        is_read = (
-            isinstance(regression.design.matrix, OperatorMatrix)
-            and min(regression.shape) <= _SEARCH_PRODUCTS
-        )
-        return "direct" if is_read and regression.exactly.is_small else "auto"
-
-    def _may_interpolate(self, n_observed: Any) -> bool:
-        reach = np.count_nonzero(self.regression.squares) + self.regression.intercept
-        return bool(reach > np.min(n_observed) - _SPARE_ROWS)
-
-    def __repr__(self) -> str:
-        n, p = self.regression.shape
-        return f"{type(self).__name__}({n} x {p})"
-
-
-class RegressionProblem(Problem):
-    """Coefficients, predictions and their variances. A subclass sets `regression`."""
+class LinearProblem(Problem):
+    """Coefficients and predictions. A subclass sets `regression`."""
 
     regression: Regression
 
@@ -118,94 +56,61 @@ class RegressionProblem(Problem):
         assert solution.coef is not None
         return times(new, solution.coef, "X") + solution.intercept
 
-    def _variance_at(self, lam: float) -> Array:
-        from mfshrink.structures.design.uncertainty import fitted_variance
 
-        return fitted_variance(self.smoother(lam), self.settings.probing)
+class RegressionProblem(LinearProblem):
+    """The same with standard errors, for a filter of the design's eigenvalues."""
+
+    def _variance_at(self, lam: float) -> Array:
+        return uncertainty.fitted_variance(self.smoother(lam), self.settings.probing)
 
     def coef_variance(self, lam: float | Array) -> Array:
-        from mfshrink.structures.design.uncertainty import coef_variance
-
-        return for_each_lam(
-            lam, lambda lam: coef_variance(self.smoother(lam), self.settings.probing)
-        )
+        options = self.settings.probing
+        return for_each_lam(lam, lambda at: uncertainty.coef_variance(self.smoother(at), options))
 
     def prediction_variance(self, lam: float | Array, new: Any) -> Array:  # type: ignore[override]
-        from mfshrink.structures.design.uncertainty import prediction_variance
+        def variance(at: float) -> Array:
+            return uncertainty.prediction_variance(self.smoother(at), new, self.settings.probing)
 
-        return for_each_lam(
-            lam, lambda lam: prediction_variance(self.smoother(lam), new, self.settings.probing)
-        )
+        return for_each_lam(lam, variance)
 
 
-class DecomposedProblem(RegressionProblem):
-    """Any filter of a small regression: after one decomposition, every lam is nearly free."""
+class PrincipalComponents(Eigenbasis):
+    """The left singular vectors of a design. Ridge at one given lam does not need them."""
 
     method = "direct: dense factorisation"
 
-    def __init__(
-        self, regression: Regression, shrink: Filter, data: Data, settings: Settings
-    ) -> None:
-        super().__init__(data, settings)
-        self.regression, self.filter, self.n_observed = regression, shrink, regression.n_observed
+    def __init__(self, regression: Regression) -> None:
+        self.regression, self.weights, self.size = (
+            regression,
+            regression.weights,
+            regression.shape[0],
+        )
+
+    def nodes(self, some: slice = slice(None)) -> Array:
+        return self.regression.decomposition.eigenvalues[some]
+
+    costs = cached_property(lambda self: 1 / self.nodes())  # type: ignore[assignment]
 
     @property
-    def mu(self) -> Array:
-        return self.regression.decomposition.eigenvalues
+    def n_outside(self) -> tuple[int, int]:  # type: ignore[override]
+        intercept = int(self.regression.intercept)
+        return self.n_observed - intercept - len(self.costs), intercept
 
-    @cached_property
-    def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + int(np.isinf(self.mu).sum())
-
-    @property
-    def _spare_rows(self) -> int:
-        """The dimension of the data that no coefficients can fit."""
-        return self.n_observed - self.regression.intercept - len(self.mu)
-
-    @cached_property
-    def coordinates(self) -> Array:
-        return self.regression.decomposition.project(self.centred[0])
-
-    @cached_property
-    def _unfitted(self) -> Array:
-        """The whitened least-squares residuals, with rounding error set to 0."""
-        whitened, level = self.centred
-        left = whitened - self.regression.decomposition.expand(self.coordinates)
-        noise = _ROUNDING * column_products(whitened, whitened)
+    def analyse(self, y: Array) -> Coordinates:
+        whitened, level = self.regression.whiten(y)
+        amounts = self.regression.decomposition.project(whitened)
+        left = whitened - self.regression.decomposition.expand(amounts)
+        noise = ROUNDING_SQUARED * column_products(whitened, whitened)
         noise += 1e-31 * self.regression.total_weight * level**2
-        return left * ((column_products(left, left) > noise) & (self._spare_rows > 0))
+        left *= (column_products(left, left) > noise) & (self.n_outside[0] > 0)
+        return Coordinates(amounts, level, left)
 
-    @cached_property
-    def signal(self) -> Measure:
-        unfitted = column_products(self._unfitted, self._unfitted)
-        return Measure(self.mu[:, None], self.coordinates**2).with_mass(0, unfitted)
+    def power(self, coordinates: Coordinates) -> Array:
+        return coordinates.amounts**2
 
-    @cached_property
-    def modes(self) -> Measure:
-        modes = Measure.of_eigenvalues(self.mu).with_mass(0, self._spare_rows)
-        return modes.with_mass(np.inf, 1) if self.regression.intercept else modes
-
-    def smoother(self, lam: float) -> DecomposedSmoother:
-        return DecomposedSmoother(self.regression, self.filter, lam)
-
-    def span(self) -> Span:
-        finite = self.mu[np.isfinite(self.mu)]
-        if not finite.size:
-            return Span(0.1, 10)
-        # The best lam is about the noise variance over the coefficients' mean square, or more.
-        unfitted, totals = self.signal.weights[-1], self.signal.weights.sum(axis=0)
-        noise = least_positive(quotient(unfitted, totals * self.n_observed))
-        return Span(min(1e-8, 1e-2 * noise) * finite[-1], 1e8 * finite[0])
-
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if "press" in needs:
-            return Terms(press=self._press(lams))
-        return spectral_terms(self.filter, self.signal, self.modes, lams, needs)
-
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if self._spare_rows == 0:  # at lam = 0 the criteria are 0/0, and have limits
-            lams = np.where(lams == 0, 1e-4 * self.span().low, lams)
-        return self.terms(lams, needs)
+    def synthesise(self, coordinates: Coordinates, kept: Array) -> Solution:
+        standard = self.regression.decomposition.lift(kept * coordinates.amounts)
+        return self.regression.solution(standard, coordinates.level, SolveReport())
 
     @cached_property
     def _spare_leverage(self) -> Array:
@@ -215,50 +120,57 @@ class DecomposedProblem(RegressionProblem):
             spare -= np.einsum("ij,ij->i", vectors, vectors)
         return np.where(spare > 1e-10, spare, 0)
 
-    def _left_out(self, lams: Array) -> Array:
-        """The whitened leave-one-out residuals, of shape (rows, lams, targets).
-
-        Both the residual and 1 - leverage are sums of dropped shares, so nothing cancels.
-        """
-        dropped = self.filter.dropped(self.mu[:, None, None], lams)
-        shape, spare = (len(self._unfitted), len(lams), -1), self._spare_leverage[:, None, None]
-        residuals, room = self._unfitted[:, None, :] * (spare > 0), spare
+    def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:
+        assert coordinates.unfitted is not None
+        shape, spare = (self.size, dropped.shape[1], -1), self._spare_leverage[:, None, None]
+        residuals, room = coordinates.unfitted[:, None, :] * (spare > 0), spare
         for group, vectors in self.regression.decomposition.left_vectors():
-            shares = dropped[group] * self.coordinates[group, None, :]
+            shares = dropped[group] * coordinates.amounts[group, None, :]
             residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)
             room = room + np.tensordot(vectors**2, dropped[group], 1).reshape(shape)
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.divide(residuals, room, out=residuals)
 
-    def _press(self, lams: Array) -> Array:
-        groups = spans(len(lams), _LOO_ENTRIES // self.data.values.size)
-        parts = (self._left_out(lams[some]) for some in groups)
-        return np.concatenate([np.einsum("ijk,ijk->jk", part, part) for part in parts])
+    def smoother(self, shrink: Filter, lam: float) -> DecomposedSmoother:
+        return DecomposedSmoother(self.regression, shrink, lam)
 
-    def loo_residuals(self, lam: float | Array) -> Array:
-        whitened = self._left_out(np.reshape(lam, (1, -1)))[:, 0]
-        if (root := self.regression.root_weights) is None:
-            return whitened
-        plain = self.data.values - self.fitted(self.solve(lam))  # right for the rows of weight 0
-        return np.divide(whitened, root[:, None], out=plain, where=root[:, None] > 0)
+    def solve_once(
+        self, y: Array, shrink: Filter, lam: float, settings: Settings
+    ) -> Solution | None:
+        """By conjugate gradients if their first steps promise to be quicker, or else by Cholesky."""
+        regression, design, rtol = self.regression, self.regression.design, settings.rtol
+        if shrink != RIDGE or not 0 < lam < np.inf or regression.penalty is not None:
+            return None
+        whitened, level = regression.whiten(y)
+        if settings.method == "auto" and steps_before_forming(design, y.shape[1]):
+            pencil: Any = regression.pencil
+            sources = pencil.response_source(whitened)
+            if easy := pencil.solve_if_easy(sources, lam, rtol, settings.max_iter):
+                return regression.solution(pencil.coefficients(easy[0]), level, easy[1])
+        live, is_wide = regression.squares > 0, design.shape[0] < design.shape[1]
+        cancellation = np.max(regression.raw_squares[live] / regression.squares[live], initial=1)
+        inverse = Cholesky(design.transposed() if is_wide else design, lam, cancellation)
+        if inverse.error > min(rtol, _EXACT):
+            return None
+        if is_wide:
+            return regression.solution(
+                design.apply_adjoint(inverse(whitened)), level, SolveReport()
+            )
+        return regression.solution(inverse(design.apply_adjoint(whitened)), level, SolveReport())
 
-    def solve(self, lam: float | Array) -> Solution:
-        kept = kept_shares(self.filter, self.mu, lam)
-        standard = self.regression.decomposition.lift(kept * self.coordinates)
-        return self.regression.solution(standard, self.centred[1], SolveReport())
+
+class DecomposedProblem(RegressionProblem, SpectralProblem):
+    """Any filter of a regression with a small side."""
+
+    def __init__(
+        self, regression: Regression, shrink: Filter, data: Data, settings: Settings
+    ) -> None:
+        super().__init__(PrincipalComponents(regression), shrink, data, settings)
+        self.regression = regression
 
     def solve_path(self, lams: Array) -> list[Solution]:
-        shares = kept_shares(self.filter, self.mu, lams)[:, :, None] * self.coordinates[:, None, :]
-        columns = len(lams) * self.data.n_targets
-        standard = self.regression.decomposition.lift(shares.reshape(len(self.mu), columns))
-        whole = self.regression.solution(
-            standard, np.tile(self.centred[1], len(lams)), SolveReport()
-        )
-        return [whole.targets(group) for group in spans(columns, self.data.n_targets)]
-
-    def df(self, lam: float | Array) -> Estimate:
-        df = self.regression.intercept + self.filter.kept(self.mu[:, None], lam).sum(axis=0)
-        return Estimate.exact(df if np.ndim(lam) else df[0])
-
-    def df_path(self, lams: Array) -> Estimate:
-        return self.df(lams)
+        """All the lams in one product."""
+        own, count = self.coordinates, self.data.n_targets
+        tiled = Coordinates(np.tile(own.amounts, len(lams)), np.tile(own.level, len(lams)))
+        whole = self.basis.synthesise(tiled, np.repeat(self._kept(lams), count, axis=1))
+        return [whole.targets(group) for group in spans(len(lams) * count, count)]

@@ -10,7 +10,7 @@ from mfshrink._frames import column_names
 from mfshrink._types import Array
 from mfshrink.labels import axis_of
 from mfshrink.observations import Observations, read_weights
-from mfshrink.operators.base import held_operator
+from mfshrink.operators.base import as_operator, held_operator
 from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.stored import is_operator
@@ -46,3 +46,20 @@ def read_design(
         known = replace(known, dropped=weights == 0, without_predictors=rows if rows.size else None)
     matrix.names = column_names(X)
     return matrix, weights, known
+
+
+def times(X: Any, block: Array, name: str) -> Array:
+    """X @ block for a user's matrix or operator of any kind, with its width checked."""
+    if is_operator(X):
+        operator = as_operator(X, name, square=False)
+        shape, product = operator.shape, operator.apply
+    else:
+        matrix = read_stored(X, name, keep=False)
+        shape, product = matrix.shape, matrix.product
+    if shape[1] != len(block):
+        raise ValueError(f"{name} must have {len(block)} columns, not {shape[1]}")
+    with np.errstate(invalid="ignore"):
+        result = product(np.ascontiguousarray(block))
+    if not np.isfinite(result).all():
+        matrix.moments(None)  # names the entry at fault
+    return result

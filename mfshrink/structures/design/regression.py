@@ -1,7 +1,7 @@
 """A regression's set-up, which no lam or response affects, and the base of its smoothers."""
 
-from abc import abstractmethod
 from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +9,17 @@ import numpy as np
 
 from mfshrink._arrays import EPS, column_totals, scale_by
 from mfshrink._types import Array, BlockMap
-from mfshrink.engines.smoothers.base import Smoother, Solution
-from mfshrink.engines.smoothers.filters import Filter
+from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import NoSuchRoute
-from mfshrink.labels import axis_of, by_name
+from mfshrink.labels import Axis, axis_of, by_name
 from mfshrink.linalg.decomposition import Decomposition, decompose, with_penalty
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.preconditioners import users_preconditioner
 from mfshrink.linalg.report import SolveReport
+from mfshrink.observations import Observations
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
-from mfshrink.operators.implicit import OperatorMatrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.penalties import dense_penalty, read_penalty
 from mfshrink.structures.design.pencils import DualPencil, PrimalPencil
@@ -32,6 +32,39 @@ _SAME_ROW = 1e-13  # equal rows may round differently in one product
 # with unpenalised columns. At the larger sizes a decomposition takes a minute or two.
 _DENSE_PENALTY, _DENSE_ENTRIES = (1000, 4000), (2**23, 2**26)
 MAX_DECOMPOSED = 8000
+
+
+@dataclass(frozen=True, eq=False)
+class Predictors:
+    """The design of a regression, as the user gave it."""
+
+    matrix: Matrix
+    intercept: bool
+    standardize: bool
+    preconditioner: Any
+    labels: Axis | None
+    observations: Observations
+
+
+def read_regression(
+    X: Any,
+    *,
+    intercept: bool = True,
+    standardize: bool = False,
+    weights: Any = None,
+    penalty: Any = None,
+    preconditioner: Any = None,
+    column_norms: Any = None,
+) -> "Regression":
+    """Check the arguments of a regression model, and set it up."""
+    matrix, weights, observations = read_design(X, weights, column_norms, standardize)
+    labels = axis_of(X, 1)
+    preconditioner = by_name(preconditioner, [labels] * 2, "preconditioner")
+    if penalty is not None:
+        penalty = read_penalty(penalty, matrix.shape[1], "penalty", labels)
+    options = bool(intercept), standardize, preconditioner
+    predictors = Predictors(matrix, *options, labels, observations)
+    return Regression(LeastSquares(predictors, (penalty,), weights))
 
 
 class Regression:
@@ -57,30 +90,13 @@ class Regression:
 
     method = "auto"
 
-    def __init__(
-        self,
-        X: Any,
-        *,
-        intercept: bool = True,
-        standardize: bool = False,
-        weights: Any = None,
-        penalty: Any = None,
-        preconditioner: Any = None,
-        column_norms: Any = None,
-    ) -> None:
-        matrix, weights, self.observations = read_design(X, weights, column_norms, standardize)
-        _, p = self.shape = matrix.shape
-        self.labels, self.intercept = axis_of(X, 1), bool(intercept)
-        self.row_labels, self._standardize = self.observations.rows, standardize
-        self.preconditioner = by_name(preconditioner, [self.labels] * 2, "preconditioner")
-        if penalty is not None:
-            penalty = read_penalty(penalty, p, "penalty", self.labels)
-        self._given_penalty = penalty
-        self._set_up(matrix, weights)
-
-    def _set_up(self, matrix: Matrix, w: Array | None) -> None:
-        (n, p), standardize = self.shape, self._standardize
-        self._matrix, self.weights, self.penalty = matrix, w, self._given_penalty
+    def __init__(self, squares: LeastSquares) -> None:
+        predictors, (self.penalty,), w = squares.design, squares.penalties, squares.weights
+        self.description, matrix, standardize = squares, predictors.matrix, predictors.standardize
+        (n, p), self.weights = matrix.shape, w
+        self.shape, self.intercept, self.labels = (n, p), predictors.intercept, predictors.labels
+        self.observations, self.preconditioner = predictors.observations, predictors.preconditioner
+        self.row_labels = self.observations.rows
         self.root_weights = None if w is None else np.sqrt(w)
         self.n_observed = n if w is None else int(np.count_nonzero(w))
         self.total_weight = float(n if w is None else w.sum())
@@ -124,11 +140,13 @@ class Regression:
 
     def reweighted(self, weights: Array) -> "Regression":
         """The same X and options under other checked weights."""
-        other, matrix = self._afresh(), self._matrix
-        if isinstance(matrix, OperatorMatrix):  # norms that the user gave are for the old weights
-            matrix = OperatorMatrix(matrix.operator, None, self._standardize)
-        other._set_up(matrix, weights)
-        return other
+        predictors = self.description.design
+        matrix = predictors.matrix.for_other_weights(predictors.standardize)
+        return self._of(matrix, weights)
+
+    def _of(self, matrix: Matrix, weights: Array | None) -> "Regression":
+        predictors = replace(self.description.design, matrix=matrix)
+        return Regression(replace(self.description, design=predictors, weights=weights))
 
     def _centred(self, matrix: Matrix, standardize: bool) -> tuple[Matrix, Array, Array, Array]:
         """The matrix to use, its column means, and its sums of squares about them and about 0."""
@@ -232,9 +250,11 @@ class Regression:
         """The pencil over the standard coefficients."""
         given = None if self.preconditioner is None else self._standard_preconditioner
         if self.penalty is not None and self.penalty.ndim == 2:
-            from mfshrink.structures.graph.pencils import design_pencil
+            from mfshrink.structures.design.general_pencil import DesignPencil
+            from mfshrink.structures.graph.penalty import as_penalty
 
-            return design_pencil(self.design, self.squares, self.centre, self.penalty, given)
+            penalty = as_penalty(self.penalty, keep_operator=False)
+            return DesignPencil(self.design, self.squares, self.centre, penalty, given)
         squares = self.squares, self.raw_squares
         if self.penalty is not None:
             self._require_determined(np.flatnonzero(self.penalty == 0))
@@ -305,9 +325,9 @@ class Regression:
             return self
         if not self._is_within(MAX_DECOMPOSED, _DENSE_PENALTY[1], _DENSE_ENTRIES[1]):
             return None
-        exact = self._afresh()
-        if isinstance(self._matrix, OperatorMatrix):
-            exact._set_up(self._matrix.for_decomposing(), self.weights)
+        given = self.description.design.matrix
+        matrix = given.for_decomposing()
+        exact = self._afresh() if matrix is given else self._of(matrix, self.weights)
         exact.is_small, exact.method = True, "direct"
         return exact
 
@@ -320,6 +340,11 @@ class Regression:
         side = min(n, p) if self.penalty is None else p
         # In units of a quarter of a nanosecond; even an empty step has the interpreter's cost.
         return (side**3 + 4 * n * p) / (10 * (n * p / 4 if entries is None else entries) + 5e5)
+
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """What a route keeps between fits, such as the leading components that it last found."""
+        return {}
 
     @cached_property
     def _iterative(self) -> "Regression":
@@ -351,41 +376,3 @@ class Regression:
         limits = self.design.matrix.hard_job_limit, _DENSE_PENALTY[0], _DENSE_ENTRIES[0]
         is_quick = self.preconditioner is None and self._is_within(*limits)
         return (is_quick and self.rescue) or self
-
-
-class RegressionSmoother(Smoother):
-    """A smoother that goes through coefficients: a `filter` of a `regression`'s eigenvalues."""
-
-    lam: float
-
-    def __init__(self, regression: Regression, shrink: Filter, lam: float) -> None:
-        super().__init__(regression.shape[0], regression.weights)
-        self.regression, self.filter, self.lam = regression, shrink, lam
-        matrix = regression.design.matrix
-        self.probe_block, self.concurrent = min(matrix.block, 16), matrix.concurrent
-
-    @abstractmethod
-    def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
-        """The standard coefficients for centred, whitened data."""
-
-    @abstractmethod
-    def coefficients_adjoint(self, block: Array) -> Array:
-        """The transpose of that map."""
-
-    def solve(self, block: Array) -> Solution:
-        whitened, level = self.regression.whiten(block)
-        standard, report = self.coefficients(whitened)
-        solution = self.regression.solution(standard, level, report)
-        assert solution.coef is not None
-        fitted = self.regression.fitted(solution.coef, level)
-        return Solution(fitted, solution.coef, solution.intercept, report)
-
-    def apply_adjoint(self, block: Array) -> Array:
-        regression, weights = self.regression, self.weights
-        if weights is None:
-            return self.apply(block)
-        if weights.all():
-            return scale_by(self.apply(scale_by(block, 1 / weights)), weights)
-        whitened = self.coefficients_adjoint(regression.design.unweighted().apply_adjoint(block))
-        share = regression.intercept * block.sum(axis=0) / regression.total_weight
-        return scale_by(whitened, regression.root_weights) + np.outer(weights, share)

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.diagonals import RidgeLeverage, has_root
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.errors import RouteLimit
@@ -20,6 +19,7 @@ from mfshrink.structures.design.decomposed import DecomposedSmoother, intercept_
 from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.pencils import GramPencil, PrimalPencil
 from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.samplers import RidgeLeverage, has_root
 
 _PARTLY_KEPT = 0.01  # the norm of q (1 - q), over the eigenvalues q, that counts for nothing
 

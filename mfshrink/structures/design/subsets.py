@@ -14,6 +14,7 @@ from mfshrink.linalg.decomposition import decompose
 from mfshrink.linalg.report import SolveReport
 from mfshrink.operators.base import Symmetric
 from mfshrink.operators.columns import design_columns, sliceable
+from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, SpectralForm
 from mfshrink.structures.design.decomposed import intercept_leverage
 from mfshrink.structures.design.regression import Regression
@@ -113,7 +114,7 @@ class SubsetsSmoother(Smoother):
         design = self._regression.design
         return design.apply(self._mean_inverse(design.apply_adjoint(block)))
 
-    def variance(self) -> Array:
+    def variance(self, options: ProbeOptions) -> Array:
         """The members' mean posterior variance in each row, those of weight 0 included."""
         regression = self._regression
         design, matrix = regression.design.unweighted(), sliceable(regression.design.matrix)

@@ -17,7 +17,6 @@ from numpy.polynomial import Chebyshev
 
 from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.diagonals import RidgeVariance
 from mfshrink.engines.smoothers.filters import RIDGE, transition
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design
@@ -42,8 +41,10 @@ from mfshrink.structures.design.directions import (
     prior_root,
     squared_loadings,
 )
-from mfshrink.structures.design.regression import Regression, RegressionSmoother
+from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.samplers import RidgeVariance
+from mfshrink.structures.design.smoother import RegressionSmoother
 
 _ROUGH_RTOL = 1e-4
 _FILTER_SOLVES = 8  # a product with another filter costs about this many of ridge's, or more

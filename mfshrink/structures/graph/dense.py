@@ -12,10 +12,14 @@ from scipy.linalg import lapack
 from mfshrink._arrays import EPS
 from mfshrink._checks import first_position
 from mfshrink._types import Array
-from mfshrink.linalg.decomposition import Decomposition
-from mfshrink.operators.design import Design
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE, Filter
+from mfshrink.engines.spectral import SignalEigenbasis
+from mfshrink.linalg.limits import DENSE_SIGNAL, MAX_DENSE_SIGNAL
 
 _LEAST_RCOND = 1e-5
+_CHOLESKY_MARGIN = 1e-3  # a result called exact should be well inside the tolerance
 
 
 def undetermined(flat: int, shape: tuple[int, ...]) -> ValueError:
@@ -82,10 +86,60 @@ class DensePenalty:
         return scale * lapack.dpotrs(factor, scale * rhs)[0]
 
 
-class SignalDecomposition(Decomposition):
-    """The decomposition of the weighted identity under a `DensePenalty`, with U and L stored."""
+def is_dense(size: int, method: str) -> bool:
+    """Whether a signal of this size is factorised as a dense matrix, under a `method` argument."""
+    return size <= {"auto": DENSE_SIGNAL, "direct": MAX_DENSE_SIGNAL, "iterative": 0}[method]
 
-    def __init__(self, design: Design, penalty: DensePenalty, weights: Array) -> None:
+
+class DenseEigenbasis(SignalEigenbasis):
+    """The eigenbasis of any weights and a `DensePenalty`. One given lam does not need it."""
+
+    method = "direct: dense factorisation"
+
+    def __init__(self, penalty: DensePenalty, weights: Array | None) -> None:
+        self.penalty, self.weights, self.size = penalty, weights, len(penalty.matrix)
+        self._all_weights = np.ones(self.size) if weights is None else weights
+        self._roots = np.sqrt(self._all_weights)[:, None]
+
+    @cached_property
+    def _vectors(self) -> "_Vectors":
+        return _Vectors(self.penalty, self._all_weights)
+
+    costs = property(lambda self: self._vectors.costs)  # type: ignore[assignment]
+
+    def _level(self, y: Array) -> Array:
+        return y[np.argmax(self._all_weights)] * self.penalty.keeps_constants
+
+    def _amounts(self, y: Array) -> Array:
+        return self._vectors.left.T @ (self._roots * y)
+
+    def _signal(self, amounts: Array) -> Array:
+        return self._vectors.lift @ amounts
+
+    def leverages(self, shares: Array) -> Array:
+        return self._vectors.left**2 @ shares
+
+    def apply_adjoint(self, block: Array, kept: Array) -> Array:
+        return self._roots * (self._vectors.left @ (kept[:, None] * (self._vectors.lift.T @ block)))
+
+    def variance(self, kept: Array, lam: float) -> Array:
+        return self._vectors.variance(kept, lam)
+
+    def solve_once(
+        self, y: Array, shrink: Filter, lam: float, settings: Settings
+    ) -> Solution | None:
+        if shrink != RIDGE:
+            return None
+        level, weights = self._level(y), self._all_weights
+        rhs, rtol = weights[:, None] * (y - level), _CHOLESKY_MARGIN * settings.rtol
+        fitted = self.penalty.solve(weights, lam, rhs, rtol)
+        return None if fitted is None else Solution(fitted + level)
+
+
+class _Vectors:
+    """Orthonormal `left` vectors of the whitened data, and the signal that each `lift`s to."""
+
+    def __init__(self, penalty: DensePenalty, weights: Array) -> None:
         self._gaps, seen = np.flatnonzero(weights == 0), np.flatnonzero(weights)
         reduced, filling = self._without_gaps(penalty, seen)
         roots = np.sqrt(weights[seen])
@@ -96,13 +150,11 @@ class SignalDecomposition(Decomposition):
         square[: len(reduced)] = np.linalg.qr(reduced[:, order], mode="r")
         _, singular, right = np.linalg.svd(square)
         vectors = right[::-1].T[np.argsort(order)]
-        with np.errstate(divide="ignore", over="ignore"):
-            mu = 1 / singular[::-1] ** 2
-        mu[: penalty.nullity] = np.inf
-        self._left, lift = np.zeros((2, len(weights), len(seen)))
-        self._left[seen], lift[seen] = vectors, vectors / roots[:, None]
-        lift[self._gaps] = filling @ lift[seen]
-        super().__init__(design, mu, lift, 1.0)
+        self.costs = singular[::-1] ** 2
+        self.costs[: penalty.nullity] = 0
+        self.left, self.lift = np.zeros((2, len(weights), len(seen)))
+        self.left[seen], self.lift[seen] = vectors, vectors / roots[:, None]
+        self.lift[self._gaps] = filling @ self.lift[seen]
 
     def _without_gaps(self, penalty: DensePenalty, seen: Array) -> tuple[Array, Array]:
         """A root of the penalty once the gaps are at their best, and the map that fills them."""
@@ -123,18 +175,6 @@ class SignalDecomposition(Decomposition):
         self._gap_root = upper * lengths[pivots]
         return rotated[count:], -scipy.linalg.solve_triangular(self._gap_root, rotated[:count])
 
-    def project(self, whitened: Array) -> Array:
-        return self._left.T @ whitened
-
-    def expand(self, coordinates: Array) -> Array:
-        return self._left @ coordinates
-
-    def lift(self, coordinates: Array) -> Array:
-        return self._stored @ coordinates
-
-    def lift_adjoint(self, block: Array) -> Array:
-        return self._stored.T @ block
-
     @cached_property
     def _gap_variance(self) -> Array:
         """The prior variances in the gaps at lam = 1, given the observed points."""
@@ -143,7 +183,7 @@ class SignalDecomposition(Decomposition):
 
     def variance(self, kept: Array, lam: float) -> Array:
         """The diagonal of (W + lam P)^-1, given the share of each coordinate that lam keeps."""
-        variance = self._stored**2 @ kept
+        variance = self.lift**2 @ kept
         if self._gaps.size:
             variance[self._gaps] += self._gap_variance / lam if lam else np.inf
         return variance

@@ -105,15 +105,14 @@ class PenalizedSmoother(PencilSmoother):
             return float(diagonal.sum())
         return super().exact_trace(power)
 
-    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
-        return PenalizedSampler(self.pencil, [self.lam], request, self.max_iter)
+    def path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return PenalizedSampler(self.pencil, lams, request, self.max_iter)
 
     def control(self, widening: float) -> Callable[[Array], Measure] | None:
         modes = self.pencil.control(self.lam / widening)
         return None if modes is None else partial(in_shares, modes, self.lam)
 
     def variance(self, options: ProbeOptions) -> Array:
-        """The diagonal of (W + lam P)^-1."""
         pencil, used = self.pencil, self.pencil.solvable(self.lam)
         if (variance := self._exact_variance) is None:
             used = max(used, pencil.lam_range[0])

@@ -10,6 +10,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import System, ratio_or_zero, solve
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.linalg.weighted import WeightedPencil, block_for
+from mfshrink.structures.graph.dense import DensePenalty
 from mfshrink.structures.grid.coarsening import Coarsening, coarsenings
 from mfshrink.structures.grid.modes import GridModes, ModeStore
 from mfshrink.structures.grid.multigrid import Multigrid
@@ -20,6 +21,8 @@ from mfshrink.structures.grid.trend import Trend
 _MOST_CELLS_SIDE_BY_SIDE = 2**22
 # The search stops this close to the limits of lam, and solves treat them as reached at the cube.
 _NEAR_LIMIT = 1e-4
+# Between axes whose lams differ more, rounding in the stiffer one hides the other.
+_MOST_RATIO = 1e16
 ROUNDING = 1e-14  # what is left of y at this share of its length is rounding error
 
 
@@ -31,6 +34,22 @@ class GridSetup:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return GridSetup, (self.penalty, self.store)
+
+    def with_factors(self, factors: tuple[float, ...]) -> "GridSetup":
+        """The same with the sum along each axis multiplied by its factor, from 0 to 1."""
+        penalty = GridPenalty(self.penalty.grid, self.penalty.order, factors)
+        if any(0 < factor * _MOST_RATIO < 1 - 1e-9 for factor in penalty.factors):
+            raise ValueError(
+                f"lam must differ at most {_MOST_RATIO:g}-fold between axes: give 0 for an axis "
+                "that should not be smoothed"
+            )
+        return GridSetup(penalty, self.store)
+
+    @cached_property
+    def dense(self) -> DensePenalty:
+        penalty = self.penalty
+        root = penalty.root(np.eye(penalty.shape[0]))
+        return DensePenalty(root, penalty.nullity, shape=penalty.grid)
 
     @cached_property
     def coarsenings(self) -> list[Coarsening]:

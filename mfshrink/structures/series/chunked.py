@@ -3,30 +3,33 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask
-import dask.array as da
 import numpy as np
 
 from mfshrink._checks import check_number, real_array
 from mfshrink._types import Array
-from mfshrink.engines.criteria import NEEDS, score
+from mfshrink.engines.criteria import NEEDS, Terms, score
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.profile import Profile, Span
 from mfshrink.fitting.empty import determined, restricted
 from mfshrink.fitting.search import Choice, by_score, pooled
+from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import Labels
-from mfshrink.models.fit import Fit, brief, summary_text
+from mfshrink.parallel.arrays import aligned, computed, per_chunk, reduced, whole_series
 from mfshrink.parallel.calls import dask_array_in, on_one_thread
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.structures.series import flattening
 from mfshrink.structures.series.abscissa import as_points
 
+if TYPE_CHECKING:
+    from mfshrink.models.fit import Fit
+
 # From a chunk of y and its weights to the model and data that `smooth` would fit.
 Bind = Callable[[Any, Any], tuple[Any, Data]]
 # From those, lam and the options, to the fit.
-Fitter = Callable[[Any, Data, Any, dict[str, Any]], Fit]
+Fitter = Callable[[Any, Data, Any, dict[str, Any]], "Fit"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class _Job:
             return None
         return self.bind(y, self.weights if weights is None else weights)
 
-    def fit(self, y: Any, weights: Any, lams: Any) -> Fit | _Blank:
+    def fit(self, y: Any, weights: Any, lams: Any) -> "Fit | _Blank":
         if (bound := self.bound(y, weights)) is None:
             return _Blank(y.shape)
         lam = self.lam if lams is None else np.squeeze(lams, self.axes)
@@ -68,48 +71,42 @@ class _Job:
             return _Blank(y.shape)
 
 
-def _in_chunk(function: Callable[..., Any], *arrays: Any, block_info: Any) -> Any:
-    try:
-        return on_one_thread(function, *arrays)
-    except ValueError as error:
-        corner = tuple(start for start, _ in block_info[1]["array-location"])
-        raise ValueError(f"{error} (within the chunk of y that starts at {corner})") from error
-
-
-def _per_chunk(function: Callable[..., Any], y: Any, *others: Any) -> Any:
-    """A dask array like y, each of whose chunks is the object that `function` returns."""
-    return da.map_blocks(
-        _in_chunk, function, y, *others, chunks=y.chunks, meta=np.empty((0,) * y.ndim, object)
-    )
-
-
-class _SharedSearch:
+@dataclass(frozen=True)
+class _SharedSearch(Profile):
     """The score of one lam for all series. Each question is a pass over the chunks."""
 
-    def __init__(self, job: _Job, y: Any, weights: Any, criterion: str, settings: Settings) -> None:
-        self.job, self.y, self.weights = job, y, weights
-        self.criterion, self.settings = criterion, settings
-        self._refined: tuple[Array, ...] = ()
+    job: _Job
+    y: Any
+    weights: Any
+    criterion: str
+    settings: Settings
+    history: tuple[Array, ...] = ()  # the lams near which it has been refined
 
-    def _ask(self, question: Callable[[Problem], Any], every: bool) -> list[Any]:
-        answer = partial(_answer, self.job, self._refined, NEEDS[self.criterion], question)
-        chunks = _per_chunk(answer, self.y, self.weights).to_delayed().ravel()
+    def _ask(self, question: Callable[[Any, Problem, Profile], Any], every: bool) -> list[Any]:
+        answer = partial(_answer, self.job, self.history, NEEDS[self.criterion], question)
+        chunks = per_chunk(answer, self.y, self.weights).to_delayed().ravel()
         # The range of lam depends on the weights alone.
         groups = [chunks] if every or self.weights is not None else [chunks[:1], chunks[1:]]
         for group in groups:
-            answers = dask.compute(*group, scheduler=self.settings.probing.client)
+            answers = computed(*group, client=self.settings.probing.client)
             if given := [answer for answer in answers if answer is not None]:
                 return given
         raise ValueError("no series of y has enough observed values to choose lam")
 
-    def span(self) -> Span:
-        spans = self._ask(lambda problem: problem.span(), every=False)
+    @cached_property
+    def _span(self) -> Span:
+        spans = self._ask(lambda model, problem, profile: profile.span(), every=False)
         return replace(spans[0], low=min(s.low for s in spans), high=max(s.high for s in spans))
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
-        changed = any(self._ask(lambda problem: problem.refine(lams, needs), every=False))
-        self._refined += (lams,)
-        return changed
+    def span(self) -> Span:
+        return self._span
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        raise NotImplementedError("only pooled scores leave the chunks")
+
+    def refined(self, near: Array, needs: Collection[str]) -> "_SharedSearch | None":
+        changes = self._ask(lambda *bound: bound[2].refined(near, needs) is not None, every=False)
+        return replace(self, history=(*self.history, near)) if any(changes) else None
 
     def scores(self, points: Array) -> Array:
         means, counts = zip(*self._ask(partial(_score, self.criterion, points), True), strict=True)
@@ -119,7 +116,7 @@ class _SharedSearch:
         return np.sum([mean * (count / sum(counts)) for mean, count in counted], axis=0)
 
     def best(self) -> Choice:
-        return by_score(self, NEEDS[self.criterion], self.scores)
+        return by_score(self, self.settings, NEEDS[self.criterion], _SharedSearch.scores)
 
     def unflattened(self, choice: Choice) -> Choice:
         """What `flattening.unflattened` does in memory."""
@@ -137,7 +134,7 @@ def _answer(
     job: _Job,
     refined: tuple[Array, ...],
     needs: Collection[str],
-    question: Callable[[Problem], Any],
+    question: Callable[[Any, Problem, Profile], Any],
     y: Any,
     weights: Any,
 ) -> Any:
@@ -151,47 +148,47 @@ def _answer(
             return None
         model, data = restricted(model, data, kept)
         problem = model._problem(data, Settings())
+    profile = problem.profile(needs)
     for lams in refined:
-        problem.refine(lams, needs)
-    return question(problem)
+        profile = profile.refined(lams, needs) or profile
+    return question(model, problem, profile)
 
 
-def _score(criterion: str, points: Array, problem: Problem) -> tuple[Array, int]:
-    terms = problem.terms(np.exp(points), NEEDS[criterion])
+def _score(criterion: str, points: Array, _: Any, problem: Problem, profile: Profile) -> Any:
+    terms = profile.terms(np.exp(points), NEEDS[criterion])
     return pooled(criterion, score(criterion, terms, problem.n_observed, problem.n_unit))
 
 
-def _lag_sums(lam: float, problem: Any) -> Array:
-    fitted = problem.fitted(problem.solve(lam))
-    return flattening.lag_sums(problem._model, problem.data.values, fitted)
+def _lag_sums(lam: float, model: Any, problem: Problem, _: Profile) -> Array:
+    return flattening.lag_sums(model, problem.data.values, problem.fitted(problem.solve(lam)))
 
 
-def _measure(lam: float, problem: Any) -> Array:
-    return flattening.measure(problem._model, problem, lam)
+def _measure(lam: float, model: Any, problem: Problem, _: Profile) -> Array:
+    return flattening.measure(model, problem, lam)
 
 
-def _plain(read: Callable[[Fit], Any], fit: Fit | _Blank) -> Array:
+def _plain(read: Callable[["Fit"], Any], fit: "Fit | _Blank") -> Array:
     if isinstance(fit, _Blank):
         return np.full(fit.shape, np.nan)
     return np.asarray(on_one_thread(read, fit))
 
 
 def _one_each(
-    read: Callable[[Fit], Any], axes: tuple[int, ...], blank: Any, fit: Fit | _Blank
+    read: Callable[["Fit"], Any], axes: tuple[int, ...], blank: Any, fit: "Fit | _Blank"
 ) -> Array:
     if isinstance(fit, _Blank):
         return np.expand_dims(np.full(np.delete(fit.shape, axes), blank), axes)
     return np.expand_dims(np.where(fit.empty, blank, _plain(read, fit)), axes)
 
 
-def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: Fit | _Blank) -> Array:
+def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: "Fit | _Blank") -> Array:
     if isinstance(fit, _Blank):
         return np.full((*fit.shape[:axis], len(points), *fit.shape[axis + 1 :]), np.nan)
     found = on_one_thread(partial(fit.predict, return_stderr=is_stderr), points, deriv)
     return np.moveaxis(found[1] if is_stderr else found, 0, axis)
 
 
-def _counts(axes: tuple[int, ...], fit: Fit | _Blank) -> dict[str, int]:
+def _counts(axes: tuple[int, ...], fit: "Fit | _Blank") -> dict[str, int]:
     if isinstance(fit, _Blank):
         return {"empty": int(np.prod(np.delete(fit.shape, axes))), "unfilled": 0, "dropped": 0}
     return on_one_thread(lambda: fit.counts)
@@ -214,11 +211,11 @@ class ChunkedFit:
         self._fits, self._axes, self._labels = fits, axes, labels
         vars(self).update(known)
 
-    def _like_y(self, read: Callable[[Fit], Any]) -> Any:
+    def _like_y(self, read: Callable[["Fit"], Any]) -> Any:
         meta = np.empty((0,) * self._fits.ndim)
         return self._labels.attach(self._fits.map_blocks(partial(_plain, read), meta=meta))
 
-    def _by_series(self, read: Callable[[Fit], Any], blank: Any = np.nan) -> Any:
+    def _by_series(self, read: Callable[["Fit"], Any], blank: Any = np.nan) -> Any:
         fits, axes = self._fits, self._axes
         chunks = [(1,) if axis in axes else sizes for axis, sizes in enumerate(fits.chunks)]
         meta = np.empty((0,) * fits.ndim, type(blank))
@@ -240,9 +237,8 @@ class ChunkedFit:
     @cached_property
     def counts(self) -> Any:
         """A delayed `Fit.counts`, for the whole array."""
-        count = dask.delayed(partial(_counts, self._axes))
         fits = self._fits.to_delayed(optimize_graph=False).ravel()
-        return dask.delayed(_totals)([count(fit) for fit in fits])
+        return reduced(partial(_counts, self._axes), _totals, fits)
 
     def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
         """As `Fit.band`."""
@@ -269,33 +265,12 @@ class ChunkedFit:
 
     def summary(self) -> str:
         """A few lines for a person to read. This fits every chunk."""
-        *values, counts = dask.compute(self.lam, self.df, self.noise_var, self.counts)
+        *values, counts = computed(self.lam, self.df, self.noise_var, self.counts)
         rows = dict(zip(("lam", "df", "noise variance"), map(brief, values), strict=True))
         return summary_text(repr(self), rows, counts, [])
 
     def __repr__(self) -> str:
         return f"ChunkedFit(shape={self._fits.shape}, chunks={self._fits.npartitions})"
-
-
-def _whole_series(y: Any, axes: tuple[int, ...]) -> Any:
-    """y with no chunk empty, and none that splits a smoothed axis."""
-    if np.isnan(y.shape).any():
-        raise ValueError("y has chunks of unknown size: call y.compute_chunk_sizes() first")
-    if y.size == 0:
-        raise ValueError(f"y is empty: its shape is {y.shape}")
-    if any(y.numblocks[axis] > 1 for axis in axes):
-        return y.rechunk({axis: -1 if axis in axes else "auto" for axis in range(y.ndim)})
-    return y.rechunk([tuple(size for size in sizes if size) for sizes in y.chunks])
-
-
-def _aligned(values: Any, y: Any, chunks: Any, name: str) -> Any:
-    array = dask_array_in(values)
-    array = da.asarray(np.asarray(values)) if array is None else array
-    if array.shape != (shape := tuple(map(sum, chunks))):
-        raise ValueError(
-            f"{name} must have shape {shape} to match y's {y.shape}, not {array.shape}"
-        )
-    return array.rechunk(chunks)
 
 
 def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -> None:
@@ -324,15 +299,16 @@ def smooth_chunks(
     options: dict[str, Any],
 ) -> ChunkedFit:
     """`smooth` for a dask array. Only the search for a shared lam is computed here."""
-    labels, y = Labels.of(y), _whole_series(dask_array_in(y), axes)
+    labels, y = Labels.of(y), whole_series(dask_array_in(y), axes)
     probing = ProbeOptions.read(client=options.get("client"), progress=options.get("progress"))
     job = _Job(bind, fitter, axes, weights, lam, options | {"client": None, "progress": False})
     own_weights = own_lams = None
     if weights is not None and len(np.shape(weights)) == y.ndim:
-        own_weights, job = _aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
+        own_weights, job = aligned(weights, y, y.chunks, "weights"), replace(job, weights=None)
     if np.ndim(lam) and not (isinstance(lam, tuple) and len(lam) == len(axes) > 1):
         chunks = [sizes for axis, sizes in enumerate(y.chunks) if axis not in axes]
-        own_lams = da.expand_dims(_aligned(lam, y, chunks, "lam"), axes)
+        own_lams = aligned(lam, y, chunks, "lam")
+        own_lams = own_lams[tuple(None if axis in axes else slice(None) for axis in range(y.ndim))]
         job = replace(job, lam=1.0)
 
     # One blank series brings out any bad argument now, and not when the result is computed.
@@ -357,4 +333,4 @@ def smooth_chunks(
         known |= {"lam": job.lam, "at_boundary": bool(choice.at_boundary[0])}
     elif own_lams is None and (lam is not None or options.get("cutoff") is not None):
         known |= {"lam": trial.lam, "at_boundary": False}
-    return ChunkedFit(_per_chunk(job.fit, y, own_weights, own_lams), axes, labels, known)
+    return ChunkedFit(per_chunk(job.fit, y, own_weights, own_lams), axes, labels, known)

@@ -7,7 +7,7 @@ lam is taken only where it predicts far better, or somewhat better with residual
 as correlated noise does not. The constants were chosen on real series.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from mfshrink.engines.criteria import NEEDS, score
 from mfshrink.engines.problem import Problem
 from mfshrink.fitting.empty import restricted, weight_block
 from mfshrink.fitting.search import by_criterion
-from mfshrink.models.fit import Fit
 from mfshrink.structures.series.kernels.residuals import lag_one
+
+if TYPE_CHECKING:
+    from mfshrink.models.fit import Fit
 
 # GCV must fall to this share of its value at REML's lam. Following noise whose neighbours correlate
 # by 0.5 brings it to about 0.65.
@@ -94,7 +96,7 @@ def is_far_better(rival_gcv: Array, measures: Array) -> Array:
         return (share < needed) & (-sizes * np.log(share) > _EVIDENCE)
 
 
-def unflattened(fit: Fit) -> Fit:
+def unflattened(fit: "Fit") -> "Fit":
     """This fit by REML; or, if it flattens a signal, one with GCV's lam where it does."""
     model, data, lams = fit.model, fit._problem.data, np.array(fit._lam, ndmin=1)
     moderate = data.moderated()
@@ -115,7 +117,9 @@ def unflattened(fit: Fit) -> Fit:
     changed, at_boundary = np.flatnonzero(suspects)[wins], fit._at_boundary.copy()
     lams[changed], at_boundary[changed] = rival.lam[wins], rival.at_boundary[wins]
     lam = lams if np.ndim(fit._lam) else float(lams[0])
-    better = Fit(fit.model, fit._problem, lam, fit._problem.solve(lam), fit.criterion, at_boundary)
+    better = type(fit)(
+        fit.model, fit._problem, lam, fit._problem.solve(lam), fit.criterion, at_boundary
+    )
     which = f" for {len(changed)} series" * (lams.size > 1)
     better._notes = (f"lam is GCV's{which}: REML took a plain signal for noise",)
     return better

@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Settings
 from mfshrink.fitting.empty import weight_block
-from mfshrink.fitting.search import by_criterion, minimise, pooled
-from mfshrink.models.base import read_settings
-from mfshrink.models.fit import Fit
+from mfshrink.fitting.minimise import minimise
+from mfshrink.fitting.search import by_criterion, pooled
 from mfshrink.structures.series.flattening import lag_sums
+
+if TYPE_CHECKING:
+    from mfshrink.models.fit import Fit
 
 # At 1 the noise is a random walk, which has no variance and hides the curve's level.
 _MAX_AR1 = 0.99
@@ -31,7 +34,7 @@ def _with_ar1(model: Any, rho: float, at_bound: bool = False) -> Any:
 
 def _best_score(model: Any, rho: float, data: Data, per_target: bool) -> float:
     """The REML score per target at the best lam, up to a constant that rho does not change."""
-    problem = _with_ar1(model, rho)._problem(data.moderated(), read_settings(1e-6, None))
+    problem = _with_ar1(model, rho)._problem(data.moderated(), Settings())
     scores = by_criterion(problem, "reml", per_target).score
     return pooled("reml", scores[None, :])[0].item()
 
@@ -50,7 +53,7 @@ def with_estimated_ar1(model: Any, data: Data, per_target: bool) -> Any:
     return _with_ar1(model, float(np.tanh(best.point[0])), bool(best.side[0]))
 
 
-def _lag_one(fit: Fit) -> tuple[float, int]:
+def _lag_one(fit: "Fit") -> tuple[float, int]:
     """The correlation of neighbouring residuals, with each target scaled alike; and the pairs."""
     data = fit._problem.data
     products, squares, pairs = lag_sums(fit.model, data.values, fit._fitted, data.largest or 1.0)
@@ -61,7 +64,7 @@ def _lag_one(fit: Fit) -> tuple[float, int]:
     return float(each @ pairs / max(pairs.sum(), 1)), int(pairs.sum())
 
 
-def _follows_correlated_noise(fit: Fit) -> bool:
+def _follows_correlated_noise(fit: "Fit") -> bool:
     """Such a fit leaves little correlation in its residuals, so only the likelihood shows it."""
     model, problem = fit.model, fit._problem
     if np.mean(np.ravel(fit.df.value) / problem.n_observed) < _CLOSE_FIT:
@@ -71,7 +74,7 @@ def _follows_correlated_noise(fit: Fit) -> bool:
     return (plain - linked) * data.n_targets > _CLEAR_GAIN
 
 
-def noise_remarks(fit: Fit, *, takes_ar1: bool) -> Iterator[str]:
+def noise_remarks(fit: "Fit", *, takes_ar1: bool) -> Iterator[str]:
     """What the summary of a fit along one axis says of its noise."""
     if rho := fit.model.ar1:
         if fit.model.ar1_at_bound:

@@ -10,11 +10,13 @@ import numpy as np
 from mfshrink._arrays import EPS, column_products, least_positive
 from mfshrink._checks import check_integer
 from mfshrink._types import Array
-from mfshrink.engines.criteria import Terms
+from mfshrink.engines.criteria import Terms, is_for_df
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, Span
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.profile import ExactProfile, Profile, Span
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
+from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.smoother import SeriesSmoother
 from mfshrink.structures.series.system import Curve, System, widened
 
@@ -24,18 +26,25 @@ _SQUARES = ("energy", "rss", "press")
 class SeriesProblem(Problem):
     """Evaluates many lams, or many targets, side by side.
 
-    `model` gives the `System` for any weights, and reads new x.
+    `solver` gives the `System` for any block of weights.
     """
 
     method = "direct: information filter"
 
-    def __init__(self, model: Any, system: System, data: Data, settings: Settings) -> None:
+    def __init__(
+        self,
+        points: Points,
+        solver: Callable[[Array | None], System],
+        weights: Array | None,
+        data: Data,
+        settings: Settings,
+    ) -> None:
         super().__init__(data, settings)
-        self._model, self._system, self._wide = model, system, False
-        self._y = system.prepare(data.values)
+        self._points, self._solver, self._system = points, solver, solver(weights)
+        self._y = self._system.prepare(data.values)
         self._curves: dict[bytes, Curve] = {}
-        self.n_unit = system.n_unit
-        if model.has_cuts:
+        self.n_unit = self._system.n_unit
+        if points.has_cuts:
             self._check_pieces()
 
     def _check_pieces(self) -> None:
@@ -72,28 +81,30 @@ class SeriesProblem(Problem):
             raise ValueError(
                 "the targets differ in their gaps or weights, so they share no smoother"
             )
-        system = self._model.system(self._weights) if self.data.has_gaps else self._system
+        system = self._solver(self._weights) if self.data.has_gaps else self._system
         return SeriesSmoother(system, lam, int(np.ravel(self.n_unit)[0]))
 
-    def span(self) -> Span:
-        low, high, step = self._system.reach(self._wide)
+    def _span(self, *, wide: bool) -> Span:
+        low, high, step = self._system.reach(wide)
         if (weights := self._system.weights) is not None:
             largest = weights.max()
             low *= max(min(least_positive(weights), largest), 1e-16 * largest)
             high *= largest
         return Span(low, high, step=step)
 
-    def refine(self, lams: Array, needs: Collection[str]) -> bool:
+    def profile(self, needs: Collection[str]) -> Profile:
+        return ExactProfile(self._span(wide=False), self._search_terms, self._wider)
+
+    def _wider(self, lams: Array, needs: Collection[str]) -> Profile | None:
         """Look much further, once, if a search ends on an end of the usual range.
 
         Beyond that range only an exact df can lie, or the best lam for nearly tied points.
         """
-        for_df = "df" in needs and "rss" not in needs
-        if self._wide or not (for_df or self._model.x is not None):
-            return False
-        span = self.span()
-        self._wide = lams.min() < span.low * 1.001 or (for_df and lams.max() > span.high / 1.001)
-        return self._wide
+        for_df, span = is_for_df(needs), self._span(wide=False)
+        is_low = (for_df or self._points.abscissa is not None) and lams.min() < span.low * 1.001
+        if is_low or (for_df and lams.max() > span.high / 1.001):
+            return ExactProfile(self._span(wide=True), self._search_terms)
+        return None
 
     @cached_property
     def _centred(self) -> tuple[Array, Array]:
@@ -141,7 +152,7 @@ class SeriesProblem(Problem):
         names = [name for name in parts[0] if name in needs or name == "residual_df"]
         return {name: np.stack([part[name] for part in parts], axis) for name in names}
 
-    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+    def _search_terms(self, lams: Array, needs: Collection[str]) -> Terms:
         terms = self._evaluate(lams, needs)
         for name in terms.keys() & _SQUARES:
             if (terms[name] <= 4 * self._centred[1]).any():
@@ -149,8 +160,8 @@ class SeriesProblem(Problem):
             terms[name] = terms[name] * self._system.weight_unit
         return Terms(**terms)
 
-    def final_terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        terms = self.terms(lams, needs)
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        terms = self._search_terms(lams, needs)
         if "log_det" in needs:
             # One constant for every ar1, so that their scores can be compared.
             plain = self._system.independent
@@ -179,7 +190,7 @@ class SeriesProblem(Problem):
         lams[:] = lam
         return method(y, lams, *args)
 
-    def solve(self, lam: float | Array) -> Solution:
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
         return Solution(*self._for_targets(self._system.solve, lam))
 
     def solve_path(self, lams: Array) -> list[Solution]:
@@ -199,11 +210,11 @@ class SeriesProblem(Problem):
         return self._for_targets(self._system.one_sided, lam)
 
     def predict(self, lam: float | Array, solution: Solution, new: Any, deriv: int = 0) -> Array:  # type: ignore[override]
-        x, deriv = self._model.read_x(new), check_integer(deriv, "deriv", 0, self._model.max_deriv)
+        x, deriv = self._points.read(new), check_integer(deriv, "deriv", 0, self._points.max_deriv)
         if (key := np.asarray(lam).tobytes()) not in self._curves:
             self._curves[key] = self._for_targets(self._system.curve, lam)
         return self._curves[key](x, deriv)
 
     def prediction_variance(self, lam: float | Array, new: Any, deriv: int = 0) -> Array:  # type: ignore[override]
-        x = self._model.read_x(new)
+        x = self._points.read(new)
         return self._for_targets(self._system.prediction_variance, lam, x, deriv, shared=True)

@@ -4,16 +4,18 @@ Every other point keeps its weight, so data with no outliers get exactly the pla
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.fitting.empty import weight_block
-from mfshrink.models.fit import Fit
 from mfshrink.structures.series.spikes import FEWEST, spikes
 from mfshrink.structures.series.steps import Steps
+
+if TYPE_CHECKING:
+    from mfshrink.models.fit import Fit
 
 
 def _pilot(model: Any) -> Steps:
@@ -21,8 +23,9 @@ def _pilot(model: Any) -> Steps:
     if model.has_cuts and hasattr(model, "_steps"):
         return model._steps
     if model.x is not None:
+        points = model._points
         # A periodic spline's points are neighbours by their place in the period.
-        x = np.add(*model._where) if getattr(model, "periodic", False) else model.read_x(model.x)
+        x = np.add(*points.where) if points.is_periodic else points.read(model.x)
         if x.min() < x.max():
             return Steps.of_spline(x, None)
     return Steps.of_differences(model.shape[0], 2, None)
@@ -70,7 +73,7 @@ def _outliers(model: Any, values: Array, weights: Array | None) -> Array:
     return found
 
 
-def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
+def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> "Fit":
     """The fit with weight 0 on the outliers. Its model holds those weights."""
     given = weight_block(model)
     if given is not None and given.shape[1] not in (1, data.n_targets):

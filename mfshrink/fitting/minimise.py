@@ -1,0 +1,184 @@
+"""Minimising many functions of one variable at once, by a scan and then interpolation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.chebyshev import chebvander
+
+from mfshrink._types import Array
+
+_LOG_TOLERANCE = 2e-3
+_MAX_ROUNDS = 40
+
+# Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
+_NODES = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 11))
+_INNER = np.array([1, 2, 3, 4, 6, 7, 8, 9])
+_NODE_ORDER = np.argsort([0, 5, 10, *_INNER])
+_FINE = np.linspace(-1, 1, 129)
+# From values at the nodes to the interpolant on a fine grid, and to two of lower degree that
+# show its error.
+_CURVES = np.array(
+    [chebvander(_FINE, d) @ np.linalg.inv(chebvander(_NODES, 10))[: d + 1] for d in (10, 9, 8)]
+)
+
+# Maps points of shape (candidates, 1 or searches) to values of shape (candidates, searches).
+Objective = Callable[[Array], Array]
+# Whether values are clearly lower than the best so far.
+Comparison = Callable[[Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Minimum:
+    """One entry per search. `side` is -1 or 1 at the lower or upper end, and otherwise 0."""
+
+    point: Array
+    value: Array
+    side: Array
+
+
+def minimise(
+    objective: Objective,
+    low: float,
+    high: float,
+    step: float,
+    tolerance: float = _LOG_TOLERANCE,
+    is_lower: Comparison | None = None,
+) -> Minimum:
+    """Scan the range, and close in on its lowest point.
+
+    With `is_lower`, do so too in each other dip of the scan that could hide a lower one.
+    """
+    grid = np.linspace(low, high, max(3, int(np.ceil((high - low) / step - 1e-9)) + 1))
+    values = objective(grid[:, None])
+    lowest = np.argmin(values, axis=0)
+    best, searches = _minimum_near(objective, grid, values, lowest, tolerance), range(len(lowest))
+    if is_lower is None:
+        return best
+    with np.errstate(invalid="ignore"):
+        rises = np.stack([values[:-2], values[2:]]) - values[1:-1]
+        # A parabola through three points dips by at most an eighth of the greater rise.
+        hopes = values[1:-1] - np.where(np.isfinite(rises), rises, 0).max(axis=0) / 4
+    hopes = np.pad(
+        np.where((rises >= 0).all(axis=0), hopes, np.inf), [(1, 1), (0, 0)], constant_values=np.inf
+    )
+    hopes[lowest, searches] = np.inf
+    while (is_open := is_lower(hopes.min(axis=0), best.value)).any():
+        dip = np.where(is_open, np.argmin(hopes, axis=0), lowest)
+        hopes[dip, searches], rival = np.inf, _minimum_near(objective, grid, values, dip, tolerance)
+        pairs = zip(vars(rival).values(), vars(best).values(), strict=True)
+        best = Minimum(*(np.where(is_open & (rival.value < best.value), *pair) for pair in pairs))
+    return best
+
+
+def _minimum_near(
+    objective: Objective, grid: Array, values: Array, index: Array, tolerance: float
+) -> Minimum:
+    """Interpolate around one point of each search's scan, or failing that close in on it."""
+    ends, middle = (values[0], values[-1]), np.clip(index, 1, len(grid) - 2)
+    points = grid[middle] + (grid[1] - grid[0]) * _NODES[:, None]
+    around = values[middle + np.array([[-1], [0], [1]]), np.arange(len(middle))]
+    values = np.vstack([around, objective(points[_INNER])])[_NODE_ORDER]
+    offsets, lowest = _interpolated_minima(values)
+    vertex, least = grid[middle] + (grid[1] - grid[0]) * offsets[0], values.min(axis=0)
+    # The lower degrees err about ten times as much as the interpolant does.
+    resolved = (grid[1] - grid[0]) * np.ptp(offsets, axis=0) < 4 * tolerance
+    if not (resolved | (_side(ends, least) != 0)).all():
+        vertex, least = _close_in(objective, points, values, tolerance)
+        lowest = least
+    side = _side(ends, least)
+    point = np.where(side == 0, vertex, np.where(side < 0, grid[0], grid[-1]))
+    return Minimum(point, np.where(side == 0, lowest, np.minimum(least, np.minimum(*ends))), side)
+
+
+def _side(ends: tuple[Array, Array], least: Array) -> Array:
+    """Which end of the range is as low as `least`: on a plateau, rounding is no minimum."""
+    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
+    return np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
+
+
+def _interpolated_minima(values: Array) -> tuple[Array, Array]:
+    """Where each of `_CURVES` is lowest (NaN at an end), and the value of the first there."""
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        curves = _CURVES @ (values - values[len(values) // 2])
+        best = np.argmin(curves, axis=1)
+        inner = np.clip(best, 1, len(_FINE) - 2)
+        near = inner + np.array([-1, 0, 1])[:, None, None]
+        left, centre, right = curves[
+            np.arange(len(curves))[:, None], near, np.arange(best.shape[1])
+        ]
+        shift = np.where(inner == best, (left - right) / (2 * (left + right - 2 * centre)), np.nan)
+        lowest = (centre - shift * (left - right) / 4)[0] + values[len(values) // 2]
+    return _FINE[inner] + shift * (_FINE[1] - _FINE[0]), lowest
+
+
+def _close_in(
+    objective: Objective, points: Array, values: Array, tolerance: float
+) -> tuple[Array, Array]:
+    """The lowest point and value, by parabolas through three points. It needs no smoothness."""
+    first, last = points[0], points[-1]
+    vertex = np.full(values.shape[1], np.inf)
+    for _ in range(_MAX_ROUNDS):
+        best = np.argmin(values, axis=0)
+        around = np.clip(best + np.array([[-1], [0], [1]]), 0, len(values) - 1)
+        points, values = (np.take_along_axis(a, around, axis=0) for a in (points, values))
+        previous, vertex = vertex, _vertex(points, values)
+        # A minimum on an end of the range gets one look inside, and is then accepted.
+        at_end = (points[1] == first) | (points[1] == last)
+        width = points[2] - points[0]
+        settled = (np.abs(vertex - previous) < tolerance) | (width < 2 * tolerance)
+        if (settled | (at_end & np.isfinite(previous))).all():
+            break
+        reach = np.maximum(np.minimum(width / 8, np.abs(vertex - previous)), tolerance / 4)
+        inner = points[0] + width / 64, points[2] - width / 64
+        trial = np.clip(vertex + reach * np.array([[-1], [0], [1]]), *inner)
+        points, values = np.vstack([points, trial]), np.vstack([values, objective(trial)])
+        order = np.argsort(points, axis=0, kind="stable")
+        points, values = (np.take_along_axis(a, order, axis=0) for a in (points, values))
+        values = _without_repeats(points, values)
+    return vertex, values.min(axis=0)
+
+
+def _without_repeats(points: Array, values: Array) -> Array:
+    """Sort copies of a point to the end, in place, so that neighbours are distinct."""
+    repeat = np.zeros(points.shape, bool)
+    repeat[1:] = np.diff(points, axis=0) < 1e-9
+    if not repeat.any():
+        return values
+    order = np.argsort(repeat, axis=0, kind="stable")
+    last = len(points) - 1 - repeat.sum(axis=0)
+    order = np.take_along_axis(order, np.minimum(np.arange(len(points))[:, None], last), axis=0)
+    points[...] = np.take_along_axis(points, order, axis=0)
+    return np.take_along_axis(values, order, axis=0)
+
+
+def _vertex(points: Array, values: Array) -> Array:
+    """The lowest point of the parabola through three points, or the middle if there is none."""
+    left, right = points[1] - points[0], points[2] - points[1]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rise_left, rise_right = values[0] - values[1], values[2] - values[1]
+        shift = (right**2 * rise_left - left**2 * rise_right) / (
+            2 * (right * rise_left + left * rise_right)
+        )
+    return np.where(np.isfinite(shift), points[1] + shift, (points[0] + points[2]) / 2)
+
+
+def crossing(excess: Objective, low: float, high: float) -> Minimum:
+    """Where a falling function crosses zero, by the Illinois form of false position."""
+    ends = np.array([[low], [high]])
+    values = excess(ends)
+    side = np.where(values[0] <= 0, -1, np.where(values[1] >= 0, 1, 0))
+    (a, b), (fa, fb) = np.broadcast_to(ends, values.shape), values
+    for round_ in range(4 * _MAX_ROUNDS):
+        if ((side != 0) | (np.abs(fb) < 1e-12) | (np.abs(b - a) < 1e-12)).all():
+            break
+        with np.errstate(invalid="ignore", divide="ignore"):
+            c = b - fb * (b - a) / (fb - fa)
+        # Bisect at first, since df is flat near both ends of the range.
+        c = np.where((side == 0) & np.isfinite(c) & (round_ >= 3), c, (a + b) / 2)
+        fc = excess(c[None, :])[0]
+        crossed = fc * fb < 0
+        a, fa = np.where(crossed, b, a), np.where(crossed, fb, fa / 2)
+        b, fb = c, fc
+    point = np.where(side == 0, b, np.where(side < 0, ends[0], ends[1]))
+    return Minimum(point, np.where(side == 0, fb, np.where(side < 0, *values)), side)

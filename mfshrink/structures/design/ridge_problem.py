@@ -1,0 +1,185 @@
+"""Ridge on a design that is too large to decompose."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import quotient, scale_by, spans
+from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.iterative import PencilProblem
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.pencil import PencilSampler
+from mfshrink.engines.surrogate import Surrogate
+from mfshrink.estimate import Estimate
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.projection import Projection, bisecting_order
+from mfshrink.probing.loop import Sampler
+from mfshrink.probing.routes import TraceRequest
+from mfshrink.structures.design.pencils import GramPencil
+from mfshrink.structures.design.problem import RegressionProblem
+from mfshrink.structures.design.regression import Regression
+from mfshrink.structures.design.ridge import RidgeSmoother, probed_by_rows
+
+_ANCHORS = 9  # solves along a path, from which the others are guessed
+
+
+class RidgeProblem(RegressionProblem, PencilProblem):
+    """Ridge on a large design. A wide one may suit the primal pencil at large lam only."""
+
+    def __init__(
+        self, regression: Regression, data: Data, settings: Settings, pencil: Pencil | None = None
+    ) -> None:
+        pencil = pencil or regression.pencil_at(regression.primal.typical_lam)
+        super().__init__(pencil, regression.weights, data, settings)
+        self.regression = regression
+        self._gathered: Array | None = None
+
+    def _sources(self, pencil: Pencil) -> Array:
+        """The right-hand sides of all the targets, which every lam shares."""
+        if pencil.data_is_source:
+            return self.centred[0]
+        if self._gathered is None:
+            self._gathered = pencil.gather(self.whitened())
+        return self._gathered
+
+    @property
+    def n_unit(self) -> int:  # type: ignore[override]
+        return self.regression.intercept + self.pencil.n_unit
+
+    def smoother(self, lam: float) -> RidgeSmoother:
+        return RidgeSmoother(self.regression, lam, self.settings.rtol, self.settings.max_iter)
+
+    def _blank(self, lam: float) -> Surrogate:
+        """Near interpolation, only probes over the rows give n - df a small relative error."""
+        regression, pencil = self.regression, self.pencil
+        if lam < np.inf and not pencil.fits_any_data and regression.favours_rows(lam):
+            if regression.pencil.data_is_source:
+                pencil = regression.pencil
+            elif not pencil.n_unit:
+                pencil = probed_by_rows(regression.pencil)
+        return self._basis(pencil)
+
+    def _start(self, lam: float, targets: Array, given: Solution | None) -> Array | None:
+        regression, known = self.regression, self._known
+        is_dual = regression.pencil_at(lam).data_is_source
+        if given is not None and given.coef is not None and 0 < lam < np.inf:
+            standard = scale_by(given.coef[:, targets], quotient(1, regression.scale))
+            if not is_dual:
+                return np.ascontiguousarray(standard)
+            return (self.whitened(targets) - regression.design.apply(standard)) / lam
+        if known is None or (start := known.start(lam, targets)) is None:
+            return None
+        if known.pencil.data_is_source == is_dual:
+            return start
+        return None if is_dual else known.pencil.coefficients(start)
+
+    def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
+        return PencilSampler(self.pencil, lams, request, self.settings.max_iter, self.n_unit)
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        if (lams >= 0).all() or "press" in needs:
+            return super().terms(lams, needs)
+        return Terms.join([self._direct_terms(row) for row in lams], 0)
+
+    def _direct_terms(self, lams: Array) -> Terms:
+        """From a solve and a trace, since the surrogate does not reach below lam = 0."""
+        lam = lams if lams.size > 1 else float(lams[0])
+        residuals = self.regression.whiten(self.data.filled - self.fitted(self.solve(lam)))[0]
+        rss, df = (residuals**2).sum(axis=0)[None], np.reshape(self.df(lam).value, (1, -1))
+        if lams.min() < 0:  # there is no likelihood
+            return Terms(rss, df, None, np.nan * rss, np.nan * df)
+        return replace(self.terms(lams[None], ("energy", "log_det")), rss=rss, df=df)
+
+    def _on(self, pencil: Pencil) -> "RidgeProblem":
+        return RidgeProblem(self.regression, self.data, self.settings, pencil)
+
+    def _by_pencil(self, lams: Array, method: Callable[[Any, Array], Any]) -> list[Any]:
+        """One row per lam, from a call of `method` for each pencil on the lams that suit it."""
+        pencils, rows = [self.regression.pencil_at(lam) for lam in lams], {}
+        for pencil in dict.fromkeys(pencils):
+            own = np.flatnonzero([other is pencil for other in pencils])
+            part = method(self._on(pencil), lams[own])
+            rows.update({index: part[row] for row, index in enumerate(own.tolist())})
+        return [rows[index] for index in range(len(lams))]
+
+    def _solve_each(
+        self, pencil: GramPencil, lams: Array, targets: Array, start: Array | None
+    ) -> Solution:
+        """One column per pair of a lam and a target, solved in blocks."""
+        settings, sources = self.settings, self._sources(pencil)[:, targets]
+        vectors, report = pencil.solve_each(sources, lams, settings.rtol, settings.max_iter, start)
+        standard = pencil.coefficients(vectors)
+        return self.regression.solution(standard, self.centred[1][targets], report)
+
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
+        pencil, lams = self.pencil, np.asarray(lam)
+        if not (lams.ndim and isinstance(pencil, GramPencil)) or start is not None:
+            return super().solve(lam, start)
+        together = np.flatnonzero(pencil.in_range(lams))
+        solution = self._solve_each(pencil, lams[together], together, None)
+        if not solution.report.converged:
+            return super().solve(lam)
+        alone = np.flatnonzero(~pencil.in_range(lams))
+        if not alone.size:
+            return solution
+        return Solution.merge([solution, self._solve_by_lam(lams[alone], alone)], [together, alone])
+
+    def _projected_guesses(self, lams: Array) -> Array:
+        """Starting points of shape (size, lams, targets), from solves at a few of the lams."""
+        sources, settings = self._sources(self.pencil), self.settings
+        projection = Projection(self.pencil, sources)
+        for lam in lams[bisecting_order(lams)[:_ANCHORS]]:
+            guess = projection.guess(lam) if projection.basis else None
+            solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
+            projection = projection.extended(lam, solution)
+        return np.stack([projection.guess(lam) for lam in lams], axis=1)
+
+    def _path_in_blocks(self, lams: Array) -> list[Solution]:
+        """Many lams of one pencil: guessed together, and then checked and finished in blocks."""
+        pencil, regular, settings = self.pencil, self.pencil.in_range(lams), self.settings
+        own, count = lams[regular], self.data.n_targets
+        if not isinstance(pencil, GramPencil) or len(own) < 3:
+            return PencilProblem.solve_path(self, lams)
+        if pencil.is_even(own.min()):
+            start = pencil.path_guesses(
+                self._sources(pencil), own, settings.rtol, settings.max_iter
+            )
+        elif len(own) > 2 * _ANCHORS:
+            start = self._projected_guesses(own)
+        else:
+            return PencilProblem.solve_path(self, lams)
+        pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
+        whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
+        if not whole.report.converged:  # a lam alone has more ways out of a stall
+            return PencilProblem.solve_path(self, lams)
+        rows = map(whole.targets, spans(len(own) * count, count))
+        cases = zip(lams, regular, strict=True)
+        return [next(rows) if known else self.solve(lam) for lam, known in cases]
+
+    def solve_path(self, lams: Array) -> list[Solution]:
+        least = np.min(lams[self.pencil.in_range(lams)], initial=np.inf)
+        pencil = self.regression.pencil_at(least)
+        if isinstance(pencil, GramPencil) and least < np.inf and pencil.is_even(least):
+            return self._on(pencil)._path_in_blocks(lams)
+        return self._by_pencil(lams, RidgeProblem._path_in_blocks)
+
+    def df_path(self, lams: Array) -> Estimate:
+        return Estimate.stack(self._by_pencil(lams, PencilProblem.df_path))
+
+    def _solve_targets(
+        self, lam: float, targets: Array, start: Array | None
+    ) -> tuple[Solution, Array]:
+        smoother = self.smoother(lam)
+        if smoother.decomposed is not None:
+            standard, report = smoother.coefficients(self.whitened(targets))
+            return self.regression.solution(standard, self.centred[1][targets], report), standard
+        is_alike = smoother.pencil.data_is_source == self.regression.pencil_at(lam).data_is_source
+        start = start if is_alike else None
+        vectors, report = smoother.solve_sources(self._sources(smoother.pencil)[:, targets], start)
+        standard = smoother.pencil.coefficients(vectors)
+        return self.regression.solution(standard, self.centred[1][targets], report), vectors
