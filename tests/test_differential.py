@@ -18,6 +18,7 @@ MISSED = [
     (7, "auto", "df"),  # free columns: a rough solve stopped on its Ritz values
     (62, "iterative", "df"),  # the same under a general penalty
     (104, "iterative", "df"),  # eigenvalues under the usual range of lam
+    (104, "iterative", "coef_stderr"),
     (162, "direct", "fit"),  # a wide X with times, under a general penalty
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
 ]

@@ -109,7 +109,7 @@ class Eigenbasis(ABC):
 
     @abstractmethod
     def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:
-        """Whitened leave-one-out residuals as (rows, lams, targets), for (vectors, lams, 1 or more).
+        """Whitened leave-one-out residuals as (rows, lams, targets), from shares laid out alike.
 
         Both the residual and 1 - leverage are sums of dropped shares, so nothing cancels.
         """

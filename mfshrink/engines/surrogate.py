@@ -37,6 +37,9 @@ class Surrogate(Profile):
     def reported(self, lams: Array, needs: Collection[str]) -> Terms:
         """The terms after whatever work makes them fit to report, which is not kept."""
 
+    @abstractmethod
+    def refined(self, near: Array, needs: Collection[str]) -> Self | None: ...
+
     def plain(self) -> "Surrogate":
         """Without what only one criterion reads."""
         return self

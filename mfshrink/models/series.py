@@ -94,8 +94,8 @@ class SeriesModel(Model):
         if isinstance(self.ar1, str):
             raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
         weights = self.weights if self._binds_uneven_gaps else data.weights(self.weights)
-        squares = LeastSquares(self._points, (self._penalty,), weights, self.ar1)
-        return routes.choose(squares, data, settings)
+        description = LeastSquares(self._points, (self._penalty,), weights, self.ar1)
+        return routes.choose(description, data, settings)
 
     def _enough(self, seen: Array) -> Array | None:
         """Which columns of the mask fix a fit; None where counting cannot tell."""

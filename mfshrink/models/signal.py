@@ -18,22 +18,22 @@ class SignalModel(Model):
     def __init__(
         self,
         shape: tuple[int, ...],
-        squares: LeastSquares,
+        description: LeastSquares,
         choose: Callable[[LeastSquares, Data, Settings], Problem],
     ) -> None:
-        self.shape, self._squares, self._choose_route = shape, squares, choose
+        self.shape, self._description, self._choose_route = shape, description, choose
 
     @property
     def weights(self) -> Array | None:
         """The flat weights, or None."""
-        return self._squares.weights
+        return self._description.weights
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return self._choose_route(
-            self._squares.reweighted(data.weights(self.weights)), data, settings
+            self._description.reweighted(data.weights(self.weights)), data, settings
         )
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
-        model, (penalty,) = copy(self), self._squares.penalties
-        model._squares = replace(self._squares, penalties=(penalty.with_factors(factors),))
+        model, (penalty,) = copy(self), self._description.penalties
+        model._description = replace(self._description, penalties=(penalty.with_factors(factors),))
         return model

@@ -77,7 +77,9 @@ class Whittaker(SeriesModel):
         )
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return (super() if len(self.shape) == 1 else self._grid)._bind(data, settings)
+        if len(self.shape) > 1:
+            return self._grid._bind(data, settings)
+        return super()._bind(data, settings)
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
         return self._grid._with_axis_factors(factors)

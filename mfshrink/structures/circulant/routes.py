@@ -21,10 +21,10 @@ _MOST_TAPS = 51
 _DENSE_RANGE = 1e13
 
 
-def choose(squares: LeastSquares, data: Data, settings: Settings) -> Problem:
+def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem:
     """The FFT for one weight; otherwise a dense or banded factorisation, or conjugate gradients."""
-    (penalty,), weights, method = squares.penalties, squares.weights, settings.method
-    if method != "iterative" and (weight := squares.one_weight) is not None:
+    (penalty,), weights, method = description.penalties, description.weights, settings.method
+    if method != "iterative" and (weight := description.one_weight) is not None:
         return SpectralProblem(Waves(penalty, weight), RIDGE, data, settings)
     pencil = CirculantPencil(penalty, np.ones(penalty.shape[0]) if weights is None else weights)
     is_banded = len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS

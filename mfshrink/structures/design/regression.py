@@ -90,9 +90,10 @@ class Regression:
 
     method = "auto"
 
-    def __init__(self, squares: LeastSquares) -> None:
-        predictors, (self.penalty,), w = squares.design, squares.penalties, squares.weights
-        self.description, matrix, standardize = squares, predictors.matrix, predictors.standardize
+    def __init__(self, description: LeastSquares) -> None:
+        self.description, predictors, w = description, description.design, description.weights
+        (self.penalty,), matrix = description.penalties, predictors.matrix
+        standardize = predictors.standardize
         (n, p), self.weights = matrix.shape, w
         self.shape, self.intercept, self.labels = (n, p), predictors.intercept, predictors.labels
         self.observations, self.preconditioner = predictors.observations, predictors.preconditioner

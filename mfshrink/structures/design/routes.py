@@ -18,7 +18,7 @@ _SEARCH_PRODUCTS = 1000  # the fewest that a search takes
 
 
 def choose(regression: Regression, shrink: Filter, data: Data, settings: Settings) -> Problem:
-    """A decomposition if X has a small side or the job is hard; else CG, or Lanczos for a filter."""
+    """A decomposition for a small side or a hard job; otherwise CG, or Lanczos for a filter."""
     regression = regression.routed(settings.method)
     if shrink == SHARP:
         kind = AllComponentsProblem if regression.is_small else LeadingComponentsProblem

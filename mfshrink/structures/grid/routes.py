@@ -18,15 +18,15 @@ from mfshrink.structures.grid.smoother import GridSmoother
 _LONGEST_EXACT_AXIS = 1024
 
 
-def choose(squares: LeastSquares, data: Data, settings: Settings) -> Problem:
+def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem:
     """Separable modes for one weight; otherwise a dense factorisation, or multigrid."""
-    (setup,), weights, method = squares.penalties, squares.weights, settings.method
+    (setup,), weights, method = description.penalties, description.weights, settings.method
     penalty, size = setup.penalty, setup.penalty.shape[0]
     longest = max((penalty.grid[axis] for axis in penalty.penalised_axes), default=0)
     is_separable = (
         longest <= _LONGEST_EXACT_AXIS * {"auto": 1, "direct": 8, "iterative": -1}[method]
     )
-    if is_separable and (weight := squares.one_weight) is not None:
+    if is_separable and (weight := description.one_weight) is not None:
         return SpectralProblem(SeparableModes(setup, weight), RIDGE, data, settings)
     if is_dense(size, method):
         return SpectralProblem(DenseEigenbasis(setup.dense, weights), RIDGE, data, settings)

@@ -16,9 +16,9 @@ from mfshrink.structures.series.steps import Steps
 from mfshrink.structures.series.system import System
 
 
-def choose(squares: LeastSquares, data: Data, settings: Settings) -> Problem:
-    """The filters take NaN for a gap, so `squares` need not have the data's gaps as weights."""
-    points, weights = squares.design, squares.weights
+def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem:
+    """The filters take NaN for a gap, so `description` need not have the data's gaps as weights."""
+    points, weights = description.design, description.weights
     if weights is not None:
         weights = weights.reshape(len(weights), -1)
         if weights.shape[1] not in (1, data.n_targets):
@@ -27,15 +27,15 @@ def choose(squares: LeastSquares, data: Data, settings: Settings) -> Problem:
             )
     if weights is not None or data.has_gaps:
         points.check_observed(data, weights)
-    return SeriesProblem(points, partial(_system, squares), weights, data, settings)
+    return SeriesProblem(points, partial(_system, description), weights, data, settings)
 
 
-def _system(squares: LeastSquares, weights: Array | None) -> System:
-    (penalty,), where = squares.penalties, squares.design.where
+def _system(description: LeastSquares, weights: Array | None) -> System:
+    (penalty,), where = description.penalties, description.design.where
     if where is not None:
         return Basis(penalty, where, weights)
-    if squares.correlation:
-        return Correlated(penalty, weights, squares.correlation)
+    if description.correlation:
+        return Correlated(penalty, weights, description.correlation)
     return Filtering(penalty, weights)
 
 
