@@ -127,6 +127,6 @@ def vif(
         by_predictor(regression, levels),
         by_predictor(regression, variances),
         decomposition.eigenvalues,
-        int(np.count_nonzero(regression.squares)),
+        int(np.count_nonzero(regression.squared_norms)),
         bool(standardize),
     )

@@ -13,7 +13,7 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.filtered import FilterProblem
 from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.profile import ExactProfile, Profile
-from mfshrink.engines.quadrature_profile import View
+from mfshrink.engines.quadrature_profile import SpectralTransform
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge
@@ -150,8 +150,8 @@ class ExactBoosting(_Boosting):
         rss = column_products(weighted, residuals)
         is_real = rss > _ROUNDING * column_products(scale_by(y, smoother.weights), y)
         terms = {"rss": rss}
-        if "energy" in needs:  # the residuals are orthogonal to the unpenalised part of y
-            terms["energy"] = column_products(
+        if "penalised_rss" in needs:  # the residuals are orthogonal to the unpenalised part of y
+            terms["penalised_rss"] = column_products(
                 weighted, y - self._base.fitted(self._base.solve(np.inf))
             )
         if "press" in needs:
@@ -162,7 +162,7 @@ class ExactBoosting(_Boosting):
 
     def _correlated_squares(self, lam: float, needs: Collection[str]) -> Terms:
         """Only the base knows the noise's metric, so it measures the last round itself."""
-        if "energy" in needs or "press" in needs:
+        if "penalised_rss" in needs or "press" in needs:
             raise ValueError("criterion must be 'gcv' or 'aicc' for a boosted model with ar1")
         base, y = self._base.smoother(lam), self.data.filled
         earlier = FunctionSmoother(base, Twicing(self._twicing.degree - 1), False)
@@ -173,7 +173,7 @@ class ExactBoosting(_Boosting):
         terms: dict[str, Any] = {}
         if "df" in needs:
             terms |= vars(self.traces(values))
-        if {"rss", "energy", "press"} & set(needs):
+        if {"rss", "penalised_rss", "press"} & set(needs):
             squares = Terms.join([self._squares(lam, needs) for lam in values], 0)
             terms |= {name: rows for name, rows in vars(squares).items() if rows is not None}
         if "log_det" in needs:
@@ -212,10 +212,10 @@ class IterativeBoosting(_Boosting, FilterProblem):
     def smoother(self, lam: float) -> FunctionSmoother:
         return self._smoother(lam, FunctionSmoother)
 
-    def view(self, ridge_lam: float | None) -> View:
+    def view(self, ridge_lam: float | None) -> SpectralTransform:
         assert ridge_lam is not None
         smoother, part = self._base.smoother(ridge_lam), self.pencil.penalised_part
         apply = whitening(smoother.apply, None if self.weights is None else np.sqrt(self.weights))
-        return View(
+        return SpectralTransform(
             apply, ridge_lam, part(self.ridge_residuals(ridge_lam)), part, None, self.n_unit
         )

@@ -15,7 +15,7 @@ from mfshrink.linalg.measure import Measure
 NEEDS = {
     "gcv": ("rss", "df"),
     "aicc": ("rss", "df"),
-    "reml": ("energy", "log_det"),
+    "reml": ("penalised_rss", "log_det"),
     "loo": ("press",),
 }
 
@@ -35,7 +35,7 @@ class Terms:
     rss: Any = None  # e'We
     df: Any = None  # tr A
     residual_df: Any = None  # n - df; give it with df where subtracting would lose digits
-    energy: Any = None  # y'We, which is the RSS plus the penalty
+    penalised_rss: Any = None  # y'We, which is the RSS plus the penalty
     log_det: Any = None  # minus the sum of log(1 - q) over the penalised directions
     press: Any = None  # the weighted sum of squared leave-one-out residuals
     n_unit: Any = None  # the unpenalised directions, if more were found than the problem knows
@@ -68,9 +68,9 @@ class Terms:
         if terms.df is not None:
             left = terms.residual_df
             terms = replace(terms, df=terms.df + left * (1 - share), residual_df=left * share)
-        if terms.energy is not None:
+        if terms.penalised_rss is not None:
             log_det = terms.log_det - n_penalised * np.log(share)
-            terms = replace(terms, energy=terms.energy * share, log_det=log_det)
+            terms = replace(terms, penalised_rss=terms.penalised_rss * share, log_det=log_det)
         return terms
 
     def left_over(self, n_observed: Any) -> Array:
@@ -85,7 +85,7 @@ def score(criterion: str, terms: Terms, n: Any, n_unit: Any) -> Array:
             values = terms.press / n
         elif criterion == "reml":
             n_unit = n_unit if terms.n_unit is None else terms.n_unit
-            values = (n - n_unit) * np.log(terms.energy) + terms.log_det
+            values = (n - n_unit) * np.log(terms.penalised_rss) + terms.log_det
         elif criterion == "gcv":
             values = n * terms.rss / terms.left_over(n) ** 2
         else:
@@ -116,8 +116,8 @@ def spectral_terms(
     lam, terms = lams[:, None, :], {}
     if "rss" in needs:
         terms["rss"] = signal.integrate(shrink.dropped(signal.nodes, lam) ** 2)
-    if "energy" in needs:
-        terms["energy"] = signal.integrate(shrink.dropped(signal.nodes, lam))
+    if "penalised_rss" in needs:
+        terms["penalised_rss"] = signal.integrate(shrink.dropped(signal.nodes, lam))
     if "df" in needs or "log_det" in needs:
         counts = modes.weights[:, 0]
         if "df" in needs:

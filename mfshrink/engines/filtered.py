@@ -8,7 +8,7 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.iterative import IterativeProblem
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.quadrature_profile import QuadratureProfile, View
+from mfshrink.engines.quadrature_profile import QuadratureProfile, SpectralTransform
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.rough_solves import FINE, ROUGH
 from mfshrink.engines.smoothers.filters import Filter, transition
@@ -29,7 +29,7 @@ class FilterProblem(IterativeProblem):
         self.filter = shrink
 
     @abstractmethod
-    def view(self, ridge_lam: float | None) -> View:
+    def view(self, ridge_lam: float | None) -> SpectralTransform:
         """The view through the ridge smoother at this lam, or (None) through the Gram matrix."""
 
     def gram_serves(self, lam: float) -> bool:
@@ -47,7 +47,7 @@ class FilterProblem(IterativeProblem):
         return np.hstack([block.residuals(lam) for block in blocks])
 
     def least_rss(self, lam: float) -> Array | None:
-        if self.pencil.data_is_source or self.pencil.size > 0.9 * self.n_observed:
+        if self.pencil.is_dual or self.pencil.size > 0.9 * self.n_observed:
             return None
         basis = self._targets_alone().solved_at(lam * transition(self.filter, 0.5)[0], ROUGH)
         return basis.least_rss()

@@ -19,9 +19,9 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.pencil import PencilSmoother
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
+from mfshrink.linalg.galerkin import Galerkin, bisecting_order
 from mfshrink.linalg.limits import MAX_DENSE_SIGNAL
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.linalg.projection import Projection, bisecting_order
 from mfshrink.linalg.weighted import WeightedPencil
 from mfshrink.probing.loop import Sampler, within
 from mfshrink.probing.routes import TraceRequest
@@ -52,7 +52,7 @@ class IterativeProblem(DropsCaches, Problem):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.pencil.n_unit
+        return self.pencil.nullity
 
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the targets, times the root weights."""
@@ -117,7 +117,7 @@ class PencilProblem(IterativeProblem):
         return spare if 2 * spare >= block else spare + block
 
     def _basis(self, pencil: Pencil) -> ReducedBasis:
-        n_unit = self.n_unit - self.pencil.n_unit + pencil.n_unit
+        n_unit = self.n_unit - self.pencil.nullity + pencil.nullity
         whitened, count = self.whitened(), self._first_probes()
         return self._basis_kind.of(pencil, whitened, count, self.n_observed, n_unit, self.settings)
 
@@ -148,7 +148,7 @@ class PencilProblem(IterativeProblem):
 
     def solve_path(self, lams: Array) -> list[Solution]:
         targets, solutions = np.arange(self.data.n_targets), {}
-        projection = Projection(self.pencil, self.pencil.response_source(self.whitened()))
+        projection = Galerkin(self.pencil, self.pencil.response_rhs(self.whitened()))
         room = _MAX_BASIS_BYTES // projection.sources.nbytes
         with Progress(self.settings.probing.progress, "path", "lam") as progress:
             for index in bisecting_order(lams):

@@ -45,7 +45,7 @@ Rule = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
-class View:
+class SpectralTransform:
     """A symmetric operator whose eigenvalues give those of the pencil.
 
     Attributes
@@ -72,7 +72,7 @@ class View:
 class Runs:
     """Lanczos runs on one view, to one degree, and the measures that they give."""
 
-    def __init__(self, view: View, signs: Array, n_observed: int) -> None:
+    def __init__(self, view: SpectralTransform, signs: Array, n_observed: int) -> None:
         self.view, self.n_observed, self.degree = view, n_observed, 0
         self.targets = Lanczos(view.apply, view.sources)
         self.probes = Lanczos(view.apply, view.probes(signs))
@@ -225,7 +225,7 @@ class Viewed(Protocol):
     def gram_serves(self, lam: float) -> bool:
         """Whether Lanczos on the Gram matrix converges well enough at this lam."""
 
-    def view(self, ridge_lam: float | None) -> View:
+    def view(self, ridge_lam: float | None) -> SpectralTransform:
         """The view through the ridge smoother at this lam, or (None) through the Gram matrix."""
 
     def least_rss(self, lam: float) -> Array | None:
@@ -360,7 +360,7 @@ class QuadratureProfile(Surrogate):
             run = self.runs[self._key(self.high)]
             if (
                 self._shape_at(self.high)[0]
-                > self.problem.pencil.n_unit + run.view.n_removed + 1e-3
+                > self.problem.pencil.nullity + run.view.n_removed + 1e-3
             ):
                 return self._over(self.low, self.high * _STRIDE**2)
         return None
@@ -377,7 +377,7 @@ class QuadratureProfile(Surrogate):
 
     def _enclosed(self, run: Runs, lams: Array, near: Array, needs: Collection[str]) -> Terms:
         """The most hopeful terms that one view's rules allow."""
-        shrink, name = self.problem.filter, "energy" if "log_det" in needs else "rss"
+        shrink, name = self.problem.filter, "penalised_rss" if "log_det" in needs else "rss"
         terms, reach = run.terms(shrink, lams[:, None], needs), self._reach(run, lams, near, needs)
         of_df, of_sum = run.errors(shrink, lams, name)
         least = np.maximum(vars(terms)[name] - of_sum, 0)
@@ -386,7 +386,7 @@ class QuadratureProfile(Surrogate):
                 spectral_terms(shrink, run.signal, m, lams[:, None], needs) for m in run.rival_modes
             ]
             apart = np.ptp([each.log_det for each in logs], axis=0)
-            return Terms(energy=least, log_det=terms.log_det - apart - reach)
+            return Terms(penalised_rss=least, log_det=terms.log_det - apart - reach)
         left = np.maximum(terms.residual_df, 0) + of_df[:, None]
         return Terms(least, None, left * (1 + reach))
 
@@ -417,10 +417,12 @@ class QuadratureProfile(Surrogate):
         floor = 0.0 if self.least_rss is None else self.least_rss
         if "log_det" in needs:
             log_det = -rising(-seen.log_det, 0.0, is_upper=True)
-            energy = np.maximum(rising(seen.energy, 0.0), floor)
-            return Terms(energy=np.where(is_skipped[rows, None], np.inf, energy), log_det=log_det)
+            energy = np.maximum(rising(seen.penalised_rss, 0.0), floor)
+            return Terms(
+                penalised_rss=np.where(is_skipped[rows, None], np.inf, energy), log_det=log_det
+            )
         n = self.problem.n_observed
-        most = n - self.problem.pencil.n_unit
+        most = n - self.problem.pencil.nullity
         left = rising(seen.residual_df, most, is_upper=True)
         rss = np.maximum(rising(seen.rss, 0.0), floor)
         return Terms(np.where(is_skipped[rows, None], np.inf, rss), n - left, left)

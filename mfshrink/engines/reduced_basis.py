@@ -293,7 +293,9 @@ class ReducedBasis(Surrogate):
         log_det = self._log_det_at(near).T + np.minimum(*changes)
         log_det -= log_det_reach(RIDGE, self.modes, lams, near, self._effective_probes())
         n_unit = np.full((len(lams), 1), self.n_unit)
-        return Terms(energy=self._least("energy", 1, lams), log_det=log_det, n_unit=n_unit)
+        return Terms(
+            penalised_rss=self._least("penalised_rss", 1, lams), log_det=log_det, n_unit=n_unit
+        )
 
     def _log_det_at(self, lams: Array) -> Array:
         return self.terms(lams[:, None], ["log_det"]).log_det

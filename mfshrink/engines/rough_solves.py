@@ -9,10 +9,10 @@ from mfshrink._arrays import column_products
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.linalg.galerkin import Galerkin
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.linalg.projection import Projection
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 
@@ -33,7 +33,7 @@ class Columns:
     the noise in a y that follows a column of Unix times.
     """
 
-    projection: Projection
+    projection: Galerkin
     data: Array
     totals: Array
     n_targets: int  # the first columns; the others are probes
@@ -44,19 +44,19 @@ class Columns:
         signs, data = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))]
         others: list[Array] = []
         if whitened.shape[1]:
-            (others if pencil.data_is_source else data).append(pencil.penalised_part(whitened))
+            (others if pencil.is_dual else data).append(pencil.penalised_part(whitened))
         if probes.count and pencil.probes_penalty:
-            others.append(pencil.probe_source(signs)[0])
+            others.append(pencil.probe_rhs(signs)[0])
         elif probes.count:
             data.append(pencil.penalised_part(signs))
         block = np.hstack(data)
-        sources = np.hstack([pencil.gather(block), *others] if block.shape[1] else others)
+        sources = np.hstack([pencil.rmatmat(block), *others] if block.shape[1] else others)
         totals = np.concatenate([column_products(part, part) for part in (block, *others)])
-        return cls(Projection(pencil, sources), block, totals, whitened.shape[1])
+        return cls(Galerkin(pencil, sources), block, totals, whitened.shape[1])
 
     def _misfit(self, solution: Array) -> Array:
         own = np.ascontiguousarray(solution[:, : self.data.shape[1]])
-        return self.data - self.projection.pencil.expand(own)
+        return self.data - self.projection.pencil.matmat(own)
 
     @cached_property
     def measure(self) -> Measure:
@@ -124,8 +124,8 @@ class Columns:
             dropped = lam * column_products(start, sources + residual)
         if n_data:
             own = np.ascontiguousarray(start[:, :n_data])
-            misfit, pull = self.data[:, :n_data] - pencil.expand(own), lam * pencil.penalty(own)
-            residual[:, :n_data] = pencil.gather(misfit) - pull
+            misfit, pull = self.data[:, :n_data] - pencil.matmat(own), lam * pencil.penalty(own)
+            residual[:, :n_data] = pencil.rmatmat(misfit) - pull
             rss[:n_data] = column_products(misfit, misfit)
             dropped[:n_data] = rss[:n_data] + column_products(own, pull)
         is_data, is_target = (np.arange(count) < first for first in (n_data, self.n_targets))

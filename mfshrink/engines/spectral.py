@@ -318,7 +318,7 @@ class SpectralProblem(Problem):
             return Terms(press=self._press(lams, searching))
         is_kept = searching or not self._is_large
         signal = modes = self._search_modes if is_kept else self._modes(False)
-        if "rss" in needs or "energy" in needs:
+        if "rss" in needs or "penalised_rss" in needs:
             signal = self._search_signal if is_kept else self._signal(False)
         return spectral_terms(self.filter, signal, modes, lams, needs)
 

@@ -14,7 +14,7 @@ from mfshrink.estimators.base import FitRegressor, is_implicit, training_data, v
 from mfshrink.labels import Axis, axis_of, by_name, lam_by_name
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
-from mfshrink.operators.stored import times
+from mfshrink.structures.design.reading import times
 
 # The model finds NaN and infinity in a pass over X that it makes anyway.
 _FORMATS: dict[str, Any] = {"accept_sparse": ("csr", "csc", "coo"), "ensure_all_finite": False}

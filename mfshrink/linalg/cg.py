@@ -35,7 +35,7 @@ class NotPositiveDefinite(ValueError):
     """The iteration met a direction of zero or negative curvature."""
 
 
-class Diagonal:
+class Jacobi:
     """The preconditioner that divides by a diagonal. Where that is 0, so is the residual.
 
     `least` is an estimate of the smallest eigenvalue that it leaves, if one is known.
@@ -83,7 +83,7 @@ class Iterate:
         self._dots, self._combine, self._kernels = column_dots, combine, steps
         # One column under a diagonal needs no array for its preconditioned residual.
         given = system.precondition
-        self._inverse = given.inverse if isinstance(given, Diagonal) and rhs.shape[1] == 1 else None
+        self._inverse = given.inverse if isinstance(given, Jacobi) and rhs.shape[1] == 1 else None
         self.system, self.rhs, self.steps = system, rhs, 0
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
@@ -103,7 +103,7 @@ class Iterate:
         self._exhausted_below = _ROUNDING**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
-        least = given.least if isinstance(given, Diagonal) else np.inf
+        least = given.least if isinstance(given, Jacobi) else np.inf
         self.ritz = np.full_like(self.rho, least) if ritz is None else ritz.copy()
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []

@@ -25,30 +25,34 @@ def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
     return np.hstack([product(np.ascontiguousarray(block[:, group])) for group in groups])
 
 
-def _eigenpairs(design: Design, gram: Array, raw_squares: Array) -> tuple[Array, Array]:
+def _eigenpairs(design: Design, gram: Array, uncentred_norms: Array) -> tuple[Array, Array]:
     """The positive eigenvalues of D'D, largest first, and their vectors.
 
-    `raw_squares` are the columns' sums of squares before centring, which set their rounding error.
+    `uncentred_norms` are the columns' sums of squares before centring, which set their rounding.
     """
 
     def through_design(block: Array) -> Array:
         return _in_chunks(lambda b: design.apply_adjoint(design.apply(b)), block, design.shape[0])
 
-    live = raw_squares > 0
+    live = uncentred_norms > 0
     values, found = np.empty(0), np.empty((len(gram), 0))
     if not live.any():
         return values, found
     mu, vectors = np.linalg.eigh(gram if live.all() else gram[np.ix_(live, live)])
     # Centring ties the rows together, so one of their eigenvalues is known to be 0.
     first = int(design.is_centred and design.right is None)
-    if live.all() and first < len(mu) and mu[first] > _RESOLVED * max(mu[-1], raw_squares.max()):
+    if (
+        live.all()
+        and first < len(mu)
+        and mu[first] > _RESOLVED * max(mu[-1], uncentred_norms.max())
+    ):
         return mu[first:][::-1].copy(), vectors[:, first:][:, ::-1].copy()
     rest = np.zeros((len(gram), len(mu)))
     rest[live] = vectors
     product: BlockMap = gram.__matmul__
     rank_share = (4 * EPS * max(*design.shape, 64)) ** 2
     while True:
-        noise = raw_squares @ rest**2
+        noise = uncentred_norms @ rest**2
         if product is through_design:
             settled = (mu > _RESOLVED * mu.max()) | (mu.max() <= rank_share * noise.min())
             keep = settled & (mu > rank_share * noise)
@@ -188,11 +192,11 @@ class _ByRows(Decomposition):
         return found
 
 
-def decompose(design: Design, raw_squares: Array) -> Decomposition:
-    """The decomposition under the identity penalty. `raw_squares` are D's before centring."""
+def decompose(design: Design, uncentred_norms: Array) -> Decomposition:
+    """The decomposition under the identity penalty. `uncentred_norms` are D's before centring."""
     n, p = design.shape
     if p <= n:
-        mu, vectors = _eigenpairs(design, design.formed_gram, raw_squares)
+        mu, vectors = _eigenpairs(design, design.formed_gram, uncentred_norms)
         return from_eigenpairs(design, mu, vectors, of_rows=False)
     tall = design.transposed()
     gram = tall.formed_gram

@@ -25,7 +25,7 @@ class Pencil(DropsCaches, ABC):
 
     Attributes
     ----------
-    n_unit
+    nullity
         The dimension of the null space of P.
     typical_lam
         A lam in the middle of the useful range, where the search starts.
@@ -39,23 +39,23 @@ class Pencil(DropsCaches, ABC):
 
     size: int
     rows: int
-    n_unit: int
+    nullity: int
     typical_lam: float
     lam_range: tuple[float, float]
     block = 8
     concurrent = True
 
     @abstractmethod
-    def expand(self, coef: Array) -> Array:
+    def matmat(self, coef: Array) -> Array:
         """B @ coef."""
 
     @abstractmethod
-    def gather(self, whitened: Array) -> Array:
+    def rmatmat(self, whitened: Array) -> Array:
         """B' @ whitened."""
 
     def gram(self, coef: Array) -> Array:
         """G @ coef."""
-        return self.gather(self.expand(coef))
+        return self.rmatmat(self.matmat(coef))
 
     def accurate_gram(self, coef: Array) -> Array:
         """The same through B itself, which keeps the digits of small eigenvalues."""
@@ -120,16 +120,16 @@ class Pencil(DropsCaches, ABC):
         """Which lams need no special treatment as a limit."""
         return (lams >= self.lam_range[0]) & np.isfinite(lams)
 
-    def response_source(self, whitened: Array) -> Array:
+    def response_rhs(self, whitened: Array) -> Array:
         """The right-hand sides that fit whitened data."""
-        return whitened if self.data_is_source else self.gather(whitened)
+        return whitened if self.is_dual else self.rmatmat(whitened)
 
     def hidden_error(self, state: Iterate, lam: float) -> Array:
         """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
         return state.residual_square / self.hold(lam)
 
     solves_at_zero = True  # even if G is singular
-    knows_null_space = True  # if not, `n_unit` counts only a part of it
+    knows_null_space = True  # if not, `nullity` counts only a part of it
 
     @property
     def completed(self) -> Self:
@@ -152,19 +152,19 @@ class Pencil(DropsCaches, ABC):
     # pencil may instead probe through a factor of P: the source is then P^(1/2) z and
     # lam source'x = z'(I - A)z, for the similar matrix A of the coefficient space.
     probes_penalty = False
-    data_is_source = False  # the same choice, for the response
+    is_dual = False  # the same choice, for the response
 
     @property
     def fits_any_data(self) -> bool:
         """Whether lam = 0 is taken to interpolate: all but a regression over its coefficients."""
-        return self.data_is_source or not self.probes_penalty
+        return self.is_dual or not self.probes_penalty
 
     @property
     def probe_size(self) -> int:
         """The length of a probe."""
         return self.size if self.probes_penalty else self.rows
 
-    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+    def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
         """The source for each probe, and the squared length of the probe's penalised part."""
         part = self.penalised_part(probes)
-        return self.gather(part), column_products(part, part)
+        return self.rmatmat(part), column_products(part, part)

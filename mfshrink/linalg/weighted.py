@@ -63,11 +63,11 @@ class WeightedPencil(Pencil):
     def _scaled(self, block: Array, factors: Array) -> Array:
         return scale_by(block, factors)
 
-    def expand(self, coef: Array) -> Array:
+    def matmat(self, coef: Array) -> Array:
         return self._scaled(coef, self._roots)
 
-    def gather(self, whitened: Array) -> Array:
-        return self.expand(whitened)
+    def rmatmat(self, whitened: Array) -> Array:
+        return self.matmat(whitened)
 
     def gram(self, coef: Array) -> Array:
         return self._scaled(coef, self.weights)
@@ -75,7 +75,7 @@ class WeightedPencil(Pencil):
     def penalised_part(self, whitened: Array) -> Array:
         part = scale_by(whitened, self.weights > 0)
         for _ in range(2):  # the second pass removes the rounding of a large offset
-            part -= self.expand(self.free.solve(self.gather(part)))
+            part -= self.matmat(self.free.solve(self.rmatmat(part)))
         if self._rounding:
             left, whole = np.linalg.norm(part, axis=0), np.linalg.norm(whitened, axis=0)
             part[:, left <= self._rounding * whole] = 0

@@ -240,7 +240,7 @@ class Fit(Result):
             # The residuals of a near interpolant see only the fastest wiggles, which understate
             # how a smooth curve bends across a gap. REML's scale counts the whole penalty.
             left_over = np.maximum(problem.n_observed - problem.n_unit, 1)
-            whole = self._terms(lam, NEEDS["reml"]).energy[0] / left_over
+            whole = self._terms(lam, NEEDS["reml"]).penalised_rss[0] / left_over
             noise_var = np.where(at_zero, np.maximum(noise_var, whole), noise_var)
         return np.sqrt((self._variance + spreads) * noise_var)
 

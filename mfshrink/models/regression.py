@@ -55,7 +55,7 @@ class RegressionModel(Model):
         return "direct" if is_direct else "auto"
 
     def _may_interpolate(self, n_observed: Any) -> bool:
-        reach = np.count_nonzero(self.regression.squares) + self.regression.intercept
+        reach = np.count_nonzero(self.regression.squared_norms) + self.regression.intercept
         return bool(reach > np.min(n_observed) - _SPARE_ROWS)
 
     def __repr__(self) -> str:

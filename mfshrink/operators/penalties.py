@@ -33,8 +33,8 @@ def read_penalty(penalty: Any, size: int | None, name: str, labels: Axis | None 
     if isinstance(penalty, BlockOperator):
         vectors = np.random.default_rng(0).standard_normal((size, 2))
         images = penalty.apply(vectors)
-        lopsided = vectors[:, 0] @ images[:, 1] - vectors[:, 1] @ images[:, 0]
-        _require_symmetric(float(np.abs(lopsided)), 100 * float(np.linalg.norm(images)), name)
+        asymmetry = vectors[:, 0] @ images[:, 1] - vectors[:, 1] @ images[:, 0]
+        _require_symmetric(float(np.abs(asymmetry)), 100 * float(np.linalg.norm(images)), name)
         return penalty
     diagonal = penalty if penalty.ndim == 1 else penalty.diagonal()
     if diagonal.min() < 0:

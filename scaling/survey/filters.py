@@ -100,7 +100,7 @@ def _combined(n):
             later, last = last, coefficient * y + 4 * (A @ last) - 2 * last - later
         return series.coef[0] * y + 2 * (A @ last) - last - later
 
-    lopsided = A + sp.diags_array([0.01, -0.01], offsets=[-1, 1], shape=(n, n))
+    unsymmetric = A + sp.diags_array([0.01, -0.01], offsets=[-1, 1], shape=(n, n))
     jobs = {
         "twice": (lambda: mf.twice(A) @ y, lambda: refits(2)),
         "twice, 200 rounds": (lambda: mf.twice(A, 200) @ y, lambda: refits(200)),
@@ -110,8 +110,8 @@ def _combined(n):
             lambda: sum(A @ y for _ in range(5)) / 5,
         ),
         "symmetrize": (
-            lambda: mf.symmetrize(lopsided, "average", check=False) @ y,
-            lambda: (lopsided @ y + lopsided.T @ y) / 2,
+            lambda: mf.symmetrize(unsymmetric, "average", check=False) @ y,
+            lambda: (unsymmetric @ y + unsymmetric.T @ y) / 2,
         ),
     }
     for name, (ours, plain) in jobs.items():

@@ -13,7 +13,7 @@ from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.loe.pooling import Pooling
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
-from mfshrink.linalg.cg import Diagonal, System, solve
+from mfshrink.linalg.cg import Jacobi, System, solve
 from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved
 from mfshrink.probing.loop import Moments, Sampler, gather, probes_needed
 from mfshrink.probing.probes import ProbeOptions, Probes
@@ -63,7 +63,7 @@ class _DiagonalPenalty(Measurable):
         if smoother.lam == np.inf:
             return self.is_free[:, 0].astype(np.float64)
         if smoother.lam == 0 and smoother.exact_trace(1) is not None:
-            return (smoother.regression.squares > 0).astype(np.float64)
+            return (smoother.regression.squared_norms > 0).astype(np.float64)
         return None
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
@@ -76,7 +76,7 @@ class _DiagonalPenalty(Measurable):
         smoother = self.smoother
         if not smoother.has_draws:
             return measure_diagonal(self, atol, options, n_probes=n_probes)
-        squares = smoother.regression.squares * ~self.is_free[:, 0]
+        squares = smoother.regression.squared_norms * ~self.is_free[:, 0]
         pooled = Pooling(squares / (squares + smoother.lam))
 
         def excess(unbiased: Estimate) -> float:
@@ -135,7 +135,7 @@ class _GeneralPenalty(Sampler):
 
     def _prior(self, sources: Array) -> Array:
         """The pseudo-inverse of P, on vectors in its range."""
-        scaling, smoother = Diagonal(self._diagonal), self.smoother
+        scaling, smoother = Jacobi(self._diagonal), self.smoother
         system = System(
             self.pencil.penalty,
             lambda r: self._penalised(scaling(self._penalised(r))),
@@ -150,7 +150,7 @@ class _GeneralPenalty(Sampler):
     def _images(self, sources: Array) -> tuple[Array, Array]:
         """(inv(P) - lam S) sources, without the subtraction, and inv(P) sources."""
         prior = self._prior(sources)
-        explained, report = self.smoother.coefficients(self.pencil.expand(prior))
+        explained, report = self.smoother.coefficients(self.pencil.matmat(prior))
         return report.require(explained), prior
 
     def each(self, positions: Array) -> Estimate:
@@ -179,7 +179,7 @@ class _GeneralPenalty(Sampler):
         if pencil.root_rows and self.smoother.has_draws:
             root_lam = np.sqrt(self.smoother.solved_lam)
             noise = pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
-            data = pencil.gather(probes.signs(pencil.rows))
+            data = pencil.rmatmat(probes.signs(pencil.rows))
             draws = root_lam * self.smoother.inverse(data + root_lam * noise)[inside]
             top = (self._prior(noise)[inside] - draws) ** 2
             bottom = top + draws**2

@@ -40,7 +40,7 @@ class SolvingSampler(Sampler):
         self.block, self.concurrent = min(pencil.block, 16), pencil.concurrent
         # The energy error is the squared error of the whole projection. It may all sit in a few
         # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
-        self.energy = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
+        self.penalised_rss = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
 
     @cached_property
     def _system(self) -> System:
@@ -51,13 +51,15 @@ class SolvingSampler(Sampler):
 
     def _solve(self, sources: Array) -> Array:
         def goal(state: Iterate) -> Array:
-            return self._energy_error(state) / np.maximum(self.energy, 1e-22 * state.form + 1e-300)
+            return self._energy_error(state) / np.maximum(
+                self.penalised_rss, 1e-22 * state.form + 1e-300
+            )
 
         sources = np.ascontiguousarray(sources)
         return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
 
     def _bias(self, entries: int) -> float:
-        return self.energy / entries + 1e-14
+        return self.penalised_rss / entries + 1e-14
 
 
 class SignalVariance(SolvingSampler):
@@ -72,7 +74,7 @@ class SignalVariance(SolvingSampler):
 
     def __call__(self, probes: Probes) -> Moments:
         pencil = self.pencil
-        sources = pencil.gather(probes.signs(pencil.rows))
+        sources = pencil.rmatmat(probes.signs(pencil.rows))
         sources = sources + self.root_lam * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         surprises = self._solve(sources) - scale_by(sources, self.own)
         samples = scale_by(self.own[:, None] + surprises**2, self.scale)

@@ -12,9 +12,9 @@ from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.diagonals import SignalVariance, signal_variance
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
+from mfshrink.linalg.galerkin import Galerkin, bisecting_order
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.linalg.projection import Projection, bisecting_order
 from mfshrink.linalg.weighted import WeightedPencil
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Moments, Sampler
@@ -57,7 +57,7 @@ class PencilSmoother(Smoother):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.pencil.n_unit
+        return self.pencil.nullity
 
     def solve(self, block: Array, start: Array | None = None) -> Solution:
         pencil, interpolates = self.pencil, self.pencil.interpolates(self.lam)
@@ -97,7 +97,7 @@ class PencilSmoother(Smoother):
     def _whitened(self, block: Array) -> Array:
         """B (G + lam P)^-1 B' without its unit eigenvalues."""
         pencil = self.pencil
-        return pencil.expand(self.inverse(pencil.gather(pencil.penalised_part(block))))
+        return pencil.matmat(self.inverse(pencil.rmatmat(pencil.penalised_part(block))))
 
     def spectral_form(self) -> SpectralForm | None:
         return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)
@@ -154,10 +154,10 @@ class PencilSampler(Sampler):
 
     def forms(self, vectors: Array) -> Array:
         """Samples and their error bounds: shape (2, lams * powers, vectors)."""
-        sources, totals = self.pencil.probe_source(vectors)
+        sources, totals = self.pencil.probe_rhs(vectors)
         if len(self.lams) == 1:
             return self._solve(self._only_system, self.lams[0], sources, totals, None)[1]
-        projection, results = Projection(self.pencil, sources), dict[int, Array]()
+        projection, results = Galerkin(self.pencil, sources), dict[int, Array]()
         for index in bisecting_order(self.lams):
             lam = self.lams[index]
             system, guess = self.pencil.system(lam), projection.guess(lam) if results else None

@@ -64,7 +64,7 @@ class BandedFactor:
         """Minus the sum of log(1 - q) over the smoother's eigenvalues q, but for the free waves."""
         ring = self._ring
         logs = np.log(self._factor[:, 0].real / self._lam).sum()
-        return float(logs + ring.pencil.n_unit * np.log(self._lam) - ring.log_scale)
+        return float(logs + ring.pencil.nullity * np.log(self._lam) - ring.log_scale)
 
     def solve(self, block: Array, *, weighted: bool = True) -> tuple[Array, Array, Array]:
         """For each column y: the solution z for ``W y``, ``y - z``, and ``y' W (y - z)``.

@@ -26,7 +26,7 @@ class BandedProblem(Problem):
     def __init__(self, ring: Ring, data: Data, settings: Settings) -> None:
         super().__init__(data, settings)
         self.ring, self.pencil = ring, ring.pencil
-        self.n_observed, self.n_unit = np.count_nonzero(ring.weights), ring.pencil.n_unit
+        self.n_observed, self.n_unit = np.count_nonzero(ring.weights), ring.pencil.nullity
 
     def smoother(self, lam: float) -> BandedSmoother:
         return BandedSmoother(self.ring, lam)
@@ -43,7 +43,7 @@ class BandedProblem(Problem):
     def _varying(self) -> Array:
         """The targets, with 0 for any that the free waves fit to rounding."""
         y = self.data.filled
-        return y * self.pencil.penalised_part(self.pencil.expand(y)).any(axis=0)
+        return y * self.pencil.penalised_part(self.pencil.matmat(y)).any(axis=0)
 
     def _terms_at(self, lam: float, y: Array, needs: Collection[str]) -> Terms:
         factor, weights = self.ring.factor(lam), self.pencil.weights
@@ -53,8 +53,8 @@ class BandedProblem(Problem):
         if "df" in needs or "press" in needs:
             variances, slack = factor.inverse_diagonal()
             sums["df"], sums["residual_df"] = weights @ variances, slack.sum(where=weights > 0)
-        if not {"rss", "energy", "press"}.isdisjoint(needs):
-            _, residuals, sums["energy"] = factor.solve(y)
+        if not {"rss", "penalised_rss", "press"}.isdisjoint(needs):
+            _, residuals, sums["penalised_rss"] = factor.solve(y)
             sums["rss"] = weights @ residuals**2
         if "press" in needs:
             with np.errstate(divide="ignore", invalid="ignore"):

@@ -74,7 +74,7 @@ class CirculantPencil(WeightedPencil):
         self.operator, self.weights = penalty, weights
         self.size = self.rows = len(weights)
         self.free = FreeWaves(penalty, weights)
-        self.n_unit, self.root_rows = self.free.dimension, self.size
+        self.nullity, self.root_rows = self.free.dimension, self.size
         self.penalty_diagonal = np.broadcast_to(
             penalty.total(penalty.symbol) / self.size, self.size
         )
@@ -96,7 +96,7 @@ class CirculantPencil(WeightedPencil):
         return lam <= _AT_LIMIT * self._turns[0]
 
     def is_limit(self, lam: float) -> bool:
-        return lam * _AT_LIMIT >= self._turns[1] or self.n_unit == self.size
+        return lam * _AT_LIMIT >= self._turns[1] or self.nullity == self.size
 
     def solvable(self, lam: float) -> float:
         return min(max(lam, _AT_LIMIT * self._turns[0]), self._turns[1] / _AT_LIMIT)

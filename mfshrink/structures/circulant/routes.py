@@ -32,7 +32,7 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
         return BandedProblem(Ring(pencil), data, settings)
     if is_dense(pencil.size, method) and penalty.extremes[1] < _DENSE_RANGE * penalty.extremes[0]:
         root = pencil.root_adjoint(np.eye(pencil.size))
-        dense = DensePenalty(root, pencil.n_unit, shape=penalty.grid)
+        dense = DensePenalty(root, pencil.nullity, shape=penalty.grid)
         return SpectralProblem(DenseEigenbasis(dense, weights), RIDGE, data, settings)
     if is_banded and method == "auto":
         return BandedProblem(Ring(pencil), data, settings)

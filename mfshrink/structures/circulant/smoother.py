@@ -23,7 +23,7 @@ class BandedSmoother(Smoother):
 
     def __init__(self, ring: Ring, lam: float) -> None:
         super().__init__(ring.pencil.size, ring.pencil.weights)
-        self.ring, self.lam, self.n_unit = ring, lam, ring.pencil.n_unit
+        self.ring, self.lam, self.n_unit = ring, lam, ring.pencil.nullity
 
     @cached_property
     def factor(self) -> BandedFactor | FreeFactor:

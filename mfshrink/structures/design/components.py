@@ -61,11 +61,11 @@ class Components:
         # A dense design's pencil forms its Gram matrix, which a few components do not repay.
         apply = pencil.design.gram if _FORMING_SHARE * expected < pencil.size else pencil.gram
         with serial_blas if pencil.concurrent else nullcontext():
-            pairs = leading_pairs(apply, pencil.squares, cut, expected, tolerance, limit)
+            pairs = leading_pairs(apply, pencil.squared_norms, cut, expected, tolerance, limit)
         truncated = copy(regression)
         truncated.is_small = True
         truncated.decomposition = from_eigenpairs(
-            regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.data_is_source
+            regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.is_dual
         )
         return cls(truncated, pairs, rtol, limit)
 

@@ -96,7 +96,7 @@ def has_null_space(regression: Regression, decomposition: Decomposition) -> bool
     """Whether some penalised direction changes no fitted value."""
     if has_general_penalty(regression):
         return decomposition.rank < regression.shape[1]
-    return decomposition.rank < int(np.count_nonzero(regression.squares))
+    return decomposition.rank < int(np.count_nonzero(regression.squared_norms))
 
 
 def prior_root(regression: Regression, decomposition: Decomposition) -> tuple[Array, Array, Array]:

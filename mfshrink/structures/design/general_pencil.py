@@ -50,10 +50,10 @@ class DesignPencil(PenaltyPencil):
         basis = self.free.basis
         return basis @ sp.csr_array(np.linalg.cholesky(np.linalg.inv((basis.T @ basis).toarray())))
 
-    def expand(self, coef: Array) -> Array:
+    def matmat(self, coef: Array) -> Array:
         return self.design.apply(coef)
 
-    def gather(self, whitened: Array) -> Array:
+    def rmatmat(self, whitened: Array) -> Array:
         return self.design.apply_adjoint(whitened)
 
     def gram(self, coef: Array) -> Array:
@@ -61,8 +61,8 @@ class DesignPencil(PenaltyPencil):
 
     def penalised_part(self, whitened: Array) -> Array:
         part = self.centre(whitened)
-        for _ in range(2 if self.n_unit else 0):
-            part = part - self.expand(self.free.solve(self.gather(part)))
+        for _ in range(2 if self.nullity else 0):
+            part = part - self.matmat(self.free.solve(self.rmatmat(part)))
         return part
 
     def hold(self, lam: float) -> float:
@@ -80,8 +80,8 @@ class DesignPencil(PenaltyPencil):
         shift = _WOODBURY_SHIFT * (self.diagonal.sum() or 1.0)
         inner = self.matrix.preconditioner(np.full(self.size, shift), lam)
         units = (np.eye(rows, group.stop - group.start, -group.start) for group in spans(rows, 8))
-        solved = np.hstack([inner(np.ascontiguousarray(self.gather(block))) for block in units])
-        values, vectors = np.linalg.eigh(self.expand(solved))
+        solved = np.hstack([inner(np.ascontiguousarray(self.rmatmat(block))) for block in units])
+        values, vectors = np.linalg.eigh(self.matmat(solved))
         solved = solved @ (vectors / np.sqrt(1 + values.clip(0)))
         return lambda block: inner(block) - solved @ (solved.T @ block)
 

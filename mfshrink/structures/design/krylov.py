@@ -89,7 +89,7 @@ def _unevenness(regression: Regression, shrink: Filter, lam: float, outliers: fl
 def _column_range(regression: Regression) -> tuple[float, ...]:
     """The sums of squares of a light, a heavy and the heaviest column: a search asks often."""
     if regression not in _COLUMN_RANGES:
-        live, found = regression.squares[regression.squares > 0], (1.0, np.inf, np.inf)
+        live, found = regression.squared_norms[regression.squared_norms > 0], (1.0, np.inf, np.inf)
         if live.size:
             rank = len(live) - 1 - min(_OUTLIERS, len(live) // 100)
             found = np.quantile(live, 0.1), np.partition(live, rank)[rank], live.max()
@@ -113,7 +113,7 @@ def gram_solutions(
     """``kept / mu`` of the Gram matrix times the sources, at each lam: (lams, size, columns)."""
     pencil, column = regression.pencil, np.reshape(lams, (-1, 1))
     # In units of the trace, which is above every eigenvalue, nothing overflows.
-    unit = float(regression.squares.sum())
+    unit = float(regression.squared_norms.sum())
     low, high = transition(shrink, 1e-3)
     least = min(low * column.min() / unit, 0.1)
     wide = np.geomspace(least, 1, int(-8 * np.log10(least)))
@@ -121,7 +121,7 @@ def gram_solutions(
     functions = Functions(
         lambda mu: shrink.gain(mu, column / unit),
         np.concatenate([[0], wide, close[close < 1]]),
-        (0.5, 1.0) if pencil.data_is_source else (0.0, 0.5),  # of coefficients and fitted values
+        (0.5, 1.0) if pencil.is_dual else (0.0, 0.5),  # of coefficients and fitted values
     )
     with serial_blas if pencil.concurrent else nullcontext():
         solutions, report = function_times(
@@ -142,7 +142,7 @@ class KrylovSmoother(IteratedSmoother):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.regression.pencil.n_unit
+        return self.regression.intercept + self.regression.pencil.nullity
 
     @cached_property
     def uses_gram(self) -> bool:
@@ -184,7 +184,7 @@ class KrylovSmoother(IteratedSmoother):
     def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
         pencil = self.regression.pencil
         if self.uses_gram:
-            solution, report = self._by_gram(pencil.response_source(whitened))
+            solution, report = self._by_gram(pencil.response_rhs(whitened))
             # Past the longest run worth decomposing, restarted solves can still get there.
             if report.converged or self.max_iter is not None:
                 return pencil.coefficients(solution), report
@@ -198,7 +198,7 @@ class KrylovSmoother(IteratedSmoother):
         if not self.uses_gram:
             ridge = self._ridge
             whitened, report = self._response(ridge, ridge.coefficients_adjoint(block))
-        elif self.regression.pencil.data_is_source:
+        elif self.regression.pencil.is_dual:
             whitened, report = self._by_gram(design.apply(block))
         else:
             solution, report = self._by_gram(block)

@@ -9,7 +9,7 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.filtered import FilterProblem
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.quadrature_profile import View
+from mfshrink.engines.quadrature_profile import SpectralTransform
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.estimate import Estimate
@@ -41,7 +41,7 @@ class KrylovProblem(RegressionProblem, FilterProblem):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.n_unit
+        return self.regression.intercept + self.pencil.nullity
 
     def smoother(self, lam: float) -> KrylovSmoother:
         settings = self.settings
@@ -50,17 +50,19 @@ class KrylovProblem(RegressionProblem, FilterProblem):
     def gram_serves(self, lam: float) -> bool:
         return gram_serves(self.regression, self.filter, lam)
 
-    def view(self, ridge_lam: float | None) -> View:
+    def view(self, ridge_lam: float | None) -> SpectralTransform:
         regression, pencil, whitened = self.regression, self.pencil, self.whitened()
         removed = int(regression.intercept)
         if ridge_lam is not None:
             apply = partial(self._ridge_product, ridge_lam)
             residuals = self.ridge_residuals(ridge_lam)
-            return View(apply, ridge_lam, residuals, regression.centre, None, removed)
-        if pencil.data_is_source:
-            return View(pencil.gram, None, whitened, regression.centre, None, removed)
+            return SpectralTransform(apply, ridge_lam, residuals, regression.centre, None, removed)
+        if pencil.is_dual:
+            return SpectralTransform(pencil.gram, None, whitened, regression.centre, None, removed)
         totals = column_products(whitened, whitened)
-        return View(pencil.gram, None, pencil.gather(whitened), np.asarray, totals, removed)
+        return SpectralTransform(
+            pencil.gram, None, pencil.rmatmat(whitened), np.asarray, totals, removed
+        )
 
     def _ridge_product(self, lam: float, block: Array) -> Array:
         """Only fitted values are wanted, so the error is measured in those."""
@@ -68,14 +70,14 @@ class KrylovProblem(RegressionProblem, FilterProblem):
 
         def goal(state: Iterate) -> Array:
             error = np.maximum(state.energy_error, _HIDDEN * state.residual_square / lam)
-            dropped = lam * state.form if pencil.data_is_source else squares - state.form
+            dropped = lam * state.form if pencil.is_dual else squares - state.form
             allowed = _PRODUCT_RTOL**2 * np.maximum(dropped, _PRODUCT_RTOL**2 * squares)
-            return ratio_or_zero(lam * error if pencil.data_is_source else error, allowed)
+            return ratio_or_zero(lam * error if pencil.is_dual else error, allowed)
 
         squares, limit = column_products(centred, centred), self.settings.max_iter
-        sources = pencil.response_source(centred)
+        sources = pencil.response_rhs(centred)
         solution = approximate(pencil.rough_system(lam), sources, goal, max_iter=limit).solution
-        return centred - lam * solution if pencil.data_is_source else pencil.expand(solution)
+        return centred - lam * solution if pencil.is_dual else pencil.matmat(solution)
 
     def _by_gram(self, lams: Array) -> Array:
         return np.array([gram_serves(self.regression, self.filter, lam) for lam in lams])
@@ -84,7 +86,7 @@ class KrylovProblem(RegressionProblem, FilterProblem):
         shared, pencil, settings = self._by_gram(lams), self.pencil, self.settings
         if not shared.any():
             return super().solve_path(lams)
-        sources = pencil.response_source(self.whitened())
+        sources = pencil.response_rhs(self.whitened())
         solutions, report = gram_solutions(
             self.regression, self.filter, lams[shared], sources, settings.rtol, settings.max_iter
         )

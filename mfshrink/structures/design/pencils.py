@@ -14,9 +14,9 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.errors import RouteLimit
 from mfshrink.linalg.cg import (
     DEFAULT_MAX_ITER,
-    Diagonal,
     Goal,
     Iterate,
+    Jacobi,
     NotPositiveDefinite,
     System,
     ratio_or_zero,
@@ -29,14 +29,14 @@ from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.design.formed import Cholesky, steps_before_forming
-from mfshrink.structures.design.heavy_block import HeavyBlock
+from mfshrink.structures.design.gauss_seidel import BlockGaussSeidel
 from mfshrink.structures.design.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
 _DEFINITE_SHIFT = 1e-10  # the least such share that keeps a collinear Gram matrix definite
 _WHOLE_MARGIN = 1e-2  # for combinations of several such columns, which can be shorter
-_LOPSIDED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
+_BADLY_SCALED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
 _SAMPLED = 50_000  # columns that are enough to tell a typical length
 _EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
 
@@ -49,13 +49,13 @@ class GramPencil(Pencil):
     """D'D + lam I, probed through the identity. `centre` is the projection that centres data."""
 
     probes_penalty = True
-    n_unit = 0
+    nullity = 0
 
     _last: tuple[float, System] | None = None
     _caches = ("_last", "_heavy_block")
 
     def __init__(self, design: Design, squares: Array, centre: BlockMap, forms: bool) -> None:
-        self.design, self.squares, self.centre = design, squares, centre
+        self.design, self.squared_norms, self.centre = design, squares, centre
         self.is_formed = forms and design.shape[1] <= design.shape[0]
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
         self.concurrent = design.matrix.concurrent
@@ -65,17 +65,17 @@ class GramPencil(Pencil):
         self._lightest = max(live.min(initial=middle), 1e-12 * middle)
         least = min(1e-8 * middle, 1e-4 * self._lightest)
         self.lam_range = (least, 1e6 * max(middle, squares.sum()))
-        if live.max(initial=0) > _LOPSIDED * self._lightest:
+        if live.max(initial=0) > _BADLY_SCALED * self._lightest:
             self.metric = squares + self._lightest
 
     @property
     def floor_lam(self) -> float:
         return SHORTEST_DIRECTION * self._lightest
 
-    def expand(self, coef: Array) -> Array:
+    def matmat(self, coef: Array) -> Array:
         return self.design.apply(coef)
 
-    def gather(self, whitened: Array) -> Array:
+    def rmatmat(self, whitened: Array) -> Array:
         return self.design.apply_adjoint(whitened)
 
     def gram(self, coef: Array) -> Array:
@@ -99,7 +99,7 @@ class GramPencil(Pencil):
         system = self._unformed_system(lam, _DEFINITE_SHIFT)
         if not self.is_formed:
             return system
-        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squares)
+        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squared_norms)
         inverse = Cholesky(self.design, shifts, FAR_FROM_ZERO)
         return replace(system, precondition=inverse) if inverse.error < np.inf else system
 
@@ -195,7 +195,7 @@ class GramPencil(Pencil):
 
     def is_even(self, lam: float) -> bool:
         """Whether a preconditioner would do little at this lam."""
-        live = self.squares[self.squares > 0] + lam
+        live = self.squared_norms[self.squared_norms > 0] + lam
         return bool(live.size and live.max() <= _EVEN * live.min())
 
     def path_guesses(self, rhs: Array, lams: Array, rtol: float, max_iter: int | None) -> Array:
@@ -230,22 +230,22 @@ class PrimalPencil(GramPencil):
         self,
         design: Design,
         squares: Array,
-        raw_squares: Array,
+        uncentred_norms: Array,
         centre: BlockMap,
         penalised: Array | None = None,
         preconditioner: Callable[[float], BlockMap] | None = None,
         forms: bool = False,
     ) -> None:
         super().__init__(design, squares, centre, forms)
-        self.rows, self.raw_squares = design.shape[0], raw_squares
+        self.rows, self.uncentred_norms = design.shape[0], uncentred_norms
         self.penalised, self.preconditioner = penalised, preconditioner
         self.is_formed &= preconditioner is None
         self.solves_at_zero = penalised is None
-        self.n_unit = 0 if penalised is None else int(np.count_nonzero(penalised == 0))
+        self.nullity = 0 if penalised is None else int(np.count_nonzero(penalised == 0))
 
     @cached_property
-    def _heavy_block(self) -> HeavyBlock | None:
-        return HeavyBlock.if_worthwhile(self.design, self.raw_squares)
+    def _heavy_block(self) -> BlockGaussSeidel | None:
+        return BlockGaussSeidel.if_worthwhile(self.design, self.uncentred_norms)
 
     def penalty(self, coef: Array) -> Array:
         return scale_by(coef, self.penalised)
@@ -254,13 +254,13 @@ class PrimalPencil(GramPencil):
         is_plain = self.penalised is None and self.preconditioner is None
         return is_plain and super().is_even(lam) and self._heavy_block is None
 
-    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+    def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
         if not self.probes_penalty:
-            return super().probe_source(probes)
+            return super().probe_rhs(probes)
         return _with_squares(self.penalty(probes))
 
     def _shifts(self, lam: float) -> Array:
-        shifts = np.where(self.squares > 0, lam, abs(lam))  # an empty column is no obstacle
+        shifts = np.where(self.squared_norms > 0, lam, abs(lam))  # an empty column is no obstacle
         return shifts if self.penalised is None else shifts * self.penalised
 
     @cached_property
@@ -272,7 +272,7 @@ class PrimalPencil(GramPencil):
         if not design.matrix.holds_whole_numbers:
             return SHORTEST_DIRECTION
         scale = 1.0 if design.column_scale is None else design.column_scale
-        largest = np.max(quotient(self.raw_squares, np.square(scale) * np.ones(self.size)))
+        largest = np.max(quotient(self.uncentred_norms, np.square(scale) * np.ones(self.size)))
         weight = 1.0 if design.weights is None else least_positive(design.weights)
         return max(SHORTEST_DIRECTION, _WHOLE_MARGIN * weight / max(largest, weight))
 
@@ -281,12 +281,12 @@ class PrimalPencil(GramPencil):
         with self._threads():
             if self.preconditioner is not None:
                 precondition = self.preconditioner(lam)
-            elif 0 <= lam < self.squares.max() and self._heavy_block is not None:
+            elif 0 <= lam < self.squared_norms.max() and self._heavy_block is not None:
                 # Near lam = 0, a collinear block would magnify the rounding in its null space.
-                least = 0 if self.in_range(lam) else least_shift * self.squares
+                least = 0 if self.in_range(lam) else least_shift * self.squared_norms
                 precondition = self._heavy_block.at(np.maximum(shifts, least))
             else:
-                precondition = Diagonal(self.squares + shifts)
+                precondition = Jacobi(self.squared_norms + shifts)
         floor = lam if self.in_range(lam) and self.penalised is None else 0.0
         product = partial(self.design.gram, shifts=shifts)
         return System(product, precondition, floor, self.design.matrix.block, self._threads())
@@ -307,11 +307,11 @@ class PrimalPencil(GramPencil):
     @cached_property
     def has_full_rank(self) -> bool:
         """Whether a random coefficient vector can be recovered from its fitted values."""
-        live = self.squares > 0
+        live = self.squared_norms > 0
         if np.count_nonzero(live) > self.rows:
             return False
         noise = np.random.default_rng(0).standard_normal((self.size, 1))
-        lengths = np.sqrt(self.squares)
+        lengths = np.sqrt(self.squared_norms)
         coef = scale_by(noise, ratio_or_zero(live, lengths))
         try:
             found, _ = solve(self.system(0.0), self.gram(coef), rtol=1e-7)
@@ -324,7 +324,7 @@ class PrimalPencil(GramPencil):
     ) -> tuple[Array, SolveReport]:
         if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
             coef, report = super().solve(rhs, lam, rtol, max_iter, start)
-            # With lopsided columns, an iteration without a preconditioner would do worse.
+            # With badly scaled columns, an iteration without a preconditioner would do worse.
             if report.reason != StopReason.STALLED or lam < 0 or self.metric is not None:
                 return coef, report
         # So small a lam cannot hold the null space of X at zero. Without a preconditioner the
@@ -334,7 +334,7 @@ class PrimalPencil(GramPencil):
                 f"lam={lam:g} is too small for a large collinear design with unpenalised columns"
             )
         # Its first Ritz values see the heaviest columns alone, so it is told of the lightest.
-        nothing = Diagonal(np.ones(self.size), self._lightest)
+        nothing = Jacobi(np.ones(self.size), self._lightest)
         plain = replace(self._unformed_system(lam), precondition=nothing, floor=0.0)
         coef, report = solve(plain, rhs, rtol=rtol, max_iter=max_iter)
         return coef, self._checked(coef, rhs, lam, rtol, report) if report.converged else report
@@ -363,7 +363,7 @@ class PrimalPencil(GramPencil):
 class DualPencil(GramPencil):
     """Over the rows: `design` is D', and the solution is the residual divided by lam."""
 
-    data_is_source = True
+    is_dual = True
 
     def __init__(self, design: Design, centre: BlockMap, forms: bool) -> None:
         assert design.left is not None
@@ -374,7 +374,7 @@ class DualPencil(GramPencil):
         super().__init__(design, scale * np.maximum(squares, 0), centre, forms)
         self.rows = self.size
 
-    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+    def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
         return _with_squares(self.centre(probes))
 
     def _shifts(self, lam: float) -> Array:
@@ -389,9 +389,9 @@ class DualPencil(GramPencil):
             # Centring and zero weights leave null vectors that no solution needs. Lift them.
             return image + level * (block - self.centre(block)) if level else image
 
-        diagonal = np.where(self.squares > 0, self.squares, level) + lam
+        diagonal = np.where(self.squared_norms > 0, self.squared_norms, level) + lam
         block = self.design.matrix.block
-        return System(product, Diagonal(diagonal), max(lam, 0.0), block, self._threads())
+        return System(product, Jacobi(diagonal), max(lam, 0.0), block, self._threads())
 
     def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
         # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).

@@ -144,11 +144,13 @@ class PrincipalComponents(Eigenbasis):
         whitened, level = regression.whiten(y)
         if settings.method == "auto" and steps_before_forming(design, y.shape[1]):
             pencil: Any = regression.pencil
-            sources = pencil.response_source(whitened)
+            sources = pencil.response_rhs(whitened)
             if easy := pencil.solve_if_easy(sources, lam, rtol, settings.max_iter):
                 return regression.solution(pencil.coefficients(easy[0]), level, easy[1])
-        live, is_wide = regression.squares > 0, design.shape[0] < design.shape[1]
-        cancellation = np.max(regression.raw_squares[live] / regression.squares[live], initial=1)
+        live, is_wide = regression.squared_norms > 0, design.shape[0] < design.shape[1]
+        cancellation = np.max(
+            regression.uncentred_norms[live] / regression.squared_norms[live], initial=1
+        )
         inverse = Cholesky(design.transposed() if is_wide else design, lam, cancellation)
         if inverse.error > min(rtol, _EXACT):
             return None

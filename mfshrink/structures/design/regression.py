@@ -78,7 +78,7 @@ class Regression:
     penalty
         The penalty on standard coefficients: None for the identity, a vector of 0 and 1, or a
         matrix or operator.
-    squares, raw_squares
+    squares, uncentred_norms
         The sums of squares of D's columns, and the same without centring.
     constant_scale
         The `scale` that each constant column would have had, and 0 for the others.
@@ -102,7 +102,7 @@ class Regression:
         self.n_observed = n if w is None else int(np.count_nonzero(w))
         self.total_weight = float(n if w is None else w.sum())
 
-        matrix, means, squares, raw_squares = self._centred(matrix, standardize)
+        matrix, means, squares, uncentred_norms = self._centred(matrix, standardize)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
         self.constant_scale = np.zeros(p) if standardize else 1 - scale
         if standardize:
@@ -116,11 +116,11 @@ class Regression:
         is_general = self.penalty is not None and self.penalty.ndim == 2
         self.scale = np.where(scale > 0, scale, 1) if is_general and not standardize else scale
         self.constant_scale *= not is_general
-        is_unscaled = ((scale == 1) | ((raw_squares == 0) & (w is None))).all()
+        is_unscaled = ((scale == 1) | ((uncentred_norms == 0) & (w is None))).all()
         column_scale = None if is_unscaled else scale
         self.design = Design(matrix, self.root_weights, column_scale, None, means, self.intercept)
-        self.squares, self.raw_squares = (
-            sums if is_unscaled else sums * scale**2 for sums in (squares, raw_squares)
+        self.squared_norms, self.uncentred_norms = (
+            sums if is_unscaled else sums * scale**2 for sums in (squares, uncentred_norms)
         )
 
         self.is_small = self._is_within(matrix.exact_limit, _DENSE_PENALTY[0], _DENSE_ENTRIES[0])
@@ -216,7 +216,9 @@ class Regression:
             return None
         weights = np.ones(len(y)) if self.weights is None else self.weights
         rng, rows = np.random.default_rng(0), np.flatnonzero(weights)
-        mix = rng.standard_normal(self.shape[1]) / np.sqrt(np.where(self.squares, self.squares, 1))
+        mix = rng.standard_normal(self.shape[1]) / np.sqrt(
+            np.where(self.squared_norms, self.squared_norms, 1)
+        )
         design = self.design
         keys = np.hstack([design.unweighted().apply(mix[:, None]), y @ rng.random((y.shape[1], 1))])
         keys = keys[rows] / np.maximum(np.abs(keys[rows]).max(axis=0), 1e-300)
@@ -235,7 +237,7 @@ class Regression:
 
     @cached_property
     def decomposition(self) -> Decomposition:
-        plain = decompose(self.design, self.raw_squares)
+        plain = decompose(self.design, self.uncentred_norms)
         if self.penalty is None:
             return plain
         is_mask = self.penalty.ndim == 1
@@ -255,8 +257,8 @@ class Regression:
             from mfshrink.structures.graph.penalty import as_penalty
 
             penalty = as_penalty(self.penalty, keep_operator=False)
-            return DesignPencil(self.design, self.squares, self.centre, penalty, given)
-        squares = self.squares, self.raw_squares
+            return DesignPencil(self.design, self.squared_norms, self.centre, penalty, given)
+        squares = self.squared_norms, self.uncentred_norms
         if self.penalty is not None:
             self._require_determined(np.flatnonzero(self.penalty == 0))
         return PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
@@ -265,9 +267,9 @@ class Regression:
         """Refuse unpenalised columns that are collinear, as the exact route does."""
         design = design_columns(self.design, self.design.matrix, free)
         if len(free) <= design.matrix.exact_limit:
-            is_determined = decompose(design, self.raw_squares[free]).rank == len(free)
+            is_determined = decompose(design, self.uncentred_norms[free]).rank == len(free)
         else:
-            squares = self.squares[free], self.raw_squares[free]
+            squares = self.squared_norms[free], self.uncentred_norms[free]
             is_determined = PrimalPencil(design, *squares, self.centre).has_full_rank
         if not is_determined:
             raise ValueError(
@@ -289,14 +291,14 @@ class Regression:
     @cached_property
     def is_wide(self) -> bool:
         """Whether there are as many columns that vary as observed rows."""
-        return bool(np.count_nonzero(self.squares) >= self.n_observed)
+        return bool(np.count_nonzero(self.squared_norms) >= self.n_observed)
 
     @cached_property
     def pencil(self) -> Pencil:
         """The pencil over the smaller space, where that is safe."""
         if not self.is_wide or self.penalty is not None or self.preconditioner is not None:
             return self.primal
-        live = self.squares[self.squares > 0]
+        live = self.squared_norms[self.squared_norms > 0]
         count, needed = max(1, len(live) - 100), live.max() * self.n_observed / _UNEVEN_COLUMNS
         bulk = live.sum() - (len(live) - count) * live.max()  # at least
         if bulk <= needed:
@@ -310,8 +312,8 @@ class Regression:
         """
         if not self.is_wide or not 0 < lam < np.inf:
             return self.is_wide
-        shares = self.squares + lam
-        np.divide(self.squares, shares, out=shares)
+        shares = self.squared_norms + lam
+        np.divide(self.squared_norms, shares, out=shares)
         shares /= shares.max()
         return bool(shares.sum() ** 2 >= self.n_observed * np.einsum("i,i", shares, shares))
 

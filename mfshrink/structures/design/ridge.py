@@ -44,7 +44,7 @@ class RidgeSmoother(IteratedSmoother):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.n_unit
+        return self.regression.intercept + self.pencil.nullity
 
     @property
     def _keeps_nothing(self) -> bool:
@@ -76,17 +76,15 @@ class RidgeSmoother(IteratedSmoother):
     def eigenvalues(self) -> Eigenvalues | None:
         return None if self.decomposed is None else self.decomposed.eigenvalues()
 
-    def solve_sources(
-        self, sources: Array, start: Array | None = None
-    ) -> tuple[Array, SolveReport]:
+    def solve_rhs(self, sources: Array, start: Array | None = None) -> tuple[Array, SolveReport]:
         """The pencil's own solutions, from which `Pencil.coefficients` makes coefficients."""
         if self._keeps_nothing:
             return np.zeros(sources.shape), SolveReport()
         return self.pencil.solve(sources, self.solved_lam, self.accuracy, self.max_iter, start)
 
     def inverse(self, sources: Array) -> Array:
-        """As `solve_sources`, but a missed tolerance raises."""
-        solution, report = self.solve_sources(sources)
+        """As `solve_rhs`, but a missed tolerance raises."""
+        solution, report = self.solve_rhs(sources)
         return report.require(solution)
 
     def coefficients(
@@ -94,14 +92,14 @@ class RidgeSmoother(IteratedSmoother):
     ) -> tuple[Array, SolveReport]:
         if self.decomposed is not None:
             return self.decomposed.coefficients(whitened)
-        solution, report = self.solve_sources(self.pencil.response_source(whitened), start)
+        solution, report = self.solve_rhs(self.pencil.response_rhs(whitened), start)
         return self.pencil.coefficients(solution), report
 
     def coefficients_adjoint(self, block: Array) -> Array:
         design = self.regression.design
         if self.decomposed is not None:
             return self.decomposed.coefficients_adjoint(block)
-        if self.pencil.data_is_source:
+        if self.pencil.is_dual:
             return self.inverse(design.apply(block))
         if self.regression.penalty is None and self.is_projection:
             # The block may lie outside the row space, where the primal system has no solution.
@@ -112,18 +110,18 @@ class RidgeSmoother(IteratedSmoother):
         if self._keeps_nothing:
             return self.n_unit
         if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
-            return self.regression.intercept + int(np.count_nonzero(self.regression.squares))
+            return self.regression.intercept + int(np.count_nonzero(self.regression.squared_norms))
         return super().exact_trace(power)
 
     def _similar(self, block: Array) -> Array:
         """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
         pencil = self.pencil
         if not pencil.probes_penalty:
-            return pencil.expand(self.inverse(pencil.probe_source(block)[0]))
+            return pencil.matmat(self.inverse(pencil.probe_rhs(block)[0]))
         # The first form keeps the digits of small eigenvalues, unless heavy columns drown them.
-        if not pencil.n_unit and (pencil.metric is None or self.is_ridgeless):
+        if not pencil.nullity and (pencil.metric is None or self.is_ridgeless):
             return self.inverse(pencil.gram(block))
-        sources = pencil.probe_source(block)[0]
+        sources = pencil.probe_rhs(block)[0]
         return sources - self.solved_lam * pencil.penalty(self.inverse(sources))
 
     def spectral_form(self) -> SpectralForm | None:
@@ -131,7 +129,7 @@ class RidgeSmoother(IteratedSmoother):
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         pencil = probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
-        if pencil is not self.pencil and pencil.n_unit:
+        if pencil is not self.pencil and pencil.nullity:
             return None
         return PencilSampler(pencil, [self.solved_lam], request, self.max_iter, self.n_unit)
 

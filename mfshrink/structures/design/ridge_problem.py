@@ -16,8 +16,8 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
+from mfshrink.linalg.galerkin import Galerkin, bisecting_order
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.linalg.projection import Projection, bisecting_order
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.structures.design.pencils import GramPencil
@@ -41,15 +41,15 @@ class RidgeProblem(RegressionProblem, PencilProblem):
 
     def _sources(self, pencil: Pencil) -> Array:
         """The right-hand sides of all the targets, which every lam shares."""
-        if pencil.data_is_source:
+        if pencil.is_dual:
             return self.centred[0]
         if self._gathered is None:
-            self._gathered = pencil.gather(self.whitened())
+            self._gathered = pencil.rmatmat(self.whitened())
         return self._gathered
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.n_unit
+        return self.regression.intercept + self.pencil.nullity
 
     def smoother(self, lam: float) -> RidgeSmoother:
         return RidgeSmoother(self.regression, lam, self.settings.rtol, self.settings.max_iter)
@@ -58,15 +58,15 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         """Near interpolation, only probes over the rows give n - df a small relative error."""
         regression, pencil = self.regression, self.pencil
         if lam < np.inf and not pencil.fits_any_data and regression.favours_rows(lam):
-            if regression.pencil.data_is_source:
+            if regression.pencil.is_dual:
                 pencil = regression.pencil
-            elif not pencil.n_unit:
+            elif not pencil.nullity:
                 pencil = probed_by_rows(regression.pencil)
         return self._basis(pencil)
 
     def _start(self, lam: float, targets: Array, given: Solution | None) -> Array | None:
         regression, known = self.regression, self._known
-        is_dual = regression.pencil_at(lam).data_is_source
+        is_dual = regression.pencil_at(lam).is_dual
         if given is not None and given.coef is not None and 0 < lam < np.inf:
             standard = scale_by(given.coef[:, targets], quotient(1, regression.scale))
             if not is_dual:
@@ -74,7 +74,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             return (self.whitened(targets) - regression.design.apply(standard)) / lam
         if known is None or (start := known.start(lam, targets)) is None:
             return None
-        if known.pencil.data_is_source == is_dual:
+        if known.pencil.is_dual == is_dual:
             return start
         return None if is_dual else known.pencil.coefficients(start)
 
@@ -93,7 +93,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         rss, df = (residuals**2).sum(axis=0)[None], np.reshape(self.df(lam).value, (1, -1))
         if lams.min() < 0:  # there is no likelihood
             return Terms(rss, df, None, np.nan * rss, np.nan * df)
-        return replace(self.terms(lams[None], ("energy", "log_det")), rss=rss, df=df)
+        return replace(self.terms(lams[None], ("penalised_rss", "log_det")), rss=rss, df=df)
 
     def _on(self, pencil: Pencil) -> "RidgeProblem":
         return RidgeProblem(self.regression, self.data, self.settings, pencil)
@@ -132,7 +132,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
     def _projected_guesses(self, lams: Array) -> Array:
         """Starting points of shape (size, lams, targets), from solves at a few of the lams."""
         sources, settings = self._sources(self.pencil), self.settings
-        projection = Projection(self.pencil, sources)
+        projection = Galerkin(self.pencil, sources)
         for lam in lams[bisecting_order(lams)[:_ANCHORS]]:
             guess = projection.guess(lam) if projection.basis else None
             solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
@@ -178,8 +178,8 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         if smoother.decomposed is not None:
             standard, report = smoother.coefficients(self.whitened(targets))
             return self.regression.solution(standard, self.centred[1][targets], report), standard
-        is_alike = smoother.pencil.data_is_source == self.regression.pencil_at(lam).data_is_source
+        is_alike = smoother.pencil.is_dual == self.regression.pencil_at(lam).is_dual
         start = start if is_alike else None
-        vectors, report = smoother.solve_sources(self._sources(smoother.pencil)[:, targets], start)
+        vectors, report = smoother.solve_rhs(self._sources(smoother.pencil)[:, targets], start)
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors

@@ -36,8 +36,8 @@ class _RidgeSampler(SolvingSampler):
     def __init__(self, smoother: "RidgeSmoother", atol: float) -> None:
         super().__init__(smoother.pencil, smoother.solved_lam, atol, smoother.max_iter)
         self.regression = regression = smoother.regression
-        self.by_rows = smoother.pencil.data_is_source
-        self.energy *= min(1, regression.squares.sum() / self.lam / 10) ** 3
+        self.by_rows = smoother.pencil.is_dual
+        self.penalised_rss *= min(1, regression.squared_norms.sum() / self.lam / 10) ** 3
         # An operator's column norms are only a sketch, or the user's word.
         self.knows_diagonal = regression.design.matrix.is_stored
 
@@ -90,7 +90,7 @@ class RidgeLeverage(_RidgeSampler):
         left = self.root_lam * regression.centre(self._solve(sources))
         fitted = data - left
         if self.knows_diagonal:
-            squares = regression.dual.squares
+            squares = regression.dual.squared_norms
             share = ratio_or_zero(total, squares + self.lam * total)
             left -= scale_by(sources, self.root_lam * share)
             total = share * squares
@@ -102,7 +102,7 @@ class RidgeExpression(_RidgeSampler):
 
     def __call__(self, probes: Probes) -> Moments:
         regression, (data, prior) = self.regression, self._noise(probes)
-        mask, squares = regression.penalty, regression.squares
+        mask, squares = regression.penalty, regression.squared_norms
         penalised = np.ones(len(squares)) if mask is None else mask
         sources = self._sources(data, prior)
         if self.by_rows:

@@ -38,7 +38,9 @@ class Members:
         design, matrix = regression.design, sliceable(regression.design.matrix)
         values, lifts = [], []
         for subset in subsets:
-            own = decompose(design_columns(design, matrix, subset), regression.raw_squares[subset])
+            own = decompose(
+                design_columns(design, matrix, subset), regression.uncentred_norms[subset]
+            )
             values.append(own.eigenvalues)
             lifts.append(own.lifted(slice(0, own.rank)).T.ravel())
         indices = np.repeat(subsets, [len(own) for own in values], axis=0)

@@ -265,7 +265,7 @@ class _Posterior(Measurable):
 
     def apply(self, block: Array) -> Array:
         smoother, points = self.reshaped.ridge, self.reshaped.rows.apply_adjoint(block)
-        if not smoother.pencil.data_is_source:
+        if not smoother.pencil.is_dual:
             return self.reshaped(smoother.inverse(points))
         explained, report = smoother.coefficients(smoother.regression.design.apply(points))
         return self.reshaped((points - report.require(explained)) / smoother.solved_lam)
@@ -275,7 +275,7 @@ def _leaves_row_space(smoother: RidgeSmoother, rows: Design) -> Array:
     """Which rows have a part that the ridgeless fit cannot see."""
     regression = smoother.regression
     coef = scale_by(
-        np.random.default_rng(0).standard_normal((rows.shape[1], 4)), regression.squares > 0
+        np.random.default_rng(0).standard_normal((rows.shape[1], 4)), regression.squared_norms > 0
     )
     seen, report = smoother.coefficients(regression.design.apply(coef))
     unseen = np.linalg.norm(rows.apply(coef - report.require(seen)), axis=1)

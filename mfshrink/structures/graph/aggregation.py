@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.cg import Diagonal
+from mfshrink.linalg.cg import Jacobi
 from mfshrink.operators.sparse_arrays import sparse_product
 from mfshrink.structures.graph.band import Band
 from mfshrink.structures.graph.coupling import Coupling
@@ -56,7 +56,7 @@ class Relaxation:
         gains = quotient(1, divisors)
         own = shifts if coupling.balanced else shifts + scale * coupling.excess
         self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
-        self.first, self.step = Diagonal(divisors), partial(self.residual, gains=gains)
+        self.first, self.step = Jacobi(divisors), partial(self.residual, gains=gains)
 
     def __call__(self, rhs: Array) -> Array:
         return self.step(rhs, self.first(rhs))

@@ -6,7 +6,7 @@ import numpy as np
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
-from mfshrink.linalg.cg import Diagonal, Iterate, NotPositiveDefinite, System, ratio_or_zero
+from mfshrink.linalg.cg import Iterate, Jacobi, NotPositiveDefinite, System, ratio_or_zero
 from mfshrink.structures.graph.coupling import Coupling
 
 # Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
@@ -62,7 +62,7 @@ def _pilot(coupling: Coupling, free: Any) -> float | None:
     noise = np.random.default_rng(0).standard_normal((size, 1))
     noise *= np.sqrt(coupling.diagonal)[:, None]
     noise -= free @ (free.T @ noise / (free.T @ np.ones((size, 1))))
-    state = Iterate(System(coupling.apply, Diagonal(coupling.diagonal)), noise, None)
+    state = Iterate(System(coupling.apply, Jacobi(coupling.diagonal)), noise, None)
     try:
         is_quick = state.run(lambda s: ratio_or_zero(s.energy_error, 1e-3 * s.form), _PILOT_STEPS)
         if is_quick and state.run(lambda s: s.rho / _FAINTEST, _MOST_PILOT_STEPS):

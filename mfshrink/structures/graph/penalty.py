@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from mfshrink._arrays import least_positive, spans, unit_columns
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.cg import Diagonal
+from mfshrink.linalg.cg import Jacobi
 from mfshrink.operators.base import BlockOperator
 from mfshrink.structures.graph.aggregation import Level, RenumberedLevel
 from mfshrink.structures.graph.band import Band, bandwidth
@@ -90,7 +90,7 @@ class Penalty(ABC):
 
     def preconditioner(self, weights: Array, lam: float) -> BlockMap:
         """An approximate inverse of W + lam P."""
-        return Diagonal(weights + lam * self.diagonal)
+        return Jacobi(weights + lam * self.diagonal)
 
     def inverse_diagonal(self, weights: Array, lam: float) -> Array | None:
         """The diagonal of (W + lam P)^-1, if it is cheap."""
@@ -284,7 +284,7 @@ class SparsePenalty(DropsCaches, Penalty):
             if is_easy:
                 return super().preconditioner(weights, lam)
             if self._mixes_fast:
-                return Diagonal(weights + lam * self.diagonal, (self._gap or 1.0) ** self.power)
+                return Jacobi(weights + lam * self.diagonal, (self._gap or 1.0) ** self.power)
             if self.power > 1 and is_nearly_forest(self.coupling, self.power):
                 return sparse_inverse(self.coupling, self.power, weights, lam)
         if is_narrow or (not self._is_laplacian and self._band_costs_under(_HARD_BAND_WORK)):

@@ -62,7 +62,7 @@ class PenaltyPencil(Pencil):
         self.typical_lam = float(np.clip(typical, *self.lam_range))
 
     @property
-    def n_unit(self) -> int:  # type: ignore[override]
+    def nullity(self) -> int:  # type: ignore[override]
         return self.free.dimension
 
     def penalty(self, coef: Array) -> Array:
@@ -117,7 +117,7 @@ class PenaltyPencil(Pencil):
             step = inner(residual - self.gram(kept))
             return step - self.free.solve(self.gram(step)) + kept
 
-        is_stiff = self.n_unit and lam > _DEFLATED * self.unit_lam
+        is_stiff = self.nullity and lam > _DEFLATED * self.unit_lam
         system = System(self._product(lam), deflated if is_stiff else inner)
         return replace(system, context=serial_blas) if self.concurrent else system
 
@@ -222,7 +222,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
     def interpolates(self, lam: float) -> bool:
         return lam < self.solvable(0.0)
 
-    def probe_source(self, probes: Array) -> tuple[Array, Array]:
+    def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
         # Probes hold no large offset, so one pass will do.
         sources = self._scaled(probes, self._roots)
         kept = self.free.solve(sources)

@@ -49,7 +49,7 @@ class PenalizedSampler(PencilSampler):
         request: TraceRequest,
         max_iter: int | None,
     ) -> None:
-        super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
+        super().__init__(pencil, lams, request, max_iter, pencil.nullity)
         if pencil.control(self.lams.max()) is not None:
             self.method = "control variate"
         if len(self.lams) == 1 and request.powers == (1,) and pencil.matrix.knows_diagonal:

@@ -77,7 +77,7 @@ class GridTraceSampler(PencilSampler):
         request: TraceRequest,
         max_iter: int | None,
     ) -> None:
-        super().__init__(pencil, lams, request, max_iter, pencil.n_unit)
+        super().__init__(pencil, lams, request, max_iter, pencil.nullity)
         self.method = "control variate"
 
     @cached_property

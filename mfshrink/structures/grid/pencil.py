@@ -80,7 +80,7 @@ class GridPencil(WeightedPencil):
         self.setup, self.weights = setup, weights
         self.size = self.rows = len(weights)
         self.free = Trend(setup.penalty, weights)
-        self.n_unit, self.root_rows = self.free.dimension, setup.penalty.root_rows
+        self.nullity, self.root_rows = self.free.dimension, setup.penalty.root_rows
         self.block = block_for(self.size)
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
         self.lam_range = setup.lam_range(least_positive(weights), weights.mean())

@@ -101,7 +101,7 @@ class VarianceSampler(Sampler):
 
     def __call__(self, probes: Probes) -> Moments:
         pencil, (system, predictor) = self.pencil, self._parts
-        sources = pencil.gather(probes.signs(pencil.size))
+        sources = pencil.rmatmat(probes.signs(pencil.size))
         sources += np.sqrt(self.lam) * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         draws, report = pencil.solve(sources, self.lam, self.rtol, self.max_iter, system=system)
         pairs = zip(report.require(draws).T, sources.T, strict=True)

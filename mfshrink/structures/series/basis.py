@@ -246,7 +246,7 @@ class Basis(System):
         if self.knots.periodic and self.knots.penalty.all():  # one of the penalties is redundant
             log_det = log_det + np.log(inner[0])
         return {
-            "energy": result.energy + left_over,
+            "penalised_rss": result.penalised_rss + left_over,
             "log_det": log_det,
             "df": result.trace,
             "rss": result.rss + left_over,

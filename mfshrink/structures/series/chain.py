@@ -36,7 +36,7 @@ class Posterior:
     the readouts' covariance is the sum over v of the variance times the direction's outer product.
     """
 
-    energy: Array
+    penalised_rss: Array
     log_det: Array
     trace: Array
     rss: Array

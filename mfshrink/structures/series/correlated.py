@@ -119,7 +119,7 @@ class Correlated(System):
         if "press" in needs:
             raise ValueError(_NO_LOO)
         terms, steps = {}, self.steps
-        if "energy" in needs or "log_det" in needs:
+        if "penalised_rss" in needs or "log_det" in needs:
             totals = np.empty((3, len(lams)), lams.dtype)
             kinds = (0,) * steps.order, (0,) * (steps.x is not None)
             likelihood(
@@ -128,7 +128,7 @@ class Correlated(System):
                 cells=0,
                 operations=self.size * (400 if steps.x is not None else 60 * (1 + steps.order)),
             )
-            terms = {"energy": totals[0], "log_det": log_determinant(totals)}
+            terms = {"penalised_rss": totals[0], "log_det": log_determinant(totals)}
         if "df" in needs or "rss" in needs:
             result = self._read(y, lams, COVARIANCES, read=False)
             unobserved = self.size + 1 - np.count_nonzero(self._seen(y), axis=0)

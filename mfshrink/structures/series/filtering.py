@@ -79,9 +79,9 @@ class Filtering(System):
 
     def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
         terms = {}
-        if "energy" in needs or "log_det" in needs:
+        if "penalised_rss" in needs or "log_det" in needs:
             totals = self._one_pass(y, lams)[0]
-            terms = {"energy": totals[0], "log_det": log_determinant(totals)}
+            terms = {"penalised_rss": totals[0], "log_det": log_determinant(totals)}
         if not terms.keys() >= set(needs):
             totals = self._two_passes(y, lams)["totals"]
             terms.update(zip(("df", "residual_df", "rss", "press"), totals, strict=True))

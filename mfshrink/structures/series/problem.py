@@ -20,7 +20,7 @@ from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.smoother import SeriesSmoother
 from mfshrink.structures.series.system import Curve, System, widened
 
-_SQUARES = ("energy", "rss", "press")
+_SQUARES = ("penalised_rss", "rss", "press")
 
 
 class SeriesProblem(Problem):
@@ -128,7 +128,10 @@ class SeriesProblem(Problem):
     @cached_property
     def _unpenalised(self) -> Array:
         """Which targets are fitted exactly at every lam."""
-        return self._evaluate(np.array([[np.inf]]), ["energy"])["energy"][0] <= self._centred[1]
+        return (
+            self._evaluate(np.array([[np.inf]]), ["penalised_rss"])["penalised_rss"][0]
+            <= self._centred[1]
+        )
 
     def _evaluate(
         self, lams: Array, needs: Collection[str], system: System | None = None

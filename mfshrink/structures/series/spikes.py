@@ -167,7 +167,7 @@ def _deletion_residuals(
     system, y = Filtering(steps, weights), np.where(out, np.nan, values)
     # A longer memory than the last of these hardly improves a prediction.
     lams = steps.unit * 10.0 ** (np.arange(8) * steps.order / 2)
-    needs, count = ("energy", "log_det"), y.shape[1]
+    needs, count = ("penalised_rss", "log_det"), y.shape[1]
     if count == 1:
         terms = [system.terms(widened(y, len(lams)), lams, needs)]
     else:

@@ -20,14 +20,14 @@ _COLLINEAR = 0.05
 _FEWEST_ENTRIES = 4
 
 
-class HeavyBlock:
+class BlockGaussSeidel:
     """The parts of the preconditioner that do not depend on lam."""
 
     def __init__(self, design: Design, heavy: Array, squares: Array) -> None:
         from mfshrink._kernels.sparse import Rows
 
         n, p = design.shape
-        self.heavy, self.squares = heavy, squares
+        self.heavy, self.squared_norms = heavy, squares
         scale = np.ones(p) if design.column_scale is None else design.column_scale
         block, coupling = design.matrix.cross_products(heavy, design.weights)
         self.block = block * np.outer(scale[heavy], scale[heavy])
@@ -41,14 +41,14 @@ class HeavyBlock:
         self._coupling = Rows(coupling)
 
     @classmethod
-    def if_worthwhile(cls, design: Design, raw_squares: Array) -> "HeavyBlock | None":
+    def if_worthwhile(cls, design: Design, uncentred_norms: Array) -> "BlockGaussSeidel | None":
         """The preconditioner, if a sample of rows shows that it is cheap and needed."""
         matrix, (n, p) = design.matrix, design.shape
         if matrix.nnz is None or matrix.nnz < _SAMPLE_ENTRIES / 2:
             return None
         count = min(_HEAVY_COLUMNS, p // 4, int(np.sqrt(matrix.nnz) / 2))
-        heavy = np.sort(np.argpartition(raw_squares, p - count - 1)[p - count :])
-        heavy = heavy[raw_squares[heavy] > 0]
+        heavy = np.sort(np.argpartition(uncentred_norms, p - count - 1)[p - count :])
+        heavy = heavy[uncentred_norms[heavy] > 0]
         size = min(n, max(4 * count, n * _SAMPLE_ENTRIES // max(1, matrix.nnz)))
         sample = matrix.rows_at(np.sort(np.random.default_rng(0).choice(n, size, replace=False)))
         part = sample[:, heavy]
@@ -64,19 +64,21 @@ class HeavyBlock:
             gram -= np.outer(sums, sums / size)
         gram[np.diag_indices_from(gram)] += (diagonal == 0) - _COLLINEAR * diagonal
         is_definite = scipy.linalg.lapack.dpotrf(gram.T, overwrite_a=True)[1] == 0
-        return None if is_definite else cls(design, heavy, raw_squares)
+        return None if is_definite else cls(design, heavy, uncentred_norms)
 
     def at(self, shifts: Array) -> BlockMap:
         """An approximate inverse of D'D + diag(shifts)."""
         heavy, count = self.heavy, len(self.heavy)
         block = self.block.copy()
         # A touch more than rounding error keeps a collinear block definite at tiny lam.
-        block[range(count), range(count)] += np.maximum(shifts[heavy], 1e-12 * self.squares[heavy])
+        block[range(count), range(count)] += np.maximum(
+            shifts[heavy], 1e-12 * self.squared_norms[heavy]
+        )
         factor = scipy.linalg.cholesky(block.T, overwrite_a=True, check_finite=False)
         upper = scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0]
         inverse = np.add(upper, upper.T, order="C")
         np.fill_diagonal(inverse, upper.diagonal())
-        diagonal = self.squares + shifts
+        diagonal = self.squared_norms + shifts
         light = quotient(1, diagonal)
         light[heavy] = 0
 

@@ -20,7 +20,7 @@ _RESOLVED_ABOVE, _NULL = 1e-6, 1e-5
 
 
 @dataclass(frozen=True)
-class Projection:
+class Galerkin:
     """An orthonormal basis per column of `sources`, and the pencil restricted to it."""
 
     pencil: Pencil
@@ -30,7 +30,7 @@ class Projection:
     # Rows of the lower triangles of the restricted G and P; then the restricted sources.
     restricted: tuple[tuple[Array, Array, Array], ...] = field(default=(), repr=False)
 
-    def extended(self, lam: float, solution: Array) -> "Projection":
+    def extended(self, lam: float, solution: Array) -> "Galerkin":
         """The projection that also holds this solution, found at this lam."""
         from mfshrink._kernels.blocks import column_dots, combine
 
@@ -50,7 +50,7 @@ class Projection:
             )
         )
         restricted = (*self.restricted, (gram, penalty, column_dots(vector, self.sources)))
-        return Projection(self.pencil, self.sources, (*self.lams, lam), basis, restricted)
+        return Galerkin(self.pencil, self.sources, (*self.lams, lam), basis, restricted)
 
     @cached_property
     def _diagonalised(self) -> tuple[Array, Array, Array, Array]:
