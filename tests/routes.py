@@ -1,0 +1,22 @@
+"""Running a model on one route."""
+
+
+class Routed:
+    """A model whose every call names a `method`, and whose results must have come by it."""
+
+    def __init__(self, model, method):
+        self.model, self.method, self.shape = model, method, model.shape
+
+    def _checked(self, result):
+        assert result.method.startswith(self.method)
+        assert not result.method.endswith("lam by a direct search")
+        return result
+
+    def fit(self, *args, **options):
+        return self._checked(self.model.fit(*args, method=self.method, **options))
+
+    def path(self, *args, **options):
+        return self._checked(self.model.path(*args, method=self.method, **options))
+
+    def smoother(self, *args, **options):
+        return self.model.smoother(*args, method=self.method, **options)
