@@ -7,9 +7,8 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 import mfshrink as mf
-from mfshrink.structures.circulant import routes as circulant_gaps
-from mfshrink.structures.circulant.eigenbasis import FourierProblem
 from reference import score
+from routes import Routed
 
 SEASON = [1, 0, 0, 0, -1]
 LAPLACIAN = [[0, 1, 0], [1, -4, 1], [0, 1, 0]]
@@ -47,14 +46,26 @@ def uneven(shape):
     return rng.uniform(0.5, 2, shape) * (rng.random(shape) > 0.25)
 
 
-@pytest.fixture(params=["complete", "dense", "direct", "iterative"])
-def route(request, monkeypatch):
-    """Sends small inputs down each route in turn."""
-    if request.param in ("direct", "iterative"):
-        monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 0)
-    if request.param == "iterative":
-        monkeypatch.setattr(circulant_gaps, "_MOST_TAPS", 0)
+METHODS = {
+    "complete": "direct: Fourier transform",
+    "dense": "direct: dense factorisation",
+    "banded": "direct: banded factorisation",
+    "iterative": "iterative: conjugate gradients",
+}
+
+
+@pytest.fixture(params=METHODS)
+def route(request):
     return request.param
+
+
+def circulant(route, shape, **options):
+    return Routed(mf.Circulant(shape, **options), METHODS[route].split(":")[0])
+
+
+def length(route, n):
+    """Only a ring of over 400 points is banded. Adding 408 keeps the periods 4 and 12."""
+    return n + 408 * (route == "banded")
 
 
 def weights_for(route, shape):
@@ -95,10 +106,15 @@ def test_fifty_plain_probes_have_the_published_scatter():
     ],
 )
 def test_matches_dense_algebra(route, shape, stencil, lam):
+    if np.ndim(shape) == 0:
+        shape = length(route, shape)
+    elif route == "banded":
+        pytest.skip("a grid has no banded route")
     y, w = noisy_wave(shape), weights_for(route, shape)
     inverse = np.linalg.inv(np.diag(w.ravel()) + dense_penalty(shape, stencil, lam))
     expected, identity = inverse * w.ravel(), np.eye(y.size)
-    fit = mf.Circulant(shape, stencil=stencil, weights=w).fit(y, lam, rtol=1e-9)
+    fit = circulant(route, shape, stencil=stencil, weights=w).fit(y, lam, rtol=1e-9)
+    assert fit.method == METHODS[route]
     A = pickle.loads(pickle.dumps(fit.smoother))
     np.testing.assert_allclose(fit.fitted.ravel(), expected @ y.ravel(), atol=1e-8)
     np.testing.assert_allclose(A @ identity, expected, atol=1e-8)
@@ -108,18 +124,22 @@ def test_matches_dense_algebra(route, shape, stencil, lam):
     np.testing.assert_allclose(traces, [expected.trace(), (expected @ expected).trace()], 1e-7)
     q, sizes = np.linalg.eigvals(expected).real, np.arange(y.size + 1)
     exact = mf.Spectrum.from_eigenvalues(np.clip(q, 0, 1))
-    np.testing.assert_allclose(mf.spectrum(A).pmf(sizes), exact.pmf(sizes), atol=1e-7)
-    sampled = route == "iterative" or (route == "direct" and y.ndim > 1)
+    N = mf.spectrum(A, method="exact" if route == "banded" else "auto")
+    np.testing.assert_allclose(N.pmf(sizes), exact.pmf(sizes), atol=1e-7)
+    sampled = route == "iterative"
     variances = fit.stderr.ravel() ** 2 / fit.noise_var
     np.testing.assert_allclose(variances, inverse.diagonal(), 0.5 if sampled else 1e-8)
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml", "aicc", "loo"])
 def test_automatic_lam_is_the_dense_optimum(route, criterion):
-    y, w, penalty = noisy_wave(90), weights_for(route, 90), dense_penalty(90, differences(2), 1.0)
-    fit = mf.Circulant(90, weights=w).fit(y, criterion=criterion)
+    n = length(route, 90)
+    y, w, penalty = noisy_wave(n), weights_for(route, n), dense_penalty(n, differences(2), 1.0)
+    fit = circulant(route, n, weights=w).fit(y, criterion=criterion)
     best = minimize_scalar(
-        lambda t: dense_score(criterion, y, w, np.exp(t) * penalty), bounds=(1, 9), method="bounded"
+        lambda t: dense_score(criterion, y, w, np.exp(t) * penalty),
+        bounds=(1, 16),
+        method="bounded",
     )
     assert fit.lam == pytest.approx(np.exp(best.x), rel=0.4 if route == "iterative" else 5e-3)
     if route != "iterative":
@@ -127,8 +147,9 @@ def test_automatic_lam_is_the_dense_optimum(route, criterion):
 
 
 def test_limits_of_lam(route):
-    y, w = noisy_wave(40), weights_for(route, 40)
-    model, seen = mf.Circulant(40, weights=w), w > 0
+    n = length(route, 40)
+    y, w = noisy_wave(n), weights_for(route, n)
+    model, seen = circulant(route, n, weights=w), w > 0
     level, exact = model.fit(y, np.inf), model.fit(y, 0)
     np.testing.assert_allclose(level.fitted, np.average(y, weights=w))
     np.testing.assert_allclose(exact.fitted[seen], y[seen], atol=1e-11)
@@ -136,12 +157,13 @@ def test_limits_of_lam(route):
     assert (level.df.value, exact.df.value) == pytest.approx((1, seen.sum()))
     assert mf.spectrum(exact.smoother).pmf(seen.sum()) == 1
     np.testing.assert_allclose(level.stderr**2, level.noise_var / w.sum())
-    constant = model.fit(np.full(40, 3.1))
+    constant = model.fit(np.full(n, 3.1))
     assert (constant.lam, constant.at_boundary) == (np.inf, True)
 
 
 def test_level_and_scale_of_y_do_not_matter(route):
-    y, model = noisy_wave(64), mf.Circulant(64, weights=weights_for(route, 64))
+    n = length(route, 64)
+    y, model = noisy_wave(n), circulant(route, n, weights=weights_for(route, n))
     fit = model.fit(y)
     np.testing.assert_allclose(model.fit(y + 1e9).fitted - 1e9, fit.fitted, atol=1e-4)
     for scale in (1e-150, 1e150):
@@ -150,12 +172,13 @@ def test_level_and_scale_of_y_do_not_matter(route):
 
 
 def test_targets_with_their_own_gaps_and_lam(route):
+    n = length(route, 60)
     Y = np.column_stack(
-        [noisy_wave(60, seed) + seed * np.cos(np.arange(60) * np.pi / 6) for seed in range(3)]
+        [noisy_wave(n, seed) + seed * np.cos(np.arange(n) * np.pi / 6) for seed in range(3)]
     )
     if route != "complete":
         Y[5:12, :2] = Y[30:33, 2] = np.nan
-    model, penalty = mf.Circulant(60), dense_penalty(60, differences(2), 1.0)
+    model, penalty = circulant(route, n), dense_penalty(n, differences(2), 1.0)
     together = model.fit(Y, per_target=True)
     for y, lam, fitted in zip(Y.T, together.lam, together.fitted.T, strict=True):
         scores = [
@@ -167,10 +190,11 @@ def test_targets_with_their_own_gaps_and_lam(route):
 
 
 def test_leave_one_out_equals_refits(route):
-    y, w = noisy_wave(20), weights_for(route, 20)
-    residuals = mf.Circulant(20, weights=w).fit(y, 3.0).loo_residuals
+    n = length(route, 20)
+    y, w = noisy_wave(n), weights_for(route, n)
+    residuals = circulant(route, n, weights=w).fit(y, 3.0).loo_residuals
     for i in np.flatnonzero(w)[:4]:
-        refit = mf.Circulant(20, weights=w * (np.arange(20) != i)).fit(y, 3.0)
+        refit = circulant(route, n, weights=w * (np.arange(n) != i)).fit(y, 3.0)
         assert residuals[i] == pytest.approx(y[i] - refit.fitted[i], abs=1e-4)
 
 
@@ -235,7 +259,7 @@ def test_binning_moves_neither_lam_nor_df(shape, monkeypatch):
     monkeypatch.setattr("mfshrink.structures.circulant.eigenbasis._MOST_UNBINNED", np.inf)
     for fit in binned:
         exact = model.fit(y, criterion=fit.criterion)
-        assert isinstance(exact._problem, FourierProblem)
+        assert exact.method == METHODS["complete"]
         assert fit.lam == pytest.approx(exact.lam, rel=3e-3)
         assert fit.score == pytest.approx(exact.score, rel=1e-7)
 
@@ -253,7 +277,7 @@ def test_lam_per_axis_follows_the_roughness():
 def test_a_hole_in_a_grid_takes_few_iterations(lam):
     y = noisy_wave((36, 40))
     y[-8:, 10:34] = y[:14, 10:34] = np.nan
-    fit, w = mf.Circulant(y.shape).fit(y, lam), 1.0 * np.isfinite(y).ravel()
+    fit, w = circulant("iterative", y.shape).fit(y, lam), 1.0 * np.isfinite(y).ravel()
     system = np.diag(w) + dense_penalty(y.shape, differences(2), lam)
     expected = np.linalg.solve(system, np.nan_to_num(y).ravel())
     assert np.linalg.norm(fit.fitted.ravel() - expected) <= 1e-6 * np.linalg.norm(expected)

@@ -48,8 +48,15 @@ def test_random_subsets_are_the_mean_of_their_fits(kind, lam):
     assert_allclose(
         [fit.df.value, N.mean(), N.var()], [np.trace(A), np.trace(A), np.trace(A - A @ A)]
     )
-    model.regression.is_small = False
-    assert_allclose(mf.spectrum(model.smoother(lam)).var(), N.var())
+
+
+def test_the_spectrum_of_random_subsets_of_a_design_too_large_to_decompose():
+    X = sp.random_array((1010, 1010), density=0.02, format="csr", rng=0)
+    A = mf.RandomSubsets(X, 6, 15).smoother(7.0)
+    matrix = A @ np.eye(1010)
+    assert_allclose(
+        mf.spectrum(A, method="exact").var(), np.trace(matrix) - np.sum(matrix * matrix.T)
+    )
 
 
 def test_random_subsets_choose_their_lam():

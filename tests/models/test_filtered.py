@@ -12,7 +12,8 @@ from scipy.sparse.linalg import aslinearoperator
 from scipy.special import betainc
 
 import mfshrink as mf
-from mfshrink.structures.design import krylov
+from mfshrink.smoothers import krylov
+from routes import Routed
 
 MODELS = {
     "twice": (lambda X, **o: mf.Boosted(mf.Ridge(X, **o)), lambda t: 1 - (1 + t) ** -2.0),
@@ -22,18 +23,18 @@ MODELS = {
 }
 
 
-def build(name, X, route, monkeypatch, **options):
-    model = MODELS[name][0](X, **options)
-    model.regression.is_small = route == "exact"
-    if route == "ridge":
-        monkeypatch.setattr("mfshrink.structures.design.krylov._TOO_UNEVEN", 0)
-    return model
+def build(name, X, route, **options):
+    return Routed(MODELS[name][0](X, **options), "direct" if route == "exact" else "iterative")
 
 
-def problem(n=260, p=90, seed=0):
-    rng = np.random.default_rng(seed)
+def problem(n=260, p=90, route="gram"):
+    """On the ridge route, so many columns are heavy that each product is a ridge solve."""
+    rng = np.random.default_rng(0)
     X = rng.standard_normal((n, p)) * np.geomspace(1, 0.03, p) + rng.random(p)
-    return X, X @ rng.standard_normal(p) + rng.standard_normal(n)
+    y = X @ rng.standard_normal(p) + rng.standard_normal(n)
+    if route == "ridge":
+        X[:, -40:] *= np.geomspace(1e5, 1e3, 40)
+    return X, y
 
 
 class Dense:
@@ -73,12 +74,15 @@ names = pytest.mark.parametrize("name", MODELS)
 @routes
 @names
 @pytest.mark.parametrize("shape", [(260, 90), (210, 300)])
-def test_fits_match_the_dense_formula(name, route, shape, monkeypatch):
-    X, y = problem(*shape)
+def test_fits_match_the_dense_formula(name, route, shape):
+    X, y = problem(*shape, route)
     weights = np.random.default_rng(1).random(len(y)) * (np.arange(len(y)) % 5 > 0)
-    model, dense = build(name, X, route, monkeypatch, weights=weights), Dense(name, X, weights)
+    model, dense = build(name, X, route, weights=weights), Dense(name, X, weights)
     fit, matrix = pickle.loads(pickle.dumps(model.fit(y, 8.0))), dense.matrix(8.0)
     close(fit.coef, dense.coef_map(8.0) @ y)
+    if route != "exact":
+        A = fit.smoother
+        assert krylov.gram_serves(A.regression, A.filter, 8.0) == (route == "gram")
     close(fit.fitted, matrix @ y)
     close(fit.predict(X[:5]), matrix[:5] @ y, 1e-5)
     close(fit.smoother.T @ y, matrix.T @ y, 3e-6)
@@ -86,10 +90,10 @@ def test_fits_match_the_dense_formula(name, route, shape, monkeypatch):
 
 @names
 @pytest.mark.parametrize("route", ["exact", "gram"])
-def test_paths_limits_and_many_targets(name, route, monkeypatch):
+def test_paths_limits_and_many_targets(name, route):
     X, y = problem()
     Y, lams = np.column_stack([y, 1e150 * y[::-1], 0 * y]), [30.0, np.inf, 2.0, 0.0, 300.0]
-    model, dense = build(name, X, route, monkeypatch), Dense(name, X)
+    model, dense = build(name, X, route), Dense(name, X)
     path = model.path(Y, lams)
     for lam, coef, df in zip(np.maximum(lams, 1e-12), path.coef, path.df.value, strict=True):
         expected = dense.coef_map(lam) @ Y
@@ -103,9 +107,9 @@ def test_paths_limits_and_many_targets(name, route, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "route"), [*((n, r) for n in MODELS for r in ("exact", "gram")), ("boost", "ridge")]
 )
-def test_the_search_finds_the_dense_optimum_and_the_df(name, route, monkeypatch):
-    X, y = problem()
-    model, dense = build(name, X, route, monkeypatch), Dense(name, X)
+def test_the_search_finds_the_dense_optimum_and_the_df(name, route):
+    X, y = problem(route=route)
+    model, dense = build(name, X, route), Dense(name, X)
     best = min(dense.gcv(y, lam) for lam in np.geomspace(1e-2, 1e5, 600))
     fit, slack = model.fit(y), 1e-6 if route == "exact" else 5e-3
     assert dense.gcv(y, fit.lam) <= best * (1 + slack)
@@ -114,27 +118,27 @@ def test_the_search_finds_the_dense_optimum_and_the_df(name, route, monkeypatch)
 
 
 @pytest.mark.parametrize("route", ["exact", "gram"])
-def test_a_wide_design(route, monkeypatch):
+def test_a_wide_design(route):
     X, y = problem(210, 300)
     y = y + 2 * np.random.default_rng(5).standard_normal(210)
-    dense, fit = Dense("flow", X), build("flow", X, route, monkeypatch).fit(y)
+    dense, fit = Dense("flow", X), build("flow", X, route).fit(y)
     assert dense.gcv(y, fit.lam) <= 1.01 * min(dense.gcv(y, v) for v in np.geomspace(3, 1e4, 200))
 
 
 @pytest.mark.parametrize("route", ["exact", "gram"])
 @pytest.mark.parametrize("name", ["boost", "flow", "soft"])
-def test_the_best_lam_may_be_a_limit(name, route, monkeypatch):
+def test_the_best_lam_may_be_a_limit(name, route):
     X, y = problem(p=30)
-    model, centred = build(name, X, route, monkeypatch), X - X.mean(axis=0)
+    model, centred = build(name, X, route), X - X.mean(axis=0)
     exact, noise = model.fit(X.sum(axis=1)), model.fit(y - centred @ np.linalg.lstsq(centred, y)[0])
     close(exact.coef, np.ones(30), 1e-5)
     assert (exact.lam, exact.at_boundary, noise.lam, noise.at_boundary) == (0, True, np.inf, True)
 
 
 @pytest.mark.parametrize("route", ["exact", "gram"])
-def test_other_criteria(route, monkeypatch):
+def test_other_criteria(route):
     X, y = problem(p=40)
-    model, dense, n = build("flow", X, route, monkeypatch), Dense("flow", X), len(y)
+    model, dense, n = build("flow", X, route), Dense("flow", X), len(y)
 
     def scores(lam):
         A = dense.matrix(lam)
@@ -147,9 +151,9 @@ def test_other_criteria(route, monkeypatch):
 
 
 @routes
-def test_measuring_a_filter(route, monkeypatch):
-    X, _ = problem(p=60)
-    A, dense = build("boost", X, route, monkeypatch).smoother(500.0), Dense("boost", X)
+def test_measuring_a_filter(route):
+    X, _ = problem(p=60, route=route)
+    A, dense = build("boost", X, route).smoother(500.0), Dense("boost", X)
     q, k = np.append(dense.q(500.0), 1), np.arange(62)
     for estimate, truth in zip(mf.trace(A, power=(1, 2)), [q.sum(), q @ q], strict=True):
         assert abs(estimate.value - truth) <= 2 * estimate.half_width + 1e-9
@@ -166,53 +170,53 @@ def test_a_lone_eigenvalue_just_above_a_steep_cut_is_counted():
 
 @pytest.mark.parametrize("name", ["boost", "flow", "soft"])
 @pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
-def test_a_column_of_unix_times(name, kind, monkeypatch):
+def test_a_column_of_unix_times(name, kind):
     X, y = problem(p=40)
     X[:, 0] = 1.7e9 + 3e7 * np.random.default_rng(2).random(len(X))
-    fit = build(name, kind(X), "gram", monkeypatch).fit(y, 20.0)
+    fit = build(name, kind(X), "gram").fit(y, 20.0)
     close(fit.fitted, Dense(name, X).matrix(20.0) @ (y - y.mean()) + y.mean())
 
 
 @pytest.mark.parametrize("name", ["boost", "flow", "soft"])
-def test_a_few_heavy_columns_keep_one_lanczos_run(name, monkeypatch):
+def test_a_few_heavy_columns_keep_one_lanczos_run(name):
     X, y = problem(n=700, p=400)
     X[:, :4] = 400 * X[:, :4].cumsum(axis=1)
-    fit, dense = build(name, X, "gram", monkeypatch).fit(y, 200.0), Dense(name, X)
+    fit, dense = build(name, X, "gram").fit(y, 200.0), Dense(name, X)
     assert krylov.gram_serves(fit.smoother.regression, fit.smoother.filter, 200.0)
     close(fit.coef, dense.coef_map(200.0) @ y)
     assert abs(fit.df.value - 1 - dense.q(200.0).sum()) <= 2 * fit.df.half_width
 
 
-def test_the_storage_of_x_does_not_matter(monkeypatch):
+def test_the_storage_of_x_does_not_matter():
     X, y = problem()
     expected = Dense("flow", X).coef_map(5.0) @ y
     for given in sp.csc_array(X), sp.coo_array(X), aslinearoperator(X), np.asfortranarray(X):
-        close(build("flow", given, "gram", monkeypatch).fit(y, 5.0).coef, expected)
+        close(build("flow", given, "gram").fit(y, 5.0).coef, expected)
 
 
-@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize("method", ["direct", "iterative"])
 @pytest.mark.parametrize("rounds", [3, 40])
 @pytest.mark.parametrize("general", [False, True])
-def test_boosting_under_a_penalty_follows_its_recurrence(is_small, rounds, general):
+def test_boosting_under_a_penalty_follows_its_recurrence(method, rounds, general):
     X, y = problem(p=30)
     steps = np.diff(np.eye(30), axis=0)
     penalty = steps.T @ steps if general else np.arange(30.0) % 4
     model = mf.Boosted(mf.Ridge(X, penalty=penalty, intercept=False), rounds)
-    model.regression.is_small, coef = is_small, np.zeros(30)
+    coef = np.zeros(30)
     for _ in range(rounds):
         shift = 90 * (penalty if general else np.diag(penalty))
         coef += np.linalg.solve(X.T @ X + shift, X.T @ (y - X @ coef))
-    close(model.fit(y, 90.0).coef, coef)
+    close(Routed(model, method).fit(y, 90.0).coef, coef)
 
 
 @pytest.mark.parametrize("route", ["exact", "gram"])
-def test_flow_from_a_start_solves_its_differential_equation(route, monkeypatch):
+def test_flow_from_a_start_solves_its_differential_equation(route):
     X, y = problem(p=12)
     start, centred = np.arange(12.0), X - X.mean(axis=0)
     flow = solve_ivp(
         lambda _, b: centred.T @ (y - centred @ b), (0, 0.1), start, rtol=1e-10, atol=1e-12
     )
-    model, coef = build("flow", X, route, monkeypatch, start=start), flow.y[:, -1]
+    model, coef = build("flow", X, route, start=start), flow.y[:, -1]
     fit = pickle.loads(pickle.dumps(model.fit(y, 10.0)))
     close(fit.coef, coef)
     close(fit.fitted, centred @ coef + y.mean())
@@ -221,14 +225,13 @@ def test_flow_from_a_start_solves_its_differential_equation(route, monkeypatch):
     close(fit.fitted, X @ start + fit.smoother @ (y - X @ start))
     assert_allclose(fit.score, np.mean(fit.residuals**2) / (1 - fit.df.value / len(y)) ** 2, 1e-2)
     close(model.path(y, [np.inf, 10.0]).coef, np.array([start, coef]))
-    close(mf.Boosted(model, 4).fit(y, 40.0).coef, coef)
+    close(Routed(mf.Boosted(model.model, 4), model.method).fit(y, 40.0).coef, coef)
 
 
-@pytest.mark.parametrize("is_small", [True, False])
-def test_polynomials_of_ridge_are_the_models(is_small):
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+def test_polynomials_of_ridge_are_the_models(method):
     X, y = problem()
-    ridge = mf.Ridge(X)
-    ridge.regression.is_small = is_small
+    ridge = Routed(mf.Ridge(X), method)
     close(mf.bernstein(ridge.smoother(9.0), 40) @ y, mf.PCR(X, degree=40).fit(y, 9.0).fitted)
     coef = mf.twice(ridge.smoother(9.0), 50).solve(y[:, None]).coef[:, 0]
     close(coef, mf.Boosted(mf.Boosted(mf.Ridge(X), 5), 10).fit(y, 9.0).coef)
@@ -244,9 +247,9 @@ def test_the_tiny_published_case():
     )
 
 
-def test_too_few_iterations_raise_and_just_enough_succeed(monkeypatch):
+def test_too_few_iterations_raise_and_just_enough_succeed():
     X, y = problem()
-    model = build("flow", X, "gram", monkeypatch)
+    model = build("flow", X, "gram")
     steps = model.fit(y, 1.0).solve.iterations
     assert model.fit(y, 1.0, max_iter=steps).solve.converged
     with pytest.raises(mf.ConvergenceError, match="max_iter") as caught:
@@ -254,10 +257,10 @@ def test_too_few_iterations_raise_and_just_enough_succeed(monkeypatch):
     assert caught.value.result.coef.shape == (90,)
 
 
-def test_filters_of_equal_designs_share_their_spectral_form(monkeypatch):
+def test_filters_of_equal_designs_share_their_spectral_form():
     X, _ = problem()
     first, second, other = (
-        build(name, given, "gram", monkeypatch).smoother(9.0).spectral_form().operator
+        build(name, given, "gram").smoother(9.0).spectral_form().operator
         for name, given in [("flow", X), ("soft", sp.csr_array(X)), ("flow", X * (1 + 1e-6))]
     )
     assert first == second

@@ -11,6 +11,7 @@ import mfshrink as mf
 from mfshrink.parallel.threads import thread_limit
 from mfshrink.structures.graph import penalty
 from reference import error
+from routes import Routed
 
 
 def neighbours(size, seed=0, spread=0.0):
@@ -42,9 +43,14 @@ def inverse(edges, order, weights, lam):
     return np.linalg.inv(np.diag(weights) + lam * power)
 
 
+def graph(edges, **options):
+    """On the route that its size calls for, with no other to fall back on."""
+    return Routed(mf.Graph(edges, **options), "iterative" if edges.shape[0] > 400 else "direct")
+
+
 @pytest.fixture(params=["band", "jacobi", "multigrid"])
 def route(request, monkeypatch):
-    """Send a graph of a few hundred nodes down each of the routes that large ones take."""
+    """Give a graph of a few hundred nodes each of the preconditioners that large ones get."""
     if request.param != "band":
         monkeypatch.setattr(penalty.SparsePenalty, "_band_costs_under", lambda *_: False)
         monkeypatch.setattr(penalty.SparsePenalty, "_mixes_fast", request.param == "jacobi")
@@ -75,7 +81,7 @@ def test_small_graph_is_exact(order, lam):
 def test_every_route_matches_dense_algebra(route, order):
     edges, y = in_pieces(500, spread=1 / order**2)
     weights = uneven_weights(edges)
-    model = mf.Graph(edges, order=order, weights=weights)
+    model = graph(edges, order=order, weights=weights)
     for lam in (1e-4, 0.5, 1e3):
         truth, smoother = inverse(edges, order, weights, lam), model.smoother(lam)
         assert error(model.fit(y, lam).fitted, truth @ (weights * y)) < 1e-6
@@ -92,10 +98,10 @@ def test_hanging_trees_are_eliminated(multigrid, cycles, as_penalty):
     edges = sp.csr_array((rng.lognormal(size=ends.shape[1]), tuple(ends)), (size, size))
     edges, y = edges + edges.T, rng.standard_normal(size)
     weights, P = uneven_weights(edges), laplacian(edges).toarray()
-    model = mf.Graph(edges, weights=weights)
+    model = graph(edges, weights=weights)
     if as_penalty:
         P[range(0, size, 7), range(0, size, 7)] += 0.01
-        model = mf.Penalized(sp.csr_array(P), weights=weights)
+        model = Routed(mf.Penalized(sp.csr_array(P), weights=weights), "iterative")
     for lam in (1e3, 1e7):
         truth, fit = np.linalg.inv(np.diag(weights) + lam * P), model.fit(y, lam)
         assert error(fit.fitted, truth @ (weights * y)) < 1e-6
@@ -110,7 +116,7 @@ def test_traces_leverages_and_errors_in_gaps(route, order):
     weights = uneven_weights(edges)
     truth = inverse(edges, order, weights, 5)
     A = truth * weights
-    fit = mf.Graph(edges, order=order, weights=weights).fit(y, 5)
+    fit = graph(edges, order=order, weights=weights).fit(y, 5)
     for found, exact in zip(
         mf.trace(fit.smoother, power=(1, 2), rtol=0.03), (A, A @ A), strict=True
     ):
@@ -126,7 +132,7 @@ def test_spectrum_counts_the_components(multigrid):
     exact = mf.Spectrum.from_eigenvalues(
         1 / (1 + 50 * np.linalg.eigvalsh(laplacian(edges).toarray()).clip(0))
     )
-    found, sizes = mf.spectrum(mf.Graph(edges).smoother(50)), np.arange(60)
+    found, sizes = mf.spectrum(graph(edges).smoother(50)), np.arange(60)
     assert np.abs(found.pmf(sizes) - exact.pmf(sizes)).sum() / 2 < 0.05
     assert found.cdf(connected_components(edges)[0] - 1) == 0
 
@@ -138,7 +144,7 @@ def test_a_tree_at_order_two(multigrid, lam):
     ends = children, (rng.random(size - 1) * children).astype(int)
     edges = sp.csr_array((np.ones(size - 1), ends), (size, size))
     edges, y, weights = edges + edges.T, rng.standard_normal(size), 1.0 * (rng.random(size) < 0.3)
-    fit = mf.Graph(edges, order=2, weights=weights).fit(y, lam)
+    fit = graph(edges, order=2, weights=weights).fit(y, lam)
     assert error(fit.fitted, inverse(edges, 2, weights, lam or 1e-10) @ (weights * y)) < 1e-5
     assert fit.solve.iterations <= 3
 
@@ -182,7 +188,7 @@ def test_standard_errors_of_an_unobserved_cluster_on_one_edge(edge, order):
 def test_the_control_variate_is_unbiased_and_cuts_the_variance(multigrid):
     edges, _, points = neighbours(900)
     weights = 1.0 * (points[:, 0] > 0.2)
-    smoother = mf.Graph(edges, weights=weights).smoother(8)
+    smoother = graph(edges, weights=weights).smoother(8)
     truth = inverse(edges, 1, weights, 8).diagonal() @ weights
     runs = [mf.trace(smoother, n_probes=16, rng=seed) for seed in range(40)]
     plain = mf.trace(smoother, n_probes=64, method="hutchinson")
@@ -206,7 +212,7 @@ def test_one_probe_gives_a_large_df_an_honest_interval():
 def test_limits_of_lam(route, size):
     edges, y = in_pieces(size)
     weights, labels = uneven_weights(edges), connected_components(edges)[1]
-    model, gaps, full = mf.Graph(edges, weights=weights), weights == 0, laplacian(edges).toarray()
+    model, gaps, full = graph(edges, weights=weights), weights == 0, laplacian(edges).toarray()
     harmonic = y.copy()
     harmonic[gaps] = -np.linalg.solve(full[gaps][:, gaps], full[gaps][:, ~gaps] @ y[~gaps])
     for lam in (0, 1e-300, 1e-12):
@@ -226,18 +232,14 @@ def test_limits_of_lam(route, size):
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml", "aicc", "loo"])
-def test_automatic_lam_agrees_with_the_exact_route(multigrid, monkeypatch, criterion):
+def test_automatic_lam_agrees_with_the_exact_route(multigrid, criterion):
     edges, y = in_pieces(450)
     y[uneven_weights(edges) == 0] = np.nan
     if criterion == "loo":  # an isolated node cannot be predicted from the others
         edges, y, _ = neighbours(450)
-    found = mf.Graph(edges, order=2).fit(y, criterion=criterion)
-    shifted = mf.Graph(edges, order=2).fit(y + 1e9, criterion=criterion)
-    monkeypatch.setattr("mfshrink.models.graph.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
-    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
-    exact = mf.Graph(edges, order=2).fit(y, criterion=criterion)
+    found = graph(edges, order=2).fit(y, criterion=criterion)
+    shifted = graph(edges, order=2).fit(y + 1e9, criterion=criterion)
+    exact = Routed(mf.Graph(edges, order=2), "direct").fit(y, criterion=criterion)
     assert 0.7 < found.lam / exact.lam < 1.4
     assert_allclose(shifted.lam, found.lam, rtol=1e-2)
 
@@ -247,14 +249,14 @@ def test_constants_and_pure_noise_take_the_largest_lam(route, size):
     edges, _, _ = neighbours(size)
     values, vectors = np.linalg.eigh(laplacian(edges).toarray())
     for y in (np.full(size, 3.3), vectors @ np.sqrt(values.clip(0))):
-        fit = mf.Graph(edges).fit(y)
+        fit = graph(edges).fit(y)
         assert fit.lam == np.inf and fit.at_boundary
         assert_allclose(fit.fitted, y.mean(), atol=1e-12)
 
 
 def test_path_df_and_several_targets(multigrid):
     edges, y, points = neighbours(500)
-    model, lams, ones = mf.Graph(edges), [30, 0.1, np.inf, 3, 0], np.ones(500)
+    model, lams, ones = graph(edges), [30, 0.1, np.inf, 3, 0], np.ones(500)
     targets = np.column_stack([y, points])
     path = model.path(targets, lams)
     for row in (0, 1, 3):
@@ -333,7 +335,7 @@ def test_storage_and_loops_make_no_difference(route, size):
     ]
     for form in forms:
         before = pickle.dumps(form.data if sp.issparse(form) else form)
-        assert error(mf.Graph(form, order=2).fit(y, 3).fitted, truth) < 1e-6
+        assert error(graph(form, order=2).fit(y, 3).fitted, truth) < 1e-6
         assert pickle.dumps(form.data if sp.issparse(form) else form) == before
 
 

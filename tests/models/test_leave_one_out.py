@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
-from mfshrink.operators.dense_matrix import DenseMatrix
+from routes import Routed
 
 
 def uneven(n, p, targets=()):
@@ -16,27 +16,30 @@ def uneven(n, p, targets=()):
     return X, X @ rng.standard_normal((p, *targets)) / 4 + rng.standard_normal((n, *targets))
 
 
-def both_routes(monkeypatch, X, **options):
-    exact = mf.Ridge(X, **options)
-    monkeypatch.setattr(DenseMatrix, "exact_limit", 0)
-    return exact, mf.Ridge(X, **options)
+def both_routes(X, **options):
+    return [Routed(mf.Ridge(X, **options), method) for method in ("direct", "iterative")]
 
 
-def test_six_real_refits(monkeypatch):
+def test_six_real_refits():
     (X, y), w = uneven(6, 2), np.arange(1.0, 7)
     refits = [mf.Ridge(X, weights=w * (np.arange(6) != i)).fit(y, 0.5) for i in range(6)]
     expected = np.array([y[i] - refit.fitted[i] for i, refit in enumerate(refits)])
-    for model in both_routes(monkeypatch, X, weights=w):
+    for model in both_routes(X, weights=w):
         fit = model.fit(y, 0.5, criterion="loo")
         assert_allclose(fit.loo_residuals, expected, 1e-5)
         assert_allclose(fit.score, w @ expected**2 / 6, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(1500, 100), (200, 400)])
-def test_search_path_and_residuals(shape, monkeypatch):
+def test_search_path_and_residuals(shape):
     X, y = uneven(*shape)
-    exact, large = both_routes(monkeypatch, X, weights=np.arange(len(X)) % 9)
-    best, fit = exact.fit(y, criterion="loo"), large.fit(y, criterion="loo")
+    exact, large = both_routes(X, weights=np.arange(len(X)) % 9)
+    best, fit = (
+        exact.fit(y, criterion="loo"),
+        large.model.fit(y, criterion="loo", method="iterative"),
+    )
+    if shape[0] < shape[1]:  # for a tall X, the direct route may choose lam
+        assert fit.method == "iterative: conjugate gradients"
     same = exact.fit(y, fit.lam, criterion="loo")
     assert same.score < best.score * 1.003
     assert_allclose(pickle.loads(pickle.dumps(fit)).score, same.score, 0.005)
@@ -49,32 +52,33 @@ def test_search_path_and_residuals(shape, monkeypatch):
     assert abs(exact.fit(y, 10).score / expected[0] - 1) > 0.05  # GCV is no substitute here
 
 
-def test_choosing_rows_to_solve_adds_no_bias(monkeypatch):
+def test_choosing_rows_to_solve_adds_no_bias():
     X, y = uneven(3000, 120)
-    exact, large = both_routes(monkeypatch, X)
+    exact, large = both_routes(X)
     scores = [large.fit(y, 20, criterion="loo", rng=seed).score for seed in range(5)]
     assert_allclose(np.mean(scores), exact.fit(y, 20, criterion="loo").score, 3 * 0.0015 / 5**0.5)
 
 
-def test_one_lam_per_target(monkeypatch):
+def test_one_lam_per_target():
     X, y = uneven(300, 40, (2,))
     y[:, 1] += 5 * np.random.default_rng(1).standard_normal(300)
-    exact, large = both_routes(monkeypatch, X)
-    fit = large.fit(y, criterion="loo", per_target=True)
+    exact, large = both_routes(X)
+    # The direct route may choose lam, but the scores are iterated.
+    fit = large.model.fit(y, criterion="loo", per_target=True, method="iterative")
     assert_allclose(fit.score, exact.fit(y, criterion="loo", per_target=True).score, 0.01)
 
 
-def test_limits_of_lam(monkeypatch):
+def test_limits_of_lam():
     X, y = uneven(120, 8)
-    exact, large = both_routes(monkeypatch, X)
+    exact, large = both_routes(X)
     lams = [0, -1, np.inf]
     assert_allclose(*(m.path(y, lams, criterion="loo").score for m in (large, exact)), 0.005)
     assert large.fit(X[:, 0], criterion="loo").lam < 1e-3
 
 
-def test_too_few_probes_raise(monkeypatch):
+def test_too_few_probes_raise():
     X, y = uneven(400, 200)
-    fit = both_routes(monkeypatch, X)[1].fit(y, 1, criterion="loo", max_probes=40)
+    fit = both_routes(X)[1].fit(y, 1, criterion="loo", max_probes=40)
     with pytest.raises(mf.ConvergenceError, match="max_probes"):
         _ = fit.score
 

@@ -12,14 +12,13 @@ from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
 import mfshrink as mf
+from routes import Routed
 
-routes = pytest.mark.parametrize("is_small", [True, False])
+routes = pytest.mark.parametrize("method", ["direct", "iterative"])
 
 
-def pcr(X, is_small, **options):
-    model = mf.PCR(X, **options)
-    model.regression.is_small = is_small
-    return model
+def pcr(X, method, **options):
+    return Routed(mf.PCR(X, **options), method)
 
 
 def problem(n=500, p=320):
@@ -39,17 +38,17 @@ def with_eigenvalues(mu):
 
 @routes
 @pytest.mark.parametrize("shape", [(500, 320), (330, 450)])
-def test_it_matches_scikit_learn(is_small, shape):
+def test_it_matches_scikit_learn(method, shape):
     X, y = problem(*shape)
     peer = make_pipeline(PCA(20, svd_solver="full"), LinearRegression()).fit(X, y)
-    fit = pickle.loads(pickle.dumps(pcr(X, is_small).fit(y, n_components=20)))
+    fit = pickle.loads(pickle.dumps(pcr(X, method).fit(y, n_components=20)))
     assert_allclose(fit.predict(2 * X[:9]), peer.predict(2 * X[:9]), rtol=1e-6)
     fitted, mu, U = exact(X, y, 20)
     assert_allclose(fit.lam, np.sqrt(mu[19] * mu[20]), rtol=1e-3)
     assert (fit.df.value, mf.spectrum(fit.smoother).pmf(21)) == (21, 1)
     assert_allclose(mf.leverage(fit.smoother).value, (U**2).sum(axis=1) + 1 / len(y), atol=1e-7)
     assert_allclose(fit.score, np.mean((y - fitted) ** 2) / (1 - 21 / len(y)) ** 2, rtol=1e-6)
-    for same in pcr(X, is_small).fit(y, fit.lam), pcr(X, is_small).fit(y, df=21):
+    for same in pcr(X, method).fit(y, fit.lam), pcr(X, method).fit(y, df=21):
         assert_allclose(same.fitted, fitted, atol=1e-6)
 
 
@@ -63,11 +62,11 @@ def test_the_stated_error_holds(rtol):
 
 
 @routes
-def test_paths_in_any_order_with_limits(is_small):
+def test_paths_in_any_order_with_limits(method):
     X, y = problem()
     mu = exact(X, y, 0)[1]
     lams = [mu[4] * 1.001, np.inf, mu[25] * 0.999, 0, 2 * mu[0]]
-    path = pcr(X, is_small).path(y, lams)
+    path = pcr(X, method).path(y, lams)
     assert_allclose(path.df.value, [5, 1, 27, 321, 1])
     for fitted, score, df in zip(path.fitted, path.score, path.df.value, strict=True):
         expected = exact(X, y, round(df) - 1)[0]
@@ -77,7 +76,7 @@ def test_paths_in_any_order_with_limits(is_small):
 
 @routes
 @pytest.mark.parametrize("criterion", ["gcv", "loo"])
-def test_the_number_of_components_is_chosen(is_small, criterion):
+def test_the_number_of_components_is_chosen(method, criterion):
     X, _ = problem()
     U = exact(X, X[:, 0], 100)[2]
     Y = 30 * U[:, [3, 11]] + 0.3 * np.random.default_rng(3).standard_normal((500, 2))
@@ -89,7 +88,7 @@ def test_the_number_of_components_is_chosen(is_small, criterion):
             (residuals / (1 - (leverages if criterion == "loo" else leverages.mean()))) ** 2
         )
 
-    fit = pcr(X, is_small).fit(Y, criterion=criterion, per_target=True)
+    fit = pcr(X, method).fit(Y, criterion=criterion, per_target=True)
     scores = np.array([[score(y, count) for count in range(100)] for y in Y.T])
     assert_allclose(fit.df.value - 1, scores.argmin(axis=1))
     assert_allclose(fit.score, scores.min(axis=1), rtol=1e-6)
@@ -117,10 +116,10 @@ def test_a_cut_inside_a_tie_is_refused(size):
 
 
 @routes
-def test_a_design_of_low_rank(is_small):
+def test_a_design_of_low_rank(method):
     rng = np.random.default_rng(0)
     X, y = rng.standard_normal((400, 5)) @ rng.standard_normal((5, 320)), rng.standard_normal(400)
-    model = pcr(X, is_small)
+    model = pcr(X, method)
     for fit in model.fit(y, n_components=5), model.fit(y, 1e-9):
         assert_allclose(fit.fitted, exact(X, y, 5)[0], atol=1e-7)
     assert model.fit(X[:, 0] + 1e-3 * y).df.value == 6
@@ -130,19 +129,19 @@ def test_a_design_of_low_rank(is_small):
 
 @routes
 @pytest.mark.parametrize("count", [1, 15])
-def test_a_column_of_unix_times(is_small, count):
+def test_a_column_of_unix_times(method, count):
     X, y = problem()
     X[:, 0] = 1.7e9 + 3e7 * np.random.default_rng(2).random(500)
     assert_allclose(
-        pcr(X, is_small).fit(y, n_components=count).fitted, exact(X, y, count)[0], atol=1e-5
+        pcr(X, method).fit(y, n_components=count).fitted, exact(X, y, count)[0], atol=1e-5
     )
 
 
 @routes
-def test_zero_weights_drop_rows(is_small):
+def test_zero_weights_drop_rows(method):
     X, y = problem()
     weights = (np.arange(500) % 7 > 0) * 2.0
-    fit = pcr(X, is_small, weights=weights, standardize=True).fit(y, n_components=10)
+    fit = pcr(X, method, weights=weights, standardize=True).fit(y, n_components=10)
     rest = mf.PCR(X[weights > 0], standardize=True).fit(y[weights > 0], n_components=10)
     assert_allclose(fit.coef, rest.coef, atol=1e-6)
 
@@ -158,8 +157,8 @@ def test_a_flat_spectrum_whatever_the_seed():
 def test_many_components_of_a_moderate_design_and_a_soft_cut_at_a_count():
     X, y = problem()
     fitted, mu, _ = exact(X, y, 200)
-    assert_allclose(pcr(X, False).fit(y, n_components=200).fitted, fitted, atol=1e-8)
-    assert_allclose(pcr(X, False).fit(y, mu[199] * 0.999).fitted, fitted, atol=1e-8)
+    assert_allclose(pcr(X, "iterative").fit(y, n_components=200).fitted, fitted, atol=1e-8)
+    assert_allclose(pcr(X, "iterative").fit(y, mu[199] * 0.999).fitted, fitted, atol=1e-8)
     assert_allclose(mf.PCR(X, degree=10).smoother(n_components=200).lam, np.sqrt(mu[199] * mu[200]))
 
 

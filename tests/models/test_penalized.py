@@ -9,11 +9,9 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import LinearOperator, splu
 
 import mfshrink as mf
-from mfshrink.models.base import Model
-from mfshrink.structures.graph import penalty
-from mfshrink.structures.graph.dense import DensePenalty
-from mfshrink.structures.graph.routes import SignalRegression, SmallPenaltyProblem
+from mfshrink.solvers.general import penalty
 from reference import error
+from routes import Routed
 
 
 def differences(size, order):
@@ -75,13 +73,13 @@ def test_matches_dense_algebra(kind, store):
 
 
 @pytest.mark.parametrize("kind", ["second differences", "plate", "scaled laplacian", "definite"])
-def test_reml_counts_the_null_space(kind, monkeypatch):
+def test_reml_counts_the_null_space(kind):
     P, _ = PENALTIES[kind]()
     y = series(P.shape[0])
-    found = mf.Penalized(P).fit(y, criterion="reml")
-    monkeypatch.setattr("mfshrink.models.penalized.MAX_SIZE", 500, raising=False)
-    monkeypatch.setattr("mfshrink.structures.graph.routes.MAX_SIZE", 500)
-    exact = mf.Penalized(P).fit(y, criterion="reml")
+    found, exact = (
+        Routed(mf.Penalized(P), method).fit(y, criterion="reml")
+        for method in ("iterative", "direct")
+    )
     assert 0.8 < found.lam / exact.lam < 1.25
     assert found.smoother.n_unit == exact.smoother.n_unit
 
@@ -93,7 +91,7 @@ def test_multigrid_serves_penalties_that_are_no_laplacian(kind, monkeypatch):
     P, _ = PENALTIES[kind]()
     y = series(P.shape[0])
     truth = np.linalg.inv(np.diag(1.0 * np.isfinite(y)) + 1e3 * P.toarray())
-    fit = mf.Penalized(P).fit(y, 1e3)
+    fit = mf.Penalized(P).fit(y, 1e3, method="iterative")
     assert error(fit.fitted, truth @ np.nan_to_num(y)) < 1e-6
     if kind == "anchored laplacian":
         assert_allclose(fit.stderr**2, fit.noise_var * truth.diagonal(), rtol=0.5)
@@ -207,28 +205,19 @@ def test_bad_penalties_are_refused(size):
         mf.Penalized(P - 0.5 * sp.eye_array(size)).fit(series(size), 100)
 
 
-class Rooted(Model):
-    def __init__(self, root, nullity, weights):
-        self.shape, self.regression = (
-            root.shape[1:],
-            SignalRegression(DensePenalty(root, nullity), weights),
-        )
-
-    def _bind(self, data, settings):
-        return SmallPenaltyProblem(self.regression, data, settings)
-
-
 @pytest.mark.parametrize(
     ("order", "lam", "decades"), [(6, 1e14, 0), (4, 1e-3, 0), (2, 1e-4, 8), (2, 1e6, 8)]
 )
 def test_a_root_keeps_the_digits_that_its_square_loses(order, lam, decades):
-    rng, root = np.random.default_rng(0), np.diff(np.eye(48), order, axis=0)
-    weights, y = 10 ** rng.uniform(-decades, decades, 48), rng.standard_normal(48)
-    weights[15:30] = 0
+    rng, step = np.random.default_rng(0), np.roll(np.eye(36), 1, axis=1) - np.eye(36)
+    root = np.linalg.matrix_power(step, order)
+    weights, y = 10 ** rng.uniform(-decades, decades, 36), rng.standard_normal(36)
+    weights[10:25] = 0
     with mpmath.workdps(50):
         system = mpmath.diag(weights) + lam * mpmath.matrix(root.T @ root)
         truth = np.array(mpmath.lu_solve(system, mpmath.matrix(weights * y)), float).ravel()
-    model = Rooted(root, order, weights)
+    model = mf.Circulant(36, order=order, weights=weights)
+    assert model.fit(y, lam).method == "direct: dense factorisation"
     assert error(model.fit(y, lam).fitted, truth) < 1e-7
     assert error(model.path(y, [lam]).fitted[0], truth) < 1e-7
 
@@ -241,19 +230,18 @@ def regression(rows, columns):
     return X, y, rng.uniform(0.5, 2, rows)
 
 
-@pytest.fixture
-def large(monkeypatch):
-    monkeypatch.setattr("mfshrink.structures.design.regression._DENSE_PENALTY", (0, 0))
+def large_ridge(X, **options):
+    return Routed(mf.Ridge(X, **options), "iterative")
 
 
 @pytest.mark.parametrize("rows", [100, 600])
 @pytest.mark.parametrize(
     ("P", "nullity"), [(differences(196, 2), 2), (plate(14, 1), 1), (plate(14, 2), 4)]
 )
-def test_large_ridge_with_a_general_penalty(large, rows, P, nullity):
+def test_large_ridge_with_a_general_penalty(rows, P, nullity):
     X, y, weights = regression(rows, 196)
     model, full = (
-        mf.Ridge(X, weights=weights, penalty=P),
+        large_ridge(X, weights=weights, penalty=P),
         np.column_stack([np.ones(rows), X.toarray()]),
     )
     gram, costs = full.T @ (weights[:, None] * full), scipy.linalg.block_diag(0, P.toarray())
@@ -270,11 +258,10 @@ def test_large_ridge_with_a_general_penalty(large, rows, P, nullity):
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml"])
-def test_large_ridge_chooses_the_lam_of_the_exact_route(monkeypatch, criterion):
+def test_large_ridge_chooses_the_lam_of_the_exact_route(criterion):
     X, y, _ = regression(600, 196)
     exact = mf.Ridge(X, penalty=differences(196, 2)).fit(y, criterion=criterion)
-    monkeypatch.setattr("mfshrink.structures.design.regression._DENSE_PENALTY", (0, 0))
-    model = mf.Ridge(X, penalty=by_vectors(differences(196, 2)))
+    model = large_ridge(X, penalty=by_vectors(differences(196, 2)))
     assert 0.7 < model.fit(y, criterion=criterion).lam / exact.lam < 1.4
     found = model.fit(y, exact.lam).smoother
     assert (
@@ -282,20 +269,20 @@ def test_large_ridge_chooses_the_lam_of_the_exact_route(monkeypatch, criterion):
     )
 
 
-def test_large_ridge_at_lam_zero(large):
+def test_large_ridge_at_lam_zero():
     X, y, _ = regression(600, 196)
-    fit = mf.Ridge(X, penalty=plate(14, 1)).fit(y, 0)
+    fit = large_ridge(X, penalty=plate(14, 1)).fit(y, 0)
     full = np.column_stack([np.ones(600), X.toarray()])
     assert error(fit.fitted, full @ np.linalg.lstsq(full, y)[0]) < 1e-6
     assert_allclose(fit.coef[5], fit.coef[[4, 6, 19]].mean(), rtol=1e-4)
     with pytest.raises(ValueError, match="too small"):
-        mf.Ridge(X[:100], penalty=plate(14, 1)).fit(y[:100], 0)
+        large_ridge(X[:100], penalty=plate(14, 1)).fit(y[:100], 0)
 
 
-def test_large_ridge_refuses_a_free_direction_that_the_intercept_hides(large):
+def test_large_ridge_refuses_a_free_direction_that_the_intercept_hides():
     one_hot = sp.csr_array((np.ones(600), (np.arange(600), np.arange(600) % 196)))
     with pytest.raises(ValueError, match="determine only 0"):
-        mf.Ridge(one_hot, penalty=plate(14, 1)).fit(np.arange(600), 1)
+        large_ridge(one_hot, penalty=plate(14, 1)).fit(np.arange(600), 1)
 
 
 @pytest.mark.parametrize("order", [1, 2])

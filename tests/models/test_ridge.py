@@ -6,25 +6,24 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
+from scipy.fft import dct, idct, idctn
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
-from mfshrink.operators import implicit
 from mfshrink.operators.dense_matrix import DenseMatrix
-from mfshrink.operators.matrix import Matrix
 from reference import score
+from routes import Routed
 
 SHAPES = pytest.mark.parametrize("shape", [(150, 60), (60, 150)], ids=["tall", "wide"])
 
 
-@pytest.fixture(params=["exact", "iterative"])
-def route(request, monkeypatch):
-    if request.param == "iterative":
-        monkeypatch.setattr(DenseMatrix, "formed_limit", 0)
-        for kind in (Matrix, DenseMatrix, implicit.OperatorMatrix):
-            monkeypatch.setattr(kind, "exact_limit", 0)
-        monkeypatch.setattr(implicit, "_READ_IN_FULL", 0)
+@pytest.fixture(params=["direct", "iterative"])
+def route(request):
     return request.param
+
+
+def ridge(route, X, **options):
+    return Routed(mf.Ridge(X, **options), route)
 
 
 def make(shape, seed=0, noise=1.0, density=0.3):
@@ -68,7 +67,7 @@ def assert_fits(fit, dense, y, rtol=2e-6):
     [(1, (0.125, 0.625, 0.75), 1.25), (0, (0, 1, 1), 2), (-0.5, (-0.4, 1.6, 1.2), 3.2)],
 )
 def test_tiny_case(route, lam, coef, df):
-    fit = mf.Ridge([[1, 0, 1], [0, 1, 1]], intercept=False).fit([1, 2], lam)
+    fit = ridge(route, [[1, 0, 1], [0, 1, 1]], intercept=False).fit([1, 2], lam)
     assert_allclose(fit.coef, coef, atol=1e-6)
     assert fit.df.value == pytest.approx(df, rel=1e-2 if route == "iterative" else 1e-12)
 
@@ -89,6 +88,11 @@ def as_products(X):
     return LinearOperator(X.shape, lambda v: X @ v, lambda v: X.T @ v, dtype=float)
 
 
+def sized(shape, store):
+    """An operator with a side of up to 200 is read whole, and is then an array."""
+    return tuple(side + 150 for side in shape) if store is as_products else shape
+
+
 def read_only(X):
     X = np.asfortranarray(X)
     X.flags.writeable = False
@@ -101,9 +105,9 @@ STORAGE = [np.array, read_only, sp.csr_matrix, sp.csc_array, with_duplicates, wi
 @SHAPES
 @pytest.mark.parametrize("store", [*STORAGE, as_products])
 def test_storage_does_not_change_the_fit(route, shape, store):
-    X, y = make(shape)
-    w = np.random.default_rng(1).uniform(0.2, 3, shape[0])
-    fit, dense = mf.Ridge(store(X), weights=w).fit(y, 2), Dense(X, 2, w)
+    X, y = make(sized(shape, store))
+    w = np.random.default_rng(1).uniform(0.2, 3, len(y))
+    fit, dense = ridge(route, store(X), weights=w).fit(y, 2), Dense(X, 2, w)
     assert_fits(fit, dense, y)
     assert_close(fit.predict(store(X[:7])), dense.A[:7] @ y)
 
@@ -113,18 +117,18 @@ def test_storage_does_not_change_the_fit(route, shape, store):
 def test_narrow_types_are_read_as_float64(route, dtype, store):
     X, y = make((150, 30))
     X = (20 * X).astype(dtype)
-    assert_fits(mf.Ridge(store(X)).fit(y, 3), Dense(X.astype(float), 3), y)
+    assert_fits(ridge(route, store(X)).fit(y, 3), Dense(X.astype(float), 3), y)
 
 
 @SHAPES
 @pytest.mark.parametrize("store", [np.array, sp.csr_array, as_products])
 @pytest.mark.parametrize(("level", "spread"), [(1.7e9, 3e7), (1e8, 1)])
 def test_a_column_far_from_zero(route, shape, store, level, spread):
-    X, y = make(shape)
-    X[:, 3] = (level + spread * np.random.default_rng(2).random(shape[0])) - level
+    X, y = make(sized(shape, store))
+    X[:, 3] = (level + spread * np.random.default_rng(2).random(len(y))) - level
     dense = Dense(X, 1)
     X[:, 3] += level
-    fit = mf.Ridge(store(X)).fit(y, 1)
+    fit = ridge(route, store(X)).fit(y, 1)
     assert_fits(fit, dense, y)
     assert_close(fit.predict(X), dense.A @ y)
 
@@ -132,29 +136,29 @@ def test_a_column_far_from_zero(route, shape, store, level, spread):
 @SHAPES
 def test_weights_scale_against_lam(route, shape):
     X, y = make(shape)
-    assert_fits(mf.Ridge(X, weights=np.full(len(y), 2)).fit(y, 6), Dense(X, 3), y)
+    assert_fits(ridge(route, X, weights=np.full(len(y), 2)).fit(y, 6), Dense(X, 3), y)
 
 
 @SHAPES
 def test_huge_weights_with_small_lam(route, shape):
     X, y = make(shape)
     w = np.geomspace(2e5, 2e11, len(y))
-    assert_fits(mf.Ridge(X, weights=w).fit(y, 1e-3), Dense(X, 1e-3, w), y)
+    assert_fits(ridge(route, X, weights=w).fit(y, 1e-3), Dense(X, 1e-3, w), y)
 
 
 @SHAPES
 @pytest.mark.parametrize("store", [np.array, sp.csr_array, as_products])
 def test_zero_weights_drop_rows_when_standardised(route, shape, store):
-    X, y = make(shape)
+    X, y = make(sized(shape, store))
     X[:, 0], X[:, 1] = 0, 7
     kept = np.arange(len(y)) % 3 > 0
-    fit = mf.Ridge(store(X), standardize=True, weights=kept).fit(y, 0.5)
+    fit = ridge(route, store(X), standardize=True, weights=kept).fit(y, 0.5)
     norms = np.linalg.norm(X[kept, 2:] - X[kept, 2:].mean(0), axis=0)
     dense = Dense(X[kept, 2:], 0.5, penalty=np.diag(norms))
     assert (fit.coef[:2] == 0).all()
     assert_close(fit.coef[2:], dense.to_coef @ y[kept])
     assert fit.df.value == pytest.approx(np.trace(dense.A), abs=2 * fit.df.half_width + 1e-9)
-    tolerance = 1e-9 if route == "exact" else 0.1
+    tolerance = 1e-9 if route == "direct" else 0.1
     assert fit.score == pytest.approx(dense.score(y[kept], "gcv"), rel=tolerance)
 
 
@@ -163,7 +167,7 @@ def test_the_adjoint_with_zero_weights(route, shape):
     X, y = make(shape)
     w = np.random.default_rng(1).integers(0, 3, len(y)).astype(float)
     for lam in (2, 0):
-        assert_close(mf.Ridge(X, weights=w).smoother(lam).T @ y, Dense(X, lam, w).A.T @ y, 1e-5)
+        assert_close(ridge(route, X, weights=w).smoother(lam).T @ y, Dense(X, lam, w).A.T @ y, 1e-5)
 
 
 @SHAPES
@@ -174,7 +178,7 @@ def test_penalties(route, shape, kind):
     factors[:3] *= kind != "some free"
     root = np.diff(np.eye(shape[1]), axis=0) if kind == "differences" else np.diag(factors**0.5)
     penalty = sp.csr_array(root.T @ root) if kind == "differences" else factors
-    model = mf.Ridge(sp.csr_array(X), penalty=penalty)
+    model = ridge(route, sp.csr_array(X), penalty=penalty)
     assert_fits(model.fit(y, 4), Dense(X, 4, penalty=root), y, 1e-5)
     assert model.fit(y, np.inf).df.value == pytest.approx(Dense(X, 4, None, root).n_unit, abs=0.05)
 
@@ -187,7 +191,7 @@ def test_ridgeless_is_the_fit_of_least_norm(route, shape, collinear, lam):
     if collinear:
         X[:, 1], X[1] = 2 * X[:, 0] - X[:, 2], X[0]
         X[1, 1] = X[0, 1] = 2 * X[0, 0] - X[0, 2]
-    assert_fits(mf.Ridge(sp.csr_array(X)).fit(y, lam), Dense(X, 0), y, 1e-5)
+    assert_fits(ridge(route, sp.csr_array(X)).fit(y, lam), Dense(X, 0), y, 1e-5)
 
 
 @SHAPES
@@ -196,12 +200,12 @@ def test_negative_lam(route, shape):
     U, s, Vt = np.linalg.svd(X - X.mean(0), full_matrices=False)
     rank = min(shape[0] - 1, shape[1])
     lam = -(s[rank - 1] ** 2) / 2
-    fit = mf.Ridge(X).fit(y, lam)
+    fit = ridge(route, X).fit(y, lam)
     assert_close(fit.coef, Vt[:rank].T @ ((s / (s**2 + lam)) * (U.T @ y))[:rank], 1e-5)
     df = 1 + (s**2 / (s**2 + lam))[:rank].sum()
     assert fit.df.value == pytest.approx(df, abs=2 * fit.df.half_width + 1e-9)
     with pytest.raises(ValueError, match="eigenvalue"):
-        mf.Ridge(X).fit(y, -(s[5] ** 2))
+        ridge(route, X).fit(y, -(s[5] ** 2))
 
 
 @SHAPES
@@ -209,23 +213,23 @@ def test_negative_lam(route, shape):
 def test_automatic_lam_minimises_the_dense_criterion(route, shape, criterion):
     X, y = make(shape, noise=2)
     w = np.random.default_rng(1).uniform(0.5, 2, len(y))
-    fit = mf.Ridge(sp.csr_array(X), weights=w).fit(y, criterion=criterion)
+    fit = ridge(route, sp.csr_array(X), weights=w).fit(y, criterion=criterion)
     reached = Dense(X, fit.lam, w).score(y, criterion)
     best = min(Dense(X, lam, w).score(y, criterion) for lam in np.geomspace(1, 1e3, 25))
     unit = {"gcv": best, "aicc": 1, "reml": len(y)}[criterion]
-    assert reached <= best + (1e-7 if route == "exact" else 2e-3) * unit
-    assert fit.score == pytest.approx(reached, abs=(1e-8 if route == "exact" else 0.04) * unit)
+    assert reached <= best + (1e-7 if route == "direct" else 2e-3) * unit
+    assert fit.score == pytest.approx(reached, abs=(1e-8 if route == "direct" else 0.04) * unit)
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml", "aicc"])
 def test_the_best_lam_may_be_a_limit(route, criterion):
     X, y = make((100, 50), noise=0)
-    noiseless = mf.Ridge(X).fit(y, criterion=criterion)
+    noiseless = ridge(route, X).fit(y, criterion=criterion)
     assert (noiseless.lam, noiseless.at_boundary) == (0, True)
     assert_close(noiseless.fitted, y)
     noise = np.random.default_rng(3).standard_normal(100)
     noise -= 0.5 * Dense(X, 0).A @ noise
-    hopeless = mf.Ridge(X).fit(noise, criterion=criterion)
+    hopeless = ridge(route, X).fit(noise, criterion=criterion)
     assert (hopeless.lam, hopeless.at_boundary, hopeless.df.value) == (np.inf, True, 1)
     assert_allclose(hopeless.fitted, noise.mean())
 
@@ -234,10 +238,10 @@ def test_the_best_lam_may_be_a_limit(route, criterion):
 def test_interpolation_may_be_best_for_a_wide_design(route, criterion):
     X, _ = make((60, 150))
     y = X @ X.T @ np.random.default_rng(4).standard_normal(60)
-    fit = mf.Ridge(X).fit(y, criterion=criterion)
+    fit = ridge(route, X).fit(y, criterion=criterion)
     assert (fit.lam, fit.at_boundary) == (0, True)
     limit = Dense(X, 1e-5).score(y, criterion)
-    assert fit.score == pytest.approx(limit, rel=1e-5 if route == "exact" else 0.05)
+    assert fit.score == pytest.approx(limit, rel=1e-5 if route == "direct" else 0.05)
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml"])
@@ -245,9 +249,14 @@ def test_interpolation_may_be_best_for_a_wide_design(route, criterion):
 def test_repeated_rows_do_not_force_interpolation(route, criterion, kind):
     X, y = make((60, 150), noise=2)
     rows = np.r_[np.arange(60), 7, 7, 30]
-    merged = kind(X, weights=np.bincount(rows)).fit(y, criterion=criterion)
-    fit = kind(X[rows]).fit(y[rows], criterion=criterion)
-    assert 1 < fit.lam == pytest.approx(merged.lam, rel=1e-6 if route == "exact" else 0.3)
+    if route == "iterative" and criterion == "reml" and kind is not mf.Ridge:
+        fit = kind(X[rows]).fit(y[rows], criterion="reml", method=route)
+        assert fit.method.endswith("lam by a direct search")  # it has no iterative REML
+        assert fit.lam == pytest.approx(kind(X[rows]).fit(y[rows], criterion="reml").lam)
+        return
+    merged = Routed(kind(X, weights=np.bincount(rows)), route).fit(y, criterion=criterion)
+    fit = Routed(kind(X[rows]), route).fit(y[rows], criterion=criterion)
+    assert 1 < fit.lam == pytest.approx(merged.lam, rel=1e-6 if route == "direct" else 0.3)
 
 
 def test_leave_one_out_equals_refits():
@@ -264,7 +273,7 @@ def test_a_path_in_any_order(route, shape):
     X, y = make(shape)
     X[:, :10] *= 10  # uneven columns bring in both pencils of a wide design
     lams = np.array([3, 0, 1e4, 0.02, np.inf, 30, 3, 0.5, 300])
-    path = mf.Ridge(sp.csr_array(X)).path(y, lams)
+    path = ridge(route, sp.csr_array(X)).path(y, lams)
     assert not np.isnan(path.score).any()
     for row, lam in enumerate(lams):
         dense = Dense(X, min(lam, 1e30))
@@ -273,7 +282,7 @@ def test_a_path_in_any_order(route, shape):
         )
         assert abs(path.df.value[row] - np.trace(dense.A)) <= 2 * path.df.half_width[row] + 1e-7
         if lam:
-            tolerance = 1e-6 if route == "exact" else 0.05
+            tolerance = 1e-6 if route == "direct" else 0.05
             assert path.score[row] == pytest.approx(dense.score(y, "gcv"), rel=tolerance)
 
 
@@ -284,7 +293,7 @@ def test_a_long_path_of_several_targets(route, shape, unevenness):
     X, Y = rng.standard_normal(shape), rng.standard_normal((shape[0], 3)) * [1, 0, 1e100]
     X *= rng.lognormal(0, unevenness, shape[1])
     lams = np.r_[np.geomspace(1e-2, 1e3, 20), 0]
-    path = mf.Ridge(X).path(Y, lams)
+    path = ridge(route, X).path(Y, lams)
     for coef, lam in zip(path.coef, lams, strict=True):
         assert_close(coef / [1, 1, 1e100], Dense(X, lam).to_coef @ Y / [1, 1, 1e100])
 
@@ -293,18 +302,18 @@ def test_a_long_path_of_several_targets(route, shape, unevenness):
 def test_given_lams_for_each_target(route, shape):
     X, y = make(shape)
     lams = np.array([2, np.inf, 0.1, 3, 0, 2])
-    fit = mf.Ridge(X).fit(np.outer(y, np.ones(6)), lams)
+    fit = ridge(route, X).fit(np.outer(y, np.ones(6)), lams)
     expected = [Dense(X, min(lam, 1e30)).to_coef @ y for lam in lams]
     assert_close(fit.coef.T, np.array(expected))
-    assert not mf.Ridge(X).fit(np.outer(y, [1, 2]), [np.inf] * 2).coef.any()
+    assert not ridge(route, X).fit(np.outer(y, [1, 2]), [np.inf] * 2).coef.any()
 
 
 @SHAPES
 def test_lam_for_given_df(route, shape):
     X, _ = make(shape)
-    model = mf.Ridge(sp.csr_array(X))
+    model = ridge(route, sp.csr_array(X))
     reached = np.trace(Dense(X, model.smoother(df=25).lam).A)
-    assert reached == pytest.approx(25, rel=1e-9 if route == "exact" else 0.015)
+    assert reached == pytest.approx(25, rel=1e-9 if route == "direct" else 0.015)
     with pytest.raises(ValueError, match="df must be at most"):
         model.smoother(df=70)
 
@@ -312,18 +321,37 @@ def test_lam_for_given_df(route, shape):
 def test_many_targets_with_a_lam_each(route):
     X, _ = make((150, 60))
     Y = np.column_stack([make((150, 60), noise=noise)[1] for noise in np.geomspace(0.3, 3, 11)])
-    fit = mf.Ridge(sp.csr_array(X)).fit(Y, per_target=True)
+    fit = ridge(route, sp.csr_array(X)).fit(Y, per_target=True)
     assert (np.diff(fit.lam) > 0).all()
     for target in (0, 5, 10):
         dense = Dense(X, fit.lam[target])
         assert_close(fit.coef[:, target], dense.to_coef @ Y[:, target])
-        assert fit.lam[target] == pytest.approx(mf.Ridge(X).fit(Y[:, target]).lam, rel=0.15)
+        assert fit.lam[target] == pytest.approx(ridge(route, X).fit(Y[:, target]).lam, rel=0.15)
+
+
+@pytest.mark.parametrize("shape", [(2530, 2510), (2510, 2530)])
+def test_a_large_array_forms_its_gram_matrix(shape):
+    rank, rng = min(shape), np.random.default_rng(0)
+    s = np.geomspace(300, 0.1, rank)
+    X = np.zeros(shape)
+    X[range(rank), range(rank)] = s
+    X = idctn(X, norm="ortho")  # so the singular vectors are cosines
+    y = X @ rng.standard_normal(shape[1]) + 3 * rng.standard_normal(shape[0])
+
+    def coef(lam):
+        return idct(s / (s**2 + lam) * dct(y, norm="ortho")[:rank], n=shape[1], norm="ortho")
+
+    fit = mf.Ridge(X, intercept=False).fit(y, 1.0)
+    assert fit.method.startswith("iterative")
+    assert fit.solve.iterations <= 3
+    assert_close(fit.coef, coef(1.0))
 
 
 @SHAPES
 @pytest.mark.parametrize("steps", [0, 20, 500])
 @pytest.mark.parametrize("exact_limit", [0, 100])
 def test_a_formed_gram_matrix(monkeypatch, shape, steps, exact_limit):
+    # Only "auto" forms it, and at sizes where a search is too slow for a test.
     monkeypatch.setattr(DenseMatrix, "exact_limit", exact_limit)
     monkeypatch.setattr(DenseMatrix, "forming_cost", steps)
     X, y = make(shape, noise=3)
@@ -334,6 +362,7 @@ def test_a_formed_gram_matrix(monkeypatch, shape, steps, exact_limit):
     if steps != 20:
         assert (model.fit(y, 1e5).solve.iterations > 3) == (steps == 500)
     fit = model.fit(y + X[:, 30])
+    assert fit.method.startswith("direct" if exact_limit else "iterative")
     assert_fits(fit, Dense(X, fit.lam), y + X[:, 30])
     assert_close(model.path(y, [3, 2, 1]).coef[2], Dense(X, 1).to_coef @ y)
 
@@ -351,14 +380,13 @@ def test_no_square_array_of_the_long_side(shape):
     assert_close(fit.coef, X.T @ fit.residuals, 1e-8)
 
 
-def test_a_missed_tolerance_raises_with_the_best_fit(monkeypatch):
-    monkeypatch.setattr(Matrix, "exact_limit", 0)
+def test_a_missed_tolerance_raises_with_the_best_fit():
     X, y = make((150, 60))
     dense, X = Dense(X, 1), sp.csr_array(X)
-    needed = mf.Ridge(X).fit(y, 1).solve.iterations
-    assert mf.Ridge(X).fit(y, 1, max_iter=needed).solve.converged
+    needed = ridge("iterative", X).fit(y, 1).solve.iterations
+    assert ridge("iterative", X).fit(y, 1, max_iter=needed).solve.converged
     with pytest.raises(mf.ConvergenceError, match="max_iter") as caught:
-        mf.Ridge(X).fit(y, 1, max_iter=needed - 3)
+        ridge("iterative", X).fit(y, 1, max_iter=needed - 3)
     assert_close(caught.value.result.coef, dense.to_coef @ y, 1e-3)
 
 

@@ -1,4 +1,6 @@
-"""Sparse designs past the exact route whose columns differ widely in length, or are aliased."""
+"""Iterating on sparse designs whose columns differ widely in length, or are aliased."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,12 +8,12 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
-from mfshrink.operators.matrix import Matrix
+from routes import Routed
 
 
-@pytest.fixture(autouse=True)
-def _iterative(monkeypatch):
-    monkeypatch.setattr(Matrix, "exact_limit", 50)
+def routed(model, X, **options):
+    """Iterate on a sparse X, and decompose its dense copy."""
+    return Routed(model(X, **options), "iterative" if sp.issparse(X) else "direct")
 
 
 def one_hot(rng, n, levels):
@@ -40,22 +42,26 @@ def two_scales(scale):
 )
 def test_the_search_passes_a_plateau_to_the_lighter_columns(model, criterion, scale):
     X, y = two_scales(scale)
-    exact = model(X.toarray())
-    found, best = (m.fit(y, criterion=criterion) for m in (model(X), exact))
+    exact = routed(model, X.toarray())
+    # By leave-one-out, the direct route may choose lam.
+    search = (
+        partial(model(X).fit, method="iterative") if criterion == "loo" else routed(model, X).fit
+    )
+    found, best = search(y, criterion=criterion), exact.fit(y, criterion=criterion)
     assert exact.fit(y, found.lam, criterion=criterion).score <= 1.01 * best.score
 
 
 def test_a_df_beyond_the_plateau():
     X, y = two_scales(1e4)
-    lam = mf.Ridge(X).fit(y, df=380).lam
-    assert mf.Ridge(X.toarray()).fit(y, lam).df.value == pytest.approx(380, rel=0.02)
+    lam = routed(mf.Ridge, X).fit(y, df=380).lam
+    assert routed(mf.Ridge, X.toarray()).fit(y, lam).df.value == pytest.approx(380, rel=0.02)
 
 
 @pytest.mark.parametrize("top", [6, 10])
 def test_scores_along_a_path_beside_unix_times(top):
     X, y = with_columns(1.7e9 + np.random.default_rng(1).uniform(0, 3e7, 1200))
     lams = np.logspace(-3, top, top + 4)
-    found, exact = (mf.Ridge(design).path(y, lams).score for design in (X, X.toarray()))
+    found, exact = (routed(mf.Ridge, design).path(y, lams).score for design in (X, X.toarray()))
     assert_allclose(found, exact, rtol=0.03)
 
 
@@ -63,8 +69,8 @@ def test_the_noise_of_a_wide_design_with_one_heavy_column():
     rng = np.random.default_rng(0)
     X = sp.hstack([*(one_hot(rng, 400, 500) for _ in range(3)), rng.lognormal(10, 1, (400, 1))])
     y = rng.standard_normal(400)
-    found = [mf.Ridge(X).fit(y, 0.01, rng=seed).noise_var for seed in range(4)]
-    assert_allclose(found, mf.Ridge(X.toarray()).fit(y, 0.01).noise_var, rtol=0.035)
+    found = [routed(mf.Ridge, X).fit(y, 0.01, rng=seed).noise_var for seed in range(4)]
+    assert_allclose(found, routed(mf.Ridge, X.toarray()).fit(y, 0.01).noise_var, rtol=0.035)
 
 
 @pytest.mark.parametrize("repeats", [0, 60])
@@ -72,7 +78,7 @@ def test_the_score_of_a_wide_design_with_one_heavy_column_at_lam_zero(repeats):
     rng = np.random.default_rng(0)
     X = sp.hstack([*(one_hot(rng, 300, 500) for _ in range(3)), rng.lognormal(10, 1, (300, 1))])
     X, y = X.tocsr()[np.r_[:300, :repeats]], rng.standard_normal(300 + repeats)
-    found, exact = (mf.Ridge(design).fit(y, 0).score for design in (X, X.toarray()))
+    found, exact = (routed(mf.Ridge, design).fit(y, 0).score for design in (X, X.toarray()))
     assert found == pytest.approx(exact, rel=0.06)
 
 
@@ -82,7 +88,7 @@ START = 1.7e9 + np.random.default_rng(1).uniform(0, 3e7, 1200)
 @pytest.mark.parametrize("model", [mf.Ridge, mf.GradientFlow])
 def test_a_response_that_follows_unix_times(model):
     X, y = with_columns(START)
-    found, exact = model(X).fit(y + START), model(X.toarray()).fit(y)
+    found, exact = routed(model, X).fit(y + START), routed(model, X.toarray()).fit(y)
     assert found.lam == pytest.approx(exact.lam, rel=0.2)
     assert found.noise_var == pytest.approx(exact.noise_var, rel=0.05)
 
@@ -91,20 +97,22 @@ def test_a_response_that_follows_unix_times(model):
 def test_a_solve_beside_unix_times_is_right_or_refused(lam):
     X, y = with_columns(START)
     try:
-        found = mf.Ridge(X).fit(100 * y + START, lam)
+        found = routed(mf.Ridge, X).fit(100 * y + START, lam)
     except mf.ConvergenceError as error:
         found = error.result
         assert found.solve.error > 1e-6
     else:
         assert_allclose(
-            found.residuals, mf.Ridge(X.toarray()).fit(100 * y, lam).residuals, atol=0.1
+            found.residuals, routed(mf.Ridge, X.toarray()).fit(100 * y, lam).residuals, atol=0.1
         )
 
 
 def test_signal_in_the_difference_of_two_times():
     duration = np.random.default_rng(2).uniform(0, 3600, 1200)
     X, y = with_columns(START, START + duration)
-    found, exact = (mf.Ridge(design).fit(y + duration / 300, 1.0) for design in (X, X.toarray()))
+    found, exact = (
+        routed(mf.Ridge, design).fit(y + duration / 300, 1.0) for design in (X, X.toarray())
+    )
     assert found.noise_var == pytest.approx(exact.noise_var, rel=0.03)
 
 
@@ -112,8 +120,8 @@ def test_signal_in_the_difference_of_two_times():
 def test_the_search_finds_signal_in_the_difference_of_nearly_equal_columns(model):
     price, margin = np.random.default_rng(2).standard_normal((2, 1200))
     X, y = with_columns(price, price + 1e-3 * margin)
-    exact, y = model(X.toarray()), y + 3 * margin
-    assert exact.fit(y, model(X).fit(y).lam).score <= 1.01 * exact.fit(y).score
+    exact, y = routed(model, X.toarray()), y + 3 * margin
+    assert exact.fit(y, routed(model, X).fit(y).lam).score <= 1.01 * exact.fit(y).score
 
 
 def test_the_null_space_is_no_part_of_df_at_lam_zero():
@@ -121,7 +129,7 @@ def test_the_null_space_is_no_part_of_df_at_lam_zero():
     nested = np.arange(1200) % 600
     X = sp.hstack([sp.eye_array(600, format="csr")[nested // k] for k in (2, 4)], "csr")
     y = rng.standard_normal(1200)
-    found, exact = (mf.Ridge(design).fit(y, 0).score for design in (X, X.toarray()))
+    found, exact = (routed(mf.Ridge, design).fit(y, 0).score for design in (X, X.toarray()))
     assert found == pytest.approx(exact, rel=0.04)
 
 
@@ -133,12 +141,12 @@ def test_a_general_penalty_beside_unix_times():
     scale = 1 / np.sqrt((D**2).sum(axis=0) + 1)
     system = (D.T @ D + penalty.toarray()) * np.outer(scale, scale)
     exact = scale * np.linalg.solve(system, scale * (D.T @ y))
-    assert_allclose(mf.Ridge(X, penalty=penalty).fit(y, 1.0).coef, exact, atol=1e-5)
+    assert_allclose(routed(mf.Ridge, X, penalty=penalty).fit(y, 1.0).coef, exact, atol=1e-5)
 
 
-def aliased():
+def aliased(levels=300):
     a, b = np.random.default_rng(1).normal(0, 10, (2, 1200))
-    return with_columns(a, b, a + b)
+    return with_columns(a, b, a + b, levels=levels)
 
 
 def test_standard_errors_of_rows_that_break_an_alias():
@@ -146,21 +154,25 @@ def test_standard_errors_of_rows_that_break_an_alias():
     new = X[:400].toarray()
     new[:, -1] = 0
     found, exact = (
-        mf.Ridge(design).fit(y, 1.0).predict(new, return_stderr=True)[1]
+        routed(mf.Ridge, design).fit(y, 1.0).predict(new, return_stderr=True)[1]
         for design in (X, X.toarray())
     )
     assert_allclose(found, exact, rtol=0.25)
 
 
 def test_expression_of_aliased_columns():
-    assert_allclose(mf.loe(mf.Ridge(aliased()[0]).smoother(1.0)).value[-3:], 2 / 3, atol=0.01)
+    assert_allclose(
+        mf.loe(routed(mf.Ridge, aliased()[0]).smoother(1.0)).value[-3:], 2 / 3, atol=0.01
+    )
 
 
 def test_coefficients_of_aliased_columns_beside_an_unpenalised_one():
     a, b = np.random.default_rng(1).normal(0, 1e3, (2, 1200))
     X, y = with_columns(a, 3 * b, a + b)
     factors = np.r_[0, np.ones(302)]
-    found, exact = (mf.Ridge(D, penalty=factors).fit(y + a, 0.1).coef for D in (X, X.toarray()))
+    found, exact = (
+        routed(mf.Ridge, D, penalty=factors).fit(y + a, 0.1).coef for D in (X, X.toarray())
+    )
     assert np.linalg.norm(found - exact) <= 2e-6 * np.linalg.norm(exact)
 
 
@@ -169,20 +181,20 @@ def test_an_unpenalised_category_with_every_level_is_refused(levels):
     X, y = with_columns(*one_hot(np.random.default_rng(1), 1200, levels).toarray().T)
     factors = np.r_[np.ones(300), np.zeros(levels)]
     with pytest.raises(ValueError, match="directions free"):
-        mf.Ridge(X, penalty=factors).fit(y, 1.0)
-    assert mf.Ridge(X[:, :-1], penalty=factors[:-1]).fit(y, np.inf).df.value == pytest.approx(
-        levels
-    )
+        routed(mf.Ridge, X, penalty=factors).fit(y, 1.0)
+    assert routed(mf.Ridge, X[:, :-1], penalty=factors[:-1]).fit(
+        y, np.inf
+    ).df.value == pytest.approx(levels)
 
 
-def test_hard_jobs_of_middling_size_are_decomposed(monkeypatch):
-    monkeypatch.setattr(Matrix, "exact_limit", 200)
-    X, y = aliased()
+def test_hard_jobs_of_middling_size_are_decomposed():
+    X, y = aliased(levels=1000)
+    assert mf.Ridge(X).fit(y, 1.0).method.startswith("iterative")
     X = X @ sp.diags_array(10 ** np.random.default_rng(2).uniform(-2, 2, X.shape[1]))
 
     def results(design):
         ridgeless, flow = mf.Ridge(design).fit(y, 0), mf.GradientFlow(design)
-        many = mf.Ridge(design).fit(np.outer(y, np.arange(1, 41)))
+        many = mf.Ridge(design).fit(np.outer(y, np.arange(1, 102)))
         leverages = mf.leverage(flow.smoother(1.0)).value
         chosen = flow.fit(y, criterion="loo").lam
         return ridgeless.fitted, ridgeless.df.value, many.lam, leverages, chosen
