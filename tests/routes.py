@@ -4,11 +4,12 @@
 class Routed:
     """A model whose every call names a `method`, and whose results must have come by it."""
 
-    def __init__(self, model, method):
+    def __init__(self, model, method, expected=None):
         self.model, self.method, self.shape = model, method, model.shape
+        self.expected = expected or method
 
     def _checked(self, result):
-        assert result.method.startswith(self.method)
+        assert result.method.startswith(self.expected)
         assert not result.method.endswith("lam by a direct search")
         return result
 

@@ -152,7 +152,7 @@ def chain(rng):
 
 DENSE, FILTER = "direct: dense factorisation", "direct: information filter"
 FOURIER, BANDED = "direct: Fourier transform", "direct: banded factorisation"
-SEPARABLE, MEMBERS = "direct: separable eigenvectors", "direct"
+SEPARABLE, MEMBERS = "direct: separable eigenvectors", "direct: a decomposition of each member"
 CG, MULTIGRID = "iterative: conjugate gradients", "iterative: multigrid conjugate gradients"
 LANCZOS, BLOCK = "iterative: Lanczos", "iterative: block Lanczos"
 EVEN, UNEVEN, ANY = ["none"], ["positive", "gaps"], ["none", "positive", "gaps"]
@@ -185,7 +185,7 @@ FAMILIES = {
     "spline": Family(spline, FILTER, None, ANY),
     "pspline": Family(pspline, FILTER, None, ANY),
     "complete ring": Family(ring, FOURIER, CG, EVEN),
-    "ring": Family(ring, DENSE, CG, UNEVEN),
+    "ring": Family(ring, BANDED, CG, UNEVEN),
     "long ring": Family(partial(lattice, mf.Circulant, 1, (401, 420)), BANDED, CG, UNEVEN),
     "complete torus": Family(torus, FOURIER, CG, EVEN),
     "torus": Family(torus, DENSE, CG, UNEVEN),
@@ -199,7 +199,7 @@ FAMILIES = {
     "boosted series": Family(partial(boosted, series), FILTER, None, ANY),
     "boosted spline": Family(partial(boosted, spline), FILTER, None, ANY),
     "boosted complete ring": Family(partial(boosted, ring), FOURIER, CG, EVEN),
-    "boosted ring": Family(partial(boosted, ring), DENSE, CG, UNEVEN),
+    "boosted ring": Family(partial(boosted, ring), BANDED, CG, UNEVEN),
     "boosted complete grid": Family(partial(boosted, grid), SEPARABLE, MULTIGRID, EVEN),
     "boosted grid": Family(partial(boosted, grid), DENSE, MULTIGRID, UNEVEN),
     "boosted graph": Family(partial(boosted, graph), DENSE, CG, ANY),

@@ -12,7 +12,7 @@ from scipy.sparse.linalg import aslinearoperator
 from scipy.special import betainc
 
 import mfshrink as mf
-from mfshrink.smoothers import krylov
+from mfshrink.structures.design import krylov
 from routes import Routed
 
 MODELS = {

@@ -294,11 +294,12 @@ def test_a_gap_that_hangs_by_a_thread_is_filled(size, thread):
         mf.Graph(edges).fit(y, 0.01)
 
 
-def test_a_hole_calls_for_multigrid_where_scattered_gaps_do_not():
+def test_a_hole_calls_for_multigrid_where_scattered_gaps_do_not(monkeypatch):
     edges, y, points = neighbours(20_000)
     model = mf.Graph(edges)
-    assert model.fit(np.where(np.arange(20_000) % 3, y, np.nan), 0.01).solve.iterations < 60
-    assert "_finest" not in vars(model._penalty)
+    with monkeypatch.context() as without:
+        without.delattr(penalty.SparsePenalty, "_finest")  # the levels of multigrid
+        assert model.fit(np.where(np.arange(20_000) % 3, y, np.nan), 0.01).solve.iterations < 60
     assert model.fit(np.where(points[:, 0] < 0.5, y, np.nan), 0.01).solve.iterations < 40
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import LinearOperator, splu
 
 import mfshrink as mf
-from mfshrink.solvers.general import penalty
+from mfshrink.structures.graph import penalty
 from reference import error
 from routes import Routed
 
