@@ -20,6 +20,7 @@ from mfshrink._checks import check_integer, finite_array, real_array
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.labels import check_aligned
+from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.operators.penalties import dense_penalty
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.structures.design.decomposed import kept_shares
@@ -36,7 +37,6 @@ from mfshrink.structures.design.smoother import RegressionSmoother
 MAX_FITS = 2**18
 MAX_FIT_ENTRIES = 2**27  # the fits times the square of their size
 MAX_LOADINGS = 2**26
-MAX_ROWS = 5000
 _DEPENDENT = 1e-11  # columns of length 1 this close to the span of the others are dependent
 
 
@@ -299,8 +299,8 @@ class Submodels:
         regression, decomposition = self._regression, self._decomposition
         rows = read_positions(rows, self._n, regression.row_labels, "rows")
         dropped = read_positions(dropped, self._p, regression.labels, "dropped")
-        if len(rows) + len(dropped) > MAX_ROWS:
-            raise ValueError(f"rows and dropped may hold {MAX_ROWS:,} entries together")
+        if len(rows) + len(dropped) > MAX_DENSE_SIDE:
+            raise ValueError(f"rows and dropped may hold {MAX_DENSE_SIDE:,} entries together")
         kept = np.append(np.ones(len(self._free)), self._kept)[:, None]
         shrunk = np.append(np.zeros(len(self._free)), RIDGE.dropped(self._mu, self.lam))[:, None]
         left = np.empty((decomposition.rank, len(rows)))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.matrix_function import MAX_BASIS_BYTES
+from mfshrink.linalg.limits import MAX_BASIS_BYTES
 
-_MAX_DEGREE = 1500
+_MAX_STEPS = 1500  # each is orthogonalised against all the earlier ones
 _GROWTH = 1.4
 _BREAKDOWN = 1e-14
 
@@ -23,7 +23,7 @@ def arnoldi_times(
 
     None if `limit` steps do not reach the tolerance, or if their basis would pass its cap.
     """
-    limit = min(limit, _MAX_DEGREE, MAX_BASIS_BYTES // (8 * len(block)) - 1)
+    limit = min(limit, _MAX_STEPS, MAX_BASIS_BYTES // (8 * len(block)) - 1)
     result = np.zeros(block.shape)
     for column, vector in enumerate(block.T):
         if peak := np.abs(vector).max():

@@ -24,7 +24,7 @@ from mfshrink.linalg.effort import spend
 from mfshrink.linalg.report import SolveReport, StopReason
 
 DEFAULT_MAX_ITER = 10_000
-_ROUNDING = 1e-15  # a residual that has fallen this far carries no more information
+_EXHAUSTED = 1e-15  # a residual that has fallen this far carries no more information
 _RITZ_SAFETY = 2.0  # Ritz values lie above the smallest eigenvalue
 _MAX_RESTARTS = 6
 _FORECAST_STEPS = 3
@@ -100,7 +100,7 @@ class Iterate:
         self._direction: Array | None = None
         self._precondition()
         self._require_definite()
-        self._exhausted_below = _ROUNDING**2 * self.rho
+        self._exhausted_below = _EXHAUSTED**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
         least = given.least if isinstance(given, Jacobi) else np.inf
@@ -195,7 +195,7 @@ class Iterate:
             diagonal[1:] += ratios / lengths[:-1]
             off_diagonal = np.sqrt(ratios) / lengths[:-1]
             least = eigvalsh_tridiagonal(diagonal, off_diagonal, "i", (0, 0), check_finite=False)
-            resolved = max(least[0], _ROUNDING * diagonal.max())
+            resolved = max(least[0], _EXHAUSTED * diagonal.max())
             self.ritz[column] = min(self.ritz[column], resolved)
 
     def run(self, goal: "Goal", max_iter: int) -> bool:

@@ -14,10 +14,8 @@ import scipy.sparse
 
 from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
 from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
 from mfshrink.operators.design import Design
-
-_RESOLVED = 1e-6  # one eigendecomposition gives eigenvalues above this share to about 1e-10
-_KEPT_ENTRIES = 2**25
 
 
 def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
@@ -44,7 +42,7 @@ def _eigenpairs(design: Design, gram: Array, uncentred_norms: Array) -> tuple[Ar
     if (
         live.all()
         and first < len(mu)
-        and mu[first] > _RESOLVED * max(mu[-1], uncentred_norms.max())
+        and mu[first] > RESOLVED_EIGENVALUE * max(mu[-1], uncentred_norms.max())
     ):
         return mu[first:][::-1].copy(), vectors[:, first:][:, ::-1].copy()
     rest = np.zeros((len(gram), len(mu)))
@@ -54,10 +52,10 @@ def _eigenpairs(design: Design, gram: Array, uncentred_norms: Array) -> tuple[Ar
     while True:
         noise = uncentred_norms @ rest**2
         if product is through_design:
-            settled = (mu > _RESOLVED * mu.max()) | (mu.max() <= rank_share * noise.min())
+            settled = (mu > RESOLVED_EIGENVALUE * mu.max()) | (mu.max() <= rank_share * noise.min())
             keep = settled & (mu > rank_share * noise)
         else:
-            settled = keep = mu > _RESOLVED * max(mu.max(), noise.max())
+            settled = keep = mu > RESOLVED_EIGENVALUE * max(mu.max(), noise.max())
             if not keep.any():
                 product = through_design
         values, found = np.concatenate([values, mu[keep]]), np.hstack([found, rest[:, keep]])
@@ -121,10 +119,10 @@ class Decomposition(ABC):
 
     def left_vectors(self) -> Iterator[tuple[slice, Array]]:
         """The columns of U, a group at a time, with their positions."""
-        if self.design.shape[0] * self.rank <= _KEPT_ENTRIES:
+        if self.design.shape[0] * self.rank <= MAX_DENSE_ENTRIES:
             yield slice(None), self._whole_left
             return
-        for group in spans(self.rank, _KEPT_ENTRIES // 4 // self.design.shape[0]):
+        for group in spans(self.rank, MAX_DENSE_ENTRIES // 4 // self.design.shape[0]):
             yield group, self._expanded(group)
 
 

@@ -15,7 +15,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
 
-_NEGLIGIBLE = 1e-12
+_LEAST_NEW = 1e-12  # a solution with less of its length outside the basis adds nothing
 _RESOLVED_ABOVE, _NULL = 1e-6, 1e-5
 
 
@@ -40,7 +40,7 @@ class Galerkin:
             for old in self.basis:
                 combine(vector, 1, old, -column_dots(old, scale_by(vector, metric)))
         square = column_dots(vector, scale_by(vector, metric))
-        is_new = square > _NEGLIGIBLE**2 * before
+        is_new = square > _LEAST_NEW**2 * before
         combine(vector, is_new / np.sqrt(np.where(is_new, square, 1)), solution, 0)
         basis = (*self.basis, vector)
         gram, penalty = (

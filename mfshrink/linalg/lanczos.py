@@ -9,23 +9,24 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from mfshrink._arrays import EPS, column_products
+from mfshrink._arrays import EPS, column_products, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
+from mfshrink.linalg.limits import ROUNDING
 
-# A new direction this small, relative to the operator, is rounding error.
-_BREAKDOWN = 1e-13
-# The degree grows by the first factor between looks at the error, and is compared over the second.
+MAX_DEGREE = 5000  # one look at the error decomposes T, which then takes seconds
+# A quadrature's degree grows by the first factor between looks, and is compared over the second.
 _GROWTH, _LOOK_BACK = 1.15, 1.3
+_GROUP_BYTES = 2**23  # of basis vectors, summed in one product
 
 
 class Lanczos:
     """One three-term recurrence per column of `start`, sharing each product with the operator.
 
-    The basis is neither kept nor reorthogonalised, so memory is three blocks at any degree.
-    Quadrature and ``f(A) b`` converge regardless; for the latter, collect what `step` returns or
-    run the recurrence again. A column whose Krylov space is exhausted stays zero from then on.
+    The basis is not reorthogonalised: quadrature and ``f(A) b`` converge regardless. Memory is
+    three blocks at any degree, plus up to `keep` blocks of the basis for `combined`. A column whose
+    Krylov space is exhausted stays zero from then on.
 
     Attributes
     ----------
@@ -35,8 +36,9 @@ class Lanczos:
         The number of steps taken.
     """
 
-    def __init__(self, apply: BlockMap, start: Array) -> None:
-        self._apply = apply
+    def __init__(self, apply: BlockMap, start: Array, keep: int | None = None) -> None:
+        self._apply, self._keep, self._start = apply, keep or 0, None if keep is None else start
+        self._basis: tuple[Array, ...] = ()
         # Dividing by the largest entry first keeps the squares inside the floating-point range.
         peaks = np.maximum(start.max(axis=0), -start.min(axis=0)).astype(np.float64)
         self._current = np.ascontiguousarray(start / np.where(peaks > 0, peaks, 1.0))
@@ -80,13 +82,14 @@ class Lanczos:
             raise ValueError("the operator returned NaN, infinity or values too large to square")
         self._scale = np.maximum(self._scale, np.abs(diagonal) + coupling)
         self._steps += self._live
-        self._live = self._live & (coupling > _BREAKDOWN * self._scale)
+        self._live = self._live & (coupling > ROUNDING * self._scale)
         coupling = np.where(self._live, coupling, 0.0)
         combine(image, self._live / np.where(self._live, coupling, 1.0), basis, 0.0)
         self._diagonals.append(diagonal)
         self._couplings.append(coupling)
         self._previous, self._current = basis, image
         self.degree += 1
+        self._basis = (*self._basis, basis) if self.degree <= self._keep else ()
         spend(-(-basis.shape[1] // 16))
         return basis
 
@@ -94,6 +97,41 @@ class Lanczos:
         """Step until that degree, or until every column is exhausted."""
         while self.degree < degree and (self._live.any() or not self.degree):
             self.step()
+
+    def converge(
+        self, excess: Callable[[], float], limit: int, *, first: int = 2, growth: float = 1.5
+    ) -> bool:
+        """Step until ``excess() <= 1``; False if degree `limit` or exhaustion comes sooner.
+
+        `excess` is the error over what is allowed. It can cost more than many steps, so it is read
+        at degree `first`, and then where it would reach 1 at its latest rate, but within a factor
+        of `growth`. An infinite excess gives no rate.
+        """
+        degree, last_degree, last = first, 0, np.inf
+        while True:
+            self.advance(min(degree, limit))
+            now = excess()
+            if now <= 1 or self.degree >= limit or not self._live.any():
+                return bool(now <= 1)
+            steps = int(growth * degree) - degree
+            if now < last < np.inf:
+                rate = np.log(last / now) / (degree - last_degree)
+                steps = int(min(steps, 0.9 * np.log(now) / max(rate, EPS)))
+            last_degree, last, degree = degree, now, degree + max(1, degree // 24, steps)
+
+    def combined(self, weights: Array) -> Array:
+        """The basis times weights of shape (columns, sums, degree), as (sums, size, columns).
+
+        The run needs a `keep`. If its basis has outgrown that, the recurrence is run again.
+        """
+        start = self._start
+        assert start is not None
+        following = iter(self._basis).__next__ if self._basis else Lanczos(self._apply, start).step
+        total = np.zeros((*weights.shape[:2], len(start)))
+        for steps in spans(self.degree, max(weights.shape[1], _GROUP_BYTES // start.nbytes)):
+            group = [following().T for _ in range(steps.start, steps.stop)]
+            total += weights[:, :, steps] @ np.stack(group, axis=1)
+        return total.transpose(1, 2, 0)
 
     def tridiagonal(self, column: int, degree: int | None = None) -> tuple[Array, Array]:
         """The diagonal and off-diagonal of one column's matrix T, now or at an earlier degree.
@@ -161,7 +199,7 @@ def quadrature(
     atol: float | Array = 0.0,
     lower: float | None = None,
     upper: float | None = None,
-    max_degree: int = 2000,
+    max_degree: int = MAX_DEGREE,
 ) -> Quadrature:
     """``z' f(A) z`` for each column z of `block`, at the lowest degree that meets the tolerance.
 
@@ -185,29 +223,30 @@ def quadrature(
     itself at an earlier degree: at half the degree if no bound is given.
     """
     run = Lanczos(apply, block)
-    degree, everything = min(2, max_degree), range(block.shape[1])
+    result: Quadrature
 
     def suffices(result: Quadrature, share: float = 1.0) -> bool:
         allowed = atol + rtol * np.abs(result.values).mean(axis=-1)
         return bool(np.all(share * result.errors.mean(axis=-1) <= allowed))
 
-    while True:
-        run.advance(degree)
+    def excess() -> float:
+        """0 or infinite: the gaps between rules are too erratic to give a rate."""
+        nonlocal result
         # The rules can cost more than the products, so one column shows when to look at all.
         live = np.flatnonzero(~run.exhausted)
-        scouting = live.size > 1 and degree < max_degree
-        if not scouting or suffices(_evaluate(run, live[:1], function, lower, upper), 0.8):
-            result = _evaluate(run, everything, function, lower, upper)
-            if suffices(result):
-                return result
-            if degree >= max_degree:
-                worst = result.errors.mean(axis=-1).max()
-                raise ConvergenceError(
-                    f"Lanczos quadrature still has an error of {worst:.2g} at degree {degree}: "
-                    "loosen the tolerance, or use a smoother filter",
-                    result,
-                )
-        degree = min(max_degree, max(degree + 1, int(degree * _GROWTH)))
+        scouting = live.size > 1 and run.degree < max_degree
+        if scouting and not suffices(_evaluate(run, live[:1], function, lower, upper), 0.8):
+            return np.inf
+        result = _evaluate(run, range(block.shape[1]), function, lower, upper)
+        return 0.0 if suffices(result) else np.inf
+
+    if not run.converge(excess, max_degree, growth=_GROWTH):
+        raise ConvergenceError(
+            f"Lanczos quadrature still has an error of {result.errors.mean(axis=-1).max():.2g} at "
+            f"degree {run.degree}: loosen the tolerance, or use a smoother filter",
+            result,
+        )
+    return result
 
 
 def _evaluate(
@@ -228,7 +267,7 @@ def _evaluate(
         first, last = rule[0][0], rule[0][-1]
         least, greatest = min(least, first), max(greatest, last)
         # A fixed node must stay clear of the free ones, which rounding can push past a bound.
-        margin = _BREAKDOWN * max(abs(first), abs(last))
+        margin = ROUNDING * max(abs(first), abs(last))
         ends = [min(floor, first - margin), max(ceiling, last + margin)]
         rivals = []
         if not run.exhausted[column]:

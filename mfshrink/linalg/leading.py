@@ -11,21 +11,24 @@ import numpy as np
 
 from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES, RESOLVED_EIGENVALUE, ROUNDING_SQUARED
 from mfshrink.parallel.threads import map_ranges
 
 TIE = 1e-9  # eigenvalues this close, in relative terms, may differ only by rounding
-MAX_BASIS_BYTES = 2**32
 _BLOCK = 8
 _SPARE_ROWS = 96
-_ROUNDING = 1e-14  # residuals fall no further below the largest eigenvalue
-_RESOLVED = 1e-6  # smaller eigenvalues are found again, once the larger ones are taken out
+_LEAST_RESIDUAL = 1e-14  # residuals fall no further below the largest eigenvalue
 _NULL = 1e-10  # an eigenvalue this far below a typical diagonal entry is rounding error
 _SLAB = 2048
 
 
+def _most_rows(size: int) -> int:
+    return MAX_REQUIRED_BASIS_BYTES // (8 * size)
+
+
 def most_pairs(size: int) -> int:
     """How many pairs fit a basis that is under its cap, and well under the size of the space."""
-    by_memory = (MAX_BASIS_BYTES // (8 * size) - _SPARE_ROWS) * 2 // 3
+    by_memory = (_most_rows(size) - _SPARE_ROWS) * 2 // 3
     return max(0, min(size // 8, by_memory)) if size > 2 * _SPARE_ROWS else 0
 
 
@@ -96,7 +99,7 @@ def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) ->
         squares, rotation = np.linalg.eigh(block.T @ block)
         if squares[0] > 0.25:
             return block @ (rotation / np.sqrt(squares))
-        least = _ROUNDING
+        least = _LEAST_RESIDUAL
 
 
 class _Run:
@@ -196,7 +199,7 @@ def leading_pairs(
             is_last = best.next_value <= noise
             return replace(best, next_value=0.0, next_residual=0.0) if is_last else best
         found = replace(best, vectors=vectors, next_value=0.0, next_residual=0.0)
-        noise = max(noise, 1e-26 * run.values[0] ** 2 / best.values[-1])
+        noise = max(noise, ROUNDING_SQUARED * run.values[0] ** 2 / best.values[-1])
         expected = max(expected - len(order), _BLOCK)
 
 
@@ -206,10 +209,10 @@ def _converge(
     """Cycle the run. Returns `_merged`, and whether another run must look for further pairs."""
     size, locked = run.basis.shape[1], len(found.values)
     while True:
-        rows = min(2 * count + _SPARE_ROWS, MAX_BASIS_BYTES // (8 * size), (size - locked) // 2)
+        rows = min(2 * count + _SPARE_ROWS, _most_rows(size), (size - locked) // 2)
         rows = max(rows, len(run.basis))
         run.cycle(min(count + (rows - count) // 4, rows - 2 * _BLOCK), rows)
-        limit = _RESOLVED * run.values[0]
+        limit = RESOLVED_EIGENVALUE * run.values[0]
         best, order = _merged(found, run, Cut(cut.count, max(cut.threshold, limit)))
         own = int(np.count_nonzero(order >= locked))
         count = max(count, own)
@@ -218,7 +221,7 @@ def _converge(
         again = is_graded or _may_hide_copies(run.values[:above], run.residuals[:above])
         if found.steps + run.steps >= max_steps:
             return best, order, False
-        if run.residuals[: own + (not again)].max() <= _ROUNDING * run.values[0]:
+        if run.residuals[: own + (not again)].max() <= _LEAST_RESIDUAL * run.values[0]:
             return best, order, again
         # The next eigenvalue must be clear of the threshold, or of a cut halfway to the last.
         bound = cut.threshold

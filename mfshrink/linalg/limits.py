@@ -24,6 +24,9 @@ MAX_DENSE_ENTRIES = 2**25
 # The longest side that a method with no iterative route decomposes, in about a minute.
 MAX_DENSE_SIDE = 5000
 
+# Up to this size an operator's matrix takes fewer products than a Lanczos run to full accuracy.
+DENSE_OPERATOR = 200
+
 # The most points of a signal that are factorised as a dense matrix: by default, where that beats
 # iterating, and on request, where it takes a minute or two.
 DENSE_SIGNAL, MAX_DENSE_SIGNAL = 400, 4000

@@ -12,15 +12,13 @@ import numpy as np
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.linalg.lanczos import MAX_DEGREE, Lanczos
+from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.linalg.report import SolveReport, StopReason
 
-MAX_BASIS_BYTES = 2**29  # a longer basis is not kept, but made a second time
-MAX_DEGREE = 5000
 _COLUMNS = 8
-_GROUP_BYTES = 2**23
 # An answer this far below the largest that b could give is only wanted to that absolute accuracy.
-_NEGLIGIBLE = 1e-7
+_LEAST_ANSWER = 1e-7
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Functions:
         )
         amounts = at_nodes * vectors[0]
         sizes = self._weighted(nodes, amounts) / np.maximum(largest, 1e-300)[..., None]
-        sizes = np.maximum(np.linalg.norm(sizes, axis=-1), _NEGLIGIBLE) * largest
+        sizes = np.maximum(np.linalg.norm(sizes, axis=-1), _LEAST_ANSWER) * largest
         weights = np.zeros((len(amounts), run.degree))
         weights[:, : len(nodes)] = run.norms[column] * (amounts @ vectors.T)
         return weights, float((errors / np.maximum(sizes, 1e-300)).max())
@@ -83,46 +81,18 @@ def function_times(
 def _run(
     apply: BlockMap, block: Array, functions: Functions, rtol: float, limit: int
 ) -> tuple[Array, SolveReport]:
-    run, basis = Lanczos(apply, block), []
-    columns, room = range(block.shape[1]), MAX_BASIS_BYTES // block.nbytes
-    degree, last, worst = min(2, limit), (0, np.inf), 0
-    while True:
-        while run.degree < degree and not (run.degree and run.exhausted.all()):
-            basis.append(run.step())
-            if run.degree > room:
-                basis.clear()
+    run, columns = Lanczos(apply, block, MAX_BASIS_BYTES // block.nbytes), range(block.shape[1])
+    found, worst = dict[int, tuple[Array, float]](), 0
+
+    def excess() -> float:
+        nonlocal found, worst
         # Each look costs an eigendecomposition, so the slowest column is tried first.
         found = {worst: functions.on_basis(run, worst)}
         if found[worst][1] <= rtol or run.degree >= limit:
             found |= {c: functions.on_basis(run, c) for c in columns if c != worst}
         worst = max(found, key=lambda column: found[column][1])
-        error = found[worst][1]
-        if error <= rtol or run.degree >= limit:
-            break
-        degree, last = min(limit, _next_look(last, (degree, error), rtol)), (degree, error)
-    weights = np.stack([found[column][0] for column in columns])
-    again = Lanczos(apply, block)
-    answers = _combined(weights, iter(basis).__next__ if basis else again.step, block)
-    reason = StopReason.ESTIMATED if error <= rtol else StopReason.MAX_ITER
-    return answers, SolveReport(run.degree, error, reason)
+        return found[worst][1] / rtol
 
-
-def _next_look(last: tuple[int, float], now: tuple[int, float], rtol: float) -> int:
-    """The degree at which the error would reach rtol if it fell as it has lately, or sooner."""
-    degree, error = now
-    steps = degree / 2
-    if error < last[1] < np.inf:
-        steps = min(
-            steps, 0.9 * (degree - last[0]) * np.log(error / rtol) / np.log(last[1] / error)
-        )
-    return degree + max(1, degree // 24, int(steps))
-
-
-def _combined(weights: Array, next_vectors: Callable[[], Array], like: Array) -> Array:
-    """Sum the basis with weights of shape (columns, functions, degree), a few steps at a time."""
-    total = np.zeros((like.shape[1], weights.shape[1], len(like)))
-    for steps in spans(weights.shape[2], max(weights.shape[1], _GROUP_BYTES // like.nbytes)):
-        total += weights[:, :, steps] @ np.stack(
-            [next_vectors().T for _ in range(steps.start, steps.stop)], axis=1
-        )
-    return np.ascontiguousarray(total.transpose(1, 2, 0))
+    reason = StopReason.ESTIMATED if run.converge(excess, limit) else StopReason.MAX_ITER
+    answers = run.combined(np.stack([found[column][0] for column in columns]))
+    return np.ascontiguousarray(answers), SolveReport(run.degree, found[worst][1], reason)

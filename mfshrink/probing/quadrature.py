@@ -6,7 +6,6 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.linalg.lanczos import quadrature
-from mfshrink.linalg.matrix_function import MAX_DEGREE
 from mfshrink.linalg.measure import Measure
 from mfshrink.probing.loop import Moments, Sampler
 from mfshrink.probing.probes import Probes
@@ -58,7 +57,6 @@ class QuadratureSampler(Sampler):
             atol=np.maximum(0.5 * request.bias_allowed(least)[:, 0], 1e-14 * self.size),
             lower=0.0,
             upper=self.top,
-            max_degree=MAX_DEGREE,
         )
         values, errors = (a[0].reshape(-1, probes.count) for a in (found.values, found.errors))
         # The error is estimated, not bounded, so it gets a margin where the tolerance has room.

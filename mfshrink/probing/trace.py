@@ -10,6 +10,7 @@ from mfshrink._arrays import CACHED_ENTRIES
 from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
+from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.hutchinson import ProductSampler
@@ -27,7 +28,6 @@ from mfshrink.probing.probes import ProbeOptions, UnitProbes
 from mfshrink.probing.routes import Measurable, TraceRequest, as_measurable
 
 _ALWAYS_EXACT_SIZE, _NEARLY_FREE_SIZE = 32, 128
-_MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 16
 
 
@@ -175,7 +175,7 @@ def _deflate(
     # A smoother's eigenvalues that matter number about df, and at most 2 mean^2 / variance.
     dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-100))
     rank = max(_FIRST_RANK, 8 * int(np.ceil(dominant / 4)))
-    largest = min(_MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
+    largest = min(MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
     while rank <= largest and (needed := probes_needed(moments, excess)) > max(
         moments.count, 4 * (rank - candidate.basis.shape[1])
     ):

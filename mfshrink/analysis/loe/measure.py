@@ -17,12 +17,12 @@ from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_rows
+from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.diagonal import USUAL_PROBES, read_accuracy
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.structures.design.directions import (
-    MAX_SIDE,
     by_predictor,
     decomposable,
     read_positions,
@@ -139,8 +139,8 @@ def _joint(
 ) -> Estimate:
     if method in _EXPANSIONS:
         raise ValueError(f"method={method!r} is for single predictors, not a subset")
-    if len(positions) > MAX_SIDE:
-        raise ValueError(f"subset may hold {MAX_SIDE:,} predictors, not {len(positions):,}")
+    if len(positions) > MAX_DENSE_SIDE:
+        raise ValueError(f"subset may hold {MAX_DENSE_SIDE:,} predictors, not {len(positions):,}")
 
     def measure(smoother: RegressionSmoother) -> Estimate:
         if method == "auto" and isinstance(smoother, RidgeSmoother):

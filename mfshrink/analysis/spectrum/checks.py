@@ -65,11 +65,9 @@ def check_range(least: float, greatest: float) -> None:
 def check_extremes(operator: BlockOperator, seed: int) -> None:
     """Look for eigenvalues outside [0, 1] with a short Lanczos run."""
     run = Lanczos(operator.apply, _test_vectors(operator.shape[0], 1, seed))
-    while run.degree < _RANGE_STEPS and not (run.degree and run.exhausted[0]):
-        run.step()
-        # Past a near-breakdown the recurrence would explore only the operator's own noise.
-        if run.tridiagonal(0)[1][-1] < UNIT_SLACK / np.sqrt(operator.shape[0]):
-            break
+    # Past a near-breakdown the recurrence would explore only the operator's own noise.
+    noise = UNIT_SLACK / np.sqrt(operator.shape[0])
+    run.converge(lambda: run.tridiagonal(0)[1][-1] / noise, _RANGE_STEPS, first=1, growth=1)
     nodes = run.ritz(0)[0]
     check_range(nodes[0], nodes[-1])
 

@@ -15,7 +15,7 @@ from mfshrink.analysis.spectrum.pmf import bernoulli_sum, poisson_table
 from mfshrink.probing.routes import Eigenvalues
 
 # An eigenvalue this near to 0 or 1, on the outside, has been pushed there by rounding.
-_ROUNDING = 1e-12
+_OVERSHOOT = 1e-12
 # How far from 1 an eigenvalue that is declared to be 1 may have been computed.
 UNIT_SLACK = 1e-4
 
@@ -280,7 +280,7 @@ def exact_spectrum(known: Eigenvalues, n_unit: int) -> Spectrum:
     given = None if known.complements is None else np.ravel(known.complements)
     if given is None and (chances.min(initial=0) < 0 or chances.max(initial=0) > 1):
         inside = np.clip(chances, 0, 1)
-        chances = np.where(np.abs(chances - inside) <= _ROUNDING, inside, chances)
+        chances = np.where(np.abs(chances - inside) <= _OVERSHOOT, inside, chances)
     rests = 1 - chances if given is None else given
 
     def count(mask: Array) -> int:

@@ -19,13 +19,12 @@ from mfshrink.analysis.spectrum.checks import check_range
 from mfshrink.analysis.spectrum.distribution import Spectrum
 from mfshrink.analysis.spectrum.plan import Plan, Subject
 from mfshrink.linalg.lanczos import quadrature
-from mfshrink.linalg.matrix_function import MAX_DEGREE
+from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.operators.base import BlockOperator
 from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
 
-_MAX_BASIS_BYTES = 2**29
 _FIRST_RANK = 8
 _SKETCH_STREAM, _PILOT_STREAM = 1 << 18, 1 << 19
 # Both a probe and a basis vector cost about this many products.
@@ -110,7 +109,6 @@ class _Integrals(Sampler):
             atol=share * np.concatenate(self.atols),
             lower=0.0,
             upper=None if self.is_filtered else 1.0,
-            max_degree=MAX_DEGREE,
         )
         least, greatest = found.extremes
         check_range(*((least / max(greatest, 1.0), 0.0) if self.is_filtered else (least, greatest)))
@@ -155,7 +153,7 @@ def _outstanding_subspace(
     mass = job.size - mean if job.reflect else mean
     best = basis = np.empty((job.size, 0))
     fewest = needed = job.probes_needed(pilots, variances)
-    largest = min(job.size, _MAX_BASIS_BYTES // (8 * job.size), job.options.max_probes)
+    largest = min(job.size, MAX_BASIS_BYTES // (8 * job.size), job.options.max_probes)
     rank = max(_FIRST_RANK, 8 * int(np.ceil(1.2 * mass / 8)))
     while basis.shape[1] < largest and mass < largest and rank <= limit:
         # A few dominant eigenvalues skew the samples, and a pilot then often forecasts too few.

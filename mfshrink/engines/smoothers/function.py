@@ -18,7 +18,7 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Composed, Filter, Polynomial
 from mfshrink.linalg.arnoldi import arnoldi_times
-from mfshrink.linalg.extremes import DENSE_SIZE
+from mfshrink.linalg.limits import DENSE_OPERATOR
 from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.report import SolveReport
 from mfshrink.operators.base import whitening
@@ -105,7 +105,7 @@ def respond(
     whitened, inverse = whitening(apply, root), _inverse(root)
     # Working on the residual keeps a large level or trend in y out of the error.
     residual = scale_by(block - apply(block), root)
-    if len(block) <= DENSE_SIZE:
+    if len(block) <= DENSE_OPERATOR:
         q, vectors = np.linalg.eigh(whitened(np.eye(len(block))))
         change = vectors @ scale_by(vectors.T @ residual, correction(shape, q))
         return block + scale_by(change, inverse), SolveReport()

@@ -12,9 +12,9 @@ from scipy.special import expit
 
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter
+from mfshrink.linalg.limits import ROUNDING
 
 _TERMS = 16
-_ROUNDING = 1e-13  # of the ridge quantities, which large weights magnify
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,10 @@ def mixture(shrink: Filter, power: int = 1) -> Mixture:
         others = np.exp(np.delete(np.linspace(-reach, reach, _TERMS + 1)[:-1], _TERMS // 2))
         # Each ridge filter less the middle one, over q (1 - q).
         basis = (1 - others) / (q[:, None] + others * rest[:, None])
-        damped = np.vstack([basis, 10 * _ROUNDING * np.eye(len(others))])
+        damped = np.vstack([basis, 10 * ROUNDING * np.eye(len(others))])
         weights = np.linalg.lstsq(damped, np.append(target, 0 * others), rcond=0)[0]
-        error = np.abs(basis @ weights - target).max() + _ROUNDING * np.abs(weights).sum()
+        # Large weights magnify the rounding in the ridge quantities.
+        error = np.abs(basis @ weights - target).max() + ROUNDING * np.abs(weights).sum()
         ratios = shrink.pole * np.append(others, 1.0)
         candidates.append(Mixture(ratios, np.append(weights, 1 - weights.sum()), float(error)))
     return min(candidates, key=lambda candidate: candidate.error)
