@@ -6,7 +6,7 @@ freedom". Subsets are drawn as a determinantal point process (Hough, Krishnapur,
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, combinations
 from typing import Any
@@ -290,9 +290,7 @@ class Submodels:
                 offsets.append(level + coef[full, size:].sum(axis=1) / unit)
                 passes.append(_masks(rows[full], self._n))
         fits = self._fits(parts, np.concatenate(offsets), y is not None)
-        return Fits(
-            fits.predictors, fits.weights, fits.coef, fits.intercept, np.concatenate(passes)
-        )
+        return replace(fits, rows=np.concatenate(passes))
 
     def _hat(self, rows: Any, dropped: Any) -> Array:
         """A principal submatrix of the projection on X stacked on the penalty's root."""

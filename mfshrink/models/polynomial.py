@@ -1,12 +1,10 @@
 """Twicing and the Bernstein polynomial of any smoother."""
 
-from functools import cached_property
 from typing import Any
 
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import Bernstein, Polynomial, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother
-from mfshrink.probing.diagonal import looks_symmetric
 from mfshrink.probing.routes import Measurable, as_measurable
 from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.krylov import KrylovSmoother
@@ -63,7 +61,7 @@ def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
 
 def _cheapest_form(base: Measurable, polynomial: Polynomial) -> Smoother:
     if not isinstance(base, Smoother):
-        return _OfUsersOperator(base, polynomial)
+        return FunctionSmoother(base, polynomial, None)
     if polynomial.degree == 1:
         return base
     if (same := base.composed(polynomial)) is not None:
@@ -72,19 +70,3 @@ def _cheapest_form(base: Measurable, polynomial: Polynomial) -> Smoother:
         shrink = polynomial.of(base.filter)
         return KrylovSmoother(base.regression, shrink, base.lam, base.accuracy, base.max_iter)
     return FunctionSmoother(base, polynomial, base.self_adjoint)
-
-
-class _OfUsersOperator(FunctionSmoother):
-    """Testing for symmetry costs products, so it waits until something depends on the answer."""
-
-    def __init__(self, base: Measurable, polynomial: Polynomial) -> None:
-        super().__init__(base, polynomial, False)
-        del self.self_adjoint, self.symmetric
-
-    @cached_property
-    def self_adjoint(self) -> bool:  # type: ignore[override]
-        return self.base.symmetric or looks_symmetric(self.base)
-
-    @cached_property
-    def symmetric(self) -> bool:  # type: ignore[override]
-        return self.self_adjoint

@@ -10,7 +10,6 @@ import numpy as np
 from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._checks import check_integer, check_number, finite_array
 from mfshrink._types import Array
-from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import as_square
 from mfshrink.operators.base import whitening
@@ -23,11 +22,12 @@ from mfshrink.probing.loop import (
     ProbeStream,
     Sampler,
     estimate_mean,
+    finished,
     gather,
     probes_needed,
 )
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable, Opaque, as_measurable
+from mfshrink.probing.routes import Measurable, as_measurable
 
 USUAL_PROBES = 64  # for a diagonal, by the samplers of a smoother
 ALWAYS_EXACT_SIZE = 256  # about the number of probes that any other estimate would take
@@ -36,7 +36,6 @@ _MARGIN = 0.85
 _VARIANCE_RTOL = 0.125
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
-_SYMMETRY_STREAM = 1 << 17
 
 
 @takes_client
@@ -150,11 +149,8 @@ def measure_diagonal(
     def bounded(estimate: Estimate) -> Estimate:
         return estimate.clipped(0.0, 1.0) if operator.shrinks else estimate
 
-    try:
-        return bounded(_probed(operator, atol, options, excess or rms_within(atol), n_probes))
-    except ConvergenceError as error:
-        error.result = bounded(error.result) if isinstance(error.result, Estimate) else None
-        raise
+    rule = excess or rms_within(atol)
+    return finished(lambda: _probed(operator, atol, options, rule, n_probes), bounded)
 
 
 def _probed(
@@ -164,10 +160,8 @@ def _probed(
     if n_probes is None and size <= ALWAYS_EXACT_SIZE:
         return _by_coordinates(operator, options)
     sampler = diagonal_sampler(operator, atol)
-    if n_probes is not None:
+    if n_probes is not None or np.isinf(size):
         return estimate_mean(sampler, options, excess, n_probes=n_probes)
-    if np.isinf(size):
-        return estimate_mean(sampler, options, excess)
 
     def dearer_than_exact(moments: Moments, needed: int) -> bool:
         return moments.count >= 32 and needed > size
@@ -182,17 +176,7 @@ def diagonal_sampler(operator: Measurable, atol: float) -> Sampler:
     """The operator's own sampler of its diagonal, or else one that only multiplies."""
     if (own := operator.diagonal_sampler(atol)) is not None:
         return own
-    if operator.symmetric or (isinstance(operator, Opaque) and looks_symmetric(operator)):
-        return SquareSampler(operator, None)
-    return _PlainSampler(operator)
-
-
-def looks_symmetric(operator: Measurable) -> bool:
-    (generator,) = Probes(0, 0, 1).generators(_SYMMETRY_STREAM)
-    vectors = generator.standard_normal((operator.shape[0], 4))
-    images = operator.apply(vectors)
-    forms = vectors.T @ images
-    return bool(np.abs(forms - forms.T).max() <= 1e-8 * np.linalg.norm(images))
+    return SquareSampler(operator, None) if operator.proves_symmetric() else _PlainSampler(operator)
 
 
 class _PlainSampler(Sampler):
@@ -207,8 +191,7 @@ class _PlainSampler(Sampler):
         return self._moments(signs * self.operator.apply(signs))
 
     def _moments(self, samples: Array) -> Moments:
-        rounding = 8 * EPS
-        return Moments.of(samples, (self.operator.accuracy + rounding) * np.abs(samples).mean())
+        return Moments.of(samples, (self.operator.accuracy + 8 * EPS) * np.abs(samples).mean())
 
 
 class SquareSampler(_PlainSampler):
@@ -253,7 +236,7 @@ def entries_at(product: Callable[[Array], Array], size: int, positions: Array, b
 
 
 class _CoordinateSampler(_PlainSampler):
-    def __call__(self, probes: Probes) -> Array:  # type: ignore[override]
+    def __call__(self, probes: Probes) -> Any:
         positions = np.arange(probes.start, probes.start + probes.count)
         return entries_at(self.operator.apply, self.operator.shape[0], positions, self.block)
 

@@ -15,10 +15,9 @@ from mfshrink.estimate import Estimate
 from mfshrink.operators.base import BlockOperator
 from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
-from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.probes import SKETCH_STREAM, ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 
-_SKETCH_STREAM = 1 << 16  # sketches must be independent of the probes that follow them
 _FEWEST_PAIRS, _AGREEMENT, _MARGIN = 3, 0.1, 1.15
 _MISMATCH = 3  # the ratio past which the samples' own variance contradicts the pairs'
 
@@ -141,7 +140,7 @@ class ProductSampler(Sampler):
         return Paired(**vars(moments), variances=Moments.of(variances))
 
     def _sketch(self, probes: Probes) -> Array:
-        return self.operator.apply(probes.signs(self.size, _SKETCH_STREAM))
+        return self.operator.apply(probes.signs(self.size, SKETCH_STREAM))
 
     def deflated(self, rank: int, options: ProbeOptions) -> "ProductSampler":
         """The sampler whose basis has grown to `rank` columns, by a sketch of the range."""

@@ -26,6 +26,15 @@ MIN_PROBES = 8
 _SKEW_ALLOWANCE = 6
 
 
+def _widening(count: int) -> float:
+    return 1 + _SKEW_ALLOWANCE / count
+
+
+def interval_factor(count: int) -> float:
+    """The half-width of the 95% interval for a mean of so many samples, in standard errors."""
+    return float(stdtrit(count - 1, 0.975)) * _widening(count)
+
+
 @dataclass(frozen=True)
 class Moments:
     """A summary of one sample per probe. `bias` bounds their mean systematic error."""
@@ -43,7 +52,7 @@ class Moments:
     @property
     def widening(self) -> float:
         """The part of the interval's width that will fade with more probes, as a factor."""
-        return 1 + _SKEW_ALLOWANCE / self.count
+        return _widening(self.count)
 
     @classmethod
     def of(cls, samples: Array, bias: Array | float = 0.0) -> "Moments":
@@ -65,8 +74,7 @@ class Moments:
             stderr = half_width = np.full_like(self.mean, np.inf)
         else:
             stderr = np.sqrt(self.squares / (self.count * (self.count - 1)))
-            factor = stdtrit(self.count - 1, 0.975) * self.widening
-            half_width = factor * stderr + self.bias
+            half_width = interval_factor(self.count) * stderr + self.bias
         interval = (self.mean - half_width, self.mean + half_width)
         return Estimate(self.mean, stderr, interval, self.count, method)
 
@@ -229,3 +237,12 @@ def estimate_mean(
             estimate,
         )
     return estimate
+
+
+def finished(measure: Callable[[], Estimate], finish: Callable[[Estimate], Any]) -> Any:
+    """``finish(measure())``. The best estimate that a failure carries is finished likewise."""
+    try:
+        return finish(measure())
+    except ConvergenceError as error:
+        error.result = finish(error.result) if isinstance(error.result, Estimate) else None
+        raise

@@ -12,6 +12,8 @@ from mfshrink._types import Array
 from mfshrink.parallel.calls import check_client
 
 DEFAULT_MAX_PROBES = 20_000
+# Whatever steers an estimate must be independent of its probes, and so has a stream of its own.
+SKETCH_STREAM, CHECK_STREAM, SUBSPACE_STREAM, PILOT_STREAM = (1 << bit for bit in range(16, 20))
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Probes:
         """One generator per probe. Different streams are independent."""
         keys = [(stream, index) for index in range(self.start, self.start + self.count)]
         return [np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=k)) for k in keys]
+
+    def normals(self, size: int, stream: int = 0) -> Array:
+        """A (size, count) block of independent standard normal entries."""
+        return np.column_stack([rng.standard_normal(size) for rng in self.generators(stream)])
 
     def signs(self, size: int, stream: int = 0) -> Array:
         """A (size, count) block of independent, equally likely 1 and -1."""

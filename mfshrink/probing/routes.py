@@ -1,16 +1,20 @@
 """What an operator can tell those who measure it. Every hook is optional."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.measure import Measure
 from mfshrink.operators.base import BlockOperator, UserOperator, as_operator
 from mfshrink.probing.loop import Sampler
+from mfshrink.probing.probes import CHECK_STREAM, Probes
 
 _LONG = 10_000
+SYMMETRIC = 2e-8  # an operator of less `asymmetry` may be treated as symmetric
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Measurable(BlockOperator):
 
     Attributes
     ----------
+    lam, weights, self_adjoint
+        As for a `Smoother`, if it is one.
     n_unit
         How many eigenvalues are known to be exactly 1.
     accuracy
@@ -69,6 +75,9 @@ class Measurable(BlockOperator):
         Whether several threads may multiply at once.
     """
 
+    lam: float | tuple[float, ...] | None = None
+    weights: Array | None = None
+    self_adjoint = False
     n_unit = 0
     accuracy = 0.0
     probe_block = 8
@@ -77,7 +86,17 @@ class Measurable(BlockOperator):
     @property
     def shrinks(self) -> bool:
         """Whether the diagonal is known to lie in [0, 1]."""
-        return False
+        return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
+
+    def proves_symmetric(self) -> bool:
+        """Whether A is symmetric. An operator that does not know may spend products to find out."""
+        return self.symmetric
+
+    def with_accuracy(self, accuracy: float) -> Self:
+        """The same operator, with products of another accuracy."""
+        other = copy(self)
+        other.accuracy = accuracy
+        return other
 
     def eigenvalues(self) -> Eigenvalues | None:
         """All the eigenvalues, if they are cheap."""
@@ -111,6 +130,10 @@ class Measurable(BlockOperator):
         """A sampler of the diagonal with less variance or cost than z * Az, and bias under atol."""
         return None
 
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        """A control variate for `QuadratureSampler`, for a filter that passes so much more."""
+        return None
+
     def directly(self) -> "Measurable | None":
         """The same operator by a direct method, if this one iterates and may give way to it."""
         return None
@@ -131,7 +154,7 @@ class Opaque(Measurable):
     def __init__(self, operator: BlockOperator) -> None:
         super().__init__(operator.shape)
         self.operator, self.symmetric = operator, operator.symmetric
-        self.row_labels = operator.row_labels
+        self.self_adjoint, self.row_labels = operator.symmetric, operator.row_labels
         # Long columns that are multiplied one by one share nothing, so spend no more than needed.
         is_columnwise = isinstance(operator, UserOperator) and not operator.takes_blocks
         self.probe_block = 2 if is_columnwise and self.shape[0] >= _LONG else 8
@@ -141,6 +164,17 @@ class Opaque(Measurable):
 
     def apply_adjoint(self, block: Array) -> Array:
         return self.operator.apply_adjoint(block)
+
+    def proves_symmetric(self) -> bool:
+        return self.symmetric or asymmetry(self) <= SYMMETRIC
+
+
+def asymmetry(operator: BlockOperator, seed: int = 0) -> float:
+    """About ``|A - A'| / |A|`` in the Frobenius norm, from x'Ay - y'Ax for three random pairs."""
+    vectors = Probes(seed, 0, 3).normals(operator.shape[0], CHECK_STREAM)
+    images = operator.apply(vectors)
+    forms = vectors.T @ images
+    return float(np.abs(forms - forms.T).max() * 3**0.5 / (np.linalg.norm(images) or 1.0))
 
 
 def as_measurable(operator: Any, name: str = "A") -> Measurable:

@@ -8,7 +8,6 @@ import numpy as np
 
 from mfshrink._arrays import CACHED_ENTRIES
 from mfshrink._checks import check_choice, check_integer, check_number
-from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.parallel.calls import takes_client
@@ -20,6 +19,7 @@ from mfshrink.probing.loop import (
     Moments,
     Sampler,
     estimate_mean,
+    finished,
     gather,
     probes_needed,
     within,
@@ -95,11 +95,8 @@ def trace(
     def measure(operator: Measurable) -> Estimate:
         return measure_traces(operator, request, options, None, n_probes, plain)
 
-    try:
-        return unpack(by_quicker_route(measure, operator, 0 if n_probes else MIN_PROBES, options))
-    except ConvergenceError as error:
-        error.result = unpack(error.result) if isinstance(error.result, Estimate) else None
-        raise
+    n_products = 0 if n_probes else MIN_PROBES
+    return finished(lambda: by_quicker_route(measure, operator, n_products, options), unpack)
 
 
 def measure_traces(

@@ -3,6 +3,7 @@
 Keith Knight, "Shrinkage estimation, model averaging, and degrees of freedom".
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,13 +15,13 @@ from mfshrink._types import Array
 from mfshrink.analysis.loe.exact import ExactExpression, ridgeless_pair
 from mfshrink.analysis.loe.solved import solved_expression
 from mfshrink.engines.smoothers.filters import RIDGE
-from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.labels import label_rows
 from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.diagonal import USUAL_PROBES, read_accuracy
 from mfshrink.probing.handover import by_quicker_route
+from mfshrink.probing.loop import finished
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.structures.design.directions import (
     by_predictor,
@@ -111,27 +112,37 @@ def loe(
     if method in _EXPANSIONS:
         every = _expansion(smoother, method)
         return labelled(every if chosen is None else every[chosen])
-    if method == "exact" or not isinstance(smoother, RidgeSmoother):
-        return labelled(Estimate.exact(_exact(smoother).singles(chosen)))
 
-    def measure(smoother: RegressionSmoother) -> Estimate:
-        if not isinstance(smoother, RidgeSmoother):
-            return Estimate.exact(_exact(smoother).singles(chosen))
-        if chosen is not None:
-            return solved_expression(smoother).each(chosen)
-        return solved_expression(smoother).estimate(atol, options, n_probes)
+    def by_solves(ridge: RidgeSmoother) -> Estimate:
+        solved = solved_expression(ridge)
+        return solved.estimate(atol, options, n_probes) if chosen is None else solved.each(chosen)
 
     solves = len(chosen) if chosen is not None else 0 if n_probes else USUAL_PROBES
-    try:
-        return labelled(by_quicker_route(measure, smoother, solves, options))
-    except ConvergenceError as error:
-        error.result = labelled(error.result) if isinstance(error.result, Estimate) else None
-        raise
+    route = partial(_by_route, smoother, method, solves, options)
+    return finished(lambda: route(lambda exact: exact.singles(chosen), by_solves), labelled)
 
 
-def _exact(smoother: RegressionSmoother) -> ExactExpression:
-    task = "exact loe" if smoother.filter == RIDGE else "loe of any filter but ridge"
-    return ExactExpression(smoother, decomposable(smoother.regression, task))
+def _by_route(
+    smoother: RegressionSmoother,
+    method: str,
+    solves: int,
+    options: ProbeOptions,
+    exactly: Callable[[ExactExpression], Any],
+    by_solves: Callable[[RidgeSmoother], Estimate],
+) -> Estimate:
+    """An iterated ridge takes about so many `solves`, unless decomposing proves the quicker."""
+
+    def decomposed(smoother: RegressionSmoother) -> Estimate:
+        task = "exact loe" if smoother.filter == RIDGE else "loe of any filter but ridge"
+        regression = decomposable(smoother.regression, task)
+        return Estimate.exact(exactly(ExactExpression(smoother, regression)))
+
+    def measure(smoother: RegressionSmoother) -> Estimate:
+        return by_solves(smoother) if isinstance(smoother, RidgeSmoother) else decomposed(smoother)
+
+    if method == "exact" or smoother.filter != RIDGE:
+        return decomposed(smoother)
+    return by_quicker_route(measure, smoother, solves, options)
 
 
 def _joint(
@@ -141,16 +152,8 @@ def _joint(
         raise ValueError(f"method={method!r} is for single predictors, not a subset")
     if len(positions) > MAX_DENSE_SIDE:
         raise ValueError(f"subset may hold {MAX_DENSE_SIDE:,} predictors, not {len(positions):,}")
-
-    def measure(smoother: RegressionSmoother) -> Estimate:
-        if method == "auto" and isinstance(smoother, RidgeSmoother):
-            return solved_expression(smoother).joint(positions)
-        return Estimate.exact(_exact(smoother).joint(positions))
-
-    if isinstance(smoother, RidgeSmoother) and method == "auto":
-        estimate = by_quicker_route(measure, smoother, len(positions), options)
-    else:
-        estimate = measure(smoother)
+    route = partial(_by_route, smoother, method, len(positions), options)
+    estimate = route(lambda A: A.joint(positions), lambda A: solved_expression(A).joint(positions))
     return estimate.clipped(0.0, 1.0).rearranged(float) if smoother.lam >= 0 else estimate
 
 

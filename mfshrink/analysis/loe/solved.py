@@ -1,6 +1,5 @@
 """The level of expression of a large ridge: by a solve for each predictor, or from probes."""
 
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import Jacobi, System, solve
 from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, solved
-from mfshrink.probing.loop import Moments, Sampler, gather, probes_needed
+from mfshrink.probing.loop import Moments, Sampler, gather, interval_factor, probes_needed
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.structures.design.directions import has_general_penalty
@@ -67,10 +66,7 @@ class _DiagonalPenalty(Measurable):
         return None
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
-        smoother = self.smoother
-        if not smoother.has_draws:
-            return None
-        return RidgeExpression(smoother, atol)
+        return RidgeExpression(self.smoother, atol) if self.smoother.has_draws else None
 
     def estimate(self, atol: float, options: ProbeOptions, n_probes: int | None) -> Estimate:
         smoother = self.smoother
@@ -91,8 +87,7 @@ class _DiagonalPenalty(Measurable):
         worst = np.flatnonzero(found.stderr > _OUTLYING * atol)
         if not 0 < len(worst) <= _SOLVED_OUTLIERS:
             return found
-        rough = _DiagonalPenalty(copy(self.smoother))
-        rough.accuracy = rough.smoother.accuracy = max(self.accuracy, atol / 10)
+        rough = _DiagonalPenalty(self.smoother.with_accuracy(max(self.accuracy, atol / 10)))
         exact, mended = rough.each(worst), found.rearranged(np.copy)
         mended.value[worst], mended.stderr[worst] = exact.value, 0
         for end, own in zip(mended.interval, exact.interval, strict=True):
@@ -199,8 +194,7 @@ class _GeneralPenalty(Sampler):
         value, stderr = np.ones(self.pencil.size), np.zeros(self.pencil.size)
         value[self.is_penalised] = ratio
         stderr[self.is_penalised] = np.sqrt(np.nan_to_num(spread, nan=1e300).clip(0)) / bottom
-        unit = Moments(max(2, means.n_probes), np.zeros(1), np.ones(1)).estimate("")
-        reach = stderr * (unit.half_width / unit.stderr) + 2 * self.smoother.accuracy
+        reach = stderr * interval_factor(max(2, means.n_probes)) + 2 * self.smoother.accuracy
         return replace(means, value=value, stderr=stderr, interval=(value - reach, value + reach))
 
     def estimate(self, atol: float, options: ProbeOptions, n_probes: int | None) -> Estimate:

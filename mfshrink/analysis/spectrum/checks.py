@@ -8,47 +8,37 @@ import scipy.linalg
 from mfshrink._arrays import EPS, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.analysis.spectrum.distribution import UNIT_SLACK
-from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.linalg.lanczos import Lanczos
 from mfshrink.operators.base import BlockOperator, Symmetric, whitening
 from mfshrink.parallel.runner import map_blocks
-from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable, SpectralForm
+from mfshrink.probing.probes import CHECK_STREAM, ProbeOptions, Probes
+from mfshrink.probing.routes import Measurable, SpectralForm, asymmetry
 
 # An operator that wraps an iterative solver or single precision is symmetric only to about this.
 _ASYMMETRY = 1e-3
 # These steps find one eigenvalue of 1.01 above a million that fill [0, 1].
 _RANGE_STEPS = 40
-_CHECK_STREAM = 1 << 17
 _DENSE_BLOCK = 128
 
 
 def symmetric_form(smoother: Measurable) -> BlockOperator:
     """The operator with any weights taken out. Unless it says so, it may yet not be symmetric."""
-    if isinstance(smoother, Smoother) and smoother.self_adjoint and smoother.weights is not None:
+    if smoother.self_adjoint and smoother.weights is not None:
         return Symmetric(smoother.shape[0], whitening(smoother.apply, np.sqrt(smoother.weights)))
     return smoother
 
 
-def _test_vectors(size: int, count: int, seed: int) -> Array:
-    generators = Probes(seed, 0, count).generators(_CHECK_STREAM)
-    return np.column_stack([rng.standard_normal(size) for rng in generators])
-
-
-def _refuse_asymmetry(gap: float, scale: float) -> None:
-    if gap > _ASYMMETRY * scale:
+def _refuse_asymmetry(share: float) -> None:
+    if share > _ASYMMETRY:
         raise ValueError(
-            f"A is not symmetric (A - A' is about {gap / scale:.2g} of its size), so N is not "
+            f"A is not symmetric (A - A' is about {share:.2g} of its size), so N is not "
             "defined: pass symmetrize(A, method), or use trace(A) for the degrees of freedom"
         )
 
 
 def check_symmetry(operator: BlockOperator, seed: int) -> None:
     """Compare x'Ay with y'Ax for three pairs of random vectors."""
-    vectors = _test_vectors(operator.shape[0], 3, seed)
-    images = operator.apply(vectors)
-    forms = vectors.T @ images
-    _refuse_asymmetry(float(np.abs(forms - forms.T).max()), float(np.linalg.norm(images)) / 3**0.5)
+    _refuse_asymmetry(asymmetry(operator, seed))
 
 
 def check_range(least: float, greatest: float) -> None:
@@ -64,7 +54,7 @@ def check_range(least: float, greatest: float) -> None:
 
 def check_extremes(operator: BlockOperator, seed: int) -> None:
     """Look for eigenvalues outside [0, 1] with a short Lanczos run."""
-    run = Lanczos(operator.apply, _test_vectors(operator.shape[0], 1, seed))
+    run = Lanczos(operator.apply, Probes(seed, 0, 1).normals(operator.shape[0], CHECK_STREAM))
     # Past a near-breakdown the recurrence would explore only the operator's own noise.
     noise = UNIT_SLACK / np.sqrt(operator.shape[0])
     run.converge(lambda: run.tridiagonal(0)[1][-1] / noise, _RANGE_STEPS, first=1, growth=1)
@@ -86,7 +76,7 @@ def dense_eigenvalues(operator: BlockOperator, owner: Measurable, options: Probe
     ):
         matrix[rows] = part
     if not operator.symmetric:
-        _refuse_asymmetry(float(np.linalg.norm(matrix - matrix.T)), float(np.linalg.norm(matrix)))
+        _refuse_asymmetry(float(np.linalg.norm(matrix - matrix.T) / (np.linalg.norm(matrix) or 1)))
     return scipy.linalg.eigvalsh(matrix.T, overwrite_a=True, check_finite=False)
 
 

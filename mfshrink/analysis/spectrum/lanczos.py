@@ -23,10 +23,9 @@ from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.operators.base import BlockOperator
 from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.loop import MIN_PROBES, ProbeStream, Sampler
-from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.probes import PILOT_STREAM, SUBSPACE_STREAM, ProbeOptions, Probes
 
 _FIRST_RANK = 8
-_SKETCH_STREAM, _PILOT_STREAM = 1 << 18, 1 << 19
 # Both a probe and a basis vector cost about this many products.
 _PRODUCTS_EACH = 4
 # A filter may cut where the operator's own eigenvalues fall slowly, which powers make up for.
@@ -68,7 +67,7 @@ class Job:
         """For each smoother, a few samples of the mean and variance outside the basis."""
         plans = [Plan.rough(*pair) for pair in zip(self.subjects, variances, strict=True)]
         # The pilot steers the main run, and so must not share its probes.
-        sampler = _Integrals(self, basis, plans, _PILOT_STREAM)
+        sampler = _Integrals(self, basis, plans, PILOT_STREAM)
         with ProbeStream(sampler, replace(self.options, progress=False), MIN_PROBES) as stream:
             return [part[0] for part in sampler.split(np.concatenate(list(stream), axis=2))]
 
@@ -173,7 +172,7 @@ def _outstanding_subspace(
 def _extended(job: Job, basis: Array, rank: int) -> Array:
     """The basis with a sketch of the operator's range added, up to `rank` columns."""
     known = basis.shape[1]
-    fresh = Probes(job.options.seed, known, rank - known).signs(job.size, _SKETCH_STREAM)
+    fresh = Probes(job.options.seed, known, rank - known).signs(job.size, SUBSPACE_STREAM)
     for _ in range(_FILTERED_POWER if job.is_filtered else 1):
         image = job.in_blocks(job.operator.apply, fresh)
         fresh = fresh - image if job.reflect else image

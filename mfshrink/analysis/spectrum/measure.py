@@ -212,7 +212,7 @@ def _from_products(job: Job, method: str) -> list[Spectrum]:
             f"{_LARGEST_DENSE}: use method='auto' with a smaller tol"
         )
     # Only eigenvalues give the signed distribution of a negative lam.
-    signed = np.min(getattr(first.smoother, "lam", None) or 0) < 0
+    signed = np.min(first.smoother.lam or 0) < 0
     if method == "exact" or (
         method == "auto" and size <= (_CHEAP_DENSE if signed else _ALWAYS_DENSE)
     ):

@@ -10,7 +10,7 @@ from mfshrink.analysis.spectrum.checks import check_range
 from mfshrink.analysis.spectrum.distribution import UNIT_SLACK, Spectrum
 from mfshrink.analysis.spectrum.inversion import Window, cleaned
 from mfshrink.errors import ConvergenceError
-from mfshrink.probing.loop import Moments
+from mfshrink.probing.loop import interval_factor
 from mfshrink.probing.routes import Measurable, SpectralForm
 
 # The total variation between Normals, per standard deviation of shift and per relative change of
@@ -119,8 +119,6 @@ class Plan:
 def _replicated_errors(deviations: Array) -> Array:
     """Draws with the covariance of the mean, as widened for an interval from so few samples."""
     count = deviations.shape[1]
-    unit = Moments(count, np.zeros(()), np.array(count * (count - 1.0))).estimate("").half_width
     spread = np.linalg.qr(deviations.T, mode="r") / np.sqrt(count * (count - 1))
-    return (
-        unit / 1.96 * np.random.default_rng(0).standard_normal((_REPLICATES, len(spread))) @ spread
-    )
+    normals = np.random.default_rng(0).standard_normal((_REPLICATES, len(spread)))
+    return interval_factor(count) / 1.96 * normals @ spread

@@ -1,14 +1,13 @@
 """The base of every smoother, and what a smoother returns for a block of data."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from mfshrink._pickling import Versioned
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Polynomial
-from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.report import SolveReport
 from mfshrink.probing.diagonal import (
     VARIANCE_BIAS,
@@ -66,14 +65,15 @@ class Smoother(Versioned, Measurable):
         A with weight 0 are zero.
     """
 
-    lam: float | tuple[float, ...] | None = None
-    weights: Array | None = None
     self_adjoint = True
 
     def __init__(self, size: int, weights: Array | None = None) -> None:
         super().__init__((size, size))
         self.weights = weights
-        self.symmetric = self.self_adjoint and weights is None
+
+    @cached_property
+    def symmetric(self) -> bool:  # type: ignore[override]
+        return self.weights is None and self.self_adjoint
 
     def solve(self, block: Array) -> Solution:
         """Smooth each column. The report may say that the tolerance was missed."""
@@ -84,10 +84,6 @@ class Smoother(Versioned, Measurable):
         assert solution.fitted is not None
         return solution.report.require(np.ascontiguousarray(solution.fitted))
 
-    @property
-    def shrinks(self) -> bool:
-        return self.self_adjoint and self.lam is not None and bool(np.min(self.lam) >= 0)
-
     def variance(self, options: ProbeOptions) -> Array:
         """The flat diagonal of B (B'WB + lam P)^-1 B'. This default serves positive weights."""
         if self.weights is not None and not self.weights.all():
@@ -97,10 +93,6 @@ class Smoother(Versioned, Measurable):
 
     def composed(self, polynomial: Polynomial) -> "Smoother | None":
         """That polynomial of this smoother, if it is just another filter of the same kind."""
-        return None
-
-    def control(self, widening: float) -> Callable[[Array], Measure] | None:
-        """A control variate for `QuadratureSampler`, for a filter that passes so much more."""
         return None
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:

@@ -13,8 +13,7 @@ from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.labels import check_same_order
 from mfshrink.linalg.extremes import extreme_eigenvalues
-from mfshrink.probing.diagonal import looks_symmetric
-from mfshrink.probing.routes import Measurable, as_measurable
+from mfshrink.probing.routes import SYMMETRIC, Measurable, as_measurable, asymmetry
 
 
 def ensemble(smoothers: Iterable[Any], weights: Any = None) -> Smoother:
@@ -59,13 +58,12 @@ class Ensemble(Smoother):
     """The `members`, times their `shares`."""
 
     def __init__(self, members: list[Measurable], shares: Array) -> None:
-        metrics = [member.weights if isinstance(member, Smoother) else None for member in members]
+        weights: Any = members[0].weights
         self.self_adjoint = all(
-            (member.self_adjoint if isinstance(member, Smoother) else member.symmetric)
-            and np.array_equal(metric, metrics[0])  # type: ignore[arg-type]
-            for member, metric in zip(members, metrics, strict=True)
+            member.self_adjoint and np.array_equal(member.weights, weights)  # type: ignore[arg-type]
+            for member in members
         )
-        super().__init__(members[0].shape[0], metrics[0] if self.self_adjoint else None)
+        super().__init__(members[0].shape[0], weights if self.self_adjoint else None)
         self.members, self.shares = members, shares
         for member in members:
             check_same_order(self.row_labels, member.row_labels, "one smoother")
@@ -122,7 +120,7 @@ def distance(A: Any, B: Any, *, rtol: float = 1e-4) -> float:
     rtol = check_number(rtol, "rtol", 0, 1, strict=True)
     gap, size = Ensemble([first, second], np.array([1.0, -1.0])), first.shape[0]
     noise = max(gap.accuracy, 1e-14)
-    if gap.symmetric or looks_symmetric(gap):
+    if gap.symmetric or asymmetry(gap) <= SYMMETRIC:
         return float(np.abs(extreme_eigenvalues(gap.apply, size, rtol, noise)).max())
     squares = extreme_eigenvalues(lambda x: gap.apply_adjoint(gap.apply(x)), size, rtol, noise**2)
     return float(np.sqrt(max(squares[1], 0)))

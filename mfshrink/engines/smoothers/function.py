@@ -5,10 +5,9 @@ values in gaps, and whatever else A gives.
 """
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 from scipy.special import expit
@@ -29,7 +28,7 @@ from mfshrink.probing.routes import Eigenvalues, Measurable, SpectralForm, Trace
 Base = TypeVar("Base", bound=Measurable)
 
 DIRECT_DEGREE = 12  # up to here, a polynomial's own recurrence takes no more products than Lanczos
-_SHORT_DEGREE = 48
+_SHORT_DEGREE = 48  # the same, for full accuracy
 # Arnoldi takes one column at a time, and saves products only at a high degree.
 _ARNOLDI_DEGREE, _ARNOLDI_COLUMNS = 200, 16
 _SHARES = np.sort(np.concatenate([expit(np.linspace(-25, 8, 67)), np.linspace(0, 1, 64)[1:-1]]))
@@ -59,8 +58,9 @@ def through_ridge(shrink: Filter) -> tuple[Shape, float]:
     return FromRidge(shrink, shrink.pole), shrink.pole
 
 
-def is_direct(shape: Shape) -> bool:
-    return isinstance(shape, Polynomial) and shape.degree <= DIRECT_DEGREE
+def is_direct(shape: Shape, most: float = DIRECT_DEGREE) -> TypeGuard[Polynomial]:
+    """Whether the shape is a polynomial of at most that degree, to apply by its recurrence."""
+    return isinstance(shape, Polynomial) and shape.degree <= most
 
 
 def share_of(shape: Shape, inner: Callable[[Array], Array] | None, nodes: Array) -> Array:
@@ -87,9 +87,7 @@ def sharpened(base: Base, shape: Shape, rtol: float) -> Base:
     """An iterative base whose error stays under rtol when the shape has magnified it."""
     if not base.accuracy:
         return base
-    tighter = copy(base)
-    tighter.accuracy = max(rtol / (4 * _steepness(shape)), min(rtol, 1e-11))
-    return tighter
+    return base.with_accuracy(max(rtol / (4 * _steepness(shape)), min(rtol, 1e-11)))
 
 
 def _inverse(factors: Array | None) -> Array | None:
@@ -100,7 +98,7 @@ def respond(
     shape: Shape, apply: BlockMap, block: Array, root: Array | None, rtol: float, limit: int | None
 ) -> tuple[Array, SolveReport]:
     """The response of a smoother that is symmetric once its rows are scaled by `root`."""
-    if isinstance(shape, Polynomial) and is_direct(shape):
+    if is_direct(shape):
         return shape.response(apply, block), SolveReport()
     whitened, inverse = whitening(apply, root), _inverse(root)
     # Working on the residual keeps a large level or trend in y out of the error.
@@ -139,12 +137,13 @@ class FunctionSmoother(Smoother):
     rtol = 1e-9
 
     def __init__(
-        self, base: Measurable, shape: Shape, self_adjoint: bool, max_iter: int | None = None
+        self, base: Measurable, shape: Shape, self_adjoint: bool | None, max_iter: int | None = None
     ) -> None:
-        self.self_adjoint = self_adjoint
-        super().__init__(base.shape[0], base.weights if isinstance(base, Smoother) else None)
+        if self_adjoint is not None:
+            self.self_adjoint = self_adjoint
+        super().__init__(base.shape[0], base.weights)
         self.base, self.function, self.max_iter = base, shape, max_iter
-        self.lam = self.base_lam = base.lam if isinstance(base, Smoother) else None
+        self.lam = self.base_lam = base.lam
         self.accuracy, self.probe_block = base.accuracy, base.probe_block
         self.concurrent = base.concurrent
 
@@ -156,11 +155,10 @@ class FunctionSmoother(Smoother):
     def _root(self) -> Array | None:
         return None if self.weights is None else np.sqrt(self.weights)
 
-    @property
-    def _is_short(self) -> bool:
-        """Whether Lanczos would need nearly as many products to reach full accuracy."""
-        is_low = isinstance(self.function, Polynomial) and self.function.degree <= _SHORT_DEGREE
-        return is_low and not self.accuracy
+    @cached_property
+    def self_adjoint(self) -> bool:  # type: ignore[override]
+        """A test of the base costs products, so it waits until something depends on the answer."""
+        return self.base.self_adjoint or self.base.proves_symmetric()
 
     def _fitter(self) -> Callable[[Array], Solution]:
         base = sharpened(self.base, self.function, self.accuracy)
@@ -175,7 +173,8 @@ class FunctionSmoother(Smoother):
             reports.append(solution.report)
             return np.ascontiguousarray(solution.fitted)
 
-        if isinstance(self.function, Polynomial) and (self._is_short or not self.self_adjoint):
+        is_short = not self.accuracy and is_direct(self.function, _SHORT_DEGREE)
+        if is_direct(self.function, np.inf) and (is_short or not self.self_adjoint):
             return _respond_to_any(self.function, apply, block, rtol), SolveReport.worst(reports)
         response, report = respond(self.function, apply, block, self._root, rtol, self.max_iter)
         return response, SolveReport.worst([report, *reports])
@@ -189,8 +188,7 @@ class FunctionSmoother(Smoother):
         if self.symmetric:
             return self.apply(block)
         adjoint = sharpened(self.base, self.function, self.accuracy).apply_adjoint
-        if not self.self_adjoint:
-            assert isinstance(self.function, Polynomial)
+        if not self.self_adjoint and is_direct(self.function, np.inf):
             rtol = self.accuracy or self.rtol
             return adjoint(_respond_to_any(self.function, adjoint, block, rtol))
         response, report = self.response(scale_by(adjoint(block), _inverse(self.weights)))
@@ -217,8 +215,8 @@ class FunctionSmoother(Smoother):
         inner = self.base.spectral_form() if self.base.shrinks else None
         if inner is None or inner.filter is not None:
             return None
-        base, shares = self.base, partial(share_of, self.function, None)
-        control = base.control(_steepness(self.function)) if isinstance(base, Smoother) else None
+        shares = partial(share_of, self.function, None)
+        control = self.base.control(_steepness(self.function))
         if control is None and is_direct(self.function):
             return None
         return QuadratureSampler(self, inner, [shares], 1.0, request, control)
