@@ -1,14 +1,18 @@
 """What the pencils of grids, periodic signals and general penalties share."""
 
-from abc import abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
+from mfshrink.linalg.cg import System, ratio_or_zero, solve
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.report import SolveReport, StopReason
+
+Iteration = Callable[..., tuple[Array, SolveReport]]  # `cg.solve`, bound to a system
 
 # Columns share no work in a stencil or an FFT, so only small grids gain from solving several.
 _CELLS_PER_BLOCK = 2**17
@@ -32,29 +36,72 @@ class FreeSpace(Protocol):
         """The diagonal of that matrix."""
 
 
-class WeightedPencil(Pencil):
-    """W + lam P, for flat `weights` that may be zero. Its coefficients are the fitted values."""
+class NullSpacePencil(Pencil):
+    """A pencil that solves for the null space of P apart from the iteration.
 
-    weights: Array
+    With N a basis of it, ``x = N (N'GN)^-1 N' b + r``, and only r is iterated for. So neither an
+    offset in y nor a huge lam costs digits.
+    """
+
     free: FreeSpace
-    _rounding = 0.0  # what `free` leaves of y at this share of its length is rounding error
+    lam_limits: tuple[float, float]  # the lams that cannot be told from 0 and from infinity
 
-    @abstractmethod
     def interpolates(self, lam: float) -> bool:
         """Whether lam is too small to tell from 0."""
+        return lam <= self.lam_limits[0]
 
-    @abstractmethod
     def is_limit(self, lam: float) -> bool:
         """Whether lam is too large to tell from infinity."""
+        return lam >= self.lam_limits[1]
 
-    @abstractmethod
     def solvable(self, lam: float) -> float:
         """A lam that the solver can handle, with the same smoother."""
+        return min(max(lam, self.lam_limits[0]), self.lam_limits[1])
 
     @property
     def limit(self) -> FreeSpace:
         """The inverse at infinite lam."""
         return self.free
+
+    def solve(
+        self,
+        rhs: Array,
+        lam: float,
+        rtol: float,
+        max_iter: int | None,
+        start: Array | None = None,
+        system: System | None = None,
+    ) -> tuple[Array, SolveReport]:
+        """As for any pencil, given its `system` at lam if that is at hand."""
+        free = self.limit if self.is_limit(lam) else self.free
+        null_part = free.solve(rhs)
+        rest = rhs - self.gram(null_part)
+        if self.is_limit(lam):
+            return null_part + free.solve(rest), SolveReport()
+        if start is not None:
+            start = start - free.solve(self.gram(start))
+        iterate = partial(solve, system or self.system(lam), max_iter=max_iter, start=start)
+        return self._solve_rest(iterate, null_part, rest, rtol)
+
+    def _solve_rest(
+        self, iterate: Iteration, null_part: Array, rest: Array, rtol: float
+    ) -> tuple[Array, SolveReport]:
+        """The whole solution, from its null part and what that leaves of the right-hand side."""
+        solution, report = iterate(rest, rtol=rtol)
+        if not report.converged:
+            # Near the null space the rest is too small to matter, and rounding may swamp it.
+            sizes = (np.linalg.norm(part, axis=0) for part in (solution, solution + null_part))
+            if (error := report.error * float(ratio_or_zero(*sizes).max())) <= rtol:
+                report = SolveReport(report.iterations, error, StopReason.ESTIMATED)
+        solution += null_part
+        return solution, report
+
+
+class WeightedPencil(NullSpacePencil):
+    """W + lam P, for flat `weights` that may be zero. Its coefficients are the fitted values."""
+
+    weights: Array
+    _rounding = 0.0  # what `free` leaves of y at this share of its length is rounding error
 
     @cached_property
     def _roots(self) -> Array:
