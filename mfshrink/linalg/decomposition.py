@@ -15,6 +15,7 @@ import scipy.sparse
 from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
+from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.design import Design
 
 
@@ -239,11 +240,7 @@ def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
     # Unpenalised directions are fitted by least squares, and taken out of the others.
     lengths = np.linalg.norm(np.abs(reduced) @ abs(free), axis=0)
     basis, singular, right = np.linalg.svd(on_free / np.where(lengths > 0, lengths, 1), False)
-    if np.count_nonzero(singular > 1e-9) < free.shape[1]:
-        raise ValueError(
-            f"the penalty leaves {free.shape[1]} directions free, and the observed data determine "
-            f"only {np.count_nonzero(singular > 1e-9)} of them (besides any intercept)"
-        )
+    require_determined(free.shape[1], int(np.count_nonzero(singular > 1e-9)), BESIDES_INTERCEPT)
     free_lift = free @ (right.T / singular / lengths[:, None])
     overlap = basis.T @ on_costly
     _, singular, right = np.linalg.svd(on_costly - basis @ overlap, full_matrices=False)
