@@ -23,18 +23,31 @@ class Pencil(DropsCaches, ABC):
     B is the diagonal of root weights for a smoother of a signal. Vectors of length `size` are
     coefficients; vectors of length `rows` are *whitened* data: multiplied by the root weights.
 
+    A subclass writes the five abstract methods. Every other member has a default.
+
     Attributes
     ----------
     nullity
-        The dimension of the null space of P.
+        The dimension of the null space of P, or of a part of it unless it `knows_null_space`.
     typical_lam
         A lam in the middle of the useful range, where the search starts.
     lam_range
         The smallest and largest lam worth searching, or that the solver can handle.
-    block
-        The number of columns worth solving together.
-    concurrent
-        Whether several threads should solve at once.
+    solves_at_zero
+        Whether lam = 0 can be solved, even if G is singular.
+    block, concurrent
+        The number of columns worth solving together, and whether several threads should solve.
+    metric
+        Each coordinate's share of the squared length of a coefficient vector, if they differ
+        widely.
+    root_rows
+        The rows of a known root R, with R'R = P, or 0. Leverages and variances then need far fewer
+        probes.
+    probes_penalty, is_dual
+        Whether a probe z, and the response, enter through P^(1/2) in place of B'. Usually the
+        right-hand side is b = B'z and the solution x gives ``b'x = z'Az``. Through the penalty,
+        b = P^(1/2) z and ``lam b'x = z'(I - A)z``, for the matrix A that is similar to the
+        smoother in the space of the unknowns.
     """
 
     size: int
@@ -42,8 +55,12 @@ class Pencil(DropsCaches, ABC):
     nullity: int
     typical_lam: float
     lam_range: tuple[float, float]
+    knows_null_space = solves_at_zero = concurrent = True
+    probes_penalty = is_dual = False
     block = 8
-    concurrent = True
+    metric: Array | None = None
+    root_rows = 0
+    penalty_diagonal: Array  # needed only where a root is known
 
     @abstractmethod
     def matmat(self, coef: Array) -> Array:
@@ -53,6 +70,18 @@ class Pencil(DropsCaches, ABC):
     def rmatmat(self, whitened: Array) -> Array:
         """B' @ whitened."""
 
+    @abstractmethod
+    def penalty(self, coef: Array) -> Array:
+        """P @ coef."""
+
+    @abstractmethod
+    def system(self, lam: float) -> System:
+        """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""
+
+    @abstractmethod
+    def penalised_part(self, whitened: Array) -> Array:
+        """The projection off B times the null space of P, with zeros in unobserved rows."""
+
     def gram(self, coef: Array) -> Array:
         """G @ coef."""
         return self.rmatmat(self.matmat(coef))
@@ -61,47 +90,7 @@ class Pencil(DropsCaches, ABC):
         """The same through B itself, which keeps the digits of small eigenvalues."""
         return self.gram(coef)
 
-    @abstractmethod
-    def penalty(self, coef: Array) -> Array:
-        """P @ coef."""
-
-    # A pencil that knows a root R, with R'R = P, gives these three. Its leverages and variances
-    # then need far fewer probes.
-    root_rows = 0
-    penalty_diagonal: Array
-
-    def has_root_at(self, lam: float) -> bool:
-        """Whether a root is known, and is accurate enough to sample with at this lam."""
-        return self.root_rows > 0
-
-    @property
-    def saturated_lam(self) -> float:
-        """A lam past which the smoother hardly changes; it may lie beyond `lam_range`."""
-        return self.lam_range[1]
-
-    @property
-    def floor_lam(self) -> float:
-        """A lam below every positive eigenvalue that a search allows for."""
-        return self.lam_range[0]
-
-    # Each coordinate's share of the squared length of a coefficient vector, if they differ widely.
-    metric: Array | None = None
-
-    def root_adjoint(self, block: Array) -> Array:
-        """R' @ block."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def system(self, lam: float) -> System:
-        """G + lam P with its preconditioner. Set-up that lam does not affect is shared."""
-
-    def rough_system(self, lam: float) -> System:
-        """The same for a solve whose error along the null space of G does not matter."""
-        return self.system(lam)
-
-    @abstractmethod
-    def penalised_part(self, whitened: Array) -> Array:
-        """What no lam preserves: zero in unobserved rows, and orthogonal to B times null(P)."""
+    # Solves
 
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
@@ -109,27 +98,49 @@ class Pencil(DropsCaches, ABC):
         """(G + lam P)^-1 rhs."""
         return solve(self.system(lam), rhs, rtol=rtol, max_iter=max_iter, start=start)
 
-    def hold(self, lam: float) -> float:
-        """About the eigenvalue of a direction that lam alone holds, if Ritz values can miss one.
-
-        The squared residual over this then shows the error in energy that they would hide.
-        """
-        return np.inf
-
-    def in_range(self, lams: Array | float) -> Array:
-        """Which lams need no special treatment as a limit."""
-        return (lams >= self.lam_range[0]) & np.isfinite(lams)
+    def rough_system(self, lam: float) -> System:
+        """As `system`, for a solve whose error along the null space of G does not matter."""
+        return self.system(lam)
 
     def response_rhs(self, whitened: Array) -> Array:
         """The right-hand sides that fit whitened data."""
         return whitened if self.is_dual else self.rmatmat(whitened)
 
+    def coefficients(self, solution: Array) -> Array:
+        """The coefficients that a solution stands for."""
+        return solution
+
+    def hold(self, lam: float) -> float:
+        """A lower bound on the eigenvalues that Ritz values can miss, as those that lam alone sets.
+
+        The squared residual over this then shows the error in energy that they would hide.
+        """
+        return np.inf
+
     def hidden_error(self, state: Iterate, lam: float) -> Array:
         """A bound on e'(G + lam P)e for the error e, if G has eigenvalues that CG has not met."""
         return state.residual_square / self.hold(lam)
 
-    solves_at_zero = True  # even if G is singular
-    knows_null_space = True  # if not, `nullity` counts only a part of it
+    # The ends of the range of lam
+
+    @property
+    def floor_lam(self) -> float:
+        """A lam below every positive eigenvalue that a search allows for."""
+        return self.lam_range[0]
+
+    @property
+    def saturated_lam(self) -> float:
+        """A lam past which the smoother hardly changes; it may lie beyond `lam_range`."""
+        return self.lam_range[1]
+
+    def in_range(self, lams: Array | float) -> Array:
+        """Which lams need no special treatment as a limit."""
+        return (lams >= self.lam_range[0]) & np.isfinite(lams)
+
+    @property
+    def fits_any_data(self) -> bool:
+        """Whether lam = 0 is taken to interpolate: all but a regression in its primal form."""
+        return self.is_dual or not self.probes_penalty
 
     @property
     def completed(self) -> Self:
@@ -143,21 +154,7 @@ class Pencil(DropsCaches, ABC):
                 "find: give it to Penalized as null_space=, or choose a finite lam by GCV"
             )
 
-    def coefficients(self, solution: Array) -> Array:
-        """The coefficients that a solution stands for."""
-        return solution
-
-    # A *source* is a right-hand side whose solutions measure the smoother along a vector. By
-    # default the vector is whitened data z and the source is B'z, so that source'x = z'Az. A
-    # pencil may instead probe through a factor of P: the source is then P^(1/2) z and
-    # lam source'x = z'(I - A)z, for the similar matrix A of the coefficient space.
-    probes_penalty = False
-    is_dual = False  # the same choice, for the response
-
-    @property
-    def fits_any_data(self) -> bool:
-        """Whether lam = 0 is taken to interpolate: all but a regression over its coefficients."""
-        return self.is_dual or not self.probes_penalty
+    # Probes
 
     @property
     def probe_size(self) -> int:
@@ -165,6 +162,14 @@ class Pencil(DropsCaches, ABC):
         return self.size if self.probes_penalty else self.rows
 
     def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
-        """The source for each probe, and the squared length of the probe's penalised part."""
+        """The right-hand side for each probe, and the squared length of its penalised part."""
         part = self.penalised_part(probes)
         return self.rmatmat(part), column_products(part, part)
+
+    def has_root_at(self, lam: float) -> bool:
+        """Whether a root is known, and is accurate enough to sample with at this lam."""
+        return self.root_rows > 0
+
+    def root_adjoint(self, block: Array) -> Array:
+        """R' @ block."""
+        raise NotImplementedError
