@@ -60,8 +60,6 @@ def scale_by(block: Array, factors: Array | None) -> Array:
 
 def column_products(left: Array, right: Array) -> Array:
     """The inner product of matching columns, without loading the compiled kernels."""
-    if left.shape[1] == right.shape[1] == 2:  # einsum is slow along so short an axis
-        return np.array([np.einsum("i,i", left[:, j], right[:, j]) for j in (0, 1)])
     return np.einsum("ij,ij->j", left, right)
 
 

@@ -81,9 +81,6 @@ class Iterate:
         from mfshrink._kernels.blocks import column_dots, combine
 
         self._dots, self._combine, self._kernels = column_dots, combine, steps
-        # One column under a diagonal needs no array for its preconditioned residual.
-        given = system.precondition
-        self._inverse = given.inverse if isinstance(given, Jacobi) and rhs.shape[1] == 1 else None
         self.system, self.rhs, self.steps = system, rhs, 0
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
@@ -103,7 +100,7 @@ class Iterate:
         self._exhausted_below = _EXHAUSTED**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
-        least = given.least if isinstance(given, Jacobi) else np.inf
+        least = system.precondition.least if isinstance(system.precondition, Jacobi) else np.inf
         self.ritz = np.full_like(self.rho, least) if ritz is None else ritz.copy()
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []
@@ -158,26 +155,20 @@ class Iterate:
         return self._over_ritz(np.sqrt(self._search_square))
 
     def _step(self, active: Array) -> None:
-        kernels, inverse, rho = self._kernels, self._inverse, self.rho
+        kernels, rho = self._kernels, self.rho
         if self._direction is None:
             self._direction = aligned_copy(self._search)
-        elif inverse is None:
-            self._combine(self._direction, self._ratios[-1], self._search, 1)
         else:
-            kernels.turn(self._direction, self._ratios[-1][0], self.residual, inverse)
+            self._combine(self._direction, self._ratios[-1], self._search, 1)
         image = self.system.apply(self._direction)
         length, ratio = np.empty(len(rho)), np.empty(len(rho))
         if not kernels.step_lengths(rho, self._dots(self._direction, image), active, length):
             raise NotPositiveDefinite("the matrix is not positive definite")
-        sums = kernels.advance(
-            self.solution, self.residual, self._direction, image, length, inverse
+        self.solution_square, self.residual_square = kernels.advance(
+            self.solution, self.residual, self._direction, image, length, None
         )
-        self.solution_square, self.residual_square = sums[0], sums[1]
-        if inverse is None:
-            del image, self._search
-            self._precondition()
-        else:
-            self.rho, self._search_square = sums[2], sums[3]
+        del image, self._search
+        self._precondition()
         self.form = self.form.copy()
         if not kernels.record_step(length, rho, self.rho, ratio, self.form, self._radau, self.ritz):
             self._require_definite()

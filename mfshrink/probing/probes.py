@@ -72,12 +72,8 @@ class Probes:
     def signs(self, size: int, stream: int = 0) -> Array:
         """A (size, count) block of independent, equally likely 1 and -1."""
         words = [rng.bit_generator.random_raw(-(-size // 64)) for rng in self.generators(stream)]
-        octets = np.array(words, "<u8").view(np.uint8)
+        octets = np.array(words, "<u8").reshape(self.count, -(-size // 64)).view(np.uint8)
         block = aligned_empty((size, self.count))
-        if self.count <= 2:  # NumPy is slow along so short an axis
-            for column, own in zip(block.T, octets, strict=True):
-                column[...] = 1 - 2 * np.unpackbits(own, count=size).view(np.int8)
-            return block
         bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
         block[...] = 1 - 2 * bits
         return block
