@@ -2,8 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,21 +10,9 @@ import numpy as np
 from mfshrink._extras import needs_extra
 from mfshrink.cli import commands
 from mfshrink.cli.outputs import PICTURE_SUFFIXES, TABLE_SUFFIXES, staged
+from mfshrink.parallel.calls import connect
 
 _COMMANDS = {"smooth": commands.smooth, "ridge": commands.ridge, "spectrum": commands.spectrum}
-
-
-@contextmanager
-def _connected(address: str | None) -> Iterator[Any]:
-    if address is None:
-        yield None
-        return
-    if not address.strip():  # dask would start a cluster of its own
-        raise ValueError("--scheduler needs an address, such as tcp://HOST:8786")
-    with needs_extra("cluster"):
-        from distributed import Client
-    with Client(address, set_as_default=False) as client:
-        yield client
 
 
 def _plain(value: Any) -> Any:
@@ -48,7 +35,9 @@ def run(args: Namespace) -> None:
         if picture:
             with needs_extra("plots"):
                 from matplotlib.figure import Figure
-        client = stack.enter_context(_connected(args.scheduler))
+        if args.scheduler is not None and not args.scheduler.strip():  # dask would start a cluster
+            raise ValueError("--scheduler needs an address, such as tcp://HOST:8786")
+        client = args.scheduler and stack.enter_context(connect(args.scheduler))
         probing = {"rng": args.seed, "client": client, "progress": args.progress}
         result = _COMMANDS[args.command](args, probing)
         text = json.dumps(_plain(result.facts()), indent=2) if args.json else result.summary()

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from mfshrink._borrowed import users_call
+from mfshrink._extras import needs_extra
 from mfshrink.parallel.threads import serial_blas, thread_limit
 
 Arguments = ParamSpec("Arguments")
@@ -71,6 +72,13 @@ def check_client(client: Any) -> Any:
     if not is_open(client):
         raise ValueError("client is closed")
     return client
+
+
+def connect(address: str) -> Any:
+    """A client of the scheduler at this address, which does not become dask's default."""
+    with needs_extra("cluster"):
+        from distributed import Client
+    return Client(address, set_as_default=False)
 
 
 def is_open(client: Any) -> bool:

@@ -23,7 +23,6 @@ from dask.sizeof import sizeof
 from mfshrink._arrays import aligned_copy
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
-from mfshrink.parallel.allocator import reusing_memory
 from mfshrink.parallel.calls import (
     call_on,
     client_for,
@@ -109,11 +108,6 @@ def _on_run(function: Callable[..., Any], summed: bool, common: _Common, jobs: l
         )
 
     return _pairwise(jobs, result, iadd) if summed else [result(job) for job in jobs]
-
-
-@reusing_memory()
-def _on_worker(*args: Any) -> Any:
-    return _on_run(*args)
 
 
 def _constant(value: Any) -> tuple[Any]:
@@ -209,8 +203,7 @@ class Rounds(DropsCaches):
             key = f"mfshrink-block-{token}"
             graph[key], arguments = _constant(arguments), key
         name = f"mfshrink-{function.__name__.strip('_')}-{token}"
-        run = _on_run if placement.client is None else _on_worker
-        task = partial(on_one_thread, run, function, columns is not None)
+        task = partial(on_one_thread, _on_run, function, columns is not None)
         for first, jobs in runs.items():
             graph[name, first], homes[name, first] = (task, arguments, jobs), layout.homes[first]
         return graph, homes

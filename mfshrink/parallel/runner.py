@@ -12,7 +12,6 @@ from uuid import uuid4
 
 from threadpoolctl import threadpool_limits
 
-from mfshrink.parallel.allocator import reusing_memory
 from mfshrink.parallel.calls import call_on, on_one_thread, sending_data
 from mfshrink.parallel.shipping import Parcel, Shipments, StaysHere, unpack
 from mfshrink.parallel.threads import serial_blas, thread_count, thread_limit
@@ -75,7 +74,6 @@ def _on_threads(task: Task, blocks: Iterator[Any], wanted: Callable[[], int]) ->
         yield from results
 
 
-@reusing_memory()
 def _timed(task: Task, blocks: list[Any]) -> tuple[list[Any], float]:
     start = time.perf_counter()
     return [task(block) for block in blocks], time.perf_counter() - start
