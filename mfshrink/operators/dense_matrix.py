@@ -26,7 +26,6 @@ class DenseMatrix(Matrix):
     def __init__(self, array: Array, watch: Watch | None = None) -> None:
         self._array, self.shape = array, (array.shape[0], array.shape[1])
         self._watch = watch or Watch()
-        self._state = {"is_formed": False}  # shared with the transpose
 
     @property
     def array(self) -> Array:
@@ -50,54 +49,41 @@ class DenseMatrix(Matrix):
         return DenseMatrix(array), found
 
     def product(self, block: Array) -> Array:
-        return (
-            self.transposed().adjoint_product(block) if self._is_long(block) else self.array @ block
-        )
+        return self.array @ block
 
     def adjoint_product(self, block: Array) -> Array:
-        if self._is_long(block):
-            return self._column_sums(block[:, 0], with_squares=False).T
         if block.shape[1] > self.block:
             return self.array.T @ block
         return np.ascontiguousarray((block.T @ self.array).T)  # BLAS is quicker this way round
 
-    def _is_long(self, block: Array) -> bool:
-        """Whether CG's kernel may come next, which BLAS's threads would hold up by spinning."""
-        is_large = self._array.flags.forc and self.forming_cost > 10
-        return block.shape[1] == 1 and is_large and not self._state["is_formed"]
-
     def transposed(self) -> Matrix:
-        other = DenseMatrix(self._array.T, self._watch)
-        other._state = self._state
-        return other
+        return DenseMatrix(self._array.T, self._watch)
 
-    def _column_sums(self, weights: Array, *, with_squares: bool) -> Array:
-        """Weighted sums in one row, and sums of squares in another, from one pass."""
+    def moments(self, weights: Array | None) -> tuple[Array, Array]:
+        w = np.ones(self.shape[0]) if weights is None else weights
         is_by_rows = self.array.flags.c_contiguous
-        lines, count = self.array if is_by_rows else self.array.T, 1 + with_squares
-        step = max(8 * is_by_rows, CACHED_ENTRIES // lines.shape[1]) if with_squares else len(lines)
+        lines = self.array if is_by_rows else self.array.T
+        step = max(8 * is_by_rows, CACHED_ENTRIES // lines.shape[1])
 
         def part(start: int, stop: int) -> Array:
-            totals = np.zeros((count, self.shape[1]))
+            """Both sums from one pass, in tiles that stay in the cache."""
+            totals = np.zeros((2, self.shape[1]))
             for some in spans(stop, step, start):
-                tiles = [lines[some], np.square(lines[some])] if with_squares else [lines[some]]
-                for total, tile in zip(totals, tiles, strict=True):
+                for total, tile in zip(totals, (lines[some], np.square(lines[some])), strict=True):
                     # Unlike @, dot lets other threads run however short its output.
                     if is_by_rows:
-                        total += np.dot(weights[some], tile)
+                        total += np.dot(w[some], tile)
                     else:
-                        total[some] = np.dot(tile, weights)
+                        total[some] = np.dot(tile, w)
             return totals
 
         quietly = np.errstate(invalid="ignore", over="ignore")
         if lines.size <= CACHED_ENTRIES:
-            return quietly(part)(0, len(lines))
-        with serial_blas:
-            return quietly(np.sum)(map_ranges(quietly(part), len(lines), lines.size / 4), axis=0)
-
-    def moments(self, weights: Array | None) -> tuple[Array, Array]:
-        w = np.ones(self.shape[0]) if weights is None else weights
-        sums, squares = self._column_sums(w, with_squares=True)
+            sums, squares = quietly(part)(0, len(lines))
+        else:
+            with serial_blas:
+                parts = map_ranges(quietly(part), len(lines), lines.size / 4)
+            sums, squares = quietly(np.sum)(parts, axis=0)
         if not np.isfinite(squares).all():
             finite_array(self.array, "X", self.names)
         return sums, squares
@@ -120,7 +106,6 @@ class DenseMatrix(Matrix):
         return min(self.shape) / 25 * (self._array.size > 30 * KERNEL_ENTRIES)
 
     def dense_gram(self, weights: Array | None) -> Array:
-        self._state["is_formed"] = True
         if weights is None:
             return self.array.T @ self.array
         slabs = spans(self.shape[0], CHUNK_ENTRIES // self.shape[1])

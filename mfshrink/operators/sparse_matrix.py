@@ -1,6 +1,5 @@
 """A design that is stored in CSR or CSC form."""
 
-from collections.abc import Callable
 from functools import cached_property, reduce
 from operator import add
 from typing import Any
@@ -22,11 +21,9 @@ from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.operators.sparse_arrays import sparse_product
 from mfshrink.parallel.threads import map_ranges
 
-_SHORT_LINE = 10  # fewer entries in each row, and the row-by-row kernels mostly wait
-
 
 class SparseMatrix(DropsCaches, Matrix):
-    _caches = ("_csr", "_rows", "_lines")
+    _caches = ("_csr", "_rows", "_transposed")
 
     def __init__(self, array: Any, watch: Watch | None = None) -> None:
         self._array, self.shape, self.nnz = array, array.shape, array.nnz
@@ -67,48 +64,24 @@ class SparseMatrix(DropsCaches, Matrix):
 
         return Rows(self.csr)
 
-    @property
-    def _is_large(self) -> bool:
-        return self._array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
-
-    @cached_property
-    def _lines(self) -> Any:
-        """The form for single vectors, if the other sparse format would have very short lines."""
-        length = self.shape[self.array.format == "csr"]
-        is_long = length == max(self.shape) and self.array.nnz < _SHORT_LINE * length
-        if not (self._is_large and is_long and self.array.has_canonical_format):
-            return None
-        from mfshrink._kernels.lines import Lines
-
-        return Lines(self.array)
-
-    def _times(self, array: Any, block: Array) -> Array:
-        """The product with X or X'."""
-        if block.shape[1] > 1 or self._lines is None:
-            return sparse_product(array, block)
-        return self._by_lines(array)(block[:, 0])[:, None]
-
-    def _by_lines(self, array: Any) -> Callable[..., Array]:
-        return self._lines.collect if array.format == "csr" else self._lines.spread
-
     def product(self, block: Array) -> Array:
-        return self._times(self.array, block)
+        return sparse_product(self.array, block)
 
     def adjoint_product(self, block: Array) -> Array:
-        return self._times(self.array.T, block)
+        return sparse_product(self.array.T, block)
 
     def transposed(self) -> Matrix:
-        other = SparseMatrix(self.array.T, self._watch)
-        other._lines = self._lines
-        return other
+        return self._transposed
+
+    @cached_property
+    def _transposed(self) -> Matrix:
+        """Kept, so that it is put in CSR form once for all weights."""
+        return SparseMatrix(self.array.T, self._watch)
 
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         w = np.ones(self.shape[0]) if weights is None else weights
-        repeated = self._lines is None  # entries that share a place are added before squaring
-        if not repeated:
-            by_columns = self._by_lines(self.array.T)
-            sums, squares = by_columns(w), by_columns(w, squared=True)
-        elif self._is_large:
+        repeated = True  # entries that share a place are added before squaring
+        if self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit:
             sums, squares, repeated = self._rows.moments(weights)
         if repeated:
             merged = self.array
@@ -131,10 +104,7 @@ class SparseMatrix(DropsCaches, Matrix):
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
         self._watch.check()
-        if block.shape[1] > 1 or self.array.format == "csr" or self._lines is None:
-            return self._rows.gram(block, weights, left, offsets)
-        image, total = self._lines.gram(block[:, 0], weights, left, offsets[0])
-        return image[:, None], np.array([total])
+        return self._rows.gram(block, weights, left, offsets)
 
     @property
     def holds_whole_numbers(self) -> bool:

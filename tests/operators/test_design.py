@@ -6,7 +6,6 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 from mfshrink.operators import dense_matrix, sparse_matrix
-from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.design import Design
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.stored import as_stored
@@ -23,7 +22,6 @@ def test_products_match_the_dense_design(monkeypatch, columns, kind, is_large, t
         monkeypatch.setattr(Matrix, "exact_limit", 0)
         monkeypatch.setattr(sparse_matrix, "KERNEL_ENTRIES", 0)
         monkeypatch.setattr(dense_matrix, "CACHED_ENTRIES", 100)
-        monkeypatch.setattr(DenseMatrix, "forming_cost", 100)
     rng = np.random.default_rng(0)
     X = (rng.random((90, 20)) < 0.3) * (1.0 if kind == "binary" else rng.normal(size=(90, 20)))
     X[[0, 40, 89]] = 0
