@@ -3,16 +3,9 @@
 from functools import reduce
 
 import numpy as np
-import scipy.fft
 import scipy.sparse as sp
-from pybaselines.utils import pspline_smooth, whittaker_smooth
-from scipy.interpolate import make_smoothing_spline
-from scipy.sparse.csgraph import laplacian
-from scipy.sparse.linalg import cg, splu
-from whitsmooth_rust import whittaker_solve_f64
 
 import mfshrink as mf
-from scaling.survey import Row
 
 
 def walk(shape, missing=0.0):
@@ -23,45 +16,23 @@ def walk(shape, missing=0.0):
 
 
 def _series(label, y, lam):
-    def rust():
-        rows = np.atleast_2d(y.T).astype(float, order="C")
-        seen, x = ~np.isnan(rows), np.arange(len(y), dtype=float)
-        return whittaker_solve_f64(x, np.where(seen, rows, 0), 1.0 * seen, 4 * lam, 2, 0.0)
-
-    peers = {"whitsmooth-rust": rust}
-    if y.ndim == 1:
-        seen = ~np.isnan(y)
-        peers["pybaselines"] = lambda: whittaker_smooth(np.where(seen, y, 0), lam, 2, 1.0 * seen)
-    return Row(f"Whittaker, {label}", lambda: mf.smooth(y, lam, axis=0).fitted, peers)
+    return f"Whittaker, {label}", lambda: mf.smooth(y, lam, axis=0).fitted
 
 
 def _splines(n):
     x, y = np.cumsum(np.random.default_rng(1).uniform(0.5, 1.5, n)), walk(n)
-    peers = {"SciPy": lambda: make_smoothing_spline(x, y, lam=100)(x)}
-    yield Row(f"Spline, n = {n:,}", lambda: mf.Spline(x).fit(y, 100).fitted, peers)
+    yield f"Spline, n = {n:,}", lambda: mf.Spline(x).fit(y, 100).fitted
     if n <= 1000:
-        peers = {"SciPy": lambda: make_smoothing_spline(x, y)(x)}
-        yield Row(f"Spline, lam chosen, n = {n:,}", lambda: mf.Spline(x).fit(y).fitted, peers)
-    knots = min(n // 5, 500)
-    peers = {"pybaselines": lambda: pspline_smooth(y, x, 10, num_knots=knots)}
-    yield Row(f"PSpline, n = {n:,}", lambda: mf.PSpline(x, n_knots=knots).fit(y, 10).fitted, peers)
+        yield f"Spline, lam chosen, n = {n:,}", lambda: mf.Spline(x).fit(y).fitted
+    yield f"PSpline, n = {n:,}", lambda: mf.PSpline(x, n_knots=min(n // 5, 500)).fit(y, 10).fitted
 
 
 def _circulant(shape):
     y = walk(shape)
-
-    def by_fft():
-        waves = [*map(np.fft.fftfreq, shape[:-1]), np.fft.rfftfreq(shape[-1])]
-        symbol = reduce(np.add.outer, [16 * np.sin(np.pi * wave) ** 4 for wave in waves])
-        return scipy.fft.irfftn(
-            scipy.fft.rfftn(y, workers=-1) / (1 + 50 * symbol), shape, workers=-1
-        )
-
-    job = f"Circulant, shape {shape}"
-    return Row(job, lambda: mf.Circulant(shape).fit(y, 50).fitted, {"SciPy FFT": by_fft}, True)
+    return f"Circulant, shape {shape}", lambda: mf.Circulant(shape).fit(y, 50).fitted
 
 
-def _penalty(shape, order=2):
+def _penalty(shape, order):
     def along(axis):
         factors = [sp.eye_array(length, format="csr") for length in shape]
         for _ in range(order):
@@ -72,29 +43,10 @@ def _penalty(shape, order=2):
     return sum(map(along, range(len(shape)))).tocsr()
 
 
-def _solvers(penalty, y, lam, direct=True, iterative=False):
-    """Peers that are given the assembled penalty."""
-    seen, rhs = ~np.isnan(y).ravel(), np.nan_to_num(y).ravel()
-
-    def system():
-        return sp.diags_array(1.0 * seen) + lam * penalty
-
-    def by_lu():
-        symmetric = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-        return splu(system().tocsc(), "MMD_AT_PLUS_A", **symmetric).solve(rhs)
-
-    def by_cg():
-        matrix = system()
-        return cg(matrix, rhs, rtol=1e-7, M=sp.diags_array(1 / matrix.diagonal()))[0]
-
-    return ({"SciPy splu": by_lu} if direct else {}) | ({"SciPy CG": by_cg} if iterative else {})
-
-
-def _grid(shape, missing, lam, **solvers):
+def _grid(shape, missing, lam):
     y = walk(shape, missing)
     job = f"Whittaker, shape {shape}, {missing:.0%} missing, lam {lam:g}"
-    peers = _solvers(_penalty(shape), y, lam, **solvers)
-    return Row(job, lambda: mf.Whittaker(shape).fit(y, lam).fitted, peers)
+    return job, lambda: mf.Whittaker(shape).fit(y, lam).fitted
 
 
 def small_world(n):
@@ -107,9 +59,8 @@ def small_world(n):
 
 def _small_world(n, missing, lam):
     edges, y = small_world(n), walk(n, missing)
-    peers = _solvers(laplacian(edges).tocsr(), y, lam, direct=n < 5000, iterative=True)
     job = f"Graph, a small world of {n:,}, {missing:.0%} missing, lam {lam:g}"
-    return Row(job, lambda: mf.Graph(edges).fit(y, lam).fitted, peers)
+    return job, lambda: mf.Graph(edges).fit(y, lam).fitted
 
 
 def _tree(n):
@@ -118,15 +69,13 @@ def _tree(n):
     parents = np.maximum(0, nodes - np.random.default_rng(0).integers(1, 300, n - 1))
     edges = sp.csr_array((np.ones(n - 1), (nodes, parents)), (n, n))
     edges = edges + edges.T
-    peers = _solvers(laplacian(edges).tocsr(), y, 1e3)
-    return Row(f"Graph, a tree of {n:,}", lambda: mf.Graph(edges).fit(y, 1e3).fitted, peers)
+    return f"Graph, a tree of {n:,}", lambda: mf.Graph(edges).fit(y, 1e3).fitted
 
 
 def _penalized(shape, order, lam):
     penalty, y = _penalty(shape, order), walk(shape, 0.2).ravel()
     job = f"Penalized, differences of order {order} on shape {shape}"
-    peers = _solvers(penalty, y, lam, iterative=True)
-    return Row(job, lambda: mf.Penalized(penalty).fit(y, lam).fitted, peers)
+    return job, lambda: mf.Penalized(penalty).fit(y, lam).fitted
 
 
 def rows():
@@ -142,12 +91,12 @@ def rows():
     for shape in ((100,), (1_000_003,), (2000, 1500), (150, 150, 150)):
         yield _circulant(shape)
     yield _grid((10, 10), 0.2, 1)
-    yield _grid((60, 60), 0.2, 10, iterative=True)
-    yield _grid((30_000, 4), 0.3, 100, iterative=True)
+    yield _grid((60, 60), 0.2, 10)
+    yield _grid((30_000, 4), 0.3, 100)
     yield _grid((300, 300), 0.95, 10)
     yield _grid((300, 300), 0.3, 1e10)
-    yield _grid((700, 700), 0.1, 1e-2, direct=False, iterative=True)
-    yield _grid((70, 70, 70), 0.3, 1, direct=False, iterative=True)
+    yield _grid((700, 700), 0.1, 1e-2)
+    yield _grid((70, 70, 70), 0.3, 1)
     yield _small_world(100, 0.2, 1)
     yield _small_world(3_000, 0.2, 1)
     yield _small_world(400_000, 0.2, 0.1)
