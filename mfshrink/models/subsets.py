@@ -9,6 +9,7 @@ from mfshrink._checks import check_integer
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.models.base import Model
 from mfshrink.models.regression import RegressionModel
 from mfshrink.probing.probes import ProbeOptions
@@ -17,7 +18,6 @@ from mfshrink.structures.design.subsets import Members
 from mfshrink.structures.design.subsets_problem import SubsetsProblem
 
 _MAX_ENTRIES = 2**28
-_MAX_SIDE = 5000
 
 
 class RandomSubsets(RegressionModel):
@@ -75,9 +75,10 @@ class RandomSubsets(RegressionModel):
                 f"the members would hold {entries:.3g} numbers, and the limit is "
                 f"{_MAX_ENTRIES:.3g}: lower n_columns or n_models"
             )
-        if min(size, n) > _MAX_SIDE:
+        if min(size, n) > MAX_DENSE_SIDE:
             raise ValueError(
-                f"each member is decomposed, so n_columns may be at most {_MAX_SIDE:,}, not {size}"
+                f"each member is decomposed, so n_columns may be at most {MAX_DENSE_SIDE:,}, "
+                f"not {size}"
             )
         generator = np.random.default_rng(ProbeOptions.read(rng).seed)
         self.subsets = np.sort([generator.choice(p, size, replace=False) for _ in range(count)])

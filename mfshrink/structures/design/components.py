@@ -1,7 +1,6 @@
 """Sharp principal component regression of a design that is too large to decompose."""
 
 from contextlib import nullcontext
-from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,6 @@ from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.probing.probes import Probes
 from mfshrink.structures.design.decomposed import DecomposedSmoother
-from mfshrink.structures.design.pencils import DualPencil, PrimalPencil
 from mfshrink.structures.design.regression import Regression
 
 MAX_COMPONENTS = 1000
@@ -44,9 +42,27 @@ def count_above(regression: Regression, lam: float) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Components:
-    """Leading components, as a `regression` whose decomposition holds just those."""
+    """Principal components, as a `regression` whose decomposition holds them: here, all."""
 
     regression: Regression
+
+    def eigenvalues(self) -> tuple[Array, float]:
+        """Theirs, and the one that follows."""
+        return self.regression.decomposition.eigenvalues, 0.0
+
+    def report(self, lam: float) -> SolveReport:
+        """The error of the fit at lam, relative to the fit to white noise of the same length."""
+        return SolveReport()
+
+    def may_omit(self, count: int) -> bool:
+        """Whether X may have more components than the `count` that were asked for."""
+        return False
+
+
+@dataclass(frozen=True)
+class LeadingComponents(Components):
+    """Those of the largest eigenvalues, by block Lanczos."""
+
     pairs: Leading
     rtol: float
     max_steps: int
@@ -54,23 +70,26 @@ class Components:
     @classmethod
     def find(
         cls, regression: Regression, cut: Cut, expected: int, rtol: float, max_iter: int | None
-    ) -> "Components":
+    ) -> "LeadingComponents":
         pencil, limit = regression.pencil, DEFAULT_MAX_ITER if max_iter is None else max_iter
-        assert isinstance(pencil, PrimalPencil | DualPencil)
         tolerance = rtol * _noise_share(regression, max(1, expected // 2))
         # A dense design's pencil forms its Gram matrix, which a few components do not repay.
-        apply = pencil.design.gram if _FORMING_SHARE * expected < pencil.size else pencil.gram
+        apply = pencil.accurate_gram if _FORMING_SHARE * expected < pencil.size else pencil.gram
+        diagonal = (regression.dual if pencil.is_dual else regression).squared_norms
         with serial_blas if pencil.concurrent else nullcontext():
-            pairs = leading_pairs(apply, pencil.squared_norms, cut, expected, tolerance, limit)
-        truncated = copy(regression)
-        truncated.is_small = True
-        truncated.decomposition = from_eigenpairs(
+            pairs = leading_pairs(apply, diagonal, cut, expected, tolerance, limit)
+        found = from_eigenpairs(
             regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.is_dual
         )
-        return cls(truncated, pairs, rtol, limit)
+        return cls(regression.truncated(found), pairs, rtol, limit)
+
+    def eigenvalues(self) -> tuple[Array, float]:
+        return self.pairs.values, self.pairs.next_value
+
+    def may_omit(self, count: int) -> bool:
+        return len(self.pairs.values) >= count
 
     def report(self, lam: float) -> SolveReport:
-        """The error of the fit at lam, relative to the fit to white noise of the same length."""
         pairs, count = self.pairs, int(np.count_nonzero(self.pairs.values > lam))
         error = pairs.angle(count) / _noise_share(self.regression, max(1, count))
         if error <= self.rtol and (count < len(pairs.values) or pairs.next_bound <= lam):

@@ -17,10 +17,12 @@ from mfshrink.engines.smoothers.filters import RIDGE, SHARP
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.leading import TIE, Cut
 from mfshrink.linalg.measure import Measure
+from mfshrink.linalg.report import StopReason
 from mfshrink.probing.probes import Probes
 from mfshrink.structures.design.components import (
     Components,
     ComponentsSmoother,
+    LeadingComponents,
     component_limit,
     count_above,
 )
@@ -40,150 +42,161 @@ def _cuts(mu: Array, following: float) -> Array:
     return np.append(np.inf, np.where(below < (1 - TIE) * mu, np.sqrt(below) * np.sqrt(mu), np.nan))
 
 
-class _Counting(RegressionProblem):
-    """What does not depend on how the components are found."""
-
-    def cuts(self, count: int) -> Array:
-        """`_cuts`, up to at least that many components if X has them."""
-        raise NotImplementedError
-
-    def lam_keeping(self, count: int) -> float:
-        """A lam between the last eigenvalue kept and the first one dropped."""
-        cuts = self.cuts(count)
-        if count >= len(cuts):
-            raise ValueError(
-                f"X has only {len(cuts) - 1} components, so n_components (or df less the "
-                f"intercept) cannot be {count}"
-            )
-        if np.isnan(cuts[count]):
-            raise ValueError(
-                f"components {count} and {count + 1} of X have the same eigenvalue, so keeping "
-                f"{count} is not defined: change n_components or df"
-            )
-        return float(cuts[count])
-
-    def lam_with_df(self, df: float) -> float:
-        least = int(self.regression.intercept)
-        if not df.is_integer() or df < least:
-            raise ValueError(
-                f"df must be a whole number, at least {least}, for a sharp cut, not {df:g}; "
-                "with degree= it can be any number"
-            )
-        return self.lam_keeping(int(df) - least)
-
-    def _members(self, count: int, needs: Collection[str]) -> Span:
-        if "log_det" in needs:
-            raise ValueError(
-                "criterion='reml' is infinite for a sharp cut: use another, or degree="
-            )
-        cuts = self.cuts(count)
-        return Span(0.0, np.inf, members=cuts[~np.isnan(cuts)])
+def _lam_keeping(count: int, cuts: Array) -> float:
+    """A lam between the last eigenvalue kept and the first one dropped."""
+    if count >= len(cuts):
+        raise ValueError(
+            f"X has only {len(cuts) - 1} components, so n_components (or df less the "
+            f"intercept) cannot be {count}"
+        )
+    if np.isnan(cuts[count]):
+        raise ValueError(
+            f"components {count} and {count + 1} of X have the same eigenvalue, so keeping "
+            f"{count} is not defined: change n_components or df"
+        )
+    return float(cuts[count])
 
 
-class AllComponentsProblem(_Counting, DecomposedProblem):
+def _count_with_df(df: float, regression: Regression) -> int:
+    least = int(regression.intercept)
+    if not df.is_integer() or df < least:
+        raise ValueError(
+            f"df must be a whole number, at least {least}, for a sharp cut, not {df:g}; "
+            "with degree= it can be any number"
+        )
+    return int(df) - least
+
+
+def _span_of(cuts: Array, needs: Collection[str]) -> Span:
+    if "log_det" in needs:
+        raise ValueError("criterion='reml' is infinite for a sharp cut: use another, or degree=")
+    return Span(0.0, np.inf, members=cuts[~np.isnan(cuts)])
+
+
+class AllComponentsProblem(DecomposedProblem):
     """From a full decomposition."""
 
     def __init__(self, regression: Regression, data: Data, settings: Settings) -> None:
         super().__init__(regression, SHARP, data, settings)
 
-    def cuts(self, count: int) -> Array:
-        return _cuts(self.basis.nodes(), 0.0)
+    def lam_with_df(self, df: float) -> float:
+        return _lam_keeping(_count_with_df(df, self.regression), _cuts(self.basis.nodes(), 0.0))
 
     def near_zero(self) -> float:
         return self.basis.extremes[0] / 2
 
     def profile(self, needs: Collection[str]) -> Profile:
-        return ExactProfile(self._members(len(self.basis.costs), needs), self._terms)
+        return ExactProfile(_span_of(_cuts(self.basis.nodes(), 0.0), needs), self._terms)
 
 
-class LeadingComponentsProblem(_Counting):
-    """From as few components as each question needs."""
+class LeadingComponentsProblem(RegressionProblem):
+    """From as few components as each question needs.
+
+    Those of the search, if there was one, are `_searched`. Each lam keeps the components that first
+    served it, so that its fit, df and smoother agree.
+    """
 
     method = "iterative: block Lanczos"
 
-    def __init__(self, regression: Regression, data: Data, settings: Settings) -> None:
+    def __init__(
+        self,
+        regression: Regression,
+        data: Data,
+        settings: Settings,
+        searched: Components | None = None,
+    ) -> None:
         super().__init__(data, settings)
         self.regression, self.limit = regression, component_limit(regression)
         self.n_observed, self.n_unit = regression.n_observed, int(regression.intercept)
-        self._found: Components | None = None
-        self._all: AllComponentsProblem | None = None
+        self._searched, self._by_lam = searched, dict[float, Components | None]()
 
-    def _decomposed(self, wanted: str) -> AllComponentsProblem:
+    def _all(self, wanted: str) -> Components:
         if (direct := self.regression.direct) is None:
             raise ValueError(
                 f"{wanted}, and a sharp cut of a design this large keeps at most {self.limit}: "
                 "keep fewer, or give degree= for a soft cut that keeps any number"
             )
-        self._all = self._all or AllComponentsProblem(direct, self.data, self.settings)
-        return self._all
+        return Components(direct)
 
-    def _find(self, cut: Cut, expected: int) -> Components:
+    def _find(self, cut: Cut, expected: int) -> LeadingComponents:
         # Only the very same question reuses an answer, so that no result depends on earlier calls.
         question = cut, expected, self.settings.rtol, self.settings.max_iter
         asked, found = self.regression.memo.get("components", (None, None))
-        self._found = found = (
-            found if asked == question else Components.find(self.regression, *question)
-        )
-        self.regression.memo["components"] = question, found
+        if asked != question:
+            found = LeadingComponents.find(self.regression, *question)
+            self.regression.memo["components"] = question, found
         return found
 
-    def cuts(self, count: int) -> Array:
-        if self._all or count > self.limit:
-            return self._decomposed(f"{count} components are wanted").cuts(count)
-        if not count:
-            return np.array([np.inf])
-        pairs = self._find(Cut(count), count).pairs
-        return _cuts(pairs.values, pairs.next_value)
+    def _first(self, count: int) -> Components:
+        if count > self.limit:
+            return self._all(f"{count} components are wanted")
+        return self._find(Cut(count), count)
 
-    def _source(self, lam: float) -> Components | Problem:
-        """Components that suffice at this lam, or a problem that needs none."""
-        if self._all:
-            return self._all
-        if self._found and self._found.report(lam).converged:
-            return self._found
+    def _above(self, lam: float, known: Components | None) -> Components | None:
+        """The `known` components if they suffice, or else others; None for a limit of lam."""
+        if known and known.report(lam).converged:
+            return known
         if lam in (0, np.inf):
-            return RidgeProblem(self.regression, self.data, self.settings)
-        if self._found and self._found.pairs.steps >= self._found.max_steps:
-            return self._found
+            return None
+        if known and known.report(lam).reason == StopReason.MAX_ITER:
+            return known
         least, likely = count_above(self.regression, lam)
         if least < 1.5 * self.limit:
             found = self._find(Cut(self.limit, lam), int(min(likely, 2 * least, self.limit)))
-            if len(found.pairs.values) < self.limit or found.pairs.next_bound <= lam:
+            if not found.may_omit(self.limit) or found.pairs.next_bound <= lam:
                 return found
-        return self._decomposed(f"lam={lam:g} keeps over {max(least, self.limit):.0f} components")
+        return self._all(f"lam={lam:g} keeps over {max(least, self.limit):.0f} components")
 
-    def _problem(self, lam: float) -> Problem:
-        source = self._source(lam)
-        if isinstance(source, Problem):
-            return source
-        return AllComponentsProblem(source.regression, self.data, self.settings)
+    def _serving(self, lams: float | Array) -> Components | None:
+        """The components for the largest of these lams. Those of the least serve the others."""
+        found = self._searched
+        for lam in np.unique(lams).tolist():
+            if lam not in self._by_lam:
+                self._by_lam[lam] = self._above(lam, found)
+            found = self._by_lam[lam]
+        return found
+
+    def _exact(self, found: Components | None) -> Problem:
+        if found is None:  # at its limits, every filter is ridge
+            return RidgeProblem(self.regression, self.data, self.settings)
+        return AllComponentsProblem(found.regression, self.data, self.settings)
+
+    def lam_with_df(self, df: float) -> float:
+        if not (count := _count_with_df(df, self.regression)):
+            return np.inf
+        found = self._first(count)
+        lam = _lam_keeping(count, _cuts(*found.eigenvalues()))
+        self._by_lam.setdefault(lam, self._above(lam, found))
+        return lam
 
     def smoother(self, lam: float) -> Smoother:
-        source = self._source(lam)
-        if isinstance(source, Problem):
-            return source.smoother(lam)
-        return ComponentsSmoother(source, lam)
+        found = self._serving(lam)
+        return self._exact(None).smoother(lam) if found is None else ComponentsSmoother(found, lam)
+
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
+        self._serving(lam)
+        return super().solve(lam)
 
     def solve_path(self, lams: Array) -> list[Solution]:
-        solutions = {lam: self.solve(lam) for lam in np.unique(lams)}  # the first finds them all
-        return [solutions[lam] for lam in lams]
+        self._serving(lams)
+        return super().solve_path(lams)
 
     def profile(self, needs: Collection[str]) -> "_ComponentsProfile":
+        _span_of(np.zeros(0), needs)  # refuses a criterion before any work
         return self.looking_at(min(_FIRST_SEARCH, self.limit) or 1, needs)
 
     def looking_at(self, count: int, needs: Collection[str]) -> "_ComponentsProfile":
         """The profile of the fits with up to so many components."""
-        problem = self.changed()
-        span = problem._members(count, needs)
-        if problem._all:
-            return _ComponentsProfile(problem, problem._all, span, count)
-        found = problem._found
-        assert found is not None
-        if len(found.pairs.values) >= count:
-            ends = self.regression.pencil.floor_lam, float(found.pairs.values[0])
-            span = replace(span, step=_STEP, whole=ends)
-        exact = AllComponentsProblem(found.regression, self.data, self.settings)
-        return _ComponentsProfile(problem, exact, span, count)
+        found = self._first(count)
+        values, following = found.eigenvalues()
+        span = _span_of(_cuts(values, following), needs)
+        if found.may_omit(count):
+            span = replace(span, step=_STEP, whole=(self.near_zero(), float(values[0])))
+        given = self.data, self.settings
+        problem = LeadingComponentsProblem(self.regression, *given, found)
+        return _ComponentsProfile(
+            problem, AllComponentsProblem(found.regression, *given), span, count
+        )
 
     def after(self, profile: "_ComponentsProfile") -> Problem:
         return profile.problem
@@ -194,7 +207,11 @@ class LeadingComponentsProblem(_Counting):
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         if lams.shape[1] > 1:
             return self.terms(lams.reshape(-1, 1), needs).per_target(lams.shape)
-        parts = {lam: self._problem(lam).terms(np.array([[lam]]), needs) for lam in np.unique(lams)}
+        self._serving(lams)
+        parts = {
+            lam: self._exact(self._serving(lam)).terms(np.array([[lam]]), needs)
+            for lam in np.unique(lams)
+        }
         return Terms.join([parts[lam] for lam in lams[:, 0]], 0)
 
 

@@ -13,12 +13,11 @@ from mfshrink.labels import by_name, label_rows
 from mfshrink.linalg.decomposition import Decomposition
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.penalties import dense_penalty
+from mfshrink.structures.design.direct_cost import ANALYSED
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.smoother import RegressionSmoother
 
-MAX_SIDE = 5000
-MAX_PENALTY_SIZE = 3000
-_MAX_MASKED_ENTRIES = 2**25
+MAX_SIDE = ANALYSED.side
 _HUGE = 1e100
 
 
@@ -35,7 +34,7 @@ def regression_smoother(A: Any, caller: str) -> RegressionSmoother:
 
 
 def has_general_penalty(regression: Regression) -> bool:
-    return regression.penalty is not None and regression.penalty.ndim == 2
+    return regression.has_general_penalty
 
 
 def refuse_large(shape: tuple[int, ...], task: str) -> None:
@@ -51,14 +50,10 @@ def decomposable(regression: Regression, task: str) -> Regression:
     n, p = regression.shape
     if regression.is_small:
         return regression
-    refuse_large(regression.shape, task)
-    if has_general_penalty(regression) and p > MAX_PENALTY_SIZE:
-        limit = f"up to {MAX_PENALTY_SIZE:,} predictors under a general penalty"
-    elif regression.penalty is not None and min(n, p) * p > _MAX_MASKED_ENTRIES:
-        limit = f"min(n, p) * p up to {_MAX_MASKED_ENTRIES:,} with unpenalised predictors"
-    else:
-        return regression.routed("direct")
-    raise ValueError(f"{task} is a dense method, for {limit}, but X is {n:,} x {p:,}")
+    if limit := ANALYSED.exceeded_by(regression):
+        raise ValueError(f"{task} is a dense method, for {limit}, but X is {n:,} x {p:,}")
+    assert regression.direct is not None
+    return regression.direct
 
 
 def lifted(decomposition: Decomposition) -> Iterator[tuple[slice, Array]]:
@@ -94,7 +89,7 @@ def n_free(decomposition: Decomposition) -> int:
 
 def has_null_space(regression: Regression, decomposition: Decomposition) -> bool:
     """Whether some penalised direction changes no fitted value."""
-    if has_general_penalty(regression):
+    if regression.has_general_penalty:
         return decomposition.rank < regression.shape[1]
     return decomposition.rank < int(np.count_nonzero(regression.squared_norms))
 

@@ -7,10 +7,9 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import DEFAULT_MAX_ITER
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.structures.design.decomposed import DecomposedSmoother
+from mfshrink.structures.design.direct_cost import products_to_decompose
 from mfshrink.structures.design.smoother import RegressionSmoother
 
-# Reading m columns takes m products, and decomposing them about as long as m^2 over this many more.
-_COLUMNS_PER_PRODUCT = 100
 _FEWEST_STEPS = 10
 
 
@@ -34,9 +33,7 @@ class IteratedSmoother(RegressionSmoother):
         return None if rescue is None else DecomposedSmoother(rescue, self.filter, self.lam)
 
     def hurried(self, n_products: int) -> "IteratedSmoother | None":
-        penalty, shape = self.regression.penalty, self.regression.shape
-        side = shape[1] if penalty is not None and penalty.ndim == 2 else min(shape)
-        steps = (side + side**2 // _COLUMNS_PER_PRODUCT) // (2 * n_products)
+        steps = int(products_to_decompose(self.regression) / (2 * n_products))
         if not self._may_hand_over or steps >= DEFAULT_MAX_ITER:
             return self
         if steps < _FEWEST_STEPS:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -29,11 +28,10 @@ from mfshrink.structures.design.decomposed import DecomposedSmoother
 from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.ridge import RidgeSmoother
+from mfshrink.structures.design.scales import FEW_SOLVES_GAIN, MANY_SOLVES_GAIN
 
-_TOO_UNEVEN = 1e5
-_FEW_SOLVES, _UNEVEN_FOR_FEW = 4, 300  # so low a degree is cheaper by its own recurrence
-_COLUMN_RANGES: "WeakKeyDictionary[Regression, tuple[float, ...]]" = WeakKeyDictionary()
-_OUTLIERS, _OUTLIER_SHARE = 8, 1e-3  # so few heavy columns cost Lanczos a few steps each
+_FEW_SOLVES = 4  # so low a degree is cheaper by its own recurrence
+_OUTLIER_SHARE = 1e-3  # of their squared norms, that a few heavy columns count for in a long run
 _TOP_DEGREE = 30
 
 
@@ -73,33 +71,22 @@ class DesignGram(BlockOperator):
         return hash(self.shape)
 
 
-def _unevenness(regression: Regression, shrink: Filter, lam: float, outliers: float) -> float:
+def _spread(regression: Regression, shrink: Filter, lam: float, outliers: float) -> float:
     """About how much a preconditioner would cut the Gram matrix's condition number at this lam.
 
     The few heaviest columns count for the share `outliers` of their sums of squares.
     """
     if regression.penalty is not None or regression.preconditioner is not None:
         return np.inf
-    cut, (light, heavy, heaviest) = lam * transition(shrink, 0.5)[0], _column_range(regression)
-    if not regression.pencil.lam_range[0] <= cut < np.inf:
+    cut = lam * transition(shrink, 0.5)[0]
+    if not (regression.pencil.in_range(cut) and regression.squared_norms.any()):
         return np.inf
-    return max(heavy, outliers * heaviest) / (cut + light)
-
-
-def _column_range(regression: Regression) -> tuple[float, ...]:
-    """The sums of squares of a light, a heavy and the heaviest column: a search asks often."""
-    if regression not in _COLUMN_RANGES:
-        live, found = regression.squared_norms[regression.squared_norms > 0], (1.0, np.inf, np.inf)
-        if live.size:
-            rank = len(live) - 1 - min(_OUTLIERS, len(live) // 100)
-            found = np.quantile(live, 0.1), np.partition(live, rank)[rank], live.max()
-        _COLUMN_RANGES[regression] = found
-    return _COLUMN_RANGES[regression]
+    return regression.scales.spread(cut, outliers)
 
 
 def gram_serves(regression: Regression, shrink: Filter, lam: float) -> bool:
     """Whether Lanczos on the Gram matrix converges well enough at this lam."""
-    return _unevenness(regression, shrink, lam, _OUTLIER_SHARE) < _TOO_UNEVEN
+    return _spread(regression, shrink, lam, _OUTLIER_SHARE) < MANY_SOLVES_GAIN
 
 
 def gram_solutions(
@@ -147,7 +134,7 @@ class KrylovSmoother(IteratedSmoother):
     @cached_property
     def uses_gram(self) -> bool:
         if isinstance(self._function, Polynomial) and self._function.degree <= _FEW_SOLVES:
-            return _unevenness(self.regression, self.filter, self.lam, 1.0) < _UNEVEN_FOR_FEW
+            return _spread(self.regression, self.filter, self.lam, 1.0) < FEW_SOLVES_GAIN
         return gram_serves(self.regression, self.filter, self.lam)
 
     @property
@@ -209,7 +196,7 @@ class KrylovSmoother(IteratedSmoother):
         return self._ridge.exact_trace(power) if self._is_limit else None
 
     def exact_diagonal(self) -> Array | None:
-        if (exact := self.regression.exactly) is not self.regression:
+        if (exact := self.regression.for_hard_jobs) is not self.regression:
             return DecomposedSmoother(exact, self.filter, self.lam).exact_diagonal()
         return self._ridge.exact_diagonal() if self._is_limit else None
 

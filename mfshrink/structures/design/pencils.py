@@ -30,15 +30,14 @@ from mfshrink.operators.design import FAR_FROM_ZERO, Design
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.design.formed import Cholesky, steps_before_forming
 from mfshrink.structures.design.gauss_seidel import BlockGaussSeidel
+from mfshrink.structures.design.scales import BADLY_SCALED, EVEN, ColumnScales
 from mfshrink.structures.design.shifted import shifted_solutions
 
 _CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
 _DEFINITE_SHIFT = 1e-10  # the least such share that keeps a collinear Gram matrix definite
 _WHOLE_MARGIN = 1e-2  # for combinations of several such columns, which can be shorter
-_BADLY_SCALED = 1e7  # the ratio of sums of squares at which the heavy would drown the light
-_SAMPLED = 50_000  # columns that are enough to tell a typical length
-_EVEN = 16.0  # the ratio of diagonal entries below which scaling by them gains little
+_TRUSTED = 1e-3  # the most error of a Cholesky factor that shows the Gram matrix to be regular
 
 
 def _with_squares(sources: Array) -> tuple[Array, Array]:
@@ -59,13 +58,13 @@ class GramPencil(Pencil):
         self.is_formed = forms and design.shape[1] <= design.shape[0]
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
         self.concurrent = design.matrix.concurrent
-        live = squares[squares > 0]
-        middle = float(np.median(live[:: 1 + len(live) // _SAMPLED])) if live.size else 1.0
+        self.scales = ColumnScales(squares)
+        middle = self.scales.median
         self.typical_lam = 10 * middle
-        self._lightest = max(live.min(initial=middle), 1e-12 * middle)
+        self._lightest = max(self.scales.least, 1e-12 * middle)
         least = min(1e-8 * middle, 1e-4 * self._lightest)
         self.lam_range = (least, 1e6 * max(middle, squares.sum()))
-        if live.max(initial=0) > _BADLY_SCALED * self._lightest:
+        if self.scales.spread() > BADLY_SCALED:
             self.metric = squares + self._lightest
 
     @property
@@ -97,11 +96,15 @@ class GramPencil(Pencil):
         if self.in_range(lam):
             return self.system(lam)
         system = self._unformed_system(lam, _DEFINITE_SHIFT)
+        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squared_norms)
+        return self._factored(system, shifts, np.inf)
+
+    def _factored(self, system: System, shifts: Array, error: float) -> System:
+        """The system with a Cholesky factor as its preconditioner, if one has less `error`."""
         if not self.is_formed:
             return system
-        shifts = np.maximum(self._shifts(lam), _DEFINITE_SHIFT * self.squared_norms)
         inverse = Cholesky(self.design, shifts, FAR_FROM_ZERO)
-        return replace(system, precondition=inverse) if inverse.error < np.inf else system
+        return replace(system, precondition=inverse) if inverse.error < error else system
 
     @abstractmethod
     def _shifts(self, lam: float) -> Array:
@@ -114,9 +117,9 @@ class GramPencil(Pencil):
     def system(self, lam: float) -> System:
         if (last := self._last) is None or last[0] != lam:
             system = self._unformed_system(lam)
-            if self.is_formed and self.in_range(lam):
-                inverse = Cholesky(self.design, self._shifts(lam), FAR_FROM_ZERO)
-                system = replace(system, precondition=inverse) if inverse.error < np.inf else system
+            if 0 <= lam < np.inf:
+                error = np.inf if self.in_range(lam) else _TRUSTED
+                system = self._factored(system, self._shifts(lam), error)
             self._last = last = lam, system
         return last[1]
 
@@ -195,8 +198,7 @@ class GramPencil(Pencil):
 
     def is_even(self, lam: float) -> bool:
         """Whether a preconditioner would do little at this lam."""
-        live = self.squared_norms[self.squared_norms > 0] + lam
-        return bool(live.size and live.max() <= _EVEN * live.min())
+        return bool(self.squared_norms.any()) and self.scales.spread(lam) <= EVEN
 
     def path_guesses(self, rhs: Array, lams: Array, rtol: float, max_iter: int | None) -> Array:
         """Starting points of shape (size, lams, columns) for a pencil that `is_even`."""

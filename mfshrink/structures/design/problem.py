@@ -16,6 +16,7 @@ from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.report import SolveReport
 from mfshrink.structures.design import uncertainty
 from mfshrink.structures.design.decomposed import DecomposedSmoother, intercept_leverage
+from mfshrink.structures.design.direct_cost import LARGEST, PRODUCTS_PER_STEP, products_to_decompose
 from mfshrink.structures.design.formed import Cholesky, steps_before_forming
 from mfshrink.structures.design.reading import times
 from mfshrink.structures.design.regression import Regression
@@ -33,7 +34,9 @@ class LinearProblem(Problem):
         return self.regression.labels
 
     def steps_to_decompose(self) -> float | None:
-        return self.regression.steps_to_decompose
+        if LARGEST.exceeded_by(self.regression):
+            return None
+        return products_to_decompose(self.regression) / PRODUCTS_PER_STEP
 
     @cached_property
     def centred(self) -> tuple[Array, Array]:

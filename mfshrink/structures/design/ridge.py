@@ -53,7 +53,7 @@ class RidgeSmoother(IteratedSmoother):
     @cached_property
     def decomposed(self) -> DecomposedSmoother | None:
         """The same smoother on the exact route, where CG could have no preconditioner."""
-        exact, pencil = self.regression.exactly, self.pencil
+        exact, pencil = self.regression.for_hard_jobs, self.pencil
         if not (self.is_ridgeless and exact is not self.regression):
             return None
         assert isinstance(pencil, PrimalPencil)

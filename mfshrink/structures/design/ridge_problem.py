@@ -16,7 +16,6 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
-from mfshrink.linalg.galerkin import Galerkin, bisecting_order
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.routes import TraceRequest
@@ -24,8 +23,6 @@ from mfshrink.structures.design.pencils import GramPencil
 from mfshrink.structures.design.problem import RegressionProblem
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.ridge import RidgeSmoother, probed_by_rows
-
-_ANCHORS = 9  # solves along a path, from which the others are guessed
 
 
 class RidgeProblem(RegressionProblem, PencilProblem):
@@ -95,15 +92,14 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             return Terms(rss, df, None, np.nan * rss, np.nan * df)
         return replace(self.terms(lams[None], ("penalised_rss", "log_det")), rss=rss, df=df)
 
-    def _on(self, pencil: Pencil) -> "RidgeProblem":
-        return RidgeProblem(self.regression, self.data, self.settings, pencil)
-
     def _by_pencil(self, lams: Array, method: Callable[[Any, Array], Any]) -> list[Any]:
         """One row per lam, from a call of `method` for each pencil on the lams that suit it."""
         pencils, rows = [self.regression.pencil_at(lam) for lam in lams], {}
         for pencil in dict.fromkeys(pencils):
             own = np.flatnonzero([other is pencil for other in pencils])
-            part = method(self._on(pencil), lams[own])
+            part = method(
+                RidgeProblem(self.regression, self.data, self.settings, pencil), lams[own]
+            )
             rows.update({index: part[row] for row, index in enumerate(own.tolist())})
         return [rows[index] for index in range(len(lams))]
 
@@ -129,44 +125,22 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             return solution
         return Solution.merge([solution, self._solve_by_lam(lams[alone], alone)], [together, alone])
 
-    def _projected_guesses(self, lams: Array) -> Array:
-        """Starting points of shape (size, lams, targets), from solves at a few of the lams."""
-        sources, settings = self._sources(self.pencil), self.settings
-        projection = Galerkin(self.pencil, sources)
-        for lam in lams[bisecting_order(lams)[:_ANCHORS]]:
-            guess = projection.guess(lam) if projection.basis else None
-            solution = self.pencil.solve(sources, lam, settings.rtol, settings.max_iter, guess)[0]
-            projection = projection.extended(lam, solution)
-        return np.stack([projection.guess(lam) for lam in lams], axis=1)
-
-    def _path_in_blocks(self, lams: Array) -> list[Solution]:
-        """Many lams of one pencil: guessed together, and then checked and finished in blocks."""
-        pencil, regular, settings = self.pencil, self.pencil.in_range(lams), self.settings
-        own, count = lams[regular], self.data.n_targets
-        if not isinstance(pencil, GramPencil) or len(own) < 3:
-            return PencilProblem.solve_path(self, lams)
-        if pencil.is_even(own.min()):
+    def solve_path(self, lams: Array) -> list[Solution]:
+        """From one Lanczos run if the columns are even; or else each lam starts from the others."""
+        pencil = self.regression.pencil_at(lams[self.pencil.in_range(lams)].min(initial=np.inf))
+        regular = pencil.in_range(lams)
+        own, count, settings = lams[regular], self.data.n_targets, self.settings
+        if len(own) >= 3 and isinstance(pencil, GramPencil) and pencil.is_even(own.min()):
             start = pencil.path_guesses(
                 self._sources(pencil), own, settings.rtol, settings.max_iter
             )
-        elif len(own) > 2 * _ANCHORS:
-            start = self._projected_guesses(own)
-        else:
-            return PencilProblem.solve_path(self, lams)
-        pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
-        whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
-        if not whole.report.converged:  # a lam alone has more ways out of a stall
-            return PencilProblem.solve_path(self, lams)
-        rows = map(whole.targets, spans(len(own) * count, count))
-        cases = zip(lams, regular, strict=True)
-        return [next(rows) if known else self.solve(lam) for lam, known in cases]
-
-    def solve_path(self, lams: Array) -> list[Solution]:
-        least = np.min(lams[self.pencil.in_range(lams)], initial=np.inf)
-        pencil = self.regression.pencil_at(least)
-        if isinstance(pencil, GramPencil) and least < np.inf and pencil.is_even(least):
-            return self._on(pencil)._path_in_blocks(lams)
-        return self._by_pencil(lams, RidgeProblem._path_in_blocks)
+            pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
+            whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
+            if whole.report.converged:  # if not, a lam alone has more ways out of a stall
+                rows = map(whole.targets, spans(len(own) * count, count))
+                cases = zip(lams, regular, strict=True)
+                return [next(rows) if known else self.solve(lam) for lam, known in cases]
+        return self._by_pencil(lams, PencilProblem.solve_path)
 
     def df_path(self, lams: Array) -> Estimate:
         return Estimate.stack(self._by_pencil(lams, PencilProblem.df_path))

@@ -3,10 +3,12 @@
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Filter
+from mfshrink.errors import NoSuchRoute
 from mfshrink.structures.design.components_problem import (
     AllComponentsProblem,
     LeadingComponentsProblem,
 )
+from mfshrink.structures.design.direct_cost import LARGEST
 from mfshrink.structures.design.krylov import gram_serves
 from mfshrink.structures.design.krylov_problem import KrylovProblem
 from mfshrink.structures.design.problem import DecomposedProblem
@@ -17,9 +19,22 @@ _COLUMNS_PER_TARGET = 10  # with fewer, the targets' solves cost more than a dec
 _SEARCH_PRODUCTS = 1000  # the fewest that a search takes
 
 
+def _as_asked(regression: Regression, method: str) -> Regression:
+    if method != "direct":
+        return regression.iterative if method == "iterative" else regression
+    if regression.direct is None:
+        (n, p), limit = regression.shape, LARGEST.exceeded_by(regression)
+        raise NoSuchRoute(f"method='direct' is for {limit}, but X is {n:,} x {p:,}")
+    return regression.direct
+
+
 def choose(regression: Regression, shrink: Filter, data: Data, settings: Settings) -> Problem:
-    """A decomposition for a small side or a hard job; otherwise CG, or Lanczos for a filter."""
-    regression = regression.routed(settings.method)
+    """A decomposition for a small side or a hard job; otherwise CG, or Lanczos for a filter.
+
+    What depends on lam is left to the smoother: primal or dual (`Regression.pencil_at`), and
+    Lanczos on the Gram matrix or on a ridge smoother (`gram_serves`).
+    """
+    regression = _as_asked(regression, settings.method)
     if shrink == SHARP:
         kind = AllComponentsProblem if regression.is_small else LeadingComponentsProblem
         return kind(regression, data, settings)
@@ -27,7 +42,7 @@ def choose(regression: Regression, shrink: Filter, data: Data, settings: Setting
     if not (regression.is_small or is_hard or shrink == RIDGE):
         # Where the Gram matrix does not serve, each product takes dozens of solves.
         is_hard = not gram_serves(regression, RIDGE, regression.pencil.typical_lam)
-    if (regression := regression.exactly if is_hard else regression).is_small:
+    if (regression := regression.for_hard_jobs if is_hard else regression).is_small:
         return DecomposedProblem(regression, shrink, data, settings)
     if shrink == RIDGE:
         return RidgeProblem(regression, data, settings)
@@ -37,4 +52,6 @@ def choose(regression: Regression, shrink: Filter, data: Data, settings: Setting
 def repays_decomposing(regression: Regression, shrink: Filter, criterion: str) -> bool:
     """Whether a search by this criterion is sure to be quicker on the direct route."""
     is_read = not regression.design.matrix.is_stored and min(regression.shape) <= _SEARCH_PRODUCTS
-    return (is_read or (criterion == "loo" and shrink != RIDGE)) and regression.exactly.is_small
+    return (
+        is_read or (criterion == "loo" and shrink != RIDGE)
+    ) and regression.for_hard_jobs.is_small

@@ -14,10 +14,10 @@ from scipy.linalg import solve_banded
 from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.linalg.limits import MAX_BASIS_BYTES
 
 _STEPS_PER_LOOK = 6
 _SLAB_STEPS = 64
-_MAX_BASIS_BYTES = 2**30
 
 # From lam, |b - Ax|^2, b'x and |x|^2 to the error as a multiple of what is allowed.
 Excess = Callable[[float, Array, Array, Array], Array]
@@ -49,7 +49,7 @@ def shifted_solutions(
 
     The iteration runs inside `context`.
     """
-    room = max(1, min(max_steps, _MAX_BASIS_BYTES // rhs.nbytes))
+    room = max(1, min(max_steps, MAX_BASIS_BYTES // rhs.nbytes))
     run, slabs = Lanczos(gram, rhs), []
     with context:
         for step in range(room):

@@ -35,7 +35,6 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
 from mfshrink.structures.design.decomposed import DecomposedSmoother
 from mfshrink.structures.design.directions import (
-    has_general_penalty,
     has_null_space,
     n_free,
     prior_root,
@@ -108,7 +107,7 @@ def _prior_squares(smoother: DecomposedSmoother, rows: Design) -> Array:
         decomposition.lift(units),
         regression.design.apply_adjoint(decomposition.expand(units)),
     )
-    if has_general_penalty(regression):
+    if regression.has_general_penalty:
         root = prior_root(regression, decomposition)[2]
         root = root - free @ (taken.T @ root)
         groups = spans(len(root), CHUNK_ENTRIES // rows.shape[0])
@@ -122,7 +121,7 @@ def _unreached_squares(smoother: DecomposedSmoother, rows: Design, chosen: Array
     """The prior variance that no data reach, for some rows, without subtracting squares."""
     regression, decomposition = smoother.regression, smoother.decomposition
     design, p = regression.design, regression.shape[1]
-    if has_general_penalty(regression):
+    if regression.has_general_penalty:
         root = prior_root(regression, decomposition)[2]
     else:
         root = sp.diags_array(np.ones(p) if regression.penalty is None else regression.penalty)
