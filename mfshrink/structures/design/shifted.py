@@ -11,13 +11,9 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_banded
 
-from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.lanczos import Lanczos
 from mfshrink.linalg.limits import MAX_BASIS_BYTES
-
-_STEPS_PER_LOOK = 6
-_SLAB_STEPS = 64
 
 # From lam, |b - Ax|^2, b'x and |x|^2 to the error as a multiple of what is allowed.
 Excess = Callable[[float, Array, Array, Array], Array]
@@ -31,10 +27,10 @@ def _coordinates(run: Lanczos, column: int, lam: float) -> tuple[Array, float]:
     return np.pad(found, (0, run.degree - len(found))), coupling[-1] * found[-1]
 
 
-def _is_enough(run: Lanczos, lam: float, excess: Excess) -> bool:
+def _worst(run: Lanczos, lam: float, excess: Excess) -> float:
     pairs = [_coordinates(run, column, lam) for column in range(len(run.norms))]
     found, residuals = map(np.array, zip(*pairs, strict=True))
-    return bool(excess(lam, residuals**2, run.norms * found[:, 0], (found**2).sum(1)).max() <= 1)
+    return float(excess(lam, residuals**2, run.norms * found[:, 0], (found**2).sum(1)).max())
 
 
 def shifted_solutions(
@@ -50,17 +46,9 @@ def shifted_solutions(
     The iteration runs inside `context`.
     """
     room = max(1, min(max_steps, MAX_BASIS_BYTES // rhs.nbytes))
-    run, slabs = Lanczos(gram, rhs), []
+    run = Lanczos(gram, rhs, keep=room)
     with context:
-        for step in range(room):
-            if step % _SLAB_STEPS == 0:
-                slabs.append(np.empty((rhs.shape[1], _SLAB_STEPS, len(rhs))))
-            slabs[-1][:, step % _SLAB_STEPS] = run.step().T
-            if (step + 1) % _STEPS_PER_LOOK == 0 and _is_enough(run, lams.min(), excess):
-                break
+        run.converge(lambda: _worst(run, lams.min(), excess), room, first=6)
     columns = range(rhs.shape[1])
     weights = np.array([[_coordinates(run, column, lam)[0] for lam in lams] for column in columns])
-    solutions = np.zeros((len(columns), len(lams), len(rhs)))
-    for slab, steps in zip(slabs, spans(run.degree, _SLAB_STEPS), strict=True):
-        solutions += weights[:, :, steps] @ slab[:, : steps.stop - steps.start]
-    return solutions.T
+    return run.combined(weights).transpose(1, 0, 2)

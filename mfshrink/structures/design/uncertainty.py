@@ -7,7 +7,6 @@ standard errors good to about 6%.
 """
 
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -163,9 +162,7 @@ def _exact_posterior(smoother: DecomposedSmoother, rows: Design) -> Array:
 
 
 def _rough(smoother: RegressionSmoother) -> Any:
-    rough = copy(smoother)
-    rough.accuracy = max(smoother.accuracy, _ROUGH_RTOL)
-    return rough
+    return smoother.with_accuracy(max(smoother.accuracy, _ROUGH_RTOL))
 
 
 def _each_point(
