@@ -26,7 +26,6 @@ from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.structures.design.decomposed import kept_shares
 from mfshrink.structures.design.directions import (
     decomposable,
-    has_general_penalty,
     lifted,
     n_free,
     read_positions,
@@ -142,7 +141,7 @@ class Submodels:
         self._mu = decomposition.eigenvalues[n_free(decomposition) :]
         self._kept = kept_shares(RIDGE, self._mu, self.lam)[:, 0]
         self._free, self._factor = np.empty(0, np.intp), None
-        if has_general_penalty(regression):
+        if regression.has_general_penalty:
             if n_free(decomposition):
                 raise ValueError("submodels needs a penalty that is diagonal or positive definite")
             self._factor = scipy.linalg.cholesky(dense_penalty(regression.penalty))

@@ -16,7 +16,6 @@ from mfshrink.linalg.decomposition import Decomposition
 from mfshrink.structures.design.components import ComponentsSmoother
 from mfshrink.structures.design.decomposed import kept_shares
 from mfshrink.structures.design.directions import (
-    has_general_penalty,
     has_null_space,
     implied_prior,
     lifted,
@@ -46,7 +45,7 @@ class ExactExpression:
         error = smoother.report.error if isinstance(smoother, ComponentsSmoother) else 0.0
         self.zero = max(_ZERO_LOADING, error)
         self.root: Array | None = None
-        if has_general_penalty(regression):
+        if regression.has_general_penalty:
             self.null_basis, self.balance, self.root = prior_root(regression, decomposition)
             self.is_free = np.linalg.norm(self.null_basis, axis=1) > TOUCHES_NULL_SPACE
             self.scale = np.linalg.norm(self.root, axis=1)

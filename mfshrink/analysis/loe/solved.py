@@ -17,7 +17,6 @@ from mfshrink.probing.diagonal import entries_at, measure_diagonal, rms_within, 
 from mfshrink.probing.loop import Moments, Sampler, gather, interval_factor, probes_needed
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import Measurable
-from mfshrink.structures.design.directions import has_general_penalty
 from mfshrink.structures.design.ridge import RidgeSmoother
 from mfshrink.structures.design.samplers import RidgeExpression
 
@@ -27,7 +26,7 @@ _SOLVED_OUTLIERS, _OUTLYING = 8, 5
 
 def solved_expression(smoother: RidgeSmoother) -> "_DiagonalPenalty | _GeneralPenalty":
     """The analysis that suits the smoother's penalty."""
-    kind = _GeneralPenalty if has_general_penalty(smoother.regression) else _DiagonalPenalty
+    kind = _GeneralPenalty if smoother.regression.has_general_penalty else _DiagonalPenalty
     return kind(smoother)
 
 
