@@ -81,10 +81,10 @@ class NullSpacePencil(Pencil):
         if start is not None:
             start = start - free.solve(self.gram(start))
         iterate = partial(solve, system or self.system(lam), max_iter=max_iter, start=start)
-        return self._solve_rest(iterate, null_part, rest, rtol)
+        return self._solve_rest(iterate, null_part, rest, lam, rtol)
 
     def _solve_rest(
-        self, iterate: Iteration, null_part: Array, rest: Array, rtol: float
+        self, iterate: Iteration, null_part: Array, rest: Array, lam: float, rtol: float
     ) -> tuple[Array, SolveReport]:
         """The whole solution, from its null part and what that leaves of the right-hand side."""
         solution, report = iterate(rest, rtol=rtol)
