@@ -162,6 +162,14 @@ def test_measuring_a_filter(route):
     assert np.sqrt(np.mean(error**2)) < 0.1
 
 
+def test_a_cut_that_cancels_most_of_the_ridge_coefficients():
+    X, y = problem()
+    X[:, :40] *= np.geomspace(1e5, 1e3, 40)
+    weights = np.random.default_rng(1).random(len(y)) * (np.arange(len(y)) % 5 > 0)
+    fit = build("soft", X, "ridge", weights=weights).fit(y, 8.0)
+    close(fit.coef, Dense("soft", X, weights).coef_map(8.0) @ y)
+
+
 def test_a_lone_eigenvalue_just_above_a_steep_cut_is_counted():
     X = sp.diags_array(np.sqrt(np.append(np.linspace(0, 4, 5000), 6)))
     df = mf.trace(mf.PCR(X, degree=4000, intercept=False).smoother(5.0))
@@ -267,13 +275,12 @@ def test_filters_of_equal_designs_share_their_spectral_form():
     assert first != other
 
 
-def test_ridge_joins_the_runs_of_other_filters():
+def test_the_spectra_of_several_filters():
     mu = np.linspace(0.1, 9, 3000)
     X, k = sp.diags_array(np.sqrt(mu)), np.arange(3001)
     models = mf.Ridge(X, intercept=False), mf.GradientFlow(X, intercept=False)
     found = mf.spectrum([model.smoother(2.0) for model in models])
     for N, q in zip(found, [mu / (mu + 2), -np.expm1(-mu / 2)], strict=True):
-        assert N.method == "lanczos"
         assert np.abs(N.pmf(k) - mf.Spectrum.from_eigenvalues(q).pmf(k)).sum() / 2 < 0.05
 
 

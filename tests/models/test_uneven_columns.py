@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import mfshrink as mf
 from routes import Routed
+from scaling.differential import problem as differential_problem
 
 
 def routed(model, X, **options):
@@ -201,3 +202,10 @@ def test_hard_jobs_of_middling_size_are_decomposed():
 
     for found, exact in zip(results(X), results(X.toarray()), strict=True):
         assert_allclose(found, exact, rtol=1e-5, atol=1e-7)
+
+
+def test_a_short_direction_is_found_under_the_range_of_lam():
+    case, lam = differential_problem(330), 2e-8
+    fitted = case.model().fit(case.y, lam, method="iterative").fitted
+    error = np.linalg.norm(fitted - case.dense.fitted(lam))
+    assert error < 1e-6 * np.linalg.norm(case.y - case.y.mean())

@@ -32,6 +32,7 @@ from mfshrink.structures.design.scales import FEW_SOLVES_GAIN, MANY_SOLVES_GAIN
 
 _FEW_SOLVES = 4  # so low a degree is cheaper by its own recurrence
 _OUTLIER_SHARE = 1e-3  # of their squared norms, that a few heavy columns count for in a long run
+_CANCELLED, _MOST_CANCELLED = 0.2, 1e-3  # a filter's coefficients, as a share of ridge's
 _TOP_DEGREE = 30
 
 
@@ -153,20 +154,22 @@ class KrylovSmoother(IteratedSmoother):
         )
         return solutions[0], report
 
-    def _response(self, ridge: RidgeSmoother, whitened: Array) -> tuple[Array, SolveReport]:
-        if self._is_limit:
-            return whitened, SolveReport()
-        reports = []
+    def _response(self, ridge: RidgeSmoother, whitened: Array) -> tuple[Array, SolveReport, Array]:
+        """The data to which ridge gives the filter's fit, and the 1-norms of ridge's own fit."""
+        reports, lengths = [], []
 
         def apply(block: Array) -> Array:
             standard, report = ridge.coefficients(self.regression.centre(block))
             reports.append(report)
+            lengths.append(np.abs(standard).sum(axis=0))
             return self.regression.design.apply(standard)
 
+        if self._is_limit:
+            return whitened, SolveReport(), np.zeros(whitened.shape[1])
         response, report = respond(
             self._function, apply, whitened, None, self.accuracy, self.max_iter
         )
-        return self.regression.centre(response), SolveReport.worst([report, *reports])
+        return self.regression.centre(response), SolveReport.worst([report, *reports]), lengths[0]
 
     def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
         pencil = self.regression.pencil
@@ -175,16 +178,27 @@ class KrylovSmoother(IteratedSmoother):
             # Past the longest run worth decomposing, restarted solves can still get there.
             if report.converged or self.max_iter is not None:
                 return pencil.coefficients(solution), report
+        standard, report, share = self._by_ridge(whitened)
+        if report.converged and share < _CANCELLED:
+            # The errors are relative to ridge's coefficients, most of which the filter cancelled.
+            finer = self.with_accuracy(self.accuracy * max(share, _MOST_CANCELLED))
+            if (again := finer._by_ridge(whitened))[1].converged:
+                return again[:2]
+        return standard, report
+
+    def _by_ridge(self, whitened: Array) -> tuple[Array, SolveReport, float]:
+        """The coefficients, and the least ratio of their length to that of ridge's own."""
         ridge = self._ridge
-        response, first = self._response(ridge, whitened)
+        response, first, length = self._response(ridge, whitened)
         standard, last = ridge.coefficients(response)
-        return standard, SolveReport.worst([first, last])
+        shares = np.abs(standard).sum(axis=0)[length > 0] / length[length > 0]
+        return standard, SolveReport.worst([first, last]), shares.min(initial=1)
 
     def coefficients_adjoint(self, block: Array) -> Array:
         design = self.regression.design
         if not self.uses_gram:
             ridge = self._ridge
-            whitened, report = self._response(ridge, ridge.coefficients_adjoint(block))
+            whitened, report, _ = self._response(ridge, ridge.coefficients_adjoint(block))
         elif self.regression.pencil.is_dual:
             whitened, report = self._by_gram(design.apply(block))
         else:

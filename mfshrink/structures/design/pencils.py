@@ -326,6 +326,9 @@ class PrimalPencil(GramPencil):
     ) -> tuple[Array, SolveReport]:
         if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
             coef, report = super().solve(rhs, lam, rtol, max_iter, start)
+            if report.converged and 0 <= lam < self.lam_range[0] and self.metric is not None:
+                # So small a lam proves nothing, and such columns hide short directions.
+                coef = coef + self._overlooked(coef, rhs, lam, rtol, report)[0]
             # With badly scaled columns, an iteration without a preconditioner would do worse.
             if report.reason != StopReason.STALLED or lam < 0 or self.metric is not None:
                 return coef, report
@@ -339,27 +342,25 @@ class PrimalPencil(GramPencil):
         nothing = Jacobi(np.ones(self.size), self._lightest)
         plain = replace(self._unformed_system(lam), precondition=nothing, floor=0.0)
         coef, report = solve(plain, rhs, rtol=rtol, max_iter=max_iter)
-        return coef, self._checked(coef, rhs, lam, rtol, report) if report.converged else report
+        if report.converged and (error := self._overlooked(coef, rhs, lam, rtol, report)[1]) > rtol:
+            return coef, SolveReport(report.iterations, error, StopReason.STALLED)
+        return coef, report
 
-    def _checked(
+    def _overlooked(
         self, coef: Array, rhs: Array, lam: float, rtol: float, report: SolveReport
-    ) -> SolveReport:
-        """Without a preconditioner, CG can overlook a short direction. One with it looks again."""
+    ) -> tuple[Array, float]:
+        """What a second, preconditioned run finds in the residual, and its relative energy norm."""
         system, lam = self.rough_system(lam), max(lam, self.floor_lam)
         allowed = rtol**2 * column_products(coef, rhs)
 
         def goal(state: Iterate) -> Array:
-            left = np.where(state.form > allowed, 0, self.hidden_error(state, lam))
-            return ratio_or_zero(left, allowed)
+            return ratio_or_zero(self.hidden_error(state, lam), allowed)
 
         with system.context:
             state = Iterate(system, rhs - system.apply(coef), None)
             with suppress(NotPositiveDefinite):  # it ran into the null space
                 state.run(goal, max(report.iterations, 100))
-        error = rtol * float(np.sqrt(ratio_or_zero(state.form, allowed).max()))
-        return (
-            report if error <= rtol else SolveReport(report.iterations, error, StopReason.STALLED)
-        )
+        return state.solution, rtol * float(np.sqrt(ratio_or_zero(state.form, allowed).max()))
 
 
 class DualPencil(GramPencil):
