@@ -29,7 +29,6 @@ from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues, Measurable, Opaque, SpectralForm, as_measurable
-from mfshrink.structures.design.krylov import sharing_runs
 
 # The operator's matrix is decomposed always, if that saves products, and on request.
 _ALWAYS_DENSE, _CHEAP_DENSE, _LARGEST_DENSE = 300, 4000, 10_000
@@ -94,7 +93,7 @@ def spectrum(
     """
     several = isinstance(A, list | tuple) and all(np.ndim(part) == 2 for part in A)
     given = list(A) if several else [A]
-    smoothers = sharing_runs([as_measurable(part) for part in given])
+    smoothers = [as_measurable(part) for part in given]
     tol = check_number(tol, "tol", 0, 1, strict=True)
     n_unit = check_integer(n_unit, "n_unit", 0, min((s.shape[0] for s in smoothers), default=None))
     check_choice(method, "method", ("auto", "exact", "lanczos", "normal", "poisson"))
