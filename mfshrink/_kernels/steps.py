@@ -5,7 +5,6 @@ import numpy as np
 from mfshrink._kernels.blocks import by_column, summed, tiled
 from mfshrink._kernels.jit import kernel
 from mfshrink._types import Array
-from mfshrink.parallel.threads import map_ranges
 
 
 @kernel
@@ -25,46 +24,13 @@ def _advance(x: Array, r: Array, direction: Array, image: Array, lengths: Array)
     return sums
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def _advance_one(
-    x: Array, r: Array, direction: Array, image: Array, lengths: Array, inverse: Array
-) -> Array:
-    length, on_x, on_r, mixed, on_z = lengths[0], 0.0, 0.0, 0.0, 0.0
-    for i in range(x.size):
-        solution, residual = x[i] + length * direction[i], r[i] - length * image[i]
-        x[i], r[i], scaled = solution, residual, inverse[i] * residual
-        on_x, on_r = on_x + solution * solution, on_r + residual * residual
-        mixed, on_z = mixed + residual * scaled, on_z + scaled * scaled
-    return np.array([[on_x], [on_r], [mixed], [on_z]])
-
-
-@kernel(allocates=False)
-def _turn_one(direction: Array, keep: float, r: Array, inverse: Array) -> None:
-    for i in range(len(r)):
-        direction[i] = keep * direction[i] + inverse[i] * r[i]
-
-
-def advance(
-    x: Array, r: Array, direction: Array, image: Array, lengths: Array, inverse: Array | None
-) -> Array:
-    """Step along CG's direction, in place. The rows of the result are x'x and r'r.
-
-    For one column and the `inverse` of a diagonal, r'z and z'z follow, where ``z = inverse * r``.
-    """
+def advance(x: Array, r: Array, direction: Array, image: Array, lengths: Array) -> Array:
+    """Step along CG's direction, in place. The rows of the result are x'x and r'r."""
 
     def part(a: int, b: int) -> Array:
-        flat = x[a:b].ravel(), r[a:b].ravel(), direction[a:b].ravel(), image[a:b].ravel()
-        if inverse is None:
-            return _advance(*flat, lengths)
-        return _advance_one(*flat, lengths, inverse[a:b])
+        return _advance(*(block[a:b].ravel() for block in (x, r, direction, image)), lengths)
 
     return summed(part, x, 6)
-
-
-def turn(direction: Array, keep: float, r: Array, inverse: Array) -> None:
-    """Set ``direction = keep * direction + inverse * r``, for one column."""
-    flat, residual = direction.ravel(), r.ravel()
-    map_ranges(lambda a, b: _turn_one(flat[a:b], keep, residual[a:b], inverse[a:b]), len(r), len(r))
 
 
 @kernel(allocates=False)

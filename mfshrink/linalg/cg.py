@@ -165,7 +165,7 @@ class Iterate:
         if not kernels.step_lengths(rho, self._dots(self._direction, image), active, length):
             raise NotPositiveDefinite("the matrix is not positive definite")
         self.solution_square, self.residual_square = kernels.advance(
-            self.solution, self.residual, self._direction, image, length, None
+            self.solution, self.residual, self._direction, image, length
         )
         del image, self._search
         self._precondition()
