@@ -70,7 +70,7 @@ class OperatorMatrix(Matrix):
             return _read_in_full(self.operator)
         return OperatorMatrix(self.operator, self.norms, True)
 
-    def for_other_weights(self, exact_norms: bool) -> Matrix:
+    def remeasured(self, exact_norms: bool) -> Matrix:
         return OperatorMatrix(self.operator, None, exact_norms)
 
     def product(self, block: Array) -> Array:

@@ -91,8 +91,8 @@ class Matrix(ABC):
         """The same matrix in the form that the direct route should read."""
         return self
 
-    def for_other_weights(self, exact_norms: bool) -> "Matrix":
-        """The same matrix without what the user said of it under the first weights."""
+    def remeasured(self, exact_norms: bool) -> "Matrix":
+        """The same matrix without the column norms that the user gave, for other weights."""
         return self
 
     @property

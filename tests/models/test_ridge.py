@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.fft import dct, idct, idctn
-from scipy.sparse.linalg import LinearOperator
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import mfshrink as mf
 from mfshrink.operators.dense_matrix import DenseMatrix
@@ -378,6 +378,13 @@ def test_no_square_array_of_the_long_side(shape):
     tracemalloc.stop()
     assert peak < 3e8
     assert_close(fit.coef, X.T @ fit.residuals, 1e-8)
+
+
+def test_an_operator_under_a_general_penalty_at_lam_zero():
+    rng, steps = np.random.default_rng(0), np.diff(np.eye(210), axis=0)
+    X, y = rng.standard_normal((300, 210)), rng.standard_normal(300)
+    model = mf.Ridge(aslinearoperator(X), penalty=steps.T @ steps, intercept=False)
+    assert_close(model.fit(y, 0.0).coef, np.linalg.lstsq(X, y)[0])
 
 
 def test_a_missed_tolerance_raises_with_the_best_fit():

@@ -11,13 +11,13 @@ from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.labels import by_name, label_rows
 from mfshrink.linalg.decomposition import Decomposition
+from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.penalties import dense_penalty
 from mfshrink.structures.design.direct_cost import ANALYSED
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.smoother import RegressionSmoother
 
-MAX_SIDE = ANALYSED.side
 _HUGE = 1e100
 
 
@@ -38,9 +38,9 @@ def has_general_penalty(regression: Regression) -> bool:
 
 
 def refuse_large(shape: tuple[int, ...], task: str) -> None:
-    if min(shape) > MAX_SIDE:
+    if min(shape) > MAX_DENSE_SIDE:
         raise ValueError(
-            f"{task} is a dense method, for min(n, p) up to {MAX_SIDE:,}, but X is "
+            f"{task} is a dense method, for min(n, p) up to {MAX_DENSE_SIDE:,}, but X is "
             f"{shape[0]:,} x {shape[1]:,}"
         )
 

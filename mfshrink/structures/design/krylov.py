@@ -127,10 +127,7 @@ class KrylovSmoother(IteratedSmoother):
         super().__init__(regression, shrink, lam)
         self.accuracy, self.max_iter = rtol, max_iter
         self._function, self._ratio = through_ridge(shrink)
-
-    @property
-    def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.regression.pencil.nullity
+        self.n_unit = regression.intercept + regression.pencil.nullity
 
     @cached_property
     def uses_gram(self) -> bool:

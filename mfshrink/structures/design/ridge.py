@@ -36,15 +36,12 @@ class RidgeSmoother(IteratedSmoother):
         self.is_ridgeless = 0 <= lam < pencil.lam_range[0]
         if self.is_ridgeless:  # only the primal system is sure to be consistent
             self.pencil = regression.primal
+        self.n_unit = regression.intercept + self.pencil.nullity
         self.solved_lam = lam if lam < np.inf else pencil.lam_range[1]
         if lam < 0:
             if not isinstance(pencil, GramPencil):
                 raise RouteLimit("lam must not be negative with a general penalty at this size")
             pencil.require_definite(lam, max_iter)
-
-    @property
-    def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.nullity
 
     @property
     def _keeps_nothing(self) -> bool:
@@ -53,12 +50,12 @@ class RidgeSmoother(IteratedSmoother):
     @cached_property
     def decomposed(self) -> DecomposedSmoother | None:
         """The same smoother on the exact route, where CG could have no preconditioner."""
-        exact, pencil = self.regression.for_hard_jobs, self.pencil
-        if not (self.is_ridgeless and exact is not self.regression):
+        regression, pencil = self.regression, self.pencil
+        if not self.is_ridgeless or (exact := regression.for_hard_jobs) is regression:
             return None
-        assert isinstance(pencil, PrimalPencil)
-        is_easy = pencil.is_even(self.lam) or pencil.has_full_rank
-        return None if is_easy else DecomposedSmoother(exact, RIDGE, self.lam)
+        if isinstance(pencil, PrimalPencil) and (pencil.is_even(self.lam) or pencil.has_full_rank):
+            return None
+        return DecomposedSmoother(exact, RIDGE, self.lam)
 
     @cached_property
     def is_projection(self) -> bool:

@@ -95,7 +95,7 @@ class StandardForm:
     def reweighted(self, weights: Array) -> Self:
         """The same X and options under other checked weights."""
         predictors = self.description.design
-        matrix = predictors.matrix.for_other_weights(predictors.standardize)
+        matrix = predictors.matrix.remeasured(predictors.standardize)
         return self._of(matrix, weights)
 
     def _of(self, matrix: Matrix, weights: Array | None) -> Self:

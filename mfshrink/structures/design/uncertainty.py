@@ -19,7 +19,7 @@ from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE, transition
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design
-from mfshrink.operators.implicit import OperatorMatrix, implicit_matrix
+from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.stored import is_operator
 from mfshrink.parallel.partitioned import read_stored
 from mfshrink.probing.diagonal import (
@@ -59,7 +59,7 @@ def new_rows(regression: Regression, new: Any, name: str = "X") -> Design:
         matrix = read_stored(new, name)
     if matrix.shape[1] != regression.shape[1]:
         raise ValueError(f"{name} must have {regression.shape[1]} columns, not {matrix.shape[1]}")
-    if not isinstance(matrix, OperatorMatrix):
+    if matrix.is_stored:
         matrix.moments(None)  # refuses NaN
         matrix = matrix.private()
     means = regression.design.right
@@ -71,9 +71,7 @@ def new_rows(regression: Regression, new: Any, name: str = "X") -> Design:
 
 def _row_squares(rows: Design, factors: Array) -> Array:
     """The squared length of each row of X less its means, with columns scaled by `factors`."""
-    transposed, weights = rows.matrix.transposed(), factors**2
-    if isinstance(transposed, OperatorMatrix):
-        transposed.exact_norms = True
+    transposed, weights = rows.matrix.transposed().remeasured(exact_norms=True), factors**2
     weighted = weights * rows.right
     cross = rows.matrix.product(weighted[:, None])[:, 0]
     return np.maximum(transposed.moments(weights)[1] - 2 * cross + weighted @ rows.right, 0)
