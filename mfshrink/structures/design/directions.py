@@ -33,10 +33,6 @@ def regression_smoother(A: Any, caller: str) -> RegressionSmoother:
     )
 
 
-def has_general_penalty(regression: Regression) -> bool:
-    return regression.has_general_penalty
-
-
 def refuse_large(shape: tuple[int, ...], task: str) -> None:
     if min(shape) > MAX_DENSE_SIDE:
         raise ValueError(

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.filters import RIDGE, Filter, Polynomial, transition
+from mfshrink.engines.smoothers.filters import Filter, Polynomial, transition
 from mfshrink.engines.smoothers.function import respond, share_of, sharpened, through_ridge
 from mfshrink.linalg.lanczos import Lanczos
 from mfshrink.linalg.matrix_function import Functions, function_times
@@ -23,7 +23,7 @@ from mfshrink.parallel.threads import serial_blas
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.quadrature import QuadratureSampler
-from mfshrink.probing.routes import Measurable, SpectralForm, TraceRequest
+from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.structures.design.decomposed import DecomposedSmoother
 from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.regression import Regression
@@ -233,23 +233,3 @@ class KrylovSmoother(IteratedSmoother):
 def kept_share(shrink: Filter, lam: float, mu: Array) -> Array:
     """The filter at computed eigenvalues, which rounding can make negative."""
     return shrink.kept(np.maximum(mu, 0), lam)
-
-
-def sharing_runs(smoothers: list[Measurable]) -> list[Measurable]:
-    """The same smoothers, with ridge as a filter where another's Lanczos runs would serve it."""
-    hosts = [s for s in smoothers if isinstance(s, KrylovSmoother)]
-    hosts = [s for s in hosts if gram_serves(s.regression, s.filter, s.lam)]
-
-    def joined(guest: Measurable) -> Measurable:
-        if not (hosts and isinstance(guest, RidgeSmoother)):
-            return guest
-        regression, lam = guest.regression, guest.lam
-        if gram_serves(regression, RIDGE, lam) and any(
-            host.lam * transition(host.filter, 0.5)[0] <= 2 * lam
-            and DesignGram(host.regression) == DesignGram(regression)
-            for host in hosts
-        ):
-            return KrylovSmoother(regression, RIDGE, lam, guest.accuracy, guest.max_iter)
-        return guest
-
-    return [joined(smoother) for smoother in smoothers]
