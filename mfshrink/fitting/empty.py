@@ -3,7 +3,6 @@
 The others are fitted as if those were not there, and the results are laid out with NaN for them.
 """
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -89,12 +88,6 @@ def determined(model: Any, data: Data, df: Any = None) -> Array:
     return kept
 
 
-def _with_blank_weights(model: Any, kept: Array) -> Any:
-    model = copy.copy(model)
-    model.weights = _scattered(weight_block(model), kept, 0.0)
-    return model
-
-
 def fit_determined(
     fit: Callable[..., Any], model: Any, data: Data, lam: Any, **options: Any
 ) -> Any:
@@ -115,10 +108,9 @@ def fit_determined(
     result = fit(inner, part, lam, **options)
     is_chosen_apart = lam is None and options.get("per_target", False)
     result._widen(PartialLayout(**vars(data.layout), kept=kept), has_own_lams or is_chosen_apart)
-    if weight_block(result.model) is not None and (
-        _has_own_weights(model, data) or options.get("robust")
-    ):
-        result.model = _with_blank_weights(result.model, kept)
+    weights = weight_block(result.model)
+    if weights is not None and (_has_own_weights(model, data) or options.get("robust")):
+        result.model = result.model._with(weights=_scattered(weights, kept, 0.0))
     return result
 
 

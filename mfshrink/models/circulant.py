@@ -1,6 +1,5 @@
 """Smoothing of periodic series and grids."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from mfshrink.engines.description import LeastSquares
 from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
 from mfshrink.structures.circulant import routes
-from mfshrink.structures.circulant.penalty import CirculantPenalty
+from mfshrink.structures.circulant.penalty import CirculantPenalty, difference_stencil
 
 # Up to here the binomial coefficients are exact in double precision.
 MAX_ORDER = 50
@@ -19,7 +18,7 @@ MAX_ORDER = 50
 
 def _read_stencil(stencil: Any, order: int, axes: int) -> Array:
     if stencil is None:
-        return np.array([(-1.0) ** (order - k) * math.comb(order, k) for k in range(order + 1)])
+        return difference_stencil(order)
     if order != 2:
         raise ValueError("give order or stencil, not both")
     taps = finite_array(stencil, "stencil")

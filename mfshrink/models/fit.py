@@ -22,7 +22,7 @@ from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import in_order, label_rows
 
 _EAGER_TARGETS = 16
-_SQUARABLE = 1e152
+_SQUARABLE = 1e152  # sums of squares of larger values overflow
 
 
 @computes_later
@@ -79,6 +79,14 @@ class Fit(Result):
         if self._axis_factors is not None:
             self.lam = tuple(lam * factor for factor in self._axis_factors)
         self.at_boundary = layout.by_target(ends) if per_target else bool(ends[0])
+
+    def _refitted(self, lam: float | Array, at_boundary: Array, note: str) -> "Fit":
+        """The same problem at another lam, with a remark that says why."""
+        fit = Fit(
+            self.model, self._problem, lam, self._problem.solve(lam), self.criterion, at_boundary
+        )
+        fit._notes = (note,)
+        return fit
 
     def _widen(self, layout: PartialLayout, per_target: bool) -> None:
         """Give results for a batch, of which this fit has only some targets."""

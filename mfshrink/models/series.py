@@ -1,7 +1,5 @@
 """What the Whittaker, spline and P-spline models share."""
 
-import copy
-from abc import abstractmethod
 from typing import Any, Self
 
 import numpy as np
@@ -14,19 +12,19 @@ from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.empty import skips_empty_targets
 from mfshrink.labels import points_axis
-from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
 from mfshrink.structures.series import routes
 from mfshrink.structures.series.abscissa import Abscissa, as_points
+from mfshrink.structures.series.cutoff import cutoff_lam
 from mfshrink.structures.series.flattening import unflattened
-from mfshrink.structures.series.noise import noise_remarks, with_estimated_ar1
+from mfshrink.structures.series.noise import estimate_ar1, noise_remarks
 from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.robust import fit_robustly
-from mfshrink.structures.series.steps import Steps
 
 
-class SeriesModel(Model):
+class SeriesModel(SignalModel):
     """A model along one axis, solved exactly in linear time.
 
     Attributes
@@ -43,37 +41,41 @@ class SeriesModel(Model):
     """
 
     default_criterion = "reml"
-    weights: Array | None
     order: int
     x: Array | None = None
-    ar1: float | str = 0.0
     ar1_at_bound = False
-    has_cuts = False  # whether any penalty weight is 0
-    _abscissa: Abscissa
+    _estimates_ar1 = False
     _binds_uneven_gaps = True
-    _steps: Steps
-    _points: Points
 
-    def _read_ar1(self, ar1: Any) -> None:
-        if isinstance(ar1, str) and ar1 != "auto":
-            raise ValueError(f"ar1 must be a correlation or 'auto', not {ar1!r}")
-        if ar1 is not None:
-            self.ar1 = ar1 if isinstance(ar1, str) else check_number(ar1, "ar1", -1, 1, strict=True)
+    def _describe(self, points: Points, penalty: Any, weights: Array | None, ar1: Any) -> None:
+        if isinstance(ar1, str):
+            if ar1 != "auto":
+                raise ValueError(f"ar1 must be a correlation or 'auto', not {ar1!r}")
+            self._estimates_ar1, ar1 = True, None
+        rho = 0.0 if ar1 is None else check_number(ar1, "ar1", -1, 1, strict=True)
+        description = LeastSquares(points, (penalty,), weights, rho)
+        super().__init__((points.size,), description, routes.choose)
+
+    @property
+    def ar1(self) -> float | str:
+        return "auto" if self._estimates_ar1 else self._description.correlation
+
+    def _with_ar1(self, rho: float, at_bound: bool = False) -> Self:
+        model = self._with(correlation=rho)
+        model._estimates_ar1, model.ar1_at_bound = False, at_bound
+        return model
 
     def _read_penalty(self, penalty: Any, count: int) -> Array | None:
         if penalty is not None and count < 1:
             raise ValueError(f"penalty has nothing to weight: order {self.order} needs more points")
-        weights = check_weights(penalty, (count,), "penalty weights")
-        self.has_cuts = weights is not None and not weights.all()
-        return weights
+        return check_weights(penalty, (count,), "penalty weights")
 
-    def _read_points(self, x: Any, weights: Any) -> Array:
-        """Take a spline's x and weights, and return x as numbers on the model's own scale."""
+    def _read_points(self, x: Any, weights: Any) -> tuple[Abscissa, Array, Array | None]:
+        """A spline's scale of x, its x as numbers on that scale, and its checked weights."""
         self.x = np.array(as_points(x), subok=True)
-        self._abscissa, points = Abscissa.of(self.x)
-        self.shape = points.shape
-        self.weights, self._observations = read_weights(weights, self.shape, points_axis(x))
-        return points
+        abscissa, positions = Abscissa.of(self.x)
+        weights, self._observations = read_weights(weights, positions.shape, points_axis(x))
+        return abscissa, positions, weights
 
     def reweighted(self, weights: Array) -> Self:
         """The same model with other checked weights: a block of one column, or one per target."""
@@ -82,39 +84,23 @@ class SeriesModel(Model):
                 "robust fits and weights for each target need one target at a time on a grid "
                 "or with PSpline"
             )
-        model = copy.copy(self)
-        model.weights = weights if weights.shape[1] > 1 else weights[:, 0]
-        return model
-
-    @property
-    def _penalty(self) -> Any:
-        return self._steps
+        return self._with(weights=weights if weights.shape[1] > 1 else weights[:, 0])
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        if isinstance(self.ar1, str):
+        if self._estimates_ar1:
             raise ValueError("ar1='auto' is estimated by fit: use fit(y).model, or give a number")
-        weights = self.weights if self._binds_uneven_gaps else data.weights(self.weights)
-        description = LeastSquares(self._points, (self._penalty,), weights, self.ar1)
-        return routes.choose(description, data, settings)
+        return super()._bind(data, settings)
 
     def _enough(self, seen: Array) -> Array | None:
         """Which columns of the mask fix a fit; None where counting cannot tell."""
-        return self._points.are_enough(seen) if len(self.shape) == 1 else None
-
-    @abstractmethod
-    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
-        """The lam that halves a wave of this period at weight 1, and its radians per point."""
+        return self._description.design.are_enough(seen) if len(self.shape) == 1 else None
 
     def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any]) -> Any:
         if cutoff is None:
             return lam
         if lam is not None or options.get("df") is not None:
             raise ValueError("give only one of lam, df and cutoff")
-        lam, angle = self._cutoff_lam(cutoff)
-        if self.weights is not None:
-            lam *= float(self.weights.mean(where=self.weights > 0))
-        rho = 0.0 if isinstance(self.ar1, str) else self.ar1
-        return lam * (1 + rho**2 - 2 * rho * np.cos(angle)) / (1 - rho**2)
+        return cutoff_lam(self._description, self.order, cutoff)
 
     def _noise_repr(self) -> str:
         value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
@@ -142,14 +128,8 @@ class SeriesModel(Model):
     def _checks_flattening(self, criterion: str | None) -> bool:
         return criterion is None and len(self.shape) == 1 and not self.ar1
 
-    def _neighbouring_rows(self) -> Array | None:
-        """Rows of y of which consecutive ones are neighbours; None if they all are already."""
-        return self._steps.sorter
-
     def _remarks(self, fit: Fit) -> list[str]:
-        if len(self.shape) > 1:
-            return []
-        return list(noise_remarks(fit, takes_ar1=hasattr(self, "_steps")))
+        return list(noise_remarks(fit)) if len(self.shape) == 1 else []
 
     @skips_empty_targets
     def fit(
@@ -199,22 +179,11 @@ class SeriesModel(Model):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)
         if robust:
-            fit = fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
-            fit._given_model, fit.model = self, copy.copy(fit.model)
-            if fit.model.weights is not None:  # they are a result, which the user may edit
-                fit.model.weights = fit.model.weights.copy()
-            return fit
-        if isinstance(self.ar1, str):
-            model = with_estimated_ar1(self, data, options.get("per_target", False))
+            return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+        if self._estimates_ar1:
+            model = self._with_ar1(*estimate_ar1(self, data, per_target))
             return model.fit(data, lam, cutoff=cutoff, **options)
         lam = self._lam_from(lam, cutoff, options)
         fit = super().fit(data, lam, **options)
         is_default = lam is None and df is None and self._checks_flattening(criterion)
         return unflattened(fit) if is_default else fit
-
-
-def difference_cutoff(period: float, order: int) -> tuple[float, float]:
-    """The lam at which a difference penalty halves a wave of `period` steps, and its frequency."""
-    angle = 2 * np.pi / period
-    with np.errstate(divide="ignore", over="ignore"):
-        return float((2 * np.sin(angle / 2)) ** (-2.0 * order)), angle

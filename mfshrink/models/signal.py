@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
@@ -29,11 +29,17 @@ class SignalModel(Model):
         return self._description.weights
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
-        return self._choose_route(
-            self._description.reweighted(data.weights(self.weights)), data, settings
-        )
+        description = self._description
+        if not self._binds_uneven_gaps:
+            description = description.reweighted(data.weights(self.weights))
+        return self._choose_route(description, data, settings)
+
+    def _with(self, **changes: Any) -> Self:
+        """The same model with other fields of its description."""
+        model = copy(self)
+        model._description = replace(self._description, **changes)
+        return model
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
-        model, (penalty,) = copy(self), self._description.penalties
-        model._description = replace(self._description, penalties=(penalty.with_factors(factors),))
-        return model
+        (penalty,) = self._description.penalties
+        return self._with(penalties=(penalty.with_factors(factors),))

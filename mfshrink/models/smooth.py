@@ -103,7 +103,7 @@ def _fit(
 ) -> Fit:
     rule: Any = vague_fills if chosen else None
     if max_gap is not None:
-        rule = LongGaps.read(max_gap, model)
+        rule = LongGaps.read(max_gap, model._description.design)
         rule = rule if rule.limit < np.inf else None
     fit = fit_determined(type(model).fit, model, data, lam, **options)
     fit._gap_rule = rule

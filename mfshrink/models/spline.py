@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from mfshrink.engines.data import Data
 from mfshrink.models.series import SeriesModel
 from mfshrink.structures.series.abscissa import check_extent
@@ -43,18 +41,14 @@ class Spline(SeriesModel):
     def __init__(
         self, x: Any, *, weights: Any = None, penalty: Any = None, ar1: float | str | None = None
     ) -> None:
-        positions = self._read_points(x, weights)
+        abscissa, positions, weights = self._read_points(x, weights)
         check_extent(positions.min(), positions.max(), "x")
-        self._read_ar1(ar1)
-        self._steps = Steps.of_spline(positions, self._read_penalty(penalty, len(positions) - 1))
-        self._points = Points(len(positions), 2, self._abscissa, positions, has_cuts=self.has_cuts)
-
-    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
-        frequency, spacing = 2 * np.pi / self._abscissa.length(period, "cutoff"), self._steps.length
-        return frequency**-4 / spacing, frequency * spacing
+        steps = Steps.of_spline(positions, self._read_penalty(penalty, len(positions) - 1))
+        points = Points(len(positions), 2, abscissa, positions, has_cuts=steps.cuts)
+        self._describe(points, steps, weights, ar1)
 
     def _for_search(self, data: Data) -> "Spline":
-        merged = None if self.ar1 else with_ties_merged(self._steps, self.weights, data.values)
+        merged = None if self.ar1 else with_ties_merged(self._description, data.values)
         return self if merged is None else self.reweighted(merged)
 
     def __repr__(self) -> str:

@@ -2,13 +2,8 @@
 
 from typing import Any
 
-from mfshrink._checks import check_integer, check_number, check_shape
-from mfshrink.engines.data import Data
-from mfshrink.engines.description import LeastSquares
-from mfshrink.engines.problem import Problem, Settings
-from mfshrink.models.base import Model
-from mfshrink.models.series import SeriesModel, difference_cutoff
-from mfshrink.models.signal import SignalModel
+from mfshrink._checks import check_integer, check_shape
+from mfshrink.models.series import SeriesModel
 from mfshrink.observations import read_weights
 from mfshrink.structures.series.points import MAX_ORDER, Points
 from mfshrink.structures.series.steps import Steps
@@ -54,48 +49,23 @@ class Whittaker(SeriesModel):
         penalty: Any = None,
         ar1: float | str | None = None,
     ) -> None:
-        self.shape = check_shape(shape)
+        shape = check_shape(shape)
         self.order = check_integer(order, "order", 1, MAX_ORDER)
-        self.weights, self._observations = read_weights(weights, self.shape)
-        if len(self.shape) == 1:
-            self._read_ar1(ar1)
-            penalty = self._read_penalty(penalty, self.shape[0] - self.order)
-            self._steps = Steps.of_differences(self.shape[0], self.order, penalty)
-            self._points = Points(self.shape[0], self.order, has_cuts=self.has_cuts)
-        elif penalty is not None or ar1 is not None:
-            raise ValueError(f"penalty and ar1 are for a series, not a grid of shape {self.shape}")
-        else:
-            self.default_criterion, self._binds_uneven_gaps = "gcv", False
-            self._grid_setup = _grid_setup(self.shape, self.order)
+        weights, self._observations = read_weights(weights, shape)
+        if len(shape) == 1:
+            penalty = self._read_penalty(penalty, shape[0] - self.order)
+            steps = Steps.of_differences(shape[0], self.order, penalty)
+            self._describe(Points(shape[0], self.order, has_cuts=steps.cuts), steps, weights, ar1)
+            return
+        if penalty is not None or ar1 is not None:
+            raise ValueError(f"penalty and ar1 are for a series, not a grid of shape {shape}")
+        # Imported here, so that a series does not wait for the grids' modules.
+        from mfshrink.structures.grid import routes
 
-    @property
-    def _grid(self) -> SignalModel:
-        from mfshrink.structures.grid.routes import choose
-
-        return SignalModel(
-            self.shape, LeastSquares(None, (self._grid_setup,), self.weights), choose
-        )
-
-    def _bind(self, data: Data, settings: Settings) -> Problem:
-        if len(self.shape) > 1:
-            return self._grid._bind(data, settings)
-        return super()._bind(data, settings)
-
-    def _with_axis_factors(self, factors: tuple[float, ...]) -> Model:
-        return self._grid._with_axis_factors(factors)
-
-    def _cutoff_lam(self, period: Any) -> tuple[float, float]:
-        return difference_cutoff(check_number(period, "cutoff", 2), self.order)
+        order = check_integer(order, "order on a grid", 1, 3)
+        self.default_criterion, self._binds_uneven_gaps = "gcv", False
+        super().__init__(shape, routes.describe(shape, order, weights), routes.choose)
 
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape
         return f"Whittaker({shape}, order={self.order}{self._noise_repr()})"
-
-
-def _grid_setup(shape: tuple[int, ...], order: int) -> Any:
-    # Imported here, so that a series does not wait for the grids' modules.
-    from mfshrink.structures.grid.penalty import GridPenalty
-    from mfshrink.structures.grid.pencil import GridSetup
-
-    order = check_integer(order, "order on a grid", 1, 3)
-    return GridSetup(GridPenalty(shape, order, (1.0,) * len(shape)))

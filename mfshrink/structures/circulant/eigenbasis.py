@@ -1,4 +1,4 @@
-"""The waves of a periodic grid with one weight and no gaps."""
+"""The eigenvectors of a circulant penalty, which serve under one weight and no gaps."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Weighted least squares on the waves that a periodic penalty leaves free."""
+"""Weighted least squares on the waves that span the null space of a circulant penalty."""
 
 import math
 

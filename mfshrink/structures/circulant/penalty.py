@@ -20,6 +20,11 @@ _LEAST_SYMBOL = 1e-280
 _THREADED_FROM = 2**16
 
 
+def difference_stencil(order: int) -> Array:
+    """The coefficients of a difference of this order."""
+    return np.array([(-1.0) ** (order - k) * math.comb(order, k) for k in range(order + 1)])
+
+
 def wrapped(stencil: Array, grid: Sequence[int]) -> Array:
     """The stencil with the taps that overlap on a short axis added together."""
     shape = tuple(map(min, stencil.shape, grid))

@@ -1,4 +1,4 @@
-"""W + lam P on a periodic grid, solved by conjugate gradients with FFTs."""
+"""W + lam P for a circulant P, solved by conjugate gradients with FFTs."""
 
 from functools import partial
 
@@ -65,7 +65,7 @@ class _Levels:
 
 
 class CirculantPencil(WeightedPencil):
-    """The pencil of a periodic grid with flat `weights`, which may be zero."""
+    """The pencil of a circulant penalty with flat `weights`, which may be zero."""
 
     _rounding = 1e-15
     free: FreeWaves

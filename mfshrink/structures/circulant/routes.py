@@ -1,15 +1,15 @@
-"""The choice of route for a periodic series or grid."""
+"""The choice of route under a circulant penalty."""
 
 import numpy as np
 
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.direct import DirectProblem
 from mfshrink.engines.iterative import SignalProblem
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.spectral import SpectralProblem
-from mfshrink.structures.circulant.banded import Ring
-from mfshrink.structures.circulant.banded_problem import BandedProblem
+from mfshrink.structures.circulant.banded import BandedSystem
 from mfshrink.structures.circulant.eigenbasis import Waves
 from mfshrink.structures.circulant.pencil import CirculantPencil
 from mfshrink.structures.circulant.smoother import CirculantSmoother
@@ -29,11 +29,11 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
     pencil = CirculantPencil(penalty, np.ones(penalty.shape[0]) if weights is None else weights)
     is_banded = len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS
     if is_banded and method == "direct":
-        return BandedProblem(Ring(pencil), data, settings)
+        return DirectProblem(BandedSystem(pencil), data, settings)
     if is_dense(pencil.size, method) and penalty.extremes[1] < _DENSE_RANGE * penalty.extremes[0]:
         root = pencil.root_adjoint(np.eye(pencil.size))
         dense = DensePenalty(root, pencil.nullity, shape=penalty.grid)
         return SpectralProblem(DenseEigenbasis(dense, weights), RIDGE, data, settings)
     if is_banded and method == "auto":
-        return BandedProblem(Ring(pencil), data, settings)
+        return DirectProblem(BandedSystem(pencil), data, settings)
     return SignalProblem(pencil, pencil.weights, data, settings, CirculantSmoother)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.iterative import SignalProblem
@@ -10,12 +11,18 @@ from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.spectral import SpectralProblem
 from mfshrink.structures.graph.dense import DenseEigenbasis, is_dense
 from mfshrink.structures.grid.eigenbasis import SeparableModes
-from mfshrink.structures.grid.pencil import GridPencil
+from mfshrink.structures.grid.penalty import GridPenalty
+from mfshrink.structures.grid.pencil import GridPencil, GridSetup
 from mfshrink.structures.grid.profile import ControlledBasis, RivalBasis
 from mfshrink.structures.grid.smoother import GridSmoother
 
 # Finding all the modes of a longer axis costs more than a few multigrid solves.
 _LONGEST_EXACT_AXIS = 1024
+
+
+def describe(shape: tuple[int, ...], order: int, weights: Array | None) -> LeastSquares:
+    """A grid under differences of this order, alike along every axis."""
+    return LeastSquares(None, (GridSetup(GridPenalty(shape, order, (1.0,) * len(shape))),), weights)
 
 
 def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem:

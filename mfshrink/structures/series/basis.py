@@ -27,10 +27,10 @@ from mfshrink.structures.series.chain import (
 )
 from mfshrink.structures.series.kernels.chain import CONSTRAINT, DATA, compress
 from mfshrink.structures.series.kernels.factor import VAGUE
-from mfshrink.structures.series.system import Curve, System
+from mfshrink.structures.series.system import Curve, SeriesSystem
 
 _triangle = cache(np.tril_indices)
-_EXACT = 1e150
+_JOINED = 1e150  # of the rows that join the ends of a periodic spline: they hold exactly
 _REFINED = 1e-4  # lam over the weight per interval, below which an adjoint with gaps is refined
 
 
@@ -120,7 +120,7 @@ class Knots:
         return np.linalg.inv(_pieces(self.degree)[0]).T @ local
 
 
-class Basis(System):
+class Basis(SeriesSystem):
     """`where` is the result of `Knots.locate`. Gaps must have weight 0.
 
     Prepared data are, from the top: the compressed values, their leftover sum of squares, and y.
@@ -210,8 +210,8 @@ class Basis(System):
         if knots.periodic:
             readout[0, 0] = 1
             ends = np.vstack([0 * start[:1], start[1:]])
-            groups.append(Rows(np.zeros(kept, np.int64), back[border:] - ends, _EXACT, CONSTRAINT))
-            groups.append(Rows(np.full(kept, steps[-1]), state[:kept] - ends, _EXACT, CONSTRAINT))
+            groups.append(Rows(np.zeros(kept, np.int64), back[border:] - ends, _JOINED, CONSTRAINT))
+            groups.append(Rows(np.full(kept, steps[-1]), state[:kept] - ends, _JOINED, CONSTRAINT))
             # The difference that ends at a step's newest coefficient starts `order` before it.
             groups += penalty_rows(steps, terms, np.roll(penalty, order - knots.degree))
         else:

@@ -160,11 +160,13 @@ def _score(criterion: str, points: Array, _: Any, problem: Problem, profile: Pro
 
 
 def _lag_sums(lam: float, model: Any, problem: Problem, _: Profile) -> Array:
-    return flattening.lag_sums(model, problem.data.values, problem.fitted(problem.solve(lam)))
+    return flattening.lag_sums(
+        model._description, problem.data.values, problem.fitted(problem.solve(lam))
+    )
 
 
 def _measure(lam: float, model: Any, problem: Problem, _: Profile) -> Array:
-    return flattening.measure(model, problem, lam)
+    return flattening.measure(model._description, problem, lam)
 
 
 def _plain(read: Callable[["Fit"], Any], fit: "Fit | _Blank") -> Array:

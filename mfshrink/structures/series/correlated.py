@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.engines.direct import widened
 from mfshrink.structures.series.chain import (
     COVARIANCES,
     MEANS,
@@ -24,15 +25,17 @@ from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.kernels.chain import CONSTRAINT, DATA
 from mfshrink.structures.series.kernels.correlated import likelihood
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import Curve, System, log_determinant, widened
+from mfshrink.structures.series.system import Curve, SeriesSystem, log_determinant
 
-_EXACT = 1e40
+_CONSTRAINT_WEIGHT = 1e40
 _CURVE, _NOISE, _EARLIER_NOISE = 0, 1, 2
 _NO_LOO = 'leaving one point out says little when noise is correlated: with ar1, use "reml"'
 
 
-class Correlated(System):
+class Correlated(SeriesSystem):
     """Points k places apart have noise with correlation rho^k. NaN in y is a gap."""
+
+    self_adjoint = False
 
     def __init__(self, steps: Steps, weights: Array | None, rho: float) -> None:
         super().__init__(steps.size, weights, steps.unit)
@@ -96,7 +99,7 @@ class Correlated(System):
             Rows(
                 seen,
                 constraints / self._roots[seen, None],
-                _EXACT * self._roots[seen] ** 2,
+                _CONSTRAINT_WEIGHT * self._roots[seen] ** 2,
                 CONSTRAINT,
                 seen,
             ),

@@ -8,10 +8,11 @@ import numpy as np
 
 from mfshrink._arrays import spans
 from mfshrink._types import Array
+from mfshrink.engines.direct import widened
 from mfshrink.structures.series import between
 from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import Curve, System, log_determinant, repeated, widened
+from mfshrink.structures.series.system import Curve, SeriesSystem, log_determinant, repeated
 
 _BLOCK = 2048
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
@@ -20,7 +21,7 @@ _FAINT = 1e-125
 _UNKNOWN = 1e-100
 
 
-class Filtering(System):
+class Filtering(SeriesSystem):
     """NaN in y is a gap, and targets may differ in their gaps and weights."""
 
     def __init__(self, steps: Steps, weights: Array | None) -> None:

@@ -14,8 +14,9 @@ import numpy as np
 from mfshrink._arrays import CACHED_ENTRIES, spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, score
+from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.problem import Problem
-from mfshrink.fitting.empty import restricted, weight_block
+from mfshrink.fitting.empty import restricted
 from mfshrink.fitting.search import by_criterion
 from mfshrink.structures.series.kernels.residuals import lag_one
 
@@ -31,9 +32,13 @@ _EVIDENCE = 10.0  # n times the fall in log GCV: short white noise seldom gives 
 _CORRELATION = 0.18  # of neighbouring residuals: with less, no lam brings GCV down enough
 
 
-def _in_order(model: Any, values: Array, fitted: Array, unit: float) -> list[Array]:
+def _in_order(description: LeastSquares, values: Array, fitted: Array, unit: float) -> list[Array]:
     """The values, the fit and the factor that gives a residual weight 1, in the order of x."""
-    weights, rows = weight_block(model), model._neighbouring_rows()
+    weights, rows = (
+        description.weights,
+        description.design.neighbouring_rows(*description.penalties),
+    )
+    weights = None if weights is None else weights.reshape(len(weights), -1)
     if rows is not None:
         values, fitted = values[rows], fitted[rows]
         weights = None if weights is None else weights[rows]
@@ -41,9 +46,9 @@ def _in_order(model: Any, values: Array, fitted: Array, unit: float) -> list[Arr
     return [values, fitted, np.broadcast_to(scales, values.shape)]
 
 
-def lag_sums(model: Any, values: Array, fitted: Array, unit: float = 1.0) -> Array:
+def lag_sums(description: LeastSquares, values: Array, fitted: Array, unit: float = 1.0) -> Array:
     """For each target, sums over neighbouring residuals: of products, of squares, and of pairs."""
-    values, fitted, scales = _in_order(model, values, fitted, unit)
+    values, fitted, scales = _in_order(description, values, fitted, unit)
     sums = np.zeros((3, values.shape[1]))
     lag_one([values, fitted, sums, scales], (), cells=0, operations=20 * len(values))
     return sums
@@ -55,10 +60,10 @@ def may_hide_signal(sums: Array) -> Array:
     return (pairs == 0) | (products * pairs > (_CORRELATION * pairs - np.sqrt(pairs)) * squares)
 
 
-def _troughs(model: Any, problem: Problem, lam: Any) -> Array:
+def _troughs(description: LeastSquares, problem: Problem, lam: Any) -> Array:
     """How far below 0 each target's residual autocorrelation falls, at any lag."""
     fitted = problem.fitted(problem.solve(lam))
-    values, fitted, scales = _in_order(model, problem.data.values, fitted, 1.0)
+    values, fitted, scales = _in_order(description, problem.data.values, fitted, 1.0)
     depths = np.zeros(values.shape[1])
     for group in spans(len(depths), CACHED_ENTRIES // len(values)):
         own = scales[:, group]
@@ -72,11 +77,13 @@ def _troughs(model: Any, problem: Problem, lam: Any) -> Array:
     return depths
 
 
-def measure(model: Any, problem: Problem, lam: Any) -> Array:
+def measure(description: LeastSquares, problem: Problem, lam: Any) -> Array:
     """For each target: GCV, the depth of its residuals' lowest autocorrelation, and its size."""
     terms = problem.terms(np.reshape(lam, (1, -1)), NEEDS["gcv"])
     gcv = score("gcv", terms, problem.n_observed, problem.n_unit)[0]
-    return np.array(np.broadcast_arrays(gcv, _troughs(model, problem, lam), problem.n_observed))
+    return np.array(
+        np.broadcast_arrays(gcv, _troughs(description, problem, lam), problem.n_observed)
+    )
 
 
 def as_one_target(measures: Array) -> Array:
@@ -100,7 +107,9 @@ def unflattened(fit: "Fit") -> "Fit":
     """This fit by REML; or, if it flattens a signal, one with GCV's lam where it does."""
     model, data, lams = fit.model, fit._problem.data, np.array(fit._lam, ndmin=1)
     moderate = data.moderated()
-    sums = lag_sums(model, data.values, fit._fitted, 1.0 if moderate is data else data.largest)
+    sums = lag_sums(
+        model._description, data.values, fit._fitted, 1.0 if moderate is data else data.largest
+    )
     is_shared = lams.size < data.n_targets
     suspects = may_hide_signal(sums.sum(axis=1, keepdims=True) if is_shared else sums) & (lams > 0)
     if not suspects.any():
@@ -110,16 +119,14 @@ def unflattened(fit: "Fit") -> "Fit":
     model = model._for_search(moderate)
     problem, firm = model._problem(moderate, fit._problem.settings), lams[suspects]
     rival = by_criterion(problem, "gcv", not is_shared)
-    measures = measure(model, problem, firm if firm.size > 1 else float(firm[0]))
+    measures = measure(model._description, problem, firm if firm.size > 1 else float(firm[0]))
     wins = is_far_better(rival.score, as_one_target(measures) if is_shared else measures)
     if not (wins := wins & (rival.lam < firm)).any():
         return fit
     changed, at_boundary = np.flatnonzero(suspects)[wins], fit._at_boundary.copy()
     lams[changed], at_boundary[changed] = rival.lam[wins], rival.at_boundary[wins]
     lam = lams if np.ndim(fit._lam) else float(lams[0])
-    better = type(fit)(
-        fit.model, fit._problem, lam, fit._problem.solve(lam), fit.criterion, at_boundary
-    )
     which = f" for {len(changed)} series" * (lams.size > 1)
-    better._notes = (f"lam is GCV's{which}: REML took a plain signal for noise",)
-    return better
+    return fit._refitted(
+        lam, at_boundary, f"lam is GCV's{which}: REML took a plain signal for noise"
+    )

@@ -10,13 +10,13 @@ from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.fitting.empty import weight_block
 from mfshrink.structures.series.filtering import Filtering
+from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.steps import Steps
 
 _REACH = 1.959963984540054  # of a 95% band, in standard errors
-_ROUNDING = 1e-9
-_CLEAR = (
-    0.5  # a hole whose deepest cell has this share of the variance allowed needs no closer look
-)
+_MARGIN = 1e-9  # a length or a value within this share of its limit is within the limit
+# A hole whose deepest cell has this share of the variance allowed needs no closer look.
+_CLEAR = 0.5
 _UNBOUNDED = 1e30
 
 
@@ -39,25 +39,25 @@ class LongGaps:
     is_time: bool
 
     @classmethod
-    def read(cls, max_gap: Any, model: Any) -> "LongGaps":
+    def read(cls, max_gap: Any, points: Points | None) -> "LongGaps":
         if not isinstance(max_gap, datetime.timedelta | np.timedelta64):
             return cls(check_number(max_gap, "max_gap", 0), False)
-        if model.x is None or model.x.dtype.kind not in "Mm":
+        if points is None or points.abscissa is None or points.abscissa.kind not in "Mm":
             raise TypeError("max_gap may be a duration only if x holds dates or durations")
-        return cls(model._abscissa.length(max_gap, "max_gap"), True)
+        return cls(points.abscissa.length(max_gap, "max_gap"), True)
 
     def _is_long(self, missing: Array, x: Array | None = None) -> Array:
         before, after = _neighbours(missing)
         if x is None or not self.is_time:
             lengths = after - before - 1
         else:
-            lengths = (x.take(after, mode="clip") - x.take(before, mode="clip")) * (1 - _ROUNDING)
+            lengths = (x.take(after, mode="clip") - x.take(before, mode="clip")) * (1 - _MARGIN)
         return (lengths > self.limit) | (after - before > len(missing))
 
     def __call__(self, fit: Any, missing: Array) -> Array:
         model = fit._model
         if len(model.shape) == 1:
-            steps = model._steps
+            (steps,) = model._description.penalties
             return missing & steps.restored(self._is_long(steps.sorted(missing), steps.x))
         # A cell is in a short gap if it is along any one axis.
         grids = unfilled = missing.reshape(*model.shape, -1)
@@ -117,7 +117,7 @@ def vague_fills(fit: Any, missing: Array) -> Array:
         return vague_fills(fit._model.fit(moderate, lam), missing)
     values = data.values if weights is None else np.where(weights > 0, data.values, np.nan)
     low, high = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
-    slack = _ROUNDING * np.maximum(np.abs(low), np.abs(high))
+    slack = _MARGIN * np.maximum(np.abs(low), np.abs(high))
     noise_var = fit._posterior[1]
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         most = np.where(noise_var > 0, ((high - low + slack) / _REACH) ** 2 / noise_var, np.inf)

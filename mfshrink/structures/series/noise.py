@@ -1,6 +1,5 @@
 """Noise that is correlated along a series: estimating it, and noticing it when it was ignored."""
 
-import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from mfshrink.engines.problem import Settings
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.minimise import minimise
 from mfshrink.fitting.search import by_criterion, pooled
+from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.structures.series.flattening import lag_sums
 
 if TYPE_CHECKING:
@@ -26,21 +26,15 @@ _CLEAR_GAIN = 10.0  # in twice the log likelihood
 _CLOSE_FIT = 0.05  # the df per point from which a fit may have absorbed correlated noise
 
 
-def _with_ar1(model: Any, rho: float, at_bound: bool = False) -> Any:
-    model = copy.copy(model)
-    model.ar1, model.ar1_at_bound = rho, at_bound
-    return model
-
-
 def _best_score(model: Any, rho: float, data: Data, per_target: bool) -> float:
     """The REML score per target at the best lam, up to a constant that rho does not change."""
-    problem = _with_ar1(model, rho)._problem(data.moderated(), Settings())
+    problem = model._with_ar1(rho)._problem(data.moderated(), Settings())
     scores = by_criterion(problem, "reml", per_target).score
     return pooled("reml", scores[None, :])[0].item()
 
 
-def with_estimated_ar1(model: Any, data: Data, per_target: bool) -> Any:
-    """The model with the one correlation that is best by REML, each tried at its own best lam."""
+def estimate_ar1(model: Any, data: Data, per_target: bool) -> tuple[float, bool]:
+    """The correlation that is best by REML, each at its own best lam; and if it is a bound."""
 
     def scores(points: Array) -> Array:
         rhos = np.tanh(points[:, 0]).tolist()
@@ -49,16 +43,18 @@ def with_estimated_ar1(model: Any, data: Data, per_target: bool) -> Any:
     reach = np.arctanh(_MAX_AR1)
     best = minimise(scores, -reach, reach, reach / 4, tolerance=5e-3)
     if not abs(best.value[0]) < 1e200:  # data with no noise at all say nothing of its correlation
-        return _with_ar1(model, 0.0)
-    return _with_ar1(model, float(np.tanh(best.point[0])), bool(best.side[0]))
+        return 0.0, False
+    return float(np.tanh(best.point[0])), bool(best.side[0])
 
 
 def _lag_one(fit: "Fit") -> tuple[float, int]:
     """The correlation of neighbouring residuals, with each target scaled alike; and the pairs."""
     data = fit._problem.data
-    products, squares, pairs = lag_sums(fit.model, data.values, fit._fitted, data.largest or 1.0)
+    products, squares, pairs = lag_sums(
+        fit.model._description, data.values, fit._fitted, data.largest or 1.0
+    )
     weights = weight_block(fit.model)
-    rounding = 1e-26 * (1.0 if weights is None else weights.max(axis=0))
+    rounding = ROUNDING_SQUARED * (1.0 if weights is None else weights.max(axis=0))
     pairs = np.where(squares > rounding * pairs, pairs, 0)
     each = quotient(products, squares)
     return float(each @ pairs / max(pairs.sum(), 1)), int(pairs.sum())
@@ -74,13 +70,14 @@ def _follows_correlated_noise(fit: "Fit") -> bool:
     return (plain - linked) * data.n_targets > _CLEAR_GAIN
 
 
-def noise_remarks(fit: "Fit", *, takes_ar1: bool) -> Iterator[str]:
+def noise_remarks(fit: "Fit") -> Iterator[str]:
     """What the summary of a fit along one axis says of its noise."""
     if rho := fit.model.ar1:
         if fit.model.ar1_at_bound:
             kind = "cannot be told from a trend" if rho > 0 else "is an alternating wave"
             yield f"ar1 stopped at the bound of its search, {rho:g}: the noise {kind}, so give ar1"
         return
+    takes_ar1 = fit.model._description.design.where is None
     remedy = "ar1='auto'" if takes_ar1 else "a Spline with ar1='auto'"
     correlation, pairs = _lag_one(fit)
     if correlation > max(_STRONG, 3 / np.sqrt(max(pairs, 1))):

@@ -8,9 +8,11 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.structures.series.abscissa import Abscissa, as_points
+from mfshrink.structures.series.basis import Knots
 
 MAX_ORDER = 6
 _HEAD = 64
+_SAMPLE = 8192  # about the points of a P-spline whose residuals are put in order
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +23,8 @@ class Points:
     ----------
     abscissa
         The scale of x; None for evenly spaced points, which go by their position.
-    positions
-        Points that share one count once towards fixing the fit; None if all differ.
+    x
+        The points on that scale, or None.
     where
         For a basis of B-splines, each point's interval and its place in that.
     has_cuts
@@ -32,11 +34,46 @@ class Points:
     size: int
     order: int
     abscissa: Abscissa | None = None
-    positions: Array | None = None
+    x: Array | None = None
     where: tuple[Array, Array] | None = None
     has_cuts: bool = False
     max_deriv: int = 2
     is_periodic: bool = False
+
+    @classmethod
+    def under(cls, knots: Knots, abscissa: Abscissa, x: Array) -> "Points":
+        """The points of a P-spline. There must be enough to fix the null space."""
+        where, order = knots.locate(x), knots.order
+        shape = not knots.penalty.all(), knots.degree, knots.periodic
+        points = cls(len(x), order, abscissa, x, where, *shape)
+        needed, positions = points.needed, points.positions
+        assert positions is not None
+        if not any(
+            count_distinct(np.ones((len(part), 1), bool), part, needed)[0] >= needed
+            for part in (positions[:_HEAD], positions)
+        ):
+            raise ValueError(f"a penalty of order {order} needs {needed} distinct points in x")
+        return points
+
+    def neighbouring_rows(self, penalty: Any) -> Array | None:
+        """Rows of y of which consecutive ones are neighbours; None if they all are already.
+
+        For a P-spline they are a sample of the intervals: sorting all takes longer than the fit.
+        """
+        if self.where is None:
+            return penalty.sorter
+        piece, offset = self.where
+        bits = min(
+            (self.size // _SAMPLE).bit_length(), ((penalty.intervals + 1) // 64).bit_length()
+        )
+        rows = np.flatnonzero(piece & (2**bits - 1) == 0)
+        return rows[np.argsort(piece[rows] + offset[rows], kind="stable")]
+
+    @property
+    def positions(self) -> Array | None:
+        """Points that share one count once towards fixing the fit; None if all differ."""
+        # A P-spline's null space holds polynomials only if its degree allows them.
+        return self.x if self.where is None or self.order <= self.max_deriv + 1 else self.where[0]
 
     @property
     def needed(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import LeastSquares
 from mfshrink.fitting.empty import weight_block
 from mfshrink.structures.series.spikes import FEWEST, spikes
 from mfshrink.structures.series.steps import Steps
@@ -18,17 +19,16 @@ if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
 
 
-def _pilot(model: Any) -> Steps:
+def _pilot(description: LeastSquares) -> Steps:
     """The points of a model along one axis, with a penalty of order 2 unless it has cuts."""
-    if model.has_cuts and hasattr(model, "_steps"):
-        return model._steps
-    if model.x is not None:
-        points = model._points
-        # A periodic spline's points are neighbours by their place in the period.
-        x = np.add(*points.where) if points.is_periodic else points.read(model.x)
-        if x.min() < x.max():
-            return Steps.of_spline(x, None)
-    return Steps.of_differences(model.shape[0], 2, None)
+    points, (penalty,) = description.design, description.penalties
+    if points.has_cuts and points.where is None:
+        return penalty
+    # A periodic spline's points are neighbours by their place in the period.
+    x = np.add(*points.where) if points.is_periodic else points.x
+    if x is not None and x.min() < x.max():
+        return Steps.of_spline(x, None)
+    return Steps.of_differences(points.size, 2, None)
 
 
 def _in_columns(steps: Steps, values: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -67,7 +67,7 @@ def _outliers(model: Any, values: Array, weights: Array | None) -> Array:
         values = np.where(weights > 0, values, np.nan)
     if len(model.shape) > 1:
         return _on_grid(model.shape, values, weights)
-    found = _in_columns(_pilot(model), values, weights)[0]
+    found = _in_columns(_pilot(model._description), values, weights)[0]
     if found.any() and (enough := model._enough((values == values) & ~found)) is not None:
         found &= enough
     return found
@@ -82,10 +82,12 @@ def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> "
         model.reweighted(data.values)  # a model that takes one set of weights says so at once
     out = _outliers(model, data.values, given)
     weights = np.where(out, 0.0, 1.0 if given is None else given)
-    if not out.any():
+    if out.any():
+        # A fill value such as -1.8e308 must not set the scale at which squares are summed.
+        largest = float(np.fmax.reduce(np.abs(data.values[~out])))
+        fit = model.reweighted(weights).fit(replace(data, largest=largest), lam, **options)
+    else:
         fit = model.fit(data, lam, **options)  # which is quicker with no weights
-        fit.model = fit.model.reweighted(weights)
-        return fit
-    # A fill value such as -1.8e308 must not set the scale at which squares are summed.
-    largest = float(np.fmax.reduce(np.abs(data.values[~out])))
-    return model.reweighted(weights).fit(replace(data, largest=largest), lam, **options)
+    # These weights are a result, which the user may edit.
+    fit._given_model, fit.model = model, fit.model.reweighted(weights.copy())
+    return fit

@@ -12,8 +12,7 @@ from mfshrink.structures.series.basis import Basis
 from mfshrink.structures.series.correlated import Correlated
 from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.problem import SeriesProblem
-from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import System
+from mfshrink.structures.series.system import SeriesSystem
 
 
 def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem:
@@ -30,7 +29,7 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
     return SeriesProblem(points, partial(_system, description), weights, data, settings)
 
 
-def _system(description: LeastSquares, weights: Array | None) -> System:
+def _system(description: LeastSquares, weights: Array | None) -> SeriesSystem:
     (penalty,), where = description.penalties, description.design.where
     if where is not None:
         return Basis(penalty, where, weights)
@@ -39,11 +38,12 @@ def _system(description: LeastSquares, weights: Array | None) -> System:
     return Filtering(penalty, weights)
 
 
-def with_ties_merged(steps: Steps, given: Array | None, y: Array) -> Array | None:
+def with_ties_merged(description: LeastSquares, y: Array) -> Array | None:
     """Weights that merge a spline's ties, if it has any and they never differ in y.
 
     They are then repeated records, and not proof that there is no noise.
     """
+    (steps,), given = description.penalties, description.weights
     if steps.spacing[1:-1].all() or (given is not None and given.ndim > 1):
         return None
     assert steps.x is not None

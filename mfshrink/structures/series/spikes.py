@@ -21,10 +21,10 @@ from scipy.special import ndtri
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, score
+from mfshrink.engines.direct import widened
 from mfshrink.errors import ConvergenceError
 from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import widened
 
 FEWEST = 5  # points, below which a series is not judged
 _MAX_ROUNDS = 200

@@ -100,7 +100,7 @@ class Steps:
         return back
 
     def reach(self, wide: bool) -> tuple[float, float, float]:
-        """As `System.reach`. The penalty's eigenvalues run from (pi / n)^(2 order) to 4^order."""
+        """As a system's. The penalty's eigenvalues run from (pi / n)^(2 order) to 4^order."""
         softest = 1.0
         if self.stiffness.strides[0]:
             softest = max(1e-30, min(least_positive(self.stiffness), 1.0))

@@ -1,33 +1,29 @@
 """A penalised fit along one axis that can be solved directly, in linear time."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import numpy as np
 
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array
+from mfshrink.engines.direct import System
+from mfshrink.engines.profile import Span
 
 Curve = Callable[[Array, int], Array]
 
 
-class System(ABC):
-    """The part of the problem that depends on neither lam nor y.
-
-    Methods work on columns side by side: `y` is what `prepare` returns, and `lams` has one entry
-    for each of its columns. A lam of 0 or infinity gives the limit.
+class SeriesSystem(System):
+    """Its `terms` are at the inner weights, and `log_det` lacks a constant.
 
     Attributes
     ----------
-    weights
-        None for ones, or one column; or one column per target, where the system allows that.
-    n_unit
-        The number of unpenalised directions.
     unit
         The lam that is 1 inside: sums are formed at a scale where they cannot overflow.
     """
 
-    n_unit: int
+    method = "direct: information filter"
     # Inside, no lam outside these bounds can be told from the nearer one.
     limits = (1e-60, 1e120)
 
@@ -52,49 +48,34 @@ class System(ABC):
         return self.weights if self.weight_unit == 1 else self.weights / self.weight_unit
 
     @property
-    def independent(self) -> "System":
+    def independent(self) -> "SeriesSystem":
         """The same with independent noise, whose log determinant has the same constant."""
-        return self
-
-    def for_target(self, target: int) -> "System":
-        """The system of one target alone."""
         return self
 
     @abstractmethod
     def reach(self, wide: bool) -> tuple[float, float, float]:
         """The lams worth searching at weight 1, or all that differ if `wide`; decades per step."""
 
-    @abstractmethod
-    def prepare(self, y: Array) -> Array:
-        """The data as other methods take it, still with one column per target."""
+    def span(self, wide: bool = False) -> Span:
+        low, high, step = self.reach(wide)
+        if self.weights is not None:
+            largest = self.weights.max()
+            low *= max(min(least_positive(self.weights), largest), 1e-16 * largest)
+            high *= largest
+        return Span(low, high, step=step)
 
-    @abstractmethod
-    def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
-        """The sums behind the criteria, at the inner weights. `log_det` lacks a constant."""
+    def determinant_ratio(self, lam: float, points: Array) -> Array:
+        """The filters run on complex numbers as they do on real ones."""
 
-    @abstractmethod
-    def solve(self, y: Array, lams: Array) -> tuple[Array, Array | None]:
-        """The fitted values, and the coefficients if there are any."""
+        def log_det(lams: Array) -> Array:
+            return self.terms(self.blank(len(lams)), lams, ["log_det"])["log_det"]
 
-    @abstractmethod
-    def adjoint(self, block: Array, lam: float) -> Array:
-        """The transposed smoother times a block that has not been prepared."""
+        lams = self.inner_lams(np.array([lam]))[0] * self.unit
+        return np.exp(log_det(lams / points.ravel()).reshape(points.shape) - log_det(lams)[0])
 
     @abstractmethod
     def loose_place(self, y: Array, lams: Array) -> str | None:
         """In words, the first place that neither the data nor the penalty fixes."""
-
-    @abstractmethod
-    def variance(self, y: Array, lams: Array) -> Array:
-        """The posterior variance of each fitted value per unit of noise."""
-
-    def leverage(self, y: Array, lams: Array) -> Array:
-        """The smoother's diagonal, for data whose gaps have weight 0."""
-        return self.variance(y, lams) * (1.0 if self.weights is None else self.weights)
-
-    @abstractmethod
-    def loo_residuals(self, y: Array, lams: Array) -> Array:
-        """Each value minus the fit without it."""
 
     def one_sided(self, y: Array, lams: Array) -> Array:
         """The last value of the fit to each point and those before it."""
@@ -113,11 +94,6 @@ class System(ABC):
 def repeated(value: float, shape: tuple[int, ...]) -> Array:
     """One number in the guise of a read-only array; quicker to make than with `broadcast_to`."""
     return np.ndarray(shape, np.float64, np.float64(value).data, strides=(0,) * len(shape))
-
-
-def widened(block: Array, count: int) -> Array:
-    """A block of one column, or of `count`, as one of `count`."""
-    return block if block.shape[1] == count else np.broadcast_to(block, (len(block), count))
 
 
 def log_determinant(totals: Array) -> Array:
