@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.rank import require_determined
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 
 _SINGULAR = 1e-13
@@ -56,11 +57,7 @@ class FreeWaves:
             strengths, rotation = np.linalg.eigh(basis.T @ (pooled[:, None] * basis))
             lost = np.count_nonzero(strengths <= _SINGULAR * strengths.max(initial=0))
             self._root = None if lost else basis @ (rotation / np.sqrt(strengths))
-        if lost:
-            raise ValueError(
-                f"the penalty leaves {self.dimension} directions free, and the observed data "
-                f"determine only {self.dimension - lost} of them"
-            )
+        require_determined(self.dimension, self.dimension - int(lost))
         self._pooled = pooled[:, None]
         self.log_determinant = float(np.log(strengths / repeats.prod()).sum())
 

@@ -11,6 +11,7 @@ from mfshrink._arrays import column_totals, scale_by, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
+from mfshrink.linalg.rank import BESIDES_INTERCEPT, inverse_root, require_determined
 from mfshrink.structures.graph.coupling import Coupling
 
 _MAX_DIFFERENCE_ORDER = 8
@@ -94,15 +95,8 @@ class FreeFit:
         inner = np.empty((count, count))
         for group in spans(count, 8):
             inner[:, group] = basis.T @ gram(basis[:, group].toarray(order="C"))
-        lengths = np.sqrt(basis.power(2).T @ diagonal)
-        lengths[lengths == 0] = 1
-        values, vectors = np.linalg.eigh(inner / np.outer(lengths, lengths))
-        if (rank := np.count_nonzero(values > 10 * _ROUNDING)) < count:
-            raise ValueError(
-                f"the penalty leaves {count} directions free, and the observed data determine "
-                f"only {rank} of them (besides any intercept)"
-            )
-        root = vectors / np.sqrt(values) / lengths[:, None]
+        root, rank = inverse_root(inner, np.sqrt(basis.power(2).T @ diagonal), 1e-12)
+        require_determined(count, rank, BESIDES_INTERCEPT)
         return cls(basis, sp.csr_array(root @ root.T))
 
     def joined(self, other: "FreeFit") -> "FreeFit":

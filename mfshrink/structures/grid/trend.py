@@ -3,11 +3,10 @@
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.rank import inverse_root
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.grid.modes import as_block, as_grids, map_axes
 from mfshrink.structures.grid.penalty import GridPenalty
-
-_SINGULAR = 1e-13
 
 
 def _polynomials(weights: Array, order: int) -> Array:
@@ -78,13 +77,10 @@ class Trend:
         return split.transpose(self._pair_order).reshape(-1, self._terms, self._terms)
 
     def _invert(self, grams: Array) -> Array:
-        diagonal = np.einsum("sii->si", grams)
-        scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
-        scales = scale[:, :, None] * scale[:, None]
-        values, vectors = np.linalg.eigh(grams * scales)
-        if (singular := values[:, 0] <= _SINGULAR).any():
+        roots, ranks = inverse_root(grams, np.sqrt(np.einsum("sii->si", grams).clip(0)))
+        if (singular := ranks < grams.shape[1]).any():
             raise ValueError(self._complaint(int(np.argmax(singular))))
-        return (vectors / values[:, None]) @ vectors.mT * scales
+        return roots @ roots.mT
 
     def _complaint(self, number: int) -> str:
         free = [axis for axis in range(len(self._grid)) if axis not in self._axes]
