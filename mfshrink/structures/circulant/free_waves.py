@@ -5,11 +5,10 @@ import math
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, ROUNDING
 from mfshrink.linalg.rank import require_determined
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 
-_SINGULAR = 1e-13
-_MAX_BASIS_ENTRIES = 2**25
 _MAX_BASIS_COLUMNS = 2000
 
 
@@ -55,14 +54,14 @@ class FreeWaves:
             both = np.hstack([stored, -stored]) % lengths[:, None] // repeats[:, None]
             basis = hartley(tile, np.unique(both, axis=1))
             strengths, rotation = np.linalg.eigh(basis.T @ (pooled[:, None] * basis))
-            lost = np.count_nonzero(strengths <= _SINGULAR * strengths.max(initial=0))
+            lost = np.count_nonzero(strengths <= ROUNDING * strengths.max(initial=0))
             self._root = None if lost else basis @ (rotation / np.sqrt(strengths))
         require_determined(self.dimension, self.dimension - int(lost))
         self._pooled = pooled[:, None]
         self.log_determinant = float(np.log(strengths / repeats.prod()).sum())
 
     def _check_size(self, cells: int) -> None:
-        most = min(_MAX_BASIS_COLUMNS, max(8, _MAX_BASIS_ENTRIES // cells))
+        most = min(_MAX_BASIS_COLUMNS, max(8, MAX_DENSE_ENTRIES // cells))
         if self.dimension > most:
             raise ValueError(
                 f"the stencil leaves {self.dimension} waves free, and with gaps or weights at "

@@ -14,7 +14,7 @@ from mfshrink.operators.base import BlockOperator
 from mfshrink.parallel.threads import thread_count
 
 # A sum of taps that is this small, relative to their sizes, is zero but for rounding.
-_ROUNDING = 2e-15
+_CANCELLED = 2e-15
 # The symbol of a penalised wave never underflows to 0, which marks the free ones.
 _LEAST_SYMBOL = 1e-280
 _THREADED_FROM = 2**16
@@ -36,7 +36,7 @@ def wrapped(stencil: Array, grid: Sequence[int]) -> Array:
 
 def _squared_gain(stencil: Array, grid: tuple[int, ...]) -> Array:
     gain = np.abs(scipy.fft.rfftn(wrapped(stencil, grid), grid))
-    return np.where(gain > _ROUNDING * np.abs(stencil).sum(), gain**2, 0.0)
+    return np.where(gain > _CANCELLED * np.abs(stencil).sum(), gain**2, 0.0)
 
 
 def _chords(length: int) -> Array:
@@ -52,7 +52,7 @@ def _chords(length: int) -> Array:
 def _line_symbol(stencil: Array, length: int) -> Array:
     """The symbol along one axis. Differences are factored out, so slow waves keep their digits."""
     order = 0
-    while stencil.size > 1 and abs(math.fsum(stencil)) <= _ROUNDING * np.abs(stencil).sum():
+    while stencil.size > 1 and abs(math.fsum(stencil)) <= _CANCELLED * np.abs(stencil).sum():
         stencil, order = np.cumsum(stencil)[:-1], order + 1
     symbol = _chords(length)
     symbol *= symbol

@@ -6,14 +6,13 @@ import numpy as np
 
 from mfshrink._arrays import least_positive
 from mfshrink._types import Array
-from mfshrink.linalg.cg import System, solve
-from mfshrink.linalg.report import SolveReport
+from mfshrink.linalg.cg import System
+from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
 from mfshrink.structures.circulant.free_waves import FreeWaves
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 
-# The search stops this close to the limits of lam, and solves take them as reached at `_AT_LIMIT`.
-_NEAR_LIMIT, _AT_LIMIT = 1e-4, 1e-13
+_AT_LIMIT = 1e-13  # solves take the limits of lam as reached this close to them
 # Each level of the preconditioner serves weights this many times lower than the one before.
 _LEVEL_RATIO = 64.0
 _PINNING = 10.0
@@ -81,8 +80,9 @@ class CirculantPencil(WeightedPencil):
         self.block = block_for(self.size)
         least, greatest = penalty.extremes
         self.least_weight = least_positive(weights)
-        self._turns = self.least_weight / greatest, float(weights.max()) / least
-        self.lam_range = _NEAR_LIMIT * self._turns[0], min(self._turns[1] / _NEAR_LIMIT, 1e300)
+        low, high = self.least_weight / greatest, float(weights.max()) / least
+        self.lam_range = NEAR_LIMIT * low, min(high / NEAR_LIMIT, 1e300)
+        self.lam_limits = _AT_LIMIT * low, high / _AT_LIMIT
         middle = weights.mean() / (least**0.3 * greatest**0.7)
         self.typical_lam = float(np.clip(middle, *self.lam_range))
 
@@ -92,14 +92,8 @@ class CirculantPencil(WeightedPencil):
     def root_adjoint(self, block: Array) -> Array:
         return self.operator.convolve(block, np.sqrt(self.operator.symbol))
 
-    def interpolates(self, lam: float) -> bool:
-        return lam <= _AT_LIMIT * self._turns[0]
-
     def is_limit(self, lam: float) -> bool:
-        return lam * _AT_LIMIT >= self._turns[1] or self.nullity == self.size
-
-    def solvable(self, lam: float) -> float:
-        return min(max(lam, _AT_LIMIT * self._turns[0]), self._turns[1] / _AT_LIMIT)
+        return super().is_limit(lam) or self.nullity == self.size
 
     def _multiply(self, stiffness: Array, block: Array) -> Array:
         # By FFT, since a stencil would lose the slow waves to cancellation at large lam.
@@ -111,16 +105,3 @@ class CirculantPencil(WeightedPencil):
         lam = self.solvable(lam)
         multiply = partial(self._multiply, lam * self.operator.symbol)
         return System(multiply, _Levels(self.operator, self.weights, lam), block=self.block)
-
-    def solve(
-        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
-    ) -> tuple[Array, SolveReport]:
-        """The free waves are solved apart, so neither an offset nor a huge lam costs digits."""
-        free = self.free.solve(rhs)
-        rest = rhs - self.gram(free)
-        if self.is_limit(lam):
-            return free + self.free.solve(rest), SolveReport()
-        start = None if start is None else self.free.residuals(start)
-        solution, report = solve(self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start)
-        solution += free
-        return solution, report

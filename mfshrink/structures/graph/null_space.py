@@ -11,11 +11,11 @@ from mfshrink._arrays import column_totals, scale_by, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
+from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, inverse_root, require_determined
 from mfshrink.structures.graph.coupling import Coupling
 
 _MAX_DIFFERENCE_ORDER = 8
-_ROUNDING = 1e-13
 _SEARCH_STEPS, _SEARCH_BLOCKS = 500, (8, 32)
 MAX_COUPLED = 2000
 
@@ -35,7 +35,7 @@ class NullSpace:
 def annihilates(penalty: BlockMap, vectors: Array, scale: float) -> bool:
     """Whether each vector's product is only rounding error, where P has entries up to `scale`."""
     columns = (np.ascontiguousarray(column[:, None]) for column in vectors.T)
-    return all(np.abs(penalty(v)).max() <= _ROUNDING * scale * np.abs(v).max() for v in columns)
+    return all(np.abs(penalty(v)).max() <= ROUNDING * scale * np.abs(v).max() for v in columns)
 
 
 def evident_null_space(coupling: Coupling) -> NullSpace:

@@ -1,8 +1,4 @@
-"""G + lam P for a large general penalty: over a signal, or over the coefficients of a design.
-
-The part of a solution in the null space of P is found apart, so that neither an offset in y nor a
-huge lam costs digits.
-"""
+"""G + lam P for a large general penalty: over a signal, or over the coefficients of a design."""
 
 import threading
 from collections.abc import Callable
@@ -15,10 +11,10 @@ import scipy.sparse as sp
 
 from mfshrink._arrays import column_products, least_positive
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero, solve
-from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero
+from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.report import SolveReport
-from mfshrink.linalg.weighted import WeightedPencil
+from mfshrink.linalg.weighted import Iteration, NullSpacePencil, WeightedPencil
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.graph.coarse_modes import CoarseModes
 from mfshrink.structures.graph.dense import undetermined
@@ -33,7 +29,6 @@ from mfshrink.structures.graph.penalty import Penalty
 
 Preconditioner = Callable[[float], BlockMap]
 
-_NEAR_LIMIT = 1e-4  # the search stops this close to the limits of lam
 _ZERO, _INFINITE = 1e-13, 1e28  # stiffnesses, lam * P_ii / G_ii, that stand for the limits
 _DEFLATED = 1e7  # past this stiffness, rounding would leak into the null space
 _NULL_SEARCH = 1e13
@@ -41,7 +36,7 @@ _ROOT_BLUR = 0.01  # the share that an inexact root may add to a variance
 _setting_up = threading.RLock()  # threads that want the same system build it once
 
 
-class PenaltyPencil(Pencil):
+class PenaltyPencil(NullSpacePencil):
     """What both kinds share. `diagonal` is that of G, and `free` fits the known null vectors."""
 
     free: FreeFit
@@ -54,10 +49,10 @@ class PenaltyPencil(Pencil):
         mean = float(diagonal.mean()) or 1.0
         lightest = least_positive(diagonal) if diagonal.any() else 1.0
         self.unit_lam = float(lightest / matrix.largest)  # no row is stiff below this
-        self.lam_range = (_NEAR_LIMIT * self.unit_lam, mean / matrix.least / _NEAR_LIMIT)
+        self.lam_range = (NEAR_LIMIT * self.unit_lam, mean / matrix.least / NEAR_LIMIT)
         stiffest = _INFINITE * max(diagonal.max(), lightest) / matrix.largest
-        self._saturated = mean / matrix.floor / _NEAR_LIMIT
-        self._infinite = float(max(stiffest, self._saturated / _NEAR_LIMIT))
+        self._saturated = mean / matrix.floor / NEAR_LIMIT
+        self.lam_limits = _ZERO * self.unit_lam, float(max(stiffest, self._saturated / NEAR_LIMIT))
         typical = 10.0**matrix.power * mean / (matrix.diagonal.mean() or 1.0)
         self.typical_lam = float(np.clip(typical, *self.lam_range))
 
@@ -90,14 +85,6 @@ class PenaltyPencil(Pencil):
 
     def _product(self, lam: float) -> BlockMap:
         return lambda block: self.gram(block) + lam * self.penalty(block)
-
-    def solvable(self, lam: float) -> float:
-        """A positive lam with the same smoother."""
-        return max(lam, _ZERO * self.unit_lam)
-
-    def is_limit(self, lam: float) -> bool:
-        """Whether only the null space is kept."""
-        return lam >= self._infinite
 
     def system(self, lam: float) -> System:
         with _setting_up:
@@ -150,23 +137,14 @@ class PenaltyPencil(Pencil):
 
         return error
 
-    def solve(
-        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    def _solve_rest(
+        self, iterate: Iteration, null_part: Array, rest: Array, lam: float, rtol: float
     ) -> tuple[Array, SolveReport]:
-        if self.is_limit(lam):
-            kept = self.limit.solve(rhs)
-            return kept + self.limit.solve(rhs - self.gram(kept)), SolveReport()
-        kept = self.free.solve(rhs)
-        rhs = rhs - self.gram(kept)
-        goal = self._goal(lam, rtol, kept, rhs)
-        if start is not None:
-            start = start - self.free.solve(self.gram(start))
-        system = self.system(lam)
-        rest, report = solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=goal)
+        solution, report = iterate(rest, rtol=rtol, error=self._goal(lam, rtol, null_part, rest))
         # The iteration's error is hardest to see in the null space, where it can be taken out.
-        kept += rest
-        kept += self.free.solve(rhs - self.gram(rest))
-        return kept, report
+        null_part += solution
+        null_part += self.free.solve(rest - self.gram(solution))
+        return null_part, report
 
     def _unseen(self, lam: float, where: Array) -> Array | None:
         """A vector within `where` that G + lam P all but annihilates, if one is found."""
@@ -218,9 +196,6 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
 
     def _product(self, lam: float) -> BlockMap:
         return self.matrix.shifted(self.diagonal, lam)
-
-    def interpolates(self, lam: float) -> bool:
-        return lam < self.solvable(0.0)
 
     def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
         # Probes hold no large offset, so one pass will do.

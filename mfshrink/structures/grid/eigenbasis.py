@@ -6,7 +6,7 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.engines.spectral import SignalEigenbasis
 from mfshrink.structures.grid.modes import GridModes
-from mfshrink.structures.grid.pencil import ROUNDING, GridSetup
+from mfshrink.structures.grid.pencil import TREND_RESIDUE, GridSetup
 
 
 class SeparableModes(DropsCaches, SignalEigenbasis):
@@ -14,7 +14,7 @@ class SeparableModes(DropsCaches, SignalEigenbasis):
 
     method = "direct: separable eigenvectors"
     _caches = ("_modes",)
-    _rounding = ROUNDING**2
+    _rounding = TREND_RESIDUE**2
 
     def __init__(self, setup: GridSetup, weight: float) -> None:
         self.setup, self.weight, self.size = setup, weight, setup.penalty.shape[0]

@@ -7,8 +7,8 @@ import numpy as np
 
 from mfshrink._arrays import least_positive
 from mfshrink._types import Array
-from mfshrink.linalg.cg import System, ratio_or_zero, solve
-from mfshrink.linalg.report import SolveReport, StopReason
+from mfshrink.linalg.cg import System
+from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
 from mfshrink.structures.graph.dense import DensePenalty
 from mfshrink.structures.grid.coarsening import Coarsening, coarsenings
@@ -19,11 +19,9 @@ from mfshrink.structures.grid.trend import Trend
 
 # Threads that share one solve on a larger grid lose little, and need the memory of one.
 _MOST_CELLS_SIDE_BY_SIDE = 2**22
-# The search stops this close to the limits of lam, and solves treat them as reached at the cube.
-_NEAR_LIMIT = 1e-4
 # Between axes whose lams differ more, rounding in the stiffer one hides the other.
 _MOST_RATIO = 1e16
-ROUNDING = 1e-14  # what is left of y at this share of its length is rounding error
+TREND_RESIDUE = 1e-14  # what is left of y at this share of its length is rounding error
 
 
 class GridSetup:
@@ -67,14 +65,14 @@ class GridSetup:
             for axis in penalty.penalised_axes
         ]
         least_value = max(min(slowest, default=1.0), 1e-100)
-        return _NEAR_LIMIT * least_weight / 4**order, mean_weight / least_value / _NEAR_LIMIT
+        return NEAR_LIMIT * least_weight / 4**order, mean_weight / least_value / NEAR_LIMIT
 
 
 class GridPencil(WeightedPencil):
     """The pencil of a grid with flat `weights`, which may be zero."""
 
     _caches = ("_packed_weights", "_roots")
-    _rounding = ROUNDING
+    _rounding = TREND_RESIDUE
 
     def __init__(self, setup: GridSetup, weights: Array, typical_lam: float | None = None) -> None:
         self.setup, self.weights = setup, weights
@@ -84,6 +82,7 @@ class GridPencil(WeightedPencil):
         self.block = block_for(self.size)
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
         self.lam_range = setup.lam_range(least_positive(weights), weights.mean())
+        self.lam_limits = self.lam_range[0] * NEAR_LIMIT**2, self.lam_range[1] / NEAR_LIMIT**3
         if typical_lam is None:  # here the smoother averages about 10 cells along each axis
             typical_lam = weights.mean() * 10.0**setup.penalty.order
         self.typical_lam = float(np.clip(typical_lam, *self.lam_range))
@@ -102,49 +101,9 @@ class GridPencil(WeightedPencil):
     def root_adjoint(self, block: Array) -> Array:
         return self.setup.penalty.root_adjoint(block)
 
-    def interpolates(self, lam: float) -> bool:
-        return lam <= self.lam_range[0] * _NEAR_LIMIT**2
-
-    def is_limit(self, lam: float) -> bool:
-        return lam >= self.lam_range[1] / _NEAR_LIMIT**3
-
-    def solvable(self, lam: float) -> float:
-        least, most = self.lam_range
-        return min(max(lam, least * _NEAR_LIMIT**2), most / _NEAR_LIMIT**3)
-
     def system(self, lam: float) -> System:
         setup = self.setup
         cycle = Multigrid(
             setup.penalty, setup.coarsenings, self._packed_weights, self.solvable(lam)
         )
         return System(cycle.multiply, cycle, block=self.block)
-
-    def solve(
-        self,
-        rhs: Array,
-        lam: float,
-        rtol: float,
-        max_iter: int | None,
-        start: Array | None = None,
-        system: System | None = None,
-    ) -> tuple[Array, SolveReport]:
-        """As for any pencil, given its `system` if that is at hand.
-
-        The trend is solved apart, so that neither an offset in y nor a huge lam costs digits.
-        """
-        trend = self.free.solve(rhs)
-        if self.is_limit(lam):
-            return trend + self.free.solve(rhs - self.gram(trend)), SolveReport()
-        if start is not None:
-            start = start - self.free.solve(self.gram(start))
-        rest = rhs - self.gram(trend)
-        solution, report = solve(
-            system or self.system(lam), rest, rtol=rtol, max_iter=max_iter, start=start
-        )
-        if not report.converged:
-            # Near the trend the rest is too small to matter, and rounding may swamp it.
-            sizes = (np.linalg.norm(part, axis=0) for part in (solution, solution + trend))
-            if (error := report.error * float(ratio_or_zero(*sizes).max())) <= rtol:
-                report = SolveReport(report.iterations, error, StopReason.ESTIMATED)
-        solution += trend
-        return solution, report
