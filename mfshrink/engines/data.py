@@ -118,7 +118,9 @@ def _copy_and_largest(array: Array) -> tuple[Array, float]:
     """A copy, and its largest magnitude or NaN, from one pass over memory."""
     if array.size <= CACHED_ENTRIES or not array.flags.forc:
         copy = array.copy(order="K")
-        return copy, max(copy.max(), -copy.min())
+        # These find a NaN too, and on a short series take half as long as `max` and `min`.
+        flat = copy.ravel("K")
+        return copy, max(flat[flat.argmax()], -flat[flat.argmin()])
     copy = np.empty_like(array)
     source, target = array.ravel("K"), copy.ravel("K")
 
@@ -175,19 +177,21 @@ class Data:
         if array.size == 0:
             raise ValueError(f"y is empty: its shape is {array.shape}")
         array, largest = _copy_and_largest(array)  # results are made lazily, and y may change
-        has_gaps = bool(np.isnan(largest))
+        has_gaps = math.isnan(largest)
         if has_gaps:
             if not gaps and array.size == math.prod(shape):
                 _refuse_gaps(array, known.dropped)
             largest = max(np.fmax.reduce(array, axis=None), -np.fmin.reduce(array, axis=None))
             if np.isnan(largest):
                 raise ValueError("y has no observed values: all are missing")
-        if np.isinf(largest):
+        if math.isinf(largest):
             where = describe_position(first_position(np.isinf(array)), column_names(y))
             hint = ": mark a missing value with NaN" if gaps else ""
             raise ValueError(f"y is infinite at {where}{hint}")
-        others = [axis for axis in range(array.ndim) if axis not in axes]
-        array = array.transpose(*axes, *others)
+        if array.ndim > 1:
+            array = array.transpose(
+                *axes, *(axis for axis in range(array.ndim) if axis not in axes)
+            )
         targets = array.shape[len(axes) :]
         layout = Layout(shape, targets, axes, labels, axis_labels, known.without_predictors)
         values = array.reshape(math.prod(shape), -1)

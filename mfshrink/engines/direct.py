@@ -31,7 +31,13 @@ _SLOPE = np.array([-1, 9, -45, 45, -9, 1]) / (60 * _LOG_STEP)
 
 def widened(block: Array, count: int) -> Array:
     """A block of one column, or of `count`, as one of `count`."""
-    return block if block.shape[1] == count else np.broadcast_to(block, (len(block), count))
+    if block.shape[1] == count:
+        return block
+    if block.flags.forc:  # `broadcast_to` takes as long as a short series' filter
+        return np.ndarray(
+            (len(block), count), block.dtype, block.data.toreadonly(), 0, (block.itemsize, 0)
+        )
+    return np.broadcast_to(block, (len(block), count))
 
 
 class System(ABC):

@@ -69,7 +69,7 @@ class Fit(Result):
         self._at_boundary, self._axis_factors = at_boundary, axis_factors
         # The model of the targets that were fitted, and the same before any robust reweighting.
         self._model = self._given_model = model
-        self._lay_out(problem.data.layout, np.ndim(lam) > 0)
+        self._lay_out(problem.data.layout, getattr(lam, "ndim", 0) > 0)
         if problem.data.n_targets <= _EAGER_TARGETS:  # cheap now, and X may change later
             self._fitted = problem.fitted(solution)
 

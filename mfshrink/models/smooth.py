@@ -88,7 +88,7 @@ def smooth(
     if type(y) is not np.ndarray or x is not None or weights is not None:
         x, weights, lam = paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
-    chosen = lam is None and options.get("df") is None and options.get("cutoff") is None
+    chosen = lam is None and df is None and cutoff is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)
     if len(axes) < ndim and dask_array_in(y) is not None:
         from mfshrink.structures.series.chunked import smooth_chunks

@@ -15,6 +15,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.structures.series.chain import (
     COVARIANCES,
     LIKELIHOOD,
@@ -164,7 +165,8 @@ class Basis(SeriesSystem):
         """Which compressed rows are more than rounding error: ties and few points leave fewer."""
         rows, weights = self._rows
         sizes = (weights * (rows**2).sum(axis=1)).reshape(-1, self._terms)
-        return (sizes > np.maximum(1e-26 * sizes.sum(axis=1, keepdims=True), 1e10 * VAGUE)).ravel()
+        least = np.maximum(ROUNDING_SQUARED * sizes.sum(axis=1, keepdims=True), 1e10 * VAGUE)
+        return (sizes > least).ravel()
 
     @cached_property
     def _density(self) -> float:

@@ -48,6 +48,8 @@ class Filtering(SeriesSystem):
         return self.steps.sorted(self.inner_weights)
 
     def _inputs(self, y: Array, lams: Array, weights: Array | None = None) -> list[Array]:
+        if weights is None and self.weights is None:
+            return [y, repeated(1.0, y.shape), self.inner_lams(lams)]
         weights = self._sorted_weights if weights is None else weights
         return [y, widened(weights, len(lams)), self.inner_lams(lams)]
 

@@ -15,10 +15,12 @@ from mfshrink._arrays import CACHED_ENTRIES, spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, score
 from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.direct import widened
 from mfshrink.engines.problem import Problem
 from mfshrink.fitting.empty import restricted
 from mfshrink.fitting.search import by_criterion
 from mfshrink.structures.series.kernels.residuals import lag_one
+from mfshrink.structures.series.system import repeated
 
 if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
@@ -42,8 +44,10 @@ def _in_order(description: LeastSquares, values: Array, fitted: Array, unit: flo
     if rows is not None:
         values, fitted = values[rows], fitted[rows]
         weights = None if weights is None else weights[rows]
-    scales = 1 / unit if weights is None else np.sqrt(weights / weights.max(initial=1e-300)) / unit
-    return [values, fitted, np.broadcast_to(scales, values.shape)]
+    if weights is None:
+        return [values, fitted, repeated(1 / unit, values.shape)]
+    scales = np.sqrt(weights / weights.max(initial=1e-300)) / unit
+    return [values, fitted, widened(scales, values.shape[1])]
 
 
 def lag_sums(description: LeastSquares, values: Array, fitted: Array, unit: float = 1.0) -> Array:

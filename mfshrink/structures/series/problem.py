@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from mfshrink.engines.criteria import Terms, is_for_df
 from mfshrink.engines.data import Data
 from mfshrink.engines.direct import SUMS_OF_SQUARES, DirectProblem, DirectSmoother, widened
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.profile import ExactProfile, Profile
+from mfshrink.engines.profile import ExactProfile, Profile, Span
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.system import Curve, SeriesSystem
@@ -60,14 +60,15 @@ class SeriesProblem(DirectProblem):
         return DirectSmoother(system, lam, int(np.ravel(self.n_unit)[0]))
 
     def profile(self, needs: Collection[str]) -> Profile:
-        return ExactProfile(self.system.span(), self._search_terms, self._wider)
+        span = self.system.span()
+        return ExactProfile(span, self._search_terms, partial(self._wider, span))
 
-    def _wider(self, lams: Array, needs: Collection[str]) -> Profile | None:
+    def _wider(self, span: Span, lams: Array, needs: Collection[str]) -> Profile | None:
         """Look much further, once, if a search ends on an end of the usual range.
 
         Beyond that range only an exact df can lie, or the best lam for nearly tied points.
         """
-        for_df, span = is_for_df(needs), self.system.span()
+        for_df = is_for_df(needs)
         is_low = (for_df or self._points.abscissa is not None) and lams.min() < span.low * 1.001
         if is_low or (for_df and lams.max() > span.high / 1.001):
             return ExactProfile(self.system.span(wide=True), self._search_terms)

@@ -107,8 +107,9 @@ class Steps:
         low, high = 4.0**-self.order, (self.size / np.pi) ** (2 * self.order) / softest
         if self.x is not None:
             gaps = self.spacing if wide else self.spacing[:: 1 + self.size // 1000]
-            gaps = np.append(gaps[gaps > 0], 1.0)
-            low = max(1e-25, float(gaps.min() if wide else np.median(gaps)) ** 3) / 48
+            gaps = np.sort(np.concatenate([gaps[gaps > 0], [1.0]]))
+            median = (gaps[len(gaps) // 2] + gaps[(len(gaps) - 1) // 2]) / 2
+            low = max(1e-25, float(gaps[0] if wide else median) ** 3) / 48
         margin = 1e12 if wide else 1e3
         return low / margin * self.unit, high * margin * self.unit, self.order / 2
 

@@ -35,7 +35,7 @@ class SeriesSystem(System):
 
     def inner_lams(self, lams: Array) -> Array:
         """The row of lams that kernels take. Complex ones are only rescaled."""
-        inner = lams[None, :] / self.unit
+        inner = lams[None, :] if self.unit == 1 else lams[None, :] / self.unit
         if lams.dtype.kind == "c":
             return inner
         return np.minimum(np.maximum(inner, self.limits[0]), self.limits[1])
