@@ -78,7 +78,7 @@ class Penalty(ABC):
         """The largest diagonal entry, or 1 if there is none."""
         return float(self.diagonal.max()) or 1.0
 
-    @property
+    @cached_property
     def least(self) -> float:
         """The smallest positive eigenvalue that a search for lam must allow for."""
         return 1e-10 * self.largest
@@ -168,7 +168,7 @@ class SparsePenalty(DropsCaches, Penalty):
         return evident_null_space(self.coupling)
 
     @cached_property
-    def least(self) -> float:  # type: ignore[override]
+    def least(self) -> float:
         coupling = self.coupling
         if not (coupling.is_dominant and coupling.strongest):
             return super().least

@@ -12,12 +12,12 @@ from mfshrink.engines.profile import Span
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.binning import binned
+from mfshrink.linalg.limits import MAX_UNBINNED
 from mfshrink.linalg.measure import Measure
 from mfshrink.probing.probes import Probes
 from mfshrink.structures.grid.control import Control
 from mfshrink.structures.grid.pencil import GridPencil
 
-_MOST_UNBINNED = 8192
 # The control variate divides the variance of a probe by about this much, or more.
 _CONTROL_GAIN = 10
 # This close to the least lam the fit damps nothing by 1%, and the surrogate's errors make minima.
@@ -29,7 +29,7 @@ _AT_A_LIMIT = 0.1  # in degrees of freedom
 def _binned(measure: Measure) -> Measure:
     """A measure with few nodes, whose smooth integrals are the same to about 1e-5."""
     nodes = measure.nodes[:, 0]
-    if len(nodes) <= _MOST_UNBINNED:
+    if len(nodes) <= MAX_UNBINNED:
         return measure
     costs, weights = binned(1 / nodes, measure.weights)
     with np.errstate(divide="ignore"):

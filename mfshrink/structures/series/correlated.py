@@ -47,8 +47,8 @@ class Correlated(SeriesSystem):
         has_ties = not steps.spacing[1:-1].all()
         self.limits = 1e-11 * self._all_roots.max() ** 2 if has_ties else 1e-20, 1e120
 
-    @cached_property
-    def independent(self) -> Filtering:  # type: ignore[override]
+    @property
+    def independent(self) -> Filtering:
         return Filtering(self.steps, self.weights)
 
     @cached_property
