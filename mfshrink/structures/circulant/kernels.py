@@ -1,4 +1,4 @@
-"""Banded least squares in double-double arithmetic, for a stencil wrapped round a ring.
+"""Banded least squares in double-double arithmetic, for a stencil wrapped round a circle.
 
 Taking the points in the order 0, n - 1, 1, n - 2, ... makes the wrapped problem banded. It is
 factored as U' D U by rotations free of square roots (Gentleman 1973), never through the normal
@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from mfshrink._kernels.jit import kernel
 from mfshrink._types import Array
 
-# The coupling between the two halves of the ring decays; it is cut off short of underflow.
+# The coupling between the two halves of the circle decays; it is cut off short of underflow.
 _NEGLIGIBLE = 1e-100
 
 

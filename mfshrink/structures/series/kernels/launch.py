@@ -1,6 +1,8 @@
-"""Running a recursion over many columns: uncompiled while that is quicker, then on all cores."""
+"""Running a recursion over many columns: interpreted while the job is small, then on all cores.
 
-import time
+The choice counts operations and reads no clock. Both ways give the same bits.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +14,14 @@ from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
 
 LANES = 8
-# A kernel is compiled once running it uncompiled would have taken about as long, in seconds.
-PATIENCE = 1.0
-# So it is for one job that would take this share of that time, since more usually follow.
+# A kernel is compiled once this many operations would have been interpreted: about a second's work,
+# which is what compiling takes.
+PATIENCE = 1.4e7
+# So it is for one job that would take this share of them, since more usually follow.
 _LARGE_SHARE = 0.25
 # And on a series longer than this, a third call is taken for the start of a loop.
 _SHORT, _TRIAL_CALLS = 500, 2
-# Uncompiled, an operation takes this many seconds on a float, and ten times more on an array.
-_OPERATION = 7e-8
+# Interpreted, an operation on an array of lanes costs as much as this many on a float.
 _ARRAY_COST = 10
 # Past this many numbers of working memory, the lanes would cost more than they save.
 _MOST_CELLS = 2**25
@@ -29,7 +31,7 @@ class _Variant:
     """A kernel for one kind of number and one order."""
 
     code: Any = None
-    seconds = 0.0
+    interpreted = 0.0  # operations so far
     long_calls = 0
 
 
@@ -63,16 +65,15 @@ class Sweep:
         variant = self._variants[width, real, *[len(a) for a in shared if isinstance(a, tuple)]]
         if variant.code is None:
             together = count > _ARRAY_COST and real
-            seconds = operations * _OPERATION * (_ARRAY_COST + count / 50 if together else count)
+            cost = operations * (_ARRAY_COST + count / 50 if together else count)
             variant.long_calls += len(columns[0]) > _SHORT
             patience = PATIENCE * self._effort
-            affordable = seconds < min(_LARGE_SHARE * patience, patience - variant.seconds)
+            affordable = cost < min(_LARGE_SHARE * patience, patience - variant.interpreted)
             if affordable and variant.long_calls <= _TRIAL_CALLS:
-                start = time.perf_counter()
                 with np.errstate(all="ignore"):
                     lanes = (0,) * (count if together else 1)
                     self._function(*columns, *shared, np.empty((cells, 0)), lanes)
-                variant.seconds += time.perf_counter() - start
+                variant.interpreted += cost
                 return
             from mfshrink.structures.series.kernels.lowering import compile_for
 
