@@ -10,7 +10,7 @@ from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import Matrix
 
 _READ_IN_FULL = 200  # products, which is about what one solve costs
-_MAX_DENSE_ENTRIES = 2**25
+_MAX_READ_ENTRIES = 2**25  # 256 MB, for an operator that is read in full unasked
 _MAX_HELD_ENTRIES = 2**27  # a gigabyte, spent only where digits would otherwise be lost
 MAX_NORM_PRODUCTS = 10_000
 _SKETCH_PRODUCTS = (3, 21)  # the second lot only if the first shows uneven columns
@@ -26,7 +26,7 @@ def _groups(n: int, p: int) -> list[slice]:
 def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: bool) -> Matrix:
     """The operator as a matrix: read in full if that is cheap."""
     n, p = operator.shape
-    if min(n, p) > _READ_IN_FULL or n * p > _MAX_DENSE_ENTRIES:
+    if min(n, p) > _READ_IN_FULL or n * p > _MAX_READ_ENTRIES:
         return OperatorMatrix(operator, norms, exact_norms)
     return _read_in_full(operator)
 
@@ -61,7 +61,7 @@ class OperatorMatrix(Matrix):
 
     @property
     def hard_job_limit(self) -> float:
-        is_held = self.shape[0] * self.shape[1] <= _MAX_DENSE_ENTRIES
+        is_held = self.shape[0] * self.shape[1] <= _MAX_READ_ENTRIES
         return DenseMatrix.exact_limit if is_held else self.exact_limit
 
     def for_decomposing(self) -> Matrix:

@@ -11,8 +11,8 @@ from mfshrink._types import Array
 from mfshrink.operators.design import Design
 from mfshrink.parallel.threads import serial_blas
 
-# The error is taken as this many roundings, times the condition number.
-_ROUNDING = 4 * EPS
+# The error is taken as this, times the condition number.
+_BACKWARD_ERROR = 4 * EPS
 _FEWEST_STEPS = 12
 
 
@@ -44,7 +44,7 @@ class Cholesky:
         with _threads_for(len(matrix) ** 3 / 3):
             self._factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
             reciprocal = 0 if failed else lapack.dpocon(self._factor, norm)[0]
-        self.error = _ROUNDING * cancellation / reciprocal if reciprocal > 0 else np.inf
+        self.error = _BACKWARD_ERROR * cancellation / reciprocal if reciprocal > 0 else np.inf
 
     def __call__(self, block: Array) -> Array:
         with _threads_for(2 * len(block) * block.size):

@@ -1,6 +1,6 @@
 """Samplers of a ridge fit's leverages, levels of expression and variances, at one solve a probe."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -8,17 +8,21 @@ from mfshrink._arrays import scale_by
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.smoothers.diagonals import SolvingSampler
 from mfshrink.linalg.cg import Iterate, ratio_or_zero
-from mfshrink.probing.diagonal import (
-    VARIANCE_BIAS,
-    SquareMoments,
-)
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.probing.diagonal import VARIANCE_BIAS, SquareMoments
 from mfshrink.probing.loop import Moments
 from mfshrink.probing.probes import Probes
 from mfshrink.structures.design.decomposed import intercept_leverage
 from mfshrink.structures.design.regression import Regression
 
-if TYPE_CHECKING:
-    from mfshrink.structures.design.ridge import RidgeSmoother
+
+class Solving(Protocol):
+    """What the samplers read of a ridge smoother."""
+
+    regression: Regression
+    pencil: Pencil
+    solved_lam: float
+    max_iter: int | None
 
 
 def has_root(regression: Regression, lam: float) -> bool:
@@ -33,7 +37,7 @@ def has_root(regression: Regression, lam: float) -> bool:
 class _RidgeSampler(SolvingSampler):
     """Solves over the coefficients or over the rows, as the smoother's own pencil does."""
 
-    def __init__(self, smoother: "RidgeSmoother", atol: float) -> None:
+    def __init__(self, smoother: Solving, atol: float) -> None:
         super().__init__(smoother.pencil, smoother.solved_lam, atol, smoother.max_iter)
         self.regression = regression = smoother.regression
         self.by_rows = smoother.pencil.is_dual
@@ -125,7 +129,7 @@ class RidgeExpression(_RidgeSampler):
 class RidgeVariance(_RidgeSampler):
     """The diagonal of T S T', where `rows` is the product with T."""
 
-    def __init__(self, smoother: "RidgeSmoother", rows: BlockMap) -> None:
+    def __init__(self, smoother: Solving, rows: BlockMap) -> None:
         super().__init__(smoother, VARIANCE_BIAS)
         self.rows = rows
 

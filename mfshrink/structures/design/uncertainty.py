@@ -46,7 +46,7 @@ from mfshrink.structures.design.smoother import RegressionSmoother
 
 _ROUGH_RTOL = 1e-4
 _FILTER_SOLVES = 8  # a product with another filter costs about this many of ridge's, or more
-_MAX_DEGREE, _ROOT_ERROR = 512, 3e-3
+_CHEBYSHEV_DEGREE, _ROOT_ERROR = 512, 3e-3
 _IN_ROW_SPACE = 1e-11  # a point with less of its squared length outside may lie in it
 _MATTERS = 1e-5  # the share of a variance that an exact result may not lose
 
@@ -227,7 +227,7 @@ class _Reshaped:
                 0.5 if root else 1
             )
 
-        series: Array = Chebyshev.interpolate(ratio, _MAX_DEGREE).coef
+        series: Array = Chebyshev.interpolate(ratio, _CHEBYSHEV_DEGREE).coef
         tails = np.cumsum(np.abs(series[::-1]))[::-1]
         self.series = series[
             : max(1, np.count_nonzero(tails > (_ROOT_ERROR if root else ridge.accuracy)))
