@@ -16,7 +16,7 @@ from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
 from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
 
-_CACHED_ENTRIES = 2**20  # a larger block is read from memory, so its rows are asked for early
+_PREFETCH_ABOVE = 2**20  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = 4
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
@@ -79,7 +79,7 @@ def _gram(
     lanes: Any,
 ) -> None:
     offset, total = load(offsets, 0, lanes), splat(0.0, lanes)
-    width, is_uncached = np.uint64(len(lanes)), block.size > _CACHED_ENTRIES
+    width, is_uncached = np.uint64(len(lanes)), block.size > _PREFETCH_ABOVE
     for row in range(starts.size - 1):
         start, stop = starts[row], starts[row + 1]
         if is_uncached and row + _ROWS_AHEAD + 1 < starts.size:
