@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -211,6 +211,11 @@ class IterativeBoosting(_Boosting, FilterProblem):
 
     def smoother(self, lam: float) -> FunctionSmoother:
         return self._smoother(lam, FunctionSmoother)
+
+    def changed(self, **attributes: Any) -> Self:
+        if "settings" in attributes:  # the base does the solving
+            attributes["_base"] = self._base.changed(settings=attributes["settings"])
+        return super().changed(**attributes)
 
     def view(self, ridge_lam: float | None) -> SpectralTransform:
         assert ridge_lam is not None

@@ -332,12 +332,15 @@ class PressProfile(Surrogate):
         if self._gcv_terms(knots[-1:, None])[0].df.item() < self.problem.n_unit + _SETTLED_DF:
             least[above == len(knots)] *= np.nan_to_num(press / terms.rss, nan=1)[-1]
         # Between two knots that are close enough, the curve through them holds.
-        is_between = (above > 0) & (above < len(knots))
-        gaps = np.diff(_positions(knots))[above[is_between] - 1].round()
-        share = np.select([gaps == 1, gaps == 2], [1, 1 - _DECADE_ERROR])[:, None]
-        if is_between.any():
-            between = share * self.terms(lams[is_between, None], needs).press
-            least[is_between] = np.maximum(least[is_between], between)
+        # So it does beyond a knot at an end of the lattice.
+        whole, order = self._lattice(1e-300, 1e300), sorted(self.knots)
+        gaps = np.diff([whole[0] - 1, *order, whole[-1] + 1])[above]
+        share = np.select(
+            [gaps <= 1, (gaps == 2) & (above > 0) & (above < len(knots))], [1, 1 - _DECADE_ERROR]
+        )
+        least = np.fmax(
+            least, share[:, None] * self.terms(np.clip(lams, *knots[[0, -1]])[:, None], needs).press
+        )
         is_undefined = np.isnan(press).all()  # a row that cannot be predicted at any lam
         return Terms(press=np.full(least.shape, np.inf) if is_undefined else least)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
-from mfshrink.engines.criteria import Terms, spectral_terms
+from mfshrink.engines.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.profile import Span
 from mfshrink.engines.smoothers.filters import RIDGE, Filter, scan_step, transition
@@ -339,12 +339,16 @@ class QuadratureProfile(Surrogate):
         terms = self.runs[self._key(lam)].terms(self.problem.filter, np.array([[lam]]), ["df"])
         return terms.df.item(), terms.residual_df.item()
 
+    @property
+    def _is_at_end(self) -> bool:
+        """Whether `low` is so near interpolation that probes can measure nothing below it."""
+        run, low = self.runs[self._key(self.low)], np.array([self.low])
+        is_few = run.effective_modes(self.problem.filter, low)[0] < _FEWEST_MODES
+        return bool(is_few and self._shape_at(self.low)[1] < 1)
+
     def _lower(self) -> Self:
-        (df, left), run = self._shape_at(self.low), self.runs[self._key(self.low)]
-        if (
-            left < 1
-            and run.effective_modes(self.problem.filter, np.array([self.low])) < _FEWEST_MODES
-        ):
+        df, left = self._shape_at(self.low)
+        if self._is_at_end:
             raise ConvergenceError(
                 "the criterion could be lowest where the fit all but interpolates, and probes "
                 "cannot measure it there: give lam or df, or leave criterion unset"
@@ -355,7 +359,7 @@ class QuadratureProfile(Surrogate):
 
     def refined(self, near: Array, needs: Collection[str]) -> Self | None:
         if near.min() < 1.5 * self.low and self.low > self._whole[0]:
-            return self._lower()
+            return None if is_for_df(needs) and self._is_at_end else self._lower()
         if near.max() > self.high / 1.5 and self.high < self._whole[1]:
             run = self.runs[self._key(self.high)]
             if (
@@ -388,7 +392,7 @@ class QuadratureProfile(Surrogate):
             apart = np.ptp([each.log_det for each in logs], axis=0)
             return Terms(penalised_rss=least, log_det=terms.log_det - apart - reach)
         left = np.maximum(terms.residual_df, 0) + of_df[:, None]
-        return Terms(least, None, left * (1 + reach))
+        return Terms(least, None, left * (1 + np.minimum(reach, 1e30)))
 
     def _seen(self, lams: Array) -> Array:
         """Which of these ascending lams a view serves that has been started."""
@@ -408,7 +412,7 @@ class QuadratureProfile(Surrogate):
 
         def rising(values: Array, elsewhere: float, *, is_upper: bool = False) -> Array:
             """A bound at every lam on a term that rises with lam."""
-            full = np.full((len(points), values.shape[1]), elsewhere)
+            full = np.full((len(points), values.shape[1]), float(elsewhere))
             full[is_seen] = values
             if not is_upper:
                 return np.maximum.accumulate(full)[rows]

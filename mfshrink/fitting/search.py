@@ -22,7 +22,10 @@ _MAX_REFINEMENTS = 200
 # The minimum is promised to 1%. The rest of that is for rough solves, and dips between two looks.
 _CLOSE_ENOUGH, _LOOKS_PER_STEP = 6e-3, 4
 _LEVEL = 1e-7
-_GUARDED_SHARE, _GUARDED_ROWS = 0.25, 5  # the n - df down to which GCV is believed outright
+# The n - df down to which GCV is believed outright: a share of n, a smaller one for the jagged
+# curve over whole numbers of components, and a number of rows.
+_BELIEVED_SHARE, _BELIEVED_SHARE_OF_COUNTS, _BELIEVED_ROWS = 0.25, 0.1, 5
+_MISLED = 2.0  # the ratio of leave-one-out error to GCV at which GCV is given up
 
 
 @dataclass(frozen=True)
@@ -111,11 +114,11 @@ class _Criterion:
         self.problem, self.name, self.per_target = problem, name, per_target
         self.needs, self.least_left = NEEDS[name], np.zeros(1)
 
-    def _pooled(self, values: Array) -> Array:
+    def pooled(self, values: Array) -> Array:
         return values if self.per_target else values.mean(axis=1, keepdims=True)
 
     def left(self, terms: Terms) -> Array:
-        return self._pooled(terms.left_over(self.problem.n_observed))
+        return self.pooled(terms.left_over(self.problem.n_observed))
 
     def of(self, terms: Terms) -> Array:
         scores = score(self.name, terms, self.problem.n_observed, self.problem.n_unit)
@@ -167,29 +170,44 @@ class _Criterion:
         return Minimum(point, minimum.value, side), profile
 
 
-def by_criterion(
-    problem: Problem, criterion: str, per_target: bool, *, guarded: bool = False
-) -> Choice:
-    """The lam that minimises the criterion.
-
-    Near interpolation GCV rests on a few directions, and is often tiny by chance. A `guarded`
-    search goes there only as far as GCV leads it: by steps that halve n - df.
-    """
+def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
+    """The lam that minimises the criterion."""
     judge = _Criterion(problem, criterion, per_target)
-    if guarded:
-        counts = np.reshape(problem.n_observed, (1, -1))
-        most = (counts - problem.n_unit) / 2
-        share = np.minimum(np.maximum(_GUARDED_SHARE * counts, _GUARDED_ROWS), most)
-        judge.least_left = judge._pooled(share)[0]
-    minimum, profile = judge.search(problem.profile(judge.needs))
-    while judge.least_left.any():
+    return Choice.of(*judge.search(problem.profile(judge.needs)))
+
+
+def by_guarded_gcv(problem: Problem, per_target: bool, *, may_repeat_rows: bool) -> Choice:
+    """GCV's lam, for a model that could interpolate.
+
+    Near interpolation GCV rests on a few directions, and is often tiny by chance. So the search
+    goes there only as far as GCV leads it, by steps that halve n - df. Rows that nearly repeat
+    others lead it there falsely, which leave-one-out error shows: that then chooses.
+    """
+    judge, profile = _Criterion(problem, "gcv", per_target), problem.profile(NEEDS["gcv"])
+    counts = np.reshape(problem.n_observed, (1, -1))
+    share = _BELIEVED_SHARE if profile.span().members is None else _BELIEVED_SHARE_OF_COUNTS
+    least = np.minimum(np.maximum(share * counts, _BELIEVED_ROWS), (counts - problem.n_unit) / 2)
+    judge.least_left = believed = judge.pooled(least)[0]
+    while True:
+        minimum, profile = judge.search(profile)
         lams = np.clip(np.exp(minimum.point), profile.span().low, profile.span().high)
         left = judge.left(profile.terms(lams[None], ("df",)))[0]
         if not (is_near := left < 1.9 * judge.least_left).any() or (minimum.side < 0).all():
             break
         judge.least_left = np.where(is_near, left / 2 * (left > 1), judge.least_left)
-        minimum, profile = judge.search(profile)
-    return Choice.of(minimum, profile)
+    choice, is_suspect = Choice.of(minimum, profile), left < believed
+    if not (may_repeat_rows and is_suspect.any()):
+        return choice
+    left_out, problem = _Criterion(problem, "loo", per_target), problem.after(profile)
+    is_suspect &= left_out.of(problem.terms(lams[None], left_out.needs))[0] > _MISLED * choice.score
+    if not is_suspect.any():
+        return choice
+    rival = Choice.of(*left_out.search(problem.profile(left_out.needs)))
+    is_suspect &= np.isfinite(rival.score)
+    lam = np.where(is_suspect, rival.lam, choice.lam)
+    return replace(
+        choice, lam=lam, at_boundary=np.where(is_suspect, rival.at_boundary, choice.at_boundary)
+    )
 
 
 def by_score(

@@ -18,7 +18,7 @@ from mfshrink.errors import NoSuchRoute
 from mfshrink.fitting.axis_search import best_axis_factors
 from mfshrink.fitting.empty import skips_empty_targets
 from mfshrink.fitting.rescue import Rescued, patience, rescued
-from mfshrink.fitting.search import Choice, by_criterion, by_df
+from mfshrink.fitting.search import Choice, by_criterion, by_df, by_guarded_gcv
 from mfshrink.fitting.split import SplitProblem
 from mfshrink.labels import lam_by_name
 from mfshrink.linalg.effort import at_most
@@ -63,7 +63,7 @@ class Model(Versioned, ABC):
         return "auto"
 
     def _may_interpolate(self, n_observed: Any) -> bool:
-        """Whether GCV could be fooled by a fit that all but interpolates: see `by_criterion`."""
+        """Whether GCV could be fooled by a fit that all but interpolates: see `by_guarded_gcv`."""
         return False
 
     def _for_gaps(self, data: Data) -> "Model":
@@ -144,9 +144,12 @@ class Model(Versioned, ABC):
             judge = self._for_search(moderate)
         is_same = moderate is data and judge is self
         searched = problem if is_same else judge._problem(moderate, settings)
-        guarded = criterion is None and judge._may_interpolate(searched.n_observed)
         with at_most(patience(searched)):
-            choice = by_criterion(searched, name, per_target, guarded=guarded)
+            if criterion is None and judge._may_interpolate(searched.n_observed):
+                # A model that fills no gaps is a regression.
+                choice = by_guarded_gcv(searched, per_target, may_repeat_rows=not self._fills_gaps)
+            else:
+                choice = by_criterion(searched, name, per_target)
         return problem.after(choice.profile) if is_same else problem, choice
 
     def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:
