@@ -27,9 +27,8 @@ from mfshrink.engines.surrogate import (
     probes_for_slope,
 )
 from mfshrink.errors import ConvergenceError, RouteLimit
-from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.linalg.lanczos import MAX_DEGREE, Lanczos
 from mfshrink.linalg.limits import ROUNDING_SQUARED
-from mfshrink.linalg.matrix_function import MAX_DEGREE
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.probing.probes import Probes, UnitProbes

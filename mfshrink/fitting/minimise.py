@@ -1,5 +1,6 @@
 """Minimising many functions of one variable at once, by a scan and then interpolation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,19 +50,23 @@ def minimise(
 
     With `is_lower`, do so too in each other dip of the scan that could hide a lower one.
     """
-    grid = np.linspace(low, high, max(3, int(np.ceil((high - low) / step - 1e-9)) + 1))
+    count = max(2, math.ceil((high - low) / step - 1e-9))
+    grid = np.arange(count + 1) * ((high - low) / count) + low  # `linspace`, without its overhead
+    grid[-1] = high
     values = objective(grid[:, None])
-    lowest = np.argmin(values, axis=0)
-    best, searches = _minimum_near(objective, grid, values, lowest, tolerance), range(len(lowest))
+    lowest = values.argmin(axis=0)
+    best, searches = (
+        _minimum_near(objective, grid, values, lowest, tolerance),
+        np.arange(len(lowest)),
+    )
     if is_lower is None:
         return best
+    hopes, inner = np.full(values.shape, np.inf), values[1:-1]
     with np.errstate(invalid="ignore"):
-        rises = np.stack([values[:-2], values[2:]]) - values[1:-1]
+        rises = np.array([values[:-2], values[2:]]) - inner
         # A parabola through three points dips by at most an eighth of the greater rise.
-        hopes = values[1:-1] - np.where(np.isfinite(rises), rises, 0).max(axis=0) / 4
-    hopes = np.pad(
-        np.where((rises >= 0).all(axis=0), hopes, np.inf), [(1, 1), (0, 0)], constant_values=np.inf
-    )
+        depths = np.maximum(*np.where(rises < np.inf, rises, 0)) / 4
+        np.subtract(inner, depths, out=hopes[1:-1], where=np.minimum(*rises) >= 0)
     hopes[lowest, searches] = np.inf
     while (is_open := is_lower(hopes.min(axis=0), best.value)).any():
         dip = np.where(is_open, np.argmin(hopes, axis=0), lowest)
@@ -75,20 +80,25 @@ def _minimum_near(
     objective: Objective, grid: Array, values: Array, index: Array, tolerance: float
 ) -> Minimum:
     """Interpolate around one point of each search's scan, or failing that close in on it."""
-    ends, middle = (values[0], values[-1]), np.clip(index, 1, len(grid) - 2)
+    ends, middle = (values[0], values[-1]), _inside(index, len(grid))
     points = grid[middle] + (grid[1] - grid[0]) * _NODES[:, None]
     around = values[middle + np.array([[-1], [0], [1]]), np.arange(len(middle))]
-    values = np.vstack([around, objective(points[_INNER])])[_NODE_ORDER]
+    values = np.concatenate([around, objective(points[_INNER])])[_NODE_ORDER]
     offsets, lowest = _interpolated_minima(values)
     vertex, least = grid[middle] + (grid[1] - grid[0]) * offsets[0], values.min(axis=0)
     # The lower degrees err about ten times as much as the interpolant does.
-    resolved = (grid[1] - grid[0]) * np.ptp(offsets, axis=0) < 4 * tolerance
-    if not (resolved | (_side(ends, least) != 0)).all():
-        vertex, least = _close_in(objective, points, values, tolerance)
-        lowest = least
+    resolved = (grid[1] - grid[0]) * (offsets.max(0) - offsets.min(0)) < 4 * tolerance
     side = _side(ends, least)
+    if not (resolved | (side != 0)).all():
+        vertex, least = _close_in(objective, points, values, tolerance)
+        lowest, side = least, _side(ends, least)
     point = np.where(side == 0, vertex, np.where(side < 0, grid[0], grid[-1]))
     return Minimum(point, np.where(side == 0, lowest, np.minimum(least, np.minimum(*ends))), side)
+
+
+def _inside(index: Array, length: int) -> Array:
+    """The nearest index with a neighbour on each side. `np.clip` costs a small search 3%."""
+    return np.minimum(np.maximum(index, 1), length - 2)
 
 
 def _side(ends: tuple[Array, Array], least: Array) -> Array:
@@ -101,8 +111,8 @@ def _interpolated_minima(values: Array) -> tuple[Array, Array]:
     """Where each of `_CURVES` is lowest (NaN at an end), and the value of the first there."""
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         curves = _CURVES @ (values - values[len(values) // 2])
-        best = np.argmin(curves, axis=1)
-        inner = np.clip(best, 1, len(_FINE) - 2)
+        best = curves.argmin(axis=1)
+        inner = _inside(best, len(_FINE))
         near = inner + np.array([-1, 0, 1])[:, None, None]
         left, centre, right = curves[
             np.arange(len(curves))[:, None], near, np.arange(best.shape[1])

@@ -138,8 +138,8 @@ class _Criterion:
         """By more than this share, on the scale of a variance."""
         if self.name in ("gcv", "loo"):
             return values < (1 - share) * best
-        count = np.mean(self.problem.n_observed - self.problem.n_unit) if self.name == "reml" else 1
-        return values < best - share * count
+        count = self.problem.n_observed - self.problem.n_unit if self.name == "reml" else 1
+        return values < best - share * (count if isinstance(count, int) else np.mean(count))
 
     def doubts(self, profile: Profile, minimum: Minimum) -> Array:
         """The lams at which bounds do not rule out a lower value."""
