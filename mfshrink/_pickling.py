@@ -27,8 +27,8 @@ class Versioned:
 class Result(Versioned):
     """Only a model makes one, so a bare instance is being read from a pickle with no version."""
 
-    def __new__(cls, *arguments: Any) -> Self:
-        return super().__new__(cls) if arguments else _refuse("0.1.0")
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        return super().__new__(cls) if arguments or options else _refuse("0.1.0")
 
 
 class DropsCaches:

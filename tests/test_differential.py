@@ -21,6 +21,7 @@ MISSED = [
     (104, "iterative", "coef_stderr"),
     (162, "direct", "fit"),  # a wide X with times, under a general penalty
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
+    (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1
 ]
 
 

@@ -16,6 +16,7 @@ from mfshrink.engines.leave_one_out import PressProfile, loo_residuals
 from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE, Filter
 from mfshrink.engines.smoothers.pencil import PencilSmoother
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
@@ -39,6 +40,7 @@ class IterativeProblem(DropsCaches, Problem):
     """
 
     exact = False
+    filter: Filter = RIDGE
     _caches: ClassVar[tuple[str, ...]] = ("_known", "_reported")
     _known: Surrogate | None = None
     _reported: tuple[Any, Terms] | None = None

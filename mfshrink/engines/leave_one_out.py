@@ -20,6 +20,7 @@ from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
 from mfshrink.engines.profile import Span
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.errors import ConvergenceError, RouteLimit
 from mfshrink.linalg.effort import at_most, spend
@@ -231,8 +232,6 @@ class PressProfile(Surrogate):
 
     def _measured(self, lam: float, best: Array, loosest: float) -> Array:
         left_out = _LeftOut(self.problem.after(self.base), lam)
-        if 0 < lam < self.pencil.lam_range[0] and left_out.room.min() <= _NO_ROOM:
-            raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
 
         def allowed() -> float:
             excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1
@@ -240,7 +239,13 @@ class PressProfile(Surrogate):
             by_effort = np.clip(by_effort, _BEST_ERROR, _WORST_ERROR)
             return float(np.fmax(by_effort, min(_SHARE_OF_EXCESS * excess, loosest)))
 
-        left_out.improve(left_out.press_error, allowed)
+        if left_out.room.min() > _NO_ROOM:
+            left_out.improve(left_out.press_error, allowed)
+        # Under ridge, a row with no room is one that no lam can predict. A steep filter leaves
+        # none to many a row.
+        is_extreme = 0 < lam < self.pencil.lam_range[0] or self.problem.filter != RIDGE
+        if is_extreme and left_out.room.min() <= _NO_ROOM:
+            raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
         return left_out.press()
 
     def _with_knots(self, indices: Iterable[int], loosest: float) -> Self:
@@ -287,7 +292,9 @@ class PressProfile(Surrogate):
         knots, press, _, gcv = self._at_knots
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = np.log(press / gcv)
-        ratios = np.where(np.isfinite(ratios), ratios, 0)
+        for row in reversed(range(len(knots))):  # a ratio that is lost keeps the one above it
+            above = ratios[row + 1] if row + 1 < len(knots) else 0
+            ratios[row] = np.where(np.isfinite(ratios[row]), ratios[row], above)
         if len(knots) == 1:
             return Terms(press=by_gcv * np.exp(ratios))
         from scipy.interpolate import Akima1DInterpolator  # slow to import, and few fits need it

@@ -38,7 +38,8 @@ _DF_RTOL, _RSS_RTOL = 2e-3, 2e-5  # errors of quadrature
 _NULL = 1e-13  # a node this far below the largest is 0
 _SWAMPED = 1e-8  # an RSS this far below y'y has no digits left as a difference from it
 _MOST_SCORE_PROBES = 64  # more probes mean starting again
-_FEWEST_MODES = 3.0  # probes cannot measure an n - df that so few directions make up
+# Probes cannot measure an n - df under 1 that so few directions make up, nor any this small.
+_FEWEST_MODES, _LEAST_LEFT = 3.0, 1e-8
 
 Rule = tuple[Array, Array]
 
@@ -183,12 +184,13 @@ class Runs:
         )
         return apart[:, 0], np.ptp(sums, axis=0)
 
-    def effective_modes(self, shrink: Filter, lams: Array) -> Array:
-        """How many directions of equal share would make n - df as uncertain as it is."""
+    def is_lost(self, shrink: Filter, lams: Array, left: Array | float) -> Array:
+        """Whether probes can say nothing of n - df, which is about `left`, at each lam."""
         modes = self.whole(self.modes)
         dropped = shrink.dropped(modes.nodes[:, 0], lams[:, None])
         shares = quotient(dropped, dropped @ modes.weights * np.ones(dropped.shape))
-        return quotient(1, shares**2 @ modes.weights)[:, 0]
+        is_few = quotient(1, shares**2 @ modes.weights)[:, 0] < _FEWEST_MODES
+        return (is_few & (left < 1)) | (left < _LEAST_LEFT)
 
     def resolves(self, shrink: Filter, lams: Array) -> bool:
         """Whether the rules agree at these lams, if only that there is too little to measure."""
@@ -202,8 +204,7 @@ class Runs:
         )
         is_right = (of_rss <= _RSS_RTOL * terms.rss + noise).all(axis=1)
         is_right &= of_df <= _DF_RTOL * np.minimum(terms.df[:, 0] + 1, left)
-        is_lost = (left + of_df < 1) & (self.effective_modes(shrink, lams) < _FEWEST_MODES)
-        return bool((is_right | is_lost).all())
+        return bool((is_right | self.is_lost(shrink, lams, left + of_df)).all())
 
     def is_swamped(self, shrink: Filter, lam: float) -> bool:
         """Whether the RSS at this lam is lost in the rounding of a difference from y'y."""
@@ -317,8 +318,8 @@ class QuadratureProfile(Surrogate):
         terms = run.terms(shrink, lams, needs)
         if terms.rss is None or terms.df is None or (terms.residual_df >= 1).all():
             return terms
-        count = run.effective_modes(shrink, lams.ravel()).reshape(lams.shape)
-        is_lost = (terms.residual_df < 1) & (count < _FEWEST_MODES)
+        left = np.broadcast_to(terms.residual_df, lams.shape)
+        is_lost = run.is_lost(shrink, lams.ravel(), left.ravel()).reshape(lams.shape)
         return replace(terms, rss=np.where(is_lost, np.nan, terms.rss))
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
@@ -342,8 +343,7 @@ class QuadratureProfile(Surrogate):
     def _is_at_end(self) -> bool:
         """Whether `low` is so near interpolation that probes can measure nothing below it."""
         run, low = self.runs[self._key(self.low)], np.array([self.low])
-        is_few = run.effective_modes(self.problem.filter, low)[0] < _FEWEST_MODES
-        return bool(is_few and self._shape_at(self.low)[1] < 1)
+        return bool(run.is_lost(self.problem.filter, low, self._shape_at(self.low)[1])[0])
 
     def _lower(self) -> Self:
         df, left = self._shape_at(self.low)

@@ -188,13 +188,19 @@ def by_guarded_gcv(problem: Problem, per_target: bool, *, may_repeat_rows: bool)
     share = _BELIEVED_SHARE if profile.span().members is None else _BELIEVED_SHARE_OF_COUNTS
     least = np.minimum(np.maximum(share * counts, _BELIEVED_ROWS), (counts - problem.n_unit) / 2)
     judge.least_left = believed = judge.pooled(least)[0]
+    minimum, profile = judge.search(profile)
     while True:
-        minimum, profile = judge.search(profile)
         lams = np.clip(np.exp(minimum.point), profile.span().low, profile.span().high)
         left = judge.left(profile.terms(lams[None], ("df",)))[0]
         if not (is_near := left < 1.9 * judge.least_left).any() or (minimum.side < 0).all():
             break
         judge.least_left = np.where(is_near, left / 2 * (left > 1), judge.least_left)
+        try:
+            minimum, profile = judge.search(profile)
+        except ConvergenceError:
+            if (left[is_near] > _BELIEVED_ROWS).any():
+                raise
+            break  # probes can measure no nearer, and the fit would hardly change
     choice, is_suspect = Choice.of(minimum, profile), left < believed
     if not (may_repeat_rows and is_suspect.any()):
         return choice

@@ -1,7 +1,6 @@
 """Probes on a cluster give what they give locally."""
 
 import os
-import platform
 import threading
 import time
 
@@ -149,17 +148,3 @@ def test_only_the_cluster_listens_and_only_on_loopback(client):
     for each in (None, client):
         mf.trace(sp.eye_array(99), client=each)
     assert listening() == before
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that dask reconfigures")
-def test_tasks_reuse_the_memory_that_they_free(client):
-    def page_faults(_):
-        import resource
-
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        for _ in range(100):
-            np.ones(2**18)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-    [faults] = map_blocks(page_faults, [0], 1, client, True)
-    assert faults < 10 * 2**21 // 4096

@@ -254,8 +254,10 @@ def test_repeated_rows_do_not_force_interpolation(route, criterion, kind):
         assert fit.method.endswith("lam by a direct search")  # it has no iterative REML
         assert fit.lam == pytest.approx(kind(X[rows]).fit(y[rows], criterion="reml").lam)
         return
-    merged = Routed(kind(X, weights=np.bincount(rows)), route).fit(y, criterion=criterion)
-    fit = Routed(kind(X[rows]), route).fit(y[rows], criterion=criterion)
+    # Probes cannot rule out interpolation under a steep filter, so the search may fall back.
+    merged = kind(X, weights=np.bincount(rows)).fit(y, criterion=criterion, method=route)
+    fit = kind(X[rows]).fit(y[rows], criterion=criterion, method=route)
+    assert fit.method.startswith(route)
     assert 1 < fit.lam == pytest.approx(merged.lam, rel=1e-6 if route == "direct" else 0.3)
 
 

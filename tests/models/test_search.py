@@ -222,6 +222,28 @@ def test_a_named_criterion_is_minimised_where_the_default_is_guarded(method, nam
     assert named.score <= 1.05 * scores.min()
 
 
+@pytest.mark.parametrize("name", ["boost", "flow"])
+def test_a_minimum_that_probes_cannot_measure_is_found_directly_or_refused(name):
+    X, y, *_ = weak_and_wide(22)
+    model = MODELS[name][0](X)
+    fit = model.fit(y, criterion="gcv", method="iterative")
+    assert fit.lam == model.fit(y, criterion="gcv", method="direct").lam == 0
+    with pytest.raises(mf.ConvergenceError, match="all but interpolates"):
+        model.fit(y, criterion="gcv", method="iterative", max_iter=10_000)
+
+
+@pytest.mark.parametrize("name", ["ridge", "boost", "flow"])
+def test_rows_that_nearly_repeat_do_not_lead_the_default_to_interpolate(name):
+    X, y, new, held = weak_and_wide(3)
+    rng = np.random.default_rng(0)
+    X = np.vstack([X, X[:10] + 1e-2 * rng.standard_normal((10, 600))])
+    y = np.append(y, y[:10] + 1e-4 * rng.standard_normal(10))
+    model = MODELS[name][0](X)
+    named, default = model.fit(y, criterion="gcv"), model.fit(y)
+    assert default.df.value < 45 < named.df.value
+    assert np.mean((held - default.predict(new)) ** 2) < np.mean((held - named.predict(new)) ** 2)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_default_predicts_a_weak_signal_in_wide_data_about_as_well_as_the_best_lam(name):
     ratios = []
