@@ -9,7 +9,7 @@ demo: $(VENV)/has-data
 	$(BIN)/mfshrink demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q $(ARGS)
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check . .ci

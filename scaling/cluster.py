@@ -32,7 +32,10 @@ DENSE_SHAPE = (5_000, 500)
 @contextmanager
 def cluster(workers, memory_limit="6 GB"):
     with (
-        mock.patch.dict(os.environ),  # starting workers sets thread counts there
+        # The manual's setting for glibc. Starting workers also sets thread counts there.
+        mock.patch.dict(
+            os.environ, MALLOC_MMAP_THRESHOLD_="33554432", MALLOC_TRIM_THRESHOLD_="67108864"
+        ),
         # Or the cluster gives up on a killed worker that is still restarting.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(
