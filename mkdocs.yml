@@ -9,11 +9,11 @@ exclude_docs: |
 hooks: [docs/hooks.py]
 nav:
   - index.md
-  - Tutorials: [series.md, grids.md, ridge.md, operators.md, cluster.md]
+  - Tutorials: [series.md, noise.md, grids.md, ridge.md, operators.md, cluster.md]
   - More models: [filters.md, graphs.md, circulant.md]
   - Reading a fit: [spectrum.md, expression.md]
   - Interfaces: [estimators.md, labels.md, plots.md, cli.md, migration.md]
-  - Reference: [api.md, limits.md, benchmarks.md, architecture.md]
+  - Reference: [api.md, limits.md, benchmarks.md, architecture.md, internals.md]
 plugins:
   - search
   - mkdocstrings:
