@@ -73,7 +73,7 @@ def _outcomes(arguments, seeds):
     if arguments.workers == 1:
         yield from map(partial(_run, arguments), seeds)
         return
-    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("fork")) as pool:
         yield from pool.map(partial(_run, arguments), seeds)
 
 
