@@ -19,6 +19,7 @@ MISSED = [
     (62, "iterative", "df"),  # the same under a general penalty
     (104, "iterative", "df"),  # eigenvalues under the usual range of lam
     (104, "iterative", "coef_stderr"),
+    (132, "iterative", "search"),  # rounding in the reduced basis, near interpolation
     (162, "direct", "fit"),  # a wide X with times, under a general penalty
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
     (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1

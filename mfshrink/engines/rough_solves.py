@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import column_products
+from mfshrink._arrays import column_products, quotient
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
@@ -22,6 +22,7 @@ FINE, ROUGH = 1e-5, 1e-3
 _HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
 _CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
 _MAX_PASSES = 4
+_LOW_NODE = 10.0  # times the least lam solved
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,13 @@ class Columns:
         if count:
             lam = min(projection.lams)
             misfit = self._misfit(projection.guess(lam))
-            dropped = caught.integrate(RIDGE.dropped(caught.nodes, lam) ** 2)[:count]
+            parts = caught.weights * RIDGE.dropped(caught.nodes, lam) ** 2
+            dropped = parts.sum(axis=0)[:count]
             rest[:count] = column_products(misfit, misfit) - dropped
+            # Mass beyond the true misfit is rounding, in directions that B all but annihilates.
+            is_low = is_data & (caught.nodes < _LOW_NODE * lam)
+            surplus = quotient(np.maximum(-rest, 0), (parts * is_low).sum(axis=0))
+            caught = Measure(caught.nodes, caught.weights * (1 - is_low * np.minimum(surplus, 1)))
             rest[:count] *= rest[:count] > _CANCELLATION * dropped
         rest *= rest > ROUNDING_SQUARED * self.totals
         return caught.with_mass(np.where(is_data, 0.0, projection.pencil.saturated_lam), rest)
