@@ -12,7 +12,6 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.engines.problem import Settings
@@ -188,8 +187,8 @@ class Runs:
         """Whether probes can say nothing of n - df, which is about `left`, at each lam."""
         modes = self.whole(self.modes)
         dropped = shrink.dropped(modes.nodes[:, 0], lams[:, None])
-        shares = quotient(dropped, dropped @ modes.weights * np.ones(dropped.shape))
-        is_few = quotient(1, shares**2 @ modes.weights)[:, 0] < _FEWEST_MODES
+        total, squares = (dropped @ modes.weights)[:, 0], (dropped**2 @ modes.weights)[:, 0]
+        is_few = total**2 < _FEWEST_MODES * squares
         return (is_few & (left < 1)) | (left < _LEAST_LEFT)
 
     def resolves(self, shrink: Filter, lams: Array) -> bool:
