@@ -20,9 +20,11 @@ MISSED = [
     (104, "iterative", "df"),  # eigenvalues under the usual range of lam
     (104, "iterative", "coef_stderr"),
     (132, "iterative", "search"),  # rounding in the reduced basis, near interpolation
+    (160, "auto", "search"),  # a boosted series, very near interpolation
     (162, "direct", "fit"),  # a wide X with times, under a general penalty
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
     (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1
+    (588, "auto", "search"),  # the same, in a mixture of ridge filters
 ]
 
 

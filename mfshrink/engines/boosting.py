@@ -23,8 +23,11 @@ from mfshrink.operators.base import whitening
 
 Bind = Callable[[Data, Settings], Problem]
 
-_LEAST_LEFT = 1e-3  # closer to interpolation than this share of n, a mixture cannot give n - df
+# The search stops where n - df, as a share of n, is this many times the mixture's error, or at
+# most this share.
+_SEARCH_MARGIN, _LEAST_LEFT = 1e4, 1e-3
 _ROUNDING = 1e-28
+_ROOM_MARGIN = 10.0
 
 
 def boosted(base: Problem, rounds: int, bind: Bind) -> Problem:
@@ -127,7 +130,8 @@ class ExactBoosting(_Boosting):
     def _over(self, base: Profile) -> Profile:
         span, rounds = base.span(), self._twicing.degree
         low, high = rounds * span.low, rounds * span.high
-        least = _LEAST_LEFT * (self.n_observed - self.n_unit)
+        share = min(_SEARCH_MARGIN * mixture(self.filter).error, _LEAST_LEFT)
+        least = share * (self.n_observed - self.n_unit)
         while 100 * low < high and self.traces(np.array([low])).residual_df.item() < least:
             low *= 10**0.5
         # A range that was cut short has not reached lam = 0.
@@ -156,9 +160,18 @@ class ExactBoosting(_Boosting):
             )
         if "press" in needs:
             with np.errstate(divide="ignore", invalid="ignore"):
-                room = (1 - self._leverages(lam)) ** 2
-                terms["press"] = column_products(scale_by(weighted, 1 / room), residuals)
-        return Terms(**{name: (row * is_real)[None] for name, row in terms.items()})
+                room = 1 - self._leverages(lam)
+                terms["press"] = column_products(scale_by(weighted, 1 / room**2), residuals)
+            if not self._resolves(room, lam):
+                terms["press"][:] = np.inf
+        return Terms(**{name: np.where(is_real, row, 0)[None] for name, row in terms.items()})
+
+    def _resolves(self, room: Array, lam: float) -> bool:
+        """Whether each 1 - leverage is well above the mixture's error, a share of the base's."""
+        mix = mixture(self.filter)
+        if room.min() > (doubt := _ROOM_MARGIN * mix.error):
+            return True
+        return bool((room > doubt * (1 - self._base._leverages(mix.ratios[-1] * lam))).all())
 
     def _correlated_squares(self, lam: float, needs: Collection[str]) -> Terms:
         """Only the base knows the noise's metric, so it measures the last round itself."""
