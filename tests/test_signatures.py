@@ -32,7 +32,7 @@ def public_callables():
         f"{name}.{attribute}": method
         for name, owner in owners.items()
         if inspect.isclass(owner)
-        for attribute, method in inspect.getmembers(owner, inspect.isroutine)
+        for attribute, method in inspect.getmembers(owner, callable)
         if is_ours(method) and "." in method.__qualname__ and not attribute.startswith("_")
     }
     return {name: f for name, f in (found | methods).items() if callable(f) and name[0] != "_"}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from scipy.interpolate import BSpline
+from scipy.linalg import block_diag
 from scipy.sparse.linalg import aslinearoperator
 
 import mfshrink as mf
@@ -177,7 +178,7 @@ def _regression(rng, family, is_large):
     def reference(y, shrink):
         # The intercept is the last coefficient. Centring first keeps the digits of Unix times.
         M = np.hstack([X - intercept * np.average(X, axis=0, weights=w), ones])
-        free = sp.block_diag([units[:, None] * Z, np.eye(ones.shape[1])]).toarray()
+        free = block_diag(units[:, None] * Z, np.eye(ones.shape[1]))
         root = np.diag(units) if R is None else units[:, None] * R
         return Dense(M, free, np.pad(root, ((0, ones.shape[1]), (0, 0))), w, y, shrink)
 
