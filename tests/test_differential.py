@@ -40,6 +40,13 @@ def test_earlier_misses(seed, method, name):
     assert check(case, [name], max_iter=None).findings == []
 
 
+@pytest.mark.parametrize("seed", [781, 875])
+def test_a_named_criterion_is_minimised_among_the_nearly_tied_points_of_a_spline(seed):
+    case = problem(seed)
+    lam = case.model().fit(case.y, criterion="gcv").lam
+    assert case.dense.score("gcv", lam) <= 1.01 * case.dense.best("gcv")[1]
+
+
 def test_a_wrong_model_is_caught_by_every_check():
     case = problem(0)
     X = np.random.default_rng(0).standard_normal((60, 20))

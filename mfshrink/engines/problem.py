@@ -32,6 +32,7 @@ class Settings:
     method: str = "auto"
     # For one of several penalties whose best scores are compared: a guess at its lam, or NaN.
     rival_lam: float | None = None
+    is_criterion_named: bool = False  # the user asked for its minimum, wherever that lies
 
     @classmethod
     def read(cls, rtol: float, max_iter: int | None, method: str, *probing: Any) -> "Settings":

@@ -137,6 +137,8 @@ class Model(Versioned, ABC):
     ) -> tuple[Problem, Choice]:
         """The problem, and its best lam by a named criterion or else by the default."""
         name, moderate = self._read_criterion(criterion), data.moderated()
+        if criterion is not None:
+            settings = replace(settings, is_criterion_named=True)
         if settings.may_fall_back:
             settings = replace(settings, method=self._search_method(name))
         problem, judge = self._problem(data, settings), self

@@ -19,6 +19,8 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.system import Curve, SeriesSystem
 
+_TIE_MARGIN = 1e9  # the wide range goes this much further below the least gap than a score needs
+
 
 class SeriesProblem(DirectProblem):
     """Adds targets whose gaps differ, penalties with cuts, and values between the points.
@@ -61,6 +63,9 @@ class SeriesProblem(DirectProblem):
 
     def profile(self, needs: Collection[str]) -> Profile:
         span = self.system.span()
+        if self.settings.is_criterion_named and self._points.abscissa is not None:
+            # Nearly tied points can hold a minimum of their own, which the default leaves alone.
+            span = replace(span, low=min(span.low, _TIE_MARGIN * self.system.span(wide=True).low))
         return ExactProfile(span, self._search_terms, partial(self._wider, span))
 
     def _wider(self, span: Span, lams: Array, needs: Collection[str]) -> Profile | None:
