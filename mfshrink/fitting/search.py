@@ -25,7 +25,6 @@ _LEVEL = 1e-7
 # The n - df down to which GCV is believed outright: a share of n, a smaller one for the jagged
 # curve over whole numbers of components, and a number of rows.
 _BELIEVED_SHARE, _BELIEVED_SHARE_OF_COUNTS, _BELIEVED_ROWS = 0.25, 0.1, 5
-_MISLED = 2.0  # the ratio of leave-one-out error to GCV at which GCV is given up
 
 
 @dataclass(frozen=True)
@@ -176,12 +175,13 @@ def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
     return Choice.of(*judge.search(problem.profile(judge.needs)))
 
 
-def by_guarded_gcv(problem: Problem, per_target: bool, *, may_repeat_rows: bool) -> Choice:
+def by_guarded_gcv(problem: Problem, per_target: bool, misled: float | None) -> Choice:
     """GCV's lam, for a model that could interpolate.
 
     Near interpolation GCV rests on a few directions, and is often tiny by chance. So the search
     goes there only as far as GCV leads it, by steps that halve n - df. Rows that nearly repeat
-    others lead it there falsely, which leave-one-out error shows: that then chooses.
+    others lead it there falsely, which shows in a leave-one-out error `misled` times as large.
+    That then chooses.
     """
     judge, profile = _Criterion(problem, "gcv", per_target), problem.profile(NEEDS["gcv"])
     counts = np.reshape(problem.n_observed, (1, -1))
@@ -202,10 +202,10 @@ def by_guarded_gcv(problem: Problem, per_target: bool, *, may_repeat_rows: bool)
                 raise
             break  # probes can measure no nearer, and the fit would hardly change
     choice, is_suspect = Choice.of(minimum, profile), left < believed
-    if not (may_repeat_rows and is_suspect.any()):
+    if misled is None or not is_suspect.any():
         return choice
     left_out, problem = _Criterion(problem, "loo", per_target), problem.after(profile)
-    is_suspect &= left_out.of(problem.terms(lams[None], left_out.needs))[0] > _MISLED * choice.score
+    is_suspect &= left_out.of(problem.terms(lams[None], left_out.needs))[0] > misled * choice.score
     if not is_suspect.any():
         return choice
     rival = Choice.of(*left_out.search(problem.profile(left_out.needs)))

@@ -40,6 +40,7 @@ class Model(Versioned, ABC):
     _fills_gaps = True  # NaN in y is a missing value, not an error
     _binds_uneven_gaps = False  # `_bind` itself takes targets whose gaps differ
     _least_lam = 0.0
+    _misled: float | None = None  # see `by_guarded_gcv`
     _observations = Observations()
 
     @abstractmethod
@@ -148,8 +149,7 @@ class Model(Versioned, ABC):
         searched = problem if is_same else judge._problem(moderate, settings)
         with at_most(patience(searched)):
             if criterion is None and judge._may_interpolate(searched.n_observed):
-                # A model that fills no gaps is a regression.
-                choice = by_guarded_gcv(searched, per_target, may_repeat_rows=not self._fills_gaps)
+                choice = by_guarded_gcv(searched, per_target, self._misled)
             else:
                 choice = by_criterion(searched, name, per_target)
         return problem.after(choice.profile) if is_same else problem, choice

@@ -8,6 +8,7 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import Twicing
 from mfshrink.models.base import Model
+from mfshrink.models.regression import RegressionModel
 
 
 class Boosted(Model):
@@ -46,6 +47,7 @@ class Boosted(Model):
             model = model.model
         self.model, self.shape = model, model.shape
         self._fills_gaps, self._observations = model._fills_gaps, model._observations
+        self._misled = RegressionModel._misled if isinstance(model, RegressionModel) else None
         self._filtered = model if self.rounds == 1 else model._boosted(self.rounds)
 
     @property

@@ -19,6 +19,8 @@ class RegressionModel(Model):
     """A model whose smoother filters the eigenvalues of a design."""
 
     _fills_gaps = False
+    # A steep filter's leave-one-out formula overstates the error near interpolation.
+    _misled: float | None = 1e3
 
     def __init__(self, regression: Regression, shrink: Filter = RIDGE) -> None:
         self.regression, self.filter, self.shape = regression, shrink, regression.shape[:1]

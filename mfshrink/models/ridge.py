@@ -44,6 +44,7 @@ class Ridge(RegressionModel):
     """
 
     _least_lam = -np.inf
+    _misled = 2.0  # ridge's leave-one-out error is exact
 
     def __init__(
         self,
