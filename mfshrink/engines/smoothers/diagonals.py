@@ -40,7 +40,7 @@ class SolvingSampler(Sampler):
         self.block, self.concurrent = min(pencil.block, 16), pencil.concurrent
         # The energy error is the squared error of the whole projection. It may all sit in a few
         # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
-        self.penalised_rss = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
+        self.allowed_energy_error = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
 
     @cached_property
     def _system(self) -> System:
@@ -52,14 +52,14 @@ class SolvingSampler(Sampler):
     def _solve(self, sources: Array) -> Array:
         def goal(state: Iterate) -> Array:
             return self._energy_error(state) / np.maximum(
-                self.penalised_rss, 1e-22 * state.form + 1e-300
+                self.allowed_energy_error, 1e-22 * state.form + 1e-300
             )
 
         sources = np.ascontiguousarray(sources)
         return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
 
     def _bias(self, entries: int) -> float:
-        return self.penalised_rss / entries + 1e-14
+        return self.allowed_energy_error / entries + 1e-14
 
 
 class SignalVariance(SolvingSampler):

@@ -41,7 +41,7 @@ class _RidgeSampler(SolvingSampler):
         super().__init__(smoother.pencil, smoother.solved_lam, atol, smoother.max_iter)
         self.regression = regression = smoother.regression
         self.by_rows = smoother.pencil.is_dual
-        self.penalised_rss *= min(1, regression.squared_norms.sum() / self.lam / 10) ** 3
+        self.allowed_energy_error *= min(1, regression.squared_norms.sum() / self.lam / 10) ** 3
         # An operator's column norms are only a sketch, or the user's word.
         self.knows_diagonal = regression.design.matrix.is_stored
 
