@@ -13,7 +13,7 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.filtered import FilterProblem
 from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.profile import ExactProfile, Profile
-from mfshrink.engines.quadrature_profile import SpectralTransform
+from mfshrink.engines.quadrature_runs import SpectralTransform
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge

@@ -8,7 +8,8 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.iterative import IterativeProblem
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.quadrature_profile import QuadratureProfile, SpectralTransform
+from mfshrink.engines.quadrature_profile import QuadratureProfile
+from mfshrink.engines.quadrature_runs import SpectralTransform
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.rough_solves import FINE, ROUGH
 from mfshrink.engines.smoothers.filters import Filter, transition

@@ -11,7 +11,7 @@ from mfshrink.engines.criteria import Terms, score, spectral_terms
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.profile import ExactProfile, Profile, Span
-from mfshrink.engines.quadrature_profile import Runs
+from mfshrink.engines.quadrature_runs import Runs
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP
 from mfshrink.errors import ConvergenceError

@@ -9,7 +9,7 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.filtered import FilterProblem
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.quadrature_profile import SpectralTransform
+from mfshrink.engines.quadrature_runs import SpectralTransform
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.estimate import Estimate
