@@ -1,6 +1,9 @@
 """The one way that kernels are compiled."""
 
+import re
+import sys
 from collections.abc import Callable
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -9,11 +12,22 @@ import numba
 
 from mfshrink import __version__
 
-# numba checks cached code against the kernel's own file only, and so misses a changed callee in
-# another. It names the cache after the function, so each kernel's name carries a hash of them all.
-_PACKAGE = Path(__file__).parents[1]
-_SOURCES = sorted([*_PACKAGE.glob("**/*kernels.py"), *_PACKAGE.glob("**/*kernels/*.py")])
-_STAMP = sha256(b"".join([__version__.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()[:12]
+_IMPORT = re.compile(r"from (?:mfshrink\._kernels)?\.(\w+) import")
+
+
+@cache
+def _stamp(source: Path) -> str:
+    """A hash of a kernel's file, of what it imports from this folder, and of its family's folder.
+
+    numba checks cached code against the kernel's own file only, and so misses a changed callee in
+    another. It names the cache after the function, so each kernel's name carries this hash.
+    """
+    files = sorted(source.parent.glob("*.py")) if source.parent.name == "kernels" else [source]
+    for file in files:  # the list grows as imports are found
+        for module in _IMPORT.findall(file.read_text("utf-8")):
+            if (callee := Path(__file__).with_name(f"{module}.py")) not in files:
+                files.append(callee)
+    return sha256(b"".join([__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()[:12]
 
 
 def kernel(
@@ -32,7 +46,8 @@ def kernel(
             "NUMBA_DISABLE_JIT is set, but a problem of this kind and size needs mfshrink's "
             "compiled kernels, which use vector instructions that Python lacks: unset it"
         )
-    function.__qualname__ = f"{function.__name__}_{_STAMP}"
+    source = Path(str(sys.modules[function.__module__].__file__))
+    function.__qualname__ = f"{function.__name__}_{_stamp(source)}"
     options = {"nogil": True, "error_model": "numpy", "_nrt": allocates, **options}
     try:
         return numba.njit(cache=True, **options)(function)
