@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
@@ -49,11 +49,6 @@ class Moments:
         """The count from which the interval is to be trusted."""
         return MIN_PROBES
 
-    @property
-    def widening(self) -> float:
-        """The part of the interval's width that will fade with more probes, as a factor."""
-        return _widening(self.count)
-
     @classmethod
     def of(cls, samples: Array, bias: Array | float = 0.0) -> "Moments":
         """Summarise samples whose *last* axis runs over the probes."""
@@ -76,12 +71,6 @@ class Moments:
             stderr = np.sqrt(self.squares / (self.count * (self.count - 1)))
             half_width = interval_factor(self.count) * stderr + self.bias
         interval = (self.mean - half_width, self.mean + half_width)
-        return Estimate(self.mean, stderr, interval, self.count, method)
-
-    def normal(self, stderr: Array, method: str) -> Estimate:
-        """The same, for a mean that is nearly normal with a known standard error."""
-        reach = ndtri(0.975) * stderr + self.bias
-        interval = (self.mean - reach, self.mean + reach)
         return Estimate(self.mean, stderr, interval, self.count, method)
 
 
@@ -177,7 +166,7 @@ def probes_needed(moments: Moments, excess: Excess) -> int:
     ratio = min(excess(moments.estimate("")), 1e6)
     if ratio <= 1:
         return max(moments.least_count, moments.count)
-    return max(moments.count + 1, int(moments.count * (ratio / moments.widening) ** 2))
+    return max(moments.count + 1, int(moments.count * (ratio / _widening(moments.count)) ** 2))
 
 
 def gather(

@@ -1,12 +1,10 @@
 """Traces of an operator and its powers."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any, overload
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES
 from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.limits import MAX_BASIS_BYTES
@@ -151,9 +149,6 @@ def _costs_more_than(*limits: float) -> Any:
 
 
 def _by_coordinates(sampler: Sampler, options: ProbeOptions) -> Estimate:
-    if isinstance(sampler, ProductSampler):  # all are wanted, so small ones may come in bulk
-        sampler = copy(sampler)
-        sampler.block = max(sampler.block, min(64, CACHED_ENTRIES // sampler.size))
     moments = gather(sampler, options, None, n_probes=sampler.size, kind=UnitProbes)
     interval = (moments.mean - moments.bias, moments.mean + moments.bias)
     return Estimate(moments.mean, np.zeros_like(moments.mean), interval, 0, "exact")

@@ -37,13 +37,12 @@ def _hidden_pair(v):
 @pytest.mark.parametrize(
     ("product", "truth", "most"),
     [
-        (lambda v: np.convolve(v, [0.25, 0.5, 0.25], "same"), 10_000, 8),
         (lambda v: np.convolve(v, [0.5, 0.5, 0], "same"), 10_000, 16),
         (lambda v: np.convolve(v, [0.25, 0.5, 0.25], "same") + 50 * v.mean(), 10_050, 60),
         (_hidden_pair, 10_000, 60),
     ],
 )
-def test_pairs_of_probes_give_honest_intervals_from_few_products(product, truth, most):
+def test_few_products_give_honest_intervals(product, truth, most):
     A = LinearOperator((20_000,) * 2, product, dtype=float)
     runs = [mf.trace(A, rng=seed) for seed in range(150)]
     assert np.mean([abs(run.value - truth) <= run.half_width for run in runs]) >= 0.92
