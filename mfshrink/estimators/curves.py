@@ -13,10 +13,6 @@ from mfshrink.estimators.base import FitRegressor, training_data, validated
 from mfshrink.models.fit import Fit
 
 
-def _observed(X: Array) -> Array:
-    return np.count_nonzero(~np.isnan(X), axis=1)
-
-
 class SplineRegressor(FitRegressor):
     """A cubic smoothing spline in one feature, by `mfshrink.Spline`.
 
@@ -100,8 +96,7 @@ class RowSmoother(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _smooth(self, X: Any, lam: float | None, *, reset: bool) -> tuple[Array, Any]:
         X = validated(self, X, reset=reset, ensure_all_finite=False)
         order = check_integer(self.order, "order", 1)
-        # The first columns nearly always show that no row is short, at a fraction of the cost.
-        if _observed(X[:, : 16 * order]).min() >= order or (counts := _observed(X)).min() >= order:
+        if (counts := np.count_nonzero(~np.isnan(X), axis=1)).min() >= order:
             fit = mf.smooth(X, lam, axis=1, order=order, criterion=self.criterion, max_gap=np.inf)
             return fit.fitted, fit.lam
         smoothed, orders = X.astype(np.float64), np.minimum(counts, order)

@@ -1,7 +1,7 @@
 """The family of systems G + lam P behind every penalised fit."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -10,11 +10,19 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.errors import RouteLimit
 from mfshrink.linalg.cg import Iterate, System, solve
+from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.report import SolveReport
 
 # Nearly equal columns hide a direction far shorter than themselves. A search allows for one down to
 # a ten-millionth of their length, which is all that their squares can show: this is that, squared.
 SHORTEST_DIRECTION = 1e-14
+
+
+class ControlVariate(Protocol):
+    """An operator near the smoother, whose trace is known at every lam."""
+
+    def correction(self, probes: Array) -> Measure:
+        """For each probe, the mean spectral measure less the probe's own: zero on average."""
 
 
 class Pencil(DropsCaches, ABC):
@@ -165,6 +173,10 @@ class Pencil(DropsCaches, ABC):
         """The right-hand side for each probe, and the squared length of its penalised part."""
         part = self.penalised_part(probes)
         return self.rmatmat(part), column_products(part, part)
+
+    def control(self, lam: float) -> ControlVariate | None:
+        """A control variate for traces, if one is worth its set-up at this lam."""
+        return None
 
     def has_root_at(self, lam: float) -> bool:
         """Whether a root is known, and is accurate enough to sample with at this lam."""

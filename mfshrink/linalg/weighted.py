@@ -107,17 +107,14 @@ class WeightedPencil(NullSpacePencil):
     def _roots(self) -> Array:
         return np.sqrt(self.weights)
 
-    def _scaled(self, block: Array, factors: Array) -> Array:
-        return scale_by(block, factors)
-
     def matmat(self, coef: Array) -> Array:
-        return self._scaled(coef, self._roots)
+        return scale_by(coef, self._roots)
 
     def rmatmat(self, whitened: Array) -> Array:
         return self.matmat(whitened)
 
     def gram(self, coef: Array) -> Array:
-        return self._scaled(coef, self.weights)
+        return scale_by(coef, self.weights)
 
     def penalised_part(self, whitened: Array) -> Array:
         part = scale_by(whitened, self.weights > 0)

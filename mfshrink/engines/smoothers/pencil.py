@@ -1,8 +1,8 @@
 """Smoothers that are applied by solving G + lam P, and their trace samplers."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
 from mfshrink.linalg.galerkin import Galerkin, bisecting_order
 from mfshrink.linalg.measure import Measure
-from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.pencil import ControlVariate, Pencil
 from mfshrink.linalg.weighted import WeightedPencil
 from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Moments, Sampler
@@ -31,7 +31,7 @@ def limit_eigenvalues(pencil: WeightedPencil, lam: float) -> Eigenvalues | None:
     return None
 
 
-def in_shares(control: Any, lam: float, probes: Array) -> Measure:
+def _in_shares(control: ControlVariate, lam: float, probes: Array) -> Measure:
     """A pencil's control variate, with the smoother's eigenvalues at lam as its nodes."""
     correction = control.correction(probes)
     return Measure(RIDGE.kept(correction.nodes, lam), correction.weights)
@@ -74,16 +74,14 @@ class PencilSmoother(Smoother):
         solution, report = self.pencil.solve(rhs, self.lam, self.accuracy, self.max_iter)
         return report.require(solution)
 
-    def _stiffness(self) -> float:
-        """About how far the penalty outweighs the heaviest weight."""
-        return self.pencil.solvable(self.lam) / self.pencil.weights.max()
-
     def apply_adjoint(self, block: Array) -> Array:
         # The solution is of size 1 / lam in the gaps, which the weights then drop.
-        tighter = np.sqrt(min(1.0, self._stiffness()))
+        pencil = self.pencil
+        stiffness = pencil.solvable(self.lam) * min(1.0, pencil.penalty_diagonal.max())
+        tighter = np.sqrt(min(1.0, stiffness / pencil.weights.max()))
         rtol = max(self.accuracy * tighter, min(self.accuracy, 1e-12))
-        solution, report = self.pencil.solve(block, self.lam, rtol, self.max_iter)
-        return report.require(self.pencil.gram(solution))
+        solution, report = pencil.solve(block, self.lam, rtol, self.max_iter)
+        return report.require(pencil.gram(solution))
 
     def eigenvalues(self) -> Eigenvalues | None:
         return limit_eigenvalues(self.pencil, self.lam)
@@ -109,6 +107,10 @@ class PencilSmoother(Smoother):
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         return self.path_sampler(np.array([self.lam]), request)
 
+    def control(self, widening: float) -> Callable[[Array], Measure] | None:
+        control = self.pencil.control(self.lam / widening)
+        return None if control is None else partial(_in_shares, control, self.lam)
+
     def variance(self, options: ProbeOptions) -> Array:
         if self.pencil.is_limit(self.lam):
             return self.pencil.limit.variance()
@@ -128,7 +130,7 @@ class PencilSampler(Sampler):
     """
 
     size: int
-    _caches: ClassVar[tuple[str, ...]] = ("_only_system",)
+    _caches: ClassVar[tuple[str, ...]] = ("_only_system", "_controls")
 
     def __init__(
         self,
@@ -142,17 +144,31 @@ class PencilSampler(Sampler):
         self.max_iter, self.n_unit = max_iter, n_unit
         self.size, self.block = pencil.probe_size, pencil.block
         self.concurrent = pencil.concurrent
-        self.method = "smaller space" if pencil.probes_penalty else "hutchinson"
+
+    @cached_property
+    def method(self) -> str:  # type: ignore[override]
+        plain = "smaller space" if self.pencil.probes_penalty else "hutchinson"
+        return "control variate" if any(self._controls) else plain
+
+    @cached_property
+    def _controls(self) -> list[ControlVariate | None]:
+        return [self.pencil.control(lam) for lam in self.lams]
 
     @cached_property
     def _only_system(self) -> System:
         return self.pencil.system(self.lams[0])
 
     def __call__(self, probes: Probes) -> Moments:
-        values, errors = self.forms(probes.signs(self.size))
+        signs, powers = probes.signs(self.size), self.request.powers
+        values, errors = self._forms(signs)
+        for index, (lam, control) in enumerate(zip(self.lams, self._controls, strict=True)):
+            if control is not None:
+                correction = _in_shares(control, lam, signs)
+                for row, power in enumerate(powers, start=index * len(powers)):
+                    values[row] += correction.integrate(correction.nodes**power)
         return Moments.of(values, errors.mean(axis=1))
 
-    def forms(self, vectors: Array) -> Array:
+    def _forms(self, vectors: Array) -> Array:
         """Samples and their error bounds: shape (2, lams * powers, vectors)."""
         sources, totals = self.pencil.probe_rhs(vectors)
         if len(self.lams) == 1:

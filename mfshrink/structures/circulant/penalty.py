@@ -39,24 +39,12 @@ def _squared_gain(stencil: Array, grid: tuple[int, ...]) -> Array:
     return np.where(gain > _CANCELLED * np.abs(stencil).sum(), gain**2, 0.0)
 
 
-def _chords(length: int) -> Array:
-    """``2 sin(pi k / length)`` up to k = length / 2, by the sum formula: few sines are taken."""
-    count = length // 2 + 1
-    stride = math.isqrt(count) + 1
-    fine = np.pi / length * np.arange(stride)
-    coarse = np.pi / length * np.arange(0, count, stride)
-    left = 2 * np.column_stack([np.sin(coarse), np.cos(coarse)])
-    return (left @ np.array([np.cos(fine), np.sin(fine)])).ravel()[:count]
-
-
 def _line_symbol(stencil: Array, length: int) -> Array:
     """The symbol along one axis. Differences are factored out, so slow waves keep their digits."""
     order = 0
     while stencil.size > 1 and abs(math.fsum(stencil)) <= _CANCELLED * np.abs(stencil).sum():
         stencil, order = np.cumsum(stencil)[:-1], order + 1
-    symbol = _chords(length)
-    symbol *= symbol
-    symbol **= order
+    symbol = (4 * np.sin(np.pi / length * np.arange(length // 2 + 1)) ** 2) ** order
     if order:
         np.maximum(symbol[1:], _LEAST_SYMBOL, out=symbol[1:])
     symbol *= stencil[0] ** 2 if stencil.size == 1 else _squared_gain(stencil, (length,))

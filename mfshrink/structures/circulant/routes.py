@@ -12,7 +12,6 @@ from mfshrink.engines.spectral import SpectralProblem
 from mfshrink.structures.circulant.banded import BandedSystem
 from mfshrink.structures.circulant.eigenbasis import Waves
 from mfshrink.structures.circulant.pencil import CirculantPencil
-from mfshrink.structures.circulant.smoother import CirculantSmoother
 from mfshrink.structures.graph.dense import DenseEigenbasis, DensePenalty, is_dense
 
 # The banded solve costs the square of this per point, and conjugate gradients then do better.
@@ -36,4 +35,4 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
         return SpectralProblem(DenseEigenbasis(dense, weights), RIDGE, data, settings)
     if is_banded and method == "auto":
         return DirectProblem(BandedSystem(pencil), data, settings)
-    return SignalProblem(pencil, pencil.weights, data, settings, CirculantSmoother)
+    return SignalProblem(pencil, pencil.weights, data, settings)

@@ -142,25 +142,20 @@ class RenumberedLevel(Level):
     """A finest level that keeps neighbours close in memory, which also gives neater aggregates."""
 
     def __init__(self, coupling: Coupling, smooths: bool) -> None:
-        renumbered, place = coupling.in_traversal_order()
-        super().__init__(renumbered, smooths)
-        self._order = coupling.traversal.order
-        self._inward, self._outward = _selection(self._order), _selection(place)
+        self._order = order = coupling.traversal.order
+        self._place = np.empty_like(order)
+        self._place[order] = np.arange(coupling.size)
+        rows = coupling.matrix[order]
+        matrix = sp.csr_array((rows.data, self._place[rows.indices], rows.indptr), rows.shape)
+        super().__init__(Coupling(matrix, is_adjacency=coupling.sign > 0), smooths)
 
     def cycle(self, shifts: Array, scale: float, steps: int = 1) -> BlockMap:
         inner = super().cycle(shifts[self._order], scale, steps)
-        return lambda rhs: self._outward(inner(self._inward(rhs)))
+        return lambda rhs: inner(rhs.take(self._order, axis=0)).take(self._place, axis=0)
 
     def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
         restrict, stiffness, gram = super().coarsened(weights[self._order], most)
-        return lambda block: restrict(self._inward(block)), stiffness, gram
-
-
-def _selection(rows: Array) -> BlockMap:
-    from mfshrink.structures.graph.kernels import Edges
-
-    starts = np.arange(len(rows) + 1, dtype=np.int32)
-    return Edges(sp.csr_array((np.ones(len(rows)), rows, starts), (len(rows),) * 2)).product
+        return lambda block: restrict(block.take(self._order, axis=0)), stiffness, gram
 
 
 class Transfer:

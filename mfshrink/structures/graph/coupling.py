@@ -99,13 +99,6 @@ class Coupling(DropsCaches):
             return self.edges.differences(values[:, None], -self.sign, self.sizes)[:, 0]
         return abs(self.matrix) @ values - np.abs(self.matrix.diagonal()) * values
 
-    def in_traversal_order(self) -> "tuple[Coupling, Array]":
-        """The same graph with its nodes numbered in breadth-first order, and their new numbers."""
-        order, place = self.traversal.order, np.empty(self.size, np.int32)
-        place[order] = np.arange(self.size, dtype=np.int32)
-        matrix = sp.csr_array(self.edges.renumbered(order, place), self.matrix.shape)
-        return Coupling(matrix, is_adjacency=self.sign > 0), place
-
     def incidence(self) -> Any:
         """A CSR array F with FF' = M, one column per edge; None unless the diagonal dominates."""
         spare = self.diagonal - self.sizes

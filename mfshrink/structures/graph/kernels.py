@@ -132,27 +132,6 @@ def _traverse(
 
 
 @kernel(allocates=False)
-def _renumber(
-    first: int,
-    last: int,
-    starts: Array,
-    indices: Array,
-    values: Array,
-    order: Array,
-    place: Array,
-    new: tuple[Array, Array, Array],
-) -> None:
-    new_values, new_indices, new_starts = new
-    for row in range(first, last):
-        to, soon = np.uint64(new_starts[row]), starts[order[min(row + 8, last - 1)]]
-        prefetch(indices, soon)
-        prefetch(values, soon)
-        for at in range(starts[order[row]], starts[order[row] + _ONE]):
-            new_indices[to], new_values[to] = place[indices[at]], values[at]
-            to += _ONE
-
-
-@kernel(allocates=False)
 def _strongest(starts: Array, indices: Array, values: Array, sizes: Array, nodes: Array) -> None:
     for row in range(sizes.size):
         size, node = 0.0, row
@@ -277,14 +256,6 @@ class Edges:
         arrays = self._arrays if may_hold_zeros else self._bare
         count, depth, band = _traverse(*arrays, order, bounds)
         return order[:-1].view(np.int32), bounds[: count + 1].copy(), depth, band
-
-    def renumbered(self, order: Array, place: Array) -> tuple[Array, Array, Array]:
-        """The CSR arrays with row and column ``order[i]`` moved to i; `place` is the inverse."""
-        starts = np.zeros(self.size + 1, np.int32)
-        np.cumsum(np.diff(self._arrays[0])[order], out=starts[1:])
-        new = np.empty(self.entries), np.empty(self.entries, np.int32), starts
-        self._on_threads(_renumber, 2, *self._arrays, _unsigned(order), place, new)
-        return new
 
     def strongest(self) -> tuple[Array, Array]:
         """The largest magnitude off the diagonal in each row, and its column (or the row)."""

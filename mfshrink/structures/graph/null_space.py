@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import column_totals, scale_by, spans
+from mfshrink._arrays import spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
@@ -74,15 +74,11 @@ def require_observed(components: Any, totals: Array) -> None:
 class FreeFit:
     """N (N'GN)^-1 N' for a basis N of null vectors: the inverse of G + lam P at infinite lam.
 
-    `inverse` is the inner matrix: sparse, or a vector if the basis marks disjoint components.
+    `inverse` is the inner matrix. Both are sparse.
     """
 
     basis: Any
     inverse: Any
-
-    @property
-    def _inner(self) -> Any:
-        return self.inverse if self.inverse.ndim == 2 else sp.diags_array(self.inverse)
 
     @classmethod
     def of(cls, basis: Any, gram: BlockMap, diagonal: Array) -> "FreeFit":
@@ -102,21 +98,17 @@ class FreeFit:
     def joined(self, other: "FreeFit") -> "FreeFit":
         """The fit within both spaces, which must be orthogonal under G."""
         basis = sp.hstack([self.basis, other.basis], "csc")
-        return FreeFit(basis, sp.block_diag([self._inner, other._inner], "csr"))
+        return FreeFit(basis, sp.block_diag([self.inverse, other.inverse], "csr"))
 
     @property
     def dimension(self) -> int:
         return self.basis.shape[1]
 
     def solve(self, rhs: Array) -> Array:
-        if self.inverse.ndim == 2:
-            return self.basis @ (self.inverse @ (self.basis.T @ rhs))
-        if self.dimension == 1 and self.basis.nnz == len(rhs):  # one component holds every node
-            return np.full(rhs.shape, column_totals(None, rhs) * self.inverse)
-        return self.basis @ scale_by(self.basis.T @ rhs, self.inverse)
+        return self.basis @ (self.inverse @ (self.basis.T @ rhs))
 
     def variance(self) -> Array:
-        return (self.basis @ self._inner).multiply(self.basis).sum(axis=1)
+        return (self.basis @ self.inverse).multiply(self.basis).sum(axis=1)
 
 
 def _settled(state: Iterate) -> Array:

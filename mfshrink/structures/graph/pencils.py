@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import column_products, least_positive
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero
 from mfshrink.linalg.limits import NEAR_LIMIT
@@ -170,7 +170,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
         given: Preconditioner | None = None,
         null_space: NullSpace | None = None,
     ) -> None:
-        self.rows, self._is_uniform = matrix.size, weights is None
+        self.rows = matrix.size
         self.weights = weights = np.ones(matrix.size) if weights is None else weights
         super().__init__(matrix, weights, given)
         null_space = null_space or matrix.null_space
@@ -178,7 +178,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
         if null_space.disjoint:
             totals = basis.T @ weights
             require_observed(basis, totals)
-            self.free = FreeFit(basis, 1 / totals)
+            self.free = FreeFit(basis, sp.diags_array(1 / totals, format="csr"))
         else:
             self.free = FreeFit.of(basis, self.gram, weights)
         has_gaps = not weights.all()
@@ -189,23 +189,10 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
             if (unseen := self._unseen(lam, weights == 0)) is not None:
                 raise undetermined(int(np.argmax(np.abs(unseen))), (self.size,))
 
-    def _scaled(self, block: Array, factors: Array) -> Array:
-        from mfshrink._kernels.blocks import scale_rows
-
-        return block if self._is_uniform else scale_rows(np.ascontiguousarray(block), factors)
-
     def _product(self, lam: float) -> BlockMap:
         return self.matrix.shifted(self.diagonal, lam)
 
-    def probe_rhs(self, probes: Array) -> tuple[Array, Array]:
-        # Probes hold no large offset, so one pass will do.
-        sources = self._scaled(probes, self._roots)
-        kept = self.free.solve(sources)
-        totals = np.einsum("i,ij,ij->j", self.diagonal > 0, probes, probes)
-        return sources - self.gram(kept), totals - column_products(sources, kept)
-
     def control(self, lam: float) -> CoarseModes | None:
-        """A control variate for traces, if one is worth its set-up at this lam."""
         if not self.matrix.has_few_modes(self.diagonal, lam):
             return None
         with _setting_up:

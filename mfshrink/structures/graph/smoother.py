@@ -1,17 +1,15 @@
 """The smoother of a long signal under a general penalty."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.diagonals import signal_variance
-from mfshrink.engines.smoothers.filters import RIDGE
-from mfshrink.engines.smoothers.pencil import PencilSampler, PencilSmoother, in_shares
+from mfshrink.engines.smoothers.pencil import PencilSampler, PencilSmoother
 from mfshrink.estimate import Estimate
-from mfshrink.linalg.measure import Measure
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
 from mfshrink.probing.probes import ProbeOptions, Probes
 from mfshrink.probing.routes import TraceRequest
@@ -34,42 +32,17 @@ class _Bounded(Moments):
     def estimate(self, method: str) -> Estimate:
         if self.count >= MIN_PROBES:
             return super().estimate(method)
-        return self.normal(np.sqrt(2 * self.mean / self.count), method)
+        stderr = np.sqrt(2 * self.mean / self.count)
+        reach = ndtri(0.975) * stderr + self.bias
+        interval = (self.mean - reach, self.mean + reach)
+        return Estimate(self.mean, stderr, interval, self.count, method)
 
 
-class PenalizedSampler(PencilSampler):
-    """Samples of tr(A) and tr(A^2), with the smoothest modes as a control variate."""
-
-    pencil: SignalPencil
-
-    def __init__(
-        self,
-        pencil: SignalPencil,
-        lams: Sequence[float] | Array,
-        request: TraceRequest,
-        max_iter: int | None,
-    ) -> None:
-        super().__init__(pencil, lams, request, max_iter, pencil.nullity)
-        if pencil.control(self.lams.max()) is not None:
-            self.method = "control variate"
-        if len(self.lams) == 1 and request.powers == (1,) and pencil.matrix.knows_diagonal:
-            weights = pencil.diagonal
-            whole = weights + self.lams[0] * pencil.matrix.diagonal
-            least_df = np.sum(weights / whole)
-            if least_df > _NEARLY_NORMAL and least_df * request.rtol**2 > _FEW_PROBES:
-                self.block = self.first_probes = 1
+class _BoundedSampler(PencilSampler):
+    first_probes = 1
 
     def __call__(self, probes: Probes) -> Moments:
-        moments = super().__call__(probes)
-        return _Bounded(**vars(moments)) if self.first_probes == 1 else moments
-
-    def forms(self, vectors: Array) -> Array:
-        forms, control = super().forms(vectors), self.pencil.control(self.lams.max())
-        if control is not None:
-            kept = RIDGE.kept(control.nodes, self.lams[:, None, None])
-            shares = np.array([share**power for share in kept for power in self.request.powers])
-            forms[0] += control.correction(vectors).integrate(shares)
-        return forms
+        return _Bounded(**vars(super().__call__(probes)))
 
 
 class PenalizedSmoother(PencilSmoother):
@@ -105,12 +78,15 @@ class PenalizedSmoother(PencilSmoother):
             return float(diagonal.sum())
         return super().exact_trace(power)
 
-    def path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
-        return PenalizedSampler(self.pencil, lams, request, self.max_iter)
-
-    def control(self, widening: float) -> Callable[[Array], Measure] | None:
-        modes = self.pencil.control(self.lam / widening)
-        return None if modes is None else partial(in_shares, modes, self.lam)
+    def trace_sampler(self, request: TraceRequest) -> Sampler | None:
+        pencil = self.pencil
+        if request.powers == (1,) and pencil.matrix.knows_diagonal:
+            least_df = np.sum(pencil.weights / (pencil.weights + self.lam * pencil.matrix.diagonal))
+            if least_df > _NEARLY_NORMAL and least_df * request.rtol**2 > _FEW_PROBES:
+                sampler = _BoundedSampler(pencil, [self.lam], request, self.max_iter, self.n_unit)
+                sampler.block = 1
+                return sampler
+        return super().trace_sampler(request)
 
     def variance(self, options: ProbeOptions) -> Array:
         pencil, used = self.pencil, self.pencil.solvable(self.lam)

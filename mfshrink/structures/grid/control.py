@@ -1,16 +1,11 @@
 """Traces of a grid smoother with gaps, with the smoother of a complete grid as control variate."""
 
-from collections.abc import Sequence
-from functools import cached_property
-
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.filters import RIDGE
-from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.linalg.measure import Measure
-from mfshrink.probing.routes import TraceRequest
-from mfshrink.structures.grid.pencil import GridPencil
+from mfshrink.structures.grid.modes import GridModes, ModeStore
+from mfshrink.structures.grid.penalty import GridPenalty
 
 # Modes that the smoother damps this many times add next to no variance.
 _DAMPING = 30.0
@@ -28,10 +23,9 @@ class Control:
     symmetric form of the smoother near `lam`. Its trace is known exactly, at every lam.
     """
 
-    def __init__(self, pencil: GridPencil, lam: float) -> None:
+    def __init__(self, penalty: GridPenalty, store: ModeStore, weights: Array, lam: float) -> None:
         from scipy.ndimage import uniform_filter
 
-        penalty, weights = pencil.setup.penalty, pencil.weights
         observed = weights > 0
         lengths = np.array(penalty.grid)
         usual = np.median(weights[observed])
@@ -53,7 +47,7 @@ class Control:
         needed = lengths * _DAMPING ** (0.5 / penalty.order) / np.pi / np.maximum(reach, 1e-3)
         most = np.minimum(_MOST_MODES, _MOST_MODE_ENTRIES // lengths)
         counts = np.maximum(np.minimum(2 ** np.ceil(np.log2(needed + 8)), most), 2 * penalty.order)
-        self._modes = pencil.setup.modes(tuple(counts.astype(int).tolist()))
+        self._modes = GridModes(penalty, counts.astype(int).tolist(), store)
         self.nodes = self._modes.nodes(level)
         self._means = self._modes.analyse(self._scale**2, 2)
 
@@ -62,32 +56,3 @@ class Control:
         weights = self._means - self._modes.analyse(self._scale * probes) ** 2
         weights[np.isinf(self.nodes[:, 0])] = 0  # the probes of a pencil leave out the trend
         return Measure(self.nodes, weights)
-
-
-class GridTraceSampler(PencilSampler):
-    """Samples of tr(A) and tr(A^2), less the sampling error of the control's traces."""
-
-    pencil: GridPencil
-    _caches = (*PencilSampler._caches, "_controls")
-
-    def __init__(
-        self,
-        pencil: GridPencil,
-        lams: Sequence[float] | Array,
-        request: TraceRequest,
-        max_iter: int | None,
-    ) -> None:
-        super().__init__(pencil, lams, request, max_iter, pencil.nullity)
-        self.method = "control variate"
-
-    @cached_property
-    def _controls(self) -> list[Control]:
-        return [Control(self.pencil, lam) for lam in self.lams]
-
-    def forms(self, vectors: Array) -> Array:
-        forms, rows = super().forms(vectors), []
-        for lam, control in zip(self.lams, self._controls, strict=True):
-            correction, kept = control.correction(vectors), RIDGE.kept(control.nodes, lam)
-            rows += [correction.integrate(kept**power) for power in self.request.powers]
-        forms[0] += rows
-        return forms

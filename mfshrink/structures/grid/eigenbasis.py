@@ -21,7 +21,7 @@ class SeparableModes(DropsCaches, SignalEigenbasis):
 
     @cached_property
     def _modes(self) -> GridModes:
-        return self.setup.modes()
+        return GridModes(self.setup.penalty, self.setup.penalty.grid, self.setup.store)
 
     costs = property(lambda self: self._modes.values.ravel())  # type: ignore[assignment]
 

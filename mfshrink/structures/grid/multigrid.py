@@ -25,9 +25,6 @@ _MOST_EXTRA_SMOOTHING = 4.0
 # Once the data outweigh the penalty this far in every cell, a few sweeps solve the level.
 _EASY_SPREAD = 4.0
 _EASY_SWEEPS = 4
-# A few more do if they have at least a small share in most cells, and in each patch this wide.
-_LEAST_SHARE, _MOSTLY, _PATCH = 0.01, 0.6, 4
-_SPECKLED_SPREAD, _SPECKLED_SWEEPS = 24.0, 6
 
 
 @lru_cache(maxsize=256)
@@ -93,14 +90,9 @@ class Multigrid:
         for step in [*self._steps, None]:
             columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
             inverse = _ratio(1.0, weights + bound, columns)
-            shares = (weights * inverse)[..., :columns]
-            steps: tuple[float, ...] = ()  # those that solve this level, if it is to be the last
-            if shares.min() > 1 / _EASY_SPREAD:
+            if step is None or (weights * inverse)[..., :columns].min() > 1 / _EASY_SPREAD:
                 steps = (1.0,) if step is None else _chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
-            elif stencil is self._penalty.stencil and self._is_speckled(shares):
-                steps = _chebyshev_steps(_SPECKLED_SPREAD, _SPECKLED_SWEEPS)
-            if steps or step is None:
-                yield _Level(stencil, table, weights, inverse, steps or (1.0,), inverse)
+                yield _Level(stencil, table, weights, inverse, steps, inverse)
                 return
             bound /= 4**stencil.order
             freedom = _ratio(bound, weights + bound, columns)
@@ -111,21 +103,6 @@ class Multigrid:
             pooled = new_field((1, *step.coarse.shape))
             step.pool.shrink(pooled, held, np.empty(self._between(stencil, step.coarse, 1)))
             stencil, weights = step.coarse, pooled[0]
-
-    def _is_speckled(self, shares: Array) -> bool:
-        """Whether the data hold down every small patch, so that coarse levels would not repay."""
-        factors = [
-            f for f, n in zip(self._penalty.factors, self._penalty.grid, strict=True) if n > 1
-        ]
-        if min(factors, default=0) < max(factors, default=1) / 4:
-            return False
-        if np.count_nonzero(shares > _LEAST_SHARE) < _MOSTLY * shares.size:
-            return False
-        for axis, length in enumerate(shares.shape):
-            if (count := length // _PATCH) > 0:  # the last patch overlaps the one before
-                starts = np.append(np.arange(count) * _PATCH, length - _PATCH)
-                shares = np.mean([shares.take(starts + i, axis) for i in range(_PATCH)], axis=0)
-        return bool(shares.min() > _LEAST_SHARE)
 
     @staticmethod
     def _between(fine: Stencil, coarse: Stencil, grids: int) -> tuple[int, ...]:

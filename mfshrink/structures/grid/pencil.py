@@ -12,7 +12,8 @@ from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
 from mfshrink.structures.graph.dense import DensePenalty
 from mfshrink.structures.grid.coarsening import Coarsening, coarsenings
-from mfshrink.structures.grid.modes import GridModes, ModeStore
+from mfshrink.structures.grid.control import Control
+from mfshrink.structures.grid.modes import ModeStore
 from mfshrink.structures.grid.multigrid import Multigrid
 from mfshrink.structures.grid.penalty import GridPenalty
 from mfshrink.structures.grid.trend import Trend
@@ -52,10 +53,6 @@ class GridSetup:
     @cached_property
     def coarsenings(self) -> list[Coarsening]:
         return coarsenings(self.penalty.stencil)
-
-    def modes(self, counts: tuple[int, ...] | None = None) -> GridModes:
-        """The lowest `counts` modes along each axis; by default all."""
-        return GridModes(self.penalty, counts or self.penalty.grid, self.store)
 
     def lam_range(self, least_weight: float, mean_weight: float) -> tuple[float, float]:
         """The lams at which the smoother is as good as an interpolation, and as the trend."""
@@ -100,6 +97,9 @@ class GridPencil(WeightedPencil):
 
     def root_adjoint(self, block: Array) -> Array:
         return self.setup.penalty.root_adjoint(block)
+
+    def control(self, lam: float) -> Control:
+        return Control(self.setup.penalty, self.setup.store, self.weights, self.solvable(lam))
 
     def system(self, lam: float) -> System:
         setup = self.setup

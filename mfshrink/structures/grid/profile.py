@@ -14,9 +14,8 @@ from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.binning import binned
 from mfshrink.linalg.limits import MAX_UNBINNED
 from mfshrink.linalg.measure import Measure
+from mfshrink.linalg.pencil import ControlVariate
 from mfshrink.probing.probes import Probes
-from mfshrink.structures.grid.control import Control
-from mfshrink.structures.grid.pencil import GridPencil
 
 # The control variate divides the variance of a probe by about this much, or more.
 _CONTROL_GAIN = 10
@@ -40,7 +39,7 @@ def _binned(measure: Measure) -> Measure:
 class ControlledBasis(ReducedBasis):
     """A control variate lets one probe steer the search."""
 
-    control: Control | None = None
+    control: ControlVariate | None = None
     corrections: tuple[Measure, ...] = ()  # one for each probe
 
     def span(self) -> Span:
@@ -80,9 +79,8 @@ class ControlledBasis(ReducedBasis):
     def _controlled(self, lam: float) -> Self | None:
         """With the control set up, if it helps at this lam, for all the probes."""
         control, before, pencil = self.control, self.corrections, self.pencil
-        assert isinstance(pencil, GridPencil)
         if control is None and self.shape_at(lam)[0] < self.n_observed / 8:
-            control = Control(pencil, pencil.solvable(lam))
+            control = pencil.control(lam)
         if control is None or len(before) >= self.n_probes or self.is_complete:
             return None
         seed = self.settings.probing.seed

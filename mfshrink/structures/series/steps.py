@@ -1,7 +1,6 @@
 """The penalty of a Whittaker smoother or a cubic spline, as steps from each point to the next."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Steps:
     def of_differences(cls, size: int, order: int, penalty: Array | None) -> "Steps":
         """`penalty` has a weight for each difference."""
         if penalty is None:
-            return _even(size, order)
+            return cls(size, order, repeated(1.0, (size + order,)))
         largest = float(penalty.max())
         stiffness = np.pad(penalty / largest, order, constant_values=1.0)
         return cls(size, order, stiffness, not penalty.all(), 1 / largest)
@@ -112,8 +111,3 @@ class Steps:
             low = max(1e-25, float(gaps[0] if wide else median) ** 3) / 48
         margin = 1e12 if wide else 1e3
         return low / margin * self.unit, high * margin * self.unit, self.order / 2
-
-
-@lru_cache(maxsize=16)
-def _even(size: int, order: int) -> Steps:
-    return Steps(size, order, repeated(1.0, (size + order,)))
