@@ -91,22 +91,21 @@ def trace(
         return tuple(estimate[i] for i in range(len(powers))) if several else estimate[0]
 
     def measure(operator: Measurable) -> Estimate:
-        return measure_traces(operator, request, options, None, n_probes, plain)
+        return _traces(operator, request, options, n_probes, plain)
 
     n_products = 0 if n_probes else MIN_PROBES
     return finished(lambda: by_quicker_route(measure, operator, n_products, options), unpack)
 
 
-def measure_traces(
+def _traces(
     operator: Measurable,
     request: TraceRequest,
     options: ProbeOptions,
-    excess: Excess | None = None,
-    n_probes: int | None = None,
-    plain: bool = False,
+    n_probes: int | None,
+    plain: bool,
 ) -> Estimate:
-    """One entry per power. `excess` replaces the request's stopping rule."""
-    excess = excess or within(request.rtol, request.atol)
+    """One entry per power."""
+    excess = within(request.rtol, request.atol)
     by_products = ProductSampler(operator, operator, request.powers)
     if plain:
         return estimate_mean(by_products, options, excess, n_probes=n_probes)

@@ -14,6 +14,7 @@ import scipy.sparse as sp
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Jacobi
+from mfshrink.linalg.chebyshev import chebyshev_steps
 from mfshrink.operators.sparse_arrays import sparse_product
 from mfshrink.structures.graph.band import Band
 from mfshrink.structures.graph.coupling import Coupling
@@ -83,26 +84,19 @@ class Level:
         """
         shifts = shifts + _LIFT * scale * self.coupling.diagonal
         cycle = self._cycle(shifts, scale)
-        return cycle if steps <= 1 else self._accelerated(cycle, shifts, scale, steps)
-
-    def _accelerated(self, cycle: BlockMap, shifts: Array, scale: float, steps: int) -> BlockMap:
-        """Chebyshev iteration on the cycle. An odd number of steps is positive definite."""
-        from mfshrink._kernels.blocks import combine
-
+        if steps <= 1:
+            return cycle
         residual, (low, high) = Relaxation(self.coupling, shifts, scale).residual, _CYCLE_SPECTRUM
-        centre, reach = (high + low) / 2, (high - low) / 2
+        # Only an odd number of steps is sure to be positive definite.
+        first, *others = np.array(chebyshev_steps(high / low, steps | 1)) / high
 
-        def apply(rhs: Array) -> Array:
-            step, ratio = cycle(rhs) / centre, reach / centre
-            solution = step.copy()
-            for _ in range((steps | 1) - 1):
-                previous, ratio = ratio, 1 / (2 * centre / reach - ratio)
-                update = cycle(residual(rhs, solution))
-                combine(step, previous * ratio, update, 2 * ratio / reach)
-                combine(solution, 1, step, 1)
+        def accelerated(rhs: Array) -> Array:
+            solution = first * cycle(rhs)
+            for length in others:
+                solution += length * cycle(residual(rhs, solution))
             return solution
 
-        return apply
+        return accelerated
 
     def coarsened(self, weights: Array, most: int) -> tuple[BlockMap, Array, Array]:
         """The first level of at `most` so many nodes: the restriction to it, M and W on it."""

@@ -11,11 +11,11 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.linalg.chebyshev import chebyshev_steps
 from mfshrink.structures.grid.coarsening import Coarsening
 from mfshrink.structures.grid.fields import Stencil, new_field, over_rows
 from mfshrink.structures.grid.penalty import GridPenalty
@@ -27,23 +27,11 @@ _EASY_SPREAD = 4.0
 _EASY_SWEEPS = 4
 
 
-@lru_cache(maxsize=256)
-def _chebyshev_steps(spread: float, count: int) -> tuple[float, ...]:
-    """Step lengths that damp eigenvalues from 1 / spread to 1, in Leja's stable order."""
-    angles = np.pi * (np.arange(count) + 0.5) / count
-    left = list(1 / spread + (1 - 1 / spread) * (1 + np.cos(angles)) / 2)
-    roots = [left.pop(0)]
-    while left:
-        distances = [math.prod(abs(root - taken) for taken in roots) for root in left]
-        roots.append(left.pop(int(np.argmax(distances))))
-    return tuple(float(1 / root) for root in roots)
-
-
 def _smoothing_steps(spread: float, order: int, shrinkage: float) -> tuple[float, ...]:
     """The smoother of a level that has `shrinkage` times fewer cells than the finest."""
     extra = min(_MOST_EXTRA_SMOOTHING, math.sqrt(max(1.0, shrinkage)))
     plane_spread = 2 ** (order + 1)
-    return _chebyshev_steps(
+    return chebyshev_steps(
         spread * extra, round(_SWEEPS * extra * math.sqrt(spread / plane_spread))
     )
 
@@ -91,7 +79,7 @@ class Multigrid:
             columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
             inverse = _ratio(1.0, weights + bound, columns)
             if step is None or (weights * inverse)[..., :columns].min() > 1 / _EASY_SPREAD:
-                steps = (1.0,) if step is None else _chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
+                steps = (1.0,) if step is None else chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
                 yield _Level(stencil, table, weights, inverse, steps, inverse)
                 return
             bound /= 4**stencil.order
