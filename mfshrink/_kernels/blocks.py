@@ -97,17 +97,17 @@ def finish_gram(
     return out
 
 
-def summed(part: Callable[[int, int], Array], block: Array, passes: int = 2) -> Array:
+def _summed(part: Callable[[int, int], Array], block: Array) -> Array:
     """The sum of ``part(start, stop)`` over groups of the block's rows, side by side."""
     if block.size <= CACHED_ENTRIES:
         return part(0, len(block))
-    return reduce(np.add, map_ranges(part, len(block), passes * block.size / 4))
+    return reduce(np.add, map_ranges(part, len(block), block.size / 2))
 
 
 def column_dots(left: Array, right: Array) -> Array:
     """The inner product of each column of `left` with the same column of `right`."""
     columns = left.shape[1]
-    return summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
+    return _summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
 
 
 def combine(target: Array, keep: Array | float, source: Array, add: Array | float) -> Array:
@@ -119,4 +119,4 @@ def combine(target: Array, keep: Array | float, source: Array, add: Array | floa
         flat = target[start:stop].reshape(-1, copy=False)
         return _combine(flat, source[start:stop].ravel(), factors)
 
-    return summed(part, target)
+    return _summed(part, target)

@@ -77,10 +77,9 @@ class Iterate:
         self, system: System, rhs: Array, start: Array | None, ritz: Array | None = None
     ) -> None:
         # Imported here because loading numba is slow, and small problems never iterate.
-        from mfshrink._kernels import steps
         from mfshrink._kernels.blocks import column_dots, combine
 
-        self._dots, self._combine, self._kernels = column_dots, combine, steps
+        self._dots, self._combine = column_dots, combine
         self.system, self.rhs, self.steps = system, rhs, 0
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
@@ -96,7 +95,6 @@ class Iterate:
             self.form = column_dots(self.solution, rhs) + column_dots(self.solution, self.residual)
         self._direction: Array | None = None
         self._precondition()
-        self._require_definite()
         self._exhausted_below = _EXHAUSTED**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
@@ -112,8 +110,6 @@ class Iterate:
             self._search = self.system.precondition(self.residual)
             self.rho = self._dots(self.residual, self._search)
         self._search_square: Array | None = None
-
-    def _require_definite(self) -> None:
         if not math.isfinite(self.rho.sum()):
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
         if self.rho.min() < 0:
@@ -155,23 +151,24 @@ class Iterate:
         return self._over_ritz(np.sqrt(self._search_square))
 
     def _step(self, active: Array) -> None:
-        kernels, rho = self._kernels, self.rho
         if self._direction is None:
             self._direction = aligned_copy(self._search)
         else:
             self._combine(self._direction, self._ratios[-1], self._search, 1)
         image = self.system.apply(self._direction)
-        length, ratio = np.empty(len(rho)), np.empty(len(rho))
-        if not kernels.step_lengths(rho, self._dots(self._direction, image), active, length):
+        rho, curvature = self.rho, self._dots(self._direction, image)
+        if (curvature[active] <= 0).any():
             raise NotPositiveDefinite("the matrix is not positive definite")
-        self.solution_square, self.residual_square = kernels.advance(
-            self.solution, self.residual, self._direction, image, length
-        )
+        length = np.divide(rho, curvature, out=np.zeros(len(rho)), where=active)
+        self.solution_square = self._combine(self.solution, 1, self._direction, length)
+        self.residual_square = self._combine(self.residual, 1, image, -length)
         del image, self._search
         self._precondition()
-        self.form = self.form.copy()
-        if not kernels.record_step(length, rho, self.rho, ratio, self.form, self._radau, self.ritz):
-            self._require_definite()
+        moved = length > 0
+        ratio = np.divide(self.rho, rho, out=np.zeros(len(rho)), where=moved)
+        self.form = self.form + length * rho
+        np.divide(self._radau, self._radau + ratio, out=self._radau, where=moved)
+        self.ritz[moved] = np.minimum(self.ritz[moved], 1 / length[moved])
         self._lengths.append(length)
         self._ratios.append(ratio)
         self.steps += 1

@@ -14,8 +14,6 @@ from mfshrink._types import Array
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.parallel.threads import map_ranges, serial_blas
 
-_FEW_COLUMNS = 32  # with more, BLAS repays its packing of a dense X
-
 
 class DenseMatrix(Matrix):
     exact_limit = 2500
@@ -90,16 +88,6 @@ class DenseMatrix(Matrix):
 
     def shifted(self, shifts: Array) -> Matrix:
         return DenseMatrix(self.array - shifts)
-
-    def gram(
-        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
-    ) -> tuple[Array, ...]:
-        flags = self.array.flags
-        if block.shape[1] > (_FEW_COLUMNS if flags.c_contiguous else flags.f_contiguous):
-            return super().gram(block, weights, left, offsets)
-        from mfshrink._kernels.dense import dense_gram_product
-
-        return dense_gram_product(self.array, block, weights, left, offsets)
 
     @property
     def forming_cost(self) -> float:
