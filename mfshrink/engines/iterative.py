@@ -136,15 +136,10 @@ class PencilProblem(IterativeProblem):
         """The solution for some targets, and the vectors from which a like solve could start."""
 
     def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
-        targets = np.arange(self.data.n_targets)
-        return self._solve_by_lam(np.broadcast_to(lam, len(targets)), targets, start)
-
-    def _solve_by_lam(self, lams: Array, targets: Array, start: Solution | None = None) -> Solution:
-        """The solution for some targets, with one solve for each distinct lam among theirs."""
-        values, groups = group_equal(lams)
+        values, groups = group_equal(np.broadcast_to(lam, self.data.n_targets))
         parts = [
-            self._solve_targets(lam, targets[own], self._start(lam, targets[own], start))[0]
-            for lam, own in zip(values, groups, strict=True)
+            self._solve_targets(lam, targets, self._start(lam, targets, start))[0]
+            for lam, targets in zip(values, groups, strict=True)
         ]
         return parts[0] if len(parts) == 1 else Solution.merge(parts, groups)
 

@@ -5,8 +5,6 @@ lam. Lanczos on a ridge smoother takes a few dozen steps, each a preconditioned 
 not mind uneven columns or a general penalty.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,16 +14,15 @@ from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter, Polynomial, transition
 from mfshrink.engines.smoothers.function import respond, share_of, sharpened, through_ridge
 from mfshrink.linalg.lanczos import Lanczos
-from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.report import SolveReport
 from mfshrink.operators.base import BlockOperator
-from mfshrink.parallel.threads import serial_blas
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import SpectralForm, TraceRequest
 from mfshrink.structures.design.decomposed import DecomposedSmoother
 from mfshrink.structures.design.iterated import IteratedSmoother
+from mfshrink.structures.design.pencils import GramPencil
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.ridge import RidgeSmoother
 from mfshrink.structures.design.scales import FEW_SOLVES_GAIN, MANY_SOLVES_GAIN
@@ -90,34 +87,6 @@ def gram_serves(regression: Regression, shrink: Filter, lam: float) -> bool:
     return _spread(regression, shrink, lam, _OUTLIER_SHARE) < MANY_SOLVES_GAIN
 
 
-def gram_solutions(
-    regression: Regression,
-    shrink: Filter,
-    lams: Sequence[float] | Array,
-    sources: Array,
-    rtol: float,
-    max_iter: int | None,
-) -> tuple[Array, SolveReport]:
-    """``kept / mu`` of the Gram matrix times the sources, at each lam: (lams, size, columns)."""
-    pencil, column = regression.pencil, np.reshape(lams, (-1, 1))
-    # In units of the trace, which is above every eigenvalue, nothing overflows.
-    unit = float(regression.squared_norms.sum())
-    low, high = transition(shrink, 1e-3)
-    least = min(low * column.min() / unit, 0.1)
-    wide = np.geomspace(least, 1, int(-8 * np.log10(least)))
-    close = np.unique(column)[[0, -1], None] * np.geomspace(low, high, 24) / unit
-    functions = Functions(
-        lambda mu: shrink.gain(mu, column / unit),
-        np.concatenate([[0], wide, close[close < 1]]),
-        (0.5, 1.0) if pencil.is_dual else (0.0, 0.5),  # of coefficients and fitted values
-    )
-    with serial_blas if pencil.concurrent else nullcontext():
-        solutions, report = function_times(
-            lambda block: pencil.gram(block) / unit, sources, functions, rtol, max_iter
-        )
-    return solutions / unit, report
-
-
 class KrylovSmoother(IteratedSmoother):
     """Each product is one Lanczos run."""
 
@@ -146,8 +115,10 @@ class KrylovSmoother(IteratedSmoother):
         return ridge if self._is_limit else sharpened(ridge, self._function, self.accuracy)
 
     def _by_gram(self, sources: Array) -> tuple[Array, SolveReport]:
-        solutions, report = gram_solutions(
-            self.regression, self.filter, [self.lam], sources, self.accuracy, self.max_iter
+        pencil, lams = self.regression.pencil, np.array([self.lam])
+        assert isinstance(pencil, GramPencil)
+        solutions, report = pencil.filtered(
+            self.filter, lams, sources, self.accuracy, self.max_iter
         )
         return solutions[0], report
 

@@ -21,9 +21,9 @@ from mfshrink.structures.design.krylov import (
     DesignGram,
     KrylovSmoother,
     gram_serves,
-    gram_solutions,
     kept_share,
 )
+from mfshrink.structures.design.pencils import GramPencil
 from mfshrink.structures.design.problem import RegressionProblem
 from mfshrink.structures.design.regression import Regression
 
@@ -84,11 +84,11 @@ class KrylovProblem(RegressionProblem, FilterProblem):
 
     def solve_path(self, lams: Array) -> list[Solution]:
         shared, pencil, settings = self._by_gram(lams), self.pencil, self.settings
-        if not shared.any():
+        if not (shared.any() and isinstance(pencil, GramPencil)):
             return super().solve_path(lams)
         sources = pencil.response_rhs(self.whitened())
-        solutions, report = gram_solutions(
-            self.regression, self.filter, lams[shared], sources, settings.rtol, settings.max_iter
+        solutions, report = pencil.filtered(
+            self.filter, lams[shared], sources, settings.rtol, settings.max_iter
         )
         if not report.converged and settings.max_iter is None:
             return super().solve_path(lams)

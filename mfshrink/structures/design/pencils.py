@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, least_positive, quotient, scale_by, spans
+from mfshrink._arrays import column_products, least_positive, quotient, scale_by
 from mfshrink._types import Array, BlockMap
+from mfshrink.engines.smoothers.filters import Filter, transition
 from mfshrink.errors import RouteLimit
 from mfshrink.linalg.cg import (
-    DEFAULT_MAX_ITER,
     Goal,
     Iterate,
     Jacobi,
@@ -22,8 +22,8 @@ from mfshrink.linalg.cg import (
     ratio_or_zero,
     relative_error,
     solve,
-    solve_within,
 )
+from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.pencil import SHORTEST_DIRECTION, Pencil
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.operators.design import FAR_FROM_ZERO, Design
@@ -31,9 +31,7 @@ from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.design.formed import Cholesky, steps_before_forming
 from mfshrink.structures.design.gauss_seidel import BlockGaussSeidel
 from mfshrink.structures.design.scales import BADLY_SCALED, EVEN, ColumnScales
-from mfshrink.structures.design.shifted import shifted_solutions
 
-_CLOSE = 6.0  # the ratio of lams that one preconditioner serves
 _SINGULAR_SHIFT = 1e-5  # of the diagonal, added to a preconditioner near lam = 0
 _DEFINITE_SHIFT = 1e-10  # the least such share that keeps a collinear Gram matrix definite
 _WHOLE_MARGIN = 1e-2  # for combinations of several such columns, which can be shorter
@@ -123,15 +121,22 @@ class GramPencil(Pencil):
             self._last = last = lam, system
         return last[1]
 
+    def iterate(
+        self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        """As `solve`, by CG alone, for a lam in `lam_range`."""
+        system, error = self._unformed_system(lam), self._error(lam)
+        return solve(system, rhs, rtol=rtol, max_iter=max_iter, start=start, error=error)
+
     def solve_if_easy(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None
     ) -> tuple[Array, SolveReport] | None:
-        """The solution, if CG will reach it sooner than the Gram matrix could be formed."""
+        """The solution, if CG reaches it well before the Gram matrix could be formed."""
         budget = steps_before_forming(self.design, rhs.shape[1])
         if not (budget and self.in_range(lam)):
             return None
-        system, error = self._unformed_system(lam), self._error(lam)
-        return solve_within(system, rhs, min(budget, max_iter or np.inf), rtol, error)
+        found = self.iterate(rhs, lam, rtol, min(budget, max_iter or budget))
+        return found if found[1].converged else None
 
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
@@ -156,42 +161,9 @@ class GramPencil(Pencil):
     def _threads(self) -> AbstractContextManager[Any]:
         return serial_blas if self.concurrent else nullcontext()
 
-    def _error(self, lam: float | Array) -> Goal:
+    def _error(self, lam: float) -> Goal:
         """The relative error of the coefficients."""
         return relative_error
-
-    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
-        """A bound on that for lam > 0, from b'x and the squared lengths of r and x."""
-        return np.sqrt(ratio_or_zero(residual / lam**2, solution))
-
-    def solve_each(
-        self, rhs: Array, lams: Array, rtol: float, max_iter: int | None, start: Array | None
-    ) -> tuple[Array, SolveReport]:
-        """Each column at its own lam in `lam_range`. Close lams share a preconditioner."""
-        solution, reports, waiting = np.empty(rhs.shape), [], np.argsort(lams)
-        while waiting.size:
-            count = min(self.block, int(np.sum(lams[waiting] <= _CLOSE * lams[waiting[0]])))
-            group, waiting = np.split(waiting, [count])
-            own, guess = lams[group], None if start is None else start[:, group]
-            system, error = self._system_for(own), self._error(own)
-            solution[:, group], report = solve(
-                system, rhs[:, group], rtol=rtol, max_iter=max_iter, start=guess, error=error
-            )
-            reports.append(report)
-        return solution, SolveReport.worst(reports)
-
-    def _system_for(self, lams: Array) -> System:
-        from mfshrink._kernels.blocks import combine
-
-        middle = float(np.sqrt(lams[0] * lams[-1]))
-        shared = self.system(middle)
-
-        def product(block: Array) -> Array:
-            image = shared.apply(block)
-            combine(image, 1, self.penalty(block), lams - middle)
-            return image
-
-        return replace(shared, apply=product, floor=lams if shared.floor else 0.0)
 
     def hold(self, lam: float) -> float:
         return max(lam, self.floor_lam)
@@ -200,18 +172,29 @@ class GramPencil(Pencil):
         """Whether a preconditioner would do little at this lam."""
         return bool(self.squared_norms.any()) and self.scales.spread(lam) <= EVEN
 
-    def path_guesses(self, rhs: Array, lams: Array, rtol: float, max_iter: int | None) -> Array:
-        """Starting points of shape (size, lams, columns) for a pencil that `is_even`."""
+    def filtered(
+        self, shrink: Filter, lams: Array, rhs: Array, rtol: float, max_iter: int | None
+    ) -> tuple[Array, SolveReport]:
+        """``kept / mu`` of the Gram matrix times rhs, at each lam: (lams, size, columns).
 
-        def excess(lam: float, *sums: Array) -> Array:
-            return self._error_bound(lam, *sums) / (0.88 * rtol)
-
-        steps = DEFAULT_MAX_ITER if max_iter is None else max_iter
-        parts = [
-            shifted_solutions(self.gram, rhs[:, columns], lams, excess, steps, self._threads())
-            for columns in spans(rhs.shape[1], self.block)
-        ]
-        return np.concatenate(parts, axis=2)
+        One Lanczos run serves them all. It allows no preconditioner.
+        """
+        # In units of the trace, which is above every eigenvalue, nothing overflows.
+        unit, column = float(self.squared_norms.sum()), lams[:, None]
+        low, high = transition(shrink, 1e-3)
+        least = min(low * column.min() / unit, 0.1)
+        wide = np.geomspace(least, 1, int(-8 * np.log10(least)))
+        close = np.unique(column)[[0, -1], None] * np.geomspace(low, high, 24) / unit
+        functions = Functions(
+            lambda mu: shrink.gain(mu, column / unit),
+            np.concatenate([[0], wide, close[close < 1]]),
+            (0.5, 1.0) if self.is_dual else (0.0, 0.5),  # of coefficients and fitted values
+        )
+        with self._threads():
+            solutions, report = function_times(
+                lambda block: self.gram(block) / unit, rhs, functions, rtol, max_iter
+            )
+        return solutions / unit, report
 
     def require_definite(self, lam: float, max_iter: int | None) -> None:
         """Refuse a negative lam past the smallest eigenvalue, which a random solve runs into."""
@@ -293,15 +276,13 @@ class PrimalPencil(GramPencil):
         product = partial(self.design.gram, shifts=shifts)
         return System(product, precondition, floor, self.design.matrix.block, self._threads())
 
-    def _error(self, lam: float | Array) -> Goal:
-        if self.penalised is None or not np.all(self.in_range(lam)):
+    def _error(self, lam: float) -> Goal:
+        if self.penalised is None or not self.in_range(lam):
             return relative_error
 
         def error(state: Iterate) -> Array:
             # Ritz values are slow to find the directions that only lam holds.
-            hidden = self._error_bound(
-                lam, state.residual_square, state.form, state.solution_square
-            )
+            hidden = np.sqrt(ratio_or_zero(state.residual_square / lam**2, state.solution_square))
             return np.maximum(relative_error(state), hidden)
 
         return error
@@ -396,16 +377,11 @@ class DualPencil(GramPencil):
         block = self.design.matrix.block
         return System(product, Jacobi(diagonal), max(lam, 0.0), block, self._threads())
 
-    def _error_bound(self, lam: Any, residual: Array, form: Array, solution: Array) -> Array:
-        # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).
-        return np.sqrt(ratio_or_zero(residual / (4 * lam), form - lam * solution))
-
-    def _error(self, lam: float | Array) -> Goal:
+    def _error(self, lam: float) -> Goal:
         def error(state: Iterate) -> Array:
-            form, solution = state.form, state.solution_square
-            if np.all(lam > 0):
-                return self._error_bound(lam, state.residual_square, form, solution)
-            return np.sqrt(ratio_or_zero(10 * state.energy_error, form - lam * solution))
+            # The coefficients are D'x, and their error is at most |r| / (2 sqrt(lam)).
+            square = state.residual_square / (4 * lam) if lam > 0 else 10 * state.energy_error
+            return np.sqrt(ratio_or_zero(square, state.form - lam * state.solution_square))
 
         return error
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import quotient, scale_by, spans
+from mfshrink._arrays import quotient, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
 from mfshrink.engines.iterative import PencilProblem
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
@@ -34,15 +35,6 @@ class RidgeProblem(RegressionProblem, PencilProblem):
         pencil = pencil or regression.pencil_at(regression.primal.typical_lam)
         super().__init__(pencil, regression.weights, data, settings)
         self.regression = regression
-        self._gathered: Array | None = None
-
-    def _sources(self, pencil: Pencil) -> Array:
-        """The right-hand sides of all the targets, which every lam shares."""
-        if pencil.is_dual:
-            return self.centred[0]
-        if self._gathered is None:
-            self._gathered = pencil.rmatmat(self.whitened())
-        return self._gathered
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -103,41 +95,19 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             rows.update({index: part[row] for row, index in enumerate(own.tolist())})
         return [rows[index] for index in range(len(lams))]
 
-    def _solve_each(
-        self, pencil: GramPencil, lams: Array, targets: Array, start: Array | None
-    ) -> Solution:
-        """One column per pair of a lam and a target, solved in blocks."""
-        settings, sources = self.settings, self._sources(pencil)[:, targets]
-        vectors, report = pencil.solve_each(sources, lams, settings.rtol, settings.max_iter, start)
-        standard = pencil.coefficients(vectors)
-        return self.regression.solution(standard, self.centred[1][targets], report)
-
-    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
-        pencil, lams = self.pencil, np.asarray(lam)
-        if not (lams.ndim and isinstance(pencil, GramPencil)) or start is not None:
-            return super().solve(lam, start)
-        together = np.flatnonzero(pencil.in_range(lams))
-        solution = self._solve_each(pencil, lams[together], together, None)
-        if not solution.report.converged:
-            return super().solve(lam)
-        alone = np.flatnonzero(~pencil.in_range(lams))
-        if not alone.size:
-            return solution
-        return Solution.merge([solution, self._solve_by_lam(lams[alone], alone)], [together, alone])
-
     def solve_path(self, lams: Array) -> list[Solution]:
         """From one Lanczos run if the columns are even; or else each lam starts from the others."""
         pencil = self.regression.pencil_at(lams[self.pencil.in_range(lams)].min(initial=np.inf))
         regular = pencil.in_range(lams)
-        own, count, settings = lams[regular], self.data.n_targets, self.settings
+        own, rtol, limit = lams[regular], self.settings.rtol, self.settings.max_iter
         if len(own) >= 3 and isinstance(pencil, GramPencil) and pencil.is_even(own.min()):
-            start = pencil.path_guesses(
-                self._sources(pencil), own, settings.rtol, settings.max_iter
-            )
-            pairs = np.repeat(own, count), np.tile(np.arange(count), len(own))
-            whole = self._solve_each(pencil, *pairs, start.reshape(pencil.size, -1))
-            if whole.report.converged:  # if not, a lam alone has more ways out of a stall
-                rows = map(whole.targets, spans(len(own) * count, count))
+            rhs = pencil.response_rhs(self.whitened())
+            # A little under rtol, so that CG has only to check the residuals.
+            starts = zip(own, pencil.filtered(RIDGE, own, rhs, 0.88 * rtol, limit)[0], strict=True)
+            found = [pencil.iterate(rhs, lam, rtol, limit, start) for lam, start in starts]
+            if all(report.converged for _, report in found):  # a lam alone has more ways out
+                level, solution = self.centred[1], self.regression.solution
+                rows = (solution(pencil.coefficients(x), level, report) for x, report in found)
                 cases = zip(lams, regular, strict=True)
                 return [next(rows) if known else self.solve(lam) for lam, known in cases]
         return self._by_pencil(lams, PencilProblem.solve_path)
@@ -154,6 +124,8 @@ class RidgeProblem(RegressionProblem, PencilProblem):
             return self.regression.solution(standard, self.centred[1][targets], report), standard
         is_alike = smoother.pencil.is_dual == self.regression.pencil_at(lam).is_dual
         start = start if is_alike else None
-        vectors, report = smoother.solve_rhs(self._sources(smoother.pencil)[:, targets], start)
+        vectors, report = smoother.solve_rhs(
+            smoother.pencil.response_rhs(self.whitened(targets)), start
+        )
         standard = smoother.pencil.coefficients(vectors)
         return self.regression.solution(standard, self.centred[1][targets], report), vectors
