@@ -10,7 +10,7 @@ from numpy.polynomial.chebyshev import chebvander
 from mfshrink._types import Array
 
 _LOG_TOLERANCE = 2e-3
-_MAX_ROUNDS = 40
+_MAX_ROUNDS = 160
 
 # Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
 _NODES = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 11))
@@ -79,21 +79,35 @@ def minimise(
 def _minimum_near(
     objective: Objective, grid: Array, values: Array, index: Array, tolerance: float
 ) -> Minimum:
-    """Interpolate around one point of each search's scan, or failing that close in on it."""
-    ends, middle = (values[0], values[-1]), _inside(index, len(grid))
-    points = grid[middle] + (grid[1] - grid[0]) * _NODES[:, None]
-    around = values[middle + np.array([[-1], [0], [1]]), np.arange(len(middle))]
+    """Interpolate around one point of each search's scan.
+
+    Where the curve is not smooth enough for that, the bracket shrinks until it is, or is short.
+    """
+    ends, middle, searches = (
+        (values[0], values[-1]),
+        _inside(index, len(grid)),
+        np.arange(len(index)),
+    )
+    centre, radius = grid[middle], grid[1] - grid[0]
+    points = centre + radius * _NODES[:, None]
+    around = values[middle + np.array([[-1], [0], [1]]), searches]
     values = np.concatenate([around, objective(points[_INNER])])[_NODE_ORDER]
-    offsets, lowest = _interpolated_minima(values)
-    vertex, least = grid[middle] + (grid[1] - grid[0]) * offsets[0], values.min(axis=0)
-    # The lower degrees err about ten times as much as the interpolant does.
-    resolved = (grid[1] - grid[0]) * (offsets.max(0) - offsets.min(0)) < 4 * tolerance
-    side = _side(ends, least)
-    if not (resolved | (side != 0)).all():
-        vertex, least = _close_in(objective, points, values, tolerance)
-        lowest, side = least, _side(ends, least)
+    while True:
+        (offsets, lowest), least = _interpolated_minima(values), values.min(axis=0)
+        # The lower degrees err about ten times as much as the interpolant does.
+        resolved = radius * (offsets.max(0) - offsets.min(0)) < 4 * tolerance
+        best, side = values.argmin(axis=0), _side(ends, least)
+        if (resolved | (side != 0) | (radius < 2 * tolerance)).all():
+            break
+        bracket = _inside(best, len(_NODES)) + np.array([[-1], [1]]), searches
+        (low, high), (first, last) = points[bracket], values[bracket]
+        centre, radius = (low + high) / 2, (high - low) / 2
+        points = centre + radius * _NODES[:, None]
+        values = np.vstack([first, objective(points[1:-1]), last])
+    vertex = np.where(resolved, centre + radius * offsets[0], points[best, searches])
     point = np.where(side == 0, vertex, np.where(side < 0, grid[0], grid[-1]))
-    return Minimum(point, np.where(side == 0, lowest, np.minimum(least, np.minimum(*ends))), side)
+    value = np.where(resolved, lowest, least)
+    return Minimum(point, np.where(side == 0, value, np.minimum(least, np.minimum(*ends))), side)
 
 
 def _inside(index: Array, length: int) -> Array:
@@ -122,64 +136,13 @@ def _interpolated_minima(values: Array) -> tuple[Array, Array]:
     return _FINE[inner] + shift * (_FINE[1] - _FINE[0]), lowest
 
 
-def _close_in(
-    objective: Objective, points: Array, values: Array, tolerance: float
-) -> tuple[Array, Array]:
-    """The lowest point and value, by parabolas through three points. It needs no smoothness."""
-    first, last = points[0], points[-1]
-    vertex = np.full(values.shape[1], np.inf)
-    for _ in range(_MAX_ROUNDS):
-        best = np.argmin(values, axis=0)
-        around = np.clip(best + np.array([[-1], [0], [1]]), 0, len(values) - 1)
-        points, values = (np.take_along_axis(a, around, axis=0) for a in (points, values))
-        previous, vertex = vertex, _vertex(points, values)
-        # A minimum on an end of the range gets one look inside, and is then accepted.
-        at_end = (points[1] == first) | (points[1] == last)
-        width = points[2] - points[0]
-        settled = (np.abs(vertex - previous) < tolerance) | (width < 2 * tolerance)
-        if (settled | (at_end & np.isfinite(previous))).all():
-            break
-        reach = np.maximum(np.minimum(width / 8, np.abs(vertex - previous)), tolerance / 4)
-        inner = points[0] + width / 64, points[2] - width / 64
-        trial = np.clip(vertex + reach * np.array([[-1], [0], [1]]), *inner)
-        points, values = np.vstack([points, trial]), np.vstack([values, objective(trial)])
-        order = np.argsort(points, axis=0, kind="stable")
-        points, values = (np.take_along_axis(a, order, axis=0) for a in (points, values))
-        values = _without_repeats(points, values)
-    return vertex, values.min(axis=0)
-
-
-def _without_repeats(points: Array, values: Array) -> Array:
-    """Sort copies of a point to the end, in place, so that neighbours are distinct."""
-    repeat = np.zeros(points.shape, bool)
-    repeat[1:] = np.diff(points, axis=0) < 1e-9
-    if not repeat.any():
-        return values
-    order = np.argsort(repeat, axis=0, kind="stable")
-    last = len(points) - 1 - repeat.sum(axis=0)
-    order = np.take_along_axis(order, np.minimum(np.arange(len(points))[:, None], last), axis=0)
-    points[...] = np.take_along_axis(points, order, axis=0)
-    return np.take_along_axis(values, order, axis=0)
-
-
-def _vertex(points: Array, values: Array) -> Array:
-    """The lowest point of the parabola through three points, or the middle if there is none."""
-    left, right = points[1] - points[0], points[2] - points[1]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        rise_left, rise_right = values[0] - values[1], values[2] - values[1]
-        shift = (right**2 * rise_left - left**2 * rise_right) / (
-            2 * (right * rise_left + left * rise_right)
-        )
-    return np.where(np.isfinite(shift), points[1] + shift, (points[0] + points[2]) / 2)
-
-
 def crossing(excess: Objective, low: float, high: float) -> Minimum:
     """Where a falling function crosses zero, by the Illinois form of false position."""
     ends = np.array([[low], [high]])
     values = excess(ends)
     side = np.where(values[0] <= 0, -1, np.where(values[1] >= 0, 1, 0))
     (a, b), (fa, fb) = np.broadcast_to(ends, values.shape), values
-    for round_ in range(4 * _MAX_ROUNDS):
+    for round_ in range(_MAX_ROUNDS):
         if ((side != 0) | (np.abs(fb) < 1e-12) | (np.abs(b - a) < 1e-12)).all():
             break
         with np.errstate(invalid="ignore", divide="ignore"):
