@@ -1,7 +1,9 @@
 """What is solved: a penalised least-squares problem, before any response or lam."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +11,17 @@ import numpy as np
 from mfshrink._types import Array
 
 SetUp = TypeVar("SetUp")
+Original = TypeVar("Original")
+
+
+def replaced(original: Original, **attributes: Any) -> Original:
+    """A copy with other attributes, and without the properties that were cached from the old."""
+    other = copy(original)
+    for name in list(vars(other)):
+        if isinstance(getattr(type(other), name, None), cached_property):
+            delattr(other, name)
+    vars(other).update(attributes)
+    return other
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from mfshrink.engines.smoothers.pencil import PencilSmoother
 from mfshrink.engines.surrogate import Surrogate
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.galerkin import Galerkin, bisecting_order
-from mfshrink.linalg.limits import MAX_DENSE_SIGNAL
+from mfshrink.linalg.limits import MAX_BASIS_BYTES, MAX_DENSE_SIGNAL
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.weighted import WeightedPencil
 from mfshrink.probing.loop import Sampler, within
@@ -29,7 +29,6 @@ from mfshrink.probing.routes import TraceRequest
 from mfshrink.probing.trace import cheapest_mean
 
 _LONG_PROBE = 2**17
-_MAX_BASIS_BYTES = 2**31
 
 
 class IterativeProblem(DropsCaches, Problem):
@@ -40,6 +39,7 @@ class IterativeProblem(DropsCaches, Problem):
     """
 
     exact = False
+    n_removed = 0  # the unpenalised directions that centring has taken out of the pencil
     filter: Filter = RIDGE
     _caches: ClassVar[tuple[str, ...]] = ("_known", "_reported")
     _known: Surrogate | None = None
@@ -54,7 +54,7 @@ class IterativeProblem(DropsCaches, Problem):
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
-        return self.pencil.nullity
+        return self.n_removed + self.pencil.nullity
 
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the targets, times the root weights."""
@@ -119,7 +119,7 @@ class PencilProblem(IterativeProblem):
         return spare if 2 * spare >= block else spare + block
 
     def _basis(self, pencil: Pencil) -> ReducedBasis:
-        n_unit = self.n_unit - self.pencil.nullity + pencil.nullity
+        n_unit = self.n_removed + pencil.nullity
         whitened, count = self.whitened(), self._first_probes()
         return self._basis_kind.of(pencil, whitened, count, self.n_observed, n_unit, self.settings)
 
@@ -146,7 +146,7 @@ class PencilProblem(IterativeProblem):
     def solve_path(self, lams: Array) -> list[Solution]:
         targets, solutions = np.arange(self.data.n_targets), {}
         projection = Galerkin(self.pencil, self.pencil.response_rhs(self.whitened()))
-        room = _MAX_BASIS_BYTES // projection.sources.nbytes
+        room = MAX_BASIS_BYTES // projection.sources.nbytes
         with Progress(self.settings.probing.progress, "path", "lam") as progress:
             for index in bisecting_order(lams):
                 lam = float(lams[index])

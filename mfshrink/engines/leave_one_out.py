@@ -307,8 +307,8 @@ class PressProfile(Surrogate):
         factors = np.exp([curve(at) for curve, at in zip(curves, points.T, strict=True)]).T
         return Terms(press=by_gcv * factors)
 
-    def _lattice(self, low: float, high: float) -> range:
-        """The knots that span these lams, as far as the range goes."""
+    def _lattice(self, low: float = 1e-300, high: float = 1e300) -> range:
+        """The knots that span these lams, as far as the range goes: by default, all of it."""
         ends = self.base.span().whole if self.knots else self.pencil.lam_range
         assert ends is not None
         least, most = _positions(np.array(ends))
@@ -340,7 +340,7 @@ class PressProfile(Surrogate):
             least[above == len(knots)] *= np.nan_to_num(press / terms.rss, nan=1)[-1]
         # Between two knots that are close enough, the curve through them holds.
         # So it does beyond a knot at an end of the lattice.
-        whole, order = self._lattice(1e-300, 1e300), sorted(self.knots)
+        whole, order = self._lattice(), sorted(self.knots)
         gaps = np.diff([whole[0] - 1, *order, whole[-1] + 1])[above]
         share = np.select(
             [gaps <= 1, (gaps == 2) & (above > 0) & (above < len(knots))], [1, 1 - _DECADE_ERROR]
@@ -357,7 +357,7 @@ class PressProfile(Surrogate):
         if places[0] < known[0] and (base := self.base.with_least_squares()):
             return replace(self, base=base)
         # A decade at a time, outward from the best lam.
-        middle, whole = _positions(near).mean(), self._lattice(1e-300, 1e300)
+        middle, whole = _positions(near).mean(), self._lattice()
         for place in sorted(places, key=lambda place: abs(place - middle)):
             lower, upper = (
                 known[known <= place].max(initial=-999),

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
@@ -12,6 +11,7 @@ from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
 from mfshrink.engines.profile import Profile
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import Filter
@@ -171,10 +171,7 @@ class Problem(ABC):
 
     def variance(self, lam: float | Array) -> Array:
         """Posterior variances of the fitted values per unit of noise: (size, 1 or targets)."""
-        return for_each_lam(lam, self._variance_at)
-
-    def _variance_at(self, lam: float) -> Array:
-        return self.smoother(lam).variance(self.settings.probing)
+        return for_each_lam(lam, lambda at: self.smoother(at).variance(self.settings.probing))
 
     def coef_variance(self, lam: float | Array) -> Array:
         """Sampling variances of the coefficients per unit of noise: (p, 1 or targets)."""
@@ -201,9 +198,7 @@ class Wrapped:
         return getattr(self.inner, name)
 
     def mapped(self, change: Callable[[Problem], Problem]) -> Problem:
-        other = copy(self)
-        other.inner = self.inner.mapped(change)
-        return other.as_problem()
+        return replaced(self, inner=self.inner.mapped(change)).as_problem()
 
     def after(self, profile: Profile) -> Problem:
         return self.mapped(lambda inner: inner.after(profile))
@@ -216,6 +211,13 @@ def group_equal(values: Array) -> tuple[list[Any], list[Array]]:
     """The distinct values, and the indices that hold each."""
     distinct, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return distinct.tolist(), np.split(np.argsort(inverse, kind="stable"), np.cumsum(counts)[:-1])
+
+
+def group_columns(mask: Array) -> list[Array]:
+    """The indices of each set of equal columns."""
+    patterns: dict[bytes, int] = {}
+    keys = [patterns.setdefault(column.tobytes(), len(patterns)) for column in mask.T]
+    return group_equal(np.array(keys))[1]
 
 
 def for_each_lam(lam: float | Array, column: Callable[[float], Array]) -> Array:

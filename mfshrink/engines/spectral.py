@@ -27,14 +27,12 @@ from mfshrink.engines.smoothers.filters import (
 )
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.binning import binned
-from mfshrink.linalg.limits import ROUNDING_SQUARED
+from mfshrink.linalg.limits import MAX_UNBINNED, NEAR_LIMIT_EXACT, ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure, relative_to
 from mfshrink.parallel.threads import map_ranges
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues
 
-_MOST_UNBINNED = 8192  # about the nodes that binning leaves
-_NEAR_LIMIT = 1e-8  # the share kept or dropped at which a search takes a limit as reached
 _MOST_LOOKS = 120  # a penalty of high order spans hundreds of decades, and changes slowly over them
 _LOO_ENTRIES = 2**23
 
@@ -284,7 +282,7 @@ class SpectralProblem(Problem):
 
     @property
     def _is_large(self) -> bool:
-        return len(self.basis.costs) > _MOST_UNBINNED
+        return len(self.basis.costs) > MAX_UNBINNED
 
     def _measure(self, weights: Array, is_binned: bool) -> Measure:
         if not is_binned:
@@ -335,9 +333,9 @@ class SpectralProblem(Problem):
 
     def _span(self, noise: float = 1.0) -> Span:
         least, greatest = self.basis.extremes
-        dropped = min(_NEAR_LIMIT, 1e-2 * noise)
+        dropped = min(NEAR_LIMIT_EXACT, 1e-2 * noise)
         low = least / transition(self.filter, dropped)[1]
-        high = min(greatest / transition(self.filter, _NEAR_LIMIT)[0], 1e300)
+        high = min(greatest / transition(self.filter, NEAR_LIMIT_EXACT)[0], 1e300)
         decades = np.log10(high) - np.log10(low)
         is_vast = decades > _MOST_LOOKS / 2
         return Span(

@@ -13,7 +13,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
-from mfshrink.engines.problem import Settings, group_equal
+from mfshrink.engines.problem import Settings, group_columns
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -81,9 +81,7 @@ def determined(model: Any, data: Data, df: Any = None) -> Array:
     kept = seen.sum(axis=0) >= (math.ceil(df) if is_possible else 1)
     if (enough := getattr(model, "_enough", lambda _: None)(seen)) is not None:
         return kept & enough
-    patterns: dict[bytes, int] = {}
-    keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in seen.T]
-    for group in group_equal(np.array(keys))[1]:
+    for group in group_columns(seen):
         kept[group] &= kept[group[0]] and _accepts(model, data, group[:1])
     return kept
 
@@ -107,11 +105,12 @@ def fit_determined(
     inner, part = restricted(model, data, kept)
     result = fit(inner, part, lam, **options)
     is_chosen_apart = lam is None and options.get("per_target", False)
-    result._widen(PartialLayout(**vars(data.layout), kept=kept), has_own_lams or is_chosen_apart)
-    weights = weight_block(result.model)
+    per_target = has_own_lams or is_chosen_apart or result._per_target
+    weights, whole = weight_block(result.model), result.model
     if weights is not None and (_has_own_weights(model, data) or options.get("robust")):
-        result.model = result.model._with(weights=_scattered(weights, kept, 0.0))
-    return result
+        whole = whole._with(weights=_scattered(weights, kept, 0.0))
+    layout = PartialLayout(**vars(data.layout), kept=kept)
+    return result._with(model=whole, _narrow=result, _layout=layout, _per_target=per_target)
 
 
 def skips_empty_targets(fit: Method) -> Method:

@@ -9,7 +9,7 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings, group_equal
+from mfshrink.engines.problem import Problem, Settings, group_columns
 from mfshrink.engines.profile import Profile, Span
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
@@ -25,9 +25,7 @@ class SplitProblem(Problem):
     ) -> None:
         super().__init__(data, settings)
         assert data.observed is not None
-        patterns: dict[bytes, int] = {}
-        keys = [patterns.setdefault(mask.tobytes(), len(patterns)) for mask in data.observed.T]
-        self._groups = group_equal(np.array(keys))[1]
+        self._groups = group_columns(data.observed)
         self._order = np.argsort(np.concatenate(self._groups))
         given = [data.with_values(data.values[:, group]) for group in self._groups]
         self._parts = []
@@ -40,13 +38,10 @@ class SplitProblem(Problem):
             # The model has put back what it took out of y, such as the fit of a start.
             self.data = data.with_values(self._join([part.data.values for part in self._parts]))
         self.method = max(part.method for part in self._parts)
+        self.coef_labels = self._parts[0].coef_labels
         self.exact = all(part.exact for part in self._parts)
         self.n_observed = self._join([part.n_observed for part in self._parts])
         self.n_unit = self._join([part.n_unit for part in self._parts])
-
-    @property
-    def coef_labels(self) -> Any:  # type: ignore[override]
-        return self._parts[0].coef_labels
 
     def _join(self, answers: list[Any]) -> Array:
         """Widen each answer's last axis to its group's targets, and restore their order."""

@@ -1,8 +1,10 @@
 """The three methods that every model has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,11 @@ from mfshrink.models.fit import Fit
 from mfshrink.models.path import Path
 from mfshrink.observations import Observations
 from mfshrink.parallel.calls import takes_client
+
+
+def options_for(method: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The keyword-only options of a method, from the `locals` of a caller that passes them on."""
+    return {name: arguments[name] for name in unwrap(method).__kwdefaults__}
 
 
 class Model(Versioned, ABC):

@@ -1,6 +1,5 @@
 """The result of fitting a model."""
 
-import copy
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +12,7 @@ from mfshrink._checks import check_number
 from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
-from mfshrink.engines.data import Layout
+from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
@@ -69,12 +68,13 @@ class Fit(Result):
         self._at_boundary, self._axis_factors = at_boundary, axis_factors
         # The model of the targets that were fitted, and the same before any robust reweighting.
         self._model = self._given_model = model
-        self._lay_out(problem.data.layout, getattr(lam, "ndim", 0) > 0)
+        self._layout, self._per_target = problem.data.layout, getattr(lam, "ndim", 0) > 0
+        self._lay_out()
         if problem.data.n_targets <= _EAGER_TARGETS:  # cheap now, and X may change later
             self._fitted = problem.fitted(solution)
 
-    def _lay_out(self, layout: Layout, per_target: bool) -> None:
-        lam, ends, self._layout = self._lam, self._at_boundary, layout
+    def _lay_out(self) -> None:
+        lam, ends, layout, per_target = self._lam, self._at_boundary, self._layout, self._per_target
         self.lam: Any = layout.by_target(np.atleast_1d(lam)) if per_target else lam
         if self._axis_factors is not None:
             self.lam = tuple(lam * factor for factor in self._axis_factors)
@@ -82,19 +82,17 @@ class Fit(Result):
 
     def _refitted(self, lam: float | Array, at_boundary: Array, note: str) -> "Fit":
         """The same problem at another lam, with a remark that says why."""
-        fit = Fit(
-            self.model, self._problem, lam, self._problem.solve(lam), self.criterion, at_boundary
-        )
-        fit._notes = (note,)
-        return fit
+        solution = self._problem.solve(lam)
+        fit = Fit(self.model, self._problem, lam, solution, self.criterion, at_boundary)
+        return fit._with(_notes=(note,))
 
-    def _widen(self, layout: PartialLayout, per_target: bool) -> None:
-        """Give results for a batch, of which this fit has only some targets."""
-        self._narrow = copy.copy(self)
-        for name in vars(self).keys() & vars(Fit).keys():
-            if not name.startswith("_"):
-                delattr(self, name)
-        self._lay_out(layout, per_target or np.ndim(self._lam) > 0)
+    def _with(self, **attributes: Any) -> "Fit":
+        """The same solution, presented with other attributes."""
+        fit = replaced(self, **attributes)
+        if "_fitted" in vars(self):
+            fit._fitted = self._fitted
+        fit._lay_out()
+        return fit
 
     @cached_property
     def _fitted(self) -> Array:

@@ -9,6 +9,7 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Bernstein
+from mfshrink.models.base import Model, options_for
 from mfshrink.models.fit import Fit
 from mfshrink.models.regression import RegressionModel
 from mfshrink.structures.design import routes
@@ -87,8 +88,7 @@ class PCR(RegressionModel):
         progress: bool | None = None,
     ) -> Smoother:
         """The smoother with this `lam`, `df` or `n_components`, as a LinearOperator. See `fit`."""
-        options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
-        options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
+        options = options_for(Model.smoother, locals())
         return super().smoother(
             **self._read_count(Data.blank(self.shape), lam, n_components, options)
         )
@@ -123,14 +123,7 @@ class PCR(RegressionModel):
             For a sharp cut, `df` is a whole number, and `rtol` bounds the error in the span of the
             components. The other options are those of `Model.fit`.
         """
-        options: dict[str, Any] = {
-            "df": df,
-            "criterion": criterion,
-            "per_target": per_target,
-            "per_axis": per_axis,
-        }
-        options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
-        options |= {"max_probes": max_probes, "client": client, "progress": progress}
+        options = options_for(Model.fit, locals())
         data = self._read(y)
         return super().fit(data, **self._read_count(data, lam, n_components, options))
 

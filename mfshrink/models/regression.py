@@ -1,11 +1,11 @@
 """What the regression models share."""
 
-from copy import copy
 from typing import Any, Self
 
 import numpy as np
 
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import RIDGE, Filter, Twicing
 from mfshrink.models.base import Model
@@ -29,28 +29,20 @@ class RegressionModel(Model):
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return routes.choose(self.regression, self.filter, data, settings)
 
-    def _with_regression(self, regression: Regression) -> Self:
-        """The same model under other weights. A subclass drops what it has kept for the old."""
-        model = copy(self)
-        model.regression = regression
-        return model
-
     def _boosted(self, rounds: int) -> Model:
-        model = copy(self)
-        model.filter = Twicing(rounds).of(self.filter)
-        return model
+        return replaced(self, filter=Twicing(rounds).of(self.filter))
 
     def _for_gaps(self, data: Data) -> Self:
         weights = data.weights(self.regression.weights) if data.has_gaps else None
         if weights is None or np.count_nonzero(weights) == self.regression.n_observed:
             return self
-        return self._with_regression(self.regression.reweighted(weights))
+        return replaced(self, regression=self.regression.reweighted(weights))
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
         y = data.filled if data.observed is None else np.hstack([data.filled, data.observed])
         merged = self.regression.with_repeats_merged(y)
-        return self if merged is None else self._with_regression(merged)
+        return self if merged is None else replaced(self, regression=merged)
 
     def _search_method(self, criterion: str) -> str:
         is_direct = routes.repays_decomposing(self.regression, self.filter, criterion)

@@ -7,11 +7,12 @@ import numpy as np
 from mfshrink._checks import check_number, check_weights
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
-from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.empty import skips_empty_targets
 from mfshrink.labels import points_axis
+from mfshrink.models.base import Model, options_for
 from mfshrink.models.fit import Fit
 from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
@@ -61,9 +62,7 @@ class SeriesModel(SignalModel):
         return "auto" if self._estimates_ar1 else self._description.correlation
 
     def _with_ar1(self, rho: float, at_bound: bool = False) -> Self:
-        model = self._with(correlation=rho)
-        model._estimates_ar1, model.ar1_at_bound = False, at_bound
-        return model
+        return replaced(self._with(correlation=rho), _estimates_ar1=False, ar1_at_bound=at_bound)
 
     def _read_penalty(self, penalty: Any, count: int) -> Array | None:
         if penalty is not None and count < 1:
@@ -121,8 +120,7 @@ class SeriesModel(SignalModel):
         progress: bool | None = None,
     ) -> Smoother:
         """The smoother with this `lam`, `df` or `cutoff`, as a LinearOperator. See `fit`."""
-        options: dict[str, Any] = {"df": df, "method": method, "rtol": rtol, "max_iter": max_iter}
-        options |= {"rng": rng, "max_probes": max_probes, "client": client, "progress": progress}
+        options = options_for(Model.smoother, locals())
         return super().smoother(self._lam_from(lam, cutoff, options), **options)
 
     def _checks_flattening(self, criterion: str | None) -> bool:
@@ -167,14 +165,7 @@ class SeriesModel(SignalModel):
 
         The other options are those of `Model.fit`.
         """
-        options: dict[str, Any] = {
-            "df": df,
-            "criterion": criterion,
-            "per_target": per_target,
-            "per_axis": per_axis,
-        }
-        options |= {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
-        options |= {"max_probes": max_probes, "client": client, "progress": progress}
+        options = options_for(Model.fit, locals())
         if not isinstance(robust, bool | np.bool_):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)

@@ -1,13 +1,12 @@
 """What the models of a signal under one penalty share."""
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
-from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.models.base import Model
 
@@ -36,9 +35,7 @@ class SignalModel(Model):
 
     def _with(self, **changes: Any) -> Self:
         """The same model with other fields of its description."""
-        model = copy(self)
-        model._description = replace(self._description, **changes)
-        return model
+        return replaced(self, _description=replace(self._description, **changes))
 
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
         (penalty,) = self._description.penalties

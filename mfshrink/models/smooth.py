@@ -10,6 +10,7 @@ from mfshrink._checks import check_integer
 from mfshrink._frames import in_memory
 from mfshrink.engines.data import Data
 from mfshrink.fitting.empty import fit_determined
+from mfshrink.models.base import options_for
 from mfshrink.models.fit import Fit
 from mfshrink.models.series import SeriesModel
 from mfshrink.models.smooth_arguments import paired
@@ -78,10 +79,7 @@ def smooth(
     >>> smooth([1.0, 2.0, float("nan"), 4.0]).fitted.round(6)
     array([1., 2., 3., 4.])
     """
-    options: dict[str, Any] = {"df": df, "cutoff": cutoff, "robust": robust, "criterion": criterion}
-    options |= {"per_target": per_target, "per_axis": per_axis, "method": method, "rtol": rtol}
-    options |= {"max_iter": max_iter, "rng": rng, "max_probes": max_probes, "client": client}
-    options |= {"progress": progress}
+    options = options_for(SeriesModel.fit, locals())
     y = in_memory(y)
     ndim = len(np.shape(y))
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
@@ -106,8 +104,7 @@ def _fit(
         rule = LongGaps.read(max_gap, model._description.design)
         rule = rule if rule.limit < np.inf else None
     fit = fit_determined(type(model).fit, model, data, lam, **options)
-    fit._gap_rule = rule
-    return fit
+    return fit if rule is None else fit._with(_gap_rule=rule)
 
 
 def _bind(

@@ -1,7 +1,7 @@
 """An ensemble of regressions on random subsets of the columns."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.linalg.limits import MAX_DENSE_SIDE
-from mfshrink.models.base import Model
+from mfshrink.models.base import Model, options_for
 from mfshrink.models.regression import RegressionModel
 from mfshrink.probing.probes import ProbeOptions
-from mfshrink.structures.design.regression import Regression, read_regression
+from mfshrink.structures.design.regression import read_regression
 from mfshrink.structures.design.subsets import Members
 from mfshrink.structures.design.subsets_problem import SubsetsProblem
 
@@ -87,11 +87,6 @@ class RandomSubsets(RegressionModel):
     def _members(self) -> Members:
         return Members.of(self.regression, self.subsets)
 
-    def _with_regression(self, regression: Regression) -> Self:
-        model = super()._with_regression(regression)
-        vars(model).pop("_members", None)
-        return model
-
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return SubsetsProblem(self.regression, self._members, data, settings)
 
@@ -117,7 +112,5 @@ class RandomSubsets(RegressionModel):
 
         Its own `lam` is the equivalent penalty. The options are those of `smoother`.
         """
-        options: dict[str, Any] = {"method": method, "rtol": rtol, "max_iter": max_iter, "rng": rng}
-        options |= {"max_probes": max_probes, "client": client, "progress": progress}
-        ridge = RegressionModel(self.regression)
-        return ridge.smoother(df=self.smoother(lam).exact_trace(1), **options)
+        df = self.smoother(lam).exact_trace(1)
+        return RegressionModel(self.regression).smoother(**options_for(Model.smoother, locals()))

@@ -73,34 +73,36 @@ class BlockOperator(DropsCaches, LinearOperator):
         return self._rmatmat(_as_column(vector, self.shape[0]))[:, 0]
 
     def _adjoint(self) -> "BlockOperator":
-        return self if self.symmetric else _Adjoint(self)
+        if self.symmetric:
+            return self
+        adjoint = FromProducts(self.shape[::-1], self.apply_adjoint, self.apply)
+        adjoint.row_labels = self.row_labels
+        return adjoint
 
     _transpose = _adjoint
 
 
-class _Adjoint(BlockOperator):
-    def __init__(self, operator: BlockOperator) -> None:
-        super().__init__(operator.shape[::-1])
-        self.operator, self.row_labels = operator, operator.row_labels
+class FromProducts(BlockOperator):
+    """The operator with these products. It pickles if they do."""
+
+    def __init__(self, shape: tuple[int, int], product: BlockMap, adjoint: BlockMap) -> None:
+        super().__init__(shape)
+        self._product, self._adjoint_product = product, adjoint
 
     def apply(self, block: Array) -> Array:
-        return self.operator.apply_adjoint(block)
+        return self._product(block)
 
     def apply_adjoint(self, block: Array) -> Array:
-        return self.operator.apply(block)
+        return self._adjoint_product(block)
 
 
-class Symmetric(BlockOperator):
-    """The symmetric operator with this product. It pickles if `product` does."""
+class Symmetric(FromProducts):
+    """The symmetric operator with this product."""
 
     symmetric = True
 
     def __init__(self, size: int, product: BlockMap) -> None:
-        super().__init__((size, size))
-        self._product = product
-
-    def apply(self, block: Array) -> Array:
-        return self._product(block)
+        super().__init__((size, size), product, product)
 
 
 def whitening(apply: BlockMap, root: Array | None) -> BlockMap:

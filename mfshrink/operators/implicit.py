@@ -5,7 +5,7 @@ from scipy.special import polygamma
 
 from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
 from mfshrink._types import Array
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import Matrix
 
@@ -82,7 +82,7 @@ class OperatorMatrix(Matrix):
         return columns if self.shifts is None else columns - np.outer(self.shifts, block.sum(0))
 
     def transposed(self) -> Matrix:
-        return OperatorMatrix(_Transposed(self))
+        return OperatorMatrix(FromProducts(self.shape[::-1], self.adjoint_product, self.product))
 
     def shifted(self, shifts: Array) -> Matrix:
         far = np.flatnonzero(shifts)
@@ -154,15 +154,3 @@ class _Recentred(BlockOperator):
         sums = np.array(self.operator.apply_adjoint(block))
         sums[self.far] = self.columns.T @ block
         return sums
-
-
-class _Transposed(BlockOperator):
-    def __init__(self, matrix: Matrix) -> None:
-        super().__init__(matrix.shape[::-1])
-        self.matrix = matrix
-
-    def apply(self, block: Array) -> Array:
-        return self.matrix.adjoint_product(block)
-
-    def apply_adjoint(self, block: Array) -> Array:
-        return self.matrix.product(block)

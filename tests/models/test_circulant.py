@@ -244,7 +244,7 @@ def test_binning_moves_neither_lam_nor_df(shape, monkeypatch):
     y, model = noisy_wave(shape), mf.Circulant(shape)
     binned = [model.fit(y, criterion=name) for name in ("gcv", "reml")]
     assert mf.trace(model.smoother(df=77.7)).value == pytest.approx(77.7, rel=1e-8)
-    monkeypatch.setattr("mfshrink.engines.spectral._MOST_UNBINNED", np.inf)
+    monkeypatch.setattr("mfshrink.engines.spectral.MAX_UNBINNED", np.inf)
     for fit in binned:
         exact = model.fit(y, criterion=fit.criterion)
         assert exact.method == METHODS["complete"]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mfshrink._arrays import scale_by
-from mfshrink._types import Array
+from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Iterate, System, approximate
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.probing.diagonal import (
@@ -83,16 +83,23 @@ class SignalVariance(SolvingSampler):
         return SquareMoments(**vars(moments), bounds=(least, np.inf))
 
 
-class _Inverse(Measurable):
+class Covariance(Measurable):
+    """A symmetric matrix whose every product is a solve of the `smoother`."""
+
     symmetric = True
 
-    def __init__(self, smoother: "PencilSmoother") -> None:
-        super().__init__(smoother.shape)
-        self.smoother, self.accuracy = smoother, smoother.accuracy
+    def __init__(self, size: int, product: BlockMap, smoother: Measurable) -> None:
+        super().__init__((size, size))
+        self._product, self.accuracy = product, smoother.accuracy
         self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
 
     def apply(self, block: Array) -> Array:
-        return self.smoother.inverse(block)
+        return self._product(block)
+
+    def variances(self, options: ProbeOptions) -> Array:
+        return np.maximum(
+            measure_diagonal(self, VARIANCE_BIAS, options, variances_resolved).value, 0
+        )
 
 
 def signal_variance(smoother: "PencilSmoother", options: ProbeOptions) -> Array:
@@ -100,5 +107,4 @@ def signal_variance(smoother: "PencilSmoother", options: ProbeOptions) -> Array:
     if smoother.pencil.has_root_at(smoother.lam):
         sampler = SignalVariance(smoother, VARIANCE_BIAS)
         return estimate_mean(sampler, options, variances_resolved).value
-    found = measure_diagonal(_Inverse(smoother), VARIANCE_BIAS, options, variances_resolved)
-    return np.maximum(found.value, 0)
+    return Covariance(smoother.shape[0], smoother.inverse, smoother).variances(options)

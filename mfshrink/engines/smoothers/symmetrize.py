@@ -13,7 +13,7 @@ from mfshrink.linalg.arnoldi import arnoldi_times
 from mfshrink.linalg.extremes import extreme_eigenvalues
 from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.report import SolveReport
-from mfshrink.operators.base import BlockOperator
+from mfshrink.operators.base import Symmetric
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.quadrature import QuadratureSampler
 from mfshrink.probing.routes import (
@@ -123,20 +123,12 @@ class _Average(Smoother):
         return self.base.exact_diagonal()
 
 
-class _Square(BlockOperator):
-    """A A', or for the `complement`, (I - A)'(I - A)."""
-
-    symmetric = True
-
-    def __init__(self, base: Measurable, complement: bool) -> None:
-        super().__init__(base.shape)
-        self.base, self.complement = base, complement
-
-    def apply(self, block: Array) -> Array:
-        if not self.complement:
-            return self.base.apply(self.base.apply_adjoint(block))
-        residual = block - self.base.apply(block)
-        return residual - self.base.apply_adjoint(residual)
+def _square_times(base: Measurable, complement: bool, block: Array) -> Array:
+    """A A', or for the `complement` (I - A)'(I - A), times the block."""
+    if not complement:
+        return base.apply(base.apply_adjoint(block))
+    residual = block - base.apply(block)
+    return residual - base.apply_adjoint(residual)
 
 
 def _root(squares: Array) -> Array:
@@ -150,13 +142,14 @@ def _from_square(complement: bool, squares: Array) -> Array:
 class _Root(Smoother):
     def __init__(self, base: Measurable, complement: bool, rtol: float) -> None:
         super().__init__(base.shape[0])
-        self._square, self._share = _Square(base, complement), partial(_from_square, complement)
+        self._square = Symmetric(self.shape[0], partial(_square_times, base, complement))
+        self._complement, self._noise = complement, base.accuracy
+        self._share = partial(_from_square, complement)
         self.accuracy, self.concurrent = max(rtol, base.accuracy), base.concurrent
 
     @cached_property
     def _square_range(self) -> tuple[float, float]:
-        square = self._square
-        return extreme_eigenvalues(square.apply, self.shape[0], _RANGE_RTOL, square.base.accuracy)
+        return extreme_eigenvalues(self._square.apply, self.shape[0], _RANGE_RTOL, self._noise)
 
     def extremes(self) -> tuple[float, float]:
         ends = self._share(np.array(self._square_range))
@@ -164,7 +157,7 @@ class _Root(Smoother):
 
     def _lifted(self, squares: Array) -> Array:
         """The root, plus 1 for the complement, so that its error is measured against the data."""
-        return _root(squares) + self._square.complement
+        return _root(squares) + self._complement
 
     def _first_column(self, matrix: Array) -> Array:
         squares, vectors = np.linalg.eigh(matrix)
@@ -172,13 +165,13 @@ class _Root(Smoother):
 
     def solve(self, block: Array) -> Solution:
         apply, report = self._square.apply, SolveReport()
-        rtol = self.accuracy / (1 + self._square.complement)
+        rtol = self.accuracy / (1 + self._complement)
         image = arnoldi_times(apply, block, self._first_column, rtol, len(block))
         if image is None:
             points = np.append(0, np.geomspace(1e-12, 1, 60)) * self._square_range[1]
             functions = Functions(lambda squares: self._lifted(squares)[None], points, (0.0,))
             (image,), report = function_times(apply, block, functions, rtol, None)
-        return Solution(2 * block - image if self._square.complement else image, report=report)
+        return Solution(2 * block - image if self._complement else image, report=report)
 
     def spectral_form(self) -> SpectralForm:
         return SpectralForm(self._square, self._share)

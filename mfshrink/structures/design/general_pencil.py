@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import spans, unit_columns
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import RouteLimit
 from mfshrink.linalg.cg import Goal, Iterate, ratio_or_zero
+from mfshrink.linalg.limits import MAX_DENSE_ENTRIES
 from mfshrink.operators.design import Design
 from mfshrink.structures.graph.null_space import FreeFit, survivors
 from mfshrink.structures.graph.penalty import Penalty
 from mfshrink.structures.graph.pencils import PenaltyPencil, Preconditioner, SignalPencil
 
-_FEW_ROWS, _MOST_ROW_ENTRIES = 500, 2**25
+_FEW_ROWS = 500
 _WOODBURY_SHIFT = 1e-10  # of the trace of D'D: a smaller one would cancel too many digits
 
 
@@ -75,11 +76,11 @@ class DesignPencil(PenaltyPencil):
     def _preconditioner(self, lam: float) -> BlockMap:
         """With few rows, D'D is far from its diagonal, and Woodbury's identity adds it whole."""
         rows = self.rows
-        if rows > min(_FEW_ROWS, self.size / 2, _MOST_ROW_ENTRIES / self.size):
+        if rows > min(_FEW_ROWS, self.size / 2, MAX_DENSE_ENTRIES / self.size):
             return super()._preconditioner(lam)
         shift = _WOODBURY_SHIFT * (self.diagonal.sum() or 1.0)
         inner = self.matrix.preconditioner(np.full(self.size, shift), lam)
-        units = (np.eye(rows, group.stop - group.start, -group.start) for group in spans(rows, 8))
+        units = (unit_columns(rows, group) for group in spans(rows, 8))
         solved = np.hstack([inner(np.ascontiguousarray(self.rmatmat(block))) for block in units])
         values, vectors = np.linalg.eigh(self.matmat(solved))
         solved = solved @ (vectors / np.sqrt(1 + values.clip(0)))

@@ -1,9 +1,9 @@
 """The smoothers of a large regression, which can hand over to its decomposition."""
 
-from copy import copy
 from typing import Any
 
 from mfshrink._types import Array
+from mfshrink.engines.description import replaced
 from mfshrink.linalg.cg import DEFAULT_MAX_ITER
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.structures.design.decomposed import DecomposedSmoother
@@ -36,8 +36,4 @@ class IteratedSmoother(RegressionSmoother):
         steps = int(products_to_decompose(self.regression) / (2 * n_products))
         if not self._may_hand_over or steps >= DEFAULT_MAX_ITER:
             return self
-        if steps < _FEWEST_STEPS:
-            return None
-        limited = copy(self)
-        limited.max_iter = steps
-        return limited
+        return None if steps < _FEWEST_STEPS else replaced(self, max_iter=steps)

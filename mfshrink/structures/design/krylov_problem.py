@@ -37,11 +37,7 @@ class KrylovProblem(RegressionProblem, FilterProblem):
         self, regression: Regression, shrink: Filter, data: Data, settings: Settings
     ) -> None:
         super().__init__(regression.pencil, regression.weights, shrink, data, settings)
-        self.regression = regression
-
-    @property
-    def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.nullity
+        self.regression, self.n_removed = regression, int(regression.intercept)
 
     def smoother(self, lam: float) -> KrylovSmoother:
         settings = self.settings
@@ -52,7 +48,7 @@ class KrylovProblem(RegressionProblem, FilterProblem):
 
     def view(self, ridge_lam: float | None) -> SpectralTransform:
         regression, pencil, whitened = self.regression, self.pencil, self.whitened()
-        removed = int(regression.intercept)
+        removed = self.n_removed
         if ridge_lam is not None:
             apply = partial(self._ridge_product, ridge_lam)
             residuals = self.ridge_residuals(ridge_lam)

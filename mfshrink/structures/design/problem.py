@@ -63,8 +63,9 @@ class LinearProblem(Problem):
 class RegressionProblem(LinearProblem):
     """The same with standard errors, for a filter of the design's eigenvalues."""
 
-    def _variance_at(self, lam: float) -> Array:
-        return uncertainty.fitted_variance(self.smoother(lam), self.settings.probing)
+    def variance(self, lam: float | Array) -> Array:
+        options = self.settings.probing
+        return for_each_lam(lam, lambda at: uncertainty.fitted_variance(self.smoother(at), options))
 
     def coef_variance(self, lam: float | Array) -> Array:
         options = self.settings.probing

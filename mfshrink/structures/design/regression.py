@@ -7,7 +7,7 @@ import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array, BlockMap
-from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.labels import axis_of, by_name
 from mfshrink.linalg.decomposition import Decomposition, decompose, with_penalty
 from mfshrink.linalg.pencil import Pencil
@@ -69,7 +69,7 @@ class Regression(StandardForm):
 
     def truncated(self, decomposition: Decomposition) -> "Regression":
         """The same regression, as if these were all its components."""
-        return self._changed(is_small=True, decomposition=decomposition)
+        return replaced(self, is_small=True, decomposition=decomposition)
 
     def _standard_preconditioner(self, lam: float) -> BlockMap:
         given = users_preconditioner(self.preconditioner, lam, self.shape[1])
@@ -155,12 +155,12 @@ class Regression(StandardForm):
         given = self.description.design.matrix
         matrix = given.for_decomposing()
         read = self if matrix is given else self._of(matrix, self.weights)
-        return read._changed(is_small=True, method="direct")
+        return replaced(read, is_small=True, method="direct")
 
     @cached_property
     def iterative(self) -> "Regression":
         """The same regression, kept from every factorisation."""
-        return self._changed(is_small=False, method="iterative")
+        return replaced(self, is_small=False, method="iterative")
 
     @property
     def rescue(self) -> "Regression | None":

@@ -1,11 +1,11 @@
 """The ridge smoother of a design that is too large to decompose."""
 
-from copy import copy
 from functools import cached_property
 
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.engines.description import replaced
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.errors import RouteLimit
@@ -148,6 +148,4 @@ class RidgeSmoother(IteratedSmoother):
 
 def probed_by_rows(pencil: Pencil) -> Pencil:
     """The same pencil with probes that stay in the row space, where lam = 0 is solvable."""
-    by_rows = copy(pencil)
-    by_rows.probes_penalty = False
-    return by_rows
+    return replaced(pencil, probes_penalty=False)

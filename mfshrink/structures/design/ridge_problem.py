@@ -34,11 +34,7 @@ class RidgeProblem(RegressionProblem, PencilProblem):
     ) -> None:
         pencil = pencil or regression.pencil_at(regression.primal.typical_lam)
         super().__init__(pencil, regression.weights, data, settings)
-        self.regression = regression
-
-    @property
-    def n_unit(self) -> int:  # type: ignore[override]
-        return self.regression.intercept + self.pencil.nullity
+        self.regression, self.n_removed = regression, int(regression.intercept)
 
     def smoother(self, lam: float) -> RidgeSmoother:
         return RidgeSmoother(self.regression, lam, self.settings.rtol, self.settings.max_iter)

@@ -1,15 +1,13 @@
 """A regression in standard form: centred, weighted and scaled, whatever solves it."""
 
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from mfshrink._arrays import EPS, column_totals, scale_by
 from mfshrink._types import Array
-from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.labels import Axis
 from mfshrink.linalg.limits import ROUNDING
@@ -82,15 +80,6 @@ class StandardForm:
         self.squared_norms, self.uncentred_norms = (
             sums if is_unscaled else sums * scale**2 for sums in (squares, uncentred_norms)
         )
-
-    def _changed(self, **attributes: Any) -> Self:
-        """A copy with other attributes, and without what has been computed from the old."""
-        other = copy(self)
-        for name in vars(self):
-            if isinstance(getattr(type(self), name, None), cached_property):
-                delattr(other, name)
-        vars(other).update(attributes)
-        return other
 
     def reweighted(self, weights: Array) -> Self:
         """The same X and options under other checked weights."""
@@ -183,6 +172,6 @@ class StandardForm:
         merged[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
         root = np.sqrt(merged)
         design = Design(design.matrix, root, design.column_scale, None, design.right)
-        return self._changed(
-            weights=merged, root_weights=root, n_observed=len(starts), design=design
+        return replaced(
+            self, weights=merged, root_weights=root, n_observed=len(starts), design=design
         )

@@ -16,6 +16,7 @@ from numpy.polynomial import Chebyshev
 
 from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
 from mfshrink._types import Array
+from mfshrink.engines.smoothers.diagonals import Covariance
 from mfshrink.engines.smoothers.filters import RIDGE, transition
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design
@@ -24,14 +25,11 @@ from mfshrink.operators.stored import is_operator
 from mfshrink.parallel.partitioned import read_stored
 from mfshrink.probing.diagonal import (
     ALWAYS_EXACT_SIZE,
-    VARIANCE_BIAS,
-    measure_diagonal,
     variances_resolved,
 )
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import Moments, Sampler, estimate_mean
 from mfshrink.probing.probes import ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable
 from mfshrink.structures.design.decomposed import DecomposedSmoother
 from mfshrink.structures.design.directions import (
     has_null_space,
@@ -245,24 +243,13 @@ class _Reshaped:
             total += weight * term
         return self.rows.apply(total)
 
-
-class _Posterior(Measurable):
-    """rows @ S @ rows'."""
-
-    symmetric = True
-
-    def __init__(self, reshaped: _Reshaped) -> None:
-        super().__init__((reshaped.rows.shape[0],) * 2)
-        self.reshaped, smoother = reshaped, reshaped.ridge
-        self.accuracy = smoother.accuracy
-        self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
-
-    def apply(self, block: Array) -> Array:
-        smoother, points = self.reshaped.ridge, self.reshaped.rows.apply_adjoint(block)
-        if not smoother.pencil.is_dual:
-            return self.reshaped(smoother.inverse(points))
-        explained, report = smoother.coefficients(smoother.regression.design.apply(points))
-        return self.reshaped((points - report.require(explained)) / smoother.solved_lam)
+    def posterior(self, block: Array) -> Array:
+        """``rows @ S @ rows' @ block``, for the filter's S."""
+        ridge, points = self.ridge, self.rows.apply_adjoint(block)
+        if not ridge.pencil.is_dual:
+            return self(ridge.inverse(points))
+        explained, report = ridge.coefficients(ridge.regression.design.apply(points))
+        return self((points - report.require(explained)) / ridge.solved_lam)
 
 
 def _leaves_row_space(smoother: RidgeSmoother, rows: Design) -> Array:
@@ -289,8 +276,8 @@ def _solved_posterior(smoother: Any, rows: Design, options: ProbeOptions) -> Arr
     if ridge.has_draws and rows.shape[0] > ALWAYS_EXACT_SIZE:
         sampler = RidgeVariance(ridge, _Reshaped(smoother, ridge, rows, root=True))
         return estimate_mean(sampler, options, variances_resolved).value
-    posterior = _Posterior(_Reshaped(smoother, ridge, rows, root=False))
-    return measure_diagonal(posterior, VARIANCE_BIAS, options, variances_resolved).value
+    product = _Reshaped(smoother, ridge, rows, root=False).posterior
+    return Covariance(rows.shape[0], product, ridge).variances(options)
 
 
 def _posterior(smoother: RegressionSmoother, rows: Design, options: ProbeOptions) -> Array:
