@@ -13,7 +13,7 @@ from mfshrink._arrays import EPS, column_products, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
-from mfshrink.linalg.limits import ROUNDING
+from mfshrink.linalg.limits import DENSE_OPERATOR, ROUNDING
 
 MAX_DEGREE = 5000  # one look at the error decomposes T, which then takes seconds
 # A quadrature's degree grows by the first factor between looks, and is compared over the second.
@@ -168,6 +168,13 @@ def _decompose(diagonal: Array, off_diagonal: Array) -> tuple[Array, Array]:
     return eigh_tridiagonal(diagonal, off_diagonal, check_finite=False)
 
 
+def gauss_rules(apply: BlockMap, block: Array, degree: int) -> list[tuple[Array, Array]]:
+    """The ascending nodes and the weights of each column's Gauss rule of this degree."""
+    run = Lanczos(apply, block)
+    run.advance(degree)
+    return [run.gauss_rule(column) for column in range(block.shape[1])]
+
+
 @dataclass(frozen=True)
 class Quadrature:
     """Quadratic forms ``z' f(A) z``.
@@ -281,3 +288,27 @@ def _evaluate(
         errors.append(np.max([np.zeros(np.shape(value)), *gaps], axis=0))
     extremes = (float(least), float(greatest))
     return Quadrature(np.stack(values, axis=-1), np.stack(errors, axis=-1), run.degree, extremes)
+
+
+def extreme_eigenvalues(
+    apply: BlockMap, size: int, rtol: float, atol: float
+) -> tuple[float, float]:
+    """The least and greatest, to `atol` plus `rtol` times the larger. The true lie further out."""
+    if size <= DENSE_OPERATOR:
+        values = np.linalg.eigvalsh(apply(np.eye(size)))
+        return float(values[0]), float(values[-1])
+    run = Lanczos(apply, np.random.default_rng(0).standard_normal((size, 1)))
+    ends = np.empty(2)
+
+    def excess() -> float:
+        ends[:] = run.ritz(0)[0][[0, -1]]
+        # At the edge of a dense spectrum the error falls as 1 / degree^2, so by more than is left.
+        earlier = run.ritz(0, 2 * run.degree // 3)[0][[0, -1]]
+        is_settled = np.abs(ends - earlier).max() <= atol + rtol * np.abs(ends).max()
+        return 0.0 if run.exhausted[0] or is_settled else np.inf
+
+    if not run.converge(excess, MAX_DEGREE, first=16, growth=1.3):
+        raise ConvergenceError(
+            f"the extreme eigenvalues were still moving after {run.degree} steps: raise rtol", ends
+        )
+    return float(ends[0]), float(ends[1])

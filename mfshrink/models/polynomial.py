@@ -6,8 +6,8 @@ from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import Bernstein, Polynomial, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother
 from mfshrink.probing.routes import Measurable, as_measurable
-from mfshrink.structures.design.iterated import IteratedSmoother
 from mfshrink.structures.design.krylov import KrylovSmoother
+from mfshrink.structures.design.ridge import IteratedSmoother
 
 
 def twice(A: Any, rounds: int = 2) -> Smoother:

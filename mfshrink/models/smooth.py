@@ -10,10 +10,10 @@ from mfshrink._checks import check_integer
 from mfshrink._frames import in_memory
 from mfshrink.engines.data import Data
 from mfshrink.fitting.empty import fit_determined
+from mfshrink.labels import all_axes, by_dims, check_along, lam_by_name, like
 from mfshrink.models.base import options_for
 from mfshrink.models.fit import Fit
 from mfshrink.models.series import SeriesModel
-from mfshrink.models.smooth_arguments import paired
 from mfshrink.models.spline import Spline
 from mfshrink.models.whittaker import Whittaker
 from mfshrink.parallel.calls import dask_array_in
@@ -84,7 +84,7 @@ def smooth(
     ndim = len(np.shape(y))
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
     if type(y) is not np.ndarray or x is not None or weights is not None:
-        x, weights, lam = paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
+        x, weights, lam = _paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
     bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
     chosen = lam is None and df is None and cutoff is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)
@@ -149,3 +149,24 @@ def _read_axes(axis: Any, ndim: int, names: tuple[Any, ...] = ()) -> tuple[int, 
     if not 1 <= len(axes) <= 3 or len(set(axes)) < len(axes):
         raise ValueError(f"axis must name 1 to 3 different axes, not {axis!r}")
     return axes
+
+
+def _paired(
+    y: Any, axes: tuple[int, ...], *, x: Any, weights: Any, penalty: Any, lam: Any
+) -> tuple[Any, Any, Any]:
+    """x, weights and lam, such that they pair with y by position. A dask array stays lazy."""
+    if x is None and weights is None and penalty is None and not np.ndim(lam):
+        return x, weights, lam
+    labels, x, weights = all_axes(y), in_memory(x), in_memory(weights)
+    if weights is not None:
+        dims, smoothed = set(getattr(weights, "dims", ())), [labels[axis] for axis in axes]
+        smoothed_dims = {axis.dim for axis in smoothed if axis}
+        is_across = dims and dims <= set(getattr(y, "dims", ())) and dims != smoothed_dims
+        if is_across or len(np.shape(weights)) == len(labels):
+            weights = like(weights, y, axes, "weights")
+        else:
+            weights = by_dims(weights, smoothed)
+            check_along(weights, labels, axes, "weights")
+    # A spline's penalty follows the order of x, and not that of the rows.
+    check_along(*((penalty, labels, axes, "penalty") if x is None else (x, labels, axes, "x")))
+    return x, weights, lam_by_name(lam, labels, axes)

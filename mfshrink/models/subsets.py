@@ -14,8 +14,7 @@ from mfshrink.models.base import Model, options_for
 from mfshrink.models.regression import RegressionModel
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.structures.design.regression import read_regression
-from mfshrink.structures.design.subsets import Members
-from mfshrink.structures.design.subsets_problem import SubsetsProblem
+from mfshrink.structures.design.subsets import Members, SubsetsProblem
 
 _MAX_ENTRIES = 2**28
 

@@ -12,7 +12,7 @@ from mfshrink._checks import check_number, finite_array
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.labels import check_same_order
-from mfshrink.linalg.extremes import extreme_eigenvalues
+from mfshrink.linalg.lanczos import extreme_eigenvalues
 from mfshrink.probing.routes import SYMMETRIC, Measurable, as_measurable, asymmetry
 
 

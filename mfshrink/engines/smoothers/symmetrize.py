@@ -10,7 +10,7 @@ from mfshrink._checks import check_choice, check_number
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.linalg.arnoldi import arnoldi_times
-from mfshrink.linalg.extremes import extreme_eigenvalues
+from mfshrink.linalg.lanczos import extreme_eigenvalues
 from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.report import SolveReport
 from mfshrink.operators.base import Symmetric

@@ -1,6 +1,7 @@
 """The ridge smoother of a design that is too large to decompose."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,19 +10,53 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.smoothers.pencil import PencilSampler
 from mfshrink.errors import RouteLimit
+from mfshrink.linalg.cg import DEFAULT_MAX_ITER
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.report import SolveReport
 from mfshrink.operators.base import Symmetric
+from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 from mfshrink.probing.routes import Eigenvalues, SpectralForm, TraceRequest
 from mfshrink.structures.design.decomposed import DecomposedSmoother, intercept_leverage
-from mfshrink.structures.design.iterated import IteratedSmoother
+from mfshrink.structures.design.direct_cost import products_to_decompose
 from mfshrink.structures.design.pencils import GramPencil, PrimalPencil
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.samplers import RidgeLeverage, has_root
+from mfshrink.structures.design.smoother import RegressionSmoother
+
+_FEWEST_STEPS = 10
 
 _PARTLY_KEPT = 0.01  # the norm of q (1 - q), over the eigenvalues q, that counts for nothing
+
+
+class IteratedSmoother(RegressionSmoother):
+    """A smoother of a large regression, which can hand over to its decomposition.
+
+    Each product is an iteration of at most `max_iter` steps, if the user has set a limit.
+    """
+
+    max_iter: int | None
+
+    @property
+    def _may_hand_over(self) -> bool:
+        return self.max_iter is None and self.regression.method == "auto"
+
+    def _matmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._matmat(A, block), self)
+
+    def _rmatmat(self, block: Any) -> Array:
+        return by_quicker_route(lambda A: RegressionSmoother._rmatmat(A, block), self)
+
+    def directly(self) -> DecomposedSmoother | None:
+        rescue = self.regression.rescue if self._may_hand_over else None
+        return None if rescue is None else DecomposedSmoother(rescue, self.filter, self.lam)
+
+    def hurried(self, n_products: int) -> "IteratedSmoother | None":
+        steps = int(products_to_decompose(self.regression) / (2 * n_products))
+        if not self._may_hand_over or steps >= DEFAULT_MAX_ITER:
+            return self
+        return None if steps < _FEWEST_STEPS else replaced(self, max_iter=steps)
 
 
 class RidgeSmoother(IteratedSmoother):

@@ -4,13 +4,12 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Filter
 from mfshrink.errors import NoSuchRoute
-from mfshrink.structures.design.components_problem import (
+from mfshrink.structures.design.components import (
     AllComponentsProblem,
     LeadingComponentsProblem,
 )
 from mfshrink.structures.design.direct_cost import LARGEST
-from mfshrink.structures.design.krylov import gram_serves
-from mfshrink.structures.design.krylov_problem import KrylovProblem
+from mfshrink.structures.design.krylov import KrylovProblem, gram_serves
 from mfshrink.structures.design.problem import DecomposedProblem
 from mfshrink.structures.design.regression import Regression
 from mfshrink.structures.design.ridge_problem import RidgeProblem
