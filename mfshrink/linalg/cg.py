@@ -27,6 +27,7 @@ DEFAULT_MAX_ITER = 10_000
 _EXHAUSTED = 1e-15  # a residual that has fallen this far carries no more information
 _RITZ_SAFETY = 2.0  # Ritz values lie above the smallest eigenvalue
 _MAX_RESTARTS = 6
+_FORECAST_STEPS = 3
 _LOOK_EVERY, _DISTANT = 6, 30
 
 
@@ -267,6 +268,33 @@ def solve(
         parts.append(solution)
         reports.append(report)
     return parts[0] if len(parts) == 1 else np.hstack(parts), SolveReport.worst(reports)
+
+
+class _TooSlow(Exception):
+    """The steps allowed will not be enough."""
+
+
+def solve_within(
+    system: System, rhs: Array, steps: float, rtol: float, error: Goal
+) -> tuple[Array, SolveReport] | None:
+    """As `solve`, but None as soon as the recent progress shows that `steps` will not do."""
+    residuals: dict[int, Array] = {}
+
+    def watched(state: Iterate) -> Array:
+        errors, now = error(state), state.steps
+        residuals[now] = state.residual_square
+        if earlier := [step for step in residuals if step <= now - _FORECAST_STEPS]:
+            fall = ratio_or_zero(residuals[now], residuals[earlier[-1]])
+            to_come = np.minimum(fall, 1) ** ((steps - now) / (2 * (now - earlier[-1])))
+            if (np.minimum(errors, 1e100) * to_come > rtol).any():
+                raise _TooSlow
+        return errors
+
+    try:
+        solution, report = solve(system, rhs, rtol=rtol, max_iter=int(steps), error=watched)
+    except _TooSlow:
+        return None
+    return (solution, report) if report.converged else None
 
 
 def _largest_by_column(block: Array) -> Array:

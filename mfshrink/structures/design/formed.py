@@ -13,14 +13,12 @@ from mfshrink.parallel.threads import serial_blas
 
 # The error is taken as this, times the condition number.
 _BACKWARD_ERROR = 4 * EPS
-# CG may take this share of the time that forming would: a success repays it twice over, and a
-# failure costs little.
-_TRIAL_SHARE, _FEWEST_STEPS = 1 / 3, 6
+_FEWEST_STEPS = 12
 
 
-def steps_before_forming(design: Design, columns: int) -> int:
+def steps_before_forming(design: Design, columns: int) -> float:
     """The CG steps worth trying on so many columns before the Gram matrix is formed, or 0."""
-    steps = int(_TRIAL_SHARE * design.matrix.forming_cost / np.sqrt(columns))
+    steps = design.matrix.forming_cost / np.sqrt(columns)
     return steps if steps >= _FEWEST_STEPS else 0
 
 

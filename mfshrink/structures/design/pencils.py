@@ -22,6 +22,7 @@ from mfshrink.linalg.cg import (
     ratio_or_zero,
     relative_error,
     solve,
+    solve_within,
 )
 from mfshrink.linalg.matrix_function import Functions, function_times
 from mfshrink.linalg.pencil import SHORTEST_DIRECTION, Pencil
@@ -131,12 +132,12 @@ class GramPencil(Pencil):
     def solve_if_easy(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None
     ) -> tuple[Array, SolveReport] | None:
-        """The solution, if CG reaches it well before the Gram matrix could be formed."""
+        """The solution, if CG will reach it sooner than the Gram matrix could be formed."""
         budget = steps_before_forming(self.design, rhs.shape[1])
         if not (budget and self.in_range(lam)):
             return None
-        found = self.iterate(rhs, lam, rtol, min(budget, max_iter or budget))
-        return found if found[1].converged else None
+        system, error = self._unformed_system(lam), self._error(lam)
+        return solve_within(system, rhs, min(budget, max_iter or np.inf), rtol, error)
 
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None

@@ -141,7 +141,7 @@ class PrincipalComponents(Eigenbasis):
     def solve_once(
         self, y: Array, shrink: Filter, lam: float, settings: Settings
     ) -> Solution | None:
-        """By CG if a few steps do it, or else by Cholesky."""
+        """By CG if its first steps promise to be quicker, or else by Cholesky."""
         regression, design, rtol = self.regression, self.regression.design, settings.rtol
         if shrink != RIDGE or not 0 < lam < np.inf or regression.penalty is not None:
             return None
