@@ -68,7 +68,6 @@ class Pencil(DropsCaches, ABC):
     block = 8
     metric: Array | None = None
     root_rows = 0
-    penalty_diagonal: Array  # needed only where a root is known
 
     @abstractmethod
     def matmat(self, coef: Array) -> Array:
@@ -177,10 +176,6 @@ class Pencil(DropsCaches, ABC):
     def control(self, lam: float) -> ControlVariate | None:
         """A control variate for traces, if one is worth its set-up at this lam."""
         return None
-
-    def has_root_at(self, lam: float) -> bool:
-        """Whether a root is known, and is accurate enough to sample with at this lam."""
-        return self.root_rows > 0
 
     def root_adjoint(self, block: Array) -> Array:
         """R' @ block."""

@@ -44,7 +44,12 @@ class NullSpacePencil(Pencil):
     """
 
     free: FreeSpace
+    penalty_diagonal: Array  # needed only where a root is known
     lam_limits: tuple[float, float]  # the lams that cannot be told from 0 and from infinity
+
+    def has_root_at(self, lam: float) -> bool:
+        """Whether a root is known, and is accurate enough to sample with at this lam."""
+        return self.root_rows > 0
 
     def interpolates(self, lam: float) -> bool:
         """Whether lam is too small to tell from 0."""

@@ -168,7 +168,7 @@ class RidgeSmoother(IteratedSmoother):
     @property
     def has_draws(self) -> bool:
         """Whether one solve gives a draw whose covariance is (G + lam P)^-1."""
-        return self.lam > 0 and not self.is_ridgeless and has_root(self.regression, self.solved_lam)
+        return self.lam > 0 and not self.is_ridgeless and has_root(self.pencil, self.solved_lam)
 
     def exact_diagonal(self) -> Array | None:
         if self.decomposed is not None:

@@ -9,6 +9,7 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.engines.smoothers.diagonals import SolvingSampler
 from mfshrink.linalg.cg import Iterate, ratio_or_zero
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.weighted import NullSpacePencil
 from mfshrink.probing.diagonal import VARIANCE_BIAS, SquareMoments
 from mfshrink.probing.loop import Moments
 from mfshrink.probing.probes import Probes
@@ -25,13 +26,9 @@ class Solving(Protocol):
     max_iter: int | None
 
 
-def has_root(regression: Regression, lam: float) -> bool:
-    """Whether the samplers below can serve this regression."""
-    return (
-        regression.penalty is None
-        or regression.penalty.ndim == 1
-        or regression.primal.has_root_at(lam)
-    )
+def has_root(pencil: Pencil, lam: float) -> bool:
+    """Whether the samplers below can serve this pencil. A diagonal penalty always has a root."""
+    return not isinstance(pencil, NullSpacePencil) or pencil.has_root_at(lam)
 
 
 class _RidgeSampler(SolvingSampler):
