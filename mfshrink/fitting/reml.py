@@ -1,0 +1,226 @@
+"""Choosing several lams at once, by restricted maximum likelihood.
+
+With S the sum of ``S_j = lam_j P_j``, H = X'WX + S and D the penalised RSS, the criterion is
+``V = (n - nullity) log D + log det H - log det+ S``. Its derivative in ``log lam_j`` is
+``b'S_j b / noise - (tr(S^- S_j) - tr(H^-1 S_j))``, and the average information (Gilmour, Thompson
+and Cullis 1995) stands in for its Hessian. A model supplies those as a `Score`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
+
+EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-3, 2e-2  # on a last step in log lam, which is still taken
+_MAX_ROUNDS = 200
+_FIRST_RADIUS, _MOST_RADIUS = np.log(30.0), np.log(1e6)
+_LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
+_NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
+_SECANT_REACH, _SECANT_PAIRS = 0.7, 3
+_DAMPING = 1e-7  # keeps still the difference between identical terms
+
+
+@dataclass(frozen=True)
+class Score:
+    """The derivatives of V at some lams. Those of independent responses add.
+
+    Attributes
+    ----------
+    df
+        ``tr(S^- S_j) - tr(H^-1 S_j)``: the degrees of freedom that each penalty governs.
+    penalty
+        ``b'S_j b`` over the noise variance. It equals `df` at an optimum.
+    information
+        ``w_j' R w_k`` over the noise variance, where ``w_j = X S^- S_j b`` and R is the residual
+        operator ``W (I - A)``; less ``penalty_j penalty_k / (n - nullity)`` if the noise variance
+        is estimated. Any positive semidefinite approximation to the Hessian will do.
+    value
+        V itself, up to a constant, if it is known exactly. Steps that raise it are then halved.
+    df_variance
+        The sampling variance of `df`, if probes measured it.
+    """
+
+    df: Array
+    penalty: Array
+    information: Array
+    value: float | None = None
+    df_variance: Array | float = 0.0
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(
+            self.df + other.df,
+            self.penalty + other.penalty,
+            self.information + other.information,
+            None if self.value is None or other.value is None else self.value + other.value,
+            (np.sqrt(self.df_variance) + np.sqrt(other.df_variance)) ** 2,  # shared probes
+        )
+
+    @property
+    def gradient(self) -> Array:
+        return self.penalty - self.df
+
+    @property
+    def filter_factors(self) -> Array:
+        """For each penalty, the typical filter factor of the directions that hold its signal."""
+        ratio = self.information.diagonal() / np.maximum(self.penalty, 1e-300)
+        return np.where(self.penalty > 0, ratio.clip(1e-14, 1), 0.5)
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The best lams.
+
+    Attributes
+    ----------
+    lams
+        Infinite for a penalty that governs no signal.
+    tried
+        The last lams tried, with a large number for infinity: a `start` for a like problem.
+    is_free, at_boundary
+        Whether each was chosen, and whether it ended at a limit.
+    score
+        The derivatives there.
+    rounds
+        The number of scores that it took.
+    """
+
+    lams: Array
+    tried: Array
+    is_free: Array
+    at_boundary: Array
+    score: Score
+    rounds: int
+
+    @property
+    def covariance(self) -> Array:
+        """Of the log lams, from the information. Those at a limit leave the others' alone."""
+        inner = self.is_free & ~self.at_boundary
+        information = self.score.information * (
+            np.outer(inner, inner) | np.eye(len(inner), dtype=bool)
+        )
+        scaled, scale = _equilibrated(information)
+        return (
+            2
+            * np.linalg.inv(scaled)
+            / np.outer(scale, scale)
+            * np.outer(self.is_free, self.is_free)
+        )
+
+    @property
+    def probe_variance(self) -> Array:
+        """Of the log lams, from the sampling error of the probes."""
+        return (self.covariance / 2) ** 2 @ (self.score.df_variance * np.ones(len(self.lams)))
+
+
+def minimise(
+    score_at: Callable[[Array], Score],
+    typical: Array,
+    *,
+    start: Array | None = None,
+    is_free: Array | None = None,
+    tolerance: float = EXACT_TOLERANCE,
+) -> Optimum:
+    """Minimise V by Newton's method in a trust region, from `start` or else from `typical`.
+
+    At its `typical` lam a penalty should about halve the directions that it governs. Lams that are
+    not free keep their `start`, which may be 0 or infinite.
+    """
+    lams = np.array(typical if start is None else start, float)
+    free = np.ones(len(lams), bool) if is_free is None else is_free
+    radius, last_step = np.full(len(lams), _FIRST_RADIUS), np.zeros(len(lams))
+    pairs: list[tuple[Array, Array]] = []
+    score, rounds = score_at(lams), 1
+    while rounds < _MAX_ROUNDS:
+        with np.errstate(divide="ignore"):
+            height = np.log(np.where(free, lams, typical) / typical)
+        # A penalty's df falls no faster than 1 / lam, nor than lam where another takes over.
+        room = np.log(np.where(score.df > _NO_DF, score.df, _LEAST_DF) / _LEAST_DF)
+        top = np.maximum(-height, 0) + room
+        bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(_LEAST_LAM)).clip(0)
+        lower, upper = -np.minimum(radius, bottom) * free, np.minimum(radius, top) * free
+        step = _newton_step(score, _with_secants(score.information, pairs), lower, upper)
+        is_long = np.abs(step) > 0.999 * radius
+        errors = np.sqrt(2 / np.maximum(score.information.diagonal(), 1e-300)).clip(1, 10)
+        is_flat = -score.gradient @ step < tolerance**2 and np.abs(step).max(initial=0) < 1
+        if (np.abs(step) <= tolerance * errors).all() or (is_flat and not is_long.any()):
+            break
+        trial, rounds = score_at(lams * np.exp(step)), rounds + 1
+        while _is_worse(trial, score) and np.abs(step).max() > tolerance:
+            step, radius, is_long = (
+                step / 3,
+                np.minimum(radius, np.abs(step).max() / 2),
+                free & False,
+            )
+            trial, rounds = score_at(lams * np.exp(step)), rounds + 1
+        if _is_worse(trial, score):
+            break
+        is_near = np.abs(step).max() < _SECANT_REACH
+        pair = step, trial.gradient - score.gradient
+        pairs = [*pairs[1 - _SECANT_PAIRS :], pair] if is_near else []
+        is_back = step * last_step < -0.5 * last_step**2
+        radius = np.where(is_long & ~is_back, np.minimum(2 * radius, _MOST_RADIUS), radius)
+        radius = np.where(is_back, np.maximum(np.abs(step) / 2, radius / 4), radius)
+        lams, score, last_step = lams * np.exp(step), trial, step
+    else:
+        raise ConvergenceError(f"REML did not settle in {rounds} rounds: fix some of the lams")
+    is_infinite = free & (top == 0) & (step >= 0)
+    at_boundary = is_infinite | (free & (bottom < tolerance) & (step <= 0))
+    best = np.where(is_infinite, np.inf, lams * np.exp(step))
+    return Optimum(best, lams, free, at_boundary, score, rounds)
+
+
+def _is_worse(trial: Score, score: Score) -> bool:
+    if trial.value is None or score.value is None:
+        return False
+    return not trial.value <= score.value + 1e-7 + 1e-12 * abs(score.value)
+
+
+def _with_secants(information: Array, pairs: list[tuple[Array, Array]]) -> Array:
+    """BFGS updates: where a term has few df, the information is only roughly the Hessian."""
+    for step, change in pairs:
+        image = information @ step
+        if (curvature := step @ image) > 0 and 0.1 < step @ change / curvature < 10:
+            gained = np.outer(change, change) / (step @ change)
+            information = information - np.outer(image, image) / curvature + gained
+    return information
+
+
+def _equilibrated(information: Array) -> tuple[Array, Array]:
+    """The matrix with a unit diagonal, made definite; and the scale that was taken out."""
+    scale = np.sqrt(np.maximum(information.diagonal(), 1e-100))
+    scaled = (information / np.outer(scale, scale)).clip(-1, 1)
+    np.fill_diagonal(scaled, 1)
+    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+    return vectors * (np.abs(values) + _DAMPING) @ vectors.T, scale
+
+
+def _newton_step(score: Score, hessian: Array, lower: Array, upper: Array) -> Array:
+    """The step in log lam, within bounds.
+
+    Newton's step d is taken along the filter factor q, in which V is nearly quadratic, and not
+    along log lam: lam grows by ``(1 + q d) / (1 - (1 - q) d)``. That is exact for a balanced
+    factor, and reaches a zero variance at once.
+    """
+    q, (scaled, scale) = score.filter_factors, _equilibrated(hessian)
+    low, high = (scale * np.expm1(end) / (q + np.exp(end) * (1 - q)) for end in (lower, upper))
+    step = _box_minimum(scaled, score.gradient / scale, low, high) / scale
+    return np.log((1 + q * step) / (1 - (1 - q) * step)).clip(lower, upper)
+
+
+def _box_minimum(matrix: Array, gradient: Array, low: Array, high: Array) -> Array:
+    """Minimise ``g'x + x'Ax / 2`` in a box, by primal-dual active sets. A has a unit diagonal."""
+    best = x = (-gradient).clip(low, high)
+    best = best / max(1.0, best @ matrix @ best / max(-gradient @ best, 1e-300))
+    held = low == high
+    for _ in range(20):
+        x = x * held
+        x[~held] = np.linalg.solve(matrix[np.ix_(~held, ~held)], -(gradient + matrix @ x)[~held])
+        aim = x - (gradient + matrix @ x) * held
+        x, before, held = aim.clip(low, high), held, (aim <= low) | (aim >= high)
+        best = min(best, x, key=lambda v: (gradient + matrix @ v / 2) @ v)
+        if (held == before).all():
+            break
+    return best
