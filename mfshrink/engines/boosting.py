@@ -14,7 +14,6 @@ from mfshrink.engines.filtered import FilterProblem
 from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.profile import ExactProfile, Profile
 from mfshrink.engines.quadrature_runs import SpectralTransform
-from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.engines.smoothers.mixture import mixture
@@ -59,17 +58,14 @@ class _Boosting(Problem):
         values = np.where(np.isnan(self.data.values), np.nan, values)
         return self._bind(self.data.with_values(values), self.settings)
 
-    def predict(
-        self, lam: float | Array, solution: Solution, new: Any, *args: Any, **options: Any
-    ) -> Array:
+    def curve(self, lam: float | Array) -> Any:
         y = self.data.filled
         responses, base_lams = np.empty(y.shape), np.empty(y.shape[1])
         for value, group in zip(*group_equal(np.broadcast_to(lam, y.shape[1])), strict=True):
             smoother = self._smoother(value, FunctionSmoother)
             response, report = smoother.response(np.ascontiguousarray(y[:, group]))
             responses[:, group], base_lams[group] = report.require(response), smoother.base_lam
-        base = self._rebound(responses)
-        return base.predict(base_lams, base.solve(base_lams), new, *args, **options)
+        return self._rebound(responses).curve(base_lams)
 
 
 class _MixedSmoother(FunctionSmoother):

@@ -177,9 +177,13 @@ class Problem(ABC):
         """Sampling variances of the coefficients per unit of noise: (p, 1 or targets)."""
         raise AttributeError("this model has no standard errors of coefficients")
 
+    def curve(self, lam: float | Array) -> Any:
+        """For a model along one axis, its fit as a function that needs no data."""
+        raise TypeError("this model has no values at new points: mark them as gaps in y and refit")
+
     def predict(self, lam: float | Array, solution: Solution, new: Any, **options: Any) -> Array:
         """Values at new points: (points, targets)."""
-        raise TypeError("this model has no values at new points: mark them as gaps in y and refit")
+        return self.curve(lam).predict(new, **options)
 
     def prediction_variance(self, lam: float | Array, new: Any, **options: Any) -> Array:
         """As `variance`, at new points."""

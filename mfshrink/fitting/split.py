@@ -125,6 +125,10 @@ class SplitProblem(Problem):
     def one_sided(self, lam: float | Array) -> Array:
         return self._join([part.one_sided(own) for part, own in self._each(lam)])
 
+    def curve(self, lam: float | Array) -> Any:
+        curves = [part.curve(own) for part, own in self._each(lam)]
+        return curves[0].joined(curves, self._join)
+
     def predict(self, lam: float | Array, solution: Solution, *args: Any, **options: Any) -> Array:
         pairs = zip(self._each(lam), self._groups, strict=True)
         return self._join(

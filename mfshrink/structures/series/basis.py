@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -26,9 +26,10 @@ from mfshrink.structures.series.chain import (
     difference_steps,
     penalty_rows,
 )
+from mfshrink.structures.series.curves import Curve
 from mfshrink.structures.series.kernels.chain import CONSTRAINT, DATA, compress
 from mfshrink.structures.series.kernels.factor import VAGUE
-from mfshrink.structures.series.system import Curve, SeriesSystem
+from mfshrink.structures.series.system import SeriesSystem
 
 _triangle = cache(np.tril_indices)
 _JOINED = 1e150  # of the rows that join the ends of a periodic spline: they hold exactly
@@ -95,10 +96,6 @@ class Knots:
                 total[beyond] = 0
         return total
 
-    def at(self, polynomials: Array, x: Array, deriv: int) -> Array:
-        """As `evaluate`, in the units of x."""
-        return self.evaluate(polynomials, self.locate(x), deriv) / self.width**deriv
-
     def coefficients(self, polynomials: Array) -> Array:
         """The B-spline coefficients behind these polynomials."""
         local = np.linalg.inv(_pieces(self.degree)[0]) @ polynomials
@@ -119,6 +116,23 @@ class Knots:
         local = np.zeros(polynomials.shape)
         local[0, :0:-1], local[:, 0] = pulls[: self.degree], pulls[self.degree :]
         return np.linalg.inv(_pieces(self.degree)[0]).T @ local
+
+
+@dataclass(frozen=True, eq=False)
+class EvenPieces(Curve):
+    """A P-spline, as the polynomials that `Knots.evaluate` takes."""
+
+    knots: Knots
+    polynomials: Array
+    by_target = ("polynomials",)
+
+    @property
+    def max_deriv(self) -> int:
+        return self.knots.degree
+
+    def at(self, x: Array, deriv: int) -> Array:
+        knots = self.knots
+        return knots.evaluate(self.polynomials, knots.locate(x), deriv) / knots.width**deriv
 
 
 class Basis(SeriesSystem):
@@ -296,7 +310,7 @@ class Basis(SeriesSystem):
         return residuals / np.where(rest > 1e-13, rest, np.nan)
 
     def curve(self, y: Array, lams: Array) -> Curve:
-        return partial(self.knots.at, self._read(y, lams, MEANS).means)
+        return EvenPieces(self.knots, self._read(y, lams, MEANS).means)
 
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
         variance = self._variance_at(self._read(y, lams, COVARIANCES), self.knots.locate(x), deriv)

@@ -18,32 +18,10 @@ from mfshrink.structures.series.chain import (
     difference_steps,
     penalty_rows,
 )
+from mfshrink.structures.series.curves import NODES, stencils
 from mfshrink.structures.series.kernels.chain import DATA
 from mfshrink.structures.series.kernels.filters import SLACK
 from mfshrink.structures.series.steps import Steps
-
-# The four points of a cubic, counted from the start of its interval, and its coefficients.
-NODES = np.arange(-1, 3)
-_CUBICS = np.linalg.inv(np.vander(NODES, increasing=True))
-_FURTHEST = 10**6
-
-
-def margins(x: Array, size: int) -> tuple[int, int]:
-    """How many points to add before and after a series, for the cubics at these positions."""
-    before, after = -x.min(initial=0), x.max(initial=size - 1) - (size - 1)
-    if max(before, after) > (limit := max(size, _FURTHEST)):
-        raise ValueError(
-            f"the new x are positions, from 0 for the first point to {size - 1} for the last, and "
-            f"may lie at most {limit} beyond those: for other units, give x to smooth"
-        )
-    return math.ceil(before) + 1, int(after) + 2
-
-
-def stencils(x: Array, deriv: int) -> tuple[Array, Array]:
-    """The interval of each position, and the weights of its `NODES` as a row."""
-    starts = np.floor(x)
-    cubics = np.polynomial.polynomial.polyder(_CUBICS, deriv)
-    return starts.astype(np.int64), np.polynomial.polynomial.polyval(x - starts, cubics).T
 
 
 def _posterior(

@@ -10,9 +10,10 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.engines.direct import widened
 from mfshrink.structures.series import between
+from mfshrink.structures.series.curves import Curve, EvenValues, NaturalSpline, margins
 from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import Curve, SeriesSystem, log_determinant, repeated
+from mfshrink.structures.series.system import SeriesSystem, log_determinant, repeated
 
 _BLOCK = 2048
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
@@ -132,24 +133,20 @@ class Filtering(SeriesSystem):
 
     def curve(self, y: Array, lams: Array) -> Curve:
         if self.steps.x is None:
-            return partial(self._interpolate, y, lams)
+            order = self.steps.order
+            added = int(EvenValues.reach(self.size, order)[-1]) * (order - 1)
+            longer, y = self._padded(y, (added, added))
+            return EvenValues.of(longer.solve(y, lams)[0], self.size, order)
         outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])
         local = self.inner_lams(lams) * self.steps.stiffness[1:-1, None] + SLACK
         ends = outputs["moments"][:-1] / local, outputs["moments"][1:] / local
-        return partial(_evaluate, self.steps, (outputs["fitted"], outputs["slopes"], *ends))
+        values, slopes = outputs["fitted"], outputs["slopes"]
+        return NaturalSpline(self.steps.x, self.steps.length, values, slopes, *ends)
 
-    def _padded(self, y: Array, x: Array) -> "tuple[Filtering, Array, Array]":
-        """A Whittaker system and its data with gaps at the ends as far as x, and x within it."""
-        added = (ends := between.margins(x, self.size), (0, 0))
-        weights = np.pad(self._sorted_weights * self.weight_unit, added)
-        return Filtering(self.steps.padded(*ends), weights), np.pad(y, added), x + ends[0]
-
-    def _interpolate(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
-        longer, y, x = self._padded(y, x)
-        starts, rows = between.stencils(x, deriv)
-        around = longer.solve(y, lams)[0][starts[:, None] + between.NODES]
-        level = around[:, 1]  # taken off first, so that a large one costs a derivative no digits
-        return np.einsum("pn,pnc->pc", rows, around - level[:, None]) + (0 if deriv else level)
+    def _padded(self, y: Array, ends: tuple[int, int]) -> "tuple[Filtering, Array]":
+        """A Whittaker system and its data, with so many gaps added at each end."""
+        weights = np.pad(self._sorted_weights * self.weight_unit, (ends, (0, 0)))
+        return Filtering(self.steps.padded(*ends), weights), np.pad(y, (ends, (0, 0)))
 
     def _by_weights(self, variance: Callable[..., Array], y: Array, lams: Array) -> Array:
         """Call a function of `between`, which takes one vector of weights at a time."""
@@ -160,9 +157,9 @@ class Filtering(SeriesSystem):
 
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
         if self.steps.x is None:
-            longer, y, x = self._padded(y, x)
+            longer, y = self._padded(y, ends := margins(x, self.size))
             return longer._by_weights(
-                partial(between.whittaker_variance, x=x, deriv=deriv), y, lams
+                partial(between.whittaker_variance, x=x + ends[0], deriv=deriv), y, lams
             )
         if deriv > 1:
             raise ValueError(
@@ -176,25 +173,3 @@ class Filtering(SeriesSystem):
             return larger.variance(y, lams)[self.size :]
         slopes = larger._by_weights(between.slope_variance, y, lams)
         return larger.steps.restored(slopes)[self.size :]
-
-
-def _evaluate(steps: Steps, curve: tuple[Array, ...], x: Array, deriv: int) -> Array:
-    """A natural cubic spline, or a derivative, expanded about the nearest point.
-
-    `curve` holds f and f' at the sorted points, and f'' at the start and end of each interval.
-    """
-    assert steps.x is not None
-    values, slopes, starts, ends = curve
-    interval = np.clip(np.searchsorted(steps.x, x, side="right") - 1, 0, steps.size - 2)
-    before, after = x - steps.x[interval], x - steps.x[interval + 1]
-    from_end = before > -after
-    nearest = interval + from_end
-    distance = (np.where(from_end, after, before) / steps.length)[:, None]
-    width = steps.spacing[interval + 1]
-    inside = ((before >= 0) & (after <= 0) & (width > 0))[:, None]
-    second = np.where(from_end[:, None], ends[interval], starts[interval]) * inside
-    third = (ends[interval] - starts[interval]) * inside / np.where(width > 0, width, 1)[:, None]
-    total = third
-    for k, term in reversed(list(enumerate([values[nearest], slopes[nearest], second][deriv:]))):
-        total = term + total * distance / (k + 1)
-    return total / steps.length**deriv

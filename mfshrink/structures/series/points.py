@@ -7,7 +7,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
-from mfshrink.structures.series.abscissa import Abscissa, as_points
+from mfshrink.structures.series.abscissa import Abscissa
 from mfshrink.structures.series.basis import Knots
 
 MAX_ORDER = 6
@@ -81,15 +81,6 @@ class Points:
         if self.where is None:
             return min(self.order, self.size)
         return 1 if self.is_periodic else self.order
-
-    def read(self, new: Any) -> Array:
-        """New points, as numbers on the same scale."""
-        if self.abscissa is None and as_points(new).dtype.kind in "MmU":
-            raise TypeError(
-                "a fit without x takes positions, from 0 for the first point: for dates, give "
-                "x=y.index to smooth"
-            )
-        return (self.abscissa or Abscissa("f", 0.0)).read(new, "the new x")
 
     def are_enough(self, seen: Array) -> Array | None:
         """Which columns of the mask fix a fit; None where counting cannot tell."""

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import EPS, column_products
-from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, is_for_df
 from mfshrink.engines.data import Data
 from mfshrink.engines.direct import SUMS_OF_SQUARES, DirectProblem, DirectSmoother, widened
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.profile import ExactProfile, Profile, Span
-from mfshrink.engines.smoothers.base import Solution
+from mfshrink.structures.series.curves import Curve, read_new
 from mfshrink.structures.series.points import Points
-from mfshrink.structures.series.system import Curve, SeriesSystem
+from mfshrink.structures.series.system import SeriesSystem
 
 _TIE_MARGIN = 1e9  # the wide range goes this much further below the least gap than a score needs
 
@@ -134,14 +133,12 @@ class SeriesProblem(DirectProblem):
     def one_sided(self, lam: float | Array) -> Array:
         return self._for_targets(self.system.one_sided, lam)
 
-    def predict(
-        self, lam: float | Array, solution: Solution, new: Any, deriv: int = 0, **_: Any
-    ) -> Array:
-        x, deriv = self._points.read(new), check_integer(deriv, "deriv", 0, self._points.max_deriv)
+    def curve(self, lam: float | Array) -> Curve:
         if (key := np.asarray(lam).tobytes()) not in self._curves:
-            self._curves[key] = self._for_targets(self.system.curve, lam)
-        return self._curves[key](x, deriv)
+            curve = self._for_targets(self.system.curve, lam)
+            self._curves[key] = replace(curve, abscissa=self._points.abscissa)
+        return self._curves[key]
 
     def prediction_variance(self, lam: float | Array, new: Any, deriv: int = 0, **_: Any) -> Array:
-        x = self._points.read(new)
+        x = read_new(self._points.abscissa, new)
         return self._for_targets(self.system.prediction_variance, lam, x, deriv, shared=True)

@@ -1,7 +1,6 @@
 """A penalised fit along one axis that can be solved directly, in linear time."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,8 +9,7 @@ from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.engines.direct import System
 from mfshrink.engines.profile import Span
-
-Curve = Callable[[Array, int], Array]
+from mfshrink.structures.series.curves import Curve
 
 
 class SeriesSystem(System):
@@ -83,7 +81,7 @@ class SeriesSystem(System):
 
     @abstractmethod
     def curve(self, y: Array, lams: Array) -> Curve:
-        """The fit, as a function of new points and the order of a derivative."""
+        """The fit, as a function of new points."""
 
     @abstractmethod
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
