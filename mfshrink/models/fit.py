@@ -1,7 +1,7 @@
 """The result of fitting a model."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from mfshrink.engines.problem import Problem
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import PartialLayout, weight_block
+from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
-from mfshrink.labels import in_order, label_rows
+from mfshrink.labels import axis_of, check_aligned, in_order, label_rows
 
 _EAGER_TARGETS = 16
 _SQUARABLE = 1e152  # sums of squares of larger values overflow
@@ -37,6 +38,8 @@ class Fit(Result):
         The model that was fitted.
     lam
         The amount of shrinkage: a float, an array with one per target, or a tuple per axis.
+    family
+        The kind of response, as ``family=`` takes it.
     criterion
         The name of the criterion behind `score`.
     at_boundary
@@ -47,6 +50,7 @@ class Fit(Result):
         The solver's `iterations`, the relative `error` reached, and the `reason` it stopped.
     """
 
+    family: Any = "gaussian"
     # From a fit and the mask of its missing points, to the mask of those that stay NaN.
     _gap_rule: "Callable[[Fit, Array], Array] | None" = None
     _notes: tuple[str, ...] = ()
@@ -102,6 +106,20 @@ class Fit(Result):
     def fitted(self) -> Any:
         """The fitted values, with gaps filled in, other than those in `counts`."""
         return self._like_fitted(self._fitted)
+
+    @cached_property
+    def linear_predictor(self) -> Any:
+        """The fitted values on the scale of the link, with any offset."""
+        return self._like_fitted(self._fitted)
+
+    @cached_property
+    def deviance(self) -> Any:
+        """The loss at the fit, without the penalty: for squared error, the weighted RSS."""
+        if getattr(self._model, "ar1", 0):
+            return self._layout.by_target(self._terms(self._lam, NEEDS["gcv"]).rss[0])
+        weights, residuals = weight_block(self._model), self._problem.data.values - self._fitted
+        whitened = residuals if weights is None else residuals * np.sqrt(weights)
+        return self._layout.by_target(np.nansum(whitened**2, axis=0))
 
     @cached_property
     def _unfilled(self) -> Array | None:
@@ -259,20 +277,32 @@ class Fit(Result):
         reach = quantile * (self._prediction_sd if prediction else self._stderr)
         return self._like_fitted(self._fitted - reach), self._like_fitted(self._fitted + reach)
 
-    def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
-        """Values at new rows of X or, for a series, at new x (with ``deriv=``).
+    def predict(
+        self, new: Any, deriv: int = 0, *, offset: Any = None, return_stderr: bool = False
+    ) -> Any:
+        """Values on the scale of y, at new rows of X or, for a series, at new x (with ``deriv=``).
 
-        With `return_stderr`, a pair: the values and their posterior standard errors.
+        `offset` is that of the new points, and 0 by default. With `return_stderr`, a pair: the
+        values and their posterior standard errors.
         """
-        options = {} if deriv == 0 else {"deriv": deriv}
-        new = in_order(new, self._problem.coef_labels)
-        arrange = partial(self._layout.like_new, new=new)
-        values = arrange(self._problem.predict(self._lam, self._solution, new, **options))
-        if not return_stderr:
-            return values
-        lam, noise_var = self._posterior
-        variance = self._problem.prediction_variance(lam, new, **options)
-        return values, arrange(np.sqrt(variance * noise_var))
+        new, stderr = in_order(new, self._problem.coef_labels), None
+
+        def options(deriv: int) -> dict[str, int]:
+            return {} if deriv == 0 else {"deriv": deriv}
+
+        @lru_cache(typed=True)
+        def predictor(deriv: int) -> Array:
+            return self._problem.predict(self._lam, self._solution, new, **options(deriv))
+
+        check_aligned(None if offset is None else axis_of(new, 0), offset, "offset")
+        if return_stderr:
+            predictor(deriv)  # which checks the arguments
+            lam, noise_var = self._posterior
+            variance = self._problem.prediction_variance(lam, new, **options(deriv))
+            stderr = np.sqrt(variance * noise_var)
+        blocks = on_scale_of_y(self.family, predictor, deriv, offset, stderr)
+        arranged = tuple(self._layout.like_new(block, new) for block in blocks)
+        return arranged if return_stderr else arranged[0]
 
     @property
     def empty(self) -> Any:

@@ -1,0 +1,331 @@
+"""The kinds of response: a link and a deviance for each. This needs NumPy alone.
+
+Methods take blocks with a column for each target. `eta` is the linear predictor with its offset,
+`weights` are the user's with zeros in the gaps, and other results are for a weight of 1.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mfshrink._arrays import column_products, column_totals, quotient
+from mfshrink._checks import check_number, real_array
+from mfshrink._types import Array
+
+_FAR = 200.0  # a weight of exp(-_FAR) is nothing, but its square is still a number
+_PRIOR_COUNT = 3.0  # the events' worth by which a first guess at each mean leans to the average
+_SIGNIFICANT = 3.0  # standard errors
+
+
+def _total(weights: Array | None, block: Array) -> Array:
+    if weights is None:
+        return column_totals(None, block)
+    return column_products(*np.broadcast_arrays(weights, block))
+
+
+def _count(weights: Array | None, block: Array) -> Any:
+    return len(block) if weights is None else np.count_nonzero(weights, axis=0)
+
+
+def _total_weight(weights: Array | None, block: Array) -> Any:
+    return len(block) if weights is None else column_totals(None, weights)
+
+
+def _seen(weights: Array | None) -> Array | None:
+    return None if weights is None else np.sign(weights)
+
+
+def _y_log(y: Array, ratio: Array) -> Array:
+    return y * np.log(np.where(y > 0, ratio, 1))
+
+
+def are_counts(y: Array, weights: Array | None) -> Array:
+    """For each target, whether y times the weights are whole numbers."""
+    counts = y if weights is None else y * weights
+    return (np.abs(counts - np.rint(counts)) < 1e-6).all(axis=0)
+
+
+class Family:
+    """Squared error, and the interface of the others.
+
+    Attributes
+    ----------
+    name, link
+        The link is "identity", "logit" or "log".
+    bounds, domain
+        The values that a mean can approach but not reach, and the range of y in words.
+    expected_curvature
+        The mean of the curvature, if that depends on y itself.
+    """
+
+    name: ClassVar[str] = "gaussian"
+    link: ClassVar[str] = "identity"
+    bounds: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
+    domain: ClassVar[str] = "a number"
+    expected_curvature: ClassVar[float | None] = None
+
+    @property
+    def as_given(self) -> "str | Family":
+        """What ``family=`` takes."""
+        return self.name
+
+    def mean(self, eta: Array) -> Array:
+        """The inverse link."""
+        return eta
+
+    def slope(self, eta: Array) -> Any:
+        """The derivative of the mean."""
+        return 1.0
+
+    def bend(self, eta: Array) -> Any:
+        """The derivative of the log of `slope`, which under a canonical link is the curvature."""
+        return 0.0
+
+    def is_outside(self, y: Array) -> Array:
+        """Where y is impossible."""
+        return (y < self.bounds[0]) | (y > self.bounds[1])
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        """Each observation's part."""
+        return (y - eta) ** 2
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """New arrays of the score and the curvature: minus the first, and the second, derivative
+        of half the deviance.
+        """
+        return y - eta, np.ones(y.shape)
+
+    def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
+        """A first guess at eta, which no model need be able to give."""
+        return y.copy()
+
+    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> Any:
+        """A lower bound on the dispersion."""
+        return 0.0
+
+    def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
+        """The variance of the score over the curvature, from Pearson's statistic `rss`."""
+        return quotient(rss, _count(weights, y) - df + 0 * rss)
+
+
+class Binomial(Family):
+    name, link, bounds = "binomial", "logit", (0.0, 1.0)
+    domain = "0 or 1, or a share between them with the trials as weights"
+
+    def _chances(self, eta: Array) -> tuple[Array, Array]:
+        """The mean and 1 less it, each to full precision."""
+        odds = np.clip(eta, -_FAR, _FAR)
+        np.exp(odds, out=odds)
+        against = 1 / (1 + odds)
+        odds *= against
+        return odds, against
+
+    def mean(self, eta: Array) -> Array:
+        return np.minimum(self._chances(eta)[0], 1)
+
+    def slope(self, eta: Array) -> Array:
+        return np.multiply(*self._chances(eta))
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        loss = y * np.logaddexp(0, -eta) + (1 - y) * np.logaddexp(0, eta)
+        return 2 * (loss + _y_log(y, y) + _y_log(1 - y, 1 - y)).clip(0)
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        chance, against = self._chances(eta)
+        score = y - 1
+        score *= chance
+        score += y * against
+        chance *= against
+        return score, chance
+
+    def bend(self, eta: Array) -> Array:
+        chance, against = self._chances(eta)
+        return against - chance
+
+    def _has_shares(self, y: Array) -> Array:
+        return ((y > 0) & (y < 1)).any(axis=0)
+
+    def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
+        total = _total_weight(weights, y)
+        share = np.clip(_total(weights, y) / total, 1e-9, 1 - 1e-9)
+        if weights is not None and self._has_shares(y).any():
+            prior = _PRIOR_COUNT / np.minimum(share, 1 - share)
+            own = weights / (weights + prior)
+            share = share + own * (y - share)
+        eta = np.log(share / (1 - share)) + np.zeros(y.shape)
+        return eta if offset is None else eta + (offset - _total(weights, offset) / total) / 2
+
+    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> float:
+        return 1.0
+
+    def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
+        """1, unless shares are plainly overdispersed. The change is continuous."""
+        left = np.maximum(_count(weights, y) - df, 1e-9)
+        pearson, plain = rss / left, 1 + _SIGNIFICANT * np.sqrt(2 / left)
+        ramp = np.minimum(pearson, 1 + _SIGNIFICANT * (pearson - plain))
+        return np.where(self._has_shares(y), np.maximum(ramp, 1), 1.0)
+
+
+class _LogLink(Family):
+    link, bounds = "log", (0.0, np.inf)
+
+    def mean(self, eta: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return np.exp(eta)
+
+    def slope(self, eta: Array) -> Array:
+        return self.mean(eta)
+
+    def bend(self, eta: Array) -> float:
+        return 1.0
+
+
+class Poisson(_LogLink):
+    name, domain = "poisson", "zero or positive"
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        # In this form counts of 1e9 keep their digits.
+        excess = eta - np.log(np.where(y > 0, y, 1))
+        return 2 * np.where(y > 0, y * (np.expm1(excess) - excess), self.mean(eta))
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        mean = np.maximum(eta, -_FAR)
+        np.exp(mean, out=mean)
+        return y - mean, mean
+
+    def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
+        exposure = np.ones((len(y), 1)) if offset is None else np.exp(offset - offset.max(axis=0))
+        least = np.min(y, axis=0, where=y > 0, initial=1)
+        rate = np.maximum(_total(weights, y), 1e-9 * least) / _total(weights, exposure)
+        prior, expected = _PRIOR_COUNT * least, np.maximum(rate * exposure, 1e-80 * least)
+        return np.log((y + prior) / (1 + prior / expected))
+
+    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> Array:
+        """A whole number whose mean has the fraction f has a variance of at least f (1 - f)."""
+        mean = self.mean(np.maximum(eta, -_FAR))
+        mean = mean if weights is None else mean * weights
+        fraction = mean % 1
+        least = column_totals(None, quotient(fraction * (1 - fraction), mean))
+        return least / _count(weights, y) * are_counts(y, weights)
+
+    def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
+        """Fletcher's (2012) form, in which ``sum(y / mean)`` counts the rows.
+
+        Rows that expect nothing then do not dilute it, and a lone event there does not inflate it.
+        """
+        rows = _total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
+        left = np.maximum(rows - df, 0.1 * rows * (1 - df / _count(weights, y)))
+        return np.maximum(quotient(rss, left), self.least_dispersion(y, eta, weights))
+
+
+class Gamma(_LogLink):
+    name, domain, expected_curvature = "gamma", "positive", 1.0
+
+    def is_outside(self, y: Array) -> Array:
+        return y <= 0
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        shortfall = np.log(y) - eta
+        return 2 * (np.expm1(shortfall) - shortfall)
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        ratio = y * np.exp(-eta)
+        return ratio - 1, ratio
+
+    def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
+        return np.log(y)
+
+
+@dataclass(frozen=True)
+class Expectile(Family):
+    """Asymmetric squared error (Newey and Powell 1987), for ``family=``.
+
+    A point above the fit has the weight `tau`, and any other has ``1 - tau``. A small tau follows
+    the foot of the data: with a stiff lam, that is the baseline of a spectrum.
+
+    Examples
+    --------
+    >>> from mfshrink import smooth
+    >>> smooth([0, 0, 9, 0, 0], 1e9, family=Expectile(0.01)).fitted.round(3)
+    array([0.023, 0.023, 0.023, 0.023, 0.023])
+    """
+
+    tau: float
+    name = "expectile"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tau", check_number(self.tau, "tau", 0, 1, strict=True))
+
+    @property
+    def as_given(self) -> "Expectile":
+        return self
+
+    def deviance(self, y: Array, eta: Array) -> Array:
+        return self.derivatives(y, eta)[0] * (y - eta)
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        score = y - eta
+        curvature = (score > 0).astype(np.float64)
+        curvature *= 2 * self.tau - 1
+        curvature += 1 - self.tau
+        score *= curvature
+        return score, curvature
+
+    def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
+        """The sandwich estimate. The df are spent on the few points that have most weight."""
+        (score, curvature), seen = self.derivatives(y, eta), _seen(weights)
+        total = _total(seen, curvature)
+        rows = total**2 / _total(seen, curvature**2)
+        return _total(weights, score**2) / total * rows / np.maximum(rows - df, 0.05 * rows)
+
+
+GAUSSIAN = Family()
+_NAMED = {family.name: family for family in (GAUSSIAN, Binomial(), Poisson(), Gamma())}
+
+
+def read_family(family: Any) -> Family:
+    """The family that a user's argument, or `Fit.family`, stands for."""
+    if isinstance(family, Family):
+        return family
+    if isinstance(family, str) and family.lower() in _NAMED:
+        return _NAMED[family.lower()]
+    raise ValueError(
+        f"family must be one of {', '.join(map(repr, _NAMED))} or an mfshrink.Expectile(tau), "
+        f"not {family!r}"
+    )
+
+
+def on_scale_of_y(
+    family: Any,
+    predictor: Callable[[int], Array],
+    deriv: int,
+    offset: Any,
+    stderr: Array | None = None,
+) -> tuple[Array, ...]:
+    """Predictions, and by the delta method their standard errors if the predictor's are given.
+
+    ``predictor(deriv)`` is a (points, targets) block of the linear predictor without an offset, or
+    of a derivative. `offset` is the user's: None, a number, or one for each point (and target).
+    """
+    family = read_family(family)
+    values = eta = predictor(0 if family.link != "identity" else deriv)
+    if offset is not None and (family.link != "identity" or not deriv):
+        shift = real_array(offset, "offset")
+        if shift.shape not in ((), eta.shape[:1], eta.shape):
+            raise ValueError(
+                f"offset must be a number or have one entry for each of the {len(eta)} new points, "
+                f"not shape {shift.shape}"
+            )
+        values = eta = eta + (shift[:, None] if shift.ndim == 1 else shift)
+    if family.link != "identity" and deriv:
+        if deriv > 2 or stderr is not None:
+            raise ValueError(
+                f"a {family.name} fit has derivatives up to 2, with no standard errors"
+            )
+        inner = predictor(deriv) + (family.bend(eta) * predictor(1) ** 2 if deriv == 2 else 0)
+        values = family.slope(eta) * inner
+    elif family.link != "identity":
+        values, stderr = family.mean(eta), None if stderr is None else stderr * family.slope(eta)
+    return (values,) if stderr is None else (values, stderr)
