@@ -10,14 +10,17 @@ Hestenes and Stiefel (1952). The error estimate is the Gauss-Radau bound of Meur
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
-from mfshrink._arrays import aligned_copy, aligned_zeros, quotient, spans
+from mfshrink._arrays import aligned_copy, column_peaks, quotient, spans, zeros_like
+from mfshrink._blocks import column_dots, combine, scale_rows
+from mfshrink._devices.block import device_of, moved_like, to_device, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
@@ -29,6 +32,9 @@ _RITZ_SAFETY = 2.0  # Ritz values lie above the smallest eigenvalue
 _MAX_RESTARTS = 6
 _FORECAST_STEPS = 3
 _LOOK_EVERY, _DISTANT = 6, 30
+_STEPS_PER_WAIT = 3  # on a device, where reading a number waits for all the work that is queued
+# Times the rounding of the products: the least rtol worth aiming at, and the most to settle for.
+_AIM, _SETTLE = 1e2, 1e4
 
 
 class NotPositiveDefinite(ValueError):
@@ -42,14 +48,12 @@ class Jacobi:
     """
 
     def __init__(self, diagonal: Array, least: float = np.inf) -> None:
-        from mfshrink._kernels.blocks import scale_rows
-
         if diagonal.min() < 0:
             raise NotPositiveDefinite("the matrix is not positive definite")
-        self.inverse, self.least, self._scale_rows = quotient(1, diagonal), least, scale_rows
+        self.inverse, self.least = quotient(1, diagonal), least
 
     def __call__(self, block: Array) -> Array:
-        return self._scale_rows(block, self.inverse)
+        return scale_rows(block, self.inverse)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class System:
 
     `floor` is a proven lower bound on the eigenvalues, or 0. `block` is the number of columns
     worth solving together. The iteration runs inside `context`, which may limit BLAS's threads.
+    It runs on the `device`, if there is one, and the solution returns to where the right-hand side
+    is. `rounding` is that of products in less than double precision.
     """
 
     apply: BlockMap
@@ -65,6 +71,8 @@ class System:
     floor: float | Array = 0.0
     block: int = 8
     context: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    device: Device | None = None
+    rounding: float = 0.0
 
 
 class Iterate:
@@ -76,25 +84,22 @@ class Iterate:
     def __init__(
         self, system: System, rhs: Array, start: Array | None, ritz: Array | None = None
     ) -> None:
-        # Imported here because loading numba is slow, and small problems never iterate.
-        from mfshrink._kernels.blocks import column_dots, combine
-
-        self._dots, self._combine = column_dots, combine
         self.system, self.rhs, self.steps = system, rhs, 0
         self.is_bounded = bool(np.all(system.floor))
         self.residual = aligned_copy(rhs)
         if start is None:
-            self.solution = aligned_zeros(rhs.shape)
-            self.residual_square = column_dots(rhs, rhs)
+            self.solution = zeros_like(rhs)
+            residual_square = column_dots(rhs, rhs)
             self.solution_square, self.form = np.zeros((2, rhs.shape[1]))
         else:
-            self.solution = aligned_copy(start)
-            self.residual_square = combine(self.residual, 1, system.apply(self.solution), -1)
-            self.solution_square = column_dots(self.solution, self.solution)
+            self.solution = solution = aligned_copy(moved_like(start, rhs))
+            residual_square = combine(self.residual, 1, system.apply(solution), -1)
+            self.solution_square = to_host(column_dots(solution, solution))
             # b' A^-1 b, too low by exactly the squared energy norm of the error.
-            self.form = column_dots(self.solution, rhs) + column_dots(self.solution, self.residual)
+            self.form = to_host(column_dots(solution, rhs) + column_dots(solution, self.residual))
         self._direction: Array | None = None
-        self._precondition()
+        self._precondition(residual_square)
+        self._accept(to_host(residual_square), to_host(self._rho))
         self._exhausted_below = _EXHAUSTED**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
@@ -103,13 +108,16 @@ class Iterate:
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []
 
-    def _precondition(self) -> None:
+    def _precondition(self, residual_square: Array) -> None:
         if self.system.precondition is None:
-            self._search, self.rho = self.residual, self.residual_square
+            self._search, self._rho = self.residual, residual_square
         else:
             self._search = self.system.precondition(self.residual)
-            self.rho = self._dots(self.residual, self._search)
+            self._rho = column_dots(self.residual, self._search)
         self._search_square: Array | None = None
+
+    def _accept(self, residual_square: Array, rho: Array) -> None:
+        self.residual_square, self.rho = residual_square, rho
         if not math.isfinite(self.rho.sum()):
             raise ValueError("the matrix or its preconditioner produced NaN or infinity")
         if self.rho.min() < 0:
@@ -117,7 +125,7 @@ class Iterate:
 
     @cached_property
     def rhs_square(self) -> Array:
-        return self._dots(self.rhs, self.rhs)
+        return to_host(column_dots(self.rhs, self.rhs))
 
     def _over_ritz(self, values: Array) -> Array:
         """Values divided by the smallest eigenvalue; infinite while nothing is known of it."""
@@ -147,32 +155,47 @@ class Iterate:
         if self.is_bounded:
             return np.sqrt(self.residual_square) / self.system.floor
         if self._search_square is None:
-            self._search_square = self._dots(self._search, self._search)
+            self._search_square = to_host(column_dots(self._search, self._search))
         return self._over_ritz(np.sqrt(self._search_square))
 
-    def _step(self, active: Array) -> None:
+    def _step(self, active: Array) -> tuple[Array, ...]:
+        """The recurrence alone. It reads no number, and returns those that `_record` takes."""
         if self._direction is None:
             self._direction = aligned_copy(self._search)
         else:
-            self._combine(self._direction, self._ratios[-1], self._search, 1)
+            combine(self._direction, self._ratio, self._search, 1)
         image = self.system.apply(self._direction)
-        rho, curvature = self.rho, self._dots(self._direction, image)
-        if (curvature[active] <= 0).any():
-            raise NotPositiveDefinite("the matrix is not positive definite")
-        length = np.divide(rho, curvature, out=np.zeros(len(rho)), where=active)
-        self.solution_square = self._combine(self.solution, 1, self._direction, length)
-        self.residual_square = self._combine(self.residual, 1, image, -length)
+        rho, curvature = self._rho, column_dots(self._direction, image)
+        length = quotient(rho, curvature * active)
+        solution_square = combine(self.solution, 1, self._direction, length)
+        residual_square = combine(self.residual, 1, image, -length)
         del image, self._search
-        self._precondition()
+        self._precondition(residual_square)
+        self._ratio: Array = quotient(self._rho, rho * (length > 0))
+        return active, length, self._ratio, solution_square, residual_square, self._rho
+
+    def _record(self, numbers: Any) -> None:
+        active, length, ratio, self.solution_square, residual_square, rho = numbers
         moved = length > 0
-        ratio = np.divide(self.rho, rho, out=np.zeros(len(rho)), where=moved)
-        self.form = self.form + length * rho
+        self.form = self.form + length * self.rho
+        self._accept(residual_square, rho)
+        if (moved < active).any():
+            raise NotPositiveDefinite("the matrix is not positive definite")
         np.divide(self._radau, self._radau + ratio, out=self._radau, where=moved)
         self.ritz[moved] = np.minimum(self.ritz[moved], 1 / length[moved])
         self._lengths.append(length)
         self._ratios.append(ratio)
         self.steps += 1
         spend(1)
+
+    def _advance(self, active: Array, steps: int) -> None:
+        if device_of(self.rhs) is None:
+            return self._record(self._step(active))
+        # An infinite floor holds a column still.
+        floor = moved_like(np.where(active, self._exhausted_below, np.inf), self.rhs)
+        taken = [np.stack(self._step(self._rho > floor)) for _ in range(steps)]
+        for numbers in to_host(np.stack(taken)):
+            self._record(numbers)
 
     def _update_ritz(self, columns: Array) -> None:
         all_lengths, all_ratios = np.array(self._lengths), np.array(self._ratios)
@@ -189,6 +212,7 @@ class Iterate:
     def run(self, goal: "Goal", max_iter: int) -> bool:
         """Iterate until ``goal(self) <= 1`` or rounding stops progress; False at `max_iter`."""
         active, look_below = np.ones(self.rhs.shape[1], bool), self.rho.copy()
+        stride = _STEPS_PER_WAIT if device_of(self.rhs) else 1
         while True:
             is_last = self.steps >= max_iter
             due = active if is_last or self.steps % _LOOK_EVERY == 0 else self.rho < look_below
@@ -206,7 +230,7 @@ class Iterate:
                 wait = np.where(is_distant, self.rho / np.sqrt(np.abs(excess) + 1), np.inf)
                 look_below = np.where(due, np.maximum(wait, self._exhausted_below), look_below)
                 look_below[~active] = 0
-            self._step(active)
+            self._advance(active, min(stride, max_iter - self.steps))
 
 
 Goal = Callable[[Iterate], Array]
@@ -231,13 +255,14 @@ def approximate(
 ) -> Iterate:
     """Iterate until ``goal(state) <= 1`` in every column: for quadratic forms and rough solves."""
     with system.context:
-        state = Iterate(system, rhs, start)
+        state = Iterate(system, to_device(rhs, system.device), start)
         converged = state.run(goal, DEFAULT_MAX_ITER if max_iter is None else max_iter)
     if not converged:
         raise ConvergenceError(
             f"conjugate gradients did not converge in {state.steps} iterations: raise max_iter "
             "or lam, or supply a preconditioner"
         )
+    state.rhs, state.solution = rhs, moved_like(state.solution, rhs)
     return state
 
 
@@ -255,17 +280,19 @@ def solve(
     The report says whether that was reached: see `SolveReport.require`.
     """
     limit = DEFAULT_MAX_ITER if max_iter is None else max_iter
-    parts, reports = [], []
+    parts, reports, rtol = [], [], max(rtol, _AIM * system.rounding)
     for columns in spans(rhs.shape[1], system.block):
         # Powers of two rescale exactly, and keep squares from overflowing.
-        block = rhs[:, columns]
-        scale = np.ldexp(1.0, np.frexp(_largest_by_column(block))[1])
+        block = to_device(rhs[:, columns], system.device)
+        scale = np.ldexp(1.0, np.frexp(column_peaks(block))[1])
         guess = None if start is None else start[:, columns] / scale
-        block = np.divide(block, scale, order="C")
+        block = block / scale if device_of(block) else np.divide(block, scale, order="C")
         with system.context:
             solution, report = _solve_block(system, block, guess, rtol, limit, error)
+        if report.reason == StopReason.STALLED and report.error <= _SETTLE * system.rounding:
+            report = replace(report, reason=StopReason.ESTIMATED)
         solution *= scale
-        parts.append(solution)
+        parts.append(moved_like(solution, rhs))
         reports.append(report)
     return parts[0] if len(parts) == 1 else np.hstack(parts), SolveReport.worst(reports)
 
@@ -295,10 +322,6 @@ def solve_within(
     except _TooSlow:
         return None
     return (solution, report) if report.converged else None
-
-
-def _largest_by_column(block: Array) -> Array:
-    return np.array([max(column.max(), -column.min()) for column in block.T])
 
 
 def _solve_block(

@@ -10,7 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import EPS, aligned_copy, quotient, scale_by
+from mfshrink._arrays import EPS, aligned_copy, quotient, scale_by, zeros_like
+from mfshrink._blocks import column_dots, combine
+from mfshrink._devices.block import moved_like, to_host
 from mfshrink._types import Array
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
@@ -32,24 +34,23 @@ class Galerkin:
 
     def extended(self, lam: float, solution: Array) -> "Galerkin":
         """The projection that also holds this solution, found at this lam."""
-        from mfshrink._kernels.blocks import column_dots, combine
-
-        vector, metric = aligned_copy(solution), self.pencil.metric
+        vector, metric = aligned_copy(moved_like(solution, self.sources)), self.pencil.metric
         before = column_dots(vector, scale_by(vector, metric))
         for _ in range(2):
             for old in self.basis:
                 combine(vector, 1, old, -column_dots(old, scale_by(vector, metric)))
         square = column_dots(vector, scale_by(vector, metric))
         is_new = square > _LEAST_NEW**2 * before
-        combine(vector, is_new / np.sqrt(np.where(is_new, square, 1)), solution, 0)
+        combine(vector, is_new / np.sqrt(np.where(is_new, square, 1)), self.sources, 0)
         basis = (*self.basis, vector)
         gram, penalty = (
-            np.array([column_dots(old, image) for old in basis])
+            to_host(np.stack([column_dots(old, image) for old in basis]))
             for image in (
                 product(vector) for product in (self.pencil.accurate_gram, self.pencil.penalty)
             )
         )
-        restricted = (*self.restricted, (gram, penalty, column_dots(vector, self.sources)))
+        sources = to_host(column_dots(vector, self.sources))
+        restricted = (*self.restricted, (gram, penalty, sources))
         return Galerkin(self.pencil, self.sources, (*self.lams, lam), basis, restricted)
 
     @cached_property
@@ -80,13 +81,11 @@ class Galerkin:
 
     def guess(self, lam: float) -> Array:
         """The best approximation in the basis to the solutions at `lam`."""
+        solution = zeros_like(self.sources)
         if not self.basis:
-            return np.zeros(self.sources.shape)
-        from mfshrink._kernels.blocks import combine
-
+            return solution
         vectors, gains, costs, sources = self._diagonalised
         weights = np.einsum("cij,jc->ic", vectors, quotient(sources, gains + lam * costs))
-        solution = np.zeros(self.sources.shape)
         for weight, vector in zip(weights, self.basis, strict=True):
             combine(solution, 1, vector, weight)
         return solution

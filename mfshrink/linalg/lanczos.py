@@ -3,13 +3,16 @@
 Reference: Golub and Meurant, *Matrices, Moments and Quadrature with Applications* (2010).
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from mfshrink._arrays import EPS, column_products, spans
+from mfshrink._arrays import EPS, column_peaks, column_products, contiguous, quotient, spans
+from mfshrink._blocks import column_dots, combine
+from mfshrink._devices.block import device_of, moved_like, to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
@@ -19,6 +22,7 @@ MAX_DEGREE = 5000  # one look at the error decomposes T, which then takes second
 # A quadrature's degree grows by the first factor between looks, and is compared over the second.
 _GROWTH, _LOOK_BACK = 1.15, 1.3
 _GROUP_BYTES = 2**23  # of basis vectors, summed in one product
+_STEPS_PER_WAIT = 16  # on a device, where reading a number waits for all the work that is queued
 
 
 class Lanczos:
@@ -26,7 +30,10 @@ class Lanczos:
 
     The basis is not reorthogonalised: quadrature and ``f(A) b`` converge regardless. Memory is
     three blocks at any degree, plus up to `keep` blocks of the basis for `combined`. A column whose
-    Krylov space is exhausted stays zero from then on.
+    Krylov space is exhausted stays zero from then on. The blocks live where `start` does.
+
+    With a symmetric positive definite `precondition` M, the run is that of ``M^(1/2) A M^(1/2)``
+    from ``M^(1/2) start``.
 
     Attributes
     ----------
@@ -34,21 +41,33 @@ class Lanczos:
         The length of each column of `start`.
     degree
         The number of steps taken.
+    upcoming
+        The next basis vectors, which must not be changed.
     """
 
-    def __init__(self, apply: BlockMap, start: Array, keep: int | None = None) -> None:
+    def __init__(
+        self,
+        apply: BlockMap,
+        start: Array,
+        keep: int | None = None,
+        precondition: BlockMap | None = None,
+    ) -> None:
         self._apply, self._keep, self._start = apply, keep or 0, None if keep is None else start
         self._basis: tuple[Array, ...] = ()
         # Dividing by the largest entry first keeps the squares inside the floating-point range.
-        peaks = np.maximum(start.max(axis=0), -start.min(axis=0)).astype(np.float64)
-        self._current = np.ascontiguousarray(start / np.where(peaks > 0, peaks, 1.0))
-        lengths = np.sqrt(column_products(self._current, self._current))
-        self._current /= np.where(peaks > 0, lengths, 1.0)
-        self._previous = self._current
+        peaks, self._precondition = column_peaks(start), precondition
+        current = contiguous(start / np.where(peaks > 0, peaks, 1.0))
+        self._search = current if precondition is None else precondition(current)
+        lengths = np.sqrt(column_products(current, self._search))
+        current /= np.where(peaks > 0, lengths, 1.0)
+        if precondition is not None:
+            self._search /= np.where(peaks > 0, lengths, 1.0)
+        self._previous = self.upcoming = current
         self._diagonals: list[Array] = []
         self._couplings: list[Array] = []
-        self._scale = np.zeros(start.shape[1])
         self._live = peaks > 0
+        # Where the blocks are: the largest row sum of T, and the last coupling.
+        self._scale = self._coupling = moved_like(np.zeros(start.shape[1]), start)
         self._steps = np.zeros(start.shape[1], np.intp)
         self.norms = peaks * lengths
         self.degree = 0
@@ -66,37 +85,62 @@ class Lanczos:
         """Which columns have spanned an invariant subspace, so that their results are exact."""
         return ~self._live
 
-    def step(self) -> Array:
-        """Take one product. Returns this step's basis vectors, which must not be changed."""
-        from mfshrink._kernels.blocks import column_dots, combine
-
-        basis = self._current
-        image = np.ascontiguousarray(self._apply(basis))
-        if np.may_share_memory(image, basis):
+    def _step(self) -> tuple[Array, Array, Array]:
+        """The recurrence alone. It reads no number, and returns those that `_record` takes."""
+        basis, search = self.upcoming, self._search
+        image = contiguous(self._apply(search))
+        if np.may_share_memory(image, search):
             image = image.copy()
         if self.degree:
-            combine(image, 1.0, self._previous, -self._couplings[-1])
-        diagonal = column_dots(image, basis)
-        coupling = np.sqrt(combine(image, 1.0, basis, -diagonal))
-        if not np.isfinite(coupling).all():
-            raise ValueError("the operator returned NaN, infinity or values too large to square")
-        self._scale = np.maximum(self._scale, np.abs(diagonal) + coupling)
-        self._steps += self._live
-        self._live = self._live & (coupling > ROUNDING * self._scale)
-        coupling = np.where(self._live, coupling, 0.0)
-        combine(image, self._live / np.where(self._live, coupling, 1.0), basis, 0.0)
-        self._diagonals.append(diagonal)
-        self._couplings.append(coupling)
-        self._previous, self._current = basis, image
+            combine(image, 1.0, self._previous, -self._coupling)
+        diagonal = column_dots(image, search)
+        square, search = combine(image, 1.0, basis, -diagonal), image
+        if self._precondition is not None:
+            search = self._precondition(image)
+            square = np.maximum(column_dots(image, search), 0.0)
+        length = np.sqrt(square)
+        self._scale = np.maximum(self._scale, np.abs(diagonal) + length)
+        self._coupling = np.where(length > ROUNDING * self._scale, length, 0.0)
+        for block in (image,) if search is image else (image, search):
+            combine(block, quotient(1.0, self._coupling), basis, 0.0)
+        self._previous, self.upcoming, self._search = basis, image, search
         self.degree += 1
         self._basis = (*self._basis, basis) if self.degree <= self._keep else ()
-        spend(-(-basis.shape[1] // 16))
-        return basis
+        return diagonal, self._coupling, length
+
+    def _record(self, numbers: Any) -> None:
+        diagonal, coupling, length = numbers
+        if not np.isfinite(length).all():
+            raise ValueError("the operator returned NaN, infinity or values too large to square")
+        self._steps += self._live
+        self._live = coupling > 0
+        self._diagonals.append(diagonal)
+        self._couplings.append(coupling)
+        spend(-(-len(coupling) // 16))
+
+    def step(self) -> Array:
+        """Take one product. Returns this step's basis vectors, which must not be changed."""
+        self._record(map(to_host, self._step()))
+        return self._previous
 
     def advance(self, degree: int) -> None:
         """Step until that degree, or until every column is exhausted."""
         while self.degree < degree and (self._live.any() or not self.degree):
-            self.step()
+            if device_of(self.upcoming) is None:
+                self._record(self._step())
+                continue
+            steps = range(min(_STEPS_PER_WAIT, degree - self.degree))
+            for numbers in to_host(np.stack([np.stack(self._step()) for _ in steps])):
+                self._record(numbers)
+
+    def _vectors(self) -> Iterator[Array]:
+        """The basis. If it has outgrown `keep`, the recurrence is run again."""
+        assert self._start is not None
+        yield from self._basis
+        again = Lanczos(self._apply, self._start, None, self._precondition)
+        while True:
+            again._step()
+            yield again._previous
 
     def converge(
         self, excess: Callable[[], float], limit: int, *, first: int = 2, growth: float = 1.5
@@ -122,14 +166,12 @@ class Lanczos:
     def combined(self, weights: Array) -> Array:
         """The basis times weights of shape (columns, sums, degree), as (sums, size, columns).
 
-        The run needs a `keep`. If its basis has outgrown that, the recurrence is run again.
+        The run needs a `keep`.
         """
-        start = self._start
-        assert start is not None
-        following = iter(self._basis).__next__ if self._basis else Lanczos(self._apply, start).step
-        total = np.zeros((*weights.shape[:2], len(start)))
-        for steps in spans(self.degree, max(weights.shape[1], _GROUP_BYTES // start.nbytes)):
-            group = [following().T for _ in range(steps.start, steps.stop)]
+        latest, vectors = self._previous, self._vectors()
+        total = np.zeros_like(latest, shape=(*weights.shape[:2], len(latest)))
+        for steps in spans(self.degree, max(weights.shape[1], _GROUP_BYTES // latest.nbytes)):
+            group = [next(vectors).T for _ in range(steps.start, steps.stop)]
             total += weights[:, :, steps] @ np.stack(group, axis=1)
         return total.transpose(1, 2, 0)
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import contiguous, spans
+from mfshrink._devices.block import moved_like, to_device
+from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.lanczos import MAX_DEGREE, Lanczos
 from mfshrink.linalg.limits import MAX_BASIS_BYTES
@@ -66,16 +68,25 @@ class Functions:
 
 
 def function_times(
-    apply: BlockMap, block: Array, functions: Functions, rtol: float, max_iter: int | None
+    apply: BlockMap,
+    block: Array,
+    functions: Functions,
+    rtol: float,
+    max_iter: int | None,
+    device: Device | None = None,
 ) -> tuple[Array, SolveReport]:
-    """Each function of M times the block: shape (functions, size, columns)."""
+    """Each function of M times the block: shape (functions, size, columns).
+
+    The run is on the `device`, if there is one, and the answers return to where the block is.
+    """
     limit = MAX_DEGREE if max_iter is None else max(1, max_iter)
+    placed = to_device(block, device)
     parts = [
-        _run(apply, np.ascontiguousarray(block[:, columns]), functions, rtol, limit)
+        _run(apply, contiguous(placed[:, columns]), functions, rtol, limit)
         for columns in spans(block.shape[1], _COLUMNS)
     ]
     answers, reports = zip(*parts, strict=True)
-    return np.concatenate(answers, axis=-1), SolveReport.worst(reports)
+    return moved_like(np.concatenate(answers, axis=-1), block), SolveReport.worst(reports)
 
 
 def _run(
@@ -95,4 +106,4 @@ def _run(
 
     reason = StopReason.ESTIMATED if run.converge(excess, limit) else StopReason.MAX_ITER
     answers = run.combined(np.stack([found[column][0] for column in columns]))
-    return np.ascontiguousarray(answers), SolveReport(run.degree, found[worst][1], reason)
+    return contiguous(answers), SolveReport(run.degree, found[worst][1], reason)

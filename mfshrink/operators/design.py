@@ -4,7 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, column_totals, scale_by, spans
+from mfshrink._arrays import CACHED_ENTRIES, resident_totals, scale_by, spans
+from mfshrink._blocks import finish_gram, scale_rows
+from mfshrink._devices.block import beside, device_of
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrix import Matrix
@@ -41,6 +43,10 @@ class Design(BlockOperator):
     def _scales(self) -> Array:
         return np.ones(self.shape[1]) if self.column_scale is None else self.column_scale
 
+    @cached_property
+    def _no_shifts(self) -> Array:
+        return np.zeros(self.shape[1])
+
     def transposed(self) -> "Design":
         return self._transposed
 
@@ -67,14 +73,12 @@ class Design(BlockOperator):
 
     def gram(self, block: Array, shifts: Array | None = None) -> Array:
         """``(D'D + diag(shifts)) @ block`` for this design D, in one pass over the matrix."""
-        from mfshrink._kernels.blocks import finish_gram, scale_rows
-
         scaled = block if self.column_scale is None else scale_rows(block, self.column_scale)
         # Centring the rows before the second product keeps the cancellation from being squared.
         out, totals = self.matrix.gram(
-            scaled, self.weights, self.left, column_totals(self._right, scaled)
+            scaled, self.weights, self.left, resident_totals(self._right, scaled)
         )
-        shifts = np.zeros(len(out)) if shifts is None else shifts
+        shifts = self._no_shifts if shifts is None else shifts
         return finish_gram(out, self._right, totals, self._scales, shifts, block)
 
     @cached_property
@@ -97,8 +101,10 @@ class Design(BlockOperator):
 
 def _less_outer(image: Array, left: Array | None, right: Array | None, block: Array) -> Array:
     """``image - outer(left, right @ block)``, overwriting the image."""
-    offsets = column_totals(right, block)
-    if offsets.any():
+    offsets = resident_totals(right, block)
+    if device_of(image):
+        image -= offsets if left is None else np.outer(beside(left, image), offsets)
+    elif offsets.any():
         for rows in spans(len(image), CACHED_ENTRIES // len(offsets)):
             image[rows] -= offsets if left is None else np.outer(left[rows], offsets)
     return image

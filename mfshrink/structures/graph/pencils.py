@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import least_positive
+from mfshrink._blocks import column_dots
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero
 from mfshrink.linalg.limits import NEAR_LIMIT
@@ -120,8 +121,6 @@ class PenaltyPencil(NullSpacePencil):
         That part counts for no more than a hundredth of the size of the `rest` of the data, so an
         offset in y cannot loosen the tolerance.
         """
-        from mfshrink._kernels.blocks import column_dots
-
         scale = np.maximum(np.abs(rest).max(), 1e-300)
         kept, rest, heaviest = kept / scale, rest / scale, self.diagonal.max()
         sizes = np.maximum(column_dots(rest, rest), 1e-300)

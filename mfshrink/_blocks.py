@@ -1,0 +1,62 @@
+"""The operations that an iteration runs on its blocks, wherever those live.
+
+NumPy's blocks go to compiled kernels, and any other through the formula that each function shows.
+A number for each column stays where the block is, so that a device is not waited for.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import resident_products, scale_by
+from mfshrink._devices.block import beside
+from mfshrink._types import Array
+
+
+@cache
+def _kernels() -> Any:
+    """Loading numba is slow, and small problems never iterate."""
+    from mfshrink._kernels import blocks
+
+    return blocks
+
+
+def is_compiled(block: Array) -> bool:
+    """Whether the kernels take this block."""
+    return isinstance(block, np.ndarray)
+
+
+def column_dots(left: Array, right: Array) -> Array:
+    """The inner product of each column of `left` with the same column of `right`."""
+    if is_compiled(left):
+        return _kernels().column_dots(left, right)
+    return resident_products(left, right)
+
+
+def combine(target: Array, keep: Array | float, source: Array, add: Array | float) -> Array:
+    """Set ``target = keep * target + add * source``, and return its squared column norms."""
+    if is_compiled(target):
+        return _kernels().combine(target, keep, source, add)
+    if np.ndim(keep) or keep != 1:
+        target *= keep
+    if np.ndim(add) or add != 0:
+        target += source if not np.ndim(add) and add == 1 else add * source
+    return resident_products(target, target)
+
+
+def scale_rows(block: Array, factors: Array) -> Array:
+    """``factors[:, None] * block``, for factors that never change."""
+    return _kernels().scale_rows(block, factors) if is_compiled(block) else scale_by(block, factors)
+
+
+def finish_gram(
+    out: Array, centres: Array, totals: Array, scales: Array, shifts: Array, block: Array
+) -> Array:
+    """Overwrite `out` with ``scales * (out - outer(centres, totals)) + shifts * block``."""
+    if is_compiled(out):
+        return _kernels().finish_gram(out, centres, totals, scales, shifts, block)
+    out -= np.outer(beside(centres, out), totals)
+    out *= beside(scales, out)[:, None]
+    out += scale_by(block, shifts)
+    return out

@@ -1,0 +1,1 @@
+"""Arrays of PyTorch, CuPy and other libraries that follow the array API standard."""
