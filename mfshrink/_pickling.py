@@ -5,16 +5,18 @@ from typing import Any, ClassVar, NoReturn, Self, SupportsIndex
 
 from mfshrink import __version__
 
+UPGRADE = "run scripts/convert_pickle.py, from mfshrink's source, on it under that release"
 
-def _refuse(version: str) -> NoReturn:
+
+def refuse_pickle(version: str) -> NoReturn:
+    remedy = UPGRADE if version == "0.1.0" else f"load it under {version} and use fit.save"
     raise UnpicklingError(
-        f"this pickle is from mfshrink {version}, and this is {__version__}: load it under "
-        f"{version}, or fit again"
+        f"this pickle is from mfshrink {version}, and this is {__version__}: {remedy}, or fit again"
     )
 
 
 def _blank(kind: type, version: str) -> Any:
-    return object.__new__(kind) if version == __version__ else _refuse(version)
+    return object.__new__(kind) if version == __version__ else refuse_pickle(version)
 
 
 class Versioned:
@@ -28,7 +30,7 @@ class Result(Versioned):
     """Only a model makes one, so a bare instance is being read from a pickle with no version."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
-        return super().__new__(cls) if arguments or options else _refuse("0.1.0")
+        return super().__new__(cls) if arguments or options else refuse_pickle("0.1.0")
 
 
 class DropsCaches:

@@ -29,5 +29,5 @@ def test_another_version_is_named_and_refused(name, monkeypatch):
 
 def test_a_fit_with_no_version_is_from_the_first_release():
     # Protocol 2: look up the class, and make a bare instance of it.
-    with pytest.raises(pickle.UnpicklingError, match=r"0\.1\.0"):
+    with pytest.raises(pickle.UnpicklingError, match=r"0\.1\.0.*scripts/convert_pickle\.py"):
         pickle.loads(b"\x80\x02cmfshrink.models.fit\nFit\n)\x81.")

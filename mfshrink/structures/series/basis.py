@@ -130,6 +130,10 @@ class EvenPieces(Curve):
     def max_deriv(self) -> int:
         return self.knots.degree
 
+    @property
+    def coef(self) -> Array:
+        return self.knots.coefficients(self.polynomials)
+
     def at(self, x: Array, deriv: int) -> Array:
         knots = self.knots
         return knots.evaluate(self.polynomials, knots.locate(x), deriv) / knots.width**deriv

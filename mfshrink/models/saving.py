@@ -1,0 +1,62 @@
+"""From a fit to its predictor."""
+
+import warnings
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mfshrink._borrowed import computes_later
+from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
+from mfshrink.estimate import Estimate
+
+if TYPE_CHECKING:
+    from mfshrink.saved.predictor import Predictor
+
+
+def _if_known(fit: Any, name: str, unknown: Any) -> Any:
+    """A figure that prediction does not need must not cost the user the model."""
+    try:
+        return deepcopy(getattr(fit, name))
+    except (ConvergenceError, ValueError) as error:
+        warnings.warn(f"the predictor's {name} is NaN: {error}", stacklevel=2)
+        return unknown
+
+
+@computes_later
+class Saves:
+    """The methods of a `Fit` that leave its data behind."""
+
+    def _rule(self: Any) -> Any:
+        """What turns new rows into the linear predictor, with a column for each target."""
+        from mfshrink.saved.linear import Linear
+
+        problem, solution, layout = self._problem, self._solution, self._layout
+        if solution.intercept is not None:
+            coef = np.ascontiguousarray(solution.coef)
+            return Linear(coef, solution.intercept, problem.coef_labels)
+
+        def with_empty_targets(arrays: list[Array]) -> Array:
+            return layout.by_target(arrays[0]).reshape(*arrays[0].shape[:-1], -1)
+
+        curve = problem.curve(self._lam)
+        return curve.joined([curve], with_empty_targets)
+
+    def predictor(self: Any) -> "Predictor":
+        """What prediction needs, without the data. This computes `df` and `noise_var`."""
+        from mfshrink.saved.predictor import Predictor
+        from mfshrink.saved.targets import Targets
+
+        rule, unknown = self._rule(), Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
+        df, noise_var = _if_known(self, "df", unknown), _if_known(self, "noise_var", np.nan)
+        targets, lam = Targets.of(self._layout), deepcopy(self.lam)
+        return Predictor(rule, targets, repr(self.model), self.family, lam, df, noise_var)
+
+    def save(self, path: Any) -> None:
+        """Write `predictor` to a file that `load` reads, whole or not at all.
+
+        It holds no pickle and no rows of data. A `Spline`'s knots are its x, though, and it and
+        `Whittaker` keep their fitted values.
+        """
+        self.predictor().save(path)

@@ -1,0 +1,1 @@
+"""Fits without their data, and the file that holds one."""

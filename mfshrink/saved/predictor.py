@@ -1,0 +1,167 @@
+"""A fit without its data."""
+
+import io
+import math
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mfshrink._files import replacing
+from mfshrink._pickling import Versioned
+from mfshrink.estimate import Estimate
+from mfshrink.fitting.families import Expectile, on_scale_of_y, read_family
+from mfshrink.fitting.summary import brief, summary_text
+from mfshrink.labels import axis_of, check_aligned, label_rows
+from mfshrink.saved import archive
+from mfshrink.saved.fields import Document, read_axis, write_axis
+from mfshrink.saved.rules import read_rule, write_rule
+from mfshrink.saved.targets import Targets
+
+_NEED_DATA = {"fitted", "residuals", "loo_residuals", "stderr", "coef_stderr", "band", "smoother"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor(Versioned):
+    """What prediction needs of a fit. `load` and `Fit.predictor` make one.
+
+    Attributes
+    ----------
+    description
+        The model that was fitted, as text.
+    family, lam, df, noise_var
+        Those of the fit.
+    """
+
+    _rule: Any  # its `predict` gives a block with a column for each target
+    _targets: Targets
+    description: str
+    family: Any
+    lam: Any
+    df: Estimate
+    noise_var: Any
+    # The command line's names for the target, x, offset and exposure, where it fitted the model.
+    _roles: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def coef(self) -> Any:
+        """The coefficients; None for a model that has none."""
+        if (coef := getattr(self._rule, "coef", None)) is None:
+            return None
+        layout, labels = self._targets.layout, getattr(self._rule, "labels", None)
+        return label_rows(layout.by_target(coef), labels, layout.target_labels)
+
+    @property
+    def intercept(self) -> Any:
+        """The intercept; None for a model that has none."""
+        intercept = getattr(self._rule, "intercept", None)
+        return None if intercept is None else self._targets.layout.by_target(intercept)
+
+    def predict(self, new: Any, deriv: int = 0, *, offset: Any = None) -> Any:
+        """What `Fit.predict` gives. Standard errors need the data, so there are none."""
+        if self._rule is None:
+            raise TypeError(f"{self.description} has no values at new points")
+        if offset is not None:
+            check_aligned(axis_of(new, 0), offset, "offset")
+        (block,) = on_scale_of_y(self.family, partial(self._rule.predict, new), deriv, offset)
+        return self._targets.layout.like_new(block, new)
+
+    def save(self, path: Any) -> None:
+        """Write a file for `load`, whole or not at all. `path` may also be an open binary file."""
+        df, targets, family = self.df, self._targets, read_family(self.family)
+        document = {
+            "model": self.description,
+            "family": {"name": family.name, **vars(family)},
+            "lam": self.lam,
+            "df": {
+                "value": df.value,
+                "stderr": df.stderr,
+                "interval": list(df.interval),
+                "n_probes": df.n_probes,
+                "method": df.method,
+            },
+            "noise_var": self.noise_var,
+            "targets": {
+                "shape": list(targets.shape),
+                "labels": list(map(write_axis, targets.labels)),
+                "cube": targets.cube,
+            },
+            "rule": write_rule(self._rule),
+            "roles": self._roles,
+        }
+        if hasattr(path, "write"):
+            archive.write(path, document)
+            return
+        with replacing(Path(path)) as draft, draft.open("wb") as file:
+            archive.write(file, document)
+
+    def summary(self) -> str:
+        """A few lines for a person to read."""
+        lams = self.lam if isinstance(self.lam, dict) else {"": self.lam}
+        rows = {
+            "family": str(self.family),
+            "lam": ", ".join(f"{name} {brief(lam)}".strip() for name, lam in lams.items()),
+            "df": self.df.summary(),
+            "noise variance": brief(self.noise_var),
+        }
+        return summary_text(repr(self), rows, {}, [])
+
+    def __getattr__(self, name: str) -> Any:
+        why = ": that needs the training data, which only the Fit has" * (name in _NEED_DATA)
+        raise AttributeError(f"a Predictor has no attribute {name!r}{why}")
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.description})"
+
+
+def _per_target(value: Any, shape: tuple[int, ...]) -> Any:
+    """A number, or a private array with one for each target; or a tuple or mapping of those."""
+    if isinstance(value, dict):
+        return {name: _per_target(each, shape) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_per_target(each, shape) for each in value)
+    return np.array(value, np.float64).reshape(shape) if np.ndim(value) else float(value)
+
+
+def _read(document: Document) -> Predictor:
+    df, fields, family = document["df"], document["targets"], document["family"]
+    shape = tuple(fields["shape"])
+    labels = (read_axis(own, size) for own, size in zip(fields["labels"], shape, strict=True))
+    value, stderr, low, high = _per_target((df["value"], df["stderr"], *df["interval"]), shape)
+    return Predictor(
+        read_rule(document["rule"], math.prod(shape)),
+        Targets(shape, tuple(labels), fields["cube"]),
+        str(document["model"]),
+        Expectile(family["tau"]) if "tau" in family else read_family(family["name"]).as_given,
+        _per_target(document["lam"], shape),
+        Estimate(value, stderr, (low, high), int(df["n_probes"]), str(df["method"])),
+        _per_target(document["noise_var"], shape),
+        {role: str(name) for role, name in document["roles"].items()},
+    )
+
+
+def load(path: Any) -> Predictor:
+    """Read the file that `Fit.save` wrote. It holds no pickle, so reading it runs no code.
+
+    Parameters
+    ----------
+    path
+        A path, or an open binary file.
+
+    Raises
+    ------
+    ValueError
+        If the file is of another kind, is damaged, or is from a newer version of the format.
+    """
+    with ExitStack() as stack:
+        if isinstance(path, io.TextIOBase):
+            raise TypeError("a saved model is binary: open its file with mode 'rb'")
+        is_open = hasattr(path, "read")
+        name = getattr(path, "name", "the file") if is_open else os.fspath(path)
+        file = path if is_open else stack.enter_context(open(name, "rb"))
+        file = file if file.seekable() else io.BytesIO(file.read())
+        return _read(stack.enter_context(archive.reading(file, name)))
