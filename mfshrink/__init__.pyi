@@ -1,4 +1,5 @@
 # The public names. Each is loaded on first use, so that importing the package costs nothing.
+from . import terms as terms
 from .analysis.loe.measure import loe as loe
 from .analysis.risk import risk as risk
 from .analysis.spectrum.distribution import Spectrum as Spectrum
@@ -11,6 +12,7 @@ from .engines.smoothers.ensemble import ensemble as ensemble
 from .engines.smoothers.symmetrize import symmetrize as symmetrize
 from .errors import ConvergenceError as ConvergenceError
 from .estimate import Estimate as Estimate
+from .models.additive import Additive as Additive
 from .models.boosted import Boosted as Boosted
 from .models.circulant import Circulant as Circulant
 from .models.compare import compare as compare

@@ -20,7 +20,6 @@ _FIRST_RADIUS, _MOST_RADIUS = np.log(30.0), np.log(1e6)
 _LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
 _NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
-_DAMPING = 1e-7  # keeps still the difference between identical terms
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,11 @@ class Score:
         return self.penalty - self.df
 
     @property
+    def damping(self) -> float:
+        """Keeps still the difference between identical terms, against probes or rounding."""
+        return 1e-2 if np.any(self.df_variance) else 1e-7
+
+    @property
     def filter_factors(self) -> Array:
         """For each penalty, the typical filter factor of the directions that hold its signal."""
         ratio = self.information.diagonal() / np.maximum(self.penalty, 1e-300)
@@ -101,7 +105,7 @@ class Optimum:
         information = self.score.information * (
             np.outer(inner, inner) | np.eye(len(inner), dtype=bool)
         )
-        scaled, scale = _equilibrated(information)
+        scaled, scale = _equilibrated(information, self.score.damping)
         return (
             2
             * np.linalg.inv(scaled)
@@ -141,21 +145,21 @@ def minimise(
         top = np.maximum(-height, 0) + room
         bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(_LEAST_LAM)).clip(0)
         lower, upper = -np.minimum(radius, bottom) * free, np.minimum(radius, top) * free
-        step = _newton_step(score, _with_secants(score.information, pairs), lower, upper)
+        step = _newton_step(score, pairs, lower, upper)
         is_long = np.abs(step) > 0.999 * radius
         errors = np.sqrt(2 / np.maximum(score.information.diagonal(), 1e-300)).clip(1, 10)
-        is_flat = -score.gradient @ step < tolerance**2 and np.abs(step).max(initial=0) < 1
-        if (np.abs(step) <= tolerance * errors).all() or (is_flat and not is_long.any()):
+        is_flat = score.gradient @ np.expm1(-step) < (5 * tolerance) ** 2
+        if (np.abs(step) <= tolerance * errors).all() or (is_flat and np.abs(step).max() < 1):
             break
         trial, rounds = score_at(lams * np.exp(step)), rounds + 1
-        while _is_worse(trial, score) and np.abs(step).max() > tolerance:
+        while _is_worse(trial, score, step) and np.abs(step).max() > tolerance:
             step, radius, is_long = (
                 step / 3,
                 np.minimum(radius, np.abs(step).max() / 2),
                 free & False,
             )
             trial, rounds = score_at(lams * np.exp(step)), rounds + 1
-        if _is_worse(trial, score):
+        if _is_worse(trial, score, step):
             break
         is_near = np.abs(step).max() < _SECANT_REACH
         pair = step, trial.gradient - score.gradient
@@ -172,9 +176,9 @@ def minimise(
     return Optimum(best, lams, free, at_boundary, score, rounds)
 
 
-def _is_worse(trial: Score, score: Score) -> bool:
-    if trial.value is None or score.value is None:
-        return False
+def _is_worse(trial: Score, score: Score, step: Array) -> bool:
+    if trial.value is None or score.value is None:  # then only a far overshoot can be told
+        return bool(trial.gradient @ step > 1 + 3 * abs(score.gradient @ step))
     return not trial.value <= score.value + 1e-7 + 1e-12 * abs(score.value)
 
 
@@ -188,26 +192,30 @@ def _with_secants(information: Array, pairs: list[tuple[Array, Array]]) -> Array
     return information
 
 
-def _equilibrated(information: Array) -> tuple[Array, Array]:
+def _equilibrated(information: Array, damping: float) -> tuple[Array, Array]:
     """The matrix with a unit diagonal, made definite; and the scale that was taken out."""
     scale = np.sqrt(np.maximum(information.diagonal(), 1e-100))
     scaled = (information / np.outer(scale, scale)).clip(-1, 1)
     np.fill_diagonal(scaled, 1)
     values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-    return vectors * (np.abs(values) + _DAMPING) @ vectors.T, scale
+    return vectors * (np.abs(values) + damping) @ vectors.T, scale
 
 
-def _newton_step(score: Score, hessian: Array, lower: Array, upper: Array) -> Array:
+def _newton_step(
+    score: Score, pairs: list[tuple[Array, Array]], lower: Array, upper: Array
+) -> Array:
     """The step in log lam, within bounds.
 
-    Newton's step d is taken along the filter factor q, in which V is nearly quadratic, and not
-    along log lam: lam grows by ``(1 + q d) / (1 - (1 - q) d)``. That is exact for a balanced
-    factor, and reaches a zero variance at once.
+    It is Fisher scoring in the variances, 1 / lam. That is exact for a balanced factor, reaches a
+    zero variance at once, and follows the straight ridge that overlapping terms make. The expected
+    information is the average one with each term's `penalty` replaced by its expectation, `df`.
     """
-    q, (scaled, scale) = score.filter_factors, _equilibrated(hessian)
-    low, high = (scale * np.expm1(end) / (q + np.exp(end) * (1 - q)) for end in (lower, upper))
-    step = _box_minimum(scaled, score.gradient / scale, low, high) / scale
-    return np.log((1 + q * step) / (1 - (1 - q) * step)).clip(lower, upper)
+    sizes = np.sqrt(score.filter_factors * np.maximum(score.df, 1e-6 * _LEAST_DF))
+    expected = _equilibrated(score.information, 0.0)[0] * np.outer(sizes, sizes)
+    scaled, scale = _equilibrated(_with_secants(expected, pairs), score.damping)
+    low, high = scale * np.expm1(-upper), scale * np.expm1(-lower)
+    growth = _box_minimum(scaled, -score.gradient / scale, low, high) / scale
+    return -np.log1p(growth).clip(-upper, -lower)
 
 
 def _box_minimum(matrix: Array, gradient: Array, low: Array, high: Array) -> Array:

@@ -1,9 +1,11 @@
 """Ridge regression."""
 
+from functools import wraps
 from typing import Any
 
 import numpy as np
 
+from mfshrink.models.base import options_for
 from mfshrink.models.regression import RegressionModel
 from mfshrink.structures.design.regression import read_regression
 
@@ -30,6 +32,9 @@ class Ridge(RegressionModel):
     penalty
         P: a vector of factors (zeros allowed), or a positive semidefinite matrix or operator.
         The default is the identity.
+    groups
+        A label for each column. Each distinct label gets a lam of its own, and the model is then
+        fitted as an `Additive` one whose terms are the groups. `penalty` must be a vector.
     preconditioner
         An approximate inverse of ``X'WX + lam P``, or a function from lam to one. By default it
         is chosen from the structure of X.
@@ -54,17 +59,16 @@ class Ridge(RegressionModel):
         standardize: bool = False,
         weights: Any = None,
         penalty: Any = None,
+        groups: Any = None,
         preconditioner: Any = None,
         column_norms: Any = None,
     ) -> None:
-        super().__init__(
-            read_regression(
-                X,
-                intercept=intercept,
-                standardize=standardize,
-                weights=weights,
-                penalty=penalty,
-                preconditioner=preconditioner,
-                column_norms=column_norms,
-            )
-        )
+        super().__init__(read_regression(X, **options_for(read_regression, locals())))
+
+    @wraps(__init__)  # type: ignore[misc]
+    def __new__(cls, *X: Any, groups: Any = None, **options: Any) -> Any:
+        if groups is None:
+            return super().__new__(cls)
+        from mfshrink.models.grouped import GroupedRidge
+
+        return GroupedRidge(read_regression(*X, **options), groups)

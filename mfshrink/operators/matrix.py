@@ -34,7 +34,7 @@ class Matrix(ABC):
     concurrent
         Whether several threads should multiply at once.
     nnz
-        The number of stored entries of a sparse X, which has `rows_at` and `cross_products`.
+        The number of stored entries of a sparse X, which has the last three methods.
     names
         Those of the columns, for messages, if X came from a table.
     """
@@ -118,6 +118,10 @@ class Matrix(ABC):
 
     def rows_at(self, indices: Array) -> Any:
         """The rows with these ascending indices, in CSR form."""
+        raise NotImplementedError
+
+    def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:
+        """For C = X[:, columns]: C'WC, in CSR form."""
         raise NotImplementedError
 
     def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:

@@ -1,6 +1,7 @@
 """A design that is stored in CSR or CSC form."""
 
-from functools import cached_property, reduce
+from collections.abc import Callable
+from functools import cached_property, partial, reduce
 from operator import add
 from typing import Any
 
@@ -14,12 +15,16 @@ from mfshrink._arrays import (
 )
 from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import check_finite_sparse
+from mfshrink._kernels.arguments import frozen
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
-from mfshrink.operators.sparse_arrays import sparse_product
+from mfshrink.operators.sparse_arrays import scaled_rows, sparse_product
 from mfshrink.parallel.threads import map_ranges
+
+_FEW_PAIRS = 1_000_000  # of entries: SciPy multiplies so many sooner than the kernels are loaded
+_BLAS_SPEED = 40  # how many products BLAS takes in the time of one pair
 
 
 class SparseMatrix(DropsCaches, Matrix):
@@ -118,10 +123,8 @@ class SparseMatrix(DropsCaches, Matrix):
 
     def dense_gram(self, weights: Array | None) -> Array:
         n, p = self.shape
-        lengths = np.diff(self.csr.indptr).astype(np.float64)
-        if 150 * (lengths @ lengths) < n * p**2:  # BLAS is about that much faster per operation
-            scaled = self.csr if weights is None else sp.diags_array(weights) @ self.csr
-            return (self.array.T.tocsr() @ scaled).toarray()
+        if _BLAS_SPEED * self._pairs < n * p**2 or n * p**2 < _FEW_PAIRS:
+            return self._chosen_gram(np.arange(p), weights)
         slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, CHUNK_ENTRIES // p))
         grams = (
             DenseMatrix(a).dense_gram(None if weights is None else weights[r]) for a, r in slabs
@@ -131,18 +134,54 @@ class SparseMatrix(DropsCaches, Matrix):
     def rows_at(self, indices: Array) -> Any:
         return self.csr[indices]
 
+    @cached_property
+    def _pairs(self) -> float:
+        """The products of two entries that its Gram matrix takes."""
+        lengths = np.diff(self.csr.indptr).astype(np.float64)
+        return float(np.einsum("i,i", lengths, lengths))
+
+    def _by_slots(
+        self, task: Callable[..., Any], columns: Array, weights: Array | None, work: float
+    ) -> Any:
+        """The sum over groups of rows of ``task(starts, indices, values, weights, slots)``."""
+        (n, p), csr = self.shape, self.csr
+        slots, w = np.full(p, -1, np.int32), np.ones(n) if weights is None else weights
+        slots[columns] = np.arange(len(columns))
+
+        def part(first: int, last: int) -> Any:
+            arrays = csr.indptr[first : last + 1], csr.indices, csr.data, w[first:last]
+            return task(*map(frozen, arrays), slots)
+
+        return reduce(add, map_ranges(part, n, work))
+
+    def _chosen_gram(self, columns: Array, weights: Array | None) -> Array:
+        if self._pairs < _FEW_PAIRS:
+            return self.sparse_gram(columns, weights).toarray()
+        from mfshrink._kernels.split import chosen_gram
+
+        # Each thread fills a matrix of its own, which must not outweigh its share of the work.
+        work = self._pairs * min(1, 2e4 / max(1, len(columns)) ** 2)
+        half = self._by_slots(partial(chosen_gram, count=len(columns)), columns, weights, work)
+        return half + half.T
+
+    def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:
+        chosen = self.csr[:, columns]
+        return sparse_product(chosen.T.tocsr(), scaled_rows(chosen, weights))
+
     def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
+        (_, p), count, csr = self.shape, len(columns), self.csr
+        gram = self.dense_gram(weights) if count == p else self._chosen_gram(columns, weights)
+        if count == p:
+            return gram, sp.csr_array((p, count))
+        if self._pairs < _FEW_PAIRS:
+            others = scaled_rows(csr.T.tocsr(), np.bincount(columns, minlength=p) == 0)
+            others.eliminate_zeros()
+            return gram, others @ scaled_rows(csr[:, columns], weights)
         from mfshrink._kernels.split import split_columns
 
-        (n, p), count, csr = self.shape, len(columns), self.csr
-        slots, w = np.full(p, -1, np.int32), np.ones(n) if weights is None else weights
-        slots[columns] = np.arange(count)
+        def coupling(starts: Array, *arrays: Array) -> Any:
+            chosen, others = split_columns(starts, *arrays)
+            rest = sp.csc_array(others, (p, len(starts) - 1)).tocsr()
+            return rest @ sp.csr_array(chosen, (len(starts) - 1, count))
 
-        def part(first: int, last: int) -> tuple[Array, Any]:
-            block, arrays = np.zeros((count, count)), (csr.indices, csr.data, w[first:last])
-            chosen, others = split_columns(csr.indptr[first : last + 1], *arrays, slots, block)
-            rest = sp.csc_array(others, (p, last - first)).tocsr()
-            return block, rest @ sp.csr_array(chosen, (last - first, count))
-
-        blocks, couplings = zip(*map_ranges(part, n, csr.nnz), strict=True)
-        return reduce(add, blocks), reduce(add, couplings)
+        return gram, self._by_slots(coupling, columns, weights, csr.nnz)

@@ -85,6 +85,9 @@ class PartitionedMatrix(Matrix):
     def rows_at(self, indices: Array) -> Any:
         return sp.vstack(self.rounds.each(_rows_at, indices), "csr")
 
+    def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:
+        return self.rounds.total(_sparse_gram, columns, kept=[weights])[0]
+
     def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
         block, coupling = self.rounds.total(_cross_products, columns, kept=[weights])
         return block, coupling
@@ -166,6 +169,10 @@ def _rows_at(part: "Loaded", indices: Array) -> Any:
 
 def _missing(part: "Loaded", indices: Array) -> Array:
     return part.matrix.without_missing(_own_rows(part, indices))[1]
+
+
+def _sparse_gram(part: "Loaded", columns: Array | slice, weights: Array | None) -> tuple[Any]:
+    return (part.matrix.sparse_gram(columns, weights),)
 
 
 def _cross_products(part: "Loaded", columns: Array, weights: Array | None) -> tuple[Any, ...]:

@@ -61,7 +61,8 @@ def loe(
     Parameters
     ----------
     A
-        The smoother of a regression model.
+        The smoother of a regression or an additive model. A spline's predictors are the modes of
+        its penalty, smoothest first, so that their levels add up to its df.
     subset
         Positions, labels or a mask. The result is one number: the weight of the sub-models that
         hold all of these predictors.
@@ -90,14 +91,19 @@ def loe(
     >>> loe(A).value.round(3), round(loe(A, [0, 2]).value, 3)
     (array([0.375, 0.375, 0.5  ]), 0.125)
     """
-    smoother = regression_smoother(A, "loe")
-    regression, method = smoother.regression, check_choice(method, "method", _METHODS)
+    check_choice(method, "method", _METHODS)
     atol, n_probes = read_accuracy(atol, n_probes)
     options = ProbeOptions.read(rng, max_probes, client, progress)
+    if subset is not None and predictors is not None:
+        raise ValueError("give subset, for one joint value, or predictors, for one each")
+    if hasattr(A, "expression"):  # a model with several penalties
+        from mfshrink.analysis.loe.terms import several_penalties
+
+        return several_penalties(A, subset, predictors, method, atol, n_probes, options)
+    smoother = regression_smoother(A, "loe")
+    regression = smoother.regression
     read = partial(read_positions, size=regression.shape[1], labels=regression.labels)
     if subset is not None:
-        if predictors is not None:
-            raise ValueError("give subset, for one joint value, or predictors, for one each")
         return _joint(smoother, read(subset, name="subset"), method, options)
     chosen = None if predictors is None else read(predictors, name="predictors")
 

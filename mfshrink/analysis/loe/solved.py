@@ -30,7 +30,7 @@ def solved_expression(smoother: RidgeSmoother) -> "_DiagonalPenalty | _GeneralPe
     return kind(smoother)
 
 
-def _determinant(matrix: Array, accuracy: float) -> Estimate:
+def determinant(matrix: Array, accuracy: float) -> Estimate:
     value = float(np.linalg.det(matrix))
     # An error in the matrix moves the determinant by at most its size times the largest cofactor.
     cofactor = np.prod(np.linalg.svd(matrix, compute_uv=False)[:-1])
@@ -102,7 +102,7 @@ class _DiagonalPenalty(Measurable):
         minor = np.empty((len(positions),) * 2)
         for group in spans(len(positions), self.probe_block):
             minor[:, group] = self.apply(unit_columns(self.shape[0], positions[group]))[positions]
-        return _determinant(minor, self.accuracy)
+        return determinant(minor, self.accuracy)
 
 
 class _GeneralPenalty(Sampler):
@@ -165,7 +165,7 @@ class _GeneralPenalty(Sampler):
             minors[:, :, group] = [
                 contrasts.T @ image[positions] for image in self._images(sources)
             ]
-        return _determinant(np.linalg.solve(minors[1], minors[0]), 2 * self.smoother.accuracy)
+        return determinant(np.linalg.solve(minors[1], minors[0]), 2 * self.smoother.accuracy)
 
     def __call__(self, probes: Probes) -> Moments:
         """Samples of both diagonals, and of their sum, which carries their covariance."""

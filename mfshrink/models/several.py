@@ -1,0 +1,134 @@
+"""What the models with several penalties share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.data import Data, Layout
+from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.problem import Settings
+from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.fitting.search import by_df
+from mfshrink.models.additive_fit import AdditiveFit
+from mfshrink.models.base import Model
+from mfshrink.parallel.calls import takes_client
+from mfshrink.structures.additive.problem import AdditiveProblem
+
+
+class SeveralPenalties(Model):
+    """A model with a lam for each of its terms, which REML chooses together."""
+
+    default_criterion = "reml"
+    _fills_gaps, _binds_uneven_gaps = False, True
+    _fit_type = AdditiveFit
+
+    def __init__(self, description: LeastSquares) -> None:
+        self._description, self.weights = description, description.weights
+        self.shape = description.design.columns.shape[:1]
+
+    def _bind(self, data: Data, settings: Settings) -> AdditiveProblem:
+        return AdditiveProblem(self._description, data, settings)
+
+    def _given_lams(self, lam: Any, layout: Layout) -> Array:
+        """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
+        design = self._description.design
+        terms = {term.name: term.lams for term in design.terms if term.lams}
+        if not (
+            isinstance(lam, Mapping) or (hasattr(lam, "items") and set(lam.keys()) <= set(terms))
+        ):
+            lam = {} if lam is None else dict.fromkeys(terms, layout.paired(lam))
+        rows: list[Any] = [np.full(1, np.nan)] * design.spectra.shape[0]
+        for name, value in lam.items():
+            if name not in terms:
+                raise ValueError(f"lam names {name!r}, but the penalised terms are {list(terms)}")
+            is_per_axis = isinstance(value, tuple | list) and len(value) == len(terms[name]) > 1
+            for j, own in zip(terms[name], value if is_per_axis else [value] * 3, strict=False):
+                if own is None:
+                    continue
+                values = self._read_lams(own, f"the lam of {name!r}")
+                if values.shape not in ((), layout.targets):
+                    raise ValueError(
+                        f"lam must be a number, or a mapping from the names of terms to numbers "
+                        f"(a tuple for a tensor, an array for several targets), not {value!r}"
+                    )
+                rows[j] = values.ravel()
+        return np.array(np.broadcast_arrays(*rows)) if rows else np.empty((0, 1))
+
+    @takes_client
+    def smoother(
+        self,
+        lam: Any = None,
+        *,
+        df: float | None = None,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> Smoother:
+        """The smoother with a `lam` for every term, as a LinearOperator. See `fit`."""
+        if (lam is None) == (df is None):
+            raise ValueError("give either lam or df; to choose lam from data, use fit(y).smoother")
+        settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
+        problem = self._bind(Data.blank(self.shape), settings)
+        if np.isnan(given := self._asked(problem, lam, df)).any():
+            raise ValueError("lam must name every penalised term; fit(y) chooses the others")
+        smoother = problem.with_lams(given, False).smoother(1.0)
+        smoother.row_labels = self._observations.rows
+        return smoother
+
+    def _asked(self, problem: AdditiveProblem, lam: Any, df: float | None) -> Array:
+        if df is not None:
+            lam = float(by_df(problem, self._read_lams(df, "df").item()).lam[0])
+        return self._given_lams(lam, problem.data.layout)
+
+    @takes_client
+    def fit(
+        self,
+        y: Any,
+        lam: Any = None,
+        *,
+        df: float | None = None,
+        criterion: str | None = None,
+        per_target: bool = False,
+        per_axis: bool = False,
+        method: str = "auto",
+        rtol: float = 1e-6,
+        max_iter: int | None = None,
+        rng: Any = None,
+        max_probes: int | None = None,
+        client: Any = None,
+        progress: bool | None = None,
+    ) -> AdditiveFit:
+        """Fit y, choosing by REML every lam that is not given.
+
+        Parameters
+        ----------
+        y
+            A value for each row, with an optional last axis of targets. Those share their lams,
+            unless `per_target`, and each has its own noise variance.
+        lam
+            A mapping from the names of some terms to their lams, or one number for them all. A
+            tensor takes a tuple with one for each axis. Infinity leaves only a term's unpenalised
+            part.
+        df
+            The degrees of freedom wanted, from one lam for all the terms.
+        criterion
+            Only REML chooses several lams. With all of them given, any criterion gives `score`.
+
+        The other parameters are those of `Ridge.fit`. A tensor always has a lam for each axis.
+        """
+        if lam is not None and df is not None:
+            raise ValueError("give lam or df, not both")
+        data, name = self._read(y), self._read_criterion(criterion)
+        settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
+        problem = self._bind(data, settings)
+        if np.isnan(given := self._asked(problem, lam, df)).any() and name != "reml":
+            raise ValueError(f"only REML can choose several lams, and not criterion={criterion!r}")
+        problem = problem.with_lams(given, per_target)
+        fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
+        return fit.solve.require(fit)

@@ -1,0 +1,1 @@
+"""Models with several penalties: factors, curves, surfaces and blocks of columns."""

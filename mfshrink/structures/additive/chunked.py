@@ -1,0 +1,71 @@
+"""A table in partitions of rows, which stay where they are."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mfshrink._frames import is_a
+from mfshrink._types import Array
+from mfshrink.labels import axis_of
+from mfshrink.operators.matrix import Matrix
+from mfshrink.operators.sparse_matrix import SparseMatrix
+from mfshrink.parallel.calls import dask_array_in
+from mfshrink.structures.additive.levels import Levels
+from mfshrink.structures.additive.margins import Product, design_rows, size_of
+from mfshrink.structures.additive.table import Names, Table
+
+
+def open_table(data: Any) -> Table:
+    """A table to build a model on."""
+    is_lazy = is_a(data, "dask.dataframe", "DataFrame") or dask_array_in(data) is not None
+    return ChunkedTable(data) if is_lazy else Table(data)
+
+
+def design_of(products: Sequence[Product], table: Table) -> Matrix:
+    """The products' columns, side by side, held as the table is."""
+    if not isinstance(table, ChunkedTable):
+        return SparseMatrix(design_rows(products, table))
+    from mfshrink.parallel.partitioned import read_stored
+    from mfshrink.parallel.tables import stacked
+
+    rows, width = partial(_rows, products), sum(map(size_of, products))
+    return read_stored(stacked(rows, table.partitions, table.lengths, width))
+
+
+def _rows(products: Sequence[Product], partition: Any) -> Any:
+    return design_rows(products, Table(partition))
+
+
+def _summary(numeric: list[Hashable], level_sets: list[Names], partition: Any) -> Any:
+    if not (table := Table(partition)).n_rows:
+        return None
+    return table.n_rows, *map(table.extent, numeric), *map(table.levels, level_sets)
+
+
+class ChunkedTable(Table):
+    """One pass over the partitions finds every range and set of levels."""
+
+    def __init__(self, data: Any) -> None:
+        from mfshrink.parallel.tables import first_rows, partitions
+
+        super().__init__(first_rows(data))
+        self.partitions, self.rows, self.length = partitions(data), axis_of(data, 0), None
+
+    def survey(self, numeric: list[Hashable], level_sets: list[Names]) -> None:
+        from mfshrink.parallel.tables import over_partitions
+
+        super().survey(numeric, level_sets)
+        found = over_partitions(partial(_summary, numeric, level_sets), self.partitions)
+        self.lengths = [summary[0] if summary else 0 for summary in found]
+        self.length, parts = sum(self.lengths), list(zip(*filter(None, found), strict=True))[1:]
+        self._known = dict(zip([*numeric, *level_sets], parts, strict=False))
+
+    def extent(self, name: Hashable) -> Array:
+        ends = np.concatenate(self._known[name])
+        return np.array([ends.min(), ends.max()])
+
+    def levels(self, names: Names) -> Levels:
+        columns = zip(*(levels.values for levels in self._known[names]), strict=True)
+        return Levels.of([np.concatenate(parts) for parts in columns])[0]

@@ -1,0 +1,109 @@
+"""The levels of a factor: the distinct values of a column, or combinations of several."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mfshrink._frames import is_a, is_frame, wrapped
+from mfshrink._pickling import DropsCaches
+from mfshrink._types import Array
+
+_FEW_ROWS = 64  # are looked up one by one sooner than they are grouped
+
+
+def plain_values(column: Any) -> Array:
+    """A column as an array whose items are Python's own, with None where one is missing."""
+    if is_frame(column) and not is_a(column, "pandas", "Series", "Index"):
+        column = np.array(wrapped(column).to_list(), object)
+    array = np.asarray(column)
+    if array.dtype.kind in "Mm":
+        return array.astype(f"{array.dtype.kind}8[us]").astype(object)
+    if array.dtype.kind in "biuU":
+        return array
+    if array.dtype.kind == "O" and "pandas" in sys.modules:
+        is_missing = sys.modules["pandas"].isna(array)
+    else:
+        is_missing = np.not_equal(array, array)
+    return np.where(is_missing, None, array) if is_missing.any() else array  # type: ignore[call-overload]
+
+
+def _order(value: Any) -> tuple[bool, bool, Any]:
+    return value is None, isinstance(value, str), 0 if value is None else value
+
+
+def _factorised(column: Any) -> tuple[Array, Array]:
+    """Each row's code, and the distinct values in order. Categories keep their own order."""
+    if is_frame(column) and not is_a(column, "pandas", "Series", "Index"):
+        column = wrapped(column)
+        has_nulls = column.null_count() and column.dtype.is_integer()
+        column = np.array(column.to_list(), object) if has_nulls else column.to_numpy()
+    if (pandas := sys.modules.get("pandas")) is not None:
+        codes, distinct = pandas.factorize(column, sort=True)
+        distinct = plain_values(distinct)
+        if codes.min(initial=0) < 0:
+            return np.where(codes < 0, len(distinct), codes), np.append(distinct, [None])  # type: ignore[arg-type]
+        return codes, distinct
+    if (values := plain_values(column)).dtype != object:
+        return np.unique(values, return_inverse=True)[::-1]
+    places = {value: place for place, value in enumerate(sorted(set(values), key=_order))}
+    return np.fromiter(map(places.get, values), np.intp), np.fromiter(places, object)
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(DropsCaches):
+    """`values` has an array for each column, with an entry for each level."""
+
+    values: tuple[Array, ...]
+    _caches = ("_places",)
+
+    @classmethod
+    def of(cls, columns: Sequence[Any]) -> "tuple[Levels, Array]":
+        """The levels of these columns in order, and each row's."""
+        codes, distinct = _factorised(columns[0])
+        values = [distinct]
+        for column in columns[1:]:
+            own, distinct = _factorised(column)
+            codes, pairs = _factorised(codes * len(distinct) + own)
+            values = [*(v[pairs // len(distinct)] for v in values), distinct[pairs % len(distinct)]]
+        return cls(tuple(values)), codes
+
+    def __len__(self) -> int:
+        return len(self.values[0])
+
+    def __getitem__(self, which: Any) -> "Levels":
+        return Levels(tuple(values[which] for values in self.values))
+
+    def keys(self) -> list[Any]:
+        """Each level as a value, or as a tuple if there are several columns."""
+        lists = [values.tolist() for values in self.values]
+        return lists[0] if len(lists) == 1 else list(zip(*lists, strict=True))
+
+    @cached_property
+    def _places(self) -> dict[Any, int]:
+        return {key: place for place, key in enumerate(self.keys())}
+
+    def codes(self, columns: Sequence[Any], names: Sequence[Any]) -> Array:
+        """The level of each row of these columns, or -1 for one that is not known."""
+        if len(columns[0]) <= _FEW_ROWS:
+            found, codes = Levels(tuple(map(plain_values, columns))), np.arange(len(columns[0]))
+        else:
+            found, codes = Levels.of(columns)
+        places = np.array([self._places.get(key, -1) for key in found.keys()], np.intp)  # noqa: SIM118
+        if (places < 0).all():
+            for name, known, given in zip(names, self.values, found.values, strict=True):
+                _require_same_kind(name, known, given)
+        return places[codes]
+
+
+def _require_same_kind(name: Any, known: Array, given: Array) -> None:
+    """Every level would otherwise count as a new one."""
+    old, new = ([v for v in values[:2].tolist() if v is not None] for values in (known, given))
+    if old and new and isinstance(old[0], str) != isinstance(new[0], str):
+        raise TypeError(
+            f"column {name!r} held values such as {old[0]!r} in the fit, but now such as "
+            f"{new[0]!r}: convert it"
+        )

@@ -1,0 +1,255 @@
+"""An additive model bound to its data. A number `lam` multiplies all of its `lams`."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.engines.criteria import Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.problem import Problem, Settings, group_columns
+from mfshrink.engines.profile import ExactProfile, Profile, Span
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.estimate import Estimate
+from mfshrink.fitting.reml import Optimum
+from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
+from mfshrink.probing.loop import estimate_mean, within
+from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
+from mfshrink.structures.additive.factor import Factor
+from mfshrink.structures.additive.formula import predicted
+from mfshrink.structures.additive.samplers import InfluenceSampler
+from mfshrink.structures.additive.score import Scorer, choose_lams, factorised
+from mfshrink.structures.additive.smoother import AdditiveSmoother, posterior_variance, solution_of
+from mfshrink.structures.additive.system import Response, System
+from mfshrink.structures.additive.table import Table
+
+_DF_RTOL, _DF_ATOL = 1e-2, 0.25  # for each term
+_DF_ALLOWED = _DF_RTOL * _DF_ATOL  # a solver error that takes a quarter of that at most
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """Some targets that share their gaps and lams; any `optimum` behind those, and a `start`."""
+
+    targets: Array
+    response: Response
+    lams: Array
+    optimum: Optimum | None = None
+    start: Array | None = None
+    _latest: dict[float, Factor] = field(default_factory=dict, init=False)
+
+    def factor(self, lam: float, max_iter: int | None) -> Factor:
+        if (found := self._latest.get(lam)) is None:
+            self._latest.clear()
+            self._latest[lam] = found = factorised(self.response.system, lam * self.lams, max_iter)
+        return found
+
+
+class AdditiveProblem(Problem):
+    def __init__(self, description: LeastSquares, data: Data, settings: Settings) -> None:
+        super().__init__(data, settings)
+        self.design: AdditiveDesign = description.design
+        self.shares, ones = [], np.ones(self.design.spectra.shape[0])
+        mask = cast(Array, data.observed)
+        for targets in group_columns(mask) if data.gaps_differ else [np.arange(data.n_targets)]:
+            own = data.with_values(data.values[:, targets]) if data.gaps_differ else data
+            weighted = description.reweighted(own.weights(description.weights))
+            system = System.of(weighted, settings.method)
+            self.shares.append(Share(targets, Response(system, own.filled), ones))
+        self.exact, self.method = system.route.is_exact, system.route.method
+        self.n_observed = self._shared(self.by_target(lambda s: s.response.system.n_observed))
+        self.n_unit = self._shared(self.by_target(lambda s: s.response.system.nullity))
+
+    @property
+    def coef_labels(self) -> Any:  # type: ignore[override]
+        return self.design.labels
+
+    def _shared(self, values: Array) -> Any:
+        return values if self.data.gaps_differ else values[0].item()
+
+    def by_target(self, value: Callable[[Share], Any]) -> Array:
+        """Each share's number or array, whose last axis runs over its targets or has length 1."""
+        parts = [np.atleast_1d(value(share)) for share in self.shares]
+        if len(parts) == 1:
+            return parts[0]
+        whole = np.empty((*parts[0].shape[:-1], self.data.n_targets), parts[0].dtype)
+        for share, part in zip(self.shares, parts, strict=True):
+            whole[..., share.targets] = part
+        return whole
+
+    def with_lams(self, given: Array, per_target: bool) -> "AdditiveProblem":
+        """At these lams, of shape (lams, 1 or targets), with REML's choice in place of each NaN."""
+        if per_target or given.shape[1] > 1:
+            given = np.broadcast_to(given, (len(given), self.data.n_targets))
+            singles = [
+                replace(share, targets=target[None], response=share.response.target(place))
+                for share in self.shares
+                for place, target in enumerate(share.targets)
+            ]
+            shares = [self._chosen([share], given[:, share.targets[0]])[0] for share in singles]
+        else:
+            shares = self._chosen(self.shares, given[:, 0])
+        return self.changed(shares=shares)
+
+    def _chosen(self, shares: list[Share], given: Array) -> list[Share]:
+        if not np.isnan(given).any():
+            return [replace(share, lams=given) for share in shares]
+        scorers = [Scorer(share.response, self.settings) for share in shares]
+        optimum = choose_lams(scorers, given)
+        return [
+            replace(share, lams=optimum.lams, optimum=optimum, start=scorer.coordinates)
+            for share, scorer in zip(shares, scorers, strict=True)
+        ]
+
+    def _factor(self, share: Share, lam: Any) -> Factor:
+        return share.factor(float(np.ravel(lam)[0]), self.settings.max_iter)
+
+    def smoother(self, lam: float) -> AdditiveSmoother:
+        if any((share.lams != self.shares[0].lams).any() for share in self.shares):
+            raise ValueError("the targets differ in their gaps or lam, so they share no smoother")
+        return AdditiveSmoother(self._factor(self.shares[0], lam), self.settings.rtol)
+
+    def _fit(self, share: Share, lam: Any) -> tuple[Array, Any]:
+        factor = self._factor(share, lam)
+        if "fit" not in factor.memo:
+            factor.memo["fit"] = factor.fit(share.response, self.settings.rtol, share.start)
+        return factor.memo["fit"]
+
+    def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
+        parts = [solution_of(share.response, *self._fit(share, lam)) for share in self.shares]
+        return Solution.merge(parts, [s.targets for s in self.shares]) if parts[1:] else parts[0]
+
+    def term_df(self, lam: Any) -> Estimate:
+        """The df of each term, and then of the whole: (terms + 1, 1 or targets)."""
+        found = {share: self._term_df(self._factor(share, lam)) for share in self.shares}
+        parts = {share: np.array([e.value, e.stderr, *e.interval]) for share, e in found.items()}
+        value, stderr, low, high = self.by_target(lambda share: parts[share][..., None])
+        return replace(found[self.shares[0]], value=value, stderr=stderr, interval=(low, high))
+
+    @cached_property
+    def _term_lams(self) -> Any:
+        """Adds up the df of the lams: for each term, and then for them all."""
+        every = range(self.design.spectra.shape[0])
+        owned = [*(term.lams for term in self.design.terms), every]
+        return np.array([[j in own for j in every] for own in owned], float)
+
+    def _term_df(self, factor: Factor) -> Estimate:
+        if "df" not in factor.memo:
+            system, design, read = factor.system, self.design, self._term_lams
+            free = [system.is_free[design.coordinates_of(term)].sum() for term in design.terms]
+            offsets = np.array([*free, system.nullity], float)
+            if factor.is_exact or not factor.shifts.any():
+                found = Estimate.exact(offsets + read @ factor.known_df())
+            else:
+                sampler = InfluenceSampler(factor, _DF_ALLOWED, read, offsets)
+                found = estimate_mean(sampler, self.settings.probing, within(_DF_RTOL, _DF_ATOL))
+            factor.memo["df"] = found.clipped(offsets, np.inf)
+        return factor.memo["df"]
+
+    def df(self, lam: float | Array) -> Estimate:
+        whole = self.term_df(lam)[-1]
+        is_shared = not self.data.gaps_differ and np.ptp(whole.value) == 0
+        return whole[0] if is_shared else whole
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return Terms.join([self._terms_at(lam, needs) for lam in lams[:, 0]], 0)
+
+    def _terms_at(self, lam: float, needs: Collection[str]) -> Terms:
+        def sums(share: Share) -> Array:
+            coef = self._fit(share, lam)[0]
+            rss = share.response.rss(coef)
+            return np.array(
+                [rss, rss + (coef * self._factor(share, lam).penalised(coef)).sum(axis=0)]
+            )
+
+        terms = {}
+        if {"rss", "penalised_rss"} & set(needs):
+            terms["rss"], terms["penalised_rss"] = self.by_target(sums)
+        if "df" in needs:
+            terms["df"] = self.term_df(lam).value[-1]
+        if "log_det" in needs:
+            terms["log_det"] = self.by_target(lambda share: self._log_det(share, lam))
+        if "press" in needs:
+            weights = self.by_target(lambda share: _weight_column(share.response.system))
+            terms["press"] = np.nansum(weights * self.loo_residuals(lam) ** 2, axis=0)
+        return Terms(**{name: value[None] for name, value in terms.items()})
+
+    def _log_det(self, share: Share, lam: float) -> float:
+        """Minus the sum of log(1 - q), which is the integral of the penalised df over log lam."""
+        system, factor = share.response.system, self._factor(share, lam)
+        if factor.is_exact:
+            return factor.log_det - factorised(system, np.inf + share.lams, None).log_det
+        total, (nodes, weights), df = 0.0, np.polynomial.legendre.leggauss(4), np.inf
+        while df > 1e-3 * max(total, 1):
+            at = (
+                factorised(system, t * share.lams, factor.max_iter)
+                for t in lam * np.exp(2 + 2 * nodes)
+            )
+            dfs = [self._term_df(other).value[-1] - system.nullity for other in at]
+            total, df, lam = total + 2 * weights @ dfs, dfs[-1], lam * np.exp(4)
+        return total + df
+
+    def profile(self, needs: Collection[str]) -> Profile:
+        system, near = (
+            self.shares[0].response.system,
+            NEAR_LIMIT_EXACT if self.exact else NEAR_LIMIT,
+        )
+        least = self.design.spectra.data.min(initial=1) / self.design.spectra.data.max(initial=1)
+        low, high = (
+            system.typical.min(initial=1) * near,
+            system.typical.max(initial=1) / near / least,
+        )
+        return ExactProfile(Span(low, high, step=1.0), self.terms)
+
+    def variance_of(self, lam: Any, readout: Readout) -> Array:
+        """Posterior variances per unit of noise: (rows, 1 or targets)."""
+        options = self.settings.probing
+        return self.by_target(
+            lambda s: posterior_variance(self._factor(s, lam), readout, options)[:, None]
+        )
+
+    def variance(self, lam: float | Array) -> Array:
+        return self.variance_of(lam, self.design.of_fitted())
+
+    def loo_residuals(self, lam: float | Array) -> Array:
+        weights = self.by_target(lambda share: _weight_column(share.response.system))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            spare = 1 - (weights * self.variance(lam)).clip(0, 1)
+            return (self.data.values - self.fitted(self.solve(lam))) / spare
+
+    def coef_variance(self, lam: float | Array) -> Array:
+        raise AttributeError("each of fit.terms has a coef_stderr, of the posterior")
+
+    def new_table(self, new: Any) -> Table:
+        return Table({"X": new} if self.design.is_one_matrix else new)
+
+    def effects(self, solution: Solution, table: Table, term: PlacedTerm | None = None) -> Array:
+        """The fit in new rows, or one term's effect there."""
+        assert solution.coef is not None
+        if term is None:
+            return predicted(self.design.bases, solution.coef, table) + solution.intercept
+        basis = self.design.bases[term.basis]
+        coef = np.zeros((basis.size, self.data.n_targets))
+        coef[term.coefficients] = solution.coef[self.design.coefficients_of(term)]
+        return predicted((basis,), coef, table)
+
+    def new_variance(self, lam: Any, table: Table, term: PlacedTerm | None = None) -> Array:
+        """Of the fit or of one term, in new rows. A new level adds the variance of its factor."""
+        variance = self.variance_of(lam, self.design.of_new(table, term))
+        for each in self.design.terms if term is None else [term]:
+            if np.any(unseen := self.design.bases[each.basis].unseen(table)):
+                prior = self.by_target(lambda s, j=each.lams[0]: 1 / self._factor(s, lam).lams[j])  # type: ignore[misc]
+                variance = variance + np.outer(unseen, prior)
+        return variance
+
+
+def _weight_column(system: System) -> Array:
+    return (
+        np.ones((system.design.columns.shape[0], 1))
+        if system.weights is None
+        else system.weights[:, None]
+    )

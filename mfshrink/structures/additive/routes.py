@@ -1,0 +1,82 @@
+"""The choice of route for a model with several penalties.
+
+Every route holds the unpenalised columns and the small splines in a dense *core*. It is exact if
+the core can take all the rest but one factor, or if the rows are few.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.errors import NoSuchRoute
+from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES
+from mfshrink.structures.additive.design import AdditiveDesign
+
+# Sizes of a dense factor: one that costs less than a few products with a large design, one that
+# takes about half a second for each set of lams, and the most on request.
+SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
+MAX_LAMS = 500  # each costs a solve in every round
+
+
+@dataclass(frozen=True)
+class Route:
+    """The coordinates of the core, and of each eliminated factor. Others are iterated on."""
+
+    core: Array
+    factors: tuple[Array, ...]
+    method: str
+
+    @property
+    def is_exact(self) -> bool:
+        return self.method.startswith("direct")
+
+    @property
+    def is_dual(self) -> bool:
+        return self.method == _DUAL
+
+
+_DUAL = "direct: dense factorisation over the rows"
+
+
+def choose(design: AdditiveDesign, method: str) -> Route:
+    """The exact route where it is small enough, and otherwise conjugate gradients."""
+    blocks, (n, size) = design.blocks, design.columns.shape
+    in_core, is_spline = ~design.is_penalised, np.zeros(size, bool)
+    for block in blocks:
+        if block.rotation is not None:
+            is_spline[block.columns] = True
+            in_core[block.columns] = block.marginal_penalties is None and block.penalty is None
+    if in_core.sum() > MAX_CORE:
+        raise ValueError(
+            f"the model has {in_core.sum():,} unpenalised columns and coefficients of small "
+            f"splines, and the limit is {MAX_CORE:,}: use fewer knots, or factor in place of linear"
+        )
+
+    def outer_factors() -> tuple[Array, ...]:
+        columns = (
+            block.columns[~in_core[block.columns]] for block in blocks if block.is_orthogonal
+        )
+        return tuple(sorted(filter(len, columns), key=len))
+
+    limit = {"auto": max(DENSE_CORE, in_core.sum()), "direct": MAX_CORE, "iterative": -1}[method]
+    largest = outer_factors()[-1:] if size > SMALL_CORE else ()
+    dense = size - sum(map(len, largest))
+    if all(block.penalty is None for block in blocks):
+        is_wide = dense - is_spline.sum() > max(n, SMALL_CORE) and is_spline.sum() <= limit
+        if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
+            return Route(np.flatnonzero(in_core | is_spline), (), _DUAL)
+        if dense <= limit:
+            name = "direct: dense factorisation" + ", a factor eliminated" * len(largest)
+            return Route(np.setdiff1d(np.arange(size), [*largest], True), largest, name)
+    if method == "direct":
+        raise NoSuchRoute(
+            f"method='direct' is for up to {MAX_CORE:,} rows, or as many columns besides the "
+            f"largest factor, and no large block with a general penalty; "
+            f"this model is {n:,} x {size:,}"
+        )
+    room = min(SMALL_CORE, size // 10)
+    for block in sorted(blocks, key=lambda block: block.size):
+        if block.rotation is None and block.spectra.size and (room := room - block.size) >= 0:
+            in_core[block.columns] = True
+    return Route(np.flatnonzero(in_core), outer_factors(), "iterative: conjugate gradients")

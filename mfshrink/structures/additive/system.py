@@ -1,0 +1,175 @@
+"""The set-up of an additive model on one route: all that depends on the weights but not on lam."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from mfshrink._arrays import column_products, column_totals, scale_by
+from mfshrink._types import Array
+from mfshrink.engines.description import LeastSquares
+from mfshrink.operators.sparse_matrix import SparseMatrix
+from mfshrink.structures.additive import routes
+from mfshrink.structures.additive.blocks import Rotations
+from mfshrink.structures.additive.design import AdditiveDesign
+
+_ALIASED = 1e-10  # of a column's squared length: what is left of it off the unpenalised columns
+
+
+def _by_method(description: LeastSquares) -> dict[str, "System"]:
+    return {}
+
+
+class System:
+    """G = X'WX over the design's coordinates, with its core and the rows that couple to it.
+
+    Attributes
+    ----------
+    core_gram
+        G over the core.
+    coupling
+        X'W times the core's columns, before any rotation, with the core's own rows empty.
+    diagonal
+        Of G; only roughly so for a large spline or an operator.
+    residual_diagonal
+        The same, off the unpenalised columns.
+    unused
+        The design's unused coordinates, and unpenalised ones that earlier ones span.
+    """
+
+    @classmethod
+    def of(cls, description: LeastSquares, method: str) -> "System":
+        """The system of a description, made once for each method."""
+        known = description.set_up(_by_method)
+        if method not in known:
+            known[method] = cls(description.design, description.weights, method)
+        return known[method]
+
+    def __init__(self, design: AdditiveDesign, weights: Array | None, method: str) -> None:
+        self.design, self.weights, self.route = design, weights, routes.choose(design, method)
+        (n, size), core = design.columns.shape, self.route.core
+        self.n_observed = n if weights is None else int(np.count_nonzero(weights))
+        self.total_weight = float(n if weights is None else weights.sum())
+        self.core_rotations = Rotations(design.blocks, core)
+        if self.route.is_dual:
+            gram = design.columns.dense(core)
+            self.core_columns = self.core_rotations.adjoint(gram.T).T
+            gram = gram.T @ scale_by(gram, weights)
+        else:
+            gram, self.coupling = design.columns.cross_products(core, weights)
+        self.core_gram = self.core_rotations.congruence(gram)
+        sums, squares = design.columns.moments(weights) if len(core) < size else np.zeros((2, size))
+        squares[core] = gram.diagonal()
+        self.squares, self.diagonal = squares, design.rotations.variances(squares).copy()
+        lengths = np.maximum(self.diagonal, 1e-300)
+        self.diagonal[core] = self.core_gram.diagonal()
+        centring = design.intercept * sums**2 / self.total_weight
+        self.residual_diagonal = self.diagonal - centring * (self.diagonal == squares)
+        self.unused = design.unused.copy()
+        self._drop_aliased(lengths)
+        self.residual_diagonal *= self.residual_diagonal > _ALIASED * lengths
+        self.is_free = ~(design.is_penalised | self.unused)
+        self.nullity = int(self.is_free.sum())
+        self.typical = self._typical_lams(lengths)
+
+    def _drop_aliased(self, lengths: Array) -> None:
+        """In order, by the pivots of a Cholesky factor that a trace of ridge keeps going."""
+        core, design = self.route.core, self.design
+        free = np.flatnonzero(~(design.is_penalised | design.unused)[core])
+        if not len(free):
+            return
+        scale = lengths[core[free]] ** -0.5
+        rows = self.core_gram[free] * scale[:, None]
+        own = rows[:, free] * scale + _ALIASED / 100 * np.eye(len(free))
+        while True:
+            factor, failed = scipy.linalg.lapack.dpotrf(own, lower=True, clean=True)
+            if not failed:
+                break
+            own[failed - 1], own[:, failed - 1], own[failed - 1, failed - 1] = 0, 0, _ALIASED / 100
+        kept = factor.diagonal() ** 2 > _ALIASED
+        self.unused[core[free[~kept]]] = True
+        factor = np.linalg.cholesky(own[np.ix_(kept, kept)])
+        spanned = scipy.linalg.solve_triangular(factor, rows[kept], lower=True)
+        self.residual_diagonal[core] = self.diagonal[core] - column_products(spanned, spanned)
+
+    def _typical_lams(self, lengths: Array) -> Array:
+        """For each penalty, the lam that halves the median direction that it governs."""
+        spectra, typical = self.design.spectra, []
+        for row in map(slice, spectra.indptr, spectra.indptr[1:]):
+            own, values = spectra.indices[row], spectra.data[row]
+            ratios = (self.residual_diagonal[own] / values)[~self.unused[own]]
+            ratios = ratios[ratios > 0] if ratios.any() else lengths[own] / values
+            middle = np.partition(ratios, len(ratios) // 2)[len(ratios) // 2] if len(ratios) else 1
+            typical.append(middle if middle > 1e-290 else 1.0)
+        # Where the columns outnumber the rows, few directions hold all their length.
+        crowding = np.count_nonzero(self.residual_diagonal) / self.n_observed
+        return np.array(typical) * max(1.0, crowding)
+
+    @cached_property
+    def factor_couplings(self) -> list[SparseMatrix]:
+        return [SparseMatrix(self.coupling[rows]) for rows in self.route.factors]
+
+    @cached_property
+    def iterated(self) -> Array:
+        """The coordinates that are neither in the core nor in an eliminated factor."""
+        mask = np.ones(self.design.size, bool)
+        mask[np.concatenate([self.route.core, *self.route.factors])] = False
+        return np.flatnonzero(mask)
+
+    @cached_property
+    def iterated_coupling(self) -> tuple[SparseMatrix, Rotations]:
+        rows = sp.csr_array(self.coupling[self.iterated])
+        return SparseMatrix(rows), Rotations(self.design.blocks, self.iterated)
+
+    @cached_property
+    def spline_grams(self) -> dict[int, Any]:
+        """For each large spline outside the core, the sparse Gram matrix of its columns."""
+        blocks, columns = enumerate(self.design.blocks), self.design.columns
+        outside = (
+            (i, b) for i, b in blocks if b.marginal_penalties and b.span.start in self.iterated
+        )
+        return {i: columns.sparse_gram(block.span, self.weights) for i, block in outside}
+
+    @cached_property
+    def row_grams(self) -> dict[int, Array]:
+        """For the dual: ``W^(1/2) X P^-1 X' W^(1/2)`` for each lam outside the core."""
+        design, grams = self.design, {}
+        root = np.ones(design.columns.shape[0]) if self.weights is None else np.sqrt(self.weights)
+        for j in range(design.spectra.shape[0]):
+            spectrum = design.spectra[[j]].toarray()[0]
+            spectrum[self.route.core], spectrum[self.unused] = 0, 0
+            if spectrum.any():
+                factors = np.divide(1, spectrum, out=np.zeros(design.size), where=spectrum > 0)
+                grams[j] = design.columns.row_gram(factors) * np.outer(root, root)
+        return grams
+
+    def gram(self, block: Array) -> Array:
+        rotations = self.design.rotations
+        return rotations.adjoint(
+            self.design.columns.gram(rotations.to_coefficients(block), self.weights)
+        )
+
+
+class Response:
+    """Targets less their level, with the sums that every set of lams shares."""
+
+    def __init__(self, system: System, y: Array, level: Array | None = None) -> None:
+        self.system, self.values = system, y
+        self.level = np.zeros(y.shape[1]) if level is None else level
+        for _ in range(2 * system.design.intercept):  # again, for what rounding left of a large one
+            level = column_totals(system.weights, self.values) / system.total_weight
+            self.level, self.values = self.level + level, self.values - level
+        weighted = scale_by(self.values, system.weights)
+        self.rhs, self.total = (
+            system.design.adjoint(weighted),
+            column_products(weighted, self.values),
+        )
+
+    def target(self, place: int) -> "Response":
+        return Response(self.system, self.values[:, [place]], self.level[[place]])
+
+    def rss(self, coordinates: Array) -> Array:
+        residuals = self.values - self.system.design.values(coordinates)
+        return column_products(scale_by(residuals, self.system.weights), residuals)
