@@ -313,3 +313,14 @@ def test_masked_values_have_no_effect_and_inputs_are_untouched():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("stencil", [[1, -2, 1], LAPLACIAN])
+def test_df_around_a_hole_takes_few_probes(stencil):
+    weights = np.ones((30, 31))
+    weights[5:20, 8:22] = 0
+    system = np.diag(weights.ravel()) + dense_penalty(weights.shape, stencil, 3.0)
+    expected = np.linalg.inv(system).diagonal() @ weights.ravel()
+    A = mf.Circulant(weights.shape, stencil=stencil, weights=weights).smoother(3.0)
+    df, plain = (mf.trace(A, n_probes=64, method=method) for method in ("auto", "hutchinson"))
+    assert abs(df.value - expected) < 2 * df.half_width and df.stderr < plain.stderr / 2.5

@@ -30,10 +30,8 @@ class Waves(SignalEigenbasis):
         return self.penalty.combine(amounts)
 
     def _squares(self, amounts: Array) -> Array:
-        power = np.square(amounts.real)
-        power += np.square(amounts.imag)
-        power *= self.penalty.counts[:, None]
-        power *= self.weight / self.size
+        power = self.penalty.power(amounts)
+        power *= self.weight
         return power
 
     def leverages(self, shares: Array) -> Array:

@@ -132,5 +132,17 @@ class CirculantPenalty(BlockOperator):
         amounts *= gains[:, None]
         return self.combine(amounts)
 
+    def power(self, amounts: Array) -> Array:
+        """Each wave's part in the sum of squares of each column, its mirror image included."""
+        power = np.square(amounts.real)
+        power += np.square(amounts.imag)
+        power *= self.counts[:, None] / self.shape[0]
+        return power
+
+    def window(self, gains: Array) -> Array:
+        """The gains of an average over the square of the kernel that has these gains."""
+        squares = self.combine(gains[:, None]) ** 2
+        return self.analyse(squares / squares.sum())[:, 0].real
+
     def apply(self, block: Array) -> Array:
         return self.convolve(block, self.symbol)

@@ -9,6 +9,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import System
 from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
+from mfshrink.structures.circulant.control import Control
 from mfshrink.structures.circulant.free_waves import FreeWaves
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 
@@ -48,9 +49,8 @@ class _Levels:
 
     def _local(self, level: float) -> Array:
         """The weights, averaged over the square of the kernel of the smoother for that weight."""
-        penalty = self._penalty
-        window = penalty.combine((level / (level + self._stiffness))[:, None]) ** 2
-        return np.maximum(penalty.combine(penalty.analyse(window / window.sum()) * self._felt), 0)
+        window = self._penalty.window(level / (level + self._stiffness))
+        return np.maximum(self._penalty.combine(window[:, None] * self._felt), 0)
 
     def __call__(self, block: Array) -> Array:
         total = None if self._diagonal is None else self._diagonal * block
@@ -94,6 +94,9 @@ class CirculantPencil(WeightedPencil):
 
     def is_limit(self, lam: float) -> bool:
         return super().is_limit(lam) or self.nullity == self.size
+
+    def control(self, lam: float) -> Control:
+        return Control(self.operator, self.weights, self.solvable(lam))
 
     def _multiply(self, stiffness: Array, block: Array) -> Array:
         # By FFT, since a stencil would lose the slow waves to cancellation at large lam.

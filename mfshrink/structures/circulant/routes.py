@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mfshrink.engines.controlled_basis import ControlledBasis
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.direct import DirectProblem
@@ -35,4 +36,4 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
         return SpectralProblem(DenseEigenbasis(dense, weights), RIDGE, data, settings)
     if is_banded and method == "auto":
         return DirectProblem(BandedSystem(pencil), data, settings)
-    return SignalProblem(pencil, pencil.weights, data, settings)
+    return SignalProblem(pencil, pencil.weights, data, settings, basis=ControlledBasis)

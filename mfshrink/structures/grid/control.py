@@ -1,9 +1,9 @@
-"""Traces of a grid smoother with gaps, with the smoother of a complete grid as control variate."""
+"""The control variate of a grid with free edges."""
 
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.linalg.measure import Measure
+from mfshrink.linalg.control import CompleteGridControl
 from mfshrink.structures.grid.modes import GridModes, ModeStore
 from mfshrink.structures.grid.penalty import GridPenalty
 
@@ -16,33 +16,16 @@ _MOST_MODE_ENTRIES = 2**22
 _PEAK = 0.35
 
 
-class Control:
-    """``U Q U``: Q is the smoother of a complete grid, cut to its low modes, and U is diagonal.
-
-    U holds the root of each weight relative to its neighbours', so the operator is close to the
-    symmetric form of the smoother near `lam`. Its trace is known exactly, at every lam.
-    """
+class Control(CompleteGridControl):
+    """The complete grid's smoother is cut to its low modes."""
 
     def __init__(self, penalty: GridPenalty, store: ModeStore, weights: Array, lam: float) -> None:
-        from scipy.ndimage import uniform_filter
-
-        observed = weights > 0
-        lengths = np.array(penalty.grid)
-        usual = np.median(weights[observed])
+        lengths, usual = np.array(penalty.grid), float(np.median(weights[weights > 0]))
         stiffness = lam * np.array(penalty.factors) / usual
         reach = np.minimum(stiffness ** (0.5 / penalty.order), lengths)  # in cells
-        # A weight that pins its cell cuts it off from its neighbours (Sherman and Morrison).
+        self._grid, self._widths = penalty.grid, 2 * np.floor(1.5 * reach + 0.25).astype(int) + 1
         leverage = np.prod(_PEAK / np.maximum(reach, _PEAK))
-        pinning = 1 + leverage * np.maximum(weights / usual - 1, 0)
-        weights = weights / pinning
-        widths = 2 * np.floor(1.5 * reach + 0.25).astype(int) + 1
-        local = uniform_filter(weights.reshape(penalty.grid), widths).ravel()
-        local = np.maximum(local[observed], weights[observed] / np.prod(widths, dtype=float))
-        level = float(np.median(local))
-        # Where the weights are far lighter than that, the smoother is far flatter than Q.
-        flatness = np.minimum(1, 2 * local / level) ** (0.5 * len(lengths) / penalty.order)
-        self._scale = np.zeros((len(weights), 1))
-        self._scale[observed, 0] = np.sqrt((weights / pinning)[observed] * flatness / local)
+        level = self._rescale(weights, usual, leverage, 0.5 * len(lengths) / penalty.order)
 
         needed = lengths * _DAMPING ** (0.5 / penalty.order) / np.pi / np.maximum(reach, 1e-3)
         most = np.minimum(_MOST_MODES, _MOST_MODE_ENTRIES // lengths)
@@ -51,8 +34,11 @@ class Control:
         self.nodes = self._modes.nodes(level)
         self._means = self._modes.analyse(self._scale**2, 2)
 
-    def correction(self, probes: Array) -> Measure:
-        """For each probe, the mean measure less the probe's own: zero on average."""
-        weights = self._means - self._modes.analyse(self._scale * probes) ** 2
-        weights[np.isinf(self.nodes[:, 0])] = 0  # the probes of a pencil leave out the trend
-        return Measure(self.nodes, weights)
+    def _averaged(self, weights: Array) -> Array:
+        from scipy.ndimage import uniform_filter
+
+        local = uniform_filter(weights.reshape(self._grid), self._widths).ravel()
+        return np.maximum(local, weights / np.prod(self._widths, dtype=float))
+
+    def _squares(self, block: Array) -> Array:
+        return self._modes.analyse(block) ** 2

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.engines.controlled_basis import ControlledBasis, RivalBasis
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.iterative import SignalProblem
@@ -13,7 +14,6 @@ from mfshrink.structures.graph.dense import DenseEigenbasis, is_dense
 from mfshrink.structures.grid.eigenbasis import SeparableModes
 from mfshrink.structures.grid.penalty import GridPenalty
 from mfshrink.structures.grid.pencil import GridPencil, GridSetup
-from mfshrink.structures.grid.profile import ControlledBasis, RivalBasis
 from mfshrink.structures.grid.smoother import GridSmoother
 
 # Finding all the modes of a longer axis costs more than a few multigrid solves.
