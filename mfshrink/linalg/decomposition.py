@@ -7,7 +7,7 @@ few decades at a time, from products with the design itself.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +16,8 @@ from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
+from mfshrink.operators.base import BlockOperator, FromProducts
+from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import Design
 
 
@@ -24,10 +26,13 @@ def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
     return np.hstack([product(np.ascontiguousarray(block[:, group])) for group in groups])
 
 
-def _eigenpairs(design: Design, gram: Array, uncentred_norms: Array) -> tuple[Array, Array]:
+def _eigenpairs(
+    design: BlockOperator, gram: Array, uncentred_norms: Array, first: int = 0
+) -> tuple[Array, Array]:
     """The positive eigenvalues of D'D, largest first, and their vectors.
 
     `uncentred_norms` are the columns' sums of squares before centring, which set their rounding.
+    The `first` eigenvalues are known to be 0.
     """
 
     def through_design(block: Array) -> Array:
@@ -38,8 +43,6 @@ def _eigenpairs(design: Design, gram: Array, uncentred_norms: Array) -> tuple[Ar
     if not live.any():
         return values, found
     mu, vectors = np.linalg.eigh(gram if live.all() else gram[np.ix_(live, live)])
-    # Centring ties the rows together, so one of their eigenvalues is known to be 0.
-    first = int(design.is_centred and design.right is None)
     if (
         live.all()
         and first < len(mu)
@@ -77,7 +80,9 @@ class Decomposition(ABC):
     in falling order; infinite ones are unpenalised. One of U and L is stored.
     """
 
-    def __init__(self, design: Design, eigenvalues: Array, stored: Array, spread: float) -> None:
+    def __init__(
+        self, design: BlockOperator, eigenvalues: Array, stored: Array, spread: float
+    ) -> None:
         self.design, self.eigenvalues, self._stored = design, eigenvalues, stored
         # The side that is not stored loses digits in proportion; refinement brings them back.
         self._refinements = 0 if spread < 1e4 else 1 if spread < 1e12 else 3
@@ -191,20 +196,94 @@ class _ByRows(Decomposition):
         return found
 
 
-def decompose(design: Design, uncentred_norms: Array) -> Decomposition:
-    """The decomposition under the identity penalty. `uncentred_norms` are D's before centring."""
-    n, p = design.shape
-    if p <= n:
-        mu, vectors = _eigenpairs(design, design.formed_gram, uncentred_norms)
-        return from_eigenpairs(design, mu, vectors, of_rows=False)
-    tall = design.transposed()
-    gram = tall.formed_gram
-    # A row's rounding error comes from its own length and from the means taken out of it.
-    means = np.zeros((p, 1)) if design.right is None else design.right[:, None]
+class _BesideFree(_ByRows):
+    """Unpenalised columns F, and the decomposition of what their least-squares fit leaves of the
+    others (Frisch and Waugh, 1933). ``F @ inverse`` is the orthonormal `basis`.
+    """
+
+    def __init__(
+        self, design: Design, free: Array, basis: Array, inverse: Array, rest: Decomposition
+    ) -> None:
+        mu = np.concatenate([np.full(len(free), np.inf), rest.eigenvalues])
+        super().__init__(design, mu, np.hstack([basis, rest._stored]), 1.0)
+        self._free, self._inverse, self._rest = free, inverse, rest
+        self._overlap = _in_chunks(
+            lambda part: rest.lift_adjoint(design.apply_adjoint(part)), basis, design.shape[1]
+        )
+
+    def lift(self, coordinates: Array) -> Array:
+        own, others = np.split(coordinates, [len(self._free)])
+        coef = self._rest.lift(others)
+        coef[self._free] = self._inverse @ (own - self._overlap.T @ others)
+        return coef
+
+    def lift_adjoint(self, block: Array) -> Array:
+        own = self._inverse.T @ block[self._free]
+        return np.vstack([own, self._rest.lift_adjoint(block) - self._overlap @ own])
+
+
+def _row_gram(design: Design) -> tuple[Array, Array]:
+    """DD', and each row's sum of squares with the means taken out of it, which set its rounding."""
+    gram = design.transposed().formed_gram
+    means = np.zeros((design.shape[1], 1)) if design.right is None else design.right[:, None]
     centre = (scale_by(means, design.column_scale) ** 2).sum()
-    squares = np.abs(gram.diagonal()) + centre * (1 if design.weights is None else design.weights)
-    mu, vectors = _eigenpairs(tall, gram, squares)
-    return from_eigenpairs(design, mu, vectors, of_rows=True)
+    weights = 1 if design.weights is None else design.weights
+    return gram, np.abs(gram.diagonal()) + centre * weights
+
+
+def decompose(
+    design: Design, uncentred_norms: Array, penalty: Array | None = None
+) -> Decomposition:
+    """The decomposition under a penalty: the identity, a dense matrix, or a vector of 0 and 1.
+
+    `uncentred_norms` are D's before centring.
+    """
+    is_wide = design.shape[1] > design.shape[0]
+    if is_wide and penalty is not None and penalty.ndim == 1:
+        return _beside_free(design, penalty)
+    if is_wide:  # centring ties the rows together, so one of their eigenvalues is 0
+        mu, vectors = _eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
+    else:
+        mu, vectors = _eigenpairs(design, design.formed_gram, uncentred_norms)
+    plain = from_eigenpairs(design, mu, vectors, of_rows=is_wide)
+    return plain if penalty is None else _with_penalty(plain, penalty)
+
+
+def _off(basis: Array, block: Array) -> Array:
+    return block - basis @ (basis.T @ block)
+
+
+def _left_of(basis: Array, design: Design, coef: Array) -> Array:
+    return _off(basis, design.apply(coef))
+
+
+def _left_of_adjoint(basis: Array, design: Design, block: Array) -> Array:
+    return design.apply_adjoint(_off(basis, block))
+
+
+def _beside_free(design: Design, penalised: Array) -> Decomposition:
+    """For a wide design with unpenalised columns, at the cost of one without."""
+    free = np.flatnonzero(penalised == 0)
+    require_determined(len(free), min(len(free), design.shape[0]), BESIDES_INTERCEPT)
+    columns = design_columns(design, design.matrix, free).apply(np.eye(len(free)))
+    basis, inverse = _least_squares(columns, np.linalg.norm(columns, axis=0))
+    scale = penalised if design.column_scale is None else penalised * design.column_scale
+    others = Design(design.matrix, design.row_scale, scale, None, design.right, design.is_centred)
+    gram, squares = _row_gram(others)
+    # The projection spreads the rounding of what it takes out over the rows that it touches.
+    squares += (basis**2).sum(axis=1) * np.abs(np.vdot(basis, gram @ basis))
+    products = (partial(product, basis, others) for product in (_left_of, _left_of_adjoint))
+    left = FromProducts(design.shape, *products)
+    gram, n_null = _off(basis, _off(basis, gram).T), len(free) + design.is_centred
+    mu, vectors = _eigenpairs(left.T, gram, squares, n_null)
+    return _BesideFree(design, free, basis, inverse, _ByRows(left, mu, vectors, _spread(mu)))
+
+
+def _least_squares(columns: Array, lengths: Array) -> tuple[Array, Array]:
+    """An orthonormal basis of the unpenalised columns, and the coefficients that give it."""
+    basis, singular, right = np.linalg.svd(columns / np.where(lengths > 0, lengths, 1), False)
+    require_determined(columns.shape[1], int(np.count_nonzero(singular > 1e-9)), BESIDES_INTERCEPT)
+    return basis, right.T / singular / lengths[:, None]
 
 
 def from_eigenpairs(design: Design, mu: Array, vectors: Array, *, of_rows: bool) -> Decomposition:
@@ -218,8 +297,8 @@ def _spread(mu: Array) -> float:
     return mu[0] / mu[-1] if mu.size else 1.0
 
 
-def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
-    """The decomposition under a semidefinite penalty: a dense matrix, or a vector of 0 and 1."""
+def _with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
+    """From the decomposition under the identity, by dense algebra over all the columns."""
     p = plain.design.shape[1]
     # D = U @ reduced, so the small matrix stands for the design from here on.
     reduced = plain.reduced() if plain.rank else np.zeros((1, p))
@@ -238,10 +317,8 @@ def with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
     on_free, on_costly = reduced @ free, reduced @ costly
 
     # Unpenalised directions are fitted by least squares, and taken out of the others.
-    lengths = np.linalg.norm(np.abs(reduced) @ abs(free), axis=0)
-    basis, singular, right = np.linalg.svd(on_free / np.where(lengths > 0, lengths, 1), False)
-    require_determined(free.shape[1], int(np.count_nonzero(singular > 1e-9)), BESIDES_INTERCEPT)
-    free_lift = free @ (right.T / singular / lengths[:, None])
+    basis, inverse = _least_squares(on_free, np.linalg.norm(np.abs(reduced) @ abs(free), axis=0))
+    free_lift = free @ inverse
     overlap = basis.T @ on_costly
     _, singular, right = np.linalg.svd(on_costly - basis @ overlap, full_matrices=False)
     noise = np.abs(right) @ np.linalg.norm(on_costly, axis=0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, MAX_DENSE_SIDE
+from mfshrink.linalg.limits import MAX_DENSE_SIDE
 from mfshrink.structures.design.standard_form import StandardForm
 
 PRODUCTS_PER_STEP = 8  # the columns of a search's usual block
@@ -11,14 +11,10 @@ _OPERATOR_ENTRIES = 100  # an operator's product is taken to cost that of so man
 
 @dataclass(frozen=True)
 class Sizes:
-    """The most that is decomposed.
-
-    That is min(n, p); p under a general penalty; and min(n, p) * p with unpenalised columns.
-    """
+    """The most that is decomposed: min(n, p), and p under a general penalty."""
 
     side: float
-    general: int = 1000  # these two take a second or two
-    masked: int = 2**23
+    general: int = 1000  # this takes a second or two
 
     def exceeded_by(self, form: StandardForm) -> str | None:
         """The limit that the regression is past, in words, if there is one."""
@@ -28,13 +24,11 @@ class Sizes:
         if form.has_general_penalty:
             limit = f"up to {self.general:,} predictors under a general penalty"
             return limit if p > self.general else None
-        if form.penalty is not None and side * p > self.masked:
-            return f"min(n, p) * p up to {self.masked:,} with unpenalised predictors"
         return None
 
 
-LARGEST = Sizes(8000, 4000, 2**26)  # on request or as a last resort, in a minute or two
-ANALYSED = Sizes(MAX_DENSE_SIDE, 3000, MAX_DENSE_ENTRIES)  # an analysis holds several such arrays
+LARGEST = Sizes(8000, 4000)  # on request or as a last resort, in a minute or two
+ANALYSED = Sizes(MAX_DENSE_SIDE, 3000)  # an analysis holds several such arrays
 
 
 def products_to_decompose(form: StandardForm) -> float:

@@ -9,7 +9,7 @@ from mfshrink._arrays import scale_by
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.labels import axis_of, by_name
-from mfshrink.linalg.decomposition import Decomposition, decompose, with_penalty
+from mfshrink.linalg.decomposition import Decomposition, decompose
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.preconditioners import users_preconditioner
 from mfshrink.operators.columns import design_columns
@@ -61,11 +61,8 @@ class Regression(StandardForm):
 
     @cached_property
     def decomposition(self) -> Decomposition:
-        plain = decompose(self.design, self.uncentred_norms)
-        if self.penalty is None:
-            return plain
-        is_general = self.has_general_penalty
-        return with_penalty(plain, dense_penalty(self.penalty) if is_general else self.penalty)
+        penalty = dense_penalty(self.penalty) if self.has_general_penalty else self.penalty
+        return decompose(self.design, self.uncentred_norms, penalty)
 
     def truncated(self, decomposition: Decomposition) -> "Regression":
         """The same regression, as if these were all its components."""
