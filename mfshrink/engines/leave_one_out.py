@@ -1,33 +1,25 @@
 """Leave-one-out residuals and their sum of squares (PRESS), where leverages must be estimated.
 
-Leverages come from probes, with a correction for the bias of dividing by an estimate. A few rows
-of high leverage often decide the sum, so those that add most error get an exact solve each.
-
 A search or path measures PRESS at two values of lam per decade. Between them it follows GCV, which
-is known everywhere, times a spline through the ratio of the two.
+is known everywhere, times a spline through the ratio of the two. Where the leverages hardly change
+with lam, a few probes measure that change, and the rest is borrowed from another value.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
+from mfshrink.engines.left_out import NO_ROOM, LeftOut, Reference
 from mfshrink.engines.profile import Span
-from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.engines.surrogate import Surrogate
-from mfshrink.errors import ConvergenceError, RouteLimit
-from mfshrink.linalg.effort import at_most, spend
+from mfshrink.errors import RouteLimit
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.linalg.report import StopReason
-from mfshrink.probing.diagonal import diagonal_sampler, entries_at
-from mfshrink.probing.loop import Moments, ProbeStream
 
 if TYPE_CHECKING:
     from mfshrink.engines.iterative import IterativeProblem
@@ -37,155 +29,12 @@ _STEP = 10**0.5  # between knots
 _DECADE_ERROR = 0.03  # of the curve between knots that are two steps apart
 _NEAR_INTERPOLATION, _SETTLED_DF = 3e-3, 0.05  # a share of n, and a number
 _FAR_ERROR = 0.1
-_FIRST_PROBES = 16
+_MOST_REFERENCES = 6  # each holds four vectors
 # The relative standard error of PRESS: the first if it is cheap, the second at most.
 _BEST_ERROR, _WORST_ERROR = 3e-4, 1.5e-3
 _CHEAP_SOLVES = 64
 _SHARE_OF_EXCESS = 0.1  # far above its minimum, PRESS need only be right beside that gap
 _RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a vector
-_RESOLVED, _UNSEEN = 0.1, 1e3
-_LEVERAGE_BIAS = 2e-3
-_NO_ROOM = 1e-11  # a leverage this close to 1 is 1: the row cannot be predicted from the others
-
-
-class _LeftOut:
-    """The leave-one-out residuals at one lam, which more probes or exact rows improve."""
-
-    def __init__(self, problem: "IterativeProblem", lam: float) -> None:
-        self.problem, self.lam, self.options = problem, lam, problem.settings.probing
-        smoother, size = problem.smoother(lam), len(problem.data.filled)
-        self.weights = np.ones(size) if problem.weights is None else problem.weights
-        self.is_exact, self.exact = self.weights == 0, np.zeros(size)
-        self.moments = Moments(2, np.zeros(size), np.zeros(size))
-        self.probes = self.drawn = self.solves = self.steps = 0
-        # Rows are chosen for exact solves by their estimates, which leaves the others too low.
-        self.selection_bias = 0.0
-        self.block_means: deque[Array] = deque(maxlen=16)
-        if (known := smoother.exact_diagonal()) is not None:
-            self.is_exact[:], self.exact = True, known
-        else:
-            self.sampler = diagonal_sampler(smoother, _LEVERAGE_BIAS)
-            self._probe(min(_FIRST_PROBES, self.options.max_probes))
-        self._update()
-        self.residuals = self._solved(problem)
-        # Dividing by 1 - leverage magnifies the error of the solve.
-        magnified = np.sqrt(np.mean(1 / np.maximum(self.room, _NO_ROOM) ** 2))
-        share = np.sqrt(self._squares().sum() / max((problem.whitened() ** 2).sum(), 1e-300))
-        if (rtol := max(1e-4 * min(1, share) / magnified, 1e-12)) < problem.settings.rtol:
-            self.residuals = self._solved(self._with_rtol(rtol))
-
-    def _with_rtol(self, rtol: float) -> "IterativeProblem":
-        return self.problem.changed(settings=replace(self.problem.settings, rtol=rtol))
-
-    def _fitted(self, solution: Solution) -> Array:
-        if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
-            solution.report.require(None)
-        self.steps = max(self.steps, solution.report.iterations)
-        return self.problem.fitted(solution)
-
-    def _solved(self, problem: "IterativeProblem") -> Array:
-        return problem.data.filled - self._fitted(problem.solve(self.lam))
-
-    def _probe(self, count: int, afresh: bool = False) -> None:
-        if afresh:
-            self.block_means.clear()
-            self.probes, self.selection_bias = 0, 0.0
-        spend(self.steps * count / self.sampler.block)
-        stream = ProbeStream(self.sampler, self.options, self.drawn + count, self.drawn)
-        with at_most(None), stream:
-            for block in stream:
-                self.moments = self.moments + block if self.block_means else block
-                self.block_means.append(block.mean)
-        self.probes += count
-        self.drawn += count
-        self.solves += count
-
-    def _solve_rows(self, rows: Array) -> None:
-        room = self.room[rows] / self._doubt[rows]
-        smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
-
-        def product(units: Array) -> Array:
-            return self._fitted(smoother.solve(units))
-
-        self.exact[rows] = entries_at(product, len(self.exact), rows, smoother.probe_block)
-        self.is_exact[rows] = True
-        self.selection_bias += 2 * self._shares()[rows] @ self.spread[rows]
-        self.solves += len(rows)
-
-    def _update(self) -> None:
-        """One minus the leverages, enlarged so that 1 / room^2 is nearly unbiased."""
-        count = self.moments.count
-        variance = np.where(self.is_exact, 0, self.moments.squares / (count * (count - 1)))
-        left = 1 - np.where(self.is_exact, self.exact, self.moments.mean)
-        self.room = np.sqrt(left**2 + 3 * variance)
-        self.spread = variance / np.maximum(self.room, _NO_ROOM) ** 2
-
-    def _squares(self) -> Array:
-        return scale_by(self.residuals**2, self.weights / np.maximum(self.room, _NO_ROOM) ** 2)
-
-    def press(self) -> Array:
-        return (
-            self._squares().sum(axis=0)
-            if self.room.min() > _NO_ROOM
-            else self.residuals[0] * np.nan
-        )
-
-    def values(self) -> Array:
-        return scale_by(self.residuals, 1 / np.where(self.room > _NO_ROOM, self.room, np.nan))
-
-    def _shares(self) -> Array:
-        squares = self._squares()
-        return (squares / np.maximum(squares.sum(axis=0), 1e-300)).mean(axis=1)
-
-    @property
-    def _doubt(self) -> Array:
-        """How far each share may be understated: a room lost in the noise may be far smaller."""
-        return np.where(self.spread < _RESOLVED, 1, _UNSEEN)
-
-    def press_error(self) -> tuple[float, Array]:
-        """The relative error of PRESS, and each row's part in its square."""
-        shares = self._shares()
-        own, bias = 4 * shares**2 * self.spread, 10 * shares * self.spread**2 * np.sqrt(self._doubt)
-        variance = own.sum()
-        if len(self.block_means) > 1:  # rows share their probes, so their errors are correlated
-            slopes = 2 * shares * ~self.is_exact / np.maximum(self.room, _NO_ROOM)
-            sums = [np.einsum("i,i", slopes, mean) for mean in self.block_means]
-            variance = max(variance, np.var(sums, ddof=1) * self.sampler.block / self.probes)
-        return float(np.sqrt(variance + bias.sum() ** 2)), own + bias * bias.sum()
-
-    def residual_error(self) -> tuple[float, Array]:
-        """The same for the vector of residuals."""
-        parts = self._shares() * self.spread * self._doubt
-        return float(np.sqrt(parts.sum())), parts
-
-    def improve(
-        self, measure: Callable[[], tuple[float, Array]], allowed: Callable[[], float]
-    ) -> None:
-        """Double the probes or solve as many rows, whichever helps more, until the error is met."""
-        while True:
-            error, parts = measure()
-            open_rows, is_met = np.flatnonzero(~self.is_exact), not error > allowed()
-            is_biased = bool(open_rows.size) and self.selection_bias > allowed() / 2
-            if is_met and not is_biased:
-                return
-            spare = self.options.max_probes - self.solves
-            step = min(self.probes, spare)
-            if step <= 0:
-                raise ConvergenceError(
-                    f"after {self.solves} solves the leave-one-out error at lam={self.lam:.6g} is "
-                    f"uncertain by {error:.2%}: raise max_probes, or use criterion='gcv'",
-                    self.press() / self.problem.n_observed,
-                )
-            worst = open_rows[np.argsort(-parts[open_rows])[:step]]
-            needed = self.probes * (error / allowed()) ** 2
-            dominate = not is_met and parts[worst].sum() > 0.6 * parts.sum()
-            if dominate or len(open_rows) < min(needed, 4 * step):
-                self._solve_rows(worst)
-            elif is_biased:
-                self._probe(max(2, step if is_met else min(2 * step, spare)), afresh=True)
-            else:
-                self._probe(step)
-            self._update()
 
 
 def _solvable(problem: "IterativeProblem", lams: Array) -> Array:
@@ -200,7 +49,7 @@ def loo_residuals(problem: "IterativeProblem", lam: float | Array) -> Array:
     residuals = np.empty(problem.data.filled.shape)
     lams = _solvable(problem, np.broadcast_to(lam, problem.data.n_targets))
     for value in np.unique(lams):
-        left_out = _LeftOut(problem, float(value))
+        left_out = LeftOut(problem, float(value))
         left_out.improve(left_out.residual_error, lambda: _RESIDUAL_ERROR)
         residuals[:, lams == value] = left_out.values()[:, lams == value]
     return np.where(np.isnan(problem.data.values), np.nan, residuals)
@@ -208,11 +57,15 @@ def loo_residuals(problem: "IterativeProblem", lam: float | Array) -> Array:
 
 @dataclass(frozen=True)
 class PressProfile(Surrogate):
-    """The `base` profile, and PRESS as measured at some lams: at `knots` on a lattice, by index."""
+    """The `base` profile, and PRESS as measured at some lams: at `knots` on a lattice, by index.
+
+    `references` are from the latest lams that took many probes.
+    """
 
     base: Surrogate
     problem: "IterativeProblem"
     knots: dict[int, Array] = field(default_factory=dict)
+    references: tuple[Reference, ...] = ()
 
     def plain(self) -> Surrogate:
         return self.base
@@ -230,29 +83,45 @@ class PressProfile(Surrogate):
     def _best(self) -> Array:
         return np.fmin.reduce([np.full(self.problem.data.n_targets, np.inf), *self.knots.values()])
 
-    def _measured(self, lam: float, best: Array, loosest: float) -> Array:
-        left_out = _LeftOut(self.problem.after(self.base), lam)
+    def _measured(self, lam: float, best: Array, loosest: float) -> tuple[Array, Self]:
+        """PRESS at this lam, and the profile with what other lams may borrow from it."""
+        left_out, references = LeftOut(self.problem.after(self.base), lam), self.references
 
-        def allowed() -> float:
+        def allowed(left_out: LeftOut = left_out) -> float:
             excess = np.min(left_out.press() / np.maximum(best, 1e-300)) - 1
             by_effort = _BEST_ERROR * left_out.solves / _CHEAP_SOLVES
             by_effort = np.clip(by_effort, _BEST_ERROR, _WORST_ERROR)
             return float(np.fmax(by_effort, min(_SHARE_OF_EXCESS * excess, loosest)))
 
-        if left_out.room.min() > _NO_ROOM:
+        if left_out.room.min() > NO_ROOM and left_out.press_error()[0] > allowed():
+            for reference in (r for r in references if r.method == left_out.sampler.method):
+                other = left_out.beside(reference)
+                if max(reference.error, 2 * other.press_error()[0]) <= allowed(other):
+                    return other.press(), self
             left_out.improve(left_out.press_error, allowed)
+            references = (left_out.as_reference(), *references[: _MOST_REFERENCES - 1])
         # Under ridge, a row with no room is one that no lam can predict. A steep filter leaves
         # none to many a row.
         is_extreme = 0 < lam < self.pencil.lam_range[0] or self.problem.filter != RIDGE
-        if is_extreme and left_out.room.min() <= _NO_ROOM:
+        if is_extreme and left_out.room.min() <= NO_ROOM:
             raise RouteLimit(f"lam={lam:g} is too small for leave-one-out error at this size")
-        return left_out.press()
+        return left_out.press(), replace(self, references=references)
+
+    def _settled(self, index: int) -> Array | None:
+        """PRESS, if a knot has the same df. Leverages move one way, so they are the same too."""
+        if not self.knots:
+            return None
+        (own, by_gcv), (_, press, terms, gcv) = self._gcv_terms(_lams([[index]])), self._at_knots
+        nearest = (changes := np.abs(terms.df - own.df)[:, 0]).argmin()
+        is_same = changes[nearest] < _SETTLED_DF * min(1, _SETTLED_DF * own.residual_df.item())
+        return press[nearest] * by_gcv[0] / gcv[nearest] if is_same and gcv.all() else None
 
     def _with_knots(self, indices: Iterable[int], loosest: float) -> Self:
         profile = self
         for index in sorted(set(indices) - set(self.knots), reverse=True):
             profile = profile.covering(_lams([index]))
-            press = profile._measured(float(_lams(index)), profile._best(), loosest)
+            if (press := profile._settled(index)) is None:
+                press, profile = profile._measured(float(_lams(index)), profile._best(), loosest)
             profile = replace(profile, knots=profile.knots | {index: press})
         return profile
 
@@ -384,7 +253,7 @@ class PressProfile(Surrogate):
             between[:] = False
         best = profile._best()
         for lam in np.unique(lams[~between])[::-1]:
-            found = profile._measured(float(lam), best, 10 * _WORST_ERROR)
+            found, profile = profile._measured(float(lam), best, 10 * _WORST_ERROR)
             press, best = np.where(lams == lam, found, press), np.fmin(best, found)
         return Terms(press=press)
 

@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+from mfshrink.engines.left_out import LeftOut
 from routes import Routed
 
 
@@ -99,3 +100,21 @@ def test_a_signal_with_gaps():
         assert_allclose(fit.score, score(fit.lam), 0.005)
         assert score(fit.lam) < 1.002 * min(score(fit.lam / 2), score(fit.lam * 2))
         assert np.array_equal(np.isnan(fit.loo_residuals).ravel(), ~seen)
+
+
+def test_a_plateau_down_to_light_columns_shares_its_probes(monkeypatch):
+    rng, counts, probe = np.random.default_rng(0), [], LeftOut._probe
+    X = sp.random_array((3000, 400), density=0.02, rng=rng).toarray()
+    y = X @ rng.standard_normal(400) + 0.03 * rng.standard_normal(3000)
+    X = np.hstack([X, 1e-5 * rng.standard_normal((3000, 3))])
+    exact, large = both_routes(X)[0], both_routes(sp.csr_array(X))[1]
+
+    def counted(self, count, **options):
+        counts.append(count)
+        probe(self, count, **options)
+
+    monkeypatch.setattr(LeftOut, "_probe", counted)
+    lams = np.geomspace(1e-9, 1, 40)
+    found, expected = (model.path(y, lams, criterion="loo").score for model in (large, exact))
+    assert_allclose(found[:-8], expected[:-8], 0.005)
+    assert sum(counts) < 1200  # half of what 19 knots would take at 128 each
