@@ -18,6 +18,7 @@ from mfshrink.engines.smoothers.filters import RIDGE, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother, through_ridge
 from mfshrink.engines.smoothers.mixture import mixture
 from mfshrink.estimate import Estimate
+from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.operators.base import whitening
 
 Bind = Callable[[Data, Settings], Problem]
@@ -27,6 +28,7 @@ Bind = Callable[[Data, Settings], Problem]
 _SEARCH_MARGIN, _LEAST_LEFT = 1e4, 1e-3
 _ROUNDING = 1e-28
 _ROOM_MARGIN = 10.0
+_PROBE_RTOL = 1e-3  # of a probe's solves, whose errors mostly cancel in its quadratic form
 
 
 def boosted(base: Problem, rounds: int, bind: Bind) -> Problem:
@@ -217,6 +219,7 @@ class IterativeBoosting(_Boosting, FilterProblem):
     def __init__(self, bind: Bind, base: Any, rounds: int) -> None:
         self._boost(bind, base, rounds)
         super().__init__(base.pencil.completed, base.weights, self.filter, base.data, base.settings)
+        self._first_probes = self.pencil.block  # a signal too large for blocks has precise probes
 
     def smoother(self, lam: float) -> FunctionSmoother:
         return self._smoother(lam, FunctionSmoother)
@@ -229,7 +232,10 @@ class IterativeBoosting(_Boosting, FilterProblem):
     def view(self, ridge_lam: float | None) -> SpectralTransform:
         assert ridge_lam is not None
         smoother, part = self._base.smoother(ridge_lam), self.pencil.penalised_part
-        apply = whitening(smoother.apply, None if self.weights is None else np.sqrt(self.weights))
-        return SpectralTransform(
-            apply, ridge_lam, part(self.ridge_residuals(ridge_lam)), part, None, self.n_unit
-        )
+        roots = None if self.weights is None else np.sqrt(self.weights)
+        # Near interpolation, n - df is a small difference of what the solves give.
+        closeness = min(1.0, NEAR_LIMIT * ridge_lam / self.pencil.lam_range[0])
+        rough = smoother.with_accuracy(max(smoother.accuracy, _PROBE_RTOL * closeness))
+        apply, for_probes = (whitening(each.apply, roots) for each in (smoother, rough))
+        sources = part(self.ridge_residuals(ridge_lam))
+        return SpectralTransform(apply, ridge_lam, sources, part, None, self.n_unit, for_probes)

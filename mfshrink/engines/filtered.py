@@ -37,8 +37,6 @@ from mfshrink.probing.probes import Probes, UnitProbes
 _STRIDE = 10**0.5
 _MOST_SCORE_PROBES = 64  # more probes mean starting again
 
-_FIRST_PROBES = 8
-
 
 @dataclass(frozen=True)
 class QuadratureProfile(Surrogate):
@@ -85,10 +83,10 @@ class QuadratureProfile(Surrogate):
         runs, shrink = dict(self.runs), self.problem.filter
         for key, rows in self._by_view(nearby).items():
             run = runs.get(key) or self._started(key)
-            while not (
-                run.resolves(shrink, nearby[rows]) or run.is_swamped(shrink, nearby[rows].min())
+            while not run.is_swamped(shrink, nearby[rows].min()) and any(
+                unresolved := run.unresolved(shrink, nearby[rows])
             ):
-                run = run.deeper()
+                run = run.deeper(*unresolved)
             if run.is_swamped(shrink, nearby[rows].min()):
                 return replace(self, uses_gram=False)._over(self.low, self.high).covering(lams)
             runs[key] = run
@@ -258,8 +256,8 @@ class QuadratureProfile(Surrogate):
             return self._with_probes(probes_for_slope(-np.diff(pair.df[:, 0])[0] / np.log(1.44)))
         if (below := doubtful[doubtful < self.low]).size:
             key, shrink = self._key(self.low), self.problem.filter
-            is_open = self._key(below[-1]) == key and not self.runs[key].resolves(
-                shrink, below[-1:]
+            is_open = self._key(below[-1]) == key and any(
+                self.runs[key].unresolved(shrink, below[-1:])
             )
             if floored := self.with_least_squares():
                 return floored
@@ -290,6 +288,7 @@ class FilterProblem(IterativeProblem):
     """A subclass gives the views that a `QuadratureProfile` looks through."""
 
     method = "iterative: Lanczos"
+    _first_probes = 8
 
     def __init__(
         self, pencil: Pencil, weights: Array | None, shrink: Filter, data: Data, settings: Settings
@@ -306,7 +305,7 @@ class FilterProblem(IterativeProblem):
         return False
 
     def _blank(self, lam: float) -> QuadratureProfile:
-        return QuadratureProfile(self, min(_FIRST_PROBES, self.settings.probing.max_probes))
+        return QuadratureProfile(self, min(self._first_probes, self.settings.probing.max_probes))
 
     def _targets_alone(self) -> ReducedBasis:
         return ReducedBasis.of(self.pencil, self.whitened(), 0, self.n_observed, 0, self.settings)

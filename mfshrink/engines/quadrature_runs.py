@@ -4,6 +4,7 @@ from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -39,6 +40,8 @@ class SpectralTransform:
         If the sources are D'y, which lie in the space of coefficients: each target's y'y.
     n_removed
         How many unpenalised directions the probes leave out.
+    rough
+        A cheaper product, if there is one that is accurate enough for the probes.
     """
 
     apply: BlockMap
@@ -47,18 +50,19 @@ class SpectralTransform:
     probes: BlockMap
     totals: Array | None
     n_removed: int
+    rough: BlockMap | None = None
 
 
 class Runs:
-    """Lanczos runs on one view, to one degree, and the measures that they give."""
+    """Lanczos runs on one view, to at most one degree, and the measures that they give."""
 
     def __init__(self, view: SpectralTransform, signs: Array, n_observed: int) -> None:
         self.view, self.n_observed, self.degree = view, n_observed, 0
         self.targets = Lanczos(view.apply, view.sources)
-        self.probes = Lanczos(view.apply, view.probes(signs))
+        self.probes = Lanczos(view.rough or view.apply, view.probes(signs))
 
-    def deeper(self) -> "Runs":
-        """The same runs, a quarter longer."""
+    def deeper(self, targets: bool = True, probes: bool = True) -> "Runs":
+        """The same runs, with those of the targets and of the probes a quarter longer."""
         if self.degree >= MAX_DEGREE:
             raise ConvergenceError(
                 f"Lanczos did not resolve the criterion in {MAX_DEGREE} steps: give lam or df"
@@ -66,10 +70,14 @@ class Runs:
         other = object.__new__(Runs)
         other.view, other.n_observed = self.view, self.n_observed
         first = 12 if self.view.ridge_lam is None else 4
-        other.degree = min(MAX_DEGREE, max(first, int(1.25 * self.degree) + 1))
         other.targets, other.probes = copy(self.targets), copy(self.probes)
-        other.targets.advance(other.degree)
-        other.probes.advance(other.degree)
+        other.degree = self.degree
+        for run in compress((other.targets, other.probes), (targets, probes)):
+            # A run that is exhausted stays behind, but counts towards the limit.
+            reached = self.degree if run.exhausted.all() else run.degree
+            degree = min(MAX_DEGREE, max(first, int(1.25 * reached) + 1))
+            run.advance(degree)
+            other.degree = max(other.degree, degree)
         return other
 
     def _measure(self, rules: list[Rule]) -> Measure:
@@ -126,7 +134,7 @@ class Runs:
         floor = 10 * reach if first > 20 * reach else min(0.0, first - reach)
         return [
             rule,
-            run.gauss_rule(column, int(0.75 * self.degree)),
+            run.gauss_rule(column, int(0.75 * run.degree)),
             run.radau_rule(column, floor),
         ]
 
@@ -172,8 +180,11 @@ class Runs:
         is_few = total**2 < _FEWEST_MODES * squares
         return (is_few & (left < 1)) | (left < _LEAST_LEFT)
 
-    def resolves(self, shrink: Filter, lams: Array) -> bool:
-        """Whether the rules agree at these lams, if only that there is too little to measure."""
+    def unresolved(self, shrink: Filter, lams: Array) -> tuple[bool, bool]:
+        """Whether the rules disagree at these lams, for the targets and for the probes.
+
+        Neither counts where there is too little to measure.
+        """
         terms = self.terms(shrink, lams[:, None], ["rss", "df"])
         (of_df, of_rss), left = self.errors(shrink, lams), np.abs(terms.residual_df[:, 0])
         totals = self.view.totals
@@ -182,9 +193,10 @@ class Runs:
             if totals is None
             else 100 * _NULL * totals
         )
-        is_right = (of_rss <= _RSS_RTOL * terms.rss + noise).all(axis=1)
-        is_right &= of_df <= _DF_RTOL * np.minimum(terms.df[:, 0] + 1, left)
-        return bool((is_right | self.is_lost(shrink, lams, left + of_df)).all())
+        is_lost = self.is_lost(shrink, lams, left + of_df)
+        has_rss = (of_rss <= _RSS_RTOL * terms.rss + noise).all(axis=1)
+        has_df = of_df <= _DF_RTOL * np.minimum(terms.df[:, 0] + 1, left)
+        return not (has_rss | is_lost).all(), not (has_df | is_lost).all()
 
     def is_swamped(self, shrink: Filter, lam: float) -> bool:
         """Whether the RSS at this lam is lost in the rounding of a difference from y'y."""
