@@ -33,5 +33,7 @@ from .models.subsets import RandomSubsets as RandomSubsets
 from .models.whittaker import Whittaker as Whittaker
 from .probing.diagonal import leverage as leverage
 from .probing.trace import trace as trace
+from .saved.predictor import Predictor as Predictor
+from .saved.predictor import load as load
 
 __version__: str

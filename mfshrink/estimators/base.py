@@ -1,11 +1,12 @@
 """What the estimators share."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_array, check_X_y, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
 from mfshrink._checks import real_array
 from mfshrink._frames import in_memory, is_a, is_frame, is_table
@@ -13,6 +14,7 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import axis_of, check_aligned, in_order
 from mfshrink.models.fit import Fit
+from mfshrink.models.saving import predictor_of
 from mfshrink.operators.stored import as_stored
 from mfshrink.parallel.calls import dask_array_in
 
@@ -61,7 +63,31 @@ def training_data(
     return X, y, np.full(len(y), weights) if weights.ndim == 0 else weights
 
 
-class FitRegressor(RegressorMixin, BaseEstimator):
+def _without_data(value: Any) -> Any:
+    if type(value) in (list, tuple) and value and isinstance(value[0], Fit):
+        return type(value)(map(_without_data, value))
+    return predictor_of(value) if isinstance(value, Fit) else value
+
+
+class KeepsFits(BaseEstimator):
+    """In a pickle, each `Fit` gives way to its `Predictor`, which holds no training data."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _without_data(value) for name, value in super().__getstate__().items()}
+
+    # Copies would otherwise go through `__getstate__` too.
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = other = object.__new__(type(self))
+        vars(other).update(deepcopy(vars(self), memo))
+        return other
+
+
+class FitRegressor(RegressorMixin, KeepsFits):
     """A regressor that keeps its `Fit`."""
 
     fit_: Fit
@@ -71,3 +97,11 @@ class FitRegressor(RegressorMixin, BaseEstimator):
     def df_(self) -> Estimate:
         """The degrees of freedom, computed on first use."""
         return self.fit_.df
+
+    def _predictor(self) -> Any:
+        return _without_data(self.fit_)
+
+    def save(self, path: Any) -> None:
+        """Write a file for `mfshrink.load`, which needs no scikit-learn to predict."""
+        check_is_fitted(self, "fit_")
+        self._predictor().save(path)

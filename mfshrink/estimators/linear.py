@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +10,13 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted
 
 import mfshrink as mf
+from mfshrink._pickling import refuse_pickle
 from mfshrink._types import Array
 from mfshrink.estimators.base import FitRegressor, is_implicit, training_data, validated
 from mfshrink.labels import Axis, axis_of, by_name, lam_by_name
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.saved.linear import Linear
 from mfshrink.structures.design.reading import times
 
 # The model finds NaN and infinity in a pass over X that it makes anyway.
@@ -89,6 +92,25 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
             values = values.astype(np.float32)
         return values[:, 0] if coef.ndim == 1 else values
 
+    def _predictor(self) -> Any:
+        """With the names of the columns, and any changes that the user has made to `coef_`."""
+        coef = np.array(self.coef_, np.float64, ndmin=2).T
+        intercept = np.zeros(coef.shape[1]) + self.intercept_
+        predictor = super()._predictor()
+        labels = self._columns or predictor._rule.labels
+        return replace(predictor, _rule=Linear(coef, intercept, labels))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if "fit_" in state and np.asarray(self.coef_).dtype == np.float64:
+            state["fit_"], state["coef_"] = self._predictor(), np.shape(self.coef_)  # held once
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(shape := state.get("coef_"), tuple):
+            self.coef_ = state["fit_"]._rule.coef.T.reshape(shape).copy()
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -130,7 +152,8 @@ class RidgeRegressor(LinearRegressor):
     lam_, df_
         The amount of shrinkage used, and the degrees of freedom as an `Estimate`.
     fit_
-        The `Fit`, with its smoother and standard errors. It holds a copy of the training data.
+        The `Fit`, with its smoother and standard errors. It holds a copy of the training data,
+        so a pickle has its `Predictor` instead.
     """
 
     def __init__(
@@ -231,3 +254,9 @@ class PCRegressor(LinearRegressor):
 
     def _fit_model(self, model: Any, y: Array, lam: Any) -> Fit:
         return model.fit(y, lam, df=self.df, n_components=self.n_components, **self._options())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "RidgeCV":  # only a pickle from that release looks for it here
+        refuse_pickle("0.1.0")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

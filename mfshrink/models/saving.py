@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfshrink._borrowed import computes_later
+from mfshrink._borrowed import users_call
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
@@ -24,34 +24,42 @@ def _if_known(fit: Any, name: str, unknown: Any) -> Any:
         return unknown
 
 
-@computes_later
+def _rule(fit: Any) -> Any:
+    """What turns new rows into the linear predictor, with a column for each target."""
+    from mfshrink.saved.linear import Linear
+    from mfshrink.saved.terms import Terms
+
+    problem, solution, layout = fit._problem, fit._solution, fit._layout
+    if solution.intercept is not None:
+        coef = np.ascontiguousarray(solution.coef)
+        if hasattr(fit, "terms") and not problem.design.is_one_matrix:
+            return Terms(problem.design.bases, coef, solution.intercept)
+        return Linear(coef, solution.intercept, problem.coef_labels)
+
+    def with_empty_targets(arrays: list[Array]) -> Array:
+        return layout.by_target(arrays[0]).reshape(*arrays[0].shape[:-1], -1)
+
+    curve = problem.curve(fit._lam)
+    return curve.joined([curve], with_empty_targets)
+
+
+@users_call()
+def predictor_of(fit: Any) -> "Predictor":
+    from mfshrink.saved.predictor import Predictor
+    from mfshrink.saved.targets import Targets
+
+    rule, unknown = _rule(fit), Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
+    df, noise_var = _if_known(fit, "df", unknown), _if_known(fit, "noise_var", np.nan)
+    targets, lam = Targets.of(fit._layout), deepcopy(fit.lam)
+    return Predictor(rule, targets, repr(fit.model), fit.family, lam, df, noise_var)
+
+
 class Saves:
     """The methods of a `Fit` that leave its data behind."""
 
-    def _rule(self: Any) -> Any:
-        """What turns new rows into the linear predictor, with a column for each target."""
-        from mfshrink.saved.linear import Linear
-
-        problem, solution, layout = self._problem, self._solution, self._layout
-        if solution.intercept is not None:
-            coef = np.ascontiguousarray(solution.coef)
-            return Linear(coef, solution.intercept, problem.coef_labels)
-
-        def with_empty_targets(arrays: list[Array]) -> Array:
-            return layout.by_target(arrays[0]).reshape(*arrays[0].shape[:-1], -1)
-
-        curve = problem.curve(self._lam)
-        return curve.joined([curve], with_empty_targets)
-
-    def predictor(self: Any) -> "Predictor":
+    def predictor(self) -> "Predictor":
         """What prediction needs, without the data. This computes `df` and `noise_var`."""
-        from mfshrink.saved.predictor import Predictor
-        from mfshrink.saved.targets import Targets
-
-        rule, unknown = self._rule(), Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
-        df, noise_var = _if_known(self, "df", unknown), _if_known(self, "noise_var", np.nan)
-        targets, lam = Targets.of(self._layout), deepcopy(self.lam)
-        return Predictor(rule, targets, repr(self.model), self.family, lam, df, noise_var)
+        return predictor_of(self)
 
     def save(self, path: Any) -> None:
         """Write `predictor` to a file that `load` reads, whole or not at all.

@@ -21,6 +21,8 @@ from mfshrink.saved import archive
 from mfshrink.saved.fields import Document, read_axis, write_axis
 from mfshrink.saved.rules import read_rule, write_rule
 from mfshrink.saved.targets import Targets
+from mfshrink.saved.terms import Terms
+from mfshrink.structures.additive.table import Table
 
 _NEED_DATA = {"fitted", "residuals", "loo_residuals", "stderr", "coef_stderr", "band", "smoother"}
 
@@ -65,10 +67,14 @@ class Predictor(Versioned):
         """What `Fit.predict` gives. Standard errors need the data, so there are none."""
         if self._rule is None:
             raise TypeError(f"{self.description} has no values at new points")
-        if offset is not None:
-            check_aligned(axis_of(new, 0), offset, "offset")
+        layout, is_table = self._targets.layout, isinstance(self._rule, Terms)
+        new = Table(new) if is_table else new
         (block,) = on_scale_of_y(self.family, partial(self._rule.predict, new), deriv, offset)
-        return self._targets.layout.like_new(block, new)
+        if offset is not None:
+            check_aligned(new.rows if is_table else axis_of(new, 0), offset, "offset")
+        if is_table:
+            return label_rows(layout.by_target(block), new.rows, layout.target_labels)
+        return layout.like_new(block, new)
 
     def save(self, path: Any) -> None:
         """Write a file for `load`, whole or not at all. `path` may also be an open binary file."""

@@ -18,6 +18,7 @@ from mfshrink.saved.fields import (
     write_scale,
 )
 from mfshrink.saved.linear import Linear
+from mfshrink.saved.terms import Terms, read_terms, write_terms
 from mfshrink.structures.series.basis import EvenPieces, Knots
 from mfshrink.structures.series.curves import EvenValues, NaturalSpline
 
@@ -86,6 +87,7 @@ def _read_values(fields: Document, count: int) -> EvenValues:
 
 _KINDS: dict[str, tuple[type, Callable[[Any], Document], Callable[[Document, int], Any]]] = {
     "linear": (Linear, _write_linear, _read_linear),
+    "terms": (Terms, write_terms, read_terms),
     "spline": (NaturalSpline, _write_spline, _read_spline),
     "pieces": (EvenPieces, _write_pieces, _read_pieces),
     "values": (EvenValues, _write_values, _read_values),
