@@ -117,4 +117,4 @@ def test_a_plateau_down_to_light_columns_shares_its_probes(monkeypatch):
     lams = np.geomspace(1e-9, 1, 40)
     found, expected = (model.path(y, lams, criterion="loo").score for model in (large, exact))
     assert_allclose(found[:-8], expected[:-8], 0.005)
-    assert sum(counts) < 1200  # half of what 19 knots would take at 128 each
+    assert counts.count(32) < 10  # the knots, of 19, that went on to more probes
