@@ -17,6 +17,14 @@ class ConvergenceError(RuntimeError):
         self.result = result
 
 
+class Separated(ValueError):
+    """No finite fit is the best for the `targets` that a mask marks."""
+
+    def __init__(self, message: str, targets: Any = True) -> None:
+        super().__init__(message)
+        self.targets = targets
+
+
 class RouteLimit(ValueError):
     """The iterative route cannot answer a question that the direct one could."""
 

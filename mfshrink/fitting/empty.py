@@ -1,4 +1,4 @@
-"""A batch in which some targets have too few observations to fix a fit.
+"""A batch in which some targets have too few observations, or events, to fix a fit.
 
 The others are fitted as if those were not there, and the results are laid out with NaN for them.
 """
@@ -14,6 +14,8 @@ import numpy as np
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.problem import Settings, group_columns
+from mfshrink.errors import Separated
+from mfshrink.fitting.likelihood import read_offset
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -93,17 +95,27 @@ def fit_determined(
     lam = data.layout.paired(lam)
     try:
         return fit(model, data, lam, **options)
-    except ValueError:
+    except ValueError as error:
         if data.n_targets == 1 or not model._fills_gaps:
             raise
         kept = determined(model, data, options.get("df"))
+        kept &= ~error.targets if isinstance(error, Separated) else True
         if kept.all() or not kept.any():
             raise
     is_per_axis = isinstance(lam, tuple) and len(lam) == len(model.shape) > 1
-    if has_own_lams := np.shape(lam) == data.layout.targets and not is_per_axis:
-        lam = np.ravel(lam)[kept]
-    inner, part = restricted(model, data, kept)
-    result = fit(inner, part, lam, **options)
+    has_own_lams = np.shape(lam) == data.layout.targets and not is_per_axis
+    offset, result = read_offset(options.get("offset"), data), None
+    while result is None:
+        if offset is not None:
+            own = np.broadcast_to(offset, data.values.shape)[:, kept]
+            options["offset"] = own.reshape(*model.shape, -1)
+        try:
+            own_lam = np.ravel(lam)[kept] if has_own_lams else lam
+            result = fit(*restricted(model, data, kept), own_lam, **options)
+        except Separated as error:  # some take longer to show it
+            kept[kept] = ~error.targets
+            if not kept.any():
+                raise
     is_chosen_apart = lam is None and options.get("per_target", False)
     per_target = has_own_lams or is_chosen_apart or result._per_target
     weights, whole = weight_block(result.model), result.model

@@ -101,9 +101,9 @@ class Family:
         """A first guess at eta, which no model need be able to give."""
         return y.copy()
 
-    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> Any:
-        """A lower bound on the dispersion."""
-        return 0.0
+    def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
+        """The least and most that the dispersion can be."""
+        return 0.0, np.inf
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """The variance of the score over the curvature, from Pearson's statistic `rss`."""
@@ -155,10 +155,10 @@ class Binomial(Family):
             own = weights / (weights + prior)
             share = share + own * (y - share)
         eta = np.log(share / (1 - share)) + np.zeros(y.shape)
-        return eta if offset is None else eta + (offset - _total(weights, offset) / total) / 2
+        return eta if offset is None else eta + (offset - _total(weights, offset) / total)
 
-    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> float:
-        return 1.0
+    def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
+        return 1.0, np.where(self._has_shares(y), np.inf, 1.0)
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """1, unless shares are plainly overdispersed. The change is continuous."""
@@ -202,13 +202,13 @@ class Poisson(_LogLink):
         prior, expected = _PRIOR_COUNT * least, np.maximum(rate * exposure, 1e-80 * least)
         return np.log((y + prior) / (1 + prior / expected))
 
-    def least_dispersion(self, y: Array, eta: Array, weights: Array | None) -> Array:
+    def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
         """A whole number whose mean has the fraction f has a variance of at least f (1 - f)."""
         mean = self.mean(np.maximum(eta, -_FAR))
         mean = mean if weights is None else mean * weights
         fraction = mean % 1
         least = column_totals(None, quotient(fraction * (1 - fraction), mean))
-        return least / _count(weights, y) * are_counts(y, weights)
+        return least / _count(weights, y) * are_counts(y, weights), np.inf
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """Fletcher's (2012) form, in which ``sum(y / mean)`` counts the rows.
@@ -217,7 +217,7 @@ class Poisson(_LogLink):
         """
         rows = _total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
         left = np.maximum(rows - df, 0.1 * rows * (1 - df / _count(weights, y)))
-        return np.maximum(quotient(rss, left), self.least_dispersion(y, eta, weights))
+        return np.maximum(quotient(rss, left), self.dispersion_range(y, eta, weights)[0])
 
 
 class Gamma(_LogLink):
@@ -295,6 +295,12 @@ def read_family(family: Any) -> Family:
         f"family must be one of {', '.join(map(repr, _NAMED))} or an mfshrink.Expectile(tau), "
         f"not {family!r}"
     )
+
+
+def is_plain(options: dict[str, Any]) -> bool:
+    """Whether the options of a fit ask for least squares and nothing more."""
+    is_gaussian = read_family(options["family"]) is GAUSSIAN
+    return is_gaussian and options["offset"] is None and options["dispersion"] is None
 
 
 def on_scale_of_y(

@@ -18,14 +18,20 @@ _LEAST_STEPS = 1000  # for each pattern's search, however small its problem
 
 
 class SplitProblem(Problem):
-    """Passes each question to the problem of every pattern, and interleaves the answers."""
+    """Passes each question to the problem of every pattern, and interleaves the answers.
+
+    `groups` of targets may stand in place of the patterns. `bind` is called on each in turn.
+    """
 
     def __init__(
-        self, bind: Callable[[Data, Settings], Problem], data: Data, settings: Settings
+        self,
+        bind: Callable[[Data, Settings], Problem],
+        data: Data,
+        settings: Settings,
+        groups: list[Array] | None = None,
     ) -> None:
         super().__init__(data, settings)
-        assert data.observed is not None
-        self._groups = group_columns(data.observed)
+        self._groups = groups or group_columns(np.asarray(data.observed))
         self._order = np.argsort(np.concatenate(self._groups))
         given = [data.with_values(data.values[:, group]) for group in self._groups]
         self._parts = []

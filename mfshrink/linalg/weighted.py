@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
+from mfshrink._arrays import column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.linalg.cg import System, ratio_or_zero, solve
 from mfshrink.linalg.pencil import Pencil
@@ -21,6 +21,13 @@ _CELLS_PER_BLOCK = 2**17
 def block_for(cells: int) -> int:
     """The number of grids of this size that are worth solving together."""
     return int(np.clip(_CELLS_PER_BLOCK // cells, 1, 8))
+
+
+def relative_change(old: Array, new: Array) -> float:
+    """Of blocks of weights: a root mean square that they weight themselves, at its worst."""
+    change, middle = new - old, (new + old) / 2
+    squares = column_products(change, change / (middle + 1e-300))
+    return float(np.sqrt(squares / middle.sum(axis=0)).max())
 
 
 class FreeSpace(Protocol):

@@ -19,6 +19,7 @@ from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.errors import NoSuchRoute
 from mfshrink.fitting.axis_search import best_axis_factors
 from mfshrink.fitting.empty import skips_empty_targets
+from mfshrink.fitting.families import is_plain
 from mfshrink.fitting.rescue import Rescued, patience, rescued
 from mfshrink.fitting.search import Choice, by_criterion, by_df, by_guarded_gcv
 from mfshrink.fitting.split import SplitProblem
@@ -77,6 +78,18 @@ class Model(Versioned, ABC):
     def _for_gaps(self, data: Data) -> "Model":
         """The model that `_bind` is called on, for targets that share their gaps."""
         return self
+
+    def _under(self, weights: Array, last: Any) -> "Model":
+        """The model under working weights, with the same penalty, for a fit with a family.
+
+        It may reuse the set-up of the `last` such model, which is otherwise None.
+        """
+        raise TypeError(f"{type(self).__name__} fits squared error only, and takes no family")
+
+    def _fit_generalised(self, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
+        from mfshrink.models.generalised import fit_generalised
+
+        return fit_generalised(self, data, lam, options)
 
     def _problem(self, data: Data, settings: Settings) -> Problem:
         if data.has_gaps and not self._binds_uneven_gaps and data.gaps_differ:
@@ -220,6 +233,9 @@ class Model(Versioned, ABC):
         lam: Any = None,
         *,
         df: float | None = None,
+        family: Any = "gaussian",
+        offset: Any = None,
+        dispersion: float | None = None,
         criterion: str | None = None,
         per_target: bool = False,
         per_axis: bool = False,
@@ -243,8 +259,17 @@ class Model(Versioned, ABC):
             A number; an array with one per target; or on a grid a tuple with one per axis.
         df
             The degrees of freedom wanted, counting the intercept.
+        family
+            ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"`` or an `Expectile`. Its
+            deviance takes the place of the squared error. A binomial y is 0 or 1, or a share with
+            the trials as the model's weights.
+        offset
+            A known part of the linear predictor, such as the log exposure of counts.
+        dispersion
+            The family's noise variance, if that is known. Otherwise `Fit.noise_var` estimates it.
         criterion
-            ``"gcv"``, ``"reml"``, ``"aicc"`` or ``"loo"``: by default `default_criterion`.
+            ``"gcv"``, ``"reml"``, ``"aicc"`` or ``"loo"``: by default `default_criterion`, or with
+            a family REML by Laplace's approximation.
         per_target, per_axis
             Choose one lam for each target, or for each axis of a grid.
         method
@@ -266,6 +291,9 @@ class Model(Versioned, ABC):
             raise ValueError("give lam or df, not both")
         if per_axis and (per_target or df is not None):
             raise ValueError("per_axis cannot be combined with per_target or df")
+        if not is_plain({"family": family, "offset": offset, "dispersion": dispersion}):
+            options = options_for(Model.fit, locals())
+            return self._fit_generalised(self._read(y), lam, options)
         data, name = self._read(y), self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         model, factors, at_boundary = self, None, np.array([False])

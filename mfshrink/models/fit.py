@@ -53,6 +53,7 @@ class Fit(Result):
     family: Any = "gaussian"
     # From a fit and the mask of its missing points, to the mask of those that stay NaN.
     _gap_rule: "Callable[[Fit, Array], Array] | None" = None
+    _family_type: "type[Fit] | None" = None  # the subclass for a family, if not the usual one
     _notes: tuple[str, ...] = ()
     _narrow: "Fit | None" = None  # the fit to the other targets alone, if some are empty
 
@@ -331,6 +332,9 @@ class Fit(Result):
         """What a reader of the results should know, such as that residuals are correlated."""
         return [*self._notes, *getattr(self._model, "_remarks", lambda _: ())(self._narrow or self)]
 
+    def _noise_rows(self) -> dict[str, str]:
+        return {"noise variance": brief(self.noise_var)}
+
     def summary(self) -> str:
         """A few lines for a person to read. This computes `df` and `score`."""
         solve = self.solve
@@ -340,7 +344,7 @@ class Fit(Result):
             "lam": brief(self.lam) + " (a limit of its range)" * bool(np.any(self.at_boundary)),
             "df": (self._narrow or self).df.summary(),
             self.criterion: brief(self.score),
-            "noise variance": brief(self.noise_var),
+            **self._noise_rows(),
             "solve": f"{self.method}; {solve.reason}{steps}",
         }
         return summary_text(repr(self.model), rows, self.counts, self.remarks)

@@ -4,12 +4,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import RIDGE, Filter, Twicing
 from mfshrink.models.base import Model
 from mfshrink.structures.design import routes
+from mfshrink.structures.design.pencils import PrimalPencil
 from mfshrink.structures.design.regression import Regression
 
 _SPARE_ROWS = 5  # with so many rows that no fit can reach, GCV is seldom tiny by chance
@@ -37,6 +39,14 @@ class RegressionModel(Model):
         if weights is None or np.count_nonzero(weights) == self.regression.n_observed:
             return self
         return replaced(self, regression=self.regression.reweighted(weights))
+
+    def _under(self, weights: Array, last: Any) -> Model:
+        if self.filter != RIDGE or type(self)._bind is not RegressionModel._bind:
+            return super()._under(weights, last)
+        regression = self.regression.working(weights[:, 0])
+        if isinstance(earlier := last and vars(last.regression).get("primal"), PrimalPencil):
+            regression.primal.follow(earlier)  # type: ignore[attr-defined]
+        return replaced(self, regression=regression)
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.

@@ -11,6 +11,7 @@ from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.empty import skips_empty_targets
+from mfshrink.fitting.families import is_plain
 from mfshrink.labels import points_axis
 from mfshrink.models.base import Model, options_for
 from mfshrink.models.fit import Fit
@@ -83,7 +84,7 @@ class SeriesModel(SignalModel):
                 "robust fits and weights for each target need one target at a time on a grid "
                 "or with PSpline"
             )
-        return self._with(weights=weights if weights.shape[1] > 1 else weights[:, 0])
+        return self._under(weights, None)
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         if self._estimates_ar1:
@@ -138,6 +139,9 @@ class SeriesModel(SignalModel):
         cutoff: Any = None,
         robust: bool = False,
         df: float | None = None,
+        family: Any = "gaussian",
+        offset: Any = None,
+        dispersion: float | None = None,
         criterion: str | None = None,
         per_target: bool = False,
         per_axis: bool = False,
@@ -169,6 +173,8 @@ class SeriesModel(SignalModel):
         if not isinstance(robust, bool | np.bool_):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)
+        if not is_plain(options):
+            return self._fit_generalised(data, lam, {"cutoff": cutoff, "robust": robust, **options})
         if robust:
             return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
         if self._estimates_ar1:

@@ -37,6 +37,9 @@ class SignalModel(Model):
         """The same model with other fields of its description."""
         return replaced(self, _description=replace(self._description, **changes))
 
+    def _under(self, weights: Array, last: Any) -> Self:
+        return self._with(weights=weights if weights.shape[1] > 1 else weights[:, 0])
+
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
         (penalty,) = self._description.penalties
         return self._with(penalties=(penalty.with_factors(factors),))

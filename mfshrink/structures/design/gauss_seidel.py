@@ -10,6 +10,7 @@ import scipy.sparse as sp
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.weighted import relative_change
 from mfshrink.operators.design import Design
 from mfshrink.operators.sparse_arrays import scaled_rows
 
@@ -18,6 +19,7 @@ _SAMPLE_ENTRIES = 60_000
 _MAX_SETUP_PASSES = 25  # multiplications to set up, per entry of the design
 _COLLINEAR = 0.05
 _FEWEST_ENTRIES = 4
+_STALE = 0.7
 
 
 class BlockGaussSeidel:
@@ -27,7 +29,7 @@ class BlockGaussSeidel:
         from mfshrink._kernels.sparse import Rows
 
         n, p = design.shape
-        self.heavy, self.squared_norms = heavy, squares
+        self.heavy, self.squared_norms, self.weights = heavy, squares, design.weights
         scale = np.ones(p) if design.column_scale is None else design.column_scale
         block, coupling = design.matrix.cross_products(heavy, design.weights)
         self.block = block * np.outer(scale[heavy], scale[heavy])
@@ -65,6 +67,12 @@ class BlockGaussSeidel:
         gram[np.diag_indices_from(gram)] += (diagonal == 0) - _COLLINEAR * diagonal
         is_definite = scipy.linalg.lapack.dpotrf(gram.T, overwrite_a=True)[1] == 0
         return None if is_definite else cls(design, heavy, uncentred_norms)
+
+    def suits(self, weights: Array | None) -> bool:
+        """Whether the steps that it would waste under these weights cost less than a new one."""
+        if weights is None or self.weights is None:
+            return False
+        return relative_change(self.weights[:, None], weights[:, None]) < _STALE
 
     def at(self, shifts: Array) -> BlockMap:
         """An approximate inverse of D'D + diag(shifts)."""

@@ -233,6 +233,16 @@ class PrimalPencil(GramPencil):
     def _heavy_block(self) -> BlockGaussSeidel | None:
         return BlockGaussSeidel.if_worthwhile(self.design, self.uncentred_norms)
 
+    def follow(self, earlier: "PrimalPencil") -> None:
+        """Keep the preconditioner of the same design under other weights, while they are alike."""
+        if "_heavy_block" in vars(earlier):
+            block, scales = (
+                earlier._heavy_block,
+                (earlier.design.column_scale, self.design.column_scale),
+            )
+            if block is None or (np.array_equal(*scales) and block.suits(self.design.weights)):
+                self._heavy_block = block
+
     def penalty(self, coef: Array) -> Array:
         return scale_by(coef, self.penalised)
 

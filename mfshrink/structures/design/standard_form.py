@@ -29,6 +29,8 @@ class Predictors:
     preconditioner: Any
     labels: Axis | None
     observations: Observations
+    # The squared column norms to standardise by, if not those under the present weights.
+    standard_squares: Array | None = None
 
 
 class StandardForm:
@@ -63,8 +65,10 @@ class StandardForm:
         matrix, means, squares, uncentred_norms = self._centred(matrix, standardize)
         scale = (squares > 0).astype(np.float64)  # a constant column gets coefficient 0
         self.constant_scale = np.zeros(p) if standardize else 1 - scale
+        self._standard_squares = given = predictors.standard_squares
         if standardize:
-            scale /= np.sqrt(np.where(squares > 0, squares, 1))
+            self._standard_squares = given = squares if given is None else given
+            scale /= np.sqrt(np.where(given > 0, given, 1))
         if self.penalty is not None and self.penalty.ndim == 1:
             is_penalised = (self.penalty > 0) | (squares == 0)
             roots = np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
@@ -86,6 +90,13 @@ class StandardForm:
         predictors = self.description.design
         matrix = predictors.matrix.remeasured(predictors.standardize)
         return self._of(matrix, weights)
+
+    def working(self, weights: Array) -> Self:
+        """As `reweighted`, but the penalty stays as it is: standardising does not start afresh."""
+        given = self.description.design
+        matrix, squares = given.matrix.remeasured(False), self._standard_squares
+        predictors = replace(given, matrix=matrix, standard_squares=squares)
+        return type(self)(replace(self.description, design=predictors, weights=weights))
 
     def _of(self, matrix: Matrix, weights: Array | None) -> Self:
         predictors = replace(self.description.design, matrix=matrix)

@@ -13,7 +13,9 @@ from mfshrink.engines.criteria import NEEDS, Terms, score
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.profile import Profile, Span
+from mfshrink.errors import Separated
 from mfshrink.fitting.empty import determined, restricted
+from mfshrink.fitting.families import is_plain
 from mfshrink.fitting.search import Choice, by_score, pooled
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import Labels
@@ -65,6 +67,8 @@ class _Job:
         lam = self.lam if lams is None else np.squeeze(lams, self.axes)
         try:
             return self.fitter(*bound, lam, self.options)
+        except Separated:
+            return _Blank(y.shape)
         except ValueError:
             if determined(*bound, self.options.get("df")).any():
                 raise
@@ -225,6 +229,8 @@ class ChunkedFit:
         return fits.map_blocks(each, chunks=chunks, meta=meta).squeeze(axes)
 
     fitted = cached_property(lambda self: self._like_y(lambda fit: fit.fitted))
+    linear_predictor = cached_property(lambda self: self._like_y(lambda fit: fit.linear_predictor))
+    deviance = cached_property(lambda self: self._by_series(lambda fit: fit.deviance))
     residuals = cached_property(lambda self: self._like_y(lambda fit: fit.residuals))
     loo_residuals = cached_property(lambda self: self._like_y(lambda fit: fit.loo_residuals))
     one_sided = cached_property(lambda self: self._like_y(lambda fit: fit.one_sided))
@@ -284,10 +290,10 @@ def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -
         raise ValueError("for a dask array, give lam for each axis in place of per_axis")
     if own_weights and options.get("cutoff") is not None:
         raise ValueError("for a dask array with weights like y, give lam or df in place of cutoff")
-    if searches and (options.get("robust") or len(job.axes) > 1):
+    if searches and (options.get("robust") or len(job.axes) > 1 or not is_plain(options)):
         raise ValueError(
-            "for a dask array, a robust fit or one over several axes needs lam, df, cutoff or "
-            "per_target=True"
+            "for a dask array, a robust fit, one over several axes, or one with a family or offset "
+            "needs lam, df, cutoff or per_target=True"
         )
 
 
@@ -314,7 +320,7 @@ def smooth_chunks(
         job = replace(job, lam=1.0)
 
     # One blank series brings out any bad argument now, and not when the result is computed.
-    blank = np.zeros([size if axis in axes else 1 for axis, size in enumerate(y.shape)])
+    blank = np.full([size if axis in axes else 1 for axis, size in enumerate(y.shape)], 0.5)
     model, data = bind(
         blank, None if job.weights is None else np.nan_to_num(real_array(job.weights, "weights"))
     )
@@ -322,6 +328,8 @@ def smooth_chunks(
     searches = is_free and not options.get("per_target")
     _refuse_coupling(job, model, searches, own_weights is not None)
     checks = {name: value for name, value in job.options.items() if name != "df"}
+    if options["offset"] is not None:
+        checks["offset"] = np.broadcast_to(0.0, np.shape(options["offset"]))
     lam_to_check = 1.0 if job.lam is None and options.get("cutoff") is None else job.lam
     trial = fitter(model, data, lam_to_check, checks)
 

@@ -1,0 +1,287 @@
+"""Penalised iteratively reweighted least squares: an inexact Newton method with step halving.
+
+Each round fits the working response ``z = predictor + score / W`` by the model's own solver. The
+loop sees only predictors. Where a solve ends, ``a = W (z - predictor)`` has ``X'a = S b``, so the
+gradient there is ``-2 X'(score - a)``: the score less what its linearisation foretold.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from mfshrink._arrays import column_products, quotient, spans
+from mfshrink._checks import first_position
+from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.errors import ConvergenceError, RouteLimit, Separated
+from mfshrink.fitting.likelihood import Likelihood, Point
+from mfshrink.linalg.report import SolveReport, StopReason
+from mfshrink.linalg.weighted import relative_change
+from mfshrink.parallel.threads import map_ranges
+
+_MAX_ROUNDS, _MAX_HALVINGS = 200, 60
+_LOOSEST_SOLVE = 0.1
+_NEAR = 0.03  # the error of a start from a like lam
+_LINEAR_ENOUGH = 0.5  # a step whose remainder is this share of it lowers the objective
+_EXPLODED = 1e6  # the growth of the weights at which the first step is cut back
+# Newton's method crawls towards an infinite coefficient. After so many rounds, look for one.
+_SUSPECT_ROUND, _CRAWL = 6, 0.2
+_STILL = 1e-7  # the share of a step by which a separating direction may move the other rows
+_COEF_PER_PREDICTOR = 1e4  # a larger ratio of relative steps means that the coefficients are 0
+_STALE = 0.02  # the change of the weights for which a dear set-up is not repeated
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """A working problem, and its weights."""
+
+    problem: Problem
+    weights: Array
+
+
+class Working(ABC):
+    """A model's least-squares problems under changing weights. It keeps the latest set-up.
+
+    Lams are of shape (penalties, 1 or targets).
+    """
+
+    _weights: Array | None = None
+    is_dear = False  # whether a set-up costs many solves
+    is_bounded = False  # whether the data are known to hold every unpenalised direction finite
+
+    def __init__(self, likelihood: Likelihood, settings: Settings) -> None:
+        self.likelihood, self.settings = likelihood, settings
+
+    @abstractmethod
+    def _reweight(self, weights: Array) -> None:
+        """Set up for a column of weights for each target."""
+
+    @abstractmethod
+    def bind(self, data: Data, settings: Settings) -> Problem:
+        """The problem under the latest weights."""
+
+    @abstractmethod
+    def solve(self, problem: Problem, lams: Array, start: Solution | None) -> Solution:
+        """Fit a problem's data."""
+
+    def groups(self) -> list[slice]:
+        """The targets that are worth iterating together."""
+        return spans(self.likelihood.y.shape[1], 1)
+
+    def targets(self, some: slice) -> Self:
+        return replaced(self, likelihood=self.likelihood.targets(some), _weights=None)
+
+    def problem_of(self, values: Array, rtol: float) -> Problem:
+        data = Data(values, False, 1.0, self.likelihood.layout)
+        return self.bind(data, replace(self.settings, rtol=rtol))
+
+    def reweighted(self, weights: Array, may_be_stale: bool = False) -> Array:
+        """Set up for these weights, or for the last ones if they will do; and return which."""
+        if (
+            may_be_stale
+            and self._weights is not None
+            and relative_change(self._weights, weights) < _STALE
+        ):
+            return self._weights
+        self._reweight(weights)
+        self._weights = weights
+        return weights
+
+    def linearised(self, point: Point, weights: Array, rtol: float) -> Linearised:
+        weights = self.reweighted(weights, self.is_dear)
+        values = self.likelihood.over(point.score, weights)
+        values += point.predictor
+        return Linearised(self.problem_of(values, rtol), weights)
+
+
+def _between(start: Solution | None, end: Solution, lengths: Array) -> Solution:
+    def mixed(name: str) -> Array | None:
+        first, last = getattr(start, name, None), getattr(end, name)
+        first = 0 if first is None else first
+        return None if last is None else first + lengths * (last - first)
+
+    return Solution(mixed("fitted"), mixed("coef"), mixed("intercept"), end.report)
+
+
+class _Step:
+    """From a point to the solution of its working problem.
+
+    Attributes
+    ----------
+    contraction
+        For each target, a bound on the next step over this one, in the norm of the Hessian.
+    remainder
+        The relative error that is left, were the solve exact.
+    """
+
+    def __init__(
+        self, likelihood: Likelihood, start: Point, local: Linearised, solution: Solution
+    ) -> None:
+        self.likelihood, self.start, self.weights = likelihood, start, local.weights
+        end = likelihood.at(likelihood.masked(local.problem.fitted(solution)))
+        self.move = move = end.predictor - start.predictor
+        dual = local.weights * move
+        energy = column_products(dual, move)
+        self.dual = np.subtract(start.score, dual, out=dual)
+        self.end = replace(end, solution=solution, dual=dual)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._excess = excess = end.score - dual
+            left = column_products(excess, likelihood.over(excess, end.curvature))
+            self.contraction = np.nan_to_num(np.sqrt(left / (energy + 1e-300)), nan=np.inf)
+            self.remainder = np.nan_to_num(self.contraction * self._size(solution), nan=np.inf)
+
+    def _size(self, solution: Solution) -> Array:
+        """The step's length relative to the answer: to the means, and to any coefficients."""
+        size = np.sqrt(column_products(self.move, self.move) / len(self.move))
+        size /= self.likelihood.unit
+        if solution.coef is None or self.start.solution is None:
+            return size
+        change = np.linalg.norm(solution.coef - self.start.solution.coef, axis=0)
+        share = quotient(change, np.linalg.norm(solution.coef, axis=0))
+        return np.clip(share, size, _COEF_PER_PREDICTOR * size)
+
+    def _lengths(self, is_open: Array) -> Array:
+        """Halve until the slopes at the end and in the middle sum to a fall: convexity then
+        proves one. Differences of deviances would lose their digits on large counts.
+        """
+        start, move, lengths = self.start, self.move, np.ones(len(is_open))
+        slope = -column_products(move, self._excess)
+        if not (is_open := is_open & ~(slope <= 0)).any():
+            return lengths
+        stiffness = 0 if start.dual is None else column_products(move, self.dual - start.dual)
+        for _ in range(_MAX_HALVINGS):
+            score = self.likelihood.at(start.predictor + lengths / 2 * move).score
+            middle = column_products(move, self.dual - score)
+            middle -= (1 - lengths / 2) * np.maximum(stiffness, 0)
+            if not (is_open := is_open & ~(middle + slope < 0)).any():
+                break
+            lengths, slope = np.where(is_open, lengths / 2, lengths), middle
+        return lengths
+
+    def _first_lengths(self) -> Array:
+        """A first guess has no coefficients to step back to, but zeros will do."""
+        point, lengths = self.end, np.ones(self.move.shape[1])
+        most = _EXPLODED * self.weights.sum(axis=0)
+        for _ in range(_MAX_HALVINGS):
+            if (is_tame := point.curvature.max(axis=0) < most).all():
+                break
+            lengths = np.where(is_tame, lengths, lengths / 2)
+            point = self.likelihood.at(lengths * self.end.predictor)
+        return lengths
+
+    def taken(self, rtol: float) -> Point:
+        """The end of the step, or of as much of it as is sure to do good."""
+        start, end, is_first = self.start, self.end, self.start.solution is None
+        if not (is_open := (self.contraction > _LINEAR_ENOUGH) & (self.remainder > rtol)).any():
+            return end
+        with np.errstate(over="ignore", invalid="ignore"):
+            lengths = self._first_lengths() if is_first else self._lengths(is_open)
+        if lengths.min() == 1:
+            return end
+        assert end.solution is not None
+        point = self.likelihood.at(
+            lengths * end.predictor if is_first else start.predictor + lengths * self.move
+        )
+        dual = None if start.dual is None else start.dual + lengths * (self.dual - start.dual)
+        return replace(point, solution=_between(start.solution, end.solution, lengths), dual=dual)
+
+
+def _refuse_separation(likelihood: Likelihood, move: Array, is_free: Array) -> None:
+    """A free direction that takes some rows towards their bounds, and moves no other, is proof."""
+    family, y = likelihood.family, likelihood.y
+    outward = np.where(np.where(move < 0, y == family.bounds[0], y == family.bounds[1]), move, 0)
+    sizes = np.abs(outward).max(axis=0)
+    found = is_free & (sizes > _CRAWL) & (np.abs(move - outward).max(axis=0) < _STILL * sizes)
+    if not found.any():
+        return
+    column = int(np.argmax(found))
+    seen = y[likelihood.masked(np.ones(y.shape))[:, column] > 0, column]
+    if seen.min() == seen.max():
+        kind = "has only one class" if family.name == "binomial" else "has no events"
+        cause, remedy = f"{kind}: every observed value is {seen[0]:g}", ""
+    else:
+        where = first_position(
+            np.abs(outward[:, column]).reshape(likelihood.layout.shape) == sizes[column]
+        )
+        cause = (
+            "is separated: a direction that no penalty holds, such as a linear term, a trend or a "
+            f"component of a graph, fits some rows perfectly (one is at index {where})"
+        )
+        remedy = ". Penalise that direction, or drop those rows"
+    raise Separated(f"y {cause}, so no finite {family.name} fit is the best{remedy}", found)
+
+
+def _check_limit(working: Working, lams: Array) -> None:
+    """The fit is finite if it is so with every penalised direction held at 0."""
+    working.is_bounded, limit = True, np.where(lams > 0, np.inf, 0.0)
+    alone = working.targets(slice(None))
+    with suppress(ConvergenceError, RouteLimit):
+        converge(alone, limit, alone.likelihood.first_guess(), 1e-3)
+
+
+def converge(
+    working: Working, lams: Array, point: Point, rtol: float, local: Linearised | None = None
+) -> tuple[Point, SolveReport]:
+    """Iterate to a relative error of `rtol`, from a point and perhaps its working problem."""
+    likelihood, steps = working.likelihood, 0
+    error = 1.0 if point.solution is None else _NEAR
+    may_separate = likelihood.has_changing_weights
+    is_limit = ((lams == 0) | np.isinf(lams)).all(axis=0)
+    for round_ in range(_MAX_ROUNDS):
+        # A solve need be no better than the next linearisation (Eisenstat and Walker 1996).
+        wanted = min(error * min(error, _LOOSEST_SOLVE), 0.5**round_)
+        wanted = wanted if wanted > 3 * rtol else rtol / 2
+        local = local or working.linearised(point, point.curvature, wanted)
+        solution = working.solve(local.problem, lams, point.solution)
+        step, report, local = _Step(likelihood, point, local, solution), solution.report, None
+        if may_separate and round_ >= 2 and step.contraction.max() > _CRAWL:
+            if is_limit.any():
+                _refuse_separation(likelihood, step.move, is_limit)
+            if round_ >= _SUSPECT_ROUND and not (is_limit.all() or working.is_bounded):
+                _check_limit(working, lams)
+        point, steps = step.taken(rtol / 2), steps + max(report.iterations, 1)
+        error = min(float(step.remainder.max()) + report.error, 1.0)
+        if error <= rtol and point is step.end:
+            return point, SolveReport(steps, error, StopReason.ESTIMATED)
+        if report.reason == StopReason.MAX_ITER or (
+            not report.converged and step.remainder.max() < report.error
+        ):
+            return point, SolveReport(steps, error, report.reason)
+    return point, SolveReport(steps, error, StopReason.STALLED)
+
+
+def converge_by_groups(
+    working: Working, lams: Array, start: Point | None, threads: bool
+) -> Solution:
+    """The solution to the settings' `rtol`, with its fitted values. Each group ends when it can."""
+    groups, count = working.groups(), working.likelihood.y.shape[1]
+
+    def solved(group: slice) -> Solution | Separated:
+        own = working if len(groups) == 1 else working.targets(group)
+        point = own.likelihood.first_guess() if start is None else start.targets(group)
+        try:
+            point, report = converge(
+                own, lams[:, group] if lams.shape[1] > 1 else lams, point, own.settings.rtol
+            )
+        except Separated as error:
+            return error
+        assert point.solution is not None
+        return replace(point.solution, report=report)
+
+    work = 100 * working.likelihood.y.size * threads
+    runs = map_ranges(lambda a, b: list(map(solved, groups[a:b])), len(groups), work)
+    parts, lost = [part for run in runs for part in run], np.zeros(count, bool)
+    for part, group in zip(parts, groups, strict=True):
+        lost[group] = getattr(part, "targets", False) if isinstance(part, Separated) else False
+    if errors := [part for part in parts if isinstance(part, Separated)]:
+        raise Separated(str(errors[0]), lost)
+    solutions = [part for part in parts if isinstance(part, Solution)]
+    if len(solutions) == 1:
+        return solutions[0]
+    return Solution.merge(solutions, [np.arange(count)[group] for group in groups])

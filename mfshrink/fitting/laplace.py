@@ -1,0 +1,130 @@
+"""Choosing lams for a family, by Laplace's approximation to the marginal likelihood.
+
+With N a basis of the unpenalised directions and H = X'WX + S, the criterion is
+
+    V = (deviance + b'Sb) / dispersion + log det H - log det N'WN - log det+ S.
+
+Its derivative in a log lam is that of REML for the working problem, plus the *drift* of the
+determinants as W changes with the fit (Wood 2011). Without that part, which is PQL, the variance of
+a factor with few binary rows to a level comes out too small. Dividing by N'WN is Jeffreys' prior,
+without which V falls for ever as lam goes to 0 on data that can be separated.
+
+So each round lets the model's own search minimise REML for the working problem, with the drift
+folded in, and a secant method finds where that proposal returns its own lams.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mfshrink._progress import Progress
+from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
+from mfshrink.fitting.irls import Linearised, Working, converge
+from mfshrink.fitting.likelihood import Point
+from mfshrink.probing.probes import Probes
+
+# On a last step in log lam, which is still taken.
+EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-2, 5e-2
+_MAX_ROUNDS = 80
+_SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
+_MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
+_NO_DF = 1e-6
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The best lams for a working problem, of shape (penalties, 1 or targets).
+
+    Attributes
+    ----------
+    lams
+        Finite where they were chosen.
+    side
+        -1 or 1 at the lower or upper end of the range, and otherwise 0.
+    above
+        What the upper end stands for.
+    tolerance
+        The change of each log lam that does not matter.
+    problem
+        The working problem, if its solves can now start from what the search has found.
+    """
+
+    lams: Array
+    side: Array
+    above: Array | float
+    tolerance: Array | float
+    local: Linearised
+
+
+# From a working problem, its point, and the lams that gave that point if there were any.
+Proposer = Callable[[Linearised, Point, Array | None], Proposal]
+
+
+def drift_factors(drift: Array, penalty: Array, df: Array) -> tuple[Array, Array]:
+    """Factors on the penalty and the df that add `drift` to their difference.
+
+    Both are at least 1, and all three fade together as lam grows, so the limits stay as they were.
+    """
+    rise, fall = np.maximum(drift, 0), np.maximum(-drift, 0)
+    return 1 + rise / (np.maximum(penalty, 0) + _NO_DF), 1 + fall / (np.maximum(df, 0) + _NO_DF)
+
+
+def probed_leverages(
+    penalised_part: Callable[[Array], Array], weights: Array, seed: int, count: int
+) -> Array:
+    """Unbiased samples of a column of leverages, less their limits at infinite lam.
+
+    `penalised_part` is the product with the smoother less that limit. One sample is very rough, but
+    the drift is a sum of them all, times the small share by which each weight changes.
+    """
+    roots, signs = np.sqrt(weights), Probes(seed, 0, count).signs(len(weights), 1)
+    images = penalised_part(signs * np.divide(1, roots, out=np.zeros(roots.shape), where=roots > 0))
+    return np.where(roots > 0, np.einsum("ij,ij->i", signs, images)[:, None], 0) * roots / count
+
+
+class _Secant:
+    """Steps towards a fixed point, for each log lam by itself (Wegstein 1958)."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.gap, self.step, self.radius = np.zeros(shape), np.zeros(shape), np.full(shape, np.inf)
+
+    def __call__(self, gap: Array, is_inner: Array) -> Array:
+        """The step, where the proposal lies `gap` away."""
+        closed, is_back = self.gap - gap, gap * self.step < 0
+        with np.errstate(divide="ignore", invalid="ignore"):
+            stretch = np.where(closed * self.step > 0, self.step / closed, _BLIND_STRETCH)
+        stretch = np.where(is_inner & (self.step != 0), np.minimum(stretch, _MOST_STRETCH), 1)
+        # Where noise or a jump leaves no fixed point, each turn back narrows the search.
+        narrowed = np.maximum(0.7 * np.abs(self.step), np.minimum(self.radius, 2) / 4)
+        self.radius = np.where(is_back, narrowed, 1.2 * self.radius)
+        reach = np.minimum(np.maximum(np.abs(gap), _LONGEST_STRETCHED), self.radius)
+        self.gap, self.step = gap, np.clip(stretch * gap, -reach, reach)
+        return self.step
+
+
+def choose(working: Working, propose: Proposer) -> tuple[Array, Array, Point]:
+    """The lams that the proposer returns unchanged, which are at a limit, and a point near them."""
+    likelihood, point = working.likelihood, working.likelihood.first_guess()
+    proposal = propose(working.linearised(point, point.curvature, _SOLVE_RTOL), point, None)
+    lams, side, size, secant = proposal.lams, proposal.side, np.inf, _Secant(proposal.lams.shape)
+    with Progress(working.settings.probing.progress, "choosing lam", "round") as progress:
+        for _ in range(_MAX_ROUNDS):
+            least = float(np.min(proposal.tolerance)) / 2
+            rtol = min(max(size / 20, least), _ROUGHEST_FIT)
+            point, report = converge(working, lams, replace(point, dual=None), rtol, proposal.local)
+            report.require(None)
+            weights = likelihood.information(point)
+            proposal = propose(working.linearised(point, weights, _SOLVE_RTOL), point, lams)
+            is_held = (proposal.lams == lams) | (proposal.side * side > 0)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                gap = np.where(is_held, 0, np.log(proposal.lams / lams))
+            step = secant(gap, (proposal.side == 0) & (side == 0))
+            lams, side = lams * np.exp(step), proposal.side * (step == gap)
+            progress.advance()
+            # A fit that was rough for a long step must not end the search by chance.
+            if (np.abs(step) <= proposal.tolerance).all() and rtol <= 4 * least:
+                return np.where(side > 0, proposal.above, lams), side != 0, point
+            size = float(np.abs(step).max())
+    raise ConvergenceError(f"the search for lam did not settle in {_MAX_ROUNDS} rounds: give lam")

@@ -1,0 +1,166 @@
+"""The results of a fit with a family or an offset, on the scale of y."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv, gammaincinv, ndtri
+
+from mfshrink._borrowed import computes_later
+from mfshrink._checks import check_number
+from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS
+from mfshrink.engines.data import Data
+from mfshrink.fitting.families import GAUSSIAN, are_counts
+from mfshrink.fitting.likelihood import Likelihood
+from mfshrink.fitting.summary import brief
+from mfshrink.models.fit import Fit
+
+
+@computes_later
+class FamilyFit(Fit):
+    """A `Fit` of the working problem, whose private results are on the scale of the link and lack
+    the offset.
+    """
+
+    _likelihood: Likelihood
+    _data: Data
+    _offset: Any  # as given, with -inf where there is no exposure
+
+    def _mean(self, predictor: Array) -> Array:
+        return self._likelihood.family.mean(predictor + self._offset)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether only an offset sets it apart from least squares."""
+        return self._likelihood.family is GAUSSIAN and self._likelihood.dispersion is None
+
+    @cached_property
+    def fitted(self) -> Any:
+        """The fitted means."""
+        return self._like_fitted(self._mean(self._fitted))
+
+    @cached_property
+    def linear_predictor(self) -> Any:
+        """The fitted values on the scale of the link, with any offset."""
+        return self._like_fitted(self._fitted + self._offset)
+
+    @cached_property
+    def residuals(self) -> Any:
+        """y minus the fitted means; NaN in gaps."""
+        return self._layout.like_y(self._data.values - self._mean(self._fitted))
+
+    @cached_property
+    def loo_residuals(self) -> Any:
+        """y minus its prediction from the other observations, by one Newton step."""
+        left_out = self._problem.data.values - self._problem.loo_residuals(self._lam)
+        if (seen := self._likelihood.seen) is not None:
+            left_out = np.where(seen, left_out, self._fitted)
+        return self._layout.like_y(self._data.values - self._mean(left_out))
+
+    @cached_property
+    def one_sided(self) -> Any:
+        """Only squared error has this."""
+        if self._likelihood.family is not GAUSSIAN:
+            raise AttributeError("a family's weights depend on later points: it has no one_sided")
+        return self._layout.like_y(self._mean(self._problem.one_sided(self._lam)))
+
+    @cached_property
+    def _deviance(self) -> Array:
+        return self._likelihood.deviance(self._likelihood.masked(self._fitted))
+
+    @cached_property
+    def deviance(self) -> Any:
+        """The loss at the fit, without the penalty or the dispersion."""
+        return super().deviance if self._is_plain else self._layout.by_target(self._deviance)
+
+    def _noise_at(self, lam: Any) -> tuple[Array, Array]:
+        if self._is_plain:
+            return super()._noise_at(lam)
+        likelihood, count = self._likelihood, self._problem.n_observed
+        predictor = likelihood.masked(self._fitted)
+        least, most = likelihood.dispersion_range(predictor)
+        if np.all(least == most):
+            return np.full(predictor.shape[1], least), np.full(predictor.shape[1], np.inf)
+        terms = self._terms(lam, NEEDS["gcv"])
+        left_over = terms.left_over(count)[0]
+        noise = likelihood.dispersion_at(predictor, terms.rss[0], terms.df[0])
+        return np.where(left_over > 0, noise, np.nan), left_over
+
+    @cached_property
+    def score(self) -> Any:
+        """Laplace's criterion; or any other that was named, of the working problem."""
+        if self._is_plain or self.criterion != "reml":
+            return super().score
+        problem, noise = self._problem, self._noise_var
+        terms = self._terms(self._lam, ("rss", *NEEDS["reml"]))
+        loss = self._deviance + (terms.penalised_rss - terms.rss)[0]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            scores = loss / noise + (problem.n_observed - problem.n_unit) * np.log(noise)
+        return self._layout.by_target(np.nan_to_num(scores + terms.log_det[0], nan=np.inf))
+
+    @cached_property
+    def _mean_stderr(self) -> Array:
+        return self._stderr * self._likelihood.family.slope(self._fitted + self._offset)
+
+    @property
+    def stderr(self) -> Any:
+        """Posterior standard errors of the fitted means, by the delta method."""
+        return self._layout.like_y(self._mean_stderr)
+
+    def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
+        """The edges of a pointwise band for the true means, which is even on the link's scale.
+
+        With `prediction`, the band is for a new observation.
+        """
+        tail = (1 - check_number(level, "level", 0, 1, strict=True)) / 2
+        if prediction and self._likelihood.family is not GAUSSIAN:
+            low, high = self._predictive(tail)
+        else:
+            reach = -ndtri(tail) * (self._prediction_sd if prediction else self._stderr)
+            low, high = self._mean(self._fitted - reach), self._mean(self._fitted + reach)
+        return self._like_fitted(low), self._like_fitted(high)
+
+    def _predictive(self, tail: float) -> tuple[Array, Array]:
+        """Quantiles of the beta or gamma law with a new observation's mean and variance."""
+        likelihood, mean = self._likelihood, self._mean(self._fitted)
+        family, weights = likelihood.family, likelihood.weights
+        if family.link == "identity":
+            raise ValueError("an expectile has no band for new observations: fit two expectiles")
+        if weights is None:
+            weights = np.ones((1, 1))
+        elif likelihood.seen is not None:
+            weights = np.where(likelihood.seen, weights, weights.mean(0, where=likelihood.seen))
+        unit = {"binomial": mean * (1 - mean), "poisson": mean, "gamma": mean**2}[family.name]
+        variance = self._noise_var * unit / weights + self._mean_stderr**2
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if family.link == "logit":
+                size = np.maximum(unit / variance - 1, 1e-3)
+                edges = [betaincinv(size * mean, size * (1 - mean), p) for p in (tail, 1 - tail)]
+            else:
+                scale = variance / mean
+                edges = [scale * gammaincinv(mean / scale, p) for p in (tail, 1 - tail)]
+        low, high = (np.where(unit > 0, edge, mean) for edge in edges)
+        is_whole = are_counts(likelihood.y, likelihood.weights) & (family.name != "gamma")
+        is_whole = is_whole & (np.abs(weights - np.rint(weights)) < 1e-6).all(axis=0)
+        low = np.where(is_whole, np.floor(low * weights + 0.25) / weights, low)
+        return low, np.where(is_whole, np.ceil(high * weights - 0.25) / weights, high)
+
+    def _noise_rows(self) -> dict[str, str]:
+        if self._is_plain:
+            return super()._noise_rows()
+        rows = {"deviance": brief(self.deviance), "dispersion": brief(self.noise_var)}
+        return {"family": str(self.family), **rows}
+
+    @cached_property
+    def remarks(self) -> list[str]:
+        """What a reader of the results should know."""
+        return super().remarks if self._is_plain else list(self._notes)
+
+
+def with_family(fit: Fit, likelihood: Likelihood, data: Data, offset: Array | None) -> Fit:
+    """The fit of a working problem, as that of the response behind it."""
+    result = object.__new__(fit._family_type or FamilyFit)
+    vars(result).update(vars(fit._with()), _likelihood=likelihood, _data=data)
+    result.family, result._offset = likelihood.family.as_given, 0.0 if offset is None else offset
+    return result

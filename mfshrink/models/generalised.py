@@ -1,0 +1,322 @@
+"""Fitting a model with one penalty to a response of another family, or with an offset."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from mfshrink._arrays import CACHED_ENTRIES, column_products, quotient, spans
+from mfshrink._checks import check_number
+from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.profile import Profile
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.fitting import laplace
+from mfshrink.fitting.empty import weight_block
+from mfshrink.fitting.families import GAUSSIAN, read_family
+from mfshrink.fitting.irls import Linearised, Working, converge_by_groups
+from mfshrink.fitting.likelihood import Likelihood, Point, read_offset
+from mfshrink.fitting.minimise import minimise
+from mfshrink.fitting.rescue import rescued
+from mfshrink.fitting.scoring import RowProbes, Slopes, scoring_step
+from mfshrink.fitting.search import Choice, by_criterion, by_df
+from mfshrink.fitting.split import SplitProblem
+from mfshrink.linalg.pencil import Pencil
+from mfshrink.models.family_fit import with_family
+from mfshrink.models.fit import Fit
+
+_LANES = 8  # series that the filters take together
+_PENALTY_RTOL = 1e-2
+_EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
+_DF_TOLERANCE = 1e-5  # on log lam, for a df or a cutoff that is to be met exactly
+_SETTINGS = "rtol", "max_iter", "method", "rng", "max_probes", "client", "progress"
+
+
+class OnePenalty(Working):
+    """`models` holds the model under each target's weights, or one that takes them all."""
+
+    def __init__(self, model: Any, likelihood: Likelihood, settings: Settings) -> None:
+        super().__init__(likelihood, settings)
+        self.model, self.models = model, list[Any]()
+        self._probes: dict[int, RowProbes] = {}
+        self.is_dear = hasattr(model, "regression") and model.regression.is_small
+
+    def targets(self, some: slice) -> Self:
+        models = [] if self.model._binds_uneven_gaps else self.models[some]
+        return replaced(super().targets(some), models=models)
+
+    def groups(self) -> list[slice]:
+        if not self.model._binds_uneven_gaps:
+            return super().groups()
+        size, count = self.likelihood.y.shape
+        return spans(count, _LANES * max(1, CACHED_ENTRIES // (2 * _LANES * size)))
+
+    def _reweight(self, weights: Array) -> None:
+        count = 1 if self.model._binds_uneven_gaps else weights.shape[1]
+        blocks = [weights] if count == 1 else [weights[:, [j]] for j in range(count)]
+        self.models = list(map(self.model._under, blocks, self.models or [None] * count))
+
+    def bind(self, data: Data, settings: Settings) -> Problem:
+        if len(self.models) == 1:
+            return self.models[0]._routed(data, settings)
+        models, singles = iter(self.models), list(np.arange(data.n_targets)[:, None])
+        return SplitProblem(lambda *own: next(models)._routed(*own), data, settings, singles)
+
+    def solve(self, problem: Problem, lams: Array, start: Solution | None) -> Solution:
+        solution = problem.solve(_as_given(lams), start)
+        return replace(solution, fitted=problem.fitted(solution))
+
+    def parts(self, problem: Problem) -> list[Any]:
+        """The problem of each of the models."""
+        return problem._parts if isinstance(problem, SplitProblem) else [problem]
+
+    def pencils(self, problem: Problem) -> list[Pencil]:
+        return [part.pencil for part in self.parts(problem) if not part.exact]
+
+    def slopes(self, local: Linearised, point: Point, lams: Array) -> Slopes:
+        """Those of a working problem, at the lams that led to its point."""
+        likelihood, parts, found = self.likelihood, self.parts(local.problem), []
+        bend = np.zeros((1, 1))
+        if likelihood.has_changing_weights:
+            bend = np.atleast_2d(likelihood.family.bend(likelihood.eta(point.predictor)))
+        for j, (model, problem) in enumerate(zip(self.models, parts, strict=True)):
+            some = slice(j, j + 1) if parts[1:] else slice(None)
+            own_lams, weights, own_bend = (
+                block if block.shape[1] == 1 else block[:, some]
+                for block in (lams, local.weights, bend)
+            )
+            if problem.exact:
+                found.append(_exact_slopes(model, problem, own_lams, weights, own_bend))
+                continue
+            probes, start = self._probes.setdefault(j, RowProbes(self.settings)), point.solution
+            assert start is not None
+            lam = float(own_lams[0, 0])
+            found.append(
+                _probed_slopes(problem, lam, weights, own_bend, probes, start.targets(some))
+            )
+        return Slopes.join(found)
+
+
+def _seen(weights: Array, block: Array) -> Array:
+    return block if weights.all() else np.where(weights > 0, block, 0)
+
+
+def _exact_slopes(model: Any, problem: Problem, lams: Array, weights: Array, bend: Array) -> Slopes:
+    needs, lam, data = ("rss", "df", *NEEDS["reml"]), _as_given(lams), problem.data
+    terms = problem.profile(needs).terms(lams, needs)
+    penalty, drift = (terms.penalised_rss - terms.rss)[0], np.zeros(1)
+    if bend.any():
+        residuals = _seen(weights, data.values - problem.fitted(problem.solve(lam)))
+        again = model._routed(replace(data, values=residuals), problem.settings)
+        fall = again.fitted(again.solve(lam))  # of the predictor, as log lam rises
+        excess = problem.variance(lam) - problem.variance(np.inf)
+        drift = -column_products(weights, _seen(weights, excess * bend * fall))
+    information = penalty * _EXACT_FACTOR
+    df = terms.df[0] - problem.n_unit
+    return Slopes(terms.rss[0], penalty, df, problem.n_unit, drift, information)
+
+
+def _pencil(problem: Any, lam: float) -> Pencil:
+    pencil = getattr(problem, "inner", problem).smoother(lam).pencil.completed
+    pencil.require_null_space("REML")
+    return pencil
+
+
+def _probed_slopes(
+    problem: Any, lam: float, weights: Array, bend: Array, probes: RowProbes, start: Solution
+) -> Slopes:
+    y, level = problem.data.values, weights / weights.sum()
+    before = _seen(weights, problem.fitted(start))
+    # The penalty is read off the residuals, with an error of rtol times the part that is explained.
+    explained = np.vdot(weights, (before - np.vdot(level, before)) ** 2)
+    allowed = _PENALTY_RTOL * abs(np.vdot(weights * before, y - before))
+    settings = replace(
+        problem.settings, rtol=float(np.clip(allowed / (explained + 1e-300), 1e-10, 1e-2))
+    )
+    finer = problem.mapped(lambda inner: inner.changed(settings=settings))
+    fitted = _seen(weights, finer.fitted(finer.solve(lam, start)))
+    rows, pencil = getattr(problem, "_nodes", slice(None)), _pencil(problem, lam)
+    roots, bend = np.sqrt(weights[rows]), bend if len(bend) == 1 else bend[rows]
+    residuals, fitted = roots * (y - fitted)[rows], roots * fitted[rows]
+    df, leverages, fall = probes(pencil, lam, residuals)
+    drift = -column_products(leverages * bend, fall * quotient(1, roots))
+    rss, penalty, information = (
+        column_products(*pair)
+        for pair in ((residuals, residuals), (residuals, fitted), (fall, fitted))
+    )
+    return Slopes(
+        rss, penalty, np.array([df]), problem.n_removed + pencil.nullity, drift, information
+    )
+
+
+def _as_given(lams: Array) -> Any:
+    return float(lams[0, 0]) if lams.size == 1 else lams[0]
+
+
+def _proposal(choice: Choice, local: Linearised, tolerance: float | None = None) -> Any:
+    assert choice.profile is not None
+    span, problem = choice.profile.span(), local.problem
+    lams = np.clip(choice.lam, span.low, span.high)
+    side = choice.at_boundary * np.where(choice.lam > span.low, 1, -1)
+    if tolerance is None or not problem.exact:
+        tolerance = laplace.EXACT_TOLERANCE if problem.exact else laplace.PROBED_TOLERANCE
+    local = replace(local, problem=problem.after(choice.profile))
+    return laplace.Proposal(lams[None], side[None], span.above, tolerance, local)
+
+
+def _scanned(
+    profile: Profile, scores: Callable[[Terms], Array], per_target: bool, local: Linearised
+) -> laplace.Proposal:
+    """The least score over the whole range of an exact profile."""
+
+    def objective(points: Array) -> Array:
+        values = scores(profile.terms(np.exp(points), NEEDS["reml"]))
+        return values if per_target else values.sum(axis=1, keepdims=True)
+
+    span = profile.span()
+    least = minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
+    return _proposal(Choice.of(least, profile), local)
+
+
+def _first_proposal(
+    working: OnePenalty, per_target: bool, local: Linearised, point: Point
+) -> laplace.Proposal:
+    problem = local.problem
+    if not problem.exact:
+        typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
+        lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
+        return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+    left = np.maximum(problem.n_observed - problem.n_unit, 1)
+    least, most = working.likelihood.dispersion_range(point.predictor)
+
+    def scores(terms: Terms) -> Array:
+        noise = np.clip(terms.penalised_rss / left, np.maximum(least, 1e-300), most)
+        return terms.penalised_rss / noise + left * np.log(noise) + terms.log_det
+
+    return _scanned(problem.profile(NEEDS["reml"]), scores, per_target, local)
+
+
+def _by_laplace(
+    working: OnePenalty, per_target: bool, local: Linearised, point: Point, lams: Array | None
+) -> laplace.Proposal:
+    """A scan where every lam is cheap, and otherwise one step of Fisher scoring."""
+    if lams is None:
+        return _first_proposal(working, per_target, local, point)
+    problem, slopes = local.problem, working.slopes(local, point, lams)
+    noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, slopes.df + slopes.n_unit)
+    noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
+    on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
+    if problem.exact:
+
+        def scores(terms: Terms) -> Array:
+            return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
+
+        return _scanned(problem.profile(NEEDS["reml"]), scores, per_target, local)
+    ends = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
+    found, side = scoring_step(
+        lams[0], slopes, on_fit / noise, on_size, (ends[0].max(), ends[1].min())
+    )
+    return laplace.Proposal(found[None], side[None], np.inf, laplace.PROBED_TOLERANCE, local)
+
+
+def _proposer(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace.Proposer:
+    """Any rule but Laplace's is applied to each working problem as it stands."""
+    search: Callable[[Problem], Choice]
+    if (cutoff := options.get("cutoff")) is not None:
+
+        def by_cutoff(local: Linearised, *_: Any) -> laplace.Proposal:
+            lams = np.full((1, 1), np.mean([m._lam_from(None, cutoff, {}) for m in working.models]))
+            return laplace.Proposal(lams, np.zeros((1, 1)), np.inf, _DF_TOLERANCE, local)
+
+        return by_cutoff
+    if options["df"] is not None:
+        search, tolerance = partial(by_df, df=check_number(options["df"], "df", 0)), _DF_TOLERANCE
+        return lambda local, *_: _proposal(search(local.problem), local, tolerance)
+    if name == "reml":
+        return partial(_by_laplace, working, options["per_target"])
+    search = partial(by_criterion, criterion=name, per_target=options["per_target"])
+    return lambda local, *_: _proposal(search(local.problem), local)
+
+
+def read_likelihood(model: Any, data: Data, options: dict[str, Any]) -> tuple[Likelihood, Any]:
+    """The checked response, and its offset as given but laid out as a block."""
+    family, offset = read_family(options["family"]), read_offset(options["offset"], data)
+    weights = weight_block(model)
+    return Likelihood.read(family, data, weights, offset, options["dispersion"]), offset
+
+
+def read_settings(options: dict[str, Any]) -> Settings:
+    return Settings.read(*map(options.get, _SETTINGS))  # type: ignore[arg-type]
+
+
+def at_convergence(working: Working, data: Data, solution: Solution) -> tuple[Data, Array]:
+    """The last working response, with y's gaps; and its weights, which are set up."""
+    likelihood = working.likelihood
+    assert solution.fitted is not None
+    point = likelihood.at(likelihood.masked(solution.fitted))
+    weights = working.reweighted(likelihood.information(point))
+    values = likelihood.over(point.score, weights)
+    values += point.predictor
+    if data.has_gaps:
+        values[np.isnan(data.values)] = np.nan
+    return replace(data, values=values, largest=1.0), weights
+
+
+def fit_generalised(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
+    """What `fit` returns, given the options of a call that has a family, offset or dispersion."""
+    likelihood, offset = read_likelihood(model, data, options)
+    if likelihood.family is GAUSSIAN and likelihood.dispersion is None:
+        values = data.values - likelihood.offset
+        rest = replace(data, values=values, largest=float(np.nanmax(np.abs(values))))
+        fit = model.fit(rest, lam, **options | {"offset": None})
+        return with_family(fit, likelihood, data, offset)
+    if options.get("robust") or getattr(model, "ar1", 0):
+        raise ValueError("robust and ar1 cannot be combined with family or dispersion")
+    if sum(value is not None for value in (lam, options["df"], options.get("cutoff"))) > 1:
+        raise ValueError(f"give only one of lam{', cutoff' * ('cutoff' in options)} and df")
+    name = model._read_criterion(options["criterion"] or "reml")
+    fit = getattr(type(model), "_fit_family", fit_one_penalty)(
+        model, likelihood, data, lam, name, options
+    )
+    return with_family(fit, likelihood, data, offset)
+
+
+def fit_one_penalty(
+    model: Any, likelihood: Likelihood, data: Data, lam: Any, name: str, options: dict[str, Any]
+) -> Fit:
+    """The fit of the working problem at convergence."""
+    given, factors = model, None
+    if lam is not None:
+        model, lam, factors = model._read_lam(data.layout.paired(lam), data.layout.targets)
+        if np.min(lam) < 0:
+            raise ValueError(f"lam must not be negative for {likelihood.family.name!r}")
+    elif options["per_axis"] and len(model.shape) > 1:
+        if data.n_targets > 1 or options["df"] is not None:
+            raise ValueError("with a family, per_axis takes one target and no df")
+        pilot = fit_one_penalty(model, likelihood, data, None, name, options | {"per_axis": False})
+        shared = {key: options[key] for key in _SETTINGS}
+        factors = pilot._model.fit(pilot._problem.data, per_axis=True, **shared)._axis_factors
+        model = model._with_axis_factors(factors)
+
+    def solved(settings: Settings) -> Fit:
+        working, point = OnePenalty(model, likelihood, settings), None
+        if lam is None:
+            lams, ends, point = laplace.choose(working, _proposer(working, name, options))
+        else:
+            lams, ends = np.reshape(lam, (1, -1)), np.zeros((1, 1), bool)
+        solution = converge_by_groups(working, lams, point, model._binds_uneven_gaps)
+        last, weights = at_convergence(working, data, solution)
+        problem = working.bind(last, settings)
+        if len(working.models) == 1:
+            problem = working.models[0]._held(problem, last)
+        fit = Fit(given, problem, _as_given(lams), solution, name, ends[0], factors)
+        if model._fills_gaps:  # which gaps are left unfilled depends on the working weights
+            fit._model = fit._given_model = model._under(weights, None)
+        return fit if solution.report.converged else solution.report.require(fit)
+
+    return rescued(solved, read_settings(options))
