@@ -12,6 +12,7 @@ from .engines.smoothers.ensemble import ensemble as ensemble
 from .engines.smoothers.symmetrize import symmetrize as symmetrize
 from .errors import ConvergenceError as ConvergenceError
 from .estimate import Estimate as Estimate
+from .fitting.families import Expectile as Expectile
 from .models.additive import Additive as Additive
 from .models.boosted import Boosted as Boosted
 from .models.circulant import Circulant as Circulant

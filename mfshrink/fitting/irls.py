@@ -35,6 +35,7 @@ _SUSPECT_ROUND, _CRAWL = 6, 0.2
 _STILL = 1e-7  # the share of a step by which a separating direction may move the other rows
 _COEF_PER_PREDICTOR = 1e4  # a larger ratio of relative steps means that the coefficients are 0
 _STALE = 0.02  # the change of the weights for which a dear set-up is not repeated
+_MANY_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Working(ABC):
     """
 
     _weights: Array | None = None
-    is_dear = False  # whether a set-up costs many solves
+    has_dear_set_up = False  # whether it costs many solves, where there are many rows
     is_bounded = False  # whether the data are known to hold every unpenalised direction finite
 
     def __init__(self, likelihood: Likelihood, settings: Settings) -> None:
@@ -94,7 +95,7 @@ class Working(ABC):
         return weights
 
     def linearised(self, point: Point, weights: Array, rtol: float) -> Linearised:
-        weights = self.reweighted(weights, self.is_dear)
+        weights = self.reweighted(weights, self.has_dear_set_up and len(weights) > _MANY_ROWS)
         values = self.likelihood.over(point.score, weights)
         values += point.predictor
         return Linearised(self.problem_of(values, rtol), weights)

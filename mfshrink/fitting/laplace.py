@@ -23,10 +23,10 @@ from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.fitting.irls import Linearised, Working, converge
 from mfshrink.fitting.likelihood import Point
-from mfshrink.probing.probes import Probes
 
 # On a last step in log lam, which is still taken.
 EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-2, 5e-2
+DF_TOLERANCE = 1e-5  # for a df or a cutoff, which is to be met exactly
 _MAX_ROUNDS = 80
 _SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
 _MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
@@ -47,8 +47,8 @@ class Proposal:
         What the upper end stands for.
     tolerance
         The change of each log lam that does not matter.
-    problem
-        The working problem, if its solves can now start from what the search has found.
+    local
+        The working problem, which the next step reuses.
     """
 
     lams: Array
@@ -69,19 +69,6 @@ def drift_factors(drift: Array, penalty: Array, df: Array) -> tuple[Array, Array
     """
     rise, fall = np.maximum(drift, 0), np.maximum(-drift, 0)
     return 1 + rise / (np.maximum(penalty, 0) + _NO_DF), 1 + fall / (np.maximum(df, 0) + _NO_DF)
-
-
-def probed_leverages(
-    penalised_part: Callable[[Array], Array], weights: Array, seed: int, count: int
-) -> Array:
-    """Unbiased samples of a column of leverages, less their limits at infinite lam.
-
-    `penalised_part` is the product with the smoother less that limit. One sample is very rough, but
-    the drift is a sum of them all, times the small share by which each weight changes.
-    """
-    roots, signs = np.sqrt(weights), Probes(seed, 0, count).signs(len(weights), 1)
-    images = penalised_part(signs * np.divide(1, roots, out=np.zeros(roots.shape), where=roots > 0))
-    return np.where(roots > 0, np.einsum("ij,ij->i", signs, images)[:, None], 0) * roots / count
 
 
 class _Secant:

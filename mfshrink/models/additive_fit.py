@@ -124,7 +124,7 @@ class AdditiveFit(Fit):
         rows = {
             "observations": brief(self._problem.n_observed),
             "df": self.df.summary(),
-            "noise variance": brief(self.noise_var),
+            **self._noise_rows(),
             "solve": f"{self.method}; {self.solve.reason}",
         }
         return "\n".join([summary_text(repr(self.model), rows, {}, self.remarks), "", *lines])

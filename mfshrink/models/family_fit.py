@@ -1,7 +1,7 @@
 """The results of a fit with a family or an offset, on the scale of y."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import betaincinv, gammaincinv, ndtri
@@ -11,6 +11,7 @@ from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
 from mfshrink.fitting.families import GAUSSIAN, are_counts
 from mfshrink.fitting.likelihood import Likelihood
 from mfshrink.fitting.summary import brief
@@ -26,6 +27,16 @@ class FamilyFit(Fit):
     _likelihood: Likelihood
     _data: Data
     _offset: Any  # as given, with -inf where there is no exposure
+
+    @classmethod
+    def of(cls, fit: Fit, likelihood: Likelihood, data: Data, offset: Array | None) -> Self:
+        """The fit of a working problem, as that of the response behind it."""
+        result = object.__new__(cls)
+        vars(result).update(vars(replaced(fit)), _likelihood=likelihood, _data=data)
+        result.family, result._offset = likelihood.family.as_given, 0 if offset is None else offset
+        if "_fitted" in vars(fit):
+            result._fitted = fit._fitted
+        return result
 
     def _mean(self, predictor: Array) -> Array:
         return self._likelihood.family.mean(predictor + self._offset)
@@ -156,11 +167,3 @@ class FamilyFit(Fit):
     def remarks(self) -> list[str]:
         """What a reader of the results should know."""
         return super().remarks if self._is_plain else list(self._notes)
-
-
-def with_family(fit: Fit, likelihood: Likelihood, data: Data, offset: Array | None) -> Fit:
-    """The fit of a working problem, as that of the response behind it."""
-    result = object.__new__(fit._family_type or FamilyFit)
-    vars(result).update(vars(fit._with()), _likelihood=likelihood, _data=data)
-    result.family, result._offset = likelihood.family.as_given, 0.0 if offset is None else offset
-    return result

@@ -20,13 +20,14 @@ from mfshrink.fitting.empty import PartialLayout, weight_block
 from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import axis_of, check_aligned, in_order, label_rows
+from mfshrink.models.saving import Saves
 
 _EAGER_TARGETS = 16
 _SQUARABLE = 1e152  # sums of squares of larger values overflow
 
 
 @computes_later
-class Fit(Result):
+class Fit(Saves, Result):
     """A model fitted to y. Whatever costs extra is computed on first use.
 
     Arrays have the shape and labels of y. With several targets, numbers that differ between them
@@ -53,7 +54,6 @@ class Fit(Result):
     family: Any = "gaussian"
     # From a fit and the mask of its missing points, to the mask of those that stay NaN.
     _gap_rule: "Callable[[Fit, Array], Array] | None" = None
-    _family_type: "type[Fit] | None" = None  # the subclass for a family, if not the usual one
     _notes: tuple[str, ...] = ()
     _narrow: "Fit | None" = None  # the fit to the other targets alone, if some are empty
 

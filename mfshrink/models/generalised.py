@@ -16,6 +16,7 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.profile import Profile
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.errors import ConvergenceError
 from mfshrink.fitting import laplace
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, read_family
@@ -27,13 +28,12 @@ from mfshrink.fitting.scoring import RowProbes, Slopes, scoring_step
 from mfshrink.fitting.search import Choice, by_criterion, by_df
 from mfshrink.fitting.split import SplitProblem
 from mfshrink.linalg.pencil import Pencil
-from mfshrink.models.family_fit import with_family
+from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.fit import Fit
 
 _LANES = 8  # series that the filters take together
 _PENALTY_RTOL = 1e-2
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
-_DF_TOLERANCE = 1e-5  # on log lam, for a df or a cutoff that is to be met exactly
 _SETTINGS = "rtol", "max_iter", "method", "rng", "max_probes", "client", "progress"
 
 
@@ -44,7 +44,7 @@ class OnePenalty(Working):
         super().__init__(likelihood, settings)
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
-        self.is_dear = hasattr(model, "regression") and model.regression.is_small
+        self.has_dear_set_up = hasattr(model, "regression") and model.regression.is_small
 
     def targets(self, some: slice) -> Self:
         models = [] if self.model._binds_uneven_gaps else self.models[some]
@@ -231,23 +231,19 @@ def _proposer(working: OnePenalty, name: str, options: dict[str, Any]) -> laplac
 
         def by_cutoff(local: Linearised, *_: Any) -> laplace.Proposal:
             lams = np.full((1, 1), np.mean([m._lam_from(None, cutoff, {}) for m in working.models]))
-            return laplace.Proposal(lams, np.zeros((1, 1)), np.inf, _DF_TOLERANCE, local)
+            return laplace.Proposal(lams, np.zeros((1, 1)), np.inf, laplace.DF_TOLERANCE, local)
 
         return by_cutoff
     if options["df"] is not None:
-        search, tolerance = partial(by_df, df=check_number(options["df"], "df", 0)), _DF_TOLERANCE
+        search, tolerance = (
+            partial(by_df, df=check_number(options["df"], "df", 0)),
+            laplace.DF_TOLERANCE,
+        )
         return lambda local, *_: _proposal(search(local.problem), local, tolerance)
     if name == "reml":
         return partial(_by_laplace, working, options["per_target"])
     search = partial(by_criterion, criterion=name, per_target=options["per_target"])
     return lambda local, *_: _proposal(search(local.problem), local)
-
-
-def read_likelihood(model: Any, data: Data, options: dict[str, Any]) -> tuple[Likelihood, Any]:
-    """The checked response, and its offset as given but laid out as a block."""
-    family, offset = read_family(options["family"]), read_offset(options["offset"], data)
-    weights = weight_block(model)
-    return Likelihood.read(family, data, weights, offset, options["dispersion"]), offset
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
@@ -265,25 +261,6 @@ def at_convergence(working: Working, data: Data, solution: Solution) -> tuple[Da
     if data.has_gaps:
         values[np.isnan(data.values)] = np.nan
     return replace(data, values=values, largest=1.0), weights
-
-
-def fit_generalised(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Fit:
-    """What `fit` returns, given the options of a call that has a family, offset or dispersion."""
-    likelihood, offset = read_likelihood(model, data, options)
-    if likelihood.family is GAUSSIAN and likelihood.dispersion is None:
-        values = data.values - likelihood.offset
-        rest = replace(data, values=values, largest=float(np.nanmax(np.abs(values))))
-        fit = model.fit(rest, lam, **options | {"offset": None})
-        return with_family(fit, likelihood, data, offset)
-    if options.get("robust") or getattr(model, "ar1", 0):
-        raise ValueError("robust and ar1 cannot be combined with family or dispersion")
-    if sum(value is not None for value in (lam, options["df"], options.get("cutoff"))) > 1:
-        raise ValueError(f"give only one of lam{', cutoff' * ('cutoff' in options)} and df")
-    name = model._read_criterion(options["criterion"] or "reml")
-    fit = getattr(type(model), "_fit_family", fit_one_penalty)(
-        model, likelihood, data, lam, name, options
-    )
-    return with_family(fit, likelihood, data, offset)
 
 
 def fit_one_penalty(
@@ -317,6 +294,37 @@ def fit_one_penalty(
         fit = Fit(given, problem, _as_given(lams), solution, name, ends[0], factors)
         if model._fills_gaps:  # which gaps are left unfilled depends on the working weights
             fit._model = fit._given_model = model._under(weights, None)
-        return fit if solution.report.converged else solution.report.require(fit)
+        return solution.report.require(fit)
 
     return rescued(solved, read_settings(options))
+
+
+def fit_generalised(
+    model: Any,
+    data: Data,
+    lam: Any,
+    options: dict[str, Any],
+    fit_working: Callable[..., Fit] = fit_one_penalty,
+    kind: type[FamilyFit] = FamilyFit,
+) -> Fit:
+    """What `fit` returns, given the options of a call that has a family, offset or dispersion."""
+    family, offset = read_family(options["family"]), read_offset(options["offset"], data)
+    likelihood = Likelihood.read(family, data, weight_block(model), offset, options["dispersion"])
+    presented = partial(kind.of, likelihood=likelihood, data=data, offset=offset)
+    if family is GAUSSIAN and likelihood.dispersion is None:
+        values = data.values - likelihood.offset
+        rest = replace(data, values=values, largest=float(np.nanmax(np.abs(values))))
+        job = partial(model.fit, rest, lam, **options | {"offset": None})
+    elif options.get("robust") or getattr(model, "ar1", 0):
+        raise ValueError("robust and ar1 cannot be combined with family or dispersion")
+    elif sum(value is not None for value in (lam, options["df"], options.get("cutoff"))) > 1:
+        raise ValueError(f"give only one of lam{', cutoff' * ('cutoff' in options)} and df")
+    else:
+        name = model._read_criterion(options["criterion"] or "reml")
+        job = partial(fit_working, model, likelihood, data, lam, name, options)
+    try:
+        fit = job()
+        return presented(fit.solve.require(fit))
+    except ConvergenceError as error:
+        error.result = presented(error.result) if isinstance(error.result, Fit) else None
+        raise

@@ -10,9 +10,10 @@ from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.fitting.families import is_plain
 from mfshrink.fitting.search import by_df
 from mfshrink.models.additive_fit import AdditiveFit
-from mfshrink.models.base import Model
+from mfshrink.models.base import Model, options_for
 from mfshrink.parallel.calls import takes_client
 from mfshrink.structures.additive.problem import AdditiveProblem
 
@@ -81,6 +82,10 @@ class SeveralPenalties(Model):
         smoother.row_labels = self._observations.rows
         return smoother
 
+    def _require_reml(self, criterion: str) -> None:
+        if criterion != "reml":
+            raise ValueError(f"only REML can choose several lams, and not criterion={criterion!r}")
+
     def _asked(self, problem: AdditiveProblem, lam: Any, df: float | None) -> Array:
         if df is not None:
             lam = float(by_df(problem, self._read_lams(df, "df").item()).lam[0])
@@ -93,6 +98,9 @@ class SeveralPenalties(Model):
         lam: Any = None,
         *,
         df: float | None = None,
+        family: Any = "gaussian",
+        offset: Any = None,
+        dispersion: float | None = None,
         criterion: str | None = None,
         per_target: bool = False,
         per_axis: bool = False,
@@ -124,11 +132,15 @@ class SeveralPenalties(Model):
         """
         if lam is not None and df is not None:
             raise ValueError("give lam or df, not both")
+        if not is_plain(options := options_for(Model.fit, locals())):
+            from mfshrink.models.several_families import fit_several
+
+            return fit_several(self, self._read(y), lam, options)
         data, name = self._read(y), self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         problem = self._bind(data, settings)
-        if np.isnan(given := self._asked(problem, lam, df)).any() and name != "reml":
-            raise ValueError(f"only REML can choose several lams, and not criterion={criterion!r}")
+        if np.isnan(given := self._asked(problem, lam, df)).any():
+            self._require_reml(name)
         problem = problem.with_lams(given, per_target)
         fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
         return fit.solve.require(fit)
