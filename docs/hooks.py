@@ -8,7 +8,8 @@ import mfshrink
 
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "api.md":
-        paths = [f"{getattr(mfshrink, name).__module__}.{name}" for name in mfshrink.__all__]
+        names = [name for name in mfshrink.__all__ if name != "terms"]  # it has its own section
+        paths = [f"{getattr(mfshrink, name).__module__}.{name}" for name in names]
         return markdown.replace("<!-- public names -->", "\n".join(f"::: {p}" for p in paths))
     if page.file.src_uri == "benchmarks.md":
         areas = sorted(Path(__file__).parent.glob("benchmarks/*.md"))

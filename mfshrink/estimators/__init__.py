@@ -3,6 +3,7 @@
 from mfshrink._extras import needs_extra
 
 with needs_extra("sklearn"):
+    from mfshrink.estimators.additive import AdditiveRegressor
     from mfshrink.estimators.curves import RowSmoother, SplineRegressor
     from mfshrink.estimators.linear import (
         BoostedRidgeRegressor,
@@ -13,6 +14,7 @@ with needs_extra("sklearn"):
     from mfshrink.estimators.ridge_cv import RidgeCV
 
 __all__ = [
+    "AdditiveRegressor",
     "BoostedRidgeRegressor",
     "GradientFlowRegressor",
     "PCRegressor",

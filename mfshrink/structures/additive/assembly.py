@@ -203,6 +203,15 @@ def _add_table(
 ) -> dict[str, tuple[Placement, range]]:
     """The intercept and the table's terms. Linear ones come first, and so win any aliasing."""
     assembly.add_free(assembly.take(1))
+    splines = {
+        basis.name: SplineModes(basis, bases, _marginal_sums(basis, bases, table, weights))
+        for basis in bases
+        if basis.kind in ("smooth", "tensor")
+    }
+    n_observed = table.n_rows if weights is None else np.count_nonzero(weights)
+    if sum(modes.nullity for modes in splines.values()) > 0.75 * n_observed:  # they would overfit
+        for modes in splines.values():
+            modes.penalise_all()
     products: list[Product] = [()]
     placed: dict[str, tuple[Placement, range]] = {}
     for basis in sorted(bases, key=lambda basis: (basis.kind != "linear") * len(basis.margins)):
@@ -219,13 +228,13 @@ def _add_table(
             block = Block(_numbers(columns), np.ones((1, basis.size)), is_orthogonal=True)
             placed[basis.name] = Placement(columns), assembly.add(block)
         else:
-            modes = SplineModes(basis, bases, _marginal_sums(basis, bases, table, weights))
+            modes = splines[basis.name]
             is_large = basis.size > SMALL_CORE
             placement, lams = (
                 Placement(columns),
                 assembly.add(modes.block(_numbers(columns), is_large)),
             )
-            if is_large:
+            if is_large and modes.is_null.any():
                 products.append(modes.null_product)
                 null_columns = assembly.take(size_of(modes.null_product))
                 assembly.add_free(null_columns, modes.unused[modes.is_null])

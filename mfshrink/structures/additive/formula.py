@@ -118,6 +118,15 @@ def split_coefficients(bases: tuple[Basis, ...]) -> list[slice]:
     return list(map(slice, ends, ends[1:]))
 
 
+def new_table(bases: tuple[Basis, ...], new: Any) -> Table:
+    """New rows. For a model of one tensor, a plain array may hold its columns in order."""
+    names = bases[0].column_names
+    is_plain = isinstance(new, np.ndarray | list) and np.shape(new)[1:] == (len(names),)
+    if is_plain and len(bases) == 1 and bases[0].kind == "tensor":
+        return Table(dict(zip(names, np.asarray(new).T, strict=True)))
+    return Table(new)
+
+
 def predicted(bases: tuple[Basis, ...], coef: Array, table: Table) -> Array:
     """The sum of the terms' effects in each row, for a block of coefficients."""
     pairs = zip(bases, split_coefficients(bases), strict=True)

@@ -119,8 +119,12 @@ class PrimalFactor(Factor):
     def _spline_inverse(self, block: Block, gram: sp.csr_array, lams: Array) -> BlockMap:
         level = float(self.system.squares[block.span].mean())
         held = np.minimum(lams, _STIFFEST * level)
-        ridge = _RIDGE * max(level, 1e-3 * held.max()) * sp.eye_array(block.size)
-        band = BandFactor(gram + ridge + kronecker_sum(block.marginal_penalties or (), held))
+        ridge = max(_RIDGE * max(level, 1e-3 * held.max()), (held @ block.spectra).min())
+        band = BandFactor(
+            gram
+            + ridge * sp.eye_array(block.size)
+            + kronecker_sum(block.marginal_penalties or (), held)
+        )
         # Past the stiffness that the band holds, a coordinate's inverse falls as its shift grows.
         scale = np.sqrt((level + held @ block.spectra) / (level + self.shifts[block.span])).clip(
             0, 1

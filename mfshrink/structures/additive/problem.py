@@ -20,7 +20,7 @@ from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
 from mfshrink.probing.loop import estimate_mean, within
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
 from mfshrink.structures.additive.factor import Factor
-from mfshrink.structures.additive.formula import predicted
+from mfshrink.structures.additive.formula import new_table, predicted
 from mfshrink.structures.additive.samplers import InfluenceSampler
 from mfshrink.structures.additive.score import Scorer, choose_lams, factorised
 from mfshrink.structures.additive.smoother import AdditiveSmoother, posterior_variance, solution_of
@@ -225,7 +225,7 @@ class AdditiveProblem(Problem):
         raise AttributeError("each of fit.terms has a coef_stderr, of the posterior")
 
     def new_table(self, new: Any) -> Table:
-        return Table({"X": new} if self.design.is_one_matrix else new)
+        return Table({"X": new}) if self.design.is_one_matrix else new_table(self.design.bases, new)
 
     def effects(self, solution: Solution, table: Table, term: PlacedTerm | None = None) -> Array:
         """The fit in new rows, or one term's effect there."""

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 import numpy as np
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products, quotient, spans
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, quotient
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
 from mfshrink.fitting import reml
+from mfshrink.fitting.reml_score import score_of_fit
 from mfshrink.linalg.cg import Iterate
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.probing.loop import MIN_PROBES, gather
@@ -20,7 +21,6 @@ from mfshrink.structures.additive.primal import PrimalFactor
 from mfshrink.structures.additive.samplers import InfluenceSampler, rough_df
 from mfshrink.structures.additive.system import Response, System
 
-_MIXTURES = 8  # random sums of the targets, which stand for them all in the information
 _INFORMATION_RTOL = 0.1
 _SUBTRACTED = 1e-4  # a smaller share of y'Wy is not found by subtracting from it
 # Probes may move a log lam by this share of its standard error, or by this much if that is more.
@@ -53,20 +53,22 @@ class Scorer:
         response, system = self.response, self.response.system
         factor = factorised(system, lams, self.settings.max_iter)
         self.coordinates = coef = self._fit(factor)
-        forces = factor.penalised(coef)
-        penalties, count = factor.shares @ (coef * forces), coef.shape[1]
-        whole = response.total - column_products(coef, response.rhs)
+        whole, count = response.total - column_products(coef, response.rhs), coef.shape[1]
         if not factor.is_exact or (whole < _SUBTRACTED * response.total).any():
-            whole = response.rss(coef) + penalties.sum(axis=0)
+            whole = response.rss(coef) + column_products(coef, factor.penalised(coef))
         whole = np.maximum(whole, 1e6 * ROUNDING_SQUARED * response.total + 1e-300)
         left_over = max(system.n_observed - system.nullity, 1)
-        noise = whole / left_over if self.noise_var is None else np.full(count, self.noise_var)
-        penalties = penalties / noise
-        information = _information(factor, coef / np.sqrt(noise), penalties.sum(axis=1))
-        if self.noise_var is None:
-            information -= penalties @ penalties.T / left_over
-            information[np.diag_indices(len(lams))] = np.abs(information.diagonal())
-        score = reml.Score(np.zeros(len(lams)), penalties.sum(axis=1), information)
+        score = score_of_fit(
+            factor.shares,
+            coef,
+            factor.penalised,
+            partial(factor.filtered, rtol=_INFORMATION_RTOL),
+            noise := whole / left_over
+            if self.noise_var is None
+            else np.full(count, self.noise_var),
+            left_over if self.noise_var is None else None,
+            CHUNK_ENTRIES // len(coef) if factor.is_exact else MIN_PROBES,
+        )
         if factor.is_exact:
             fitting = whole / noise if self.noise_var else left_over * np.log(whole)
             return replace(
@@ -86,21 +88,6 @@ class Scorer:
             return share * (self.noise_var or left / response.system.n_observed) + 0 * left
 
         return factor.roughly(response.rhs, allowed, self.coordinates)
-
-
-def _information(factor: Factor, coef: Array, penalties: Array) -> Array:
-    """``(S_j b)' H^-1 G (S^- S_k b)``, summed over targets b whose noise variance is 1."""
-    (size, count), shares = coef.shape, factor.shares
-    if count > _MIXTURES:
-        coef = coef @ np.random.default_rng(0).standard_normal((count, _MIXTURES))
-    forces, information = factor.penalised(coef), np.zeros((len(penalties),) * 2)
-    step = CHUNK_ENTRIES // coef.size if factor.is_exact else MIN_PROBES // coef.shape[1]
-    for some in spans(len(penalties), step):
-        parts = shares[some].toarray().T[:, :, None] * coef[:, None, :]
-        images = factor.filtered(parts.reshape(size, -1), _INFORMATION_RTOL).reshape(parts.shape)
-        information[:, some] = shares @ np.einsum("ijk,ik->ij", images, forces)
-    scale = np.sqrt(quotient(penalties, shares @ np.einsum("ik,ik->i", coef, forces)))
-    return (information + information.T) / 2 * np.outer(scale, scale)
 
 
 def choose_lams(

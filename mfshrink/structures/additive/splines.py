@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.structures.additive.blocks import Block, Kronecker, along_axes, spline_modes
 from mfshrink.structures.additive.formula import TableBasis
@@ -39,6 +40,16 @@ class SplineModes:
         self.unused = np.zeros(basis.size, bool)
         for names in held:
             self.unused |= ~varies[[m.name not in names for m in splines]].any(axis=0)
+
+    @property
+    def nullity(self) -> int:
+        """The unpenalised modes, besides a constant."""
+        return int((self.is_null & ~self.unused).sum()) - (not self.slopes and not self.unused[0])
+
+    def penalise_all(self) -> None:
+        """Treat the unpenalised modes as a little smoother than the smoothest."""
+        least = np.array([[least_positive(spectrum)] for spectrum in self.spectra])
+        self.spectra = np.where(self.is_null, least / 10, self.spectra)
 
     def block(self, columns: Array, is_large: bool) -> Block:
         """A large term leaves its unpenalised modes to the columns of `null_product`."""

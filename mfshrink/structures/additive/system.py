@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from mfshrink._arrays import column_products, column_totals, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
+from mfshrink.linalg.rank import orthonormal_in_order
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.blocks import Rotations
@@ -75,24 +75,15 @@ class System:
         self.typical = self._typical_lams(lengths)
 
     def _drop_aliased(self, lengths: Array) -> None:
-        """In order, by the pivots of a Cholesky factor that a trace of ridge keeps going."""
         core, design = self.route.core, self.design
         free = np.flatnonzero(~(design.is_penalised | design.unused)[core])
-        if not len(free):
-            return
         scale = lengths[core[free]] ** -0.5
         rows = self.core_gram[free] * scale[:, None]
-        own = rows[:, free] * scale + _ALIASED / 100 * np.eye(len(free))
-        while True:
-            factor, failed = scipy.linalg.lapack.dpotrf(own, lower=True, clean=True)
-            if not failed:
-                break
-            own[failed - 1], own[:, failed - 1], own[failed - 1, failed - 1] = 0, 0, _ALIASED / 100
-        kept = factor.diagonal() ** 2 > _ALIASED
-        self.unused[core[free[~kept]]] = True
-        factor = np.linalg.cholesky(own[np.ix_(kept, kept)])
-        spanned = scipy.linalg.solve_triangular(factor, rows[kept], lower=True)
+        basis = orthonormal_in_order(rows[:, free] * scale, _ALIASED)
+        self.unused[core[free]] = basis.diagonal() == 0
+        spanned = basis.T @ rows
         self.residual_diagonal[core] = self.diagonal[core] - column_products(spanned, spanned)
+        self.residual_diagonal *= np.count_nonzero(basis.diagonal()) < self.n_observed
 
     def _typical_lams(self, lengths: Array) -> Array:
         """For each penalty, the lam that halves the median direction that it governs."""

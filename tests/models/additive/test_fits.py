@@ -201,7 +201,8 @@ def test_groups_are_ridge_with_a_penalty_factor_for_each(shape, kind):
         options["weights"],
     )
     start = lams.clip(1e-6, 1e6)
-    assert dense.reml(y, start) - dense.reml(y, dense.best(y, start)) < 1e-3
+    nearby = [dense.reml(y, start * 1.1**step) for step in np.vstack([np.eye(3), -np.eye(3)])]
+    assert dense.reml(y, start) < min(nearby) + 1e-6
 
 
 @pytest.mark.parametrize("method", ROUTES)

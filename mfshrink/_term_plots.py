@@ -1,0 +1,82 @@
+"""One panel for each kind of term. `plots.terms` arranges them."""
+
+from typing import Any
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.structures.additive.margins import BSplines, Indicators, Slope
+
+_CURVE_POINTS, _SURFACE_POINTS = 200, 80
+_MAX_CURVES, _MAX_NAMED = 10, 40
+
+
+def _along(splines: BSplines, count: int) -> Array:
+    """Even points between the bounds, in the column's own units."""
+    points, abscissa = np.linspace(splines.start, splines.stop, count), splines.abscissa
+    if abscissa.kind in "Mm":
+        return abscissa.origin + (points * 86_400e6).astype("m8[us]")
+    return points + abscissa.origin
+
+
+def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tuple[Any, Any]:
+    *by, splines = margins
+    x, lines = _along(splines, _CURVE_POINTS), []
+    name, levels = None, [None]
+    if by and isinstance(by[0], Slope):
+        name, levels = by[0].name, [1.0]
+    elif by:
+        name, levels = by[0].names[0], by[0].labels()[:_MAX_CURVES]
+    new = {splines.name: np.tile(x, len(levels))}
+    if by:
+        new[name] = [level for level in levels for _ in x]
+    found = term.effect(new, return_stderr=True) if reach else (term.effect(new),)
+    for effect, *stderr in zip(*(np.reshape(a, (len(levels), -1)) for a in found), strict=True):
+        lines += ax.plot(x, effect)
+        for error in stderr:
+            shade = {"color": lines[-1].get_color(), "alpha": 0.25, "linewidth": 0}
+            ax.fill_between(x, effect - reach * error, effect + reach * error, **shade)
+    if by and isinstance(by[0], Indicators):
+        for text in ax.legend(lines, list(map(str, levels)), frameon=False).get_texts():
+            text.set_parse_math(False)
+    return splines.name, f"slope on {name}" if levels == [1.0] else "effect"
+
+
+def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
+    """Of three columns, the last is held in the middle of its range."""
+    axes = [
+        *(_along(m, _SURFACE_POINTS) for m in margins[:2]),
+        *(_along(m, 3)[1:2] for m in margins[2:]),
+    ]
+    grids = np.meshgrid(*axes, indexing="ij")
+    effect = term.effect({m.name: grid.ravel() for m, grid in zip(margins, grids, strict=True)})
+    most = np.quantile(np.abs(term.effect()[np.isfinite(term.effect())]), 0.999) or 1.0
+    shown = ax.pcolormesh(
+        *axes[:2], effect.reshape(_SURFACE_POINTS, -1).T, cmap="RdBu_r", vmin=-most, vmax=most
+    )
+    ax.figure.colorbar(shown, ax=ax)
+    return margins[0].name, margins[1].name
+
+
+def _effects(ax: Any, term: Any, reach: float | None) -> tuple[Any, Any]:
+    """In rising order. Many levels are not named, and have no intervals."""
+    coef = np.asarray(term.coef)
+    order, places = np.argsort(coef, kind="stable"), np.arange(len(coef))
+    if len(coef) > _MAX_NAMED:
+        ax.plot(places, coef[order], ".", markersize=2, rasterized=True)
+        return f"{len(coef):,} effects, in order", "effect"
+    errors = reach * np.asarray(term.coef_stderr)[order] if reach else None
+    ax.errorbar(places, coef[order], errors, fmt="o", markersize=4)
+    names = [str(name) for name in term._labels.index[order]]
+    ax.set_xticks(places, names, rotation=90, fontsize="small", parse_math=False)
+    return "", "effect"
+
+
+def draw(ax: Any, term: Any, reach: float | None) -> tuple[Any, Any]:
+    """Draw a fitted term, with `reach` standard errors either way. Returns the axes' labels."""
+    if term.kind == "tensor":
+        return _surface(ax, term, term._basis.margins)
+    ax.axhline(0, color="0.85", linewidth=1, zorder=0)
+    if term.kind == "smooth":
+        return _curves(ax, term, term._basis.margins, reach)
+    return _effects(ax, term, reach)

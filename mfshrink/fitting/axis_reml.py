@@ -1,0 +1,89 @@
+"""The lams of a grid's axes by REML, in the modes that make every axis's penalty diagonal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from mfshrink._arrays import column_products, quotient, scale_by
+from mfshrink._types import Array, BlockMap
+from mfshrink.engines.problem import Problem
+from mfshrink.fitting import reml
+from mfshrink.fitting.axis_search import MOST_RATIO, Factors
+from mfshrink.fitting.reml_score import score_of_fit
+from mfshrink.linalg.limits import DENSE_SIGNAL
+from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler, gather
+from mfshrink.probing.probes import Probes, UnitProbes
+
+_MANY_CELLS = 2**17  # from here the df are so many that two probes measure them
+
+
+@dataclass(frozen=True)
+class AxisModes:
+    """Orthonormal modes: the maps to their amounts and back, and each axis's eigenvalue at each."""
+
+    analyse: BlockMap
+    combine: BlockMap
+    spectra: Array
+
+
+@dataclass(frozen=True)
+class _Influence(Sampler):
+    """Each axis's df, from the diagonal of the smoother in the modes. Without gaps that is all."""
+
+    filtered: BlockMap
+    shares: sp.csr_array
+    sizes: Array
+
+    def __call__(self, probes: Probes) -> Moments:
+        signs = probes.signs(len(self.sizes))
+        images = self.filtered(scale_by(signs, self.sizes))
+        return Moments.of(self.shares @ scale_by(signs * images, 1 / self.sizes))
+
+
+def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisModes) -> Factors:
+    """The factors of the axes' lams, of which the largest is 1."""
+    equal, is_free = (1.0,) * len(modes.spectra), modes.spectra.any(axis=1)
+    first = problem_with(equal)
+    y, weights, size = first.data.filled, first.smoother(1.0).weights, modes.spectra.shape[1]
+    level, left_over = 1.0 if weights is None else weights.mean(), first.n_observed - first.n_unit
+    is_even = weights is None or np.ptp(weights) == 0
+    is_whole = first.exact and not is_even and size <= DENSE_SIGNAL
+    n_probes = 1 if is_even else size if is_whole else 2 if size > _MANY_CELLS else MIN_PROBES
+
+    def factors_of(lams: Array) -> Factors:
+        return tuple(np.where(is_free, lams / lams[is_free].max(), 1).clip(1e-15).tolist())
+
+    def score_at(lams: Array) -> reml.Score:
+        smoother = problem_with(factors_of(lams)).smoother(float(lams[is_free].max()))
+        shifts, fitted = lams @ modes.spectra, smoother.apply(y)
+        shares = sp.csr_array(lams[:, None] * modes.spectra * quotient(1, shifts))
+
+        def filtered(amounts: Array) -> Array:
+            return modes.analyse(smoother.apply(modes.combine(amounts)))
+
+        coef, residuals = modes.analyse(fitted), y - fitted
+        whole = column_products(scale_by(residuals, weights), residuals) + shifts @ coef**2
+        noise = whole / left_over + 1e-300
+        score = score_of_fit(
+            shares, coef, lambda b: scale_by(b, shifts), filtered, noise, left_over, MIN_PROBES
+        )
+        sampler = _Influence(filtered, shares, (level + shifts) ** -0.5)
+        options = replace(first.settings.probing, progress=False)
+        df = gather(
+            sampler, options, None, n_probes=n_probes, kind=UnitProbes if is_whole else Probes
+        )
+        return replace(score, df=y.shape[1] * df.mean.clip(0))
+
+    if is_free.sum() < 2 or left_over < 1:
+        return equal
+    typical = np.array([level / np.median(s[s > 0]) if s.any() else 1 for s in modes.spectra])
+    tolerance = reml.EXACT_TOLERANCE if first.exact else reml.PROBED_TOLERANCE
+    found = reml.minimise(
+        score_at, typical, start=100 * typical, is_free=is_free, tolerance=tolerance
+    )
+    if found.at_boundary[is_free].all() and np.ptp(np.isinf(found.lams[is_free]) * 1) == 0:
+        return equal  # 0 or infinity on every axis could not tell the ratios
+    lams = np.where(np.isinf(found.lams), found.tried, found.lams)
+    return factors_of(np.minimum(lams, MOST_RATIO * lams[is_free].min()))

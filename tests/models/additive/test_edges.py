@@ -1,0 +1,49 @@
+"""Surfaces, the estimator and the plots of additive models."""
+
+import matplotlib
+import numpy as np
+from numpy.testing import assert_allclose
+from sklearn.model_selection import cross_val_score
+
+import mfshrink as mf
+from mfshrink import plots, terms
+from mfshrink.estimators import AdditiveRegressor
+
+matplotlib.use("Agg")
+
+
+def test_more_smooths_than_rows_shrink_and_do_not_interpolate():
+    rng = np.random.default_rng(1)
+    X = rng.random((540, 45))
+    y = 6 * X[:, 44] + 0.3 * rng.normal(size=540)
+    fit = mf.Additive(X[:40], [terms.smooth(i, n_knots=4) for i in range(45)]).fit(y[:40])
+    assert np.std(fit.predict(X[40:]) - y[40:]) < 0.6 < y.std() / 2
+
+
+def test_more_linear_columns_than_rows_keep_the_first():
+    X = np.random.default_rng(2).normal(size=(30, 100))
+    fit = mf.Additive(X, [terms.linear(*range(100), name="all")]).fit(y := X[:, 99])
+    assert_allclose(fit.fitted, y, atol=1e-7)
+    assert np.flatnonzero(fit.coef).tolist() == list(range(29))
+
+
+def test_the_regressor_takes_a_frame_with_text(table):
+    X = table[["x", "z", "u", "g"]].assign(h=table.h.astype(str))
+    regressor = AdditiveRegressor().fit(X, table.y, table.w)
+    assert_allclose(regressor.predict(X), mf.Additive(X, weights=table.w).fit(table.y).fitted)
+    assert cross_val_score(AdditiveRegressor(), X, table.y, cv=3).min() > 0.75
+
+
+def test_every_kind_of_term_is_drawn(table):
+    dated = table.assign(day=np.datetime64("2020-01-01") + (table.z * 300).to_numpy("m8[D]"))
+    asked = [terms.smooth("x"), terms.factor("g"), terms.tensor("x", "day"), terms.linear("u")]
+    asked += [terms.smooth("day", by="g"), terms.smooth("x", by="w"), terms.factor("g", "h")]
+    fit = mf.Additive(dated, asked).fit(table.y, 1.0)
+    panels = plots.terms(fit)
+    x, curve = panels[0].lines[1].get_data()
+    assert_allclose(curve, fit.terms["x"].effect(x))
+    assert [t.get_text() for t in panels[1].get_xticklabels()] == list(
+        fit.terms["g"].coef.sort_values().index
+    )
+    assert len(panels) == 7 and len(panels[4].collections) == 8
+    matplotlib.pyplot.close("all")
