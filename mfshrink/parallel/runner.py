@@ -1,10 +1,10 @@
-"""Running blocks of probes with dask, and handing back their results in index order."""
+"""Running blocks of probes on threads or with dask, and handing back results in index order."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from mfshrink.parallel.calls import call_on, on_one_thread, sending_data
 from mfshrink.parallel.shipping import Parcel, Shipments, StaysHere, unpack
-from mfshrink.parallel.threads import serial_blas, thread_count, thread_limit
+from mfshrink.parallel.threads import serial_blas, side_by_side, thread_count, thread_limit
 
 Task = Callable[[Any], Any]
 
@@ -54,23 +54,11 @@ def _is_concurrent(task: Task) -> bool:
     return getattr(task, "concurrent", True)
 
 
-def _with_threads(task: Task, block: Any, threads: int) -> Any:
-    with thread_limit(threads):
-        return task(block)
-
-
 def _on_threads(task: Task, blocks: Iterator[Any], wanted: Callable[[], int]) -> Iterator[Any]:
     threads = thread_count() if _is_concurrent(task) else 1
     while wave := list(islice(blocks, max(1, min(threads, wanted())))):
-        if len(wave) == 1:
-            yield task(wave[0])
-            continue
-        from dask.threaded import get
-
-        calls = (partial(_with_threads, task, block, threads // len(wave)) for block in wave)
-        graph = {f"probes-{index}": (call,) for index, call in enumerate(calls)}
-        with serial_blas:
-            results = get(graph, list(graph), num_workers=threads)
+        with serial_blas if len(wave) > 1 else nullcontext():
+            results = side_by_side([partial(task, block) for block in wave])
         yield from results
 
 

@@ -3,21 +3,25 @@
 Numba's own `parallel=True` aborts under dask's threads or after a fork, so it is not used.
 """
 
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# Handing work to a thread costs about as much as this many simple operations.
-_WORK_PER_THREAD = 200_000
+# A further thread delays a job by about this many simple operations, since they take turns with the
+# GIL. The quickest count of threads is then the root of the work over this.
+_HANDOVER = 100_000
 
 _local = threading.local()
+_idle: list[SimpleQueue[Any]] = []  # the inboxes of the helper threads that no call is using
 
 
 @cache
@@ -32,16 +36,29 @@ def _cores() -> int:
     return cpu_count()
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="mfshrink")
+def _serve(inbox: SimpleQueue[Any]) -> None:
+    while True:
+        inbox.get()()
+
+
+def _helper() -> SimpleQueue[Any]:
+    """A thread that is free now, so that calls within calls never wait for each other.
+
+    A `ThreadPoolExecutor` has neither that, nor gives a thread the rows that are in its cache.
+    """
+    try:
+        return _idle.pop()
+    except IndexError:
+        inbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], name="mfshrink", daemon=True).start()
+        return inbox
 
 
 def _forget_pools() -> None:
     """A forked child inherits pools without their threads, and would wait on them for ever."""
     _cores.cache_clear()
-    _pool.cache_clear()
-    # Probes, row chunks and any dask array that an argument holds all run on dask's pools.
+    _idle.clear()
+    # Row chunks, and any dask array that an argument holds, run on dask's pools.
     threaded: Any = sys.modules.get("dask.threaded")
     if threaded is not None:
         threaded.pools.clear()
@@ -68,25 +85,65 @@ def thread_limit(count: int) -> Iterator[None]:
         _local.limit = previous
 
 
-def map_ranges(task: Callable[[int, int], Result], size: int, work: float) -> list[Result]:
+def _run_together(calls: Sequence[Callable[[], None]]) -> None:
+    """Run calls that raise nothing, the first on this thread and each other on a helper."""
+    done: SimpleQueue[None] = SimpleQueue()
+    helpers = [_helper() for _ in calls[1:]]
+    for helper, call in zip(helpers, calls[1:], strict=True):
+        helper.put(partial(copy_context().run, lambda call: done.put(call()), call))
+    try:
+        calls[0]()
+        for _ in helpers:
+            done.get()
+    finally:
+        _idle.extend(reversed(helpers))
+
+
+def side_by_side(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """The results of the calls, which share out the caller's threads."""
+    threads = thread_count()
+    if (count := min(threads, len(calls))) <= 1:
+        return [call() for call in calls]
+    results: list[Any] = [None] * len(calls)
+    errors: dict[int, BaseException] = {}
+    later = iter(range(count, len(calls)))
+
+    def work(index: Any) -> None:
+        previous = getattr(_local, "limit", None)
+        _local.limit = threads // count
+        try:
+            while index is not None:
+                results[index] = calls[index]()
+                index = None if errors else next(later, None)
+        except BaseException as error:
+            errors[index] = error
+        _local.limit = previous
+
+    _run_together([partial(work, index) for index in range(count)])
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def threads_for(work: float, most: float = math.inf) -> int:
+    """How many threads, up to `most`, will finish about so many operations soonest."""
+    if work < 4 * _HANDOVER or most < 2:
+        return 1
+    return int(min(math.sqrt(work / _HANDOVER), most, thread_count()))
+
+
+def map_ranges(
+    task: Callable[[int, int], Result], size: int, work: float, most: float = math.inf
+) -> list[Result]:
     """Call ``task(start, stop)`` on consecutive pieces of ``range(size)``, side by side.
 
-    `work` is the rough number of operations in all; small jobs run as one piece.
+    `work` is the rough number of operations in all; small jobs run as one piece. A task that fills
+    a whole result of its own should say how many such pieces are worth having, at `most`.
     """
-    pieces = int(min(size, work // _WORK_PER_THREAD))
-    if pieces <= 1 or (pieces := min(pieces, thread_count())) == 1:
+    if (pieces := threads_for(work, min(size, most))) == 1:
         return [task(0, size)]
-
-    def run(piece: int) -> Result:
-        with thread_limit(1):
-            return task(size * piece // pieces, size * (piece + 1) // pieces)
-
-    others = [_pool().submit(run, piece) for piece in range(1, pieces)]
-    try:
-        first = run(0)
-    finally:
-        wait(others)
-    return [first, *(future.result() for future in others)]
+    ends = [(size * piece // pieces, size * (piece + 1) // pieces) for piece in range(pieces)]
+    return side_by_side([partial(task, *pair) for pair in ends])
 
 
 @cache

@@ -17,7 +17,7 @@ from mfshrink.parallel import threads as _threads
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_products_match_the_dense_design(monkeypatch, columns, kind, is_large, threads):
-    monkeypatch.setattr(_threads, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(_threads, "_HANDOVER", 1e-3)
     if is_large:
         monkeypatch.setattr(Matrix, "exact_limit", 0)
         monkeypatch.setattr(sparse_matrix, "KERNEL_ENTRIES", 0)

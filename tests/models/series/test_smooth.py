@@ -69,7 +69,7 @@ def test_compiling_and_threads_change_no_bit(ref, monkeypatch, count, x):
         return [fit.fitted, fit.stderr, fit.score, fit.one_sided]
 
     uncompiled = results(np.inf)
-    monkeypatch.setattr("mfshrink.parallel.threads._WORK_PER_THREAD", 1)
+    monkeypatch.setattr("mfshrink.parallel.threads._HANDOVER", 1e-3)
     with thread_limit(2):
         for plain, compiled in zip(uncompiled, results(0), strict=True):
             assert_array_equal(plain, compiled)
