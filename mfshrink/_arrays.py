@@ -1,12 +1,14 @@
 """Blocks of columns: allocating, slicing and scaling them, with nothing compiled."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mfshrink._devices.block import DeviceBlock, beside, to_host
 from mfshrink._types import Array
+from mfshrink.parallel.passes import copied, copy_into, elementwise, reduce_rows
 
 EPS = float(np.finfo(float).eps)
 CHUNK_ENTRIES = 2**22  # the size of a temporary, where a large product is taken in pieces
@@ -14,6 +16,8 @@ CACHED_ENTRIES = 2**16  # the size of a piece that stays in the cache between pa
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 2**16  # bytes: a smaller array is passed over sooner than it is aligned
 _NARROW = 32  # columns
+_products, _totals = partial(np.einsum, "ij,ij->j"), partial(np.einsum, "ij->j")
+_weighted_totals = partial(np.einsum, "ij,i->j")
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
@@ -28,13 +32,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
 
 def aligned_zeros(shape: tuple[int, ...]) -> Array:
     """Zeros that start on a cache line."""
-    zeros = aligned_empty(shape)
-    zeros.fill(0)
-    return zeros
+    return copy_into(aligned_empty(shape), 0.0)
 
 
 def contiguous(block: Array) -> Array:
     """The block in C order, which only the host needs."""
+    if type(block) is np.ndarray and not block.flags.c_contiguous:
+        return copied(block)
     return block if type(block) is DeviceBlock else np.ascontiguousarray(block)
 
 
@@ -47,9 +51,7 @@ def aligned_copy(array: Array) -> Array:
     """A C-ordered float64 copy that starts on a cache line."""
     if type(array) is DeviceBlock:
         return array.copy()
-    copy = aligned_empty(array.shape)
-    copy[...] = array
-    return copy
+    return copy_into(aligned_empty(array.shape), array)
 
 
 def spans(stop: int, step: int, start: int = 0) -> list[slice]:
@@ -72,13 +74,19 @@ def scale_by(block: Array, factors: Array | None) -> Array:
 
     The factors must never change, since a device keeps its copy of them.
     """
-    return block if factors is None else block * beside(factors, block)[:, None]
+    if factors is None:
+        return block
+    if type(block) is np.ndarray and len(block) == len(factors):
+        return elementwise(np.multiply, block, factors[:, None], cost=3)
+    return block * beside(factors, block)[:, None]
 
 
 def resident_products(left: Array, right: Array) -> Array:
     """The inner product of matching columns, left where the blocks are."""
     if type(left) is not DeviceBlock and type(right) is not DeviceBlock:
-        return np.einsum("ij,ij->j", left, right)
+        if left.shape != right.shape:
+            return _products(left, right)
+        return reduce_rows(np.add, _products, left, right, cost=3)
     # CuPy sums down a long, narrow block a hundred times more slowly than it multiplies two.
     if left.shape[1] <= _NARROW:
         return (left.T @ right).diagonal()
@@ -91,7 +99,9 @@ def resident_totals(vector: Array | None, block: Array) -> Array:
         ones = np.ones_like(block, shape=block.shape[:1]) if vector is None else vector
         return beside(ones, block) @ block
     # BLAS would wake threads that then spin.
-    return np.einsum("ij->j", block) if vector is None else np.einsum("i,ij->j", vector, block)
+    if vector is None:
+        return reduce_rows(np.add, _totals, block, cost=3)
+    return reduce_rows(np.add, _weighted_totals, block, vector, cost=3)
 
 
 def column_products(left: Array, right: Array) -> Array:
@@ -108,16 +118,29 @@ def column_peaks(block: Array) -> Array:
     """The largest magnitude in each column, on the host."""
     if type(block) is DeviceBlock:
         return to_host(np.abs(block).max(axis=0))
+    return reduce_rows(np.maximum, _peaks, block)
+
+
+def _peaks(block: Array) -> Array:
     return np.array([max(column.max(), -column.min()) for column in block.T], np.float64)
 
 
 def least_positive(values: Array) -> float:
     """The smallest entry above 0; infinite if there is none."""
-    return float(np.where(values > 0, values, np.inf).min(initial=np.inf))
+    flat = values.ravel("K") if values.flags.fnc else values
+    return float(reduce_rows(np.minimum, _least_positive, flat, cost=5))
+
+
+def _least_positive(values: Array) -> float:
+    return np.where(values > 0, values, np.inf).min(initial=np.inf)
 
 
 def quotient(top: Array | float, bottom: Array) -> Array:
     """``top / bottom`` in the shape of `bottom`, and 0 wherever that is not positive."""
     if type(bottom) is DeviceBlock:
         return top / np.where(bottom > 0, bottom, np.inf)
+    return elementwise(_divided, bottom, top, cost=5)
+
+
+def _divided(bottom: Array, top: Array | float) -> Array:
     return np.divide(top, bottom, out=np.zeros(bottom.shape), where=bottom > 0)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty, spans
+from mfshrink._arrays import aligned_empty, contiguous, spans
 from mfshrink._types import Array
+from mfshrink.parallel.passes import copy_into
 
 _WIDTHS = (1, 4, 8)
 
@@ -21,13 +22,20 @@ def frozen(array: Array) -> Array:
 NOTHING = frozen(np.empty(0))
 
 
+def row_pieces(starts: Array, count: int) -> list[slice]:
+    """Up to `count` groups of the rows of a CSR matrix, with about equal numbers of entries."""
+    shares = np.linspace(0, starts[-1], count + 1)[1:-1].astype(starts.dtype)
+    cuts = sorted({*np.searchsorted(starts, shares).tolist()} - {0, len(starts) - 1})
+    return list(map(slice, [0, *cuts], [*cuts, len(starts) - 1]))
+
+
 def _padded(block: Array, width: int) -> Array:
     fits = block.shape[1] == width and block.flags.carray
     if fits and (width == 1 or len(block) < 1000 or block.ctypes.data % (8 * width) == 0):
         return block
     padded = aligned_empty((len(block), width))
-    padded[:, block.shape[1] :] = 0
-    padded[:, : block.shape[1]] = block
+    copy_into(padded[:, block.shape[1] :], 0)
+    copy_into(padded[:, : block.shape[1]], block)
     return padded
 
 
@@ -40,7 +48,7 @@ def by_width(task: Callable[..., Any], *blocks: Array) -> tuple[Array, ...]:
         count = group.stop - group.start
         width = next(width for width in _WIDTHS if width >= count)
         outputs = task((0,) * width, *(_padded(block[:, group], width) for block in blocks))
-        results.append([np.ascontiguousarray(output[..., :count]) for output in outputs])
+        results.append([contiguous(output[..., :count]) for output in outputs])
     if len(results) == 1:
         return tuple(results[0])
     return tuple(np.concatenate(parts, axis=-1) for parts in zip(*results, strict=True))

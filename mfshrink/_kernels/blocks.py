@@ -81,7 +81,7 @@ def _finish_gram(
 def scale_rows(block: Array, factors: Array) -> Array:
     """``factors[:, None] * block``, which NumPy does slowly for narrow blocks."""
     out = aligned_empty(block.shape)
-    map_ranges(lambda a, b: _scale_rows(block[a:b], factors[a:b], out[a:b]), len(out), out.size / 2)
+    map_ranges(lambda a, b: _scale_rows(block[a:b], factors[a:b], out[a:b]), len(out), 2 * out.size)
     return out
 
 
@@ -93,7 +93,7 @@ def finish_gram(
     def part(a: int, b: int) -> None:
         _finish_gram(out[a:b], centres[a:b], totals, scales[a:b], shifts[a:b], block[a:b])
 
-    map_ranges(part, len(out), out.size / 2)
+    map_ranges(part, len(out), 2 * out.size)
     return out
 
 
@@ -101,7 +101,7 @@ def _summed(part: Callable[[int, int], Array], block: Array) -> Array:
     """The sum of ``part(start, stop)`` over groups of the block's rows, side by side."""
     if block.size <= CACHED_ENTRIES:
         return part(0, len(block))
-    return reduce(np.add, map_ranges(part, len(block), block.size / 2))
+    return reduce(np.add, map_ranges(part, len(block), 2 * block.size))
 
 
 def column_dots(left: Array, right: Array) -> Array:

@@ -5,16 +5,19 @@ which spares numba its test for negative ones, and empty `values` stand for all 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mfshrink._arrays import aligned_empty, aligned_zeros
-from mfshrink._kernels.arguments import NOTHING, by_width, frozen
+from mfshrink._kernels.arguments import NOTHING, by_width, frozen, row_pieces
 from mfshrink._kernels.jit import kernel
+from mfshrink._kernels.scatter import Scatter
 from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
 from mfshrink._types import Array
-from mfshrink.parallel.threads import map_ranges
+from mfshrink.parallel.passes import added, copied, reduce_rows
+from mfshrink.parallel.threads import side_by_side, threads_for
 
 _PREFETCH_ABOVE = 2**20  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = 4
@@ -74,10 +77,13 @@ def _gram(
     left: Array,
     offsets: Array,
     block: Array,
+    targets: Array,
     out: Array,
+    kept: Array,
     totals: Array,
     lanes: Any,
 ) -> None:
+    """Each entry adds to the row of `out` that `targets` names. T goes to `kept`, if given."""
     offset, total = load(offsets, 0, lanes), splat(0.0, lanes)
     width, is_uncached = np.uint64(len(lanes)), block.size > _PREFETCH_ABOVE
     for row in range(starts.size - 1):
@@ -85,13 +91,15 @@ def _gram(
         if is_uncached and row + _ROWS_AHEAD + 1 < starts.size:
             for at in range(starts[row + _ROWS_AHEAD], starts[row + _ROWS_AHEAD + 1]):
                 prefetch(block, indices[at] * width)
-                prefetch(out, indices[at] * width)
+                prefetch(out, targets[at] * width)
         share = left[row] if left.size else 1.0
         product = _row_times(start, stop, indices, values, block, lanes) - share * offset
         if weights.size:
             product = product * weights[row]
         total += share * product
-        _add_row(start, stop, indices, values, product, out, lanes)
+        if kept.size:
+            store(kept, row * len(lanes), product)
+        _add_row(start, stop, targets, values, product, out, lanes)
     store(totals, 0, total)
 
 
@@ -137,57 +145,90 @@ def _rows_of(vector: Array | None, rows: slice) -> Array:
     return NOTHING if vector is None else frozen(vector[rows])
 
 
-def _added(parts: list[Any]) -> Any:
-    for part in parts[1:]:
-        for total, array in zip(parts[0], part, strict=True):
-            total += array
-    return parts[0]
-
-
 class Rows:
     """A float64 CSR matrix X in the form that the kernels read."""
 
     def __init__(self, matrix: Any) -> None:
-        self.columns = matrix.shape[1]
-        self._cuts: dict[tuple[int, int], list[int]] = {}
-        self.starts = matrix.indptr.astype(np.uint64)
+        self.columns, self.entries = matrix.shape[1], matrix.nnz
+        self._cuts: dict[int, list[slice]] = {}
+        self._plans: dict[int, Scatter] = {}
+        self.starts = copied(matrix.indptr, np.uint64)
         indices, values = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
         narrowest = np.min_scalar_type(max(self.columns, 256))
         is_as_wide = narrowest.itemsize == indices.itemsize
-        self.indices = frozen(indices.view(narrowest) if is_as_wide else indices.astype(narrowest))
-        all_ones = (values[:64] == 1).all() and (values == 1).all()
+        self.indices = frozen(indices.view(narrowest) if is_as_wide else copied(indices, narrowest))
+        all_ones = _all_ones(values[:64]) and reduce_rows(np.logical_and, _all_ones, values)
         self.values = NOTHING if all_ones else frozen(values)
 
-    def _on_threads(self, task: Callable[..., Any], width: int) -> Any:
-        """Sum ``task(rows, arrays)`` over groups of rows with equal numbers of entries."""
-        entries = int(self.starts[-1]) + 1
+    def _pieces(self, count: int) -> list[slice]:
+        if count not in self._cuts:
+            self._cuts[count] = row_pieces(self.starts, count)
+        return self._cuts[count]
 
-        def part(first: int, last: int) -> Any:
-            if (first, last) not in self._cuts:
-                ends = np.array([first, last], np.uint64)
-                self._cuts[first, last] = np.searchsorted(self.starts[:-1], ends).tolist()
-            low, high = self._cuts[first, last]
-            return task(slice(low, high), (self.starts[low : high + 1], self.indices, self.values))
+    def _arrays(self, rows: slice) -> tuple[Array, ...]:
+        return self.starts[rows.start : rows.stop + 1], self.indices, self.values
 
-        # Each thread fills an output of its own, which must not outweigh its share of the work.
-        pieces = entries / (2 * self.columns)
-        return _added(map_ranges(part, entries, min(entries * (1 + width / 2), 2e5 * pieces)))
+    def _work(self, width: int) -> float:
+        return (self.entries + 2 * len(self.starts)) * (2 + width / 2)
+
+    def _most_outputs(self, width: int) -> float:
+        """How many threads can each fill a whole output, for about a seventh more work."""
+        return self.entries / (self.columns * (2 + 2 * width))
+
+    def _summed(self, task: Callable[[slice], tuple[Array, ...]], width: int) -> Any:
+        """The sums of ``task(rows)`` over groups of rows with equal numbers of entries."""
+        pieces = self._pieces(threads_for(self._work(width), self._most_outputs(width)))
+        if len(pieces) == 1:
+            return task(pieces[0])
+        parts = side_by_side([partial(task, rows) for rows in pieces])
+        return [added(first, others) for first, *others in zip(*parts, strict=True)]
+
+    def _plan(self, width: int) -> Scatter | None:
+        """The plan for more threads than can each fill an output, if there are so many."""
+        # Making a plan takes a count of each column for each thread.
+        count = threads_for(self._work(4), 2 * self.entries / self.columns)
+        if count <= max(1, self._most_outputs(width)):
+            return None
+        if count not in self._plans:
+            arrays = self.starts, self.indices, self.values
+            self._plans[count] = Scatter(*arrays, self.columns, self._pieces(count))
+        return self._plans[count]
 
     def gram(
-        self, block: Array, weights: Array | None, left: Array | None, offsets: Array
+        self, block: Array, weights: Array | None, left: Array | None, offsets: Array, *onto: Array
     ) -> tuple[Array, ...]:
-        """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``."""
+        """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``.
 
-        def group(lanes: tuple[int, ...], block: Array, offsets: Array) -> Any:
-            def task(rows: slice, arrays: tuple[Array, ...]) -> Any:
-                out, totals = aligned_zeros((self.columns, len(lanes))), np.empty(len(lanes))
-                by_row = _rows_of(weights, rows), _rows_of(left, rows)
-                _gram(*arrays, *by_row, offsets, block, out, totals, lanes)
+        The first is added to any block given as `onto`, which may be overwritten.
+        """
+
+        def group(lanes: tuple[int, ...], block: Array, offsets: Array, *onto: Array) -> Any:
+            shape = self.columns, len(lanes)
+
+            def run(rows: slice, targets: Array, out: Array, kept: Array) -> tuple[Array, Array]:
+                by_row, totals = (_rows_of(weights, rows), _rows_of(left, rows)), np.empty(shape[1])
+                outputs = targets, out, kept, totals
+                _gram(*self._arrays(rows), *by_row, offsets, block, *outputs, lanes)
                 return out, totals
 
-            return self._on_threads(task, len(lanes))
+            def whole(rows: slice) -> tuple[Array, Array]:
+                out = onto[0] if onto and rows.start == 0 else aligned_zeros(shape)
+                return run(rows, self.indices, out, out[:0])
 
-        return by_width(group, block, offsets[None, :])
+            if (plan := self._plan(len(lanes))) is None:
+                return self._summed(whole, len(lanes))
+            buffer = aligned_empty((plan.size, len(lanes)))
+
+            def planned(rows: slice, slots: slice, kept: slice) -> Array:
+                buffer[slots] = 0
+                return run(rows, plan.targets, buffer[slots], buffer[kept])[1]
+
+            parts = zip(plan.pieces, plan.slots, plan.kept, strict=True)
+            totals = side_by_side([partial(planned, *part) for part in parts])
+            plan.collect(buffer, out := onto[0] if onto else aligned_zeros(shape), lanes)
+            return out, np.sum(totals, axis=0)
+
+        return by_width(group, block, offsets[None, :], *onto)
 
     def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, ...]:
         """Z and X'Z, for ``Z = inverse_diagonal * (rhs - X @ block)``."""
@@ -195,23 +236,28 @@ class Rows:
         def group(lanes: tuple[int, ...], rhs: Array, block: Array) -> Any:
             solution = aligned_empty(rhs.shape)
 
-            def task(rows: slice, arrays: tuple[Array, ...]) -> Any:
-                out = aligned_zeros((self.columns, len(lanes)))
+            def task(rows: slice) -> Any:
+                out, arrays = aligned_zeros((self.columns, len(lanes))), self._arrays(rows)
                 _relax(
                     *arrays, inverse_diagonal[rows], rhs[rows], block, solution[rows], out, lanes
                 )
                 return (out,)
 
-            return solution, *self._on_threads(task, len(lanes))
+            return solution, *self._summed(task, len(lanes))
 
         return by_width(group, rhs, block)
 
     def moments(self, weights: Array | None) -> tuple[Array, Array, bool]:
         """Weighted column sums and sums of squares, and whether any row repeats a column."""
 
-        def task(rows: slice, arrays: tuple[Array, ...]) -> Any:
+        def task(rows: slice) -> Any:
             out, last_row = np.zeros((self.columns, 2)), np.full(self.columns, -1)
-            return out, np.array([_moments(*arrays, _rows_of(weights, rows), out, last_row)])
+            repeated = _moments(*self._arrays(rows), _rows_of(weights, rows), out, last_row)
+            return out, np.array([repeated])
 
-        out, repeated = self._on_threads(task, 2)
-        return out[:, 0].copy(), out[:, 1].copy(), bool(repeated[0])
+        out, repeated = self._summed(task, 2)
+        return copied(out[:, 0]), copied(out[:, 1]), bool(repeated[0])
+
+
+def _all_ones(values: Array) -> bool:
+    return bool((values == 1).all())

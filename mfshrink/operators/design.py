@@ -4,12 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, resident_totals, scale_by, spans
+from mfshrink._arrays import resident_totals, scale_by
 from mfshrink._blocks import finish_gram, scale_rows
 from mfshrink._devices.block import beside, device_of
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrix import Matrix
+from mfshrink.parallel.passes import map_rows
 
 FAR_FROM_ZERO = 100  # mean^2 / variance, past which implicit centring would lose digits
 
@@ -105,6 +106,9 @@ def _less_outer(image: Array, left: Array | None, right: Array | None, block: Ar
     if device_of(image):
         image -= offsets if left is None else np.outer(beside(left, image), offsets)
     elif offsets.any():
-        for rows in spans(len(image), CACHED_ENTRIES // len(offsets)):
-            image[rows] -= offsets if left is None else np.outer(left[rows], offsets)
+
+        def subtract(rows: Array, left: Array | None) -> None:
+            rows -= offsets if left is None else np.outer(left, offsets)
+
+        map_rows(subtract, image, left)
     return image
