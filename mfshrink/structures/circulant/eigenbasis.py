@@ -4,6 +4,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.spectral import SignalEigenbasis
+from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 
 
@@ -31,8 +32,7 @@ class Waves(SignalEigenbasis):
 
     def _squares(self, amounts: Array) -> Array:
         power = self.penalty.power(amounts)
-        power *= self.weight
-        return power
+        return elementwise(np.multiply, power, self.weight, out=power)
 
     def leverages(self, shares: Array) -> Array:
         means = [self.penalty.total(column) / self.size for column in shares.T]

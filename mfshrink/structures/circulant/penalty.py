@@ -11,7 +11,9 @@ import scipy.fft
 from mfshrink._arrays import least_positive
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
+from mfshrink.parallel.passes import elementwise
 from mfshrink.parallel.threads import thread_count
+from mfshrink.structures.circulant import fourier
 
 # A sum of taps that is this small, relative to their sizes, is zero but for rounding.
 _CANCELLED = 2e-15
@@ -44,10 +46,16 @@ def _line_symbol(stencil: Array, length: int) -> Array:
     order = 0
     while stencil.size > 1 and abs(math.fsum(stencil)) <= _CANCELLED * np.abs(stencil).sum():
         stencil, order = np.cumsum(stencil)[:-1], order + 1
-    symbol = (4 * np.sin(np.pi / length * np.arange(length // 2 + 1)) ** 2) ** order
-    if order:
-        np.maximum(symbol[1:], _LEAST_SYMBOL, out=symbol[1:])
-    symbol *= stencil[0] ** 2 if stencil.size == 1 else _squared_gain(stencil, (length,))
+    least, gain = _LEAST_SYMBOL if order else 0, stencil[0] ** 2
+
+    def of_waves(waves: Array) -> Array:
+        differences = np.maximum((4 * np.sin(np.pi / length * waves) ** 2) ** order, least)
+        return differences * gain if stencil.size == 1 else differences
+
+    symbol = elementwise(of_waves, np.arange(length // 2 + 1), cost=30)
+    symbol[0] *= not order
+    if stencil.size > 1:
+        symbol *= _squared_gain(stencil, (length,))
     return symbol
 
 
@@ -115,13 +123,22 @@ class CirculantPenalty(BlockOperator):
         workers = thread_count() if block.size >= _THREADED_FROM else 1
         return {"s": self.grid, "axes": range(len(self.grid)), "workers": workers}
 
+    @cached_property
+    def _rows(self) -> int | None:
+        """SciPy gives each vector to one thread, so one long vector is transformed as a table."""
+        return fourier.rows_for(self.grid[0]) if len(self.grid) == 1 else None
+
     def analyse(self, block: Array) -> Array:
         """The complex amount of each wave in each column."""
+        if self._rows and block.shape[1] == 1:
+            return fourier.rfft(block[:, 0], self._rows)[:, None]
         amounts = scipy.fft.rfftn(block.reshape(*self.grid, -1), **self._options(block))
         return amounts.reshape(-1, block.shape[1])
 
     def combine(self, amounts: Array) -> Array:
         """The inverse of `analyse`. It may overwrite `amounts`."""
+        if self._rows and amounts.shape[1] == 1:
+            return fourier.irfft(amounts[:, 0], self.shape[0], self._rows)[:, None]
         grids = amounts.reshape(*self.wave_grid, -1)
         block = scipy.fft.irfftn(grids, overwrite_x=True, **self._options(amounts))
         return block.reshape(self.shape[0], -1)
@@ -129,15 +146,15 @@ class CirculantPenalty(BlockOperator):
     def convolve(self, block: Array, gains: Array) -> Array:
         """Multiply each wave of each column by its gain."""
         amounts = self.analyse(block)
-        amounts *= gains[:, None]
-        return self.combine(amounts)
+        return self.combine(elementwise(np.multiply, amounts, gains[:, None], out=amounts))
 
     def power(self, amounts: Array) -> Array:
         """Each wave's part in the sum of squares of each column, its mirror image included."""
-        power = np.square(amounts.real)
-        power += np.square(amounts.imag)
-        power *= self.counts[:, None] / self.shape[0]
-        return power
+
+        def squares(amounts: Array, counts: Array) -> Array:
+            return (amounts.real**2 + amounts.imag**2) * counts / self.shape[0]
+
+        return elementwise(squares, amounts, self.counts[:, None], cost=6)
 
     def window(self, gains: Array) -> Array:
         """The gains of an average over the square of the kernel that has these gains."""
