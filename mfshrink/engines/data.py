@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, spans
+from mfshrink._arrays import CACHED_ENTRIES, contiguous
 from mfshrink._checks import check_weights, describe_position, first_position, real_array
 from mfshrink._frames import column_name, column_names, in_memory
 from mfshrink._types import Array
@@ -21,7 +21,7 @@ from mfshrink.labels import (
     lam_by_name,
 )
 from mfshrink.observations import Observations
-from mfshrink.parallel.threads import map_ranges
+from mfshrink.parallel.passes import copy_into, elementwise, map_rows, reduce_rows
 
 _NOTHING_KNOWN = Observations()
 
@@ -66,7 +66,10 @@ class Layout:
     def like_y(self, block: Array) -> Any:
         """A (size, 1 or targets) block, arranged as y was."""
         columns = math.prod(self.targets)
-        full = _copy(block) if block.shape[1] == columns else np.repeat(block, columns, axis=1)
+        if block.shape[1] == columns:
+            full = copy_into(np.empty_like(block), block)
+        else:
+            full = np.repeat(block, columns, axis=1)
         if self.without_predictors is not None:
             full[self.without_predictors] = np.nan
         return self.labels.attach(self._arranged(full))
@@ -93,15 +96,6 @@ class Layout:
         return shaped.item() if shaped.ndim == 0 else shaped
 
 
-def _copy(block: Array) -> Array:
-    if not block.flags.forc:
-        return block.copy("K")
-    copy = np.empty_like(block)
-    source, target = block.ravel("K"), copy.ravel("K")
-    map_ranges(lambda a, b: np.copyto(target[a:b], source[a:b]), block.size, block.size / 2)
-    return copy
-
-
 def _model_axes(y: Any, found: tuple[int, ...], shape: tuple[int, ...], known: Observations) -> Any:
     """Where a model's axes lie in a y of this shape: first, unless their names say otherwise."""
     dims, named = getattr(y, "dims", ()), [own and own.dim for own in known.labels]
@@ -122,16 +116,16 @@ def _copy_and_largest(array: Array) -> tuple[Array, float]:
         flat = copy.ravel("K")
         return copy, max(flat[flat.argmax()], -flat[flat.argmin()])
     copy = np.empty_like(array)
-    source, target = array.ravel("K"), copy.ravel("K")
 
-    def of_piece(piece: slice) -> float:
-        target[piece] = values = source[piece]
-        return max(values.max(), -values.min())
+    def of_piece(source: Array, target: Array) -> float:
+        target[...] = source
+        return max(source.max(), -source.min())
 
-    def part(start: int, stop: int) -> float:
-        return np.max(list(map(of_piece, spans(stop, CACHED_ENTRIES, start))))
+    return copy, np.max(map_rows(of_piece, array.ravel("K"), copy.ravel("K")))
 
-    return copy, np.max(map_ranges(part, array.size, array.size / 2))
+
+def _largest_observed(values: Array) -> float:
+    return np.fmax(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None))
 
 
 def _refuse_gaps(y: Array, dropped: Array | None) -> None:
@@ -181,7 +175,7 @@ class Data:
         if has_gaps:
             if not gaps and array.size == math.prod(shape):
                 _refuse_gaps(array, known.dropped)
-            largest = max(np.fmax.reduce(array, axis=None), -np.fmin.reduce(array, axis=None))
+            largest = reduce_rows(np.fmax, _largest_observed, array.ravel("K"))
             if np.isnan(largest):
                 raise ValueError("y has no observed values: all are missing")
         if math.isinf(largest):
@@ -242,7 +236,7 @@ class Data:
         """Where y is present: one column if the targets agree, and None if it has no gaps."""
         if not self.has_gaps:
             return None
-        mask = ~np.isnan(self.values)
+        mask = elementwise(np.equal, self.values, self.values)
         if self.dropped is not None:  # so that the targets still share a smoother
             mask[self.dropped] = mask[self.dropped].all(axis=1, keepdims=True)
         return mask[:, :1] if (mask == mask[:, :1]).all() else mask
@@ -254,15 +248,18 @@ class Data:
     @cached_property
     def filled(self) -> Array:
         """The values in C order, with 0 in the gaps."""
-        values = self.values if self.observed is None else np.where(self.observed, self.values, 0)
-        return np.ascontiguousarray(values)
+        if self.observed is None:
+            return contiguous(self.values)
+        return contiguous(
+            elementwise(lambda y, seen: np.where(seen, y, 0), self.values, self.observed, cost=8)
+        )
 
     def weights(self, base: Array | None) -> Array | None:
         """A model's flat weights with zeros in the gaps, for targets that share their gaps."""
         if self.observed is None:
             return base
         present = self.observed[:, 0]
-        weights = present.astype(np.float64) if base is None else base * present
+        weights = elementwise(np.multiply, present, 1.0 if base is None else base)
         if not weights.any():
             raise ValueError("y has no observed value with a positive weight")
         return weights

@@ -5,7 +5,7 @@ A structure supplies a `System`. One that factorises for each lam supplies only 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.profile import ExactProfile, Profile, Span
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
+from mfshrink.parallel.passes import elementwise, reduce_rows
 from mfshrink.parallel.threads import map_ranges
 from mfshrink.probing.routes import Eigenvalues
 
@@ -292,7 +293,9 @@ class DirectProblem(Problem):
         weights, observed = self.system.weights, self.data.observed
         if observed is None:
             return weights
-        return observed.astype(np.float64) if weights is None else weights * observed
+        if weights is not None and weights.shape[1] > observed.shape[1]:
+            return elementwise(np.multiply, weights, observed)
+        return elementwise(np.multiply, observed, 1.0 if weights is None else weights)
 
     @cached_property
     def _uneven(self) -> bool:
@@ -302,7 +305,7 @@ class DirectProblem(Problem):
     def n_observed(self) -> Any:  # type: ignore[override]
         if self._weights is None:
             return self.system.size
-        counts = np.count_nonzero(self._weights, axis=0)
+        counts = reduce_rows(np.add, partial(np.count_nonzero, axis=0), self._weights, cost=4)
         return counts if self._uneven else int(counts[0])
 
     def smoother(self, lam: float) -> DirectSmoother:

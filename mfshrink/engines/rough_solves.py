@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mfshrink._arrays import column_products, quotient
+from mfshrink._arrays import aligned_copy, column_products, contiguous, quotient, zeros_like
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
@@ -13,6 +13,7 @@ from mfshrink.linalg.galerkin import Galerkin
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.parallel.passes import elementwise
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import Probes
 
@@ -56,8 +57,9 @@ class Columns:
         return cls(Galerkin(pencil, sources), block, totals, whitened.shape[1])
 
     def _misfit(self, solution: Array) -> Array:
-        own = np.ascontiguousarray(solution[:, : self.data.shape[1]])
-        return self.data - self.projection.pencil.matmat(own)
+        own = contiguous(solution[:, : self.data.shape[1]])
+        data = self.data[:, : own.shape[1]]
+        return elementwise(np.subtract, data, self.projection.pencil.matmat(own))
 
     @cached_property
     def measure(self) -> Measure:
@@ -116,24 +118,27 @@ class Columns:
     ) -> tuple[Array, Array, int]:
         """Better solutions for the first columns, the RSS that they assumed, and the steps."""
         projection, pencil, n_data = self.projection, self.projection.pencil, self.data.shape[1]
-        start = np.ascontiguousarray(projection.guess(lam)[:, :count])
+        start = contiguous(projection.guess(lam)[:, :count])
         sources, totals, n_data = (
             projection.sources[:, :count],
             self.totals[:count],
             min(n_data, count),
         )
         # z'(I - A)z for each column z, which the run lowers for data and raises for the others.
-        residual, dropped = np.empty(start.shape), np.empty(count)
-        rss = lam**2 * column_products(start, start)
-        if n_data < count:
-            residual = sources - system.apply(start) if projection.basis else sources.copy()
-            dropped = lam * column_products(start, sources + residual)
-        if n_data:
-            own = np.ascontiguousarray(start[:, :n_data])
-            misfit, pull = self.data[:, :n_data] - pencil.matmat(own), lam * pencil.penalty(own)
-            residual[:, :n_data] = pencil.rmatmat(misfit) - pull
+        residual, rss = aligned_copy(sources), lam**2 * column_products(start, start)
+        dropped = np.zeros(count)
+        if not projection.basis:  # the start is 0, which needs no product
+            rss[:n_data] = dropped[:n_data] = totals[:n_data]
+        if projection.basis and n_data < count:
+            elementwise(np.subtract, residual, system.apply(start), out=residual)
+            dropped = lam * (column_products(start, sources) + column_products(start, residual))
+        if projection.basis and n_data:
+            own = contiguous(start[:, :n_data])
+            misfit, pull = self._misfit(own), pencil.penalty(own)
+            gradient = pencil.rmatmat(misfit)
+            elementwise(lambda a, b: a - lam * b, gradient, pull, out=residual[:, :n_data])
             rss[:n_data] = column_products(misfit, misfit)
-            dropped[:n_data] = rss[:n_data] + column_products(own, pull)
+            dropped[:n_data] = rss[:n_data] + lam * column_products(own, pull)
         is_data, is_target = (np.arange(count) < first for first in (n_data, self.n_targets))
         scale = np.where(is_data, 1.0, lam)
         rtols, hidden = np.where(is_target, [[rtol], [_HIDDEN_RSS]], [[ROUGH], [_HIDDEN_DF]])
@@ -152,8 +157,8 @@ class Columns:
             return ratio_or_zero(scale * excess, sizes(state))
 
         state = approximate(system, residual, goal, max_iter=max_iter)
-        solution = np.zeros(projection.sources.shape)
-        solution[:, :count] = start + state.solution
+        solution = zeros_like(projection.sources)
+        elementwise(np.add, start, state.solution, out=solution[:, :count])
         return solution, sizes(state)[: self.n_targets], state.steps
 
 

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, least_positive, quotient, spans
+from mfshrink._arrays import CACHED_ENTRIES, column_totals, least_positive, quotient, spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.engines.data import Data
@@ -29,6 +29,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.linalg.binning import binned
 from mfshrink.linalg.limits import MAX_UNBINNED, NEAR_LIMIT_EXACT, ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure, relative_to
+from mfshrink.parallel.passes import elementwise
 from mfshrink.parallel.threads import map_ranges
 from mfshrink.probing.probes import ProbeOptions
 from mfshrink.probing.routes import Eigenvalues
@@ -157,11 +158,11 @@ class SignalEigenbasis(Eigenbasis):
         noise = self._rounding * power[is_free].sum(axis=0)
         noise += 1e-31 * total_weight * coordinates.level**2
         power[is_free] = 0
-        power *= power.sum(axis=0) > noise
+        power[:, ~(column_totals(None, power) > noise)] = 0
         return power
 
     def synthesise(self, coordinates: Coordinates, kept: Array) -> Solution:
-        fitted = self._signal(coordinates.amounts * kept)
+        fitted = self._signal(elementwise(np.multiply, coordinates.amounts, kept))
         return Solution(fitted + coordinates.level if coordinates.level.any() else fitted)
 
     def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:

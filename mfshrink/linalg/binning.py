@@ -4,6 +4,7 @@ import numpy as np
 
 from mfshrink._arrays import least_positive, spans
 from mfshrink._types import Array
+from mfshrink.parallel.passes import reduce_rows
 from mfshrink.parallel.threads import map_ranges
 
 # A float without this many of its low bits is the lower edge of one of 64 bins to the octave.
@@ -18,8 +19,9 @@ def binned(values: Array, weights: Array) -> tuple[Array, Array]:
     between the two edges of its bin, keeping the mean. The edges depend on `values` alone, and 0
     stays 0.
     """
-    least = min(least_positive(values), values.max())
-    first, last = (np.array([least, values.max()]).view(np.int64) >> _SHIFT) - [1, 0]
+    largest = reduce_rows(np.maximum, np.max, values)
+    least = min(least_positive(values), largest)
+    first, last = (np.array([least, largest]).view(np.int64) >> _SHIFT) - [1, 0]
     size = last - first + 2
 
     def sums(start: int, stop: int) -> Array:
@@ -36,4 +38,4 @@ def binned(values: Array, weights: Array) -> tuple[Array, Array]:
 
     edges = ((first + np.arange(size)) << _SHIFT).view(np.float64)
     edges[0] = 0.0
-    return edges, np.sum(map_ranges(sums, len(values), 10 * weights.size), axis=0).T
+    return edges, np.sum(map_ranges(sums, len(values), 30 * weights.size), axis=0).T

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal
 
-from mfshrink._arrays import aligned_copy, column_peaks, quotient, spans, zeros_like
+from mfshrink._arrays import aligned_copy, column_peaks, contiguous, quotient, spans, zeros_like
 from mfshrink._blocks import column_dots, combine, scale_rows
 from mfshrink._devices.block import device_of, moved_like, to_device, to_host
 from mfshrink._devices.device import Device
@@ -25,6 +25,7 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
 from mfshrink.linalg.report import SolveReport, StopReason
+from mfshrink.parallel.passes import elementwise
 
 DEFAULT_MAX_ITER = 10_000
 _EXHAUSTED = 1e-15  # a residual that has fallen this far carries no more information
@@ -286,7 +287,9 @@ def solve(
         block = to_device(rhs[:, columns], system.device)
         scale = np.ldexp(1.0, np.frexp(column_peaks(block))[1])
         guess = None if start is None else start[:, columns] / scale
-        block = block / scale if device_of(block) else np.divide(block, scale, order="C")
+        block = (
+            block / scale if device_of(block) else contiguous(elementwise(np.divide, block, scale))
+        )
         with system.context:
             solution, report = _solve_block(system, block, guess, rtol, limit, error)
         if report.reason == StopReason.STALLED and report.error <= _SETTLE * system.rounding:

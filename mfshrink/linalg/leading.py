@@ -12,6 +12,7 @@ import numpy as np
 from mfshrink._arrays import column_products, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES, RESOLVED_EIGENVALUE, ROUNDING_SQUARED
+from mfshrink.parallel.passes import copy_into, elementwise, product
 from mfshrink.parallel.threads import map_ranges
 
 TIE = 1e-9  # eigenvalues this close, in relative terms, may differ only by rounding
@@ -71,6 +72,8 @@ class Leading:
 
 def _take_out(block: Array, rows: Array) -> Array:
     """Project the block off orthonormal rows, in place. Returns its coordinates on them."""
+    if not len(rows):
+        return np.empty((0, block.shape[1]))
 
     def dots(start: int, stop: int) -> Array:
         return sum(rows[:, s] @ block[s] for s in spans(stop, _SLAB, start))  # type: ignore[return-value]
@@ -79,8 +82,8 @@ def _take_out(block: Array, rows: Array) -> Array:
         for slab in spans(stop, _SLAB, start):
             block[slab] -= (coordinates.T @ rows[:, slab]).T
 
-    coordinates = np.sum(map_ranges(dots, len(block), rows.size), axis=0)
-    map_ranges(subtract, len(block), rows.size)
+    coordinates = np.sum(map_ranges(dots, len(block), 4 * rows.size), axis=0)
+    map_ranges(subtract, len(block), 4 * (rows.size + block.size))
     return coordinates
 
 
@@ -88,17 +91,17 @@ def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) ->
     """A basis for the block outside the rows of `others`, filled up at random if it lacks rank."""
     least = 0.0
     while True:
-        block = block @ np.linalg.eigh(block.T @ block)[1]
+        block = product(block, np.linalg.eigh(product(block.T, block))[1])
         lengths = np.sqrt(column_products(block, block))
         if (lost := lengths <= least).any():
             block[:, lost] = rng.standard_normal((len(block), np.count_nonzero(lost)))
             lengths[lost] = np.sqrt(len(block))
-        block /= lengths
+        elementwise(np.divide, block, lengths, out=block)
         for rows in others:
             _take_out(block, rows)
-        squares, rotation = np.linalg.eigh(block.T @ block)
+        squares, rotation = np.linalg.eigh(product(block.T, block))
         if squares[0] > 0.25:
-            return block @ (rotation / np.sqrt(squares))
+            return product(block, rotation / np.sqrt(squares))
         least = _LEAST_RESIDUAL
 
 
@@ -140,13 +143,13 @@ class _Run:
         coupling = self.coupling[:, :keep]
         for start in starts:
             stop, near = start + _BLOCK, start - coupling.shape[1]
-            basis[start:stop] = self.pending.T
+            copy_into(basis[start:stop].T, self.pending)
             image = self.apply(self.pending)
             _take_out(image, self.locked)
             projected[start:stop, near:start] = coupling
             projected[start:stop, start:stop] = _take_out(image, basis[near:stop])[-_BLOCK:]
             self.pending = _orthonormal(image, [self.locked, basis[:stop]], self.rng)
-            coupling = self.pending.T @ image
+            coupling = product(self.pending.T, image)
         self.steps += len(starts)
         values, rotation = np.linalg.eigh(projected)
         self.values, self._rotation = values[::-1], rotation[:, ::-1]

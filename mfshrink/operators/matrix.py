@@ -87,6 +87,11 @@ class Matrix(ABC):
         totals = column_totals(left, rows)
         return np.ascontiguousarray(self.adjoint_product(rows)), totals
 
+    def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
+        """As `gram`, with X'T added to `onto`, which may be overwritten."""
+        out, totals = self.gram(block, *terms)
+        return out + onto, totals
+
     def for_decomposing(self) -> "Matrix":
         """The same matrix in the form that the direct route should read."""
         return self

@@ -1,18 +1,13 @@
 """A design that is stored in CSR or CSC form."""
 
 from collections.abc import Callable
-from functools import cached_property, partial, reduce
-from operator import add
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import (
-    CACHED_ENTRIES,
-    CHUNK_ENTRIES,
-    spans,
-)
+from mfshrink._arrays import CHUNK_ENTRIES, spans
 from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import check_finite_sparse
 from mfshrink._kernels.arguments import frozen
@@ -20,7 +15,14 @@ from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
-from mfshrink.operators.sparse_arrays import scaled_rows, sparse_product
+from mfshrink.operators.sparse_arrays import (
+    scaled_rows,
+    sparse_copy,
+    sparse_product,
+    sparse_sum,
+    to_csr,
+)
+from mfshrink.parallel.passes import added, reduce_rows
 from mfshrink.parallel.threads import map_ranges
 
 _FEW_PAIRS = 1_000_000  # of entries: SciPy multiplies so many sooner than the kernels are loaded
@@ -46,13 +48,13 @@ class SparseMatrix(DropsCaches, Matrix):
 
     @cached_property
     def _csr(self) -> Any:
-        return self._array.tocsr()
+        return to_csr(self._array)
 
     def private(self) -> Matrix:
         array = self.array
         parts = array.data, array.indices, array.indptr
         if sum(part.nbytes for part in parts) <= COPIED_BYTES:
-            return SparseMatrix(array.copy())
+            return SparseMatrix(sparse_copy(array))
         return SparseMatrix(array, watch_arrays("X", *parts))
 
     def without_missing(self, rows: Array) -> tuple[Matrix, Array]:
@@ -111,10 +113,14 @@ class SparseMatrix(DropsCaches, Matrix):
         self._watch.check()
         return self._rows.gram(block, weights, left, offsets)
 
+    def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
+        self._watch.check()
+        return self._rows.gram(block, *terms, onto)
+
     @property
     def holds_whole_numbers(self) -> bool:
-        pieces = (self.array.data[some] for some in spans(self.array.nnz, CACHED_ENTRIES))
-        return all((np.rint(piece) == piece).all() for piece in pieces)
+        values = self.array.data[: self.nnz]
+        return bool(reduce_rows(np.logical_and, lambda v: (np.rint(v) == v).all(), values))
 
     @property
     def forming_cost(self) -> float:
@@ -141,9 +147,9 @@ class SparseMatrix(DropsCaches, Matrix):
         return float(np.einsum("i,i", lengths, lengths))
 
     def _by_slots(
-        self, task: Callable[..., Any], columns: Array, weights: Array | None, work: float
-    ) -> Any:
-        """The sum over groups of rows of ``task(starts, indices, values, weights, slots)``."""
+        self, task: Callable[..., Any], columns: Array, weights: Array | None, most: float
+    ) -> list[Any]:
+        """On `most` groups of rows or fewer, ``task(starts, indices, values, weights, slots)``."""
         (n, p), csr = self.shape, self.csr
         slots, w = np.full(p, -1, np.int32), np.ones(n) if weights is None else weights
         slots[columns] = np.arange(len(columns))
@@ -152,7 +158,7 @@ class SparseMatrix(DropsCaches, Matrix):
             arrays = csr.indptr[first : last + 1], csr.indices, csr.data, w[first:last]
             return task(*map(frozen, arrays), slots)
 
-        return reduce(add, map_ranges(part, n, work))
+        return map_ranges(part, n, 2 * self._pairs, most)
 
     def _chosen_gram(self, columns: Array, weights: Array | None) -> Array:
         if self._pairs < _FEW_PAIRS:
@@ -160,13 +166,14 @@ class SparseMatrix(DropsCaches, Matrix):
         from mfshrink._kernels.split import chosen_gram
 
         # Each thread fills a matrix of its own, which must not outweigh its share of the work.
-        work = self._pairs * min(1, 2e4 / max(1, len(columns)) ** 2)
-        half = self._by_slots(partial(chosen_gram, count=len(columns)), columns, weights, work)
+        task, most = partial(chosen_gram, count=len(columns)), self._pairs / 8
+        half, *others = self._by_slots(task, columns, weights, most / max(1, len(columns)) ** 2)
+        added(half, others)
         return half + half.T
 
     def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:
         chosen = self.csr[:, columns]
-        return sparse_product(chosen.T.tocsr(), scaled_rows(chosen, weights))
+        return sparse_product(to_csr(chosen.T), scaled_rows(chosen, weights))
 
     def cross_products(self, columns: Array, weights: Array | None) -> tuple[Array, Any]:
         (_, p), count, csr = self.shape, len(columns), self.csr
@@ -184,4 +191,4 @@ class SparseMatrix(DropsCaches, Matrix):
             rest = sp.csc_array(others, (p, len(starts) - 1)).tocsr()
             return rest @ sp.csr_array(chosen, (len(starts) - 1, count))
 
-        return gram, self._by_slots(coupling, columns, weights, csr.nnz)
+        return gram, sparse_sum(self._by_slots(coupling, columns, weights, csr.nnz / (4 * p)))

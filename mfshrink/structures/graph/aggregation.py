@@ -15,7 +15,8 @@ from mfshrink._arrays import quotient
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Jacobi
 from mfshrink.linalg.chebyshev import chebyshev_steps
-from mfshrink.operators.sparse_arrays import sparse_product
+from mfshrink.operators.sparse_arrays import by_rows, scaled_rows, sparse_product, to_csr
+from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.graph.band import Band
 from mfshrink.structures.graph.coupling import Coupling
 
@@ -53,11 +54,13 @@ class Relaxation:
     """Damped Jacobi steps on ``diag(shifts) + scale * M``. Called, it takes two from zero."""
 
     def __init__(self, coupling: Coupling, shifts: Array, scale: float) -> None:
-        divisors = shifts + scale / _RELAXATION * (np.abs(coupling.diagonal) + coupling.sizes)
-        gains = quotient(1, divisors)
+        def divisor(shift: Array, diagonal: Array, size: Array) -> Array:
+            return shift + scale / _RELAXATION * (np.abs(diagonal) + size)
+
+        self.first = Jacobi(elementwise(divisor, shifts, coupling.diagonal, coupling.sizes, cost=5))
         own = shifts if coupling.balanced else shifts + scale * coupling.excess
         self.residual = partial(coupling.edges.residual, scale=coupling.sign * scale, shifts=own)
-        self.first, self.step = Jacobi(divisors), partial(self.residual, gains=gains)
+        self.step = partial(self.residual, gains=self.first.inverse)
 
     def __call__(self, rhs: Array) -> Array:
         return self.step(rhs, self.first(rhs))
@@ -121,7 +124,7 @@ class Level:
             return relaxation
         transfer = self.transfer
         # A node's neighbours feel its shift only through the edges between them.
-        felt = np.divide(shifts * pull, shifts + pull, out=np.zeros_like(pull), where=pull > 0)
+        felt = elementwise(lambda a, b: quotient(a * b, a + b), shifts, pull, cost=8)
         coarse = transfer.coarser._cycle(transfer.lumped(felt), scale / transfer.overstatement)
 
         def apply(rhs: Array) -> Array:
@@ -152,6 +155,12 @@ class RenumberedLevel(Level):
         return lambda block: restrict(block.take(self._order, axis=0)), stiffness, gram
 
 
+def _smoothed(groups: Any, image: Any, diagonal: Array, sizes: Array) -> Any:
+    """Rows of the prolongation after a damped Jacobi step, given the matrix times it."""
+    steps = quotient(_SMOOTHING * (sizes > 0), np.abs(diagonal) + sizes)
+    return groups - scaled_rows(image, steps)
+
+
 class Transfer:
     """The prolongation T from the `coarser` level, whose matrix is T'MT."""
 
@@ -159,15 +168,13 @@ class Transfer:
         from mfshrink.structures.graph.kernels import Edges
 
         matrix, up = coupling.assembled, _aggregates(coupling)
-        image, down = sparse_product(matrix, up), up.T.tocsr()
+        image, down = sparse_product(matrix, up), to_csr(up.T)
         coarse, self.overstatement = sparse_product(down, image), _STEP_ENERGY
         lengths = np.diff(coarse.indptr).astype(np.float64)
         if smooths and lengths @ lengths <= _MOST_FILL * matrix.nnz:
-            sizes = np.abs(coupling.diagonal) + coupling.sizes
-            steps = (coupling.sizes > 0) * _SMOOTHING / np.where(sizes > 0, sizes, 1)
-            image.data *= np.repeat(steps, np.diff(image.indptr))
-            up = up - image
-            down = up.T.tocsr()
+            arrays = up, image, coupling.diagonal, coupling.sizes
+            up = by_rows(_smoothed, *arrays, work=30 * image.nnz)
+            down = to_csr(up.T)
             coarse, self.overstatement = sparse_product(down, sparse_product(matrix, up)), 1.0
         self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
         self.coarser = Level(Coupling(coarse, balanced=coupling.balanced), smooths)
@@ -178,4 +185,4 @@ class Transfer:
 
     def lumped(self, shifts: Array) -> Array:
         """A diagonal that stands for T' diag(shifts) T."""
-        return np.maximum(self._down @ shifts, 0)
+        return np.maximum(self.down.product(shifts[:, None])[:, 0], 0)

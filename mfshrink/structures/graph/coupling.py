@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from mfshrink._arrays import EPS
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
+from mfshrink.operators.sparse_arrays import by_rows
 
 MAX_ENTRIES = 2**31 - 2
 
@@ -82,7 +83,14 @@ class Coupling(DropsCaches):
         """M as a CSR array with no repeated entries."""
         if self.sign < 0:
             return self.matrix
-        return sp.diags_array(self.diagonal + self.matrix.diagonal(), format="csr") - self.matrix
+
+        def of_rows(rows: Any, diagonal: Array, numbers: Array) -> Any:
+            entries = diagonal + rows.diagonal(int(numbers[0]))
+            starts = np.arange(len(numbers) + 1, dtype=numbers.dtype)
+            return sp.csr_array((entries, numbers, starts), rows.shape) - rows
+
+        arrays = self.matrix, self.diagonal, np.arange(self.size, dtype=np.int32)
+        return by_rows(of_rows, *arrays, work=15 * self.matrix.nnz)
 
     @cached_property
     def traversal(self) -> Traversal:
@@ -129,5 +137,4 @@ class Coupling(DropsCaches):
         node's strongest neighbour.
         """
         largest, neighbours = self.edges.strongest()
-        indices, starts = self.edges.strong(share * largest)
-        return sp.csr_array((np.ones(len(indices)), indices, starts), self.matrix.shape), neighbours
+        return self.edges.strong(share * largest), neighbours

@@ -11,6 +11,7 @@ from mfshrink._checks import check_finite_sparse, finite_array
 from mfshrink._types import Array
 from mfshrink.linalg.preconditioners import users_preconditioner
 from mfshrink.operators.penalties import dense_penalty
+from mfshrink.operators.sparse_arrays import sparse_copy
 from mfshrink.structures.graph.coupling import Coupling
 from mfshrink.structures.graph.dense import DensePenalty, is_dense
 from mfshrink.structures.graph.null_space import MAX_COUPLED, NullSpace, annihilates
@@ -66,7 +67,7 @@ class LaplacianPower(GivenPenalty):
 
     def __init__(self, adjacency: Any, order: int) -> None:
         self.order, is_short = order, is_dense(adjacency.shape[0], "auto")
-        super().__init__(adjacency.copy() if is_short else sp.csr_array(adjacency, copy=True))
+        super().__init__(adjacency.copy() if is_short else sparse_copy(sp.csr_array(adjacency)))
 
     @cached_property
     def large(self) -> Penalty:

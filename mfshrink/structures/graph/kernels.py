@@ -4,16 +4,19 @@ The matrix is ``diag(shifts) + scale * L``, where (Lx)_i is the sum of ``a_ij (x
 differences first ignores diagonal entries, and loses no digits when x is smooth.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from mfshrink._arrays import aligned_empty
-from mfshrink._kernels.arguments import NOTHING, by_width, frozen
+from mfshrink._kernels.arguments import NOTHING, by_width, frozen, row_pieces
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._types import Array
-from mfshrink.parallel.threads import map_ranges
+from mfshrink.operators.sparse_arrays import stacked
+from mfshrink.parallel.threads import side_by_side, threads_for
 
 _ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
 _HALF, _ONE = np.uint64(32), np.uint64(1)
@@ -132,8 +135,10 @@ def _traverse(
 
 
 @kernel(allocates=False)
-def _strongest(starts: Array, indices: Array, values: Array, sizes: Array, nodes: Array) -> None:
-    for row in range(sizes.size):
+def _strongest(
+    first: int, last: int, starts: Array, indices: Array, values: Array, sizes: Array, nodes: Array
+) -> None:
+    for row in range(first, last):
         size, node = 0.0, row
         for at in range(starts[row], starts[row + 1]):
             if abs(values[at]) > size and indices[at] != row:
@@ -141,17 +146,19 @@ def _strongest(starts: Array, indices: Array, values: Array, sizes: Array, nodes
         sizes[row], nodes[row] = size, node
 
 
-@kernel(allocates=False)
+@kernel
 def _strong(
-    starts: Array, indices: Array, values: Array, least: Array, new_starts: Array, kept: Array
-) -> None:
-    count = new_starts[0] = 0
-    for row in range(least.size):
+    first: int, last: int, starts: Array, indices: Array, values: Array, least: Array
+) -> tuple[Array, Array]:
+    kept, count = np.empty(starts[last] - starts[first] + _ONE, np.int32), 0
+    new_starts = np.zeros(last - first + 1, np.int32)
+    for row in range(first, last):
         for at in range(starts[row], starts[row + 1]):
             column = indices[at]
             kept[count] = column
             count += (abs(values[at]) > max(least[row], least[column])) & (column != row)
-        new_starts[row + 1] = count
+        new_starts[row - first + 1] = count
+    return kept[:count], new_starts
 
 
 @kernel(fastmath={"reassoc", "contract"})
@@ -193,18 +200,16 @@ class Edges:
         self._arrays = _unsigned(matrix.indptr), _unsigned(matrix.indices), frozen(matrix.data)
         self._bare = (*self._arrays[:2], NOTHING)
         self._span = span
+        self._pieces: dict[int, list[slice]] = {}
 
     def _on_threads(self, function: Any, width: int, *arguments: Any) -> list[Any]:
         """Run a kernel on groups of rows that hold equal work."""
-        starts, total = self._arrays[0], self.entries + 1
-
-        def part(first: int, last: int) -> Any:
-            if last - first == total:
-                return function(0, self.size, *arguments)
-            low, high = np.searchsorted(starts[:-1], np.array([first, last], np.uint32))
-            return function(int(low), int(high), *arguments)
-
-        return map_ranges(part, total, (total + 2 * self.size) * (1 + width / 2))
+        if (count := threads_for((self.entries + 2 * self.size) * (1.5 + width / 2))) == 1:
+            return [function(0, self.size, *arguments)]
+        if count not in self._pieces:
+            self._pieces[count] = row_pieces(self._arrays[0], count)
+        pieces = self._pieces[count]
+        return side_by_side([partial(function, s.start, s.stop, *arguments) for s in pieces])
 
     def _run(
         self, scale: float, shifts: Array, gains: Array, subtract: bool, block: Array, other: Array
@@ -260,11 +265,14 @@ class Edges:
     def strongest(self) -> tuple[Array, Array]:
         """The largest magnitude off the diagonal in each row, and its column (or the row)."""
         sizes, nodes = np.empty(self.size), np.empty(self.size, np.int64)
-        _strongest(*self._arrays, sizes, nodes)
+        self._on_threads(_strongest, 4, *self._arrays, sizes, nodes)
         return sizes, nodes
 
-    def strong(self, least: Array) -> tuple[Array, Array]:
-        """The CSR indices and starts of the edges whose magnitude exceeds `least` at both ends."""
-        starts, kept = np.empty(self.size + 1, np.int32), np.empty(self.entries + 1, np.int32)
-        _strong(*self._arrays, least, starts, kept)
-        return kept[: starts[-1]], starts
+    def strong(self, least: Array) -> Any:
+        """Ones at the edges whose magnitude exceeds `least` at both ends, as a CSR array."""
+
+        def of_rows(*arguments: Any) -> Any:
+            kept, starts = _strong(*arguments)
+            return sp.csr_array((np.ones(len(kept)), kept, starts), (len(starts) - 1, self.size))
+
+        return stacked(self._on_threads(of_rows, 6, *self._arrays, least))

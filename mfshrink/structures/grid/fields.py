@@ -12,6 +12,7 @@ import numpy as np
 
 from mfshrink._arrays import aligned_zeros
 from mfshrink._types import Array
+from mfshrink.parallel.passes import product
 from mfshrink.parallel.threads import map_ranges
 
 _LANES = 4
@@ -86,7 +87,7 @@ class Stencil:
     def bound(self, lam: float) -> Array:
         """The absolute row sums of ``lam * P``: a diagonal matrix that is at least as large."""
         left, right = self._bound_factors
-        return (left @ (lam * right)).reshape(self.shape)
+        return product(left, lam * right).reshape(self.shape)
 
     def relax(
         self,
@@ -108,4 +109,4 @@ class Stencil:
 def over_rows(loop: Callable[..., None], out: Array, *arguments: object) -> None:
     """Run a stencil kernel on all rows of the field `out`, sharing them among the threads."""
     rows = out.size // out.shape[-1]
-    map_ranges(lambda start, stop: loop(out, *arguments, start, stop), rows, 2 * out.size)
+    map_ranges(lambda start, stop: loop(out, *arguments, start, stop), rows, 5 * out.size)

@@ -5,8 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from mfshrink._arrays import contiguous
 from mfshrink._types import Array
 from mfshrink.linalg.measure import relative_to
+from mfshrink.parallel.passes import product
 from mfshrink.structures.grid.penalty import GridPenalty, along
 
 
@@ -15,22 +17,24 @@ def map_axes(grids: Array, matrices: Sequence[Array | None]) -> Array:
     pairs = [(axis, m) for axis, m in enumerate(matrices, start=1) if m is not None]
     for axis, matrix in sorted(pairs, key=lambda pair: pair[1].shape[0] / pair[1].shape[1]):
         before, length, after = grids.shape[:axis], grids.shape[axis], grids.shape[axis + 1 :]
-        if after:
-            product = matrix @ grids.reshape(np.prod(before), length, -1)
+        if not after:
+            mapped = product(grids.reshape(-1, length), matrix.T)
+        elif np.prod(before) == 1:
+            mapped = product(matrix, grids.reshape(length, -1))
         else:
-            product = grids.reshape(-1, length) @ matrix.T
-        grids = product.reshape(*before, len(matrix), *after)
+            mapped = matrix @ grids.reshape(np.prod(before), length, -1)
+        grids = mapped.reshape(*before, len(matrix), *after)
     return grids
 
 
 def as_grids(block: Array, grid: tuple[int, ...]) -> Array:
     """The columns of a block as a stack of grids."""
-    return np.ascontiguousarray(block.T).reshape(-1, *grid)
+    return contiguous(block.T).reshape(-1, *grid)
 
 
 def as_block(grids: Array) -> Array:
     """A stack of grids as the columns of a block."""
-    return np.ascontiguousarray(grids.reshape(len(grids), -1).T)
+    return contiguous(grids.reshape(len(grids), -1).T)
 
 
 def _mirrored(half: Array, length: int, sign: int) -> Array:

@@ -16,6 +16,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.linalg.chebyshev import chebyshev_steps
+from mfshrink.parallel.passes import map_rows
 from mfshrink.structures.grid.coarsening import Coarsening
 from mfshrink.structures.grid.fields import Stencil, new_field, over_rows
 from mfshrink.structures.grid.penalty import GridPenalty
@@ -53,10 +54,24 @@ class _Scratch:
     between: Array
 
 
-def _ratio(numerator: Array | float, denominator: Array, columns: int) -> Array:
-    """The quotient, in the memory of the denominator, with zeros in the padding."""
-    denominator[..., columns:] = np.inf
-    return np.divide(numerator, denominator, out=denominator)
+def _scalings(weights: Array, bound: Array, stencil: Stencil) -> tuple[Array, Array, float]:
+    """A level's `inverse` and `freedom`, with zeros in the padding, and the least share of a cell's
+    diagonal that its weight makes up. `bound` becomes the weights times their freedom.
+    """
+    inverse, freedom, columns = np.empty(bound.shape), np.empty(bound.shape), stencil.lengths[2]
+
+    def fill(weights: Array, bound: Array, inverse: Array, freedom: Array) -> float:
+        np.add(weights, bound, out=inverse)
+        bound /= 4**stencil.order
+        np.add(weights, bound, out=freedom)
+        inverse[:, columns:] = freedom[:, columns:] = np.inf
+        np.divide(1.0, inverse, out=inverse)
+        np.divide(bound, freedom, out=freedom)
+        np.multiply(weights, freedom, out=bound)
+        return (weights * inverse)[:, :columns].min()
+
+    rows = (field.reshape(-1, bound.shape[-1]) for field in (weights, bound, inverse, freedom))
+    return inverse, freedom, min(map_rows(fill, *rows, cost=12))
 
 
 class Multigrid:
@@ -76,20 +91,17 @@ class Multigrid:
     def _build(self, weights: Array, lam: float) -> Iterator[_Level]:
         stencil = self._penalty.stencil
         for step in [*self._steps, None]:
-            columns, table, bound = stencil.lengths[2], stencil.table(lam), stencil.bound(lam)
-            inverse = _ratio(1.0, weights + bound, columns)
-            if step is None or (weights * inverse)[..., :columns].min() > 1 / _EASY_SPREAD:
+            table, held = stencil.table(lam), stencil.bound(lam)
+            inverse, freedom, least = _scalings(weights, held, stencil)
+            if step is None or least > 1 / _EASY_SPREAD:
                 steps = (1.0,) if step is None else chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
                 yield _Level(stencil, table, weights, inverse, steps, inverse)
                 return
-            bound /= 4**stencil.order
-            freedom = _ratio(bound, weights + bound, columns)
             shrinkage = self._penalty.shape[0] / math.prod(stencil.lengths)
             steps = _smoothing_steps(step.spread, stencil.order, shrinkage)
             yield _Level(stencil, table, weights, inverse, steps, freedom)
-            held = np.multiply(weights, freedom, out=bound)[None]
             pooled = new_field((1, *step.coarse.shape))
-            step.pool.shrink(pooled, held, np.empty(self._between(stencil, step.coarse, 1)))
+            step.pool.shrink(pooled, held[None], np.empty(self._between(stencil, step.coarse, 1)))
             stencil, weights = step.coarse, pooled[0]
 
     @staticmethod

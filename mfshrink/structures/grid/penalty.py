@@ -24,7 +24,7 @@ def _copy(target: Array, source: Array) -> None:
     def part(start: int, stop: int) -> None:
         target[:, :, start:stop] = source[:, :, start:stop]
 
-    map_ranges(part, source.shape[2], source.size)
+    map_ranges(part, source.shape[2], 3 * source.size)
 
 
 class GridPenalty(BlockOperator):

@@ -9,6 +9,7 @@ import numpy as np
 from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.engines.direct import widened
+from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.series import between
 from mfshrink.structures.series.curves import Curve, EvenValues, NaturalSpline, margins
 from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
@@ -120,8 +121,11 @@ class Filtering(SeriesSystem):
         return outputs["predictions"], outputs["precisions"]
 
     def variance(self, y: Array, lams: Array) -> Array:
-        precisions = self._held_out(y, lams)[1] + np.where(np.isnan(y), 0, self._sorted_weights)
-        return self.steps.restored(1 / (precisions * self.weight_unit))
+        def inverse(held_out: Array, y: Array, weights: Array) -> Array:
+            return 1 / ((held_out + np.where(np.isnan(y), 0, weights)) * self.weight_unit)
+
+        arrays = self._held_out(y, lams)[1], y, self._sorted_weights
+        return self.steps.restored(elementwise(inverse, *arrays, cost=15))
 
     def loo_residuals(self, y: Array, lams: Array) -> Array:
         predictions, precisions = self._held_out(y, lams)

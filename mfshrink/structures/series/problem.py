@@ -14,11 +14,16 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.direct import SUMS_OF_SQUARES, DirectProblem, DirectSmoother, widened
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.profile import ExactProfile, Profile, Span
+from mfshrink.parallel.passes import elementwise, reduce_rows
 from mfshrink.structures.series.curves import Curve, read_new
 from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.system import SeriesSystem
 
 _TIE_MARGIN = 1e9  # the wide range goes this much further below the least gap than a score needs
+
+
+def _less_level(values: Array, weights: Array, level: Array) -> Array:
+    return np.where(weights > 0, values - level, np.nan)
 
 
 class SeriesProblem(DirectProblem):
@@ -84,16 +89,18 @@ class SeriesProblem(DirectProblem):
         values, weights = self.data.values, self._weights
         if weights is None:
             level, total = values[0], float(len(values))
-            centred = values - level
+            centred = elementwise(np.subtract, values, level)
             squares = column_products(centred, centred)
         else:
-            weights = widened(weights / self.system.weight_unit, values.shape[1])
-            level, total = (
-                values[weights.argmax(axis=0), range(values.shape[1])],
-                weights.sum(axis=0),
-            )
-            centred = np.where(weights > 0, values - level, np.nan)
-            squares = np.nansum(weights * centred**2, axis=0)
+            weights, unit = widened(weights, values.shape[1]), self.system.weight_unit
+            level = values[weights.argmax(axis=0), range(values.shape[1])]
+            centred = elementwise(_less_level, values, weights, level, cost=10)
+
+            def sums(centred: Array, weights: Array) -> Array:
+                weights = weights / unit
+                return np.array([weights.sum(axis=0), np.nansum(weights * centred**2, axis=0)])
+
+            total, squares = reduce_rows(np.add, sums, centred, weights, cost=15)
         rounding = EPS**2 * (4 * total * level**2 + 16 * len(values) * squares)
         return self.system.prepare(centred), rounding
 
