@@ -17,6 +17,7 @@ from mfshrink._types import Array
 _FAR = 200.0  # a weight of exp(-_FAR) is nothing, but its square is still a number
 _PRIOR_COUNT = 3.0  # the events' worth by which a first guess at each mean leans to the average
 _SIGNIFICANT = 3.0  # standard errors
+_CLOSE_FIT = 4.0  # rows to a degree of freedom
 
 
 def _total(weights: Array | None, block: Array) -> Array:
@@ -44,7 +45,7 @@ def _y_log(y: Array, ratio: Array) -> Array:
 def are_counts(y: Array, weights: Array | None) -> Array:
     """For each target, whether y times the weights are whole numbers."""
     counts = y if weights is None else y * weights
-    return (np.abs(counts - np.rint(counts)) < 1e-6).all(axis=0)
+    return (np.abs(counts - np.rint(counts)) <= 1e-6 * counts).all(axis=0)
 
 
 class Family:
@@ -217,7 +218,10 @@ class Poisson(_LogLink):
         """
         rows = _total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
         left = np.maximum(rows - df, 0.1 * rows * (1 - df / _count(weights, y)))
-        return np.maximum(quotient(rss, left), self.dispersion_range(y, eta, weights)[0])
+        least = self.dispersion_range(y, eta, weights)[0]
+        # Where the fit follows the counts closely, their residuals are no proof of less noise.
+        doubt = np.minimum(_CLOSE_FIT * df / _count(weights, y), 1) * are_counts(y, weights)
+        return np.maximum(quotient(rss, left), np.maximum(least, doubt))
 
 
 class Gamma(_LogLink):

@@ -127,19 +127,28 @@ def _pencil(problem: Any, lam: float) -> Pencil:
     return pencil
 
 
+def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> Array:
+    """Fitted values from which the penalty can be read, as their product with the residuals.
+
+    That errs by rtol times the part of y that is explained.
+    """
+    y, reached = problem.data.values, np.inf
+    while True:
+        fitted = _seen(weights, problem.fitted(solution))
+        centred = fitted - np.vdot(weights, fitted) / weights.sum()
+        penalty, explained = (abs(np.vdot(weights * centred, v)) for v in (y - fitted, centred))
+        wanted = float(np.clip(_PENALTY_RTOL * penalty / (explained + 1e-300), 1e-13, 1e-2))
+        if wanted > reached / 3:
+            return fitted
+        reached, settings = wanted, replace(problem.settings, rtol=wanted)
+        finer = problem.mapped(partial(Problem.changed, settings=settings))
+        solution = finer.solve(lam, solution)
+
+
 def _probed_slopes(
     problem: Any, lam: float, weights: Array, bend: Array, probes: RowProbes, start: Solution
 ) -> Slopes:
-    y, level = problem.data.values, weights / weights.sum()
-    before = _seen(weights, problem.fitted(start))
-    # The penalty is read off the residuals, with an error of rtol times the part that is explained.
-    explained = np.vdot(weights, (before - np.vdot(level, before)) ** 2)
-    allowed = _PENALTY_RTOL * abs(np.vdot(weights * before, y - before))
-    settings = replace(
-        problem.settings, rtol=float(np.clip(allowed / (explained + 1e-300), 1e-10, 1e-2))
-    )
-    finer = problem.mapped(lambda inner: inner.changed(settings=settings))
-    fitted = _seen(weights, finer.fitted(finer.solve(lam, start)))
+    y, fitted = problem.data.values, _polished(problem, lam, weights, start)
     rows, pencil = getattr(problem, "_nodes", slice(None)), _pencil(problem, lam)
     roots, bend = np.sqrt(weights[rows]), bend if len(bend) == 1 else bend[rows]
     residuals, fitted = roots * (y - fitted)[rows], roots * fitted[rows]
