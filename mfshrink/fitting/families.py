@@ -269,11 +269,16 @@ class Expectile(Family):
     def deviance(self, y: Array, eta: Array) -> Array:
         return self.derivatives(y, eta)[0] * (y - eta)
 
+    def curvature(self, is_above: Array) -> Array:
+        """The weight of each point."""
+        weights = is_above.astype(np.float64)  # `where` mispredicts every other branch
+        weights *= 2 * self.tau - 1
+        weights += 1 - self.tau
+        return weights
+
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         score = y - eta
-        curvature = (score > 0).astype(np.float64)
-        curvature *= 2 * self.tau - 1
-        curvature += 1 - self.tau
+        curvature = self.curvature(score > 0)
         score *= curvature
         return score, curvature
 

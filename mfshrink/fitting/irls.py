@@ -8,7 +8,8 @@ gradient there is ``-2 X'(score - a)``: the score less what its linearisation fo
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,21 +21,23 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError, RouteLimit, Separated
+from mfshrink.fitting.families import Expectile
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.linalg.weighted import relative_change
 from mfshrink.parallel.threads import map_ranges
 
 _MAX_ROUNDS, _MAX_HALVINGS = 200, 60
-_LOOSEST_SOLVE = 0.1
+_LOOSEST_SOLVE = 0.3
 _NEAR = 0.03  # the error of a start from a like lam
 _LINEAR_ENOUGH = 0.5  # a step whose remainder is this share of it lowers the objective
+_SHORT = 0.1  # the share of its first slope that a step may leave
 _EXPLODED = 1e6  # the growth of the weights at which the first step is cut back
 # Newton's method crawls towards an infinite coefficient. After so many rounds, look for one.
 _SUSPECT_ROUND, _CRAWL = 6, 0.2
 _STILL = 1e-7  # the share of a step by which a separating direction may move the other rows
 _COEF_PER_PREDICTOR = 1e4  # a larger ratio of relative steps means that the coefficients are 0
-_STALE = 0.02  # the change of the weights for which a dear set-up is not repeated
+_STALE = 0.01  # the change of the weights for which a dear set-up is not repeated
 _MANY_ROWS = 10_000
 
 
@@ -128,7 +131,7 @@ class _Step:
         end = likelihood.at(likelihood.masked(local.problem.fitted(solution)))
         self.move = move = end.predictor - start.predictor
         dual = local.weights * move
-        energy = column_products(dual, move)
+        self._energy = energy = column_products(dual, move)
         self.dual = np.subtract(start.score, dual, out=dual)
         self.end = replace(end, solution=solution, dual=dual)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -147,19 +150,32 @@ class _Step:
         share = quotient(change, np.linalg.norm(solution.coef, axis=0))
         return np.clip(share, size, _COEF_PER_PREDICTOR * size)
 
-    def _lengths(self, is_open: Array) -> Array:
+    @cached_property
+    def _stiffness(self) -> Any:
+        """The penalty of the step itself; 0 if that is unknown, which errs towards short steps."""
+        if self.start.dual is None:
+            return 0.0
+        return np.maximum(column_products(self.move, self.dual - self.start.dual), 0)
+
+    def _slope(self, lengths: Array) -> Array:
+        """Half the objective's slope, at so many times the step."""
+        score = self.likelihood.at(self.start.predictor + lengths * self.move).score
+        return column_products(self.move, self.dual - score) + (lengths - 1) * self._stiffness
+
+    def _lengths(self, is_far: Array) -> Array:
         """Halve until the slopes at the end and in the middle sum to a fall: convexity then
         proves one. Differences of deviances would lose their digits on large counts.
+
+        A step that falls well short, as when the weights fade, is stretched by a secant.
         """
-        start, move, lengths = self.start, self.move, np.ones(len(is_open))
-        slope = -column_products(move, self._excess)
-        if not (is_open := is_open & ~(slope <= 0)).any():
-            return lengths
-        stiffness = 0 if start.dual is None else column_products(move, self.dual - start.dual)
-        for _ in range(_MAX_HALVINGS):
-            score = self.likelihood.at(start.predictor + lengths / 2 * move).score
-            middle = column_products(move, self.dual - score)
-            middle -= (1 - lengths / 2) * np.maximum(stiffness, 0)
+        slope, lengths = -column_products(self.move, self._excess), np.ones(len(is_far))
+        whole = self._energy + self._stiffness
+        if self.start.dual is not None and (is_short := is_far & (slope < -_SHORT * whole)).any():
+            longer = np.where(is_short, whole / np.maximum(whole + slope, whole / 2), 1)
+            lengths = np.where(self._slope(longer) < -slope / 2, longer, 1)
+        is_open = is_far & (self.contraction > _LINEAR_ENOUGH) & ~(slope <= 0)
+        for _ in range(_MAX_HALVINGS if is_open.any() else 0):
+            middle = self._slope(lengths / 2)
             if not (is_open := is_open & ~(middle + slope < 0)).any():
                 break
             lengths, slope = np.where(is_open, lengths / 2, lengths), middle
@@ -179,11 +195,11 @@ class _Step:
     def taken(self, rtol: float) -> Point:
         """The end of the step, or of as much of it as is sure to do good."""
         start, end, is_first = self.start, self.end, self.start.solution is None
-        if not (is_open := (self.contraction > _LINEAR_ENOUGH) & (self.remainder > rtol)).any():
+        if not (is_far := (self.contraction > _SHORT) & (self.remainder > rtol)).any():
             return end
         with np.errstate(over="ignore", invalid="ignore"):
-            lengths = self._first_lengths() if is_first else self._lengths(is_open)
-        if lengths.min() == 1:
+            lengths = self._first_lengths() if is_first else self._lengths(is_far)
+        if (lengths == 1).all():
             return end
         assert end.solution is not None
         point = self.likelihood.at(
@@ -226,6 +242,33 @@ def _check_limit(working: Working, lams: Array) -> None:
         converge(alone, limit, alone.likelihood.first_guess(), 1e-3)
 
 
+def _by_sides(
+    working: Working, family: Expectile, lams: Array, start: Point | None
+) -> Solution | Point | None:
+    """Newton's steps for an expectile, with a third of the passes over the data.
+
+    Its working response is y itself, and an exact solve that takes no point across is the answer.
+    Unless ever fewer points cross, this returns a start for `converge`, which can halve its steps.
+    """
+    likelihood, crossed = working.likelihood, np.inf
+    y = likelihood.y if likelihood.offset is None else likelihood.y - likelihood.offset
+    above = y > (np.inf if start is None else start.predictor)
+    for round_ in range(1, _MAX_ROUNDS):
+        weights = family.curvature(above)
+        working.reweighted(weights if likelihood.weights is None else weights * likelihood.weights)
+        if not (problem := working.problem_of(y, working.settings.rtol / 2)).exact:
+            return start
+        solution = working.solve(problem, lams, None)
+        predictor = likelihood.masked(problem.fitted(solution))
+        before, above = above, y > predictor
+        if not (count := np.count_nonzero(before != above)):
+            return replace(solution, report=replace(solution.report, iterations=round_))
+        if count >= crossed:
+            break
+        crossed = count if round_ > 2 else np.inf
+    return replace(likelihood.at(predictor), solution=solution)
+
+
 def converge(
     working: Working, lams: Array, point: Point, rtol: float, local: Linearised | None = None
 ) -> tuple[Point, SolveReport]:
@@ -265,11 +308,15 @@ def converge_by_groups(
 
     def solved(group: slice) -> Solution | Separated:
         own = working if len(groups) == 1 else working.targets(group)
-        point = own.likelihood.first_guess() if start is None else start.targets(group)
+        own_lams = lams[:, group] if lams.shape[1] > 1 else lams
+        point = None if start is None else start.targets(group)
+        if isinstance(family := own.likelihood.family, Expectile):
+            if isinstance(found := _by_sides(own, family, own_lams, point), Solution):
+                return found
+            point = found
         try:
-            point, report = converge(
-                own, lams[:, group] if lams.shape[1] > 1 else lams, point, own.settings.rtol
-            )
+            point = point or own.likelihood.first_guess()
+            point, report = converge(own, own_lams, point, own.settings.rtol)
         except Separated as error:
             return error
         assert point.solution is not None

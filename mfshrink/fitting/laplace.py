@@ -111,7 +111,7 @@ def choose(working: Working, propose: Proposer) -> tuple[Array, Array, Point]:
             lams, side = lams * np.exp(step), proposal.side * (step == gap)
             progress.advance()
             # A fit that was rough for a long step must not end the search by chance.
-            if (np.abs(step) <= proposal.tolerance).all() and rtol <= 4 * least:
+            if (np.abs(step) <= proposal.tolerance).all() and report.error <= 4 * least:
                 return np.where(side > 0, proposal.above, lams), side != 0, point
             size = float(np.abs(step).max())
     raise ConvergenceError(f"the search for lam did not settle in {_MAX_ROUNDS} rounds: give lam")

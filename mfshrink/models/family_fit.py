@@ -26,20 +26,23 @@ class FamilyFit(Fit):
 
     _likelihood: Likelihood
     _data: Data
-    _offset: Any  # as given, with -inf where there is no exposure
+    _offset: Array | None  # as given, with -inf where there is no exposure
 
     @classmethod
     def of(cls, fit: Fit, likelihood: Likelihood, data: Data, offset: Array | None) -> Self:
         """The fit of a working problem, as that of the response behind it."""
         result = object.__new__(cls)
         vars(result).update(vars(replaced(fit)), _likelihood=likelihood, _data=data)
-        result.family, result._offset = likelihood.family.as_given, 0 if offset is None else offset
+        result.family, result._offset = likelihood.family.as_given, offset
         if "_fitted" in vars(fit):
             result._fitted = fit._fitted
         return result
 
+    def _eta(self, predictor: Array) -> Array:
+        return predictor if self._offset is None else predictor + self._offset
+
     def _mean(self, predictor: Array) -> Array:
-        return self._likelihood.family.mean(predictor + self._offset)
+        return self._likelihood.family.mean(self._eta(predictor))
 
     @property
     def _is_plain(self) -> bool:
@@ -54,7 +57,7 @@ class FamilyFit(Fit):
     @cached_property
     def linear_predictor(self) -> Any:
         """The fitted values on the scale of the link, with any offset."""
-        return self._like_fitted(self._fitted + self._offset)
+        return self._like_fitted(self._eta(self._fitted))
 
     @cached_property
     def residuals(self) -> Any:
@@ -112,7 +115,7 @@ class FamilyFit(Fit):
 
     @cached_property
     def _mean_stderr(self) -> Array:
-        return self._stderr * self._likelihood.family.slope(self._fitted + self._offset)
+        return self._stderr * self._likelihood.family.slope(self._eta(self._fitted))
 
     @property
     def stderr(self) -> Any:

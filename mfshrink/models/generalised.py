@@ -54,7 +54,7 @@ class OnePenalty(Working):
         if not self.model._binds_uneven_gaps:
             return super().groups()
         size, count = self.likelihood.y.shape
-        return spans(count, _LANES * max(1, CACHED_ENTRIES // (2 * _LANES * size)))
+        return spans(count, _LANES * max(1, CACHED_ENTRIES // (_LANES * size)))
 
     def _reweight(self, weights: Array) -> None:
         count = 1 if self.model._binds_uneven_gaps else weights.shape[1]

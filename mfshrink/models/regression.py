@@ -14,6 +14,8 @@ from mfshrink.structures.design import routes
 from mfshrink.structures.design.pencils import PrimalPencil
 from mfshrink.structures.design.regression import Regression
 
+# Rough solves from a warm start take three times the steps over the rows, whose bound is looser.
+_DUAL_MARGIN = 2.0
 _SPARE_ROWS = 5  # with so many rows that no fit can reach, GCV is seldom tiny by chance
 
 
@@ -44,6 +46,7 @@ class RegressionModel(Model):
         if self.filter != RIDGE or type(self)._bind is not RegressionModel._bind:
             return super()._under(weights, last)
         regression = self.regression.working(weights[:, 0])
+        regression.dual_margin = _DUAL_MARGIN
         if isinstance(earlier := last and vars(last.regression).get("primal"), PrimalPencil):
             regression.primal.follow(earlier)  # type: ignore[attr-defined]
         return replaced(self, regression=regression)

@@ -41,7 +41,8 @@ class Solution:
     @classmethod
     def merge(cls, parts: "list[Solution]", targets: list[Array]) -> "Solution":
         """Join solutions, each of which holds the targets with the given indices."""
-        order = np.argsort(np.concatenate(targets))
+        places = np.concatenate(targets)
+        order = np.argsort(places) if (np.diff(places) < 0).any() else slice(None)
 
         def join(name: str) -> Array | None:
             arrays = [getattr(part, name) for part in parts]

@@ -54,6 +54,7 @@ class Regression(StandardForm):
     """
 
     method = "auto"
+    dual_margin = 1.0  # the ratio of columns to rows from which the dual is preferred
 
     def __init__(self, description: LeastSquares) -> None:
         super().__init__(description)
@@ -136,7 +137,7 @@ class Regression(StandardForm):
         """
         if not self.is_wide or not 0 < lam < np.inf:
             return self.is_wide
-        return self.scales.effective_count(lam) >= self.n_observed
+        return self.scales.effective_count(lam) >= self.dual_margin * self.n_observed
 
     def pencil_at(self, lam: float) -> Pencil:
         """The pencil that is the quicker to solve and to probe at this lam."""
