@@ -32,7 +32,6 @@ _LOOSEST_SOLVE = 0.3
 _NEAR = 0.03  # the error of a start from a like lam
 _LINEAR_ENOUGH = 0.5  # a step whose remainder is this share of it lowers the objective
 _SHORT = 0.1  # the share of its first slope that a step may leave
-_EXPLODED = 1e6  # the growth of the weights at which the first step is cut back
 # Newton's method crawls towards an infinite coefficient. After so many rounds, look for one.
 _SUSPECT_ROUND, _CRAWL = 6, 0.2
 _STILL = 1e-7  # the share of a step by which a separating direction may move the other rows
@@ -127,7 +126,7 @@ class _Step:
     def __init__(
         self, likelihood: Likelihood, start: Point, local: Linearised, solution: Solution
     ) -> None:
-        self.likelihood, self.start, self.weights = likelihood, start, local.weights
+        self.likelihood, self.start = likelihood, start
         end = likelihood.at(likelihood.masked(local.problem.fitted(solution)))
         self.move = move = end.predictor - start.predictor
         dual = local.weights * move
@@ -181,30 +180,21 @@ class _Step:
             lengths, slope = np.where(is_open, lengths / 2, lengths), middle
         return lengths
 
-    def _first_lengths(self) -> Array:
-        """A first guess has no coefficients to step back to, but zeros will do."""
-        point, lengths = self.end, np.ones(self.move.shape[1])
-        most = _EXPLODED * self.weights.sum(axis=0)
-        for _ in range(_MAX_HALVINGS):
-            if (is_tame := point.curvature.max(axis=0) < most).all():
-                break
-            lengths = np.where(is_tame, lengths, lengths / 2)
-            point = self.likelihood.at(lengths * self.end.predictor)
-        return lengths
-
     def taken(self, rtol: float) -> Point:
-        """The end of the step, or of as much of it as is sure to do good."""
-        start, end, is_first = self.start, self.end, self.start.solution is None
+        """The end of the step, or a better point on its line."""
+        start, end = self.start, self.end
         if not (is_far := (self.contraction > _SHORT) & (self.remainder > rtol)).any():
             return end
         with np.errstate(over="ignore", invalid="ignore"):
-            lengths = self._first_lengths() if is_first else self._lengths(is_far)
+            if start.solution is None:  # a guess has no coefficients to step from, but 0 will do
+                zeros, self.move = np.zeros((1, 1)), end.predictor
+                self.start = start = Point(zeros, zeros, zeros, None, zeros)
+                self._energy = column_products(end.curvature * self.move, self.move)
+            lengths = self._lengths(is_far)
         if (lengths == 1).all():
             return end
         assert end.solution is not None
-        point = self.likelihood.at(
-            lengths * end.predictor if is_first else start.predictor + lengths * self.move
-        )
+        point = self.likelihood.at(start.predictor + lengths * self.move)
         dual = None if start.dual is None else start.dual + lengths * (self.dual - start.dual)
         return replace(point, solution=_between(start.solution, end.solution, lengths), dual=dual)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import column_products, scale_by
+from mfshrink._arrays import column_products, scale_by, spans, unit_columns
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares, replaced
@@ -48,6 +48,24 @@ def _leverages(factor: Factor, seed: int) -> Array:
     return np.einsum("ij,ij->i", signs, images) / MIN_PROBES
 
 
+def _profiled_df(factor: Factor) -> Array:
+    """What a factor's df gains if the unpenalised coefficients are maximised over, not integrated.
+
+    That is the convention for binary and count mixed models, as in lme4's `glmer`.
+    """
+    design, free = factor.design, np.flatnonzero(factor.system.is_free)
+    gains = np.zeros(len(factor.lams))
+    own = [
+        j for term in design.terms if design.bases[term.basis].kind == "factor" for j in term.lams
+    ]
+    if own and len(free):
+        units = (unit_columns(design.size, free[some]) for some in spans(len(free), MIN_PROBES))
+        columns = np.hstack([_solved(factor, block) for block in units])
+        scaled = np.linalg.solve(columns[free].T, columns.T).T
+        gains[own] = (factor.shares @ np.einsum("ij,ij->i", scaled, factor.penalised(columns)))[own]
+    return gains.clip(0, len(free))
+
+
 @dataclass
 class LaplaceScorer(Scorer):
     """One target's score, with the dispersion and the drift of the first lams that it meets."""
@@ -79,7 +97,7 @@ class LaplaceScorer(Scorer):
             bend = likelihood.family.bend(likelihood.eta(self.predictor))
             leverages = _leverages(factor, self.settings.probing.seed)
             pull = _solved(factor, factor.design.adjoint(leverages[:, None] * bend))
-            drift = -(factor.shares @ (pull * factor.penalised(coef)))[:, 0]
+            drift = -(factor.shares @ (pull * factor.penalised(coef)))[:, 0] - _profiled_df(factor)
         on_fit, on_size = laplace.drift_factors(drift, scale * score.penalty, score.df)
         return scale * on_fit, on_size
 
