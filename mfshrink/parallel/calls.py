@@ -85,6 +85,15 @@ def is_open(client: Any) -> bool:
     return client is not None and client.status not in ("closing", "closed")
 
 
+def reaches_workers(client: Any) -> bool:
+    """Whether data may go straight between a client and its workers, and so be copied just once."""
+    if client.direct_to_workers is not None:
+        return bool(client.direct_to_workers)
+    from distributed import LocalCluster
+
+    return isinstance(client.cluster, LocalCluster)
+
+
 def client_for(array: Any) -> Any:
     """The client that holds a dask array's chunks or that dask would compute it on, or None."""
     if "distributed" not in sys.modules:

@@ -134,10 +134,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Chunks:
-    """A matrix as parts, and the `shared` tasks that their inputs come from.
-
-    The parts depend on the data alone, so sums over them round alike on any cluster.
-    """
+    """A matrix as parts, and the `shared` tasks that their inputs come from."""
 
     parts: list[Part]
     shared: Graph

@@ -14,6 +14,7 @@ from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.operators.stored import as_stored
 from mfshrink.parallel.calls import call_on, client_for, dask_array_in
+from mfshrink.parallel.columns import ColumnBlock
 
 if TYPE_CHECKING:
     from mfshrink.parallel.chunks import Loaded, Part
@@ -49,7 +50,7 @@ class PartitionedMatrix(Matrix):
         self.exact_limit, self.block = kind.exact_limit, kind.block
 
     def product(self, block: Array) -> Array:
-        return np.concatenate(self.rounds.each(_product, block))
+        return np.concatenate(self.rounds.each(_product, ColumnBlock.of(block)))
 
     def adjoint_product(self, block: Array) -> Array:
         return self.rounds.total(_adjoint_product, by_row=[block])[0]
@@ -77,7 +78,8 @@ class PartitionedMatrix(Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
-        return self.rounds.total(_gram, block, offsets, kept=[weights, left])
+        common = ColumnBlock.of(block), offsets
+        return self.rounds.total(_gram, *common, kept=[weights, left], running=True)
 
     def dense_gram(self, weights: Array | None) -> Array:
         return self.rounds.total(_dense_gram, kept=[weights])[0]
@@ -136,8 +138,8 @@ def _product(part: "Loaded", block: Array) -> Array:
         return part.matrix.product(block)
 
 
-def _adjoint_product(part: "Loaded", block: Array) -> tuple[Array]:
-    return (part.matrix.adjoint_product(block),)
+def _adjoint_product(part: "Loaded", block: Array) -> tuple[ColumnBlock]:
+    return (ColumnBlock.of(part.matrix.adjoint_product(block)),)
 
 
 def _moments(part: "Loaded", names: Any, weights: Array | None) -> tuple[Array, Array]:
@@ -149,9 +151,13 @@ def _moments(part: "Loaded", names: Any, weights: Array | None) -> tuple[Array, 
 
 
 def _gram(
-    part: "Loaded", block: Array, offsets: Array, weights: Array | None, left: Array | None
-) -> tuple[Array, ...]:
-    return part.matrix.gram(block, weights, left, offsets)
+    part: "Loaded", block: Array, offsets: Array, weights: Any, left: Any, so_far: Any
+) -> tuple[ColumnBlock, Array]:
+    if so_far is None:
+        out, totals = part.matrix.gram(block, weights, left, offsets)
+        return ColumnBlock.of(out), totals
+    out, totals = part.matrix.add_gram(so_far[0].values, block, weights, left, offsets)
+    return ColumnBlock.of(out), totals + so_far[1]
 
 
 def _dense_gram(part: "Loaded", weights: Array | None) -> tuple[Array]:

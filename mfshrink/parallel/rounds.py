@@ -6,11 +6,11 @@ dropped when it ends.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache
 from itertools import chain
-from operator import add, iadd
 from typing import Any
 from uuid import uuid4
 
@@ -20,26 +20,36 @@ import numpy as np
 from dask.optimization import cull
 from dask.sizeof import sizeof
 
-from mfshrink._arrays import aligned_copy
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.parallel.calls import (
     call_on,
     client_for,
     is_open,
-    itself,
     on_one_thread,
+    reaches_workers,
     sending_data,
 )
-from mfshrink.parallel.chunks import Chunks, Graph, Part
+from mfshrink.parallel.chunks import Chunks, Graph, Loaded
+from mfshrink.parallel.columns import ColumnBlock, mask_of
 from mfshrink.parallel.placement import Layout, on_threads, on_workers
+from mfshrink.parallel.tasks import (
+    FAN,
+    RELAY,
+    Common,
+    Step,
+    Sums,
+    Tasks,
+    Worker,
+    branches,
+    constant,
+    summed,
+)
 from mfshrink.parallel.threads import thread_count
 
-Sums = tuple[Any, ...]
-
-_FAN_IN = 4  # a power of two
 # Arguments this small ride inside every task, which is quicker than fetching them from a peer.
 _INLINE_BYTES = 2**21
+_SCATTER_SECONDS = 0.2  # the wait for a worker that has paused or left
 _KEPT_VECTORS = 2
 
 
@@ -49,7 +59,7 @@ def compute(client: Any, graph: Graph, keys: list[Any], homes: Graph | None = No
     if client is None:
         return results
     try:
-        return client.gather(results)
+        return client.gather(results, direct=reaches_workers(client))
     finally:
         _release(results)
 
@@ -60,7 +70,9 @@ def _start(client: Any, graph: Graph, keys: list[Any], homes: Graph | None) -> l
     if client is None:
         return list(dask.threaded.get(graph, keys, num_workers=thread_count()))
     workers = defaultdict(list, homes or {}).__getitem__
-    with sending_data(), dask.annotate(workers=workers, allow_other_workers=True):
+    # Other workers wait for a relay, so it goes before its own worker's share.
+    where = dask.annotate(workers=workers, allow_other_workers=True, priority=_is_relay)
+    with sending_data(), where:
         return client.get(graph, keys, sync=False)
 
 
@@ -69,50 +81,14 @@ def _release(futures: Iterable[Any]) -> None:
         future.release()
 
 
-def _pairwise(terms: list[Any], value: Callable[[Any], Sums], plus: Any) -> Sums:
-    """The sum over a binary tree. Summing aligned runs of 2^k terms first gives the same bits."""
-    if len(terms) == 1:
-        return value(terms[0])
-    half = 1 << (len(terms) - 1).bit_length() - 1
-    left, right = (_pairwise(side, value, plus) for side in (terms[:half], terms[half:]))
-    return tuple(map(plus, left, right))
+def _is_relay(key: Any) -> int:
+    return int(isinstance(key, tuple) and str(key[0]).startswith(RELAY))
 
 
-def _added(*terms: Sums) -> Sums:
-    return _pairwise(list(terms), itself, add)
-
-
-class _Common:
-    """The arguments that every part gets. Blocks arrive as the kernels want them: aligned."""
-
-    def __init__(self, values: Iterable[Any], arriving: bool = False) -> None:
-        self.values = tuple(
-            aligned_copy(v) if arriving and isinstance(v, np.ndarray) and v.dtype == float else v
-            for v in values
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Common, (self.values, True)
-
-    def __sizeof__(self) -> int:
-        return sizeof(self.values)
-
-
-def _on_run(function: Callable[..., Any], summed: bool, common: _Common, jobs: list[Any]) -> Any:
-    """A job is a loaded part, or a part and its inputs; and its share of the arrays by row."""
-
-    def result(job: list[Any]) -> Any:
-        part, inputs, rows = job
-        return function(
-            part.load(*inputs) if isinstance(part, Part) else part, *common.values, *rows
-        )
-
-    return _pairwise(jobs, result, iadd) if summed else [result(job) for job in jobs]
-
-
-def _constant(value: Any) -> tuple[Any]:
-    """A task that dask does not search for keys."""
-    return (partial(itself, value),)
+def _columns(part: Loaded, so_far: Sums | None) -> Sums:
+    is_met = np.zeros(part.matrix.shape[1], bool) if so_far is None else so_far[0]
+    is_met[part.matrix.csr.indices] = True
+    return (is_met,)
 
 
 @dataclass
@@ -124,6 +100,7 @@ class _Placement:
     layout: Layout
     parts: dict[int, Any] = field(default_factory=dict)
     vectors: list[tuple[Array, list[Any]]] = field(default_factory=list)
+    columns: dict[Worker, Array] | None = None  # those that each worker meets, as packed bits
 
     def release(self) -> None:
         if self.client is not None:
@@ -153,9 +130,7 @@ class Rounds(DropsCaches):
         self, function: Callable[..., Any], *common: Any, only: Iterable[int] | None = None
     ) -> list[Any]:
         """The result of each part, or of `only` some."""
-        with self._placed() as placement:
-            graph, homes = self._graph(placement, function, common, None, only)
-            return list(chain(*compute(placement.client, graph, list(homes), homes)))
+        return list(chain(*self._round(Step(function), Common(common), only=only)))
 
     def total(
         self,
@@ -163,53 +138,104 @@ class Rounds(DropsCaches):
         *common: Any,
         by_row: Sequence[Array] = (),
         kept: Sequence[Array | None] = (),
+        running: bool = False,
     ) -> Sums:
-        """The sums of the parts' results, over a tree that no number of workers changes.
+        """The sums of the parts' results. Their rounding depends on the workers.
 
         The function also gets its rows of the arrays in `by_row` and then in `kept`. The latter
-        stay on the workers for later rounds.
+        stay on the workers for later rounds. A `ColumnBlock`, in either direction, arrives as an
+        array. See `Step` for `running`.
         """
-        with self._placed() as placement:
-            columns = [*map(self._by_part, by_row), *(self._kept(placement, v) for v in kept)]
-            graph, homes = self._graph(placement, function, common, columns, None)
-            level, name = list(homes), f"mfshrink-sum-{uuid4().hex}"
-            while len(level) > _FAN_IN:
-                groups = [level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN)]
-                level = [(name, len(graph) + index) for index in range(len(groups))]
-                for key, group in zip(level, groups, strict=True):
-                    graph[key], homes[key] = (_added, *group), homes[group[len(group) // 2]]
-            sums = _added(*compute(placement.client, graph, level, homes))
+        terms = self._round(Step(function, True, running), Common(common), by_row, kept)
         # Callers overwrite their results, and what a worker sent may be read-only.
-        return tuple(total.copy() for total in sums) if len(level) == 1 else sums
+        first = [v if isinstance(v, ColumnBlock) else v.copy() for v in terms[0]]
+        sums = summed(tuple(first), *terms[1:], in_place=True)
+        return tuple(v.values if isinstance(v, ColumnBlock) else v for v in sums)
 
-    def _graph(
+    def _round(
+        self,
+        step: Step,
+        common: Common,
+        by_row: Sequence[Array] = (),
+        kept: Sequence[Array | None] = (),
+        only: Iterable[int] | None = None,
+    ) -> list[Any]:
+        wanted = None if only is None else set(only)
+
+        def attempt(placement: _Placement, scatters: bool) -> list[Any]:
+            columns = [*map(self._by_part, by_row), *(self._kept(placement, v) for v in kept)]
+            return self._run(
+                placement, step, common, self._jobs(placement, columns, wanted), scatters
+            )
+
+        with self._placed() as placement:
+            is_large = sizeof(common) * len(placement.layout.runs) > _INLINE_BYTES
+            if placement.workers and is_large and reaches_workers(placement.client):
+                # Scattered data dies with its worker. The scheduler keeps what is in the graph.
+                with suppress(OSError, CancelledError):
+                    return attempt(placement, True)
+            return attempt(placement, False)
+
+    def _jobs(
+        self, placement: _Placement, columns: list[list[Any]], wanted: set[int] | None = None
+    ) -> dict[Worker, list[list[Any]]]:
+        """The jobs of each task of each worker, with their shares of some arrays by row."""
+
+        def job(index: int) -> list[Any]:
+            part, held = self.chunks.parts[index], placement.parts.get(index)
+            source = [part, part.inputs] if held is None else [held, []]
+            return [*source, [column[index] for column in columns]]
+
+        jobs = defaultdict(list)
+        for run in placement.layout.runs:
+            if own := [job(index) for index in run if wanted is None or index in wanted]:
+                jobs[placement.layout.homes[run[0]]].append(own)
+        return jobs
+
+    def _run(
         self,
         placement: _Placement,
-        function: Callable[..., Any],
-        common: tuple[Any, ...],
-        columns: list[list[Any]] | None,
-        only: Iterable[int] | None,
-    ) -> tuple[Graph, Graph]:
-        """The round's tasks, and each one's worker, in order. With `columns`, tasks give sums."""
-        parts, layout, token = self.chunks.parts, placement.layout, uuid4().hex
-        runs = defaultdict(list)
-        for index in range(len(parts)) if only is None else only:
-            held, rows = placement.parts.get(index), [column[index] for column in columns or ()]
-            source = [parts[index], parts[index].inputs] if held is None else [held, []]
-            runs[index - index % layout.run].append([*source, rows])
-        graph, homes = dict(self.chunks.shared), {}
-        arguments: Any = _Common(common)
-        if len(runs) * sizeof(arguments) > _INLINE_BYTES:
-            key = f"mfshrink-block-{token}"
-            graph[key], arguments = _constant(arguments), key
-        name = f"mfshrink-{function.__name__.strip('_')}-{token}"
-        task = partial(on_one_thread, _on_run, function, columns is not None)
-        for first, jobs in runs.items():
-            graph[name, first], homes[name, first] = (task, arguments, jobs), layout.homes[first]
-        return graph, homes
+        step: Step,
+        common: Common,
+        jobs: dict[Worker, list[list[Any]]],
+        scatters: bool,
+    ) -> list[Any]:
+        client, workers, keys = placement.client, list(jobs), []
+        rides = client is None or sizeof(common) * sum(map(len, jobs.values())) <= _INLINE_BYTES
+        has_block = any(isinstance(value, ColumnBlock) for value in common.values)
+        if has_block and not rides and len(workers) > 1 and self.chunks.nnz is not None:
+            placement.columns = placement.columns or self._met_columns(placement)
+
+        @cache
+        def mask(*group: Worker) -> Array | None:
+            met = placement.columns
+            return (
+                None if met is None else mask_of(map(met.__getitem__, group), self.chunks.shape[1])
+            )
+
+        tasks, most = Tasks(step, jobs, lambda group: mask(*group)), thread_count()
+        with ExitStack() as scattered:
+            # Through the scheduler, each copy of the arguments would be sent twice.
+            for branch in branches(workers, FAN if rides or scatters else 1):
+                source: Any = common if rides else common.narrowed(mask(*branch))
+                if scatters and not rides:
+                    options = {"direct": True, "hash": False, "timeout": _SCATTER_SECONDS}
+                    [source] = client.scatter([source], branch[:1], **options)
+                    scattered.callback(source.release)
+                elif not rides:
+                    source = tasks.put("mfshrink-block", constant(source), branch[0])
+                keys += tasks.under(branch, source, most if client is None else 1)
+            return compute(client, self.chunks.shared | tasks.graph, keys, tasks.homes)
+
+    def _met_columns(self, placement: _Placement) -> dict[Worker, Array]:
+        jobs = self._jobs(placement, [])
+        tasks = Tasks(Step(_columns, True, True), jobs, lambda _: None)
+        keys = [key for worker in jobs for key in tasks.under([worker], Common(()))]
+        found = compute(placement.client, self.chunks.shared | tasks.graph, keys, tasks.homes)
+        return {worker: np.packbits(met) for worker, (met,) in zip(jobs, found, strict=True)}
 
     def _by_part(self, array: Array | None) -> list[Any]:
-        return [_constant(None if array is None else array[p.rows]) for p in self.chunks.parts]
+        return [constant(None if array is None else array[p.rows]) for p in self.chunks.parts]
 
     def _kept(self, placement: _Placement, array: Array | None) -> list[Any]:
         tasks = self._by_part(array)
@@ -226,7 +252,7 @@ class Rounds(DropsCaches):
     def _hold(self, placement: _Placement, label: str, tasks: dict[int, Any]) -> list[Any]:
         name = f"mfshrink-{label}-{uuid4().hex}"
         graph = {(name, index): task for index, task in tasks.items()}
-        homes = {key: placement.layout.homes[key[1]] for key in graph}
+        homes = {key: [home] for key in graph if (home := placement.layout.homes[key[1]])}
         return _start(placement.client, self.chunks.shared | graph, list(graph), homes)
 
     @contextmanager
@@ -252,13 +278,13 @@ class Rounds(DropsCaches):
         parts = self.chunks.parts
         sizes = np.array([part.nbytes for part in parts], np.float64)
         if client is None:
-            layout = on_threads(sizes, thread_count())
+            layout = on_threads(sizes, thread_count(), self.keep)
         else:
             known = client.scheduler_info()["workers"]
             limits = {address: info["memory_limit"] or np.inf for address, info in known.items()}
-            layout = on_workers(sizes, workers, limits)
+            layout = on_workers(sizes, workers, limits, self.keep)
         placement, resident = _Placement(client, workers, layout), layout.resident
-        if self.keep and resident:
+        if resident:
             loads = {i: (on_one_thread, parts[i].load, *parts[i].inputs) for i in resident}
             placement.parts = dict(zip(resident, self._hold(placement, "part", loads), strict=True))
         return placement

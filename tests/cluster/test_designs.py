@@ -12,10 +12,13 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import xarray
+from distributed import Client, LocalCluster
 
 import mfshrink as mf
-from mfshrink.parallel import chunks, placement, rounds
+from mfshrink.parallel import chunks, placement, rounds, tasks
+from mfshrink.parallel.columns import ColumnBlock
 from mfshrink.parallel.partitioned import read_stored
+from mfshrink.parallel.threads import thread_limit
 
 
 def small(n, p, sparse):
@@ -127,8 +130,9 @@ def test_workers_load_each_chunk_once_and_give_the_local_answer(
     df = here.df.value
     readers()
     there = model.fit(y, client=client)
-    assert (there.lam, there.df.value) == (here.lam, df)
-    np.testing.assert_array_equal(there.coef, here.coef)
+    assert (there.lam, there.df.value) == pytest.approx((here.lam, df), rel=1e-7)
+    assert there.df.n_probes == here.df.n_probes
+    np.testing.assert_allclose(there.coef, here.coef, atol=1e-7)
     pids = readers()
     assert len(pids) == len(cuts) - 1
     assert set(pids) == set(client.run(os.getpid).values())
@@ -143,7 +147,7 @@ def test_the_client_of_trace_reaches_the_chunks(client, in_files, large):
     A = mf.Ridge(chunked).smoother(10.0)
     here = mf.trace(A)
     readers()
-    assert mf.trace(A, client=client).value == here.value
+    assert mf.trace(A, client=client).value == pytest.approx(here.value, rel=1e-9)
     assert set(readers()) == set(client.run(os.getpid).values())
 
 
@@ -182,24 +186,50 @@ def test_a_fit_pickles_and_outlives_its_client(client):
         assert 1 < each.df.value < 10
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 16, 37, 100])
-def test_sums_have_the_same_bits_however_parts_are_grouped(count, monkeypatch):
+@pytest.mark.parametrize("count", [1, 7, 100])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_sums_hold_every_part_once(count, threads, monkeypatch):
     monkeypatch.setattr(chunks, "_PART_BYTES", 0)
+    monkeypatch.setattr(placement, "_LOCAL_BYTES", 1000)
+    monkeypatch.setattr(placement, "_MOST_LOADS", 2)
     rng = np.random.default_rng(count)
     X, block = rng.standard_normal((2 * count, 20)), rng.standard_normal((2 * count, 2))
-    results = []
-    for run in (1, 2, 16):
-        monkeypatch.setattr(placement, "_RUN_LENGTHS", (run, 1))
-        monkeypatch.setattr(placement, "_IMBALANCE", np.inf)
-        results.append(read_stored(da.from_array(X, (2, -1))).adjoint_product(block))
-    np.testing.assert_allclose(results[0], X.T @ block)
-    np.testing.assert_array_equal(results[1:], results[:1] * 2)
+    with thread_limit(threads):
+        found = read_stored(da.from_array(X, (2, -1))).adjoint_product(block)
+    np.testing.assert_allclose(found, X.T @ block)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_tree_of_workers_gets_only_the_columns_that_it_meets(direct, monkeypatch, tmp_path):
+    monkeypatch.setattr(chunks, "_PART_BYTES", 0)
+    monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(tasks, "FAN", 2)
+    monkeypatch.setattr(rounds, "FAN", 2)
+    rng = np.random.default_rng(0)
+    parts = [sp.random_array((9, 30), density=0.5, rng=rng) for _ in range(14)]
+    X = sp.hstack([sp.block_diag(parts), rng.random((126, 3))], "csr")
+    block, weights, dense = rng.standard_normal((423, 3)), rng.random(126), X.toarray()
+    sent, whole = [], ColumnBlock.whole
+    monkeypatch.setattr(ColumnBlock, "whole", lambda b: sent.append(len(b.values)) or whole(b))
+    place = {"dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
+    with (
+        LocalCluster(n_workers=7, threads_per_worker=1, processes=False, **place) as cluster,
+        Client(cluster, direct_to_workers=direct),
+    ):
+        matrix = read_stored(da.from_array(sp.csr_matrix(X), (9, -1), asarray=False))
+        np.testing.assert_allclose(matrix.product(block), dense @ block)
+        assert len(sent) == 7 and sorted(sent)[2] <= 63
+        out, totals = matrix.gram(block, weights, None, np.ones(3))
+        rows = weights[:, None] * (dense @ block - 1)
+        np.testing.assert_allclose(out, dense.T @ rows, atol=1e-12)
+        np.testing.assert_allclose(totals, rows.sum(axis=0))
+        np.testing.assert_allclose(matrix.adjoint_product(rows), out, atol=1e-12)
 
 
 def test_workers_get_parts_by_their_threads_and_keep_them_by_their_memory():
     layout = placement.on_workers(np.full(64, 4e7), {"a": 1, "b": 3}, {"a": 1e9, "b": np.inf})
-    assert layout.homes == [["a"]] * 16 + [["b"]] * 48
-    assert layout.run == 16
+    assert layout.homes == ["a"] * 16 + ["b"] * 48
+    assert layout.runs == np.arange(64).reshape(4, 16).tolist()
     assert layout.resident == [*range(5), *range(16, 64)]
 
 

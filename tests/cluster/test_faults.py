@@ -16,6 +16,8 @@ from distributed import Client
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
+from mfshrink.parallel import rounds
+from mfshrink.parallel.partitioned import read_stored
 
 
 def slow_shift(on_call=lambda: None):
@@ -88,8 +90,32 @@ def test_a_worker_killed_between_iterations(client, in_files, large):
     fit = ridge_that_calls(chunked, lambda step: step == 3 and victim.kill()).fit(
         y, 10.0, client=client
     )
-    np.testing.assert_array_equal(fit.coef, expected.coef)
+    np.testing.assert_allclose(fit.coef, expected.coef, atol=1e-9)
     assert victim.pid not in client.run(os.getpid).values()
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_worker_killed_as_its_block_is_sent(client, in_files, large, monkeypatch, moment):
+    monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
+    X, _, cuts = large
+    block, pids, scatter = np.ones((X.shape[1], 2)), client.run(os.getpid), client.scatter
+
+    def fatal(data, workers, **options):
+        victim = psutil.Process(pids.pop(workers[0])) if len(pids) == 2 else None
+        if victim and moment == "before":
+            victim.kill()
+        sent = scatter(data, workers, **options)
+        if victim and moment == "after":
+            victim.kill()
+        return sent
+
+    with client.as_current():
+        matrix = read_stored(in_files(X, cuts)[0])
+        matrix.product(block)
+        monkeypatch.setattr(client, "scatter", fatal)
+        out, _ = matrix.gram(block, None, None, np.zeros(2))
+    assert len(pids) == 1
+    np.testing.assert_allclose(out, X.T @ (X @ block))
 
 
 def test_a_worker_killed_while_probing(client, tmp_path):
