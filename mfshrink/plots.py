@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mfshrink import _predictor_plots as by_predictor
 from mfshrink._checks import check_number
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
-from mfshrink.labels import axis_of, by_name, check_same_order, points_axis
+from mfshrink.labels import axis_of, check_same_order, points_axis
 
 with needs_extra("plots"):
     from matplotlib.dates import ConciseDateFormatter
@@ -28,7 +29,9 @@ _MAX_POINTS = 100_000
 _MAX_SERIES = 10  # matplotlib's colours repeat after this many
 _MAX_CURVES = 200
 _MAX_NAMED = 40
+_MAX_BARS = 20
 _FAINT = "0.7"
+_BESIDE = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": "small"}
 
 
 def _axes(ax: Any, panels: int = 1) -> Any:
@@ -102,8 +105,33 @@ def _positions(fit: "Fit", x: Any) -> Any:
     return x.to_timestamp() if hasattr(x, "start_time") else x  # pandas periods
 
 
+def _regression(fit: "Fit", ax: Any) -> Any:
+    ax, size = _axes(ax, 2), fit.model.shape[0]
+    if np.shape(ax) not in ((), (2,)):
+        raise ValueError("ax must be a pair of axes, or one for the first picture alone")
+    fitted, residuals = (
+        np.moveaxis(np.asarray(a), fit._layout.axes[0], 0).reshape(size, -1)[:, :_MAX_SERIES]
+        for a in (fit.fitted, fit.residuals)
+    )
+    pictures = {"observed": (fitted + residuals, 1), "residual": (residuals, 0)}
+    for panel, (title, (values, slope)) in zip(np.ravel(ax), pictures.items(), strict=False):
+        dots, colour = [], None if fitted.shape[1] > 1 else "0.45"
+        for own, other in zip(fitted.T, values.T, strict=True):
+            rows = np.flatnonzero(np.isfinite(other))[:: -(-size // _MAX_POINTS)]
+            dots.append(by_predictor.draw_against_fitted(panel, own[rows], other[rows], colour))
+        middle = np.nanmean(fitted)
+        panel.axline((middle, slope * middle), slope=slope, color="C0", linewidth=1)
+        _label(panel, f"fitted {_name(fit.fitted)}".strip(), title)
+        if slope and (targets := fit._layout.target_labels) is not None:
+            _legend(panel, dots, targets.index[:_MAX_SERIES])
+    return ax
+
+
 def fit(fit: "Fit", x: Any = None, *, level: float | None = 0.95, ax: Any = None) -> Any:
     """A series with its fitted curve and pointwise band.
+
+    For a regression without `x`, the observed values and the residuals against the fitted values,
+    on a pair of axes.
 
     Parameters
     ----------
@@ -116,6 +144,8 @@ def fit(fit: "Fit", x: Any = None, *, level: float | None = 0.95, ax: Any = None
     """
     if len(fit.model.shape) > 1:
         raise ValueError(f"fit is of a grid of shape {fit.model.shape}: draw it with plots.image")
+    if x is None and fit.intercept is not None:
+        return _regression(fit, ax)
     x, size = _positions(fit, x), fit.model.shape[0]
     places = np.asarray(getattr(x, "values", x))
     rows = np.arange(size) if places.dtype.kind in "OU" else np.argsort(places, kind="stable")
@@ -212,49 +242,87 @@ def path(path: "Path", *, ax: Any = None) -> Any:
     return ax
 
 
-def coefficients(path: "Path", names: Sequence[Any] | None = None, *, ax: Any = None) -> Any:
-    """The coefficients against lam. The 200 largest are drawn, and the 10 largest are named."""
-    if np.ndim(path.coef) != 2:
+def coefficients(
+    path: "Path | Fit", names: Sequence[Any] | None = None, *, groups: Any = None, ax: Any = None
+) -> Any:
+    """The coefficients of a path against lam, or those of one fit as bars.
+
+    A coefficient matters by its size, at the best lam, times the spread of its column. Of a path,
+    the 200 that matter most are drawn and 10 are named; of a fit, 20.
+
+    Parameters
+    ----------
+    names
+        Those of the predictors: by default, their labels.
+    groups
+        The term of each predictor, which sets its colour. The default is an additive model's
+        terms, a ridge's groups, or the first part of names such as ``site=north``.
+    """
+    lams: Any = getattr(path, "lams", None)
+    if np.ndim(path.coef) != 1 + (lams is not None):
         raise ValueError("path must be of a model with coefficients, fitted to one target")
-    coef, labels = np.asarray(path.coef), axis_of(path.coef, 1)
-    if names is None:
-        names = range(coef.shape[1]) if labels is None else labels.index
-    names = by_name(names, [labels], "names")
-    if len(names) != coef.shape[1]:
-        raise ValueError(f"names must have {coef.shape[1]} entries, not {len(names)}")
-    ax = _axes(ax)
-    order = _lam_axis(ax, path.lams)
-    largest = np.argsort(-np.abs(coef).max(axis=0), kind="stable")[:_MAX_CURVES]
-    curves = coef[:, largest][order]
-    if len(largest) > _MAX_SERIES:
-        ax.plot(path.lams[order], curves[:, _MAX_SERIES:], color=_FAINT, linewidth=0.5)
-    lines = ax.plot(path.lams[order], curves[:, :_MAX_SERIES])
+    coef, labels = np.asarray(path.coef), axis_of(path.coef, np.ndim(path.coef) - 1)
+    groups = by_predictor.own_groups(path._problem) if groups is None else groups
+    predictors = by_predictor.Predictors.read(coef.shape[-1], labels, names, groups)
+    sizes = np.abs(np.atleast_2d(coef)) * by_predictor.spreads(path._problem)
+    best = sizes[0 if lams is None else np.argmin(path.score)]
+    ax, ranked = _axes(ax), np.lexsort((-sizes.max(axis=0), -best))
+    if lams is None:
+        by_predictor.draw_sizes(ax, coef, ranked[:_MAX_BARS], predictors)
+        return ax
+    order, has_terms = _lam_axis(ax, lams), len(predictors.terms) > 1
+    named = (predictors.leaders(ranked) if has_terms else ranked)[:_MAX_SERIES]
+    colours = dict(zip(predictors.codes[named] if has_terms else (), range(10), strict=False))
+    for index in ranked[:_MAX_CURVES][~np.isin(ranked[:_MAX_CURVES], named)]:
+        colour = f"C{colours[code]}" if (code := predictors.codes[index]) in colours else _FAINT
+        ax.plot(lams[order], coef[order, index], color=colour, linewidth=0.5, alpha=0.5)
+    lines = [ax.plot(lams[order], coef[order, j], color=f"C{k}")[0] for k, j in enumerate(named)]
     _label(ax, "lam", "coefficient")
-    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": "small"}
-    _legend(ax, lines, np.asarray(names, object)[largest[:_MAX_SERIES]].tolist(), **beside)
+    texts = map(predictors.with_term if has_terms else predictors.name, named)
+    _legend(ax, lines, list(texts), **_BESIDE)
     return ax
 
 
-def loe(loe: "Estimate | Array", thresholds: Sequence[float] = (), *, ax: Any = None) -> Any:
+def loe(
+    loe: "Estimate | Array",
+    thresholds: Sequence[float] = (),
+    *,
+    names: Sequence[Any] | None = None,
+    groups: Any = None,
+    ax: Any = None,
+) -> Any:
     """Each predictor's level of expression, with a dashed line at each threshold.
 
-    Up to 40 predictors get their names and, if they are estimated, their 95% intervals.
+    Up to 40 predictors get their names and, if they are estimated, their 95% intervals. Of more,
+    the 10 highest are named; or each term gets a strip, with its total and its highest. `names`
+    and `groups` are as in `coefficients`.
     """
     values = np.asarray(loe)
     if values.ndim != 1:
         raise ValueError(f"loe must have one value per predictor, not shape {values.shape}")
-    ax, places = _axes(ax), np.arange(len(values))
-    if len(values) > _MAX_NAMED:
-        ax.plot(places, values, ".", markersize=4 if len(values) < 2000 else 1, rasterized=True)
+    labels = axis_of(getattr(loe, "value", loe), 0)
+    predictors = by_predictor.Predictors.read(len(values), labels, names, groups)
+    ax, places, is_named = _axes(ax), np.arange(len(values)), labels or names is not None
+    if len(values) <= _MAX_NAMED:
+        order = np.argsort(predictors.codes, kind="stable")
+        for code in np.unique(predictors.codes):
+            own = predictors.codes[order] == code
+            ax.plot(places[own], values[order][own], "o")
+        ends = (np.asarray(end)[order] for end in getattr(loe, "interval", (values, values)))
+        ax.vlines(places, *ends, colors=list(map(predictors.colour, order)))
+        texts = list(map(predictors.name, order))
+        ax.set_xticks(places, texts, rotation=90 * bool(is_named), parse_math=False)
+    elif len(predictors.terms) > 1:
+        by_predictor.draw_by_term(ax, values, predictors)
     else:
-        ax.plot(places, values, "o")
-        ax.vlines(places, *getattr(loe, "interval", (values, values)))
-        labels = axis_of(getattr(loe, "value", loe), 0)
-        names = map(str, places if labels is None else labels.index)
-        ax.set_xticks(places, list(names), rotation=90 * (labels is not None), parse_math=False)
+        size = 4 if len(values) < 2000 else 1
+        ax.plot(places, values, ".", markersize=size, color="0.55", rasterized=True)
+        highest = np.argsort(-values, kind="stable")[:_MAX_SERIES]
+        dots = [ax.scatter(j, values[j], 16, f"C{k}", zorder=3) for k, j in enumerate(highest)]
+        _legend(ax, dots, list(map(predictors.name, highest)), **_BESIDE)
     for threshold in thresholds:
         ax.axhline(threshold, color="C3", linestyle="--", linewidth=1)
-    ax.set_ylim(min(0, values.min()) - 0.03, max(1, values.max()) + 0.03)
+    ax.set_ylim(min(0, values.min()) - 0.03, max(1, values.max()) + 0.07)
     _label(ax, "predictor", "level of expression")
     return ax
 

@@ -90,6 +90,43 @@ def test_coefficients_are_named_from_the_largest_down(ax):
     assert_allclose(ax.lines[1].get_xydata().T, [[-1, 0, 1], path.coef["a"].iloc[:0:-1]])
 
 
+def test_what_matters_does_not_depend_on_units(ax):
+    scaled = X * [1, 1000, 1e-3]
+    plots.coefficients(mf.Ridge(scaled, standardize=True).path(Y), ax=ax)
+    assert legend(ax) == ["$b^$", "a", "c"]
+
+
+def test_the_coefficients_of_a_fit_are_grouped(ax):
+    fit = mf.Ridge(X, groups=["far", "near", "near"]).fit(Y, 1.0)
+    plots.coefficients(fit, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["$b^$", "c", "a"]
+    assert_allclose([bar.get_width() for bar in ax.patches], fit.coef[["$b^$", "c", "a"]])
+
+
+def test_the_curves_of_a_path_are_named_by_term(ax):
+    path = mf.Ridge(X).path(Y, LAMS)
+    plots.coefficients(path, ["site=N", "site=S", "age"], ax=ax)
+    assert legend(ax) == ["site: S", "age"]
+
+
+def test_a_regression_is_drawn_against_its_fitted_values(ax):
+    fit = mf.Ridge(X).fit(Y > 0, 1.0, family="binomial")
+    left, right = plots.fit(fit, ax=ax.figure.subplots(1, 2))
+    assert_allclose(left.lines[0].get_xydata().T, [fit.fitted, Y > 0], atol=1e-12)
+    assert_allclose(right.lines[0].get_ydata(), (Y > 0) - fit.fitted)
+    assert plots.fit(fit, ax=ax).get_ylabel() == "observed"
+
+
+def test_many_levels_of_expression_are_named_or_grouped(ax):
+    values = pd.Series(np.linspace(0, 1, 50), [f"x{j}" for j in range(50)])
+    assert legend(plots.loe(values, ax=ax))[:2] == ["x49", "x48"]
+    ax.clear()
+    plots.loe(values, groups=["odd", "even"] * 25, ax=ax)
+    ticks = [label.get_text() for label in ax.get_xticklabels()]
+    assert ticks == ["odd\n12.24 of 25", "even\n12.76 of 25"]
+    assert [text.get_text() for text in ax.texts] == ["x48", "x49"]
+
+
 def test_loe_with_thresholds(ax):
     loe = mf.loe(mf.Ridge(X).smoother(20.0))
     points, *thresholds = plots.loe(loe, (0.2, 0.9), ax=ax).lines

@@ -26,7 +26,7 @@ from mfshrink.fitting.split import SplitProblem
 from mfshrink.labels import lam_by_name
 from mfshrink.linalg.effort import at_most
 from mfshrink.models.fit import Fit
-from mfshrink.models.path import Path
+from mfshrink.models.path import Path, default_lams
 from mfshrink.observations import Observations
 from mfshrink.parallel.calls import takes_client
 
@@ -325,7 +325,7 @@ class Model(Versioned, ABC):
     def path(
         self,
         y: Any,
-        lams: Any,
+        lams: Any = None,
         *,
         criterion: str | None = None,
         method: str = "auto",
@@ -336,18 +336,24 @@ class Model(Versioned, ABC):
         client: Any = None,
         progress: bool | None = None,
     ) -> Path:
-        """Fit y at each of `lams`, sharing the work. The other parameters are those of `fit`."""
-        values = self._read_lams(lams, "lams")
-        if values.ndim != 1 or values.size == 0:
-            raise ValueError(f"lams must be a sequence of numbers, not of shape {values.shape}")
-        criterion = self._read_criterion(criterion)
+        """Fit y at each of `lams`, sharing the work. The other parameters are those of `fit`.
+
+        By default there are 40, which rise through the best lam and over the range of df. On an
+        iterative route they span at most four decades.
+        """
+        given = None if lams is None else self._read_lams(lams, "lams")
+        if given is not None and (given.ndim != 1 or given.size == 0):
+            raise ValueError(f"lams must be a sequence of numbers, not of shape {given.shape}")
+        name = self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
         data = self._read(y)
+        search = partial(self._searched, data, criterion, False)
+        values = default_lams(*rescued(search, settings, always=True)) if given is None else given
 
         def solved(settings: Settings) -> Path:
             problem = self._problem(data, settings)
             solutions = problem.solve_path(values)
-            path = Path(self._held(problem, data), values.copy(), solutions, criterion)
+            path = Path(self._held(problem, data), values.copy(), solutions, name)
             return path.solve.require(path)
 
         return rescued(solved, settings)

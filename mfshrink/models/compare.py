@@ -1,4 +1,4 @@
-"""Several models side by side, at equal degrees of freedom."""
+"""Several models side by side, at equal degrees of freedom or each at its best."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from mfshrink.analysis.spectrum.measure import spectrum
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.models.several import SeveralPenalties
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.probes import ProbeOptions
 
@@ -26,7 +27,7 @@ class Comparison:
     names
         The models' names.
     lam, mean, var
-        The lam that gives the df, and E(N) and Var(N) there.
+        The lam (NaN for a model with several), and E(N) and Var(N) there.
     criterion, score
         The criterion's name, and its value averaged over the targets; None without y.
     smoothers, spectra, fits
@@ -94,13 +95,22 @@ def _named(models: Any) -> dict[str, Model]:
     return named
 
 
+def _fit(model: Model, y: Any, df: float | None, criterion: str | None, **options: Any) -> Fit:
+    name = model._read_criterion(criterion or "gcv")
+    if df is None and criterion is None and model.default_criterion == name:
+        return model.fit(y, **options)  # which guards against interpolating
+    if df is None and isinstance(model, SeveralPenalties) and name != "reml":
+        return model.fit(y, model.fit(y, **options).lam, criterion=name, **options)
+    return model.fit(y, df=df, criterion=name, **options)
+
+
 @takes_client
 def compare(
     models: Any,
     *,
-    df: float,
+    df: float | None = None,
     y: Any = None,
-    criterion: str = "gcv",
+    criterion: str | None = None,
     tol: float = 0.05,
     method: str = "auto",
     rtol: float = 1e-6,
@@ -109,7 +119,7 @@ def compare(
     client: Any = None,
     progress: bool | None = None,
 ) -> Comparison:
-    """Tune several models to the same df, and tabulate their lam, E(N), Var(N) and criterion.
+    """Tune several models, and tabulate their lam, E(N), Var(N) and criterion.
 
     At equal df, a smaller Var(N) means a sharper cut between what is kept and what is dropped.
 
@@ -118,10 +128,13 @@ def compare(
     models
         A list of models, or a dict from names to models, for data of one shape.
     df
-        The degrees of freedom, counting the intercept.
+        The degrees of freedom, counting the intercept. Without it, each model gets the lam that is
+        best for y by the criterion; or by REML, if it has several.
     y
         Data to fit. Without it, there is no criterion.
-    criterion, method, rtol, rng, max_probes, client, progress
+    criterion
+        As in `Model.fit`, but the default is GCV for every model.
+    method, rtol, rng, max_probes, client, progress
         As in `Model.fit`.
     tol
         As in `spectrum`.
@@ -133,7 +146,9 @@ def compare(
     >>> compare([Ridge(X, intercept=False), PCR(X, intercept=False)], df=2).var.round(2)
     array([0.56, 0.  ])
     """
-    named, df = _named(models), check_number(df, "df", 0)
+    named, df = _named(models), None if df is None else check_number(df, "df", 0)
+    if df is None and y is None:
+        raise ValueError("give df, or y so that each model can have its best lam")
     options = ProbeOptions.read(rng, max_probes, client, progress).keywords()
     fits, smoothers = {}, {}
     for name, model in named.items():
@@ -141,9 +156,7 @@ def compare(
             if y is None:
                 smoothers[name] = model.smoother(df=df, method=method, rtol=rtol, **options)
             else:
-                fits[name] = model.fit(
-                    y, df=df, criterion=criterion, method=method, rtol=rtol, **options
-                )
+                fits[name] = _fit(model, y, df, criterion, method=method, rtol=rtol, **options)
                 smoothers[name] = fits[name].smoother
         except ValueError as error:
             error.add_note(f"while fitting {name}")
@@ -151,10 +164,15 @@ def compare(
     spectra = spectrum(list(smoothers.values()), tol=tol, **options)
     return Comparison(
         list(named),
-        np.array([smoother.lam for smoother in smoothers.values()]),
+        np.array(
+            [
+                np.nan if isinstance(named[k], SeveralPenalties) else A.lam
+                for k, A in smoothers.items()
+            ]
+        ),
         np.array([N.mean() for N in spectra]),
         np.array([N.var() for N in spectra]),
-        criterion,
+        criterion or "gcv",
         None if y is None else np.array([np.mean(fit.score) for fit in fits.values()]),
         smoothers,
         dict(zip(named, spectra, strict=True)),

@@ -12,8 +12,36 @@ from mfshrink.engines.criteria import NEEDS, score
 from mfshrink.engines.problem import Problem
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
+from mfshrink.fitting.search import Choice
 from mfshrink.labels import label_path
 from mfshrink.linalg.report import SolveReport
+from mfshrink.models.saving import rule_of
+
+_COUNT = 40
+_ITERATED = 10.0**-1.5, 10.0**2.5  # times the best lam; smaller ones take many more steps
+
+
+def default_lams(problem: Problem, choice: Choice) -> Array:
+    """Rising lams that show how the fit changes, among which is the best unless that is a limit."""
+    assert choice.profile is not None
+    span = choice.profile.span()
+    best = float(np.clip(choice.lam[0], span.low, span.high))
+    if span.members is not None:
+        members = np.sort(span.members)
+        return np.union1d(members[:: -(-len(members) // _COUNT)], choice.lam)
+    # From a fit with 99% of the df that it can have, to one with almost none to lose.
+    grid = np.geomspace(span.low, span.high, _COUNT)
+    df = choice.profile.terms(grid[:, None], ("df",)).df.mean(axis=1)
+    low = grid[max(np.count_nonzero(df - df[-1] > 0.99 * (df[0] - df[-1])) - 1, 0)]
+    high = grid[min(np.count_nonzero(df - df[-1] > 0.05), _COUNT - 1)]
+    if not choice.at_boundary[0] or not low < high:
+        low, high = min(low, best / 10), max(high, best * 10)
+    if not problem.exact and not choice.at_boundary[0]:
+        low, high = max(low, best * _ITERATED[0]), min(high, best * _ITERATED[1])
+    lams = np.geomspace(low, high, _COUNT)
+    if not choice.at_boundary[0]:
+        lams[np.argmin(np.abs(np.log(lams / best)))] = best
+    return lams
 
 
 @computes_later
@@ -79,6 +107,18 @@ class Path(Result):
         return self._layout.by_target(
             score(self.criterion, terms, problem.n_observed, problem.n_unit)
         )
+
+    def predict(self, new: Any, deriv: int = 0) -> Array:
+        """What `Fit.predict` gives, as a plain array with a row per lam."""
+        problem, layout, parts = self._problem, self._layout, self._solutions
+        if parts[0].intercept is None:
+            pairs = zip(self._lams, parts, strict=True)
+            blocks = [problem.predict(lam, part, new, deriv=deriv) for lam, part in pairs]
+            return layout.by_target(np.array(blocks))
+        # One pass over the new rows serves every lam.
+        coef, intercept = (np.hstack([getattr(p, n) for p in parts]) for n in ("coef", "intercept"))
+        block = rule_of(problem, None, Solution(None, coef, intercept), layout).predict(new, deriv)
+        return layout.by_target(block.reshape(len(block), len(parts), -1).swapaxes(0, 1))
 
     def summary(self) -> str:
         """A table of lam, df and the criterion, averaged over targets."""

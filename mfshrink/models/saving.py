@@ -8,6 +8,8 @@ import numpy as np
 
 from mfshrink._borrowed import users_call
 from mfshrink._types import Array
+from mfshrink.engines.data import Layout
+from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 
@@ -24,22 +26,21 @@ def _if_known(fit: Any, name: str, unknown: Any) -> Any:
         return unknown
 
 
-def _rule(fit: Any) -> Any:
+def rule_of(problem: Any, lam: Any, solution: Solution, layout: Layout) -> Any:
     """What turns new rows into the linear predictor, with a column for each target."""
     from mfshrink.saved.linear import Linear
     from mfshrink.saved.terms import Terms
 
-    problem, solution, layout = fit._problem, fit._solution, fit._layout
     if solution.intercept is not None:
         coef = np.ascontiguousarray(solution.coef)
-        if hasattr(fit, "terms") and not problem.design.is_one_matrix:
+        if not getattr(getattr(problem, "design", None), "is_one_matrix", True):
             return Terms(problem.design.bases, coef, solution.intercept)
         return Linear(coef, solution.intercept, problem.coef_labels)
 
     def with_empty_targets(arrays: list[Array]) -> Array:
         return layout.by_target(arrays[0]).reshape(*arrays[0].shape[:-1], -1)
 
-    curve = problem.curve(fit._lam)
+    curve = problem.curve(lam)
     return curve.joined([curve], with_empty_targets)
 
 
@@ -48,7 +49,8 @@ def predictor_of(fit: Any) -> "Predictor":
     from mfshrink.saved.predictor import Predictor
     from mfshrink.saved.targets import Targets
 
-    rule, unknown = _rule(fit), Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
+    rule = rule_of(fit._problem, fit._lam, fit._solution, fit._layout)
+    unknown = Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
     df, noise_var = _if_known(fit, "df", unknown), _if_known(fit, "noise_var", np.nan)
     targets, lam = Targets.of(fit._layout), deepcopy(fit.lam)
     return Predictor(rule, targets, repr(fit.model), fit.family, lam, df, noise_var)

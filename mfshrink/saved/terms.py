@@ -34,9 +34,10 @@ class Terms:
     def labels(self) -> Axis:
         return Axis.named([(basis.name, label) for basis in self.bases for label in basis.labels()])
 
-    def predict(self, table: Table, deriv: int = 0) -> Array:
+    def predict(self, new: Any, deriv: int = 0) -> Array:
         if deriv:
             raise ValueError("deriv is for splines: an additive model has no derivative to predict")
+        table = new if isinstance(new, Table) else Table(new)
         return predicted(self.bases, self.coef, table) + self.intercept
 
 
