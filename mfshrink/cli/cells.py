@@ -16,8 +16,9 @@ from mfshrink._types import Array
 
 TEXT = pa.large_string()
 NOT_A_NUMBER = "is not a number"
+IS_MISSING = "is missing, but a value is needed"
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _GROUPING = {mark: f"[{other} '\u00a0\u202f]" for mark, other in (".,", ",.")}  # no-break spaces
 _NUMBER = {
     mark: "[-+\N{MINUS SIGN}]?"
@@ -77,6 +78,11 @@ def are_filled(column: Any) -> Array:
     return np.array(pc.binary_length(as_text(column))) > 0
 
 
+def are_missing(text: Any) -> Array:
+    """Which cells of stripped text are gaps."""
+    return np.array(pc.is_in(pc.ascii_lower(text), pa.array(MISSING, TEXT)))
+
+
 def match(text: Any, pattern: str) -> Array:
     """Which cells match as a whole, in any letter case."""
     return np.array(pc.match_substring_regex(text, f"(?i)^(?:{pattern})$").fill_null(False))
@@ -84,7 +90,7 @@ def match(text: Any, pattern: str) -> Array:
 
 def are_values(cells: Sequence[str]) -> bool:
     """Whether every cell is a number or a gap."""
-    return all(cell.lower() in _MISSING or re.fullmatch(ANY_NUMBER, cell) for cell in cells)
+    return all(cell.lower() in MISSING or re.fullmatch(ANY_NUMBER, cell) for cell in cells)
 
 
 def _only_reading(read: Callable[[str], Array], ways: Sequence[str], fix: str) -> tuple[Array, str]:
@@ -106,8 +112,8 @@ def _only_reading(read: Callable[[str], Array], ways: Sequence[str], fix: str) -
 
 def numbers(text: Any, decimal: str | None, commas_expected: bool = False) -> tuple[Array, str]:
     """The values, NaN where missing, and the decimal mark that they are written with."""
-    is_missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, TEXT))
-    text = pc.if_else(is_missing, None, text) if pc.any(is_missing).as_py() else text
+    is_missing = are_missing(text)
+    text = pc.if_else(is_missing, None, text) if is_missing.any() else text
     has = {mark: pc.any(pc.match_substring(text, mark)).as_py() for mark in ".,"}
 
     def floats(text: Any, mark: str) -> Array:
@@ -118,7 +124,7 @@ def numbers(text: Any, decimal: str | None, commas_expected: bool = False) -> tu
             with suppress(pa.ArrowInvalid):
                 return floats(text, mark)
         is_number = match(text, f"{_NUMBER[mark]}|[-+]?inf(?:inity)?")
-        for row in np.flatnonzero(~(is_number | np.array(is_missing)))[:1]:
+        for row in np.flatnonzero(~(is_number | is_missing))[:1]:
             raise CellError(row, NOT_A_NUMBER)
         plain = pc.replace_substring_regex(text, _GROUPING[mark], "")
         return floats(pc.replace_substring(plain, "\N{MINUS SIGN}", "-"), mark)
@@ -146,12 +152,17 @@ def _date_formats(text: Any) -> list[str]:
     # "May" does not tell whether month names are cut short, and no one writes year, day, month.
     guesses += [guess.replace("%B", "%b") for guess in guesses]
     guesses = [guess for guess in guesses if guess and not re.search("%Y.%d.%m", guess)]
-    guesses += [way for way in _OTHER_DATES if _times(text[:1], way).notna().all()]
+    guesses += [way for way in _OTHER_DATES if are_dates(text[:1], way)]
     return ["ISO8601", *dict.fromkeys(guesses)]
 
 
 def _times(text: Any, way: str) -> Any:
     return pd.to_datetime(text.to_pandas(), format=way, errors="coerce", utc=True)
+
+
+def are_dates(text: Any, date_format: str) -> bool:
+    """Whether the format reads every cell."""
+    return bool(_times(text, date_format).notna().all())
 
 
 def dates(text: Any, date_format: str | None) -> Array | None:

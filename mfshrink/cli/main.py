@@ -13,6 +13,17 @@ import mfshrink as mf
 
 FAILED, BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 1, 2, 3, 130
 _TIME_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_TIMES = "a time such as 30s, 10min, 6h, 3d or 2w"
+_FAMILIES = "gaussian, binomial, poisson, gamma or expectile:TAU"
+_TABLE = "a CSV or Parquet table"
+_DESIGN = f"{_TABLE}, .npy, .npz, .mtx or .svm"
+_BAND = "also write a pointwise 95%% band"
+_COLUMNS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}
+# Options that shared code reads, and that only some commands have.
+_UNLESS_GIVEN = (
+    *("model", "y", "save", "coef", "plot", "seed", "scheduler", "progress"),
+    *("family", "event", "offset", "exposure"),
+)
 
 
 def _delimiter(text: str) -> str:
@@ -28,76 +39,132 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def _time(text: str) -> timedelta | None:
+    span = re.fullmatch(rf"(\d{{1,8}}(?:\.\d+)?) ?({'|'.join(_TIME_UNITS)})", text.lower())
+    return timedelta(**{_TIME_UNITS[span[2]]: float(span[1])}) if span else None
+
+
 def _gap(text: str) -> float | timedelta:
     if re.fullmatch(r"\d+|inf", text.lower()):
         return float(text)
-    if span := re.fullmatch(rf"(\d{{1,8}}(?:\.\d+)?) ?({'|'.join(_TIME_UNITS)})", text.lower()):
-        return timedelta(**{_TIME_UNITS[span[2]]: float(span[1])})
-    raise argparse.ArgumentTypeError(
-        f"must be a count, inf, or a time such as 30s, 10min, 6h, 3d or 2w, not {text!r}"
-    )
+    if (time := _time(text)) is None:
+        raise argparse.ArgumentTypeError(f"must be a count, inf, or {_TIMES}, not {text!r}")
+    return time
 
 
-def _add_command(commands: Any, name: str, about: str, files: str) -> argparse.ArgumentParser:
-    """A command that reads a file, with the options that all such commands share."""
-    parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-    parser.add_argument("input", type=Path, help=f"{files}; - reads text from stdin")
-
-    add = parser.add_argument_group("amount of shrinkage (chosen from the data by default)")
-    either = add.add_mutually_exclusive_group().add_argument
-    either("--lam", type=float, help="the weight of the penalty")
-    either("--df", type=float, help="the degrees of freedom")
-    either("--criterion", type=str.lower, choices=["gcv", "loo", "reml", "aicc"])
-
-    add = parser.add_argument_group("results").add_argument
-    add("-o", "--output", type=Path, metavar="FILE", help=".csv, .tsv or .parquet")
-    add("--plot", type=Path, metavar="FILE", help="draw a picture: .png, .svg or .pdf")
-    add("--json", action="store_true", help="print the summary as JSON")
-
-    add = parser.add_argument_group("running").add_argument
-    add("--seed", type=_seed, metavar="N", help="seed of the random probes (default: fixed)")
-    add("--scheduler", metavar="ADDRESS", help="run the probes on this dask cluster")
-    add(
-        "--progress",
-        action=argparse.BooleanOptionalAction,
-        help="show progress on stderr (default: for long work in a terminal)",
-    )
-
-    add = parser.add_argument_group("tables").add_argument
-    add("--weights", metavar="COLUMN", help="precision of each row")
-    add("--encoding", default="utf-8-sig", metavar="NAME", help="default: UTF-8")
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="default: one of , ; | tab space")
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-    add("--hash-rows", choices=["keep", "skip"], help="is a row such as #3,675 data or a comment?")
-    add("--no-header", action="store_true", help="the columns are called 1, 2 and so on")
-    parser.set_defaults(date_format=None, level_case=None, y=None)
-    return parser
+def _length(text: str) -> float | timedelta:
+    if re.fullmatch(r"\d*\.?\d+(?:[eE][-+]?\d+)?", text):
+        return int(text) if text.isdecimal() else float(text)
+    if (time := _time(text)) is None:
+        raise argparse.ArgumentTypeError(f"must be a positive number or {_TIMES}, not {text!r}")
+    return time
 
 
-def _add_design_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("design").add_argument
-    add("--target", metavar="COLUMN", help="the response, in the table or in the file of --y")
-    add("--y", type=Path, metavar="FILE", help="the response of a matrix: .npy or a table")
-    add("--predictors", nargs="+", metavar="COLUMN", help="default: all other columns")
-    add("--categorical", nargs="+", default=[], metavar="COLUMN", help="columns to code one-hot")
-    add("--level-case", choices=["ignore", "keep"], help="are North and north one category?")
-    add("--standardize", action="store_true", help="penalise columns scaled to norm 1")
-    add("--no-intercept", action="store_true", help="fit through the origin")
+def _family(text: str) -> Any:
+    if (name := text.lower()) in ("gaussian", "binomial", "poisson", "gamma"):
+        return name
+    if tau := re.fullmatch(r"expectile[:=](0?\.\d*[1-9]\d*)", name):
+        from mfshrink.fitting.families import Expectile
+
+        return Expectile(float(tau[1]))
+    raise argparse.ArgumentTypeError(f"must be {_FAMILIES}, not {text!r}")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """The parser of the whole command."""
-    parser = argparse.ArgumentParser(prog="mfshrink", description="Linear shrinkage and smoothing.")
-    parser.add_argument("--version", action="version", version=f"mfshrink {mf.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+class _Command:
+    """A command that reads a file. Each method adds options that several commands share."""
 
-    about = "Smooth a series or a raster, and fill its gaps."
-    smooth = _add_command(commands, "smooth", about, "a CSV or Parquet table, or .npy")
-    add = smooth.add_argument_group("series").add_argument
-    add("--column", help="the values (not needed if there is one column)")
+    def __init__(self, commands: Any, name: str, about: str, files: str) -> None:
+        self.parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        self.parser.set_defaults(**dict.fromkeys(_UNLESS_GIVEN))
+        self._groups: dict[str, Any] = {}
+        if name == "predict":
+            self.parser.add_argument("model", type=Path, help="from --save, or from fit.save")
+        self.parser.add_argument("input", type=Path, help=f"{files}; - reads text from stdin")
+
+    def group(self, title: str) -> Any:
+        """The function that adds an option under this title."""
+        if title not in self._groups:
+            self._groups[title] = self.parser.add_argument_group(title)
+        return self._groups[title].add_argument
+
+    def files(self, output: str) -> None:
+        add = self.group("results")
+        add("-o", "--output", type=Path, metavar="FILE", help=f"{output}: .csv, .tsv or .parquet")
+        add("--json", action="store_true", help="print the summary as JSON")
+        add = self.group("tables")
+        add("--encoding", default="utf-8-sig", metavar="NAME", help="default: UTF-8")
+        add("--delimiter", type=_delimiter, metavar="CHAR", help="default: one of , ; | tab space")
+        add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+        add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y, or none for numbers")
+        add("--level-case", choices=["ignore", "keep"], help="are North and north one category?")
+        add("--hash-rows", choices=["keep", "skip"], help="is a row like #3,675 data or a comment?")
+        add("--no-header", action="store_true", help="the columns are called 1, 2 and so on")
+
+    def fits(self) -> Any:
+        """Returns the function that adds another way to set the amount of shrinkage."""
+        add = self.parser.add_argument_group("amount of shrinkage (chosen by default)")
+        either = add.add_mutually_exclusive_group().add_argument
+        either("--lam", type=float, help="the weight of the penalty")
+        either("--df", type=float, help="the degrees of freedom")
+        either("--criterion", type=str.lower, choices=["gcv", "loo", "reml", "aicc"])
+        self.group("results")("--plot", type=Path, metavar="FILE", help=".png, .svg or .pdf")
+        self.group("model")("--weights", metavar="COLUMN", help="the precision of each row")
+        add = self.group("running")
+        add("--seed", type=_seed, metavar="N", help="seed of the random probes (default: fixed)")
+        add("--scheduler", metavar="ADDRESS", help="run the probes on this dask cluster")
+        add(
+            "--progress",
+            action=argparse.BooleanOptionalAction,
+            help="show progress on stderr (default: for long work in a terminal)",
+        )
+        return either
+
+    def saves(self) -> None:
+        self.group("model")("--family", type=_family, help=f"{_FAMILIES} (default: gaussian)")
+        self.group("results")("--save", type=Path, metavar="FILE", help="the model, for predict")
+
+    def drops(self) -> None:
+        about = "leave out rows that lack a number or a date, and count them"
+        self.group("tables")("--drop-incomplete", action="store_true", help=about)
+
+    def offsets(self) -> Any:
+        self.group("model")
+        either = self._groups["model"].add_mutually_exclusive_group().add_argument
+        either("--offset", metavar="COLUMN", help="is added to the linear predictor")
+        either("--exposure", metavar="COLUMN", help="for counts: its log is the offset")
+        return either
+
+    def regresses(self, needs_target: bool) -> None:
+        add = self.group("model")
+        add("--target", metavar="COLUMN", required=needs_target, help="the response")
+        add("--predictors", **_COLUMNS, help="default: all other columns")
+        add("--categorical", **_COLUMNS, default=[], help="columns that hold levels")
+        self.drops()
+
+    def responds(self) -> None:
+        self.saves()
+        self.offsets()
+        self.group("model")("--event", metavar="WORD", help="the binomial outcome that counts as 1")
+
+    def designs(self) -> None:
+        self.regresses(False)
+        add = self.group("model")
+        add("--y", type=Path, metavar="FILE", help="the response of a matrix: .npy or a table")
+        add("--standardize", action="store_true", help="penalise columns scaled to norm 1")
+        add("--no-intercept", action="store_true", help="fit through the origin")
+
+
+def _add_smooth(commands: Any) -> None:
+    about = "Smooth series or a raster, and fill the gaps."
+    command = _Command(commands, "smooth", about, f"{_TABLE}, or .npy")
+    add = command.group("model")
+    add("--column", "--columns", **_COLUMNS, help="the values (not needed if there is one column)")
     add("--x", metavar="COLUMN", help="times or positions, for a spline (default: even steps)")
-    add("--date-format", metavar="FORMAT", help="of --x: %%d/%%m/%%Y, or none for numbers")
+    add("--by", **_COLUMNS, help="smooth each group of rows on its own")
     add("--order", type=int, metavar="N", help="of the differences penalised (default: 2)")
+    seasons = "of each season: a count of rows, or a time such as 24h if --x holds dates"
+    add("--period", type=_length, nargs="+", action="extend", metavar="N", help=seasons)
+    add("--robust", action="store_true", help="leave outliers out, and mark them")
     add(
         "--max-gap",
         type=_gap,
@@ -105,7 +172,6 @@ def build_parser() -> argparse.ArgumentParser:
         help="leave longer gaps unfilled: a count of points, a time such as 3d if --x holds dates, "
         "or inf to fill all (default: if lam is chosen, leave out fills that are too uncertain)",
     )
-    add("--band", action="store_true", help="also write a pointwise 95%% band")
     add(
         "--axis",
         type=int,
@@ -113,21 +179,69 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="of a .npy array, which -o also writes: one for many series, several for a raster",
     )
+    halved = "the period of the wave that is halved: in rows, in units of --x, or a time"
+    command.fits()("--cutoff", type=_length, metavar="N", help=halved)
+    command.files("the table with NAME_smooth")
+    command.group("results")("--band", action="store_true", help=_BAND)
+    command.saves()
 
-    files = "a CSV or Parquet table, .npy, .npz, .mtx or .svm"
-    about = "Fit a ridge regression and write its coefficients."
-    _add_design_options(_add_command(commands, "ridge", about, files))
 
-    about = "Find the distribution of the model size N."
-    spectrum = _add_command(commands, "spectrum", about, files)
-    _add_design_options(spectrum)
-    spectrum.add_argument(
+def _add_additive(commands: Any) -> None:
+    about = "Fit an additive model: by default a curve for each number, and a factor for each text."
+    command = _Command(commands, "additive", about, _TABLE)
+    command.regresses(True)
+    command.responds()
+    add = command.group("terms (if any is given, other columns need --predictors)")
+    add("--smooth", **_COLUMNS, default=[], help="a curve for each")
+    add("--linear", **_COLUMNS, default=[], help="an unpenalised slope or contrasts for each")
+    add("--factor", **_COLUMNS, default=[], help="random effects of each, or of a crossing a:b")
+    add("--tensor", **_COLUMNS | {"metavar": "A:B"}, default=[], help="a surface for each")
+    command.fits()
+    command.files("the table with TARGET_fitted")
+    add = command.group("results")
+    add("--band", action="store_true", help=_BAND)
+    add("--coef", type=Path, metavar="FILE", help="a table of the coefficients")
+
+
+def _add_predict(commands: Any) -> None:
+    command = _Command(commands, "predict", "Predict new rows from a saved model.", _DESIGN)
+    add = command.group("model")
+    add("--x", metavar="COLUMN", help="the new points of a curve (default: as in the fit)")
+    add("--deriv", type=int, metavar="N", help="predict this derivative of a curve")
+    add("--predictors", **_COLUMNS, help="in order, for a model whose columns have no names")
+    add("--first-feature", type=int, choices=[0, 1], help="in svmlight (default: as in the fit)")
+    command.offsets()("--no-offset", action="store_true", help="leave out the fit's column of it")
+    command.files("the table with TARGET_predicted (default: to stdout)")
+    command.drops()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The parser of the whole command."""
+    parser = argparse.ArgumentParser(prog="mfshrink", description="Linear shrinkage and smoothing.")
+    parser.add_argument("--version", action="version", version=f"mfshrink {mf.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_smooth(commands)
+    _add_additive(commands)
+
+    ridge = _Command(commands, "ridge", "Fit a ridge regression.", _DESIGN)
+    ridge.designs()
+    ridge.responds()
+    ridge.fits()
+    ridge.files("the coefficients")
+    _add_predict(commands)
+
+    spectrum = _Command(commands, "spectrum", "Find the distribution of model size N.", _DESIGN)
+    spectrum.designs()
+    spectrum.group("model")(
         "--kind",
         choices=["design", "smoother", "eigenvalues"],
         default="design",
         help="what the file holds (default: the design of a ridge regression)",
     )
-    spectrum.add_argument("--tol", type=float, default=0.05, help="total variation (default: 0.05)")
+    spectrum.fits()
+    spectrum.files("the probabilities")
+    accuracy = "total variation (default: 0.05)"
+    spectrum.group("running")("--tol", type=float, default=0.05, help=accuracy)
 
     about = "Fit 327,346 flights and smooth ten million points."
     commands.add_parser("demo", help=about, description=about)

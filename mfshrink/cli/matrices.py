@@ -1,7 +1,9 @@
 """Arrays and designs from files. Nothing here unpickles."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,20 +12,29 @@ from scipy import sparse
 
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
+from mfshrink.cli.common import Response
 from mfshrink.cli.sources import open_bytes, reading
 
 if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
 
 
+SVMLIGHT = (".svm", ".svmlight", ".libsvm")
+
+
 @dataclass(frozen=True)
 class Design:
-    """A matrix with its column names, and the response and weights that its file holds."""
+    """A matrix with its column names, and the response that its file holds.
+
+    `rule` takes the coefficients and the intercept to the rule that predicts from a like file, if
+    that has names. `roles` are saved with it.
+    """
 
     X: Any
     names: Sequence[Any]
-    y: Array | None = None
-    weights: Array | None = None
+    response: Response = field(default_factory=Response)
+    roles: dict[str, str] = field(default_factory=dict)
+    rule: Callable[[Array, Array], Any] | None = None
 
 
 def read_npy(path: Path) -> Array:
@@ -35,7 +46,7 @@ def read_npy(path: Path) -> Array:
 def _numbered(path: Path, X: Any, first: int = 0, **others: Any) -> Design:
     if X.ndim != 2:
         raise ValueError(f"{path} must hold a matrix, but holds an array of shape {X.shape}")
-    return Design(X, range(first, first + X.shape[1]), **others)
+    return Design(X, range(first, first + X.shape[1]), Response(**others))
 
 
 def _read_npz(path: Path) -> Design:
@@ -62,55 +73,73 @@ def _read_matrix_market(path: Path) -> Design:
     return _numbered(path, X, 1)
 
 
-def _read_svmlight(path: Path) -> Design:
+def _load_svmlight(path: Path) -> tuple[Any, Array]:
     with needs_extra("cli"):
         from sklearn.datasets import load_svmlight_file
     with reading(path, "svmlight"), open_bytes(path) as file:
         X, y = load_svmlight_file(file, zero_based=True)
         if not X.shape[0]:
             raise ValueError("it has no rows")
+    return X, y
+
+
+def _read_svmlight(path: Path) -> Design:
+    X, y = _load_svmlight(path)
     # Predictors keep the numbers they have in the file, whether those start at 0 or at 1.
     first = int(0 not in X.indices)
-    return _numbered(path, X[:, first:], first, y=y)
+    return replace(_numbered(path, X[:, first:], first, y=y), roles={"first_feature": str(first)})
+
+
+def read_features(path: Path, width: int, first: int | None) -> Any:
+    """New rows in svmlight form, for a model whose features are numbered from `first`."""
+    X = sparse.csr_array(_load_svmlight(path)[0])
+    if first is None and 0 not in X.indices:
+        raise ValueError(f"{path} may number its features from 0 or from 1: pass --first-feature")
+    first = first or 0
+    if count := np.count_nonzero((X.indices < first) | (X.indices >= first + width)):
+        print(f"{path}: {count:,} entries are of new features, with no effect", file=sys.stderr)
+    X.resize(X.shape[0], first + width)
+    return X[:, first:]
 
 
 MATRIX_READERS = {
     ".npy": lambda path: _numbered(path, read_npy(path)),
     ".npz": _read_npz,
     ".mtx": _read_matrix_market,
-    **dict.fromkeys((".svm", ".svmlight", ".libsvm"), _read_svmlight),
+    **dict.fromkeys(SVMLIGHT, _read_svmlight),
 }
 
 
-def table_design(
-    table: "Table",
-    target: str | None,
-    weights: str | None,
-    predictors: Sequence[str] | None,
-    categorical: Sequence[str],
-) -> Design:
-    """Numeric predictors, by default all other columns, then the categorical ones one-hot."""
-    roles = [table.find(name) for name in (target, weights, *categorical) if name]
-    if predictors is None:
-        predictors = [name for name in table.frame.column_names if name not in roles]
-    if "" in predictors:
-        raise ValueError(
-            f"{table.path} has a column with no name, perhaps row numbers; "
-            "name it, or choose the columns with --predictors"
-        )
-    numeric = [table.find(name) for name in predictors]
-    used = roles + numeric
-    if repeated := [name for name in roles if used.count(name) > 1]:
-        raise ValueError(f"column {repeated[0]!r} is given more than one role")
-    if not numeric and not categorical:
-        raise ValueError(f"{table.path} has no predictors: its columns are {roles}")
-
-    y = table.numbers(target) if target else None
+def table_design(table: "Table", numeric: Sequence[str], categorical: Sequence[str]) -> Design:
+    """The numeric predictors, then the categorical ones one-hot."""
     advice = "; correct it, list the column in --categorical, or leave it out of --predictors"
     blocks, names = [table.matrix(numeric, advice)] if numeric else [], list(numeric)
     for name in categorical:
         codes, levels = table.levels(name)
         blocks.append(sparse.eye_array(len(levels), format="csr")[codes])
-        names += [f"{table.find(name)}={level}" for level in levels]
+        names += [f"{name}={level}" for level in levels]
     X = sparse.hstack(blocks, format="csr") if categorical else blocks[0]
-    return Design(X, names, y, table.numbers(weights) if weights else None)
+    return Design(X, names, rule=partial(_table_rule, table, numeric, categorical))
+
+
+def _table_rule(
+    table: "Table", numeric: Sequence[str], categorical: Sequence[str], coef: Array, level: Array
+) -> Any:
+    from mfshrink.cli.columns import levels
+    from mfshrink.labels import Axis
+    from mfshrink.saved.linear import Linear
+    from mfshrink.saved.terms import Terms
+    from mfshrink.structures.additive.formula import TableBasis
+    from mfshrink.structures.additive.levels import Levels, plain_values
+    from mfshrink.structures.additive.margins import Indicators, Slope
+    from mfshrink.structures.series.abscissa import Abscissa
+
+    if not categorical:
+        return Linear(coef, level, Axis.named(numeric))
+    slopes = tuple((Slope(name, Abscissa("f", 0.0)),) for name in numeric)
+    bases = [TableBasis("linear", "linear", slopes)]
+    for name in categorical:
+        firsts = np.unique(table.levels(name)[0], return_index=True)[1]
+        known = Levels((plain_values(levels(table, name).take(firsts).astype(object)),))
+        bases.append(TableBasis(name, "factor", ((Indicators((name,), known),),)))
+    return Terms(tuple(bases), coef, level)

@@ -12,14 +12,9 @@ PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @contextmanager
-def staged(
-    path: Path | None, suffixes: Collection[str], inputs: Sequence[Path]
-) -> Iterator[Path | None]:
+def staged(path: Path, suffixes: Collection[str] | None, inputs: Sequence[Path]) -> Iterator[Path]:
     """A place to write, which becomes `path` if the block succeeds. Checks come before the work."""
-    if path is None:
-        yield None
-        return
-    if path.suffix.lower() not in suffixes:
+    if suffixes is not None and path.suffix.lower() not in suffixes:
         raise ValueError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
     if path.exists() and any(path.samefile(source) for source in inputs):
         raise ValueError(f"cannot write {path}: it is an input; choose another name")

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Spelling:
     level_case: str | None = None
     hash_rows: str | None = None
     no_header: bool = False
+    drop_incomplete: bool | None = None  # None for a command that lacks the option
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Table:
     spelling: Spelling
     commas_expected: bool = False
     decimal: str = "."  # the mark that the table's numbers turned out to have
+    kept: Array | None = None  # the file's rows that it holds, if some are dropped
 
     @cached_property
     def _names_by_key(self) -> dict[str, list[str]]:
@@ -69,6 +71,23 @@ class Table:
             raise ValueError(f"{self.path} has {count} called {name!r}; {self._listing()}")
         return found[0]
 
+    def has(self, name: str) -> bool:
+        return bool(self._names_by_key[delimited.name_key(name)])
+
+    def other_columns(self, roles: Sequence[str]) -> list[str]:
+        """The predictors, where none are named."""
+        if "" in (names := [name for name in self.frame.column_names if name not in roles]):
+            raise ValueError(
+                f"{self.path} has a column with no name, perhaps row numbers; "
+                "name it, or choose the columns with --predictors"
+            )
+        return list(map(self.find, names))
+
+    def require_one_role(self, names: Sequence[str]) -> None:
+        for name, count in Counter(names).most_common(1):
+            if count > 1:
+                raise ValueError(f"column {name!r} is given more than one role")
+
     def only_column(self, option: str) -> str:
         """The name of the one column there is."""
         if self.frame.num_columns > 1:
@@ -80,19 +99,30 @@ class Table:
         return f"its columns are {names[:50]}" + f" and {len(names) - 50} more" * (len(names) > 50)
 
     @contextmanager
-    def _locating(self, name: str, advice: str = "") -> Iterator[None]:
+    def locating(self, name: str, advice: str = "") -> Iterator[None]:
         try:
             yield
         except cells.CellError as error:
-            where = f"{self.path}, data row {error.row + 1}, column {name!r}"
+            row = error.row if self.kept is None else self.kept[error.row]
+            where = f"{self.path}, data row {row + 1}, column {name!r}"
             advice = advice if str(error) == cells.NOT_A_NUMBER else ""
+            if str(error) == cells.IS_MISSING and self.spelling.drop_incomplete is False:
+                advice = "; fill it, or pass --drop-incomplete"
             cell = cells.as_text(self.frame[name])[error.row].as_py()
             raise ValueError(f"{where}: {cell!r} {error}{advice}") from None
 
     def numbers(self, name: str, *, gaps: bool | Array = False, advice: str = "") -> Array:
         """A column as floats, with NaN for missing values in the rows where `gaps` allows them."""
-        with self._locating(name := self.find(name), advice):
+        with self.locating(name := self.find(name), advice):
             return self._floats([self.frame[name]], gaps)[0]
+
+    def amounts(self, name: str, *, gaps: bool | Array = False) -> Array:
+        """As `numbers`, for weights and exposures."""
+        values = self.numbers(name, gaps=gaps)
+        with self.locating(self.find(name)):
+            for row in np.flatnonzero(values < 0)[:1]:
+                raise cells.CellError(row, "is negative")
+        return values
 
     def matrix(self, names: Sequence[str], advice: str = "") -> Array:
         """Columns side by side. They are read in one piece, unless they differ in some way."""
@@ -112,8 +142,8 @@ class Table:
             values = values.reshape(len(columns), -1)
             self.decimal = mark if mark == "," else self.decimal
         for row in np.flatnonzero(np.where(gaps, np.isinf(values), ~np.isfinite(values)))[:1]:
-            problem = "is infinite" if np.isinf(values.flat[row]) else "is missing"
-            raise cells.CellError(row, f"{problem}, but a finite number is needed")
+            infinite = "is infinite, but a finite number is needed"
+            raise cells.CellError(row, infinite if np.isinf(values.flat[row]) else cells.IS_MISSING)
         above, last = values[:, :-1], values[:, -1]
         if (np.isclose(last, np.nansum(above, 1), 1e-4) & (np.count_nonzero(above, 1) > 2)).any():
             # A total with no label is the only row that leaves some column empty.
@@ -122,16 +152,19 @@ class Table:
                 raise cells.CellError(above.shape[1], "is the sum of those above; delete the row")
         return values
 
-    def positions(self, name: str) -> Array:
+    def positions(self, name: str, advice: str = "") -> Array:
         """A column of numbers or of times."""
         column = self.frame[name := self.find(name)]
-        with self._locating(name):
-            for row in np.flatnonzero(column.is_null())[:1]:
-                raise cells.CellError(row, "is missing, but every row needs a position")
+        with self.locating(name):
+            for row in np.flatnonzero(column.is_null(nan_is_null=True))[:1]:
+                raise cells.CellError(row, cells.IS_MISSING)
             if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
                 return column.to_numpy()
-            times = cells.dates(cells.as_text(column), self.spelling.date_format)
-        return self.numbers(name) if times is None else times
+            text = cells.as_text(column)
+            for row in np.flatnonzero(cells.are_missing(text))[:1]:
+                raise cells.CellError(row, cells.IS_MISSING)
+            times = cells.dates(text, self.spelling.date_format)
+        return self.numbers(name, advice=advice) if times is None else times
 
     def levels(self, name: str) -> tuple[Array, list[str]]:
         """For a column of categories, each row's code and the name of each code."""
@@ -142,7 +175,7 @@ class Table:
         _, firsts, codes = np.unique(np.array(keys, object), return_index=True, return_inverse=True)
         names = spellings[firsts]
         if self.spelling.level_case is None:
-            with self._locating(name):
+            with self.locating(name):
                 for row in np.flatnonzero((spellings != names[codes])[rows])[:1]:
                     problem = f"differs from {names[codes[rows[row]]]!r} only in case or form"
                     raise cells.CellError(row, f"{problem}; pass --level-case ignore or keep")
@@ -179,7 +212,7 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     has_commas = header.delimiter == ";" or _DECIMAL_COMMA.search(text, endpos=10_000)
     table = Table(path, frame, spelling, bool(has_commas))
     if len(header.names) == 1 and spelling.delimiter is None:
-        with table._locating(header.names[0]):
+        with table.locating(header.names[0]):
             for row in np.flatnonzero(cells.match(frame[0], r".*\d \d.*"))[:1]:
                 raise cells.CellError(row, "may be two fields; if it is one, pass --delimiter ';'")
     return table

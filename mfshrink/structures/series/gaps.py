@@ -47,7 +47,8 @@ class LongGaps:
             raise TypeError("max_gap may be a duration only if x holds dates or durations")
         return cls(points.abscissa.length(max_gap, "max_gap"), True)
 
-    def _is_long(self, missing: Array, x: Array | None = None) -> Array:
+    def along(self, missing: Array, x: Array | None = None) -> Array:
+        """Which points lie in a long gap along the first axis, whose positions are x."""
         before, after = _neighbours(missing)
         if x is None or not self.is_time:
             lengths = after - before - 1
@@ -59,11 +60,11 @@ class LongGaps:
         model = fit._model
         if len(model.shape) == 1:
             (steps,) = model._description.penalties
-            return missing & steps.restored(self._is_long(steps.sorted(missing), steps.x))
+            return missing & steps.restored(self.along(steps.sorted(missing), steps.x))
         # A cell is in a short gap if it is along any one axis.
         grids = unfilled = missing.reshape(*model.shape, -1)
         for axis in range(len(model.shape)):
-            unfilled = unfilled & self._is_long(grids.swapaxes(0, axis)).swapaxes(0, axis)
+            unfilled = unfilled & self.along(grids.swapaxes(0, axis)).swapaxes(0, axis)
         return unfilled.reshape(missing.shape)
 
 

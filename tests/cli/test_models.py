@@ -1,0 +1,156 @@
+"""Fitting a table, saving the model, and predicting from the file."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.datasets import dump_svmlight_file
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import mfshrink as mf
+from mfshrink import terms
+
+rng = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "dose": rng.uniform(0, 5, 80).round(2),
+        "day": pd.Timestamp("2024-01-13") + pd.to_timedelta(rng.integers(0, 200, 80), "D"),
+        "site": rng.choice(np.array(["North", "=South", None]), 80),
+        "lot": rng.integers(1, 4, 80),
+        "wet": rng.random(80) < 0.5,
+        "years": rng.integers(1, 9, 80),
+    }
+)
+SIGNAL = np.sin(TABLE.dose) + (TABLE.site == "North") - TABLE.lot / 2 + TABLE.wet
+TABLE["y"] = (SIGNAL + 0.3 * rng.standard_normal(80)).round(3)
+TABLE["cases"] = rng.poisson(np.exp(SIGNAL) * TABLE.years)
+TABLE["ill"] = np.where(SIGNAL + rng.logistic(size=80) > 0, "Yes", "No")
+
+
+@pytest.fixture
+def run(command):
+    TABLE.to_csv("in.csv", index=False)
+    return command
+
+
+def predictions(text):
+    return pd.read_csv(io.StringIO(text)).iloc[:, -1]
+
+
+@pytest.mark.parametrize("source", ["in.csv", "german.csv", "in.parquet"])
+def test_default_terms(run, source):
+    table = TABLE.loc[:, :"y"].drop(columns="years")
+    table.to_csv("in.csv", index=False)
+    table.to_csv("german.csv", index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
+    table.to_parquet("in.parquet")
+    line = f"additive {source} --target y --categorical lot --save m.mfs --coef c.csv --band"
+    facts = json.loads(run(f"{line} --json -o out.parquet"))
+    fit = mf.Additive(table.drop(columns="y").astype({"lot": "category"})).fit(table.y)
+    assert {k: v["kind"] for k, v in facts["terms"].items()} == {
+        name: term.kind for name, term in fit.terms.items()
+    }
+    assert_allclose(pd.read_parquet("out.parquet").y_lower, fit.band()[0], atol=1e-6)
+    assert_allclose(mf.load("m.mfs").predict(table), fit.fitted, atol=1e-6)
+    coef = pd.read_csv("c.csv").set_index(["term", "level"]).coef
+    assert coef["site", "'=South"] == pytest.approx(fit.terms["site"].coef["=South"], abs=1e-6)
+    fit.save("python.mfs")
+    for model in "m.mfs", "python.mfs":
+        run(f"predict {model} {source} -o again.parquet")
+        assert_allclose(pd.read_parquet("again.parquet").iloc[:, -1], fit.fitted, atol=1e-6)
+        assert not run.notes
+
+
+def test_named_terms_with_an_exposure(run):
+    line = "--smooth dose --linear wet --factor site:lot --tensor dose:day --lam 4"
+    run(f"additive in.csv --target cases --family poisson --exposure years {line} --save m.mfs")
+    listed = [terms.smooth("dose"), terms.linear("wet"), terms.factor("site", "lot")]
+    model = mf.Additive(TABLE, [*listed, terms.tensor("dose", "day")])
+    fit = model.fit(TABLE.cases, 4, family="poisson", offset=np.log(TABLE.years))
+    assert_allclose(predictions(run("predict m.mfs in.csv")), fit.fitted, 1e-5)
+    TABLE.drop(columns="years").to_csv("new.csv", index=False)
+    assert "--no-offset" in run("predict m.mfs new.csv", 2)
+    rates = predictions(run("predict m.mfs new.csv --no-offset"))
+    assert_allclose(rates, fit.fitted / TABLE.years, 1e-5)
+
+
+def test_outcomes_in_words(run):
+    line = "ridge in.csv --predictors dose --categorical site lot --family binomial --lam 2"
+    X = pd.get_dummies(TABLE[["dose", "site", "lot"]].fillna(""), columns=["site", "lot"])
+    right = LogisticRegression(C=0.5, tol=1e-10).fit(X, TABLE.ill).predict_proba(X)
+    for event, column in ("", 1), ("--event no", 0):
+        run(f"{line} --target ill {event} --save m.mfs --plot p.png")
+        assert_allclose(predictions(run("predict m.mfs in.csv")), right[:, column], atol=1e-4)
+        assert_allclose(mf.load("m.mfs").predict(TABLE), right[:, column], atol=1e-4)
+    assert "--family binomial" in run("ridge in.csv --target ill --predictors dose", 2)
+    TABLE.replace({"Yes": "sick"}).to_csv("in.csv", index=False)
+    assert "--event" in run(f"{line} --target ill", 2)
+
+
+@pytest.mark.parametrize("name", ["additive", "ridge"])
+def test_incomplete_rows_are_dropped_and_counted(run, name):
+    table = TABLE.astype({"dose": object})
+    table.loc[[1, 4], "dose"], table.loc[[4, 7], "y"], table.loc[9, "years"] = "NA", np.nan, np.nan
+    table.to_csv("gaps.csv", index=False)
+    TABLE.drop([1, 4, 7]).to_csv("in.csv", index=False)
+    line = "--target y --predictors dose --categorical site --json"
+    assert "--drop-incomplete" in run(f"{name} gaps.csv {line}", 2)
+    facts = json.loads(run(f"{name} gaps.csv {line} --drop-incomplete --save m.mfs"))
+    assert "dropped 3 incomplete rows of 80 (missing in y: 2, dose: 2)" in run.notes
+    assert facts == json.loads(run(f"{name} in.csv {line}")) | {"dropped": 3}
+    assert len(predictions(run("predict m.mfs gaps.csv --drop-incomplete"))) == 78
+    table.loc[10, "dose"] = "1.2.3"
+    table.to_csv("gaps.csv", index=False)
+    assert "row 11, column 'dose'" in run(f"{name} gaps.csv {line} --drop-incomplete", 2)
+
+
+def test_new_and_misspelled_levels(run):
+    run("additive in.csv --target y --factor site lot --save m.mfs --plot p.png")
+    Path("new.csv").write_text("Lot,SITE\n2.0,north\n9,East\n1,NA\n")
+    assert "the model's 'North'" in run("predict m.mfs new.csv", 2)
+    found = predictions(run("predict m.mfs new.csv --level-case ignore"))
+    assert "1 row has a new level of site" in run.notes
+    new = {"lot": [2, 9, 1], "site": ["North", "East", None]}
+    assert_allclose(found, mf.load("m.mfs").predict(new))
+
+
+def test_matrices(run):
+    X, y = TABLE[["dose", "lot", "years"]].to_numpy(), TABLE.y.to_numpy()
+    new = X * [0, 1, 0]  # so that an svmlight file shows neither its first feature nor its last
+    np.save("new.npy", new)
+    right = Ridge(2).fit(X, y).predict(new)
+    for base in True, False:
+        dump_svmlight_file(X, y, "in.svm", zero_based=base)
+        dump_svmlight_file(new, y, "new.svm", zero_based=base)
+        run("ridge in.svm --lam 2 --save m.mfs")
+        assert_allclose(predictions(run("predict m.mfs new.svm")), right)
+    run("predict m.mfs new.npy -o out.npy")
+    assert_allclose(np.load("out.npy"), right)
+    mf.Ridge(X).fit(y, 2).save("m.mfs")
+    assert "--first-feature" in run("predict m.mfs new.svm", 2)
+    assert "--predictors" in run("predict m.mfs in.csv", 2)
+    found = json.loads(run("predict m.mfs in.csv --predictors dose lot years --json"))
+    assert_allclose(found["predicted"], Ridge(2).fit(X, y).predict(X))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("predict in.csv m.mfs", "in.csv is not a saved model"),
+        ("predict m.mfs few.csv", "no column called 'dose'"),
+        ("predict m.mfs in.csv -o in.csv", "it is an input"),
+        ("ridge in.csv --target y --predictors dose --save in.csv", "it is an input"),
+        ("ridge in.csv --target y --predictors dose --save o.csv -o o.csv", "same name"),
+        ("additive in.csv --target y --smooth site --save m.mfs", "column 'site'"),
+        ("additive in.csv --target y --smooth y", "more than one role"),
+        ("additive in.csv --target y --smooth dose --exposure years", "--exposure does not apply"),
+        ("additive in.csv --target y --smooth dose --family poisson --save m.mfs", "poisson"),
+    ],
+)
+def test_refusals_change_no_file(run, line, cause):
+    run("ridge in.csv --target y --predictors dose lot --save m.mfs")
+    TABLE[["lot", "y"]].to_csv("few.csv", index=False)
+    assert cause in run(line, 2)
