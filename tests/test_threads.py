@@ -105,8 +105,6 @@ def test_sparse_operations_match_dense_ones(seed):
     transposed = sparse_arrays.to_csr(X.T)
     assert transposed.format == "csr" and transposed.has_sorted_indices
     np.testing.assert_array_equal(transposed.toarray(), dense.T)
-    total = sparse_arrays.sparse_sum([X, other, X])
-    np.testing.assert_allclose(total.toarray(), 2 * dense + other.toarray())
     product = sparse_arrays.sparse_product(transposed, other)
     np.testing.assert_allclose(product.toarray(), dense.T @ other.toarray(), atol=1e-9)
     for array in (X, X.T):

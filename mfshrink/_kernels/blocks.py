@@ -17,57 +17,43 @@ from mfshrink.parallel.threads import map_ranges
 _TILE = 256
 
 
-@kernel
-def tiled(values: Array) -> Array:
-    """One value per column, repeated to fill a tile."""
-    tile = np.empty(max(1, _TILE // values.size) * values.size)
-    for start in range(0, tile.size, values.size):
-        for column in range(values.size):
-            tile[start + column] = values[column]
-    return tile
-
-
-@kernel
-def by_column(tile: Array, columns: int) -> Array:
-    """The sums of a tile's columns."""
-    sums = np.zeros(columns)
-    for start in range(0, tile.size, columns):
-        for column in range(columns):
-            sums[column] += tile[start + column]
-    return sums
-
-
-@kernel
-def _dots(left: Array, right: Array, columns: int) -> Array:
-    partial = tiled(np.zeros(columns))
+@kernel(allocates=False)
+def _dots(left: Array, right: Array, partial: Array, sums: Array) -> None:
     for start in range(0, left.size, partial.size):
-        a, b = left[start : start + partial.size], right[start:]
-        for i in range(a.size):
-            partial[i] += a[i] * b[i]
-    return by_column(partial, columns)
+        first = np.uint64(start)
+        for i in range(np.uint64(min(partial.size, left.size - start))):
+            partial[i] += left[first + i] * right[first + i]
+    for start in range(0, partial.size, sums.size):
+        for column in range(sums.size):
+            sums[column] += partial[start + column]
 
 
-@kernel
-def _combine(target: Array, source: Array, factors: Array) -> Array:
-    keep, add = tiled(factors[0]), tiled(factors[1])
-    partial = np.zeros(keep.size)
-    for start in range(0, target.size, partial.size):
-        a, b = target[start : start + partial.size], source[start:]
-        for i in range(a.size):
-            value = keep[i] * a[i] + add[i] * b[i]
-            a[i] = value
-            partial[i] += value * value
-    return by_column(partial, factors.shape[1])
+@kernel(allocates=False)
+def _combine(target: Array, source: Array, tiles: Array, sums: Array) -> None:
+    """The rows of `tiles` are for the two factors, which they start with, and for partial sums."""
+    size, columns = tiles.shape[1], sums.size
+    for start in range(columns, size, columns):
+        for column in range(columns):
+            tiles[0, start + column], tiles[1, start + column] = tiles[0, column], tiles[1, column]
+    for start in range(0, target.size, size):
+        first = np.uint64(start)
+        for i in range(np.uint64(min(size, target.size - start))):
+            value = tiles[0, i] * target[first + i] + tiles[1, i] * source[first + i]
+            target[first + i] = value
+            tiles[2, i] += value * value
+    for start in range(0, size, columns):
+        for column in range(columns):
+            sums[column] += tiles[2, start + column]
 
 
-@kernel
+@kernel(allocates=False)
 def _scale_rows(block: Array, factors: Array, out: Array) -> None:
     for row in range(block.shape[0]):
         for column in range(block.shape[1]):
             out[row, column] = factors[row] * block[row, column]
 
 
-@kernel
+@kernel(allocates=False)
 def _finish_gram(
     out: Array, centres: Array, totals: Array, scales: Array, shifts: Array, block: Array
 ) -> None:
@@ -104,19 +90,31 @@ def _summed(part: Callable[[int, int], Array], block: Array) -> Array:
     return reduce(np.add, map_ranges(part, len(block), 2 * block.size))
 
 
+def _tile_size(columns: int) -> int:
+    return max(1, _TILE // columns) * columns
+
+
 def column_dots(left: Array, right: Array) -> Array:
     """The inner product of each column of `left` with the same column of `right`."""
-    columns = left.shape[1]
-    return _summed(lambda a, b: _dots(left[a:b].ravel(), right[a:b].ravel(), columns), left)
+
+    def part(start: int, stop: int) -> Array:
+        partial, sums = np.zeros(_tile_size(left.shape[1])), np.zeros(left.shape[1])
+        _dots(left[start:stop].ravel(), right[start:stop].ravel(), partial, sums)
+        return sums
+
+    return _summed(part, left)
 
 
 def combine(target: Array, keep: Array | float, source: Array, add: Array | float) -> Array:
     """Set ``target = keep * target + add * source`` and return its squared column norms."""
-    factors = np.empty((2, target.shape[1]))
-    factors[0], factors[1] = keep, add
+    columns = target.shape[1]
 
     def part(start: int, stop: int) -> Array:
-        flat = target[start:stop].reshape(-1, copy=False)
-        return _combine(flat, source[start:stop].ravel(), factors)
+        tiles, sums = np.zeros((3, _tile_size(columns))), np.zeros(columns)
+        tiles[0, :columns], tiles[1, :columns] = keep, add
+        _combine(
+            target[start:stop].reshape(-1, copy=False), source[start:stop].ravel(), tiles, sums
+        )
+        return sums
 
     return _summed(part, target)

@@ -14,6 +14,8 @@ from mfshrink import __version__
 
 _IMPORT = re.compile(r"from (?:mfshrink\._kernels)?\.(\w+) import")
 
+_dispatchers: list[Any] = []
+
 
 @cache
 def _stamp(source: Path) -> str:
@@ -35,9 +37,10 @@ def kernel(
 ) -> Any:
     """Compile on first call, without the GIL, and cache on disk where that is possible.
 
-    Use as ``@kernel`` or ``@kernel(inline="always")``; options go to `numba.njit`. A kernel that
-    makes and returns no array should say ``allocates=False``: numba then drops the atomic reference
-    counts that it leaves around inlined calls, which can cost ten times the arithmetic.
+    Use as ``@kernel``, or ``@kernel(forceinline=True)`` for a helper; options go to `numba.njit`.
+    A kernel that makes and returns no array should say ``allocates=False``: numba then drops the
+    atomic reference counts that it leaves around inlined calls, which can cost ten times the
+    arithmetic. Making an array in a kernel also doubles the time to compile it.
     """
     if function is None:
         return lambda function: kernel(function, allocates=allocates, **options)
@@ -48,8 +51,23 @@ def kernel(
         )
     source = Path(str(sys.modules[function.__module__].__file__))
     function.__qualname__ = f"{function.__name__}_{_stamp(source)}"
-    options = {"nogil": True, "error_model": "numpy", "_nrt": allocates, **options}
+    options |= {"nogil": True, "error_model": "numpy", "_nrt": allocates, "no_cfunc_wrapper": True}
+    if options.get("forceinline"):  # only other kernels call it, and their caches hold its code
+        return numba.njit(**options | {"no_cpython_wrapper": True, "_nrt": False})(function)
     try:
-        return numba.njit(cache=True, **options)(function)
+        dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no cache directory is writable
-        return numba.njit(**options)(function)
+        dispatcher = numba.njit(**options)(function)
+    _dispatchers.append(dispatcher)
+    return dispatcher
+
+
+def any_is_loaded() -> bool:
+    """Whether this process has compiled a kernel, or read one from the cache."""
+    return any(dispatcher.overloads for dispatcher in _dispatchers)
+
+
+def is_cached(dispatcher: Any) -> bool:
+    """Whether the disk holds code for the present version of a kernel."""
+    folder, name = dispatcher.stats.cache_path, dispatcher.py_func.__qualname__
+    return folder is not None and any(Path(folder).glob(f"*.{name}-*.nbi"))

@@ -9,16 +9,13 @@ takes ``lanes=(0,) * width`` as an argument is compiled and cached once per widt
 import operator
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 # Callers leave out the typing context, which the type hints of numba do not know.
 intrinsic: Any = extending.intrinsic
-
-_ENTRIES_AHEAD = np.uint64(512)
 
 
 class Vector(types.Type):
@@ -88,26 +85,27 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, offset, vector), generate
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to bring the entry at a flat index into the cache."""
+def _prefetching(ahead: int) -> Any:
+    @intrinsic
+    def fetch(_: Any, array: Any, offset: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            entry = _address(context, builder, signature, args, Vector(array.dtype, 1))
+            address = builder.bitcast(builder.gep(entry, [number(ahead)]), pointer)
+            # For reading, into the second level of the data cache.
+            builder.call(function, [address, number(0), number(2), number(1)])
+            return context.get_dummy_value()
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = _address(context, builder, signature, args, Vector(array.dtype, 1))
-        # For reading, into the second level of the data cache.
-        builder.call(function, [builder.bitcast(address, pointer), number(0), number(2), number(1)])
-        return context.get_dummy_value()
+        return types.void(array, offset), generate
 
-    return types.void(array, offset), generate
+    return fetch
 
 
-@extending.register_jitable(inline="always")
-def read_ahead(array: Any, offset: Any) -> None:
-    """Ask for what a pass over the array will soon reach, which the processor does too late."""
-    prefetch(array, np.uint64(offset) + _ENTRIES_AHEAD)
+# ``prefetch(array, offset)`` starts to bring that entry into the cache. `read_ahead` asks for what
+# a pass over the array will soon reach, which the processor does too late.
+prefetch, read_ahead = _prefetching(0), _prefetching(512)
 
 
 @intrinsic(prefer_literal=True)
@@ -125,24 +123,20 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 
 
 def _define(instruction: str, *operators: Any) -> None:
-    @intrinsic
-    def combine(_: Any, left: Any, right: Any) -> Any:
-        vector = left if isinstance(left, Vector) else right
+    """By typing and lowering rules, since an `overload` is compiled for each pair of types."""
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            first = _as_vector(context, builder, args[0], left, vector)
-            second = _as_vector(context, builder, args[1], right, vector)
-            return getattr(builder, instruction)(first, second, flags=vector.flags)
+    def result(left: Any, right: Any) -> Any:
+        return next((kind for kind in (left, right) if isinstance(kind, Vector)), None)
 
-        return vector(left, right), generate
-
-    def choose(left, right):  # type: ignore[no-untyped-def]  # numba compares the signatures
-        if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: combine(left, right)
-        return None
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, pairs = signature.return_type, zip(args, signature.args, strict=True)
+        operands = (_as_vector(context, builder, *pair, vector) for pair in pairs)
+        return getattr(builder, instruction)(*operands, flags=vector.flags)
 
     for python_operator in operators:
-        overload(python_operator)(choose)
+        type_callable(python_operator)(lambda _: result)
+        for kinds in ((Vector, types.Any), (types.Number, Vector)):
+            lower_builtin(python_operator, *kinds)(generate)
 
 
 _define("fadd", operator.add, operator.iadd)

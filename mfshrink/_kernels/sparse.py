@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty, aligned_zeros
+from mfshrink._arrays import aligned_empty, aligned_zeros, scale_by
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen, row_pieces
 from mfshrink._kernels.jit import kernel
+from mfshrink._kernels.patience import kernels_repay
 from mfshrink._kernels.scatter import Scatter
 from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
 from mfshrink._types import Array
@@ -24,7 +25,7 @@ _ROWS_AHEAD = 4
 _ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _row_times(
     start: Any, stop: Any, indices: Array, values: Array, block: Array, lanes: Any
 ) -> Any:
@@ -53,7 +54,7 @@ def _row_times(
     return even + odd
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _add_row(
     start: Any, stop: Any, indices: Array, values: Array, factor: Any, out: Array, lanes: Any
 ) -> None:
@@ -149,7 +150,7 @@ class Rows:
     """A float64 CSR matrix X in the form that the kernels read."""
 
     def __init__(self, matrix: Any) -> None:
-        self.columns, self.entries = matrix.shape[1], matrix.nnz
+        self.columns, self.entries, self._matrix = matrix.shape[1], matrix.nnz, matrix
         self._cuts: dict[int, list[slice]] = {}
         self._plans: dict[int, Scatter] = {}
         self.starts = copied(matrix.indptr, np.uint64)
@@ -232,6 +233,9 @@ class Rows:
 
     def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, ...]:
         """Z and X'Z, for ``Z = inverse_diagonal * (rhs - X @ block)``."""
+        if not kernels_repay(self._work(rhs.shape[1])):
+            relaxed = scale_by(rhs - self._matrix @ block, inverse_diagonal)
+            return relaxed, self._matrix.T @ relaxed
 
         def group(lanes: tuple[int, ...], rhs: Array, block: Array) -> Any:
             solution = aligned_empty(rhs.shape)

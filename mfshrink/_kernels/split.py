@@ -1,4 +1,4 @@
-"""Passes over a CSR matrix for some chosen columns: their Gram matrix, and parting them off.
+"""The Gram matrix of some chosen columns of a CSR matrix.
 
 `slots` holds each chosen column's new number, and -1 for the others.
 """
@@ -8,8 +8,6 @@ import numpy as np
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import load, store
 from mfshrink._types import Array
-
-Parts = tuple[Array, Array, Array]
 
 RUN = 4  # neighbouring columns, such as a B-spline's, that one vector instruction takes
 
@@ -67,24 +65,3 @@ def chosen_gram(
     scratch = np.empty(longest, np.uint64), np.empty((longest, RUN))
     _add_half_gram(starts, indices, values, weights, slots, block, *scratch)
     return block[:, :count]
-
-
-@kernel
-def split_columns(
-    starts: Array, indices: Array, values: Array, weights: Array, slots: Array
-) -> tuple[Parts, Parts]:
-    """The CSR arrays of the chosen columns, and of W times the others."""
-    rows, room = starts.size - 1, starts[-1] - starts[0]
-    own_starts, other_starts = np.zeros(rows + 1, starts.dtype), np.zeros(rows + 1, starts.dtype)
-    own, others = np.empty(room, indices.dtype), np.empty(room, indices.dtype)
-    own_values, other_values = np.empty(room), np.empty(room)
-    kept = left = 0
-    for row in range(rows):
-        for at in range(starts[row], starts[row + 1]):
-            slot = slots[indices[at]]
-            own[kept], own_values[kept] = slot, values[at]
-            others[left], other_values[left] = indices[at], weights[row] * values[at]
-            kept, left = kept + (slot >= 0), left + (slot < 0)
-        own_starts[row + 1], other_starts[row + 1] = kept, left
-    chosen = own_values[:kept], own[:kept], own_starts
-    return chosen, (other_values[:left], others[:left], other_starts)

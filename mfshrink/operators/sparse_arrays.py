@@ -72,19 +72,6 @@ def by_rows(function: Callable[..., Any], *arrays: Any, work: float) -> Any:
     return stacked(map_ranges(part, arrays[0].shape[0], work))
 
 
-def sparse_sum(parts: Sequence[Any]) -> Any:
-    """The sum of CSR arrays."""
-
-    def total(*terms: Any) -> Any:
-        half = len(terms) // 2
-        return total(*terms[:half]) + total(*terms[half:]) if half else terms[0]
-
-    if len(parts) == 1:
-        return parts[0]
-    # Each thread makes a view of each part, and holds the GIL meanwhile.
-    return by_rows(total, *parts, work=40 * sum(part.nnz for part in parts) / len(parts))
-
-
 def to_csr(array: Any) -> Any:
     """``array.tocsr()``."""
     if array.format != "csc" or array.nnz < _WORTH_A_KERNEL or array.dtype != np.float64:

@@ -1,7 +1,6 @@
 """A design that is stored in CSR or CSC form."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from mfshrink._arrays import CHUNK_ENTRIES, spans
 from mfshrink._borrowed import Watch, watch_arrays
 from mfshrink._checks import check_finite_sparse
 from mfshrink._kernels.arguments import frozen
+from mfshrink._kernels.patience import kernels_repay
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
@@ -19,7 +19,6 @@ from mfshrink.operators.sparse_arrays import (
     scaled_rows,
     sparse_copy,
     sparse_product,
-    sparse_sum,
     to_csr,
 )
 from mfshrink.parallel.passes import added, reduce_rows
@@ -71,6 +70,9 @@ class SparseMatrix(DropsCaches, Matrix):
 
         return Rows(self.csr)
 
+    def _is_compiled(self, columns: int) -> bool:
+        return kernels_repay((self.nnz + 2 * self.shape[0]) * (1 + columns / 2))
+
     def product(self, block: Array) -> Array:
         return sparse_product(self.array, block)
 
@@ -88,7 +90,8 @@ class SparseMatrix(DropsCaches, Matrix):
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         w = np.ones(self.shape[0]) if weights is None else weights
         repeated = True  # entries that share a place are added before squaring
-        if self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit:
+        is_large = self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+        if is_large and self._is_compiled(self.block):
             sums, squares, repeated = self._rows.moments(weights)
         if repeated:
             merged = self.array
@@ -110,10 +113,14 @@ class SparseMatrix(DropsCaches, Matrix):
     def gram(
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
+        if not self._is_compiled(block.shape[1]):
+            return super().gram(block, weights, left, offsets)
         self._watch.check()
         return self._rows.gram(block, weights, left, offsets)
 
     def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
+        if not self._is_compiled(block.shape[1]):
+            return super().add_gram(onto, block, *terms)
         self._watch.check()
         return self._rows.gram(block, *terms, onto)
 
@@ -146,28 +153,30 @@ class SparseMatrix(DropsCaches, Matrix):
         lengths = np.diff(self.csr.indptr).astype(np.float64)
         return float(np.einsum("i,i", lengths, lengths))
 
-    def _by_slots(
-        self, task: Callable[..., Any], columns: Array, weights: Array | None, most: float
-    ) -> list[Any]:
-        """On `most` groups of rows or fewer, ``task(starts, indices, values, weights, slots)``."""
-        (n, p), csr = self.shape, self.csr
-        slots, w = np.full(p, -1, np.int32), np.ones(n) if weights is None else weights
+    @property
+    def _pairs_are_compiled(self) -> bool:
+        return self._pairs >= _FEW_PAIRS and kernels_repay(self._pairs)
+
+    def _slotted(self, columns: Array, weights: Array | None) -> tuple[Array, Array]:
+        """The weights, and each chosen column's new number, with -1 for the others."""
+        slots = np.full(self.shape[1], -1, np.int32)
         slots[columns] = np.arange(len(columns))
-
-        def part(first: int, last: int) -> Any:
-            arrays = csr.indptr[first : last + 1], csr.indices, csr.data, w[first:last]
-            return task(*map(frozen, arrays), slots)
-
-        return map_ranges(part, n, 2 * self._pairs, most)
+        return np.ones(self.shape[0]) if weights is None else weights, slots
 
     def _chosen_gram(self, columns: Array, weights: Array | None) -> Array:
-        if self._pairs < _FEW_PAIRS:
+        if not self._pairs_are_compiled:
             return self.sparse_gram(columns, weights).toarray()
         from mfshrink._kernels.split import chosen_gram
 
+        csr, (w, slots) = self.csr, self._slotted(columns, weights)
+
+        def part(first: int, last: int) -> Array:
+            arrays = csr.indptr[first : last + 1], csr.indices, csr.data, w[first:last]
+            return chosen_gram(*map(frozen, arrays), slots, len(columns))  # type: ignore[call-arg]
+
         # Each thread fills a matrix of its own, which must not outweigh its share of the work.
-        task, most = partial(chosen_gram, count=len(columns)), self._pairs / 8
-        half, *others = self._by_slots(task, columns, weights, most / max(1, len(columns)) ** 2)
+        most = self._pairs / 8 / max(1, len(columns)) ** 2
+        half, *others = map_ranges(part, len(w), 2 * self._pairs, most)
         added(half, others)
         return half + half.T
 
@@ -180,15 +189,10 @@ class SparseMatrix(DropsCaches, Matrix):
         gram = self.dense_gram(weights) if count == p else self._chosen_gram(columns, weights)
         if count == p:
             return gram, sp.csr_array((p, count))
-        if self._pairs < _FEW_PAIRS:
+        if not self._pairs_are_compiled:
             others = scaled_rows(csr.T.tocsr(), np.bincount(columns, minlength=p) == 0)
             others.eliminate_zeros()
             return gram, others @ scaled_rows(csr[:, columns], weights)
-        from mfshrink._kernels.split import split_columns
+        from mfshrink._kernels.coupling import coupling
 
-        def coupling(starts: Array, *arrays: Array) -> Any:
-            chosen, others = split_columns(starts, *arrays)
-            rest = sp.csc_array(others, (p, len(starts) - 1)).tocsr()
-            return rest @ sp.csr_array(chosen, (len(starts) - 1, count))
-
-        return gram, sparse_sum(self._by_slots(coupling, columns, weights, csr.nnz / (4 * p)))
+        return gram, coupling(csr, *self._slotted(columns, weights), count)

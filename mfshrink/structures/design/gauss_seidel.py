@@ -33,8 +33,9 @@ class BlockGaussSeidel:
         scale = np.ones(p) if design.column_scale is None else design.column_scale
         block, coupling = design.matrix.cross_products(heavy, design.weights)
         self.block = block * np.outer(scale[heavy], scale[heavy])
-        coupling = scaled_rows(coupling, scale)
-        coupling.data *= scale[heavy][coupling.indices]
+        if design.column_scale is not None:
+            coupling = scaled_rows(coupling, scale)
+            coupling.data *= scale[heavy][coupling.indices]
         total = n if design.weights is None else design.weights.sum()
         sums = total * design.right * scale
         if sums.any():

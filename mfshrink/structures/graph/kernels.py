@@ -76,7 +76,7 @@ def _product(
         store(out, row * width, total)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _hashed(row: Any, column: Any) -> Any:
     """An arbitrary number below 2^32 that depends on the order of its arguments."""
     return np.int64(((np.uint64(row) * _ODD) ^ (np.uint64(column) * _OTHER_ODD)) >> _HALF)

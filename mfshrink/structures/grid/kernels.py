@@ -58,7 +58,7 @@ def _four(values: Array, at: int, factor: float) -> Any:
     )
 
 
-@kernel
+@kernel(allocates=False)
 def relax(
     out: Array,
     x: Array,
@@ -114,7 +114,7 @@ def relax(
             plane, row = (plane + 1) % planes, 0
 
 
-@kernel
+@kernel(allocates=False)
 def scale_cells(out: Array, x: Array, scale: Array, step: float, start: int, stop: int) -> None:
     """Set ``out = step * scale * x``."""
     planes, rows, pitch = scale.shape
@@ -125,7 +125,7 @@ def scale_cells(out: Array, x: Array, scale: Array, step: float, start: int, sto
             store(out, at + column, factor * load(x, at + column, LANES))
 
 
-@kernel
+@kernel(allocates=False)
 def mix_rows(
     out: Array, x: Array, sources: Array, shares: Array, scale: Array, start: int, stop: int
 ) -> None:
@@ -149,11 +149,10 @@ def mix_rows(
             store(out, at, total)
 
 
-@kernel
+@kernel(allocates=False)
 def mix_columns(out: Array, x: Array, sources: Array, shares: Array, start: int, stop: int) -> None:
     """Set cell j of each row of `out` to the sum of ``shares[j]`` times cells ``sources[j]``."""
-    targets, lines = out.reshape(-1, out.shape[3]), x.reshape(-1, x.shape[3])
-    columns, terms = sources.shape
+    (columns, terms), pitch, source_pitch = sources.shape, out.shape[3], x.shape[3]
     for line in range(start, stop, 4):
         # Four rows share each look-up in the tables.
         second, third, fourth = (
@@ -161,16 +160,15 @@ def mix_columns(out: Array, x: Array, sources: Array, shares: Array, start: int,
             min(line + 2, stop - 1),
             min(line + 3, stop - 1),
         )
-        for column in range(columns):
-            a = b = c = d = 0.0
-            for term in range(terms):
+        for column in range(pitch):
+            a = b = c = d = splat(0.0, 1)
+            for term in range(terms if column < columns else 0):
                 source, share = sources[column, term], shares[column, term]
-                a += share * lines[line, source]
-                b += share * lines[second, source]
-                c += share * lines[third, source]
-                d += share * lines[fourth, source]
-            targets[line, column], targets[second, column] = a, b
-            targets[third, column], targets[fourth, column] = c, d
-        for row in (line, second, third, fourth):
-            for column in range(columns, targets.shape[1]):
-                targets[row, column] = 0.0
+                a += share * load(x, line * source_pitch + source, 1)
+                b += share * load(x, second * source_pitch + source, 1)
+                c += share * load(x, third * source_pitch + source, 1)
+                d += share * load(x, fourth * source_pitch + source, 1)
+            store(out, line * pitch + column, a)
+            store(out, second * pitch + column, b)
+            store(out, third * pitch + column, c)
+            store(out, fourth * pitch + column, d)
