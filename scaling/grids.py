@@ -1,12 +1,13 @@
-"""Whittaker on grids, beside SciPy's direct solvers, pyamg and imate."""
+"""Whittaker on grids, beside preconditioned CG, SciPy's direct solvers, pyamg and imate."""
 
 from contextlib import suppress
+from functools import partial
 from itertools import product
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solveh_banded
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import LinearOperator, cg, splu
 
 import mfshrink as mf
 from scaling import workloads
@@ -31,10 +32,14 @@ def _name(side, axes):
     return " x ".join([str(side)] * axes)
 
 
+def _line_penalty(n):
+    differences = sparse.diags_array([1.0, -2.0, 1.0], offsets=range(3), shape=(n - 2, n))
+    return sparse.csr_array(differences.T @ differences)
+
+
 def _assembled(y):
     """W + lam P and W for a square grid, and W y."""
-    differences = sparse.csr_array(np.diff(np.eye(len(y)), 2, axis=0))
-    line = differences.T @ differences
+    line = _line_penalty(len(y))
     weights = sparse.diags_array(np.isfinite(y).ravel().astype(float))
     system = weights + LAM * sparse.kronsum(line, line)
     return sparse.csr_array(system), weights, np.nan_to_num(y).ravel()
@@ -52,6 +57,12 @@ def _by_band(system, rhs):
     return solveh_banded(band, rhs, overwrite_ab=True, lower=True, check_finite=False)
 
 
+def _watch(errors, expected, solution):
+    errors.append(_error(solution, expected))
+    if errors[-1] <= RTOL:
+        raise StopIteration
+
+
 def _by_amg(system, rhs, expected):
     """The steps taken and the error reached. The true error stops it, which no user could do."""
     import pyamg
@@ -60,15 +71,43 @@ def _by_amg(system, rhs, expected):
     across, down = np.indices((side, side)).reshape(2, -1) / side
     near_null = np.column_stack([np.ones(len(rhs)), across, down])
     solver, errors = pyamg.smoothed_aggregation_solver(system, B=near_null), []
-
-    def watch(solution):
-        errors.append(_error(solution, expected))
-        if errors[-1] <= RTOL:
-            raise StopIteration
-
+    watch = partial(_watch, errors, expected)
     with suppress(StopIteration):
         solver.solve(rhs, tol=1e-14, maxiter=MOST_AMG_STEPS, accel="cg", callback=watch)
     return len(errors), errors[-1]
+
+
+def _by_separable_cg(y, steps, watch=None):
+    """CG, preconditioned by the eigenvectors of a complete grid that has the mean weight."""
+    line = LAM * _line_penalty(len(y))
+    (values, vectors), observed = np.linalg.eigh(line.toarray()), np.isfinite(y)
+    gains = 1 / (observed.mean() + values[:, None] + values)
+
+    def product(z):
+        z = z.reshape(y.shape)
+        return observed * z + line @ z + z @ line
+
+    def precondition(r):
+        return vectors @ (gains * (vectors.T @ r.reshape(y.shape) @ vectors)) @ vectors.T
+
+    A, M = (LinearOperator((y.size,) * 2, f, dtype=float) for f in (product, precondition))
+    return cg(A, np.nan_to_num(y).ravel(), rtol=0, maxiter=steps, M=M, callback=watch)[0]
+
+
+def separable():
+    """The peer is told how many steps reach RTOL, and checks nothing."""
+    for gaps, target, repeat in (("random", 4, 5), ("hole", 20, 1)):
+        y, errors = workloads.grid(512, gaps), []
+        expected = _smooth(y, LAM, rtol=1e-9).fitted
+        ours = timed(lambda y=y: _smooth(y, LAM), repeat=5)
+        with suppress(StopIteration):
+            _by_separable_cg(y, 1000, partial(_watch, errors, expected))
+        theirs = timed(partial(_by_separable_cg, y, len(errors)), repeat=repeat, warm_up=False)
+        notes = (
+            f"our error {_error(ours.result.fitted, expected):.0e}; "
+            f"its error {errors[-1]:.0e} after {len(errors)} steps"
+        )
+        report(f"512 x 512, {gaps}", ours, "separable `cg`", theirs, target=target, notes=notes)
 
 
 def _against_solvers(gaps):
@@ -180,4 +219,4 @@ def iterations():
 
 
 if __name__ == "__main__":
-    run(random_gaps, hole, df, automatic, sizes, memory, iterations)
+    run(separable, random_gaps, hole, df, automatic, sizes, memory, iterations)

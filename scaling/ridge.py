@@ -1,14 +1,18 @@
-"""Ridge on large sparse designs, beside scikit-learn and adelie.
+"""Ridge on large sparse designs, beside scikit-learn, SciPy's preconditioned CG and adelie.
 
 adelie needs NumPy 1, so the `adelie` row runs it in the interpreter named by ADELIE_PYTHON.
 """
 
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.sparse.linalg import LinearOperator, cg
+from threadpoolctl import threadpool_limits
 
 import mfshrink as mf
 from scaling import workloads
@@ -16,6 +20,7 @@ from scaling.harness import peak_megabytes, report, run, timed
 
 RTOL = 1e-6
 LAM = {"flights": 10, "reviews": 1}
+FIT_TOL = {"flights": 2e-8, "reviews": 2e-7}  # at which Jacobi CG meets RTOL there
 RANGE = {"flights": (1e-1, 1e4), "reviews": (1e-2, 1e3)}
 
 
@@ -30,6 +35,25 @@ def _automatic(X, y):
 
 def _automatic_on(name, *scale):
     _automatic(*getattr(workloads, name)(*scale))
+
+
+def _gcv_by_hand(X, y, name):
+    """Brent's method on GCV to 10% of lam, with one fixed probe and warm starts; then the fit.
+
+    It is told the range, gives no interval for df, and does not look for a second minimum.
+    """
+    n, starts = len(y), [None, None]
+    probe, centred = np.random.default_rng(0).choice([-1.0, 1.0], n), y - y.mean()
+
+    def gcv(log_lam):
+        for at, (target, tol) in enumerate([(y, 1e-4), (probe, 1e-3)]):
+            starts[at] = _jacobi_cg(X, target, np.exp(log_lam), tol, starts[at])
+        fitted, smoothed = (values - values.mean() for values in (X @ b for b in starts))
+        return np.sum((centred - fitted) ** 2) / (n - 1 - probe @ smoothed) ** 2
+
+    lam = np.exp(minimize_scalar(gcv, bounds=np.log(RANGE[name]), options={"xatol": 0.1}).x)
+    _jacobi_cg(X, y, lam, FIT_TOL[name], starts[0])
+    return lam
 
 
 def _search(name, target):
@@ -50,6 +74,10 @@ def _search(name, target):
     report(
         f"Automatic lam and df, {name}", ours, "GridSearchCV", theirs, target=target, notes=notes
     )
+    expert = timed(lambda: _gcv_by_hand(X, y, name), repeat=1, warm_up=False)
+    notes = f"its lam {expert.result:.3g}"
+    job, peer = f"Automatic lam and df, {name}", "GCV by SciPy's `cg` and Brent"
+    report(job, ours, peer, expert, target=2, notes=notes)
 
 
 def search_flights():
@@ -60,49 +88,77 @@ def search_reviews():
     _search("reviews", 8)
 
 
-def _scikit_learn(X, y, lam, exact):
-    """The time of its CG at the loosest tolerance, to half a decade, that meets RTOL."""
+def _scikit_learn(X, y, lam, tol, start=None):
     from sklearn.linear_model import Ridge
 
+    return Ridge(lam, solver="sparse_cg", tol=tol, max_iter=100_000).fit(X, y).coef_
+
+
+def _jacobi_cg(X, y, lam, tol, start=None):
+    """What an expert would write: the centred normal equations, scaled by their diagonal."""
+    (n, p), sums, transposed = X.shape, X.sum(axis=0), X.T
+    inverse = 1 / (np.bincount(X.indices, X.data**2, p) - sums**2 / n + lam)
+
+    def product(v):
+        return transposed @ (X @ v) - sums * (np.einsum("i,i", sums, v) / n) + lam * v
+
+    A, M = (LinearOperator((p, p), f, dtype=float) for f in (product, inverse.__mul__))
+    with threadpool_limits(1):  # BLAS's threads only slow its short dot products
+        return cg(A, transposed @ (y - y.mean()), start, rtol=tol, maxiter=100_000, M=M)[0]
+
+
+PEERS = {"SciPy `cg`, Jacobi": _jacobi_cg, "scikit-learn": _scikit_learn}
+
+
+def _tuned(peer, X, y, lam, exact, start=None, repeat=1):
+    """The peer's time at the loosest tolerance, to half a decade, that meets RTOL."""
     tol = 1e-6
     while True:
-        model = Ridge(lam, solver="sparse_cg", tol=tol, max_iter=100_000)
-        timing = timed(lambda model=model: model.fit(X, y), repeat=1, warm_up=False)
-        error = _errors(model.coef_, exact)
-        if error <= RTOL:
+        call = partial(peer, X, y, lam, tol, start)
+        timing = timed(call, repeat=1, warm_up=False)
+        if (error := _errors(timing.result, exact)) <= RTOL:
+            seconds = min(timing.seconds, timed(call, repeat=repeat - 1, warm_up=False).seconds)
             # A fit more accurate than needed is charged for the digits that were needed.
-            return timing.seconds * min(1, np.log(RTOL) / np.log(max(error, 1e-16)))
+            return seconds * min(1, np.log(RTOL) / np.log(max(error, 1e-16)))
         tol *= min(0.3, 0.5 * RTOL / error)
 
 
 def one_fit():
-    for name, target in (("flights", 5), ("reviews", 2)):
+    for name, targets in (("flights", (8, 5)), ("reviews", (2, 2))):
         (X, y), lam = getattr(workloads, name)(), LAM[name]
         exact = mf.Ridge(X).fit(y, lam, rtol=1e-9).coef
         ours = timed(lambda X=X, y=y, lam=lam: mf.Ridge(X).fit(y, lam))
-        theirs = _scikit_learn(X, y, lam, exact)
         notes = f"error {_errors(ours.result.coef, exact):.0e}"
-        report(f"One fit, {name}", ours, "scikit-learn", theirs, target=target, notes=notes)
+        for (label, peer), target in zip(PEERS.items(), targets, strict=True):
+            theirs = _tuned(peer, X, y, lam, exact, repeat=3 if peer is _jacobi_cg else 1)
+            report(f"One fit, {name}", ours, label, theirs, target=target, notes=notes)
 
 
-def _path(name):
-    """The loop is timed at 8 of the 50 values, and interpolated in logs."""
+def _path(name, label, target):
+    """The loop is timed at 8 of the 50 values, and interpolated in logs.
+
+    Where the peer takes a start, it gets the solution at the next larger lam.
+    """
     X, y = getattr(workloads, name)()
     lams, sampled = np.geomspace(*RANGE[name], 50), list(range(0, 50, 7))
     ours = timed(lambda: mf.Ridge(X).path(y, lams).coef, repeat=2)
     exact = np.array([mf.Ridge(X).fit(y, lam, rtol=1e-8).coef for lam in lams[sampled]])
-    times = [_scikit_learn(X, y, *pair) for pair in zip(lams[sampled], exact, strict=True)]
+    starts = [*ours.result[1:], None]
+    cases = zip(sampled, exact, strict=True)
+    times = [_tuned(PEERS[label], X, y, lams[at], coef, starts[at]) for at, coef in cases]
     loop = np.exp(np.interp(range(50), sampled, np.log(times))).sum()
     notes = f"error {_errors(ours.result[sampled], exact).max():.0e}"
-    report(f"Path of 50, {name}", ours, "scikit-learn loop", loop, target=20, notes=notes)
+    report(f"Path of 50, {name}", ours, f"{label}, in a loop", loop, target=target, notes=notes)
 
 
-def path_flights():
-    _path("flights")
+def paths():
+    for name in LAM:
+        _path(name, "SciPy `cg`, Jacobi", 2)
 
 
-def path_reviews():
-    _path("reviews")
+def scikit_learn_paths():
+    for name in LAM:
+        _path(name, "scikit-learn", 20)
 
 
 _ADELIE = """
@@ -159,4 +215,4 @@ def growth():
 
 
 if __name__ == "__main__":
-    run(search_flights, search_reviews, one_fit, path_flights, path_reviews, adelie, growth)
+    run(search_flights, search_reviews, one_fit, paths, scikit_learn_paths, adelie, growth)
