@@ -26,7 +26,8 @@ def wide():
         path = Path(folder, "wide.csv")
         frame = pd.DataFrame(values).add_prefix("x").rename(columns={"x0": "y"})
         frame.to_csv(path, index=False)
-        ours = timed(lambda: table_design(read_table(path, Spelling(), ["y"]), "y", None, None, []))
+        names = list(frame.columns)
+        ours = timed(lambda: table_design(read_table(path, Spelling(), ["y"]), names, []))
         theirs = timed(lambda: pd.read_csv(path).to_numpy())
         report("Read a CSV of 100 x 5,000", ours, "pandas", theirs, target=1 / 3)
 

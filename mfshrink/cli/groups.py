@@ -8,9 +8,10 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.structures.series.gaps import LongGaps
+from mfshrink.structures.series.kernels.launch import LANES
 
 # A block may have this many cells to a row of the table, or be too small for that to matter.
-_PADDING, _SMALL = 4, 2**15
+_PADDING, _SMALL = 4, 2**13
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Groups:
             slots, places = np.unique(self._slots[ranks], return_inverse=True)
             allowed = max(_PADDING * len(ranks), _SMALL) if pads else len(ranks)
             if len(slots) * len(groups) > allowed:
-                pending += np.array_split(groups, 2)[::-1]
+                unit = LANES if len(groups) > LANES else 1  # fewer series take as long as these
+                pending += np.split(groups, [-(-len(groups) // (2 * unit)) * unit])[::-1]
                 continue
             x = None if self._distinct is None else self._distinct[slots // self._copies]
             yield Block(groups, self.order[ranks], places, members, x)
