@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -27,6 +28,9 @@ class AxisModes:
     combine: BlockMap
     spectra: Array
 
+    def filtered(self, smooth: BlockMap, amounts: Array) -> Array:
+        return self.analyse(smooth(self.combine(amounts)))
+
 
 @dataclass(frozen=True)
 class _Influence(Sampler):
@@ -46,25 +50,30 @@ def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisMod
     """The factors of the axes' lams, of which the largest is 1."""
     equal, is_free = (1.0,) * len(modes.spectra), modes.spectra.any(axis=1)
     first = problem_with(equal)
-    y, weights, size = first.data.filled, first.smoother(1.0).weights, modes.spectra.shape[1]
-    level, left_over = 1.0 if weights is None else weights.mean(), first.n_observed - first.n_unit
-    is_even = weights is None or np.ptp(weights) == 0
-    is_whole = first.exact and not is_even and size <= DENSE_SIGNAL
-    n_probes = 1 if is_even else size if is_whole else 2 if size > _MANY_CELLS else MIN_PROBES
+    y, size = first.data.filled, modes.spectra.shape[1]
+    weights = np.ones(1) if (given := first.smoother(1.0).weights) is None else given
+    level, left_over = weights.mean(), first.n_observed - first.n_unit
+    is_even = np.ptp(weights) == 0
+    is_whole = not is_even and size <= DENSE_SIGNAL
+    n_probes = 1 if is_even else size if is_whole else int(np.clip(_PROBED_CELLS / size, 2, 64))
+    amounts = modes.analyse(y) if is_even else y
 
     def factors_of(lams: Array) -> Factors:
         return tuple(np.where(is_free, lams / lams[is_free].max(), 1).clip(1e-15).tolist())
 
     def score_at(lams: Array) -> reml.Score:
-        smoother = problem_with(factors_of(lams)).smoother(float(lams[is_free].max()))
-        shifts, fitted = lams @ modes.spectra, smoother.apply(y)
+        shifts = lams @ modes.spectra
         shares = sp.csr_array(lams[:, None] * modes.spectra * quotient(1, shifts))
-
-        def filtered(amounts: Array) -> Array:
-            return modes.analyse(smoother.apply(modes.combine(amounts)))
-
-        coef, residuals = modes.analyse(fitted), y - fitted
-        whole = column_products(scale_by(residuals, weights), residuals) + shifts @ coef**2
+        if is_even:
+            filtered: BlockMap = partial(scale_by, factors=level / (level + shifts))
+            coef = filtered(amounts)
+            residuals = scale_by(coef, shifts / level**0.5)
+        else:
+            smoother = problem_with(factors_of(lams)).smoother(float(lams[is_free].max()))
+            filtered = partial(modes.filtered, smoother.apply)
+            coef = modes.analyse(fitted := smoother.apply(y))
+            residuals = scale_by(y - fitted, np.sqrt(weights))
+        whole = column_products(residuals, residuals) + shifts @ coef**2
         noise = whole / left_over + 1e-300
         score = score_of_fit(
             shares, coef, lambda b: scale_by(b, shifts), filtered, noise, left_over, MIN_PROBES

@@ -7,9 +7,11 @@ import numpy as np
 from mfshrink._checks import check_integer, check_shape, finite_array
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
+from mfshrink.fitting.axis_reml import AxisModes
 from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
 from mfshrink.structures.circulant import routes
+from mfshrink.structures.circulant.axis_modes import axis_modes
 from mfshrink.structures.circulant.penalty import CirculantPenalty, difference_stencil
 
 # Up to here the binomial coefficients are exact in double precision.
@@ -64,6 +66,9 @@ class Circulant(SignalModel):
         taps = _read_stencil(stencil, order, len(self.shape))
         self.penalty = CirculantPenalty(self.shape, taps, (1.0,) * len(self.shape))
         super().__init__(self.shape, LeastSquares(None, (self.penalty,), weights), routes.choose)
+
+    def _axis_modes(self) -> AxisModes:
+        return axis_modes(self.penalty)
 
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape

@@ -8,6 +8,7 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Problem, Settings
+from mfshrink.fitting.axis_reml import AxisModes, reml_axis_factors
 from mfshrink.models.base import Model
 
 
@@ -43,3 +44,17 @@ class SignalModel(Model):
     def _with_axis_factors(self, factors: tuple[float, ...]) -> Self:
         (penalty,) = self._description.penalties
         return self._with(penalties=(penalty.with_factors(factors),))
+
+    def _axis_modes(self) -> AxisModes | None:
+        """The modes that make each axis's penalty diagonal, if they are cheap."""
+        return None
+
+    def _choose_axis_factors(
+        self, data: Data, settings: Settings, criterion: str
+    ) -> tuple[float, ...]:
+        if criterion != "reml" or data.gaps_differ or (modes := self._axis_modes()) is None:
+            return super()._choose_axis_factors(data, settings, criterion)
+        data = data.moderated()
+        return reml_axis_factors(
+            lambda f: self._with_axis_factors(f)._problem(data, settings), modes
+        )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mfshrink._checks import check_integer, check_shape
+from mfshrink.fitting.axis_reml import AxisModes
 from mfshrink.models.series import SeriesModel
 from mfshrink.observations import read_weights
 from mfshrink.structures.series.points import MAX_ORDER, Points
@@ -65,6 +66,11 @@ class Whittaker(SeriesModel):
         order = check_integer(order, "order on a grid", 1, 3)
         self.default_criterion, self._binds_uneven_gaps = "gcv", False
         super().__init__(shape, routes.describe(shape, order, weights), routes.choose)
+
+    def _axis_modes(self) -> AxisModes | None:
+        from mfshrink.structures.grid.axis_modes import axis_modes
+
+        return axis_modes(*self._description.penalties)
 
     def __repr__(self) -> str:
         shape = self.shape[0] if len(self.shape) == 1 else self.shape
