@@ -18,7 +18,7 @@ from mfshrink.engines.data import Data
 from mfshrink.engines.iterative import IterativeProblem
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.profile import Span
-from mfshrink.engines.quadrature_runs import Runs, SpectralTransform
+from mfshrink.engines.quadrature_runs import Runs, Sharing, SpectralTransform
 from mfshrink.engines.reduced_basis import ReducedBasis
 from mfshrink.engines.rough_solves import FINE, ROUGH
 from mfshrink.engines.smoothers.filters import Filter, scan_step, transition
@@ -35,7 +35,7 @@ from mfshrink.linalg.pencil import Pencil
 from mfshrink.probing.probes import Probes, UnitProbes
 
 _STRIDE = 10**0.5
-_MOST_SCORE_PROBES = 64  # more probes mean starting again
+_MOST_SCORE_PROBES = 64
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,36 @@ class QuadratureProfile(Surrogate):
             return None
         return float(10 ** np.round(np.log10(self.problem.filter.pole * lam)))
 
+    @property
+    def _sharing(self) -> Sharing:
+        pencil, client = self.pencil, self.problem.settings.probing.client
+        is_shared = pencil.concurrent or client is not None
+        return Sharing(pencil.block, client, pencil.concurrent) if is_shared else Sharing()
+
+    def _signs(self, size: int, known: int, count: int) -> Array:
+        """The probes from number `known` on; or all the coordinate vectors, if they are as few."""
+        seed = self.problem.settings.probing.seed
+        probes = UnitProbes(seed, 0, size) if count >= size else Probes(seed, known, count - known)
+        return probes.signs(size)
+
     def _started(self, key: float | None) -> Runs:
-        view, seed = self.problem.view(key), self.problem.settings.probing.seed
-        size = len(view.sources)
-        probes = (
-            UnitProbes(seed, 0, size) if self.n_probes >= size else Probes(seed, 0, self.n_probes)
-        )
-        return Runs(view, probes.signs(size), self.problem.n_observed).deeper()
+        """With the first probes alone, which find the degree that the others need."""
+        problem, view = self.problem, self.problem.view(key)
+        signs = self._signs(len(view.sources), 0, min(self.n_probes, problem._first_probes))
+        return Runs(view, signs, problem.n_observed, self._sharing).deeper(sharing=self._sharing)
+
+    def _resolving(self, run: Runs, lams: Array) -> Runs:
+        """Deep enough for these lams and with all its probes, unless it is swamped."""
+        shrink, size, sharing = self.problem.filter, len(run.view.sources), self._sharing
+        while not run.is_swamped(shrink, lams.min()):
+            if any(unresolved := run.unresolved(shrink, lams)):
+                run = run.deeper(*unresolved, sharing)
+            elif (known := len(run.each_probe)) < min(self.n_probes, size):
+                signs = self._signs(size, known, self.n_probes)
+                run = run.with_probes(signs, sharing, only=self.n_probes >= size)
+            else:
+                break
+        return run
 
     def _by_view(self, lams: Array) -> dict[float | None, Array]:
         """The positions of the lams that each view serves."""
@@ -82,11 +105,7 @@ class QuadratureProfile(Surrogate):
         nearby = np.clip(np.outer(np.unique(lams), [1, 1.1, 1.25]).ravel(), *self._whole)
         runs, shrink = dict(self.runs), self.problem.filter
         for key, rows in self._by_view(nearby).items():
-            run = runs.get(key) or self._started(key)
-            while not run.is_swamped(shrink, nearby[rows].min()) and any(
-                unresolved := run.unresolved(shrink, nearby[rows])
-            ):
-                run = run.deeper(*unresolved)
+            run = self._resolving(runs.get(key) or self._started(key), nearby[rows])
             if run.is_swamped(shrink, nearby[rows].min()):
                 return replace(self, uses_gram=False)._over(self.low, self.high).covering(lams)
             runs[key] = run
@@ -241,11 +260,12 @@ class QuadratureProfile(Surrogate):
         return None if least is None else replace(self, least_rss=least)
 
     def _with_probes(self, wanted: float) -> Self | None:
-        """Started again with about so many probes, if that is far more than there are."""
+        """With about so many probes, if that is far more than there are."""
         count = int(min(wanted, self.problem.settings.probing.max_probes))
         if count < 2 * self.n_probes or self._effective_probes() == np.inf:
             return None
-        return replace(self, n_probes=count, runs={})._over(self.low, self.high)
+        runs = self.runs if self.low <= self.high else {}  # a few lams may need less depth
+        return replace(self, n_probes=count, low=np.inf, runs=runs)._over(self.low, self.high)
 
     def explored(self, doubtful: Array, near: Array, needs: Collection[str]) -> Self | None:
         if not doubtful.size:
@@ -262,7 +282,8 @@ class QuadratureProfile(Surrogate):
             if floored := self.with_least_squares():
                 return floored
             if is_open and key is None:
-                return replace(self, runs=self.runs | {key: self.runs[key].deeper().deeper()})
+                run = self.runs[key].deeper(sharing=self._sharing).deeper(sharing=self._sharing)
+                return replace(self, runs=self.runs | {key: run})
             return self._lower()
         if doubtful[-1] > self.high:
             return self._over(self.low, self.high * _STRIDE**2)

@@ -3,18 +3,21 @@
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import compress
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import contiguous, spans
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.criteria import Terms, spectral_terms
 from mfshrink.engines.smoothers.filters import RIDGE, Filter
 from mfshrink.errors import ConvergenceError, RouteLimit
+from mfshrink.linalg.effort import counting, spend
 from mfshrink.linalg.lanczos import MAX_DEGREE, Lanczos
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.measure import Measure
+from mfshrink.parallel.runner import map_blocks
 
 _DF_RTOL, _RSS_RTOL = 2e-3, 2e-5  # errors of quadrature
 _NULL = 1e-13  # a node this far below the largest is 0
@@ -53,32 +56,86 @@ class SpectralTransform:
     rough: BlockMap | None = None
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """How probes are spread: in blocks of at most this width, over a client or over threads."""
+
+    block: int = 2**31
+    client: Any = None
+    concurrent: bool = False
+
+
+_TOGETHER = Sharing()
+
+
+def _advanced(apply: BlockMap, job: tuple[Lanczos, int]) -> tuple[Lanczos, float]:
+    run = job[0].on(apply)
+    steps = counting(partial(run.advance, job[1]))
+    return run.on(None), steps
+
+
 class Runs:
-    """Lanczos runs on one view, to at most one degree, and the measures that they give."""
+    """Lanczos runs on one view, to at most one degree, and the measures that they give.
 
-    def __init__(self, view: SpectralTransform, signs: Array, n_observed: int) -> None:
+    Each block of `probes` has a run of its own, which a thread or a worker takes further.
+    """
+
+    def __init__(
+        self, view: SpectralTransform, signs: Array, n_observed: int, sharing: Sharing = _TOGETHER
+    ) -> None:
         self.view, self.n_observed, self.degree = view, n_observed, 0
-        self.targets = Lanczos(view.apply, view.sources)
-        self.probes = Lanczos(view.rough or view.apply, view.probes(signs))
+        self.targets, self.probes = Lanczos(view.apply, view.sources), self._from(signs, sharing)
 
-    def deeper(self, targets: bool = True, probes: bool = True) -> "Runs":
+    def _from(self, signs: Array, sharing: Sharing) -> list[Lanczos]:
+        blocks = (contiguous(signs[:, some]) for some in spans(signs.shape[1], sharing.block))
+        return [Lanczos(self.view.apply, self.view.probes(block)).on(None) for block in blocks]
+
+    def _taken_to(self, degree: int, runs: list[Lanczos], sharing: Sharing) -> list[Lanczos]:
+        task, jobs = partial(_advanced, self.view.rough or self.view.apply), len(runs)
+        where = sharing.client if jobs > 1 else None, sharing.concurrent, runs[0].upcoming.shape
+        done = list(map_blocks(task, ((run, degree) for run in runs), jobs, *where))
+        spend(sum(steps for _, steps in done))
+        return [run for run, _ in done]
+
+    def _with(self, targets: Lanczos, probes: list[Lanczos], degree: int) -> "Runs":
+        other = object.__new__(Runs)
+        other.view, other.n_observed, other.degree = self.view, self.n_observed, degree
+        other.targets, other.probes = targets, probes
+        return other
+
+    def _next_degree(self, runs: list[Lanczos]) -> int:
+        # A run that is exhausted stays behind, but counts towards the limit.
+        reached = max((run.degree for run in runs if not run.exhausted.all()), default=self.degree)
+        first = 12 if self.view.ridge_lam is None else 4
+        return min(MAX_DEGREE, max(first, int(1.25 * reached) + 1))
+
+    def deeper(
+        self, targets: bool = True, probes: bool = True, sharing: Sharing = _TOGETHER
+    ) -> "Runs":
         """The same runs, with those of the targets and of the probes a quarter longer."""
         if self.degree >= MAX_DEGREE:
             raise ConvergenceError(
                 f"Lanczos did not resolve the criterion in {MAX_DEGREE} steps: give lam or df"
             )
-        other = object.__new__(Runs)
-        other.view, other.n_observed = self.view, self.n_observed
-        first = 12 if self.view.ridge_lam is None else 4
-        other.targets, other.probes = copy(self.targets), copy(self.probes)
-        other.degree = self.degree
-        for run in compress((other.targets, other.probes), (targets, probes)):
-            # A run that is exhausted stays behind, but counts towards the limit.
-            reached = self.degree if run.exhausted.all() else run.degree
-            degree = min(MAX_DEGREE, max(first, int(1.25 * reached) + 1))
-            run.advance(degree)
-            other.degree = max(other.degree, degree)
-        return other
+        own, others, degrees = copy(self.targets), self.probes, [self.degree]
+        if targets:
+            degrees.append(self._next_degree([own]))
+            own.advance(degrees[-1])
+        if probes:
+            degrees.append(self._next_degree(others))
+            others = self._taken_to(degrees[-1], others, sharing)
+        return self._with(own, others, max(degrees))
+
+    def with_probes(self, signs: Array, sharing: Sharing, *, only: bool = False) -> "Runs":
+        """With further probes, or `only` these, as deep as the others."""
+        degree = max(run.degree for run in self.probes)
+        runs = self._taken_to(degree, self._from(signs, sharing), sharing)
+        return self._with(self.targets, runs if only else self.probes + runs, self.degree)
+
+    @cached_property
+    def each_probe(self) -> list[tuple[Lanczos, int]]:
+        """Each probe's run, and its column there."""
+        return [(run, column) for run in self.probes for column in range(len(run.norms))]
 
     def _measure(self, rules: list[Rule]) -> Measure:
         measure, lam = Measure.of_rules(rules), self.view.ridge_lam
@@ -117,11 +174,11 @@ class Runs:
 
     @cached_property
     def modes(self) -> tuple[Measure, float]:
-        return self.modes_of([self.probes.gauss_rule(c) for c in range(len(self.probes.norms))])
+        return self.modes_of([run.gauss_rule(column) for run, column in self.each_probe])
 
     def each_mode(self) -> tuple[Measure, float]:
         """As `modes`, with each probe's measure apart."""
-        each = self._measure([self.probes.gauss_rule(c) for c in range(len(self.probes.norms))])
+        each = self._measure([run.gauss_rule(column) for run, column in self.each_probe])
         scale = self.modes[0].weights.sum() / each.weights.sum(axis=0).mean()
         return Measure(each.nodes, scale * each.weights), self.modes[1]
 
@@ -146,8 +203,9 @@ class Runs:
     @cached_property
     def rival_modes(self) -> list[Measure]:
         """One probe shows how far the rules are from converged, since all meet one spectrum."""
-        column = int(np.argmax(self.probes.norms * (1 + ~self.probes.exhausted)))
-        return [self.whole(self.modes_of([rule])) for rule in self._rivals(self.probes, column)]
+        sizes = np.concatenate([run.norms * (1 + ~run.exhausted) for run in self.probes])
+        probe = self.each_probe[np.argmax(sizes)]
+        return [self.whole(self.modes_of([rule])) for rule in self._rivals(*probe)]
 
     def terms(self, shrink: Filter, lams: Array, needs: Collection[str]) -> Terms:
         if "log_det" in needs and self.view.ridge_lam is not None:

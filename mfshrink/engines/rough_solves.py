@@ -23,6 +23,7 @@ FINE, ROUGH = 1e-5, 1e-3
 _HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
 _CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
 _MAX_PASSES = 4
+_KEPT_UNKNOWNS = 2**20
 _LOW_NODE = 10.0  # times the least lam solved
 
 
@@ -165,12 +166,24 @@ class Columns:
 class MeasureSampler(Sampler):
     """The spectral measures of further probes, from solves at the given lams."""
 
+    _caches = ("_systems",)
+
     def __init__(self, pencil: Pencil, lams: tuple[float, ...], max_iter: int | None) -> None:
         self.pencil, self.lams, self.max_iter, self.block = pencil, lams, max_iter, pencil.block
         self.concurrent = pencil.concurrent
 
+    @cached_property
+    def _systems(self) -> dict[float, System]:
+        """Set up once for all blocks, unless they are large; solves then cost far more."""
+        is_small = self.concurrent and self.pencil.size * len(self.lams) <= _KEPT_UNKNOWNS
+        return {lam: self.pencil.rough_system(lam) for lam in self.lams if is_small}
+
+    def prepare(self) -> object:
+        return self._systems
+
     def __call__(self, probes: Probes) -> Measure:
         columns = Columns.start(self.pencil, np.empty((0, 0)), probes)
         for lam in self.lams:
-            columns = columns.solved_at(lam, self.pencil.rough_system(lam), ROUGH, self.max_iter)
+            system = self._systems.get(lam) or self.pencil.rough_system(lam)
+            columns = columns.solved_at(lam, system, ROUGH, self.max_iter)
         return columns.measure

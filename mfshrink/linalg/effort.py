@@ -1,11 +1,12 @@
 """A limit on the steps of all the iterations that one job runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from mfshrink.errors import ConvergenceError
 
+_PLENTY = 2.0**40
 _left: ContextVar[list[float] | None] = ContextVar("mfshrink_steps_left", default=None)
 
 
@@ -20,6 +21,13 @@ def at_most(steps: float | None) -> Iterator[None]:
         yield
     finally:
         _left.reset(token)
+
+
+def counting(job: Callable[[], object]) -> float:
+    """Run a job with no limit, and return its steps, for whoever has the limit to `spend`."""
+    with at_most(_PLENTY):
+        job()
+        return _PLENTY - (_left.get() or [0])[0]
 
 
 def spend(steps: float) -> None:

@@ -80,6 +80,12 @@ class Lanczos:
         other._steps = self._steps.copy()
         return other
 
+    def on(self, apply: Any) -> "Lanczos":
+        """A copy that multiplies by `apply`. With None it can travel without its operator."""
+        other = self.__copy__()
+        other._apply = apply
+        return other
+
     @property
     def exhausted(self) -> Array:
         """Which columns have spanned an invariant subspace, so that their results are exact."""

@@ -4,16 +4,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
+from dataclasses import is_dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 from uuid import uuid4
 
 from threadpoolctl import threadpool_limits
 
 from mfshrink.parallel.calls import call_on, on_one_thread, sending_data
-from mfshrink.parallel.shipping import Parcel, Shipments, StaysHere, unpack
+from mfshrink.parallel.shipping import Parcel, Pending, Shipments, StaysHere, unpack
 from mfshrink.parallel.threads import serial_blas, side_by_side, thread_count, thread_limit
 
 Task = Callable[[Any], Any]
@@ -23,7 +24,11 @@ _TASK_SECONDS = 0.4
 _MAX_BLOCKS_PER_TASK = 64
 _ROLL_CALL_SECONDS = 0.5
 
-_turn = threading.Lock()
+# Blocks side by side each take about ten times their own memory. Past this many entries in all,
+# threads share a block.
+_ENTRIES_AT_ONCE = 2**21
+
+_turn, _preparing = threading.Lock(), threading.Lock()
 
 
 def run_blocks(task: Task, blocks: Iterator[Any], wanted: Callable[[], int], client: Any) -> Any:
@@ -31,6 +36,7 @@ def run_blocks(task: Task, blocks: Iterator[Any], wanted: Callable[[], int], cli
 
     `wanted()` forecasts how many more results will be read, which limits the work done ahead.
     Unless ``task.concurrent`` is false, several threads of a process may call the task at once.
+    They first run any ``task.prepare()`` together, and its `size` and `block` limit their number.
     """
     if client is None:
         return _on_threads(task, blocks, wanted)
@@ -38,11 +44,16 @@ def run_blocks(task: Task, blocks: Iterator[Any], wanted: Callable[[], int], cli
 
 
 def map_blocks(
-    task: Task, blocks: Iterable[Any], count: int, client: Any, concurrent: bool
+    task: Task,
+    blocks: Iterable[Any],
+    count: int,
+    client: Any,
+    concurrent: bool,
+    shape: tuple[int, ...] = (0, 0),
 ) -> Iterator[Any]:
     """Yield ``task(block)`` for each of `count` blocks, such as groups of a basis's columns."""
     marked: Any = partial(task)
-    marked.concurrent = concurrent
+    marked.concurrent, (marked.size, marked.block) = concurrent, shape
     with closing(run_blocks(marked, iter(blocks), lambda: count, client)) as results:
         for result in results:
             count -= 1
@@ -54,10 +65,23 @@ def _is_concurrent(task: Task) -> bool:
     return getattr(task, "concurrent", True)
 
 
+def _prepare(task: Task) -> None:
+    if prepare := getattr(task, "prepare", None):
+        prepare()
+
+
 def _on_threads(task: Task, blocks: Iterator[Any], wanted: Callable[[], int]) -> Iterator[Any]:
     threads = thread_count() if _is_concurrent(task) else 1
-    while wave := list(islice(blocks, max(1, min(threads, wanted())))):
-        with serial_blas if len(wave) > 1 else nullcontext():
+    entries = (getattr(task, "size", None) or 0) * getattr(task, "block", 0)
+    most = max(2, _ENTRIES_AT_ONCE // (entries + 1))
+    # Each block gets the same number of threads, so that few are left over.
+    at_once = threads // -(-threads // most)
+    while wave := list(islice(blocks, max(1, min(at_once, wanted())))):
+        if len(wave) == 1:
+            yield task(wave[0])
+            continue
+        _prepare(task)
+        with serial_blas:
             results = side_by_side([partial(task, block) for block in wave])
         yield from results
 
@@ -73,6 +97,8 @@ def _on_worker(blocks: list[Any], *parcels: Parcel) -> tuple[list[Any], float]:
 
     task, threads = unpack(parcels), get_worker().state.nthreads
     if _is_concurrent(task):
+        with _preparing, thread_limit(threads), serial_blas:
+            _prepare(task)
         return on_one_thread(_timed, task, blocks)
     # The worker's other threads wait for their turn, so this one may use their cores.
     with _turn, thread_limit(threads), threadpool_limits(threads):
@@ -94,6 +120,17 @@ def _on_cluster(
         yield from results
 
 
+def _resumed(shipments: Shipments, blocks: Iterator[Any]) -> tuple[Pending, Iterator[Any]]:
+    """The tasks that the last stream ran ahead on these very probes, and the blocks after them."""
+    done = [block for _, some in shipments.ahead for block in some]
+    first = list(islice(blocks, len(done)))
+    if all(map(is_dataclass, done)) and first == done:
+        pending, shipments.ahead = shipments.ahead, deque()
+        return pending, blocks
+    shipments.drop_ahead()
+    return deque(), chain(first, blocks)
+
+
 def _stream(
     blocks: Iterator[Any],
     wanted: Callable[[], int],
@@ -102,7 +139,9 @@ def _stream(
     parcels: list[Any],
 ) -> Iterator[Any]:
     finished = threading.Event()
-    pending: deque[tuple[Any, int]] = deque()  # tasks in order, with their numbers of blocks
+    pending, blocks = _resumed(shipments, blocks)
+    for future, _ in pending:
+        future.add_done_callback(lambda _: finished.set())
     name = f"mfshrink-probes-{uuid4().hex}"
     submitted, batch, threads, roll_call = 0, 1, 1, -float("inf")
     try:
@@ -117,7 +156,7 @@ def _stream(
             # Every thread gets a task; a second waits behind it only if the forecast needs it.
             # Results are read in order, so they may pile up behind a slow one, within limits.
             while running < 2 * threads and len(pending) < 6 * threads:
-                short = wanted() - sum(count for _, count in pending)
+                short = wanted() - sum(len(own) for _, own in pending)
                 if short <= 0 and len(pending) >= threads:
                     break
                 some = list(islice(blocks, max(1, min(batch, short // threads))))
@@ -127,18 +166,18 @@ def _stream(
                     future = client.submit(_on_worker, some, *parcels, key=(name, submitted))
                 future.add_done_callback(lambda _: finished.set())
                 submitted, running = submitted + 1, running + 1
-                pending.append((future, len(some)))
+                pending.append((future, some))
             if not pending:
                 return
-            head, count = pending[0]
+            head, some = pending[0]
             if not head.done():
                 finished.wait(_ROLL_CALL_SECONDS)
                 continue
             results, seconds = head.result()
             pending.popleft()[0].release()
-            fitting = int(_TASK_SECONDS * count / max(seconds, 1e-6))
+            fitting = int(_TASK_SECONDS * len(some) / max(seconds, 1e-6))
             batch = max(1, min(fitting, _MAX_BLOCKS_PER_TASK))
             yield from results
     finally:
-        for future, _ in pending:
-            future.release()
+        shipments.drop_ahead()
+        shipments.ahead = pending

@@ -6,6 +6,7 @@ operators, and refers to those already sent by their place in an earlier parcel.
 
 import pickle
 import threading
+from collections import deque
 from collections.abc import Callable, Collection
 from io import BytesIO
 from typing import Any, Self
@@ -25,6 +26,8 @@ from mfshrink.parallel.partitioned import PartitionedMatrix
 _SHARED = (BlockOperator, Matrix, Pencil)
 
 Place = tuple[int, int]  # a parcel's number, and a position in it
+Pending = deque[tuple[Any, list[Any]]]  # futures in order, with their blocks
+_WORTH_PACKING = 2**16  # entries
 
 
 class StaysHere(Exception):
@@ -92,6 +95,15 @@ class _Pickler(cloudpickle.Pickler):
             raise StaysHere(value)
         return self._place_of(value)
 
+    def reducer_override(self, value: Any) -> Any:
+        """A one-hot design, with its values of 1 and its small indices, packs into a fifth."""
+        if type(value) is np.ndarray and value.ndim == 1 and value.size >= _WORTH_PACKING:
+            if value.dtype.kind == "f" and value[0] == 1 and (value == 1).all():
+                return np.ones, (value.size, value.dtype)
+            if value.dtype.kind == "i" and value.min() >= 0 and value.max() < 2**16:
+                return np.asarray, (value.astype(np.uint16), value.dtype)
+        return super().reducer_override(value)
+
 
 def _pack(objects: list[Any], place_of: Callable[[Any], Place | None], more: Any = ()) -> Parcel:
     """A parcel of `objects` and then `more`, which may grow while the first are pickled."""
@@ -116,6 +128,7 @@ class Shipments:
         self._places: dict[int, Place] = {}
         self._task: tuple[Parcel, Any] | None = None  # the last one, and its future
         self._keepers: dict[str, dict[str, Any]] = {}  # by key, then worker
+        self.ahead: Pending = deque()  # what the last task ran beyond its reader, who may return
 
     def send(self, task: Any) -> list[Any]:
         """Futures of the parcels that make up the task."""
@@ -124,8 +137,9 @@ class Shipments:
         inner: dict[int, Any] = {}
 
         def set_aside(value: Any) -> Place:
-            known = self._places.get(id(value))
-            return known or (number, outer.setdefault(id(value), (len(outer), value))[0])
+            if known := self._places.get(id(value)):
+                return known[0], known[1]  # pickle would memoise one tuple, and change the bytes
+            return number, outer.setdefault(id(value), (len(outer), value))[0]
 
         def note(value: Any) -> Place | None:
             if id(value) not in self._places and id(value) not in outer:
@@ -141,8 +155,13 @@ class Shipments:
             self._places |= {id(value): (number, at) for at, value in enumerate(operators)}
         # A sampler that runs again keeps its own set-up too.
         if self._task is None or not np.array_equal(self._task[0].payload, own.payload):
+            self.drop_ahead()
             self._task = own, self._submit(own)
         return [*self._futures, self._task[1]]
+
+    def drop_ahead(self) -> None:
+        while self.ahead:
+            self.ahead.pop()[0].release()
 
     def _submit(self, parcel: Parcel) -> Any:
         with sending_data():
@@ -166,6 +185,7 @@ class Shipments:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.drop_ahead()
         keepers = [future for by_worker in self._keepers.values() for future in by_worker.values()]
         for future in (*keepers, *self._futures, *(self._task or ())[1:]):
             future.release()

@@ -7,6 +7,8 @@ import pytest
 import scipy.sparse as sp
 
 import mfshrink as mf
+from mfshrink.engines import filtered
+from mfshrink.parallel.threads import thread_limit
 
 SIDE = 70
 
@@ -40,6 +42,23 @@ def assert_runs_there(client, measure):
 def test_traces(client, large, name):
     A = MODELS[name](large[0]).smoother(5.0)
     assert_runs_there(client, lambda client: mf.trace(A, n_probes=16, client=client))
+
+
+@pytest.mark.parametrize("name", ["GradientFlow", "boosted grid"])
+def test_a_filters_search_spreads_its_probes(client, large, name, monkeypatch):
+    X, y, _ = large
+    if name in MODELS:
+        model = MODELS[name](X)
+    else:
+        model = mf.Boosted(mf.Whittaker((16, 16), weights=np.tri(16) + 0.5))
+        y = np.random.default_rng(0).random((16, 16)) + np.sin(np.arange(16) / 2)
+    monkeypatch.setattr(filtered, "probes_for_slope", lambda _: 24)
+    with thread_limit(3):
+        here = model.fit(y, method="iterative")
+    with mock.patch.object(client, "submit", wraps=client.submit) as submit:
+        there = model.fit(y, method="iterative", client=client)
+    assert submit.called
+    assert there.lam == pytest.approx(here.lam, rel=1e-4)
 
 
 @pytest.mark.parametrize("function", ["leverage", "loe"])

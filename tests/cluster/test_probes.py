@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import zlib
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
 from mfshrink.parallel.runner import map_blocks
+from mfshrink.parallel.shipping import _pack
 from mfshrink.parallel.threads import thread_count
 
 
@@ -111,6 +113,28 @@ def test_the_search_for_lam(client, large):
     here, there = (mf.Ridge(X).fit(y, df=8, client=c) for c in (None, client))
     assert there.lam == pytest.approx(here.lam, rel=1e-5)
     assert abs(there.df.value - here.df.value) < 0.01 * here.df.stderr
+
+
+def test_probes_run_ahead_are_not_run_again(client, tmp_path):
+    log, scales = tmp_path / "log", np.linspace(0, 1, 2000)
+
+    def product(block):
+        with open(log, "a") as file:
+            print(*(zlib.crc32(column.tobytes()) for column in block.T), file=file)
+        return scales[:, None] * np.roll(block, 1, axis=0) + block
+
+    A = LinearOperator((2000, 2000), None, matmat=product, dtype=float)
+    assert mf.trace(A, rtol=2e-3, client=client).n_probes > 100
+    probes = log.read_text().split()
+    assert len(set(probes)) == len(probes)
+
+
+def test_one_hot_codes_travel_in_a_fifth_of_their_bytes():
+    codes = np.random.default_rng(0).integers(0, 30_000, 10**5, np.int32)
+    arrays = [np.ones(10**5), codes, codes - 1000, np.r_[np.ones(10**5), 2]]
+    assert _pack(arrays[:2], None).payload.size < 12 * 10**5 / 5
+    for sent, found in zip(arrays, _pack(arrays, None).contents(()), strict=True):
+        np.testing.assert_array_equal(found, sent, strict=True)
 
 
 def test_kernels_keep_to_the_workers_threads(client):

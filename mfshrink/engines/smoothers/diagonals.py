@@ -46,6 +46,9 @@ class SolvingSampler(Sampler):
     def _system(self) -> System:
         return self.pencil.system(self.lam)
 
+    def prepare(self) -> object:
+        return self._system
+
     def _energy_error(self, state: Iterate) -> Array:
         return state.energy_error
 

@@ -158,6 +158,9 @@ class PencilSampler(Sampler):
     def _only_system(self) -> System:
         return self.pencil.system(self.lams[0])
 
+    def prepare(self) -> object:
+        return self._controls, len(self.lams) == 1 and self._only_system
+
     def __call__(self, probes: Probes) -> Moments:
         signs, powers = probes.signs(self.size), self.request.powers
         values, errors = self._forms(signs)
