@@ -17,7 +17,7 @@ from mfshrink.linalg.limits import DENSE_SIGNAL
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler, gather
 from mfshrink.probing.probes import Probes, UnitProbes
 
-_MANY_CELLS = 2**17  # from here the df are so many that two probes measure them
+_PROBED_CELLS = 2**18  # over all the probes, which number 2 to 64: a large grid has many df
 
 
 @dataclass(frozen=True)
