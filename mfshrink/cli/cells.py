@@ -144,7 +144,7 @@ def _date_formats(text: Any) -> list[str]:
             # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
             rises = way == "%m.%Y" and pd.to_numeric(text.to_pandas(), "coerce").diff().min() >= 0
             return [] if rises else [way]
-    if match(text[:1], ANY_NUMBER)[0]:
+    if (are_numbers := match(text[:100], ANY_NUMBER))[0] or are_numbers.mean() > 0.5:
         return []
     cell = re.sub("[A-Za-z]{3,}(?=[ ,./-])", lambda name: name[0].title(), text[0].as_py())  # JAN
     with warnings.catch_warnings(action="ignore"):

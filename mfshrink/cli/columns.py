@@ -19,12 +19,17 @@ from mfshrink.cli.tables import Table
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
+_SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
+_LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"
 _TRUTHS = {"true": True, "yes": True, "y": True, "t": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "n": False, "f": False, "0": False}
 
 
 def holds_levels(table: Table, name: str) -> bool:
-    """Whether most cells are neither numbers nor times. A stray word is then an error."""
+    """Whether most cells are neither numbers nor times.
+
+    Among those, a stray word or a price such as $1,200 is an error, and not a level.
+    """
     column = table.frame[table.find(name)]
     if pa.types.is_boolean(column.type) or pa.types.is_dictionary(column.type):
         return True
@@ -32,14 +37,16 @@ def holds_levels(table: Table, name: str) -> bool:
         return False
     text = cells.as_text(column)
     filled = text.filter(~cells.are_missing(text))
-    return bool(cells.match(filled, f"{cells.ANY_NUMBER}|{_LIKE_A_DATE}").sum() * 2 < len(filled))
+    count = cells.match(filled, f"{_LIKE_A_NUMBER}|{_LIKE_A_DATE}").sum()
+    return bool(not count or 2 * count < len(filled))
 
 
 def quantities(table: Table, name: str, advice: str = "") -> Array:
     """Numbers or times. A format for the dates of one column leaves the others as numbers."""
-    if (way := table.spelling.date_format) is not None and way != "none":
-        first = cells.as_text(table.frame[table.find(name)][:1])
-        if cells.match(first, cells.ANY_NUMBER)[0] and not cells.are_dates(first, way):
+    head, way = cells.as_text(table.frame[table.find(name)][:100]), table.spelling.date_format
+    if cells.match(head, _LIKE_A_NUMBER).mean() > 0.5:
+        is_plain = way is None and cells.match(head, cells.ANY_NUMBER).any()  # as 20240131 is
+        if not (is_plain or (way not in (None, "none") and cells.are_dates(head[:1], str(way)))):
             return table.numbers(name, advice=advice)
     return table.positions(name, advice)
 

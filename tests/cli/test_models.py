@@ -117,6 +117,22 @@ def test_new_and_misspelled_levels(run):
     assert_allclose(found, mf.load("m.mfs").predict(new))
 
 
+@pytest.mark.parametrize(
+    "spell", ["${}".format, "{} %".format, lambda x: x if x != 2 else "about 2"]
+)
+def test_numbers_that_cannot_be_read_do_not_become_levels(run, spell):
+    TABLE.assign(lot=TABLE.lot.sort_values(key=lambda v: v != 2).map(spell).values).to_csv("in.csv")
+    assert "is not a number" in run("additive in.csv --target y --predictors lot", 2)
+
+
+def test_a_date_format_leaves_numbers_alone(run):
+    right = run("additive in.csv --target y --predictors day lot --lam 1")
+    TABLE.to_csv("in.csv", date_format="%y%d%m")
+    assert (
+        run("additive in.csv --target y --predictors day lot --lam 1 --date-format %y%d%m") == right
+    )
+
+
 def test_matrices(run):
     X, y = TABLE[["dose", "lot", "years"]].to_numpy(), TABLE.y.to_numpy()
     new = X * [0, 1, 0]  # so that an svmlight file shows neither its first feature nor its last
