@@ -32,7 +32,10 @@ from .models.smooth import smooth as smooth
 from .models.spline import Spline as Spline
 from .models.subsets import RandomSubsets as RandomSubsets
 from .models.whittaker import Whittaker as Whittaker
+from .operators.function import operator as operator
+from .probing.diagonal import diagonal as diagonal
 from .probing.diagonal import leverage as leverage
+from .probing.trace import logdet as logdet
 from .probing.trace import trace as trace
 from .saved.predictor import Predictor as Predictor
 from .saved.predictor import load as load

@@ -8,9 +8,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
-from mfshrink._arrays import resident_products, scale_by
-from mfshrink._devices.block import beside
+from mfshrink._arrays import resident_products, scale_by, unit_columns
+from mfshrink._devices.block import DeviceBlock, beside
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 
 
@@ -60,3 +62,20 @@ def finish_gram(
     out *= beside(scales, out)[:, None]
     out += scale_by(block, shifts)
     return out
+
+
+def orthonormalised(block: Array) -> tuple[Array, Array]:
+    """The thin QR factorisation, which may overwrite the block."""
+    if isinstance(block, np.ndarray):
+        return scipy.linalg.qr(block, overwrite_a=True, mode="economic")
+    return np.linalg.qr(block)
+
+
+def unit_block(size: int, positions: Array | slice, device: Device | None) -> Any:
+    """`unit_columns`, made on the device if there is one."""
+    if device is None:
+        return unit_columns(size, positions)
+    if isinstance(positions, slice):
+        positions = np.arange(positions.start, positions.stop)
+    rows = DeviceBlock(device.xp.arange(size, device=device.place), device)
+    return 1.0 * (rows[:, None] == positions)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._devices.device import Device, detached, is_foreign, is_sparse_foreign
 from mfshrink._frames import array_values, column_name, column_names, frame_values, is_a, is_frame
 from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
@@ -20,6 +21,13 @@ def real_array(values: Any, name: str, *, durations: bool = False) -> Array:
         return values
     if is_frame(values):
         return frame_values(values, name, durations)
+    if is_foreign(values):
+        if not (device := Device(values)).is_cpu or is_sparse_foreign(values):
+            raise TypeError(
+                f"{name} is on {device}, but here it must be a dense array on the CPU: only Ridge, "
+                "its filters, Circulant and the functions of operators run on a device"
+            )
+        return array_values(device.download(detached(values)), name, durations)
     if np.ma.isMaskedArray(values):
         return np.where(values.mask, np.nan, array_values(values.data, name, durations))
     if is_a(values, "networkx", "Graph"):

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._devices.block import downloaded
+from mfshrink._devices.device import is_foreign
 from mfshrink._types import Array
 
 
@@ -67,26 +69,26 @@ class Estimate:
 
     def __getitem__(self, index: Any) -> "Estimate":
         def pick(array: Any) -> Any:
-            part = np.asarray(array)[index]
-            return float(part) if np.ndim(part) == 0 else part
+            part = (array if is_foreign(array) else np.asarray(array))[index]
+            return float(part) if part.ndim == 0 else part
 
         return self.rearranged(pick)
 
     def __len__(self) -> int:
-        return len(self.value)
+        return self.shape[0] if is_foreign(self.value) else len(self.value)
 
     def __bool__(self) -> bool:
         return True
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.shape(self.value)
+        return tuple(self.value.shape) if is_foreign(self.value) else np.shape(self.value)
 
     def __float__(self) -> float:
         return float(self.value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype=dtype, copy=copy or None)
+        return np.array(downloaded(self.value, "value"), dtype=dtype, copy=copy or None)
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec) if spec else repr(self)
@@ -94,9 +96,9 @@ class Estimate:
     def summary(self) -> str:
         """The value and its uncertainty, in one line."""
         source = f"{self.method}, {self.n_probes} probes" if self.n_probes else self.method
-        if np.ndim(self.value):
-            values = np.array2string(np.asarray(self.value), precision=4, threshold=6, edgeitems=2)
-            worst = np.max(np.asarray(self.stderr), initial=0)
+        if self.shape:
+            values = np.array2string(np.asarray(self), precision=4, threshold=6, edgeitems=2)
+            worst = np.max(np.asarray(downloaded(self.stderr, "stderr")), initial=0)
             return f"{values}, " + (f"stderr up to {worst:.2g}, " if worst else "") + source
         if self.half_width == 0:
             return f"{self.value:.6g}, {source}"

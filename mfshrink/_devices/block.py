@@ -128,7 +128,14 @@ class DeviceBlock(NDArrayOperatorsMixin):
         return DeviceBlock(self.device.xp.permute_dims(self.array, axes), self.device)
 
     def diagonal(self) -> Any:
-        return DeviceBlock(self.device.xp.linalg.diagonal(self.array), self.device)
+        return self.factorised("diagonal")
+
+    def factorised(self, name: str) -> Any:
+        """The function of this name in the standard's `linalg`."""
+        found = getattr(self.device.xp.linalg, name)(self.array)
+        if isinstance(found, tuple):
+            return tuple(DeviceBlock(part, self.device) for part in found)
+        return DeviceBlock(found, self.device)
 
     def joined(self, name: str, parts: Any, axis: int) -> Any:
         arrays = [self._own(part, True) for part in parts]
@@ -153,6 +160,10 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.concatenate: lambda own, parts, axis=0: own.joined("concat", parts, axis),
     np.hstack: lambda own, parts: own.joined("concat", parts, min(1, own.ndim - 1)),
     np.outer: lambda _, left, right: left[:, None] * right,
+    np.linalg.cholesky: lambda _, matrix: matrix.factorised("cholesky"),
+    np.linalg.eigvalsh: lambda _, matrix: matrix.factorised("eigvalsh"),
+    np.linalg.eigh: lambda _, matrix: matrix.factorised("eigh"),
+    np.linalg.qr: lambda _, matrix: matrix.factorised("qr"),
     np.linalg.norm: lambda _, block, axis=None: np.sqrt(to_host((block * block).sum(axis))),
 }
 

@@ -1,20 +1,27 @@
 """The LinearOperator that everything here derives from, and the wrapper for users' operators."""
 
-from functools import partial
+from collections.abc import Callable
+from copy import copy
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
-from mfshrink._arrays import quotient, scale_by
+from mfshrink._arrays import EPS, quotient, scale_by
 from mfshrink._borrowed import Watch, users_call
 from mfshrink._checks import all_finite, check_finite_sparse, finite_array, real_array
+from mfshrink._devices.block import as_block, as_users, moved_like, to_device, to_host
+from mfshrink._devices.device import Device, is_foreign
+from mfshrink._devices.reading import device_matrix, require_finite
 from mfshrink._frames import is_frame
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import Axis, as_square, check_aligned, square_axis
 from mfshrink.operators.sparse_arrays import sparse_product
+
+_WORTH_A_KERNEL = 1_000_000  # stored entries
 
 
 class BlockOperator(DropsCaches, LinearOperator):
@@ -22,9 +29,15 @@ class BlockOperator(DropsCaches, LinearOperator):
 
     Subclasses write `apply`, and `apply_adjoint` unless `symmetric`. Both skip all checks, leave
     their input alone and return a new array.
+
+    One with a `device` is quickest on blocks that are there, and one that is `portable` runs
+    wherever its block is. Both return a product to where the block came from. `rounding` is the
+    error of products that are taken in less than double precision.
     """
 
-    symmetric = False
+    symmetric = portable = False
+    device: Device | None = None
+    rounding = 0.0
     row_labels: Axis | None = None  # of a square operator: an operand's must not contradict them
 
     def __init__(self, shape: tuple[int, int]) -> None:
@@ -43,20 +56,34 @@ class BlockOperator(DropsCaches, LinearOperator):
         check_aligned(self.row_labels, x, "the operand")
         return real_array(x, "the operand") if is_frame(x) else x
 
+    def _product_with(self, x: Any, scipys: Callable[[Any], Any], is_adjoint: bool = False) -> Any:
+        """SciPy would convert an array of a device, so that takes a way of its own."""
+        if not is_foreign(x):
+            return scipys(self._paired(x))
+        if self.device is None and not self.portable:
+            return scipys(real_array(x, "the operand"))
+        block, length = as_block(x, "the operand", self.device), self.shape[not is_adjoint]
+        if block.ndim not in (1, 2) or len(block) != length:
+            raise ValueError(f"the operand must have {length} rows, not shape {block.shape}")
+        require_finite(block, "the operand")
+        with users_call():
+            image = (self.apply_adjoint if is_adjoint else self.apply)(block.reshape(length, -1))
+        return as_users(image if block.ndim == 2 else image[:, 0], Device(x))
+
     def dot(self, x: Any) -> Any:
-        return super().dot(self._paired(x))
+        return self._product_with(x, super().dot)
 
     def matvec(self, x: Any) -> Any:
-        return super().matvec(self._paired(x))
+        return self._product_with(x, super().matvec)
 
     def rmatvec(self, x: Any) -> Any:
-        return super().rmatvec(self._paired(x))
+        return self._product_with(x, super().rmatvec, True)
 
     def matmat(self, X: Any) -> Any:
-        return super().matmat(self._paired(X))
+        return self._product_with(X, super().matmat)
 
     def rmatmat(self, X: Any) -> Any:
-        return super().rmatmat(self._paired(X))
+        return self._product_with(X, super().rmatmat, True)
 
     @users_call()
     def _matmat(self, block: Any) -> Array:
@@ -76,7 +103,8 @@ class BlockOperator(DropsCaches, LinearOperator):
         if self.symmetric:
             return self
         adjoint = FromProducts(self.shape[::-1], self.apply_adjoint, self.apply)
-        adjoint.row_labels = self.row_labels
+        adjoint.row_labels, adjoint.portable = self.row_labels, self.portable
+        adjoint.device, adjoint.rounding = self.device, self.rounding
         return adjoint
 
     _transpose = _adjoint
@@ -101,8 +129,19 @@ class Symmetric(FromProducts):
 
     symmetric = True
 
-    def __init__(self, size: int, product: BlockMap) -> None:
+    def __init__(self, size: int, product: BlockMap, device: Device | None = None) -> None:
         super().__init__((size, size), product, product)
+        self.device = device
+
+
+def rounding_of(eps: Any) -> float:
+    """The relative error of a product in a precision with this epsilon; 0 for double."""
+    return float(eps) if eps > EPS else 0.0
+
+
+def between(factors: Array, apply: BlockMap) -> BlockMap:
+    """``diag(factors) A diag(factors)``."""
+    return partial(_between, factors, apply, factors)
 
 
 def whitening(apply: BlockMap, root: Array | None) -> BlockMap:
@@ -127,23 +166,51 @@ def _checked_block(block: Any) -> Array:
     return np.ascontiguousarray(array)
 
 
-class _StoredOperator(BlockOperator):
-    """A dense or sparse matrix of finite float64 entries."""
+class StoredOperator(BlockOperator):
+    """A dense or sparse matrix of finite float64 entries, on the host or on a device."""
+
+    _caches = ("_rows",)
 
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix.shape)
         self.matrix = matrix
+        self.device = None if isinstance(matrix, np.ndarray) else getattr(matrix, "device", None)
+
+    @cached_property
+    def diagonal(self) -> Array:
+        return np.array(to_host(self.matrix.diagonal()))
+
+    def entrywise(self, function: Callable[[Array], Array]) -> Any:
+        """A sparse matrix with that function of each stored entry."""
+        matrix = self.matrix
+        if self.device is not None:
+            return matrix.with_data(function(matrix.data))
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return type(matrix)((function(matrix.data), matrix.indices, matrix.indptr), self.shape)
+
+    @cached_property
+    def _rows(self) -> Any:
+        from mfshrink._kernels.sparse import Rows
+
+        return Rows(self.matrix.tocsr())
 
     def apply(self, block: Array) -> Array:
-        return _times(self.matrix, block)
+        if block.shape[1] > 1 and sp.issparse(self.matrix) and self.matrix.nnz > _WORTH_A_KERNEL:
+            from mfshrink._kernels.product import product
+
+            return product(self._rows, block)
+        return self._times(self.matrix, block)
 
     def apply_adjoint(self, block: Array) -> Array:
-        return _times(self.matrix.T, block)
+        return self._times(self.matrix.T, block)
 
-
-def _times(matrix: Any, block: Array) -> Array:
-    product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
-    return np.ascontiguousarray(product)
+    def _times(self, matrix: Any, block: Array) -> Array:
+        if self.device is not None:
+            return moved_like(matrix @ to_device(block, self.device), block)
+        product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
+        return np.ascontiguousarray(product)
 
 
 class UserOperator(BlockOperator):
@@ -155,15 +222,16 @@ class UserOperator(BlockOperator):
         self.takes_blocks = _takes_blocks(operator, "matmat")
         self._adjoint_takes_blocks = _takes_blocks(operator, "rmatmat")
         self._watch = Watch()
+        if operator.dtype in (np.float16, np.float32):
+            self.rounding = rounding_of(np.finfo(operator.dtype).eps)
 
     def watch(self) -> None:
         """From now on, refuse to multiply if the operator has changed. One product shows that."""
         probe = np.random.default_rng(0).standard_normal((self.shape[1], 1))
-        product = partial(UserOperator(self.operator, self.name).apply, probe)
+        product = partial(copy(self).apply, probe)
         known = product()
         # Its sums may be taken in another order each time, so allow for their rounding.
-        is_single = self.operator.dtype in (np.float16, np.float32)
-        allowed = (1e-5 if is_single else 1e-10) * np.abs(known).max()
+        allowed = max(1e-10, 100 * self.rounding) * np.abs(known).max()
         self._watch = Watch(self.name, lambda: bool(np.abs(product() - known).max() <= allowed))
 
     def apply(self, block: Array) -> Array:
@@ -188,6 +256,9 @@ class UserOperator(BlockOperator):
         else:
             for column, place in zip(block.T, result.T, strict=True):
                 self._keep(getattr(self.operator, on_vector)(column.copy()), place)
+        return self._checked(result)
+
+    def _checked(self, result: Array) -> Array:
         if not all_finite(result):
             raise ValueError(f"{self.name} returned NaN or infinity for a finite input")
         return result
@@ -220,13 +291,18 @@ def held_operator(operator: Any, name: str, *, square: bool = True) -> BlockOper
     """`as_operator`, for a model that will still use it after the user may have changed it."""
     held = as_operator(operator, name, square=square)
     if isinstance(held, UserOperator):
+        held = copy(held)  # the user's own stays free to change
+        held.name = name
         held.watch()
     return held
 
 
 def as_operator(operator: Any, name: str = "A", *, square: bool = True) -> BlockOperator:
     """Ours unchanged; a dense or sparse matrix or any other operator, wrapped."""
-    if not isinstance(operator, BlockOperator):
+    if is_foreign(operator):
+        operator = StoredOperator(device_matrix(operator, name))
+        require_finite(operator.matrix, name)
+    elif not isinstance(operator, BlockOperator):
         is_stored = not callable(getattr(operator, "matvec", None))
         labels = square_axis(operator) if square else None
         if sp.issparse(operator):
@@ -238,7 +314,7 @@ def as_operator(operator: Any, name: str = "A", *, square: bool = True) -> Block
         if len(operator.shape) != 2:
             raise ValueError(f"{name} must have 2 axes, not shape {operator.shape}")
         if is_stored:
-            operator = _StoredOperator(operator)
+            operator = StoredOperator(operator)
             operator.row_labels = labels
         else:
             operator = UserOperator(aslinearoperator(operator), name)

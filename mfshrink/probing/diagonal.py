@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import EPS, spans, unit_columns
-from mfshrink._checks import check_integer, check_number, finite_array
+from mfshrink._arrays import EPS, spans
+from mfshrink._blocks import unit_block
+from mfshrink._checks import check_integer, check_number
+from mfshrink._devices.block import as_users, device_of, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
-from mfshrink.labels import as_square
+from mfshrink.labels import label_rows
 from mfshrink.operators.base import whitening
-from mfshrink.operators.stored import as_stored, is_operator
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import (
@@ -56,7 +58,7 @@ def leverage(
     Parameters
     ----------
     A
-        A smoother, or any square matrix or LinearOperator.
+        A smoother, or any square matrix or operator, on the CPU or on a device.
     atol
         The root-mean-square error allowed over all the entries.
     n_probes
@@ -78,12 +80,72 @@ def leverage(
     operator = as_measurable(A)
     atol, n_probes = read_accuracy(atol, n_probes)
     options = ProbeOptions.read(rng, max_probes, client, progress)
-    if not is_operator(A):
-        return Estimate.exact(
-            finite_array(as_stored(as_square(A, "A"), "A").array.diagonal(), "A").copy()
-        )
-    measure = partial(measure_diagonal, atol=atol, options=options, n_probes=n_probes)
-    return by_quicker_route(measure, operator, 0 if n_probes else USUAL_PROBES, options)
+    return _users_diagonal(operator, atol, options, None, n_probes)
+
+
+@takes_client
+def diagonal(
+    A: Any,
+    *,
+    rtol: float = 1e-2,
+    atol: float = 0,
+    n_probes: int | None = None,
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The diagonal of an operator of any scale. It is `leverage` with a relative tolerance.
+
+    Parameters
+    ----------
+    A
+        Any square matrix or operator, on the CPU or on a device.
+    rtol, atol
+        The root-mean-square error over all the entries may be `atol`, or `rtol` times the root
+        mean square of the diagonal, whichever is larger.
+    n_probes, rng, max_probes, client, progress
+        As in `leverage`.
+
+    Examples
+    --------
+    >>> from mfshrink import operator
+    >>> diagonal(operator(lambda block: 1e6 * block.cumsum(axis=0), 3)).value
+    array([1000000., 1000000., 1000000.])
+    """
+    operator = as_measurable(A)
+    rtol, atol = check_number(rtol, "rtol", 0, 1), check_number(atol, "atol", 0)
+    if not (rtol or atol):
+        raise ValueError("rtol or atol must be positive")
+    bias, n_probes = read_accuracy(rtol or atol, n_probes)
+    options = ProbeOptions.read(rng, max_probes, client, progress)
+
+    def excess(estimate: Estimate) -> float:
+        # Noise adds to the mean square of the estimate.
+        square = max(np.mean(estimate.value**2) - np.mean(estimate.stderr**2), 0)
+        least = np.sqrt(np.mean(estimate.stderr**2) / len(estimate) ** 0.5)
+        return rms_within(max(atol, rtol * max(square**0.5, least), 1e-300))(estimate)
+
+    found = _users_diagonal(operator, bias, options, excess, n_probes)
+    return found.rearranged(
+        partial(label_rows, rows=None if operator.device else operator.row_labels)
+    )
+
+
+def _users_diagonal(
+    operator: Measurable,
+    atol: float,
+    options: ProbeOptions,
+    excess: Excess | None,
+    n_probes: int | None,
+) -> Estimate:
+    measure = partial(
+        measure_diagonal, atol=atol, options=options, excess=excess, n_probes=n_probes
+    )
+    return finished(
+        lambda: by_quicker_route(measure, operator, 0 if n_probes else USUAL_PROBES, options),
+        lambda found: found.rearranged(partial(as_users, device=operator.device)),
+    )
 
 
 def read_accuracy(atol: float, n_probes: int | None) -> tuple[float, int | None]:
@@ -185,6 +247,7 @@ class _PlainSampler(Sampler):
     def __init__(self, operator: Measurable) -> None:
         self.operator = operator
         self.block, self.concurrent = operator.probe_block, operator.concurrent
+        self.device = operator.device
 
     def __call__(self, probes: Probes) -> Moments:
         signs = probes.signs(self.operator.shape[0])
@@ -225,25 +288,37 @@ class SquareSampler(_PlainSampler):
 
 def _over_others(samples: Array) -> Array:
     """For each probe, the sum of the other probes' samples."""
-    return np.einsum("ij->i", samples)[:, None] - samples
+    sums = samples.sum(axis=1) if device_of(samples) else np.einsum("ij->i", samples)
+    return sums[:, None] - samples
 
 
-def entries_at(product: Callable[[Array], Array], size: int, positions: Array, block: int) -> Array:
+def entries_at(
+    product: Callable[[Array], Array],
+    size: int,
+    positions: Array,
+    block: int,
+    device: Device | None = None,
+) -> Array:
     """Some diagonal entries of an operator, from one product each."""
     parts = (positions[group] for group in spans(len(positions), block))
-    entries = [product(unit_columns(size, part))[part, np.arange(len(part))] for part in parts]
+    entries = [to_host(product(unit_block(size, at, device))[at]).diagonal() for at in parts]
     return np.concatenate([np.empty(0), *entries])
 
 
 class _CoordinateSampler(_PlainSampler):
     def __call__(self, probes: Probes) -> Any:
         positions = np.arange(probes.start, probes.start + probes.count)
-        return entries_at(self.operator.apply, self.operator.shape[0], positions, self.block)
+        return entries_at(
+            self.operator.apply, self.operator.shape[0], positions, self.block, self.device
+        )
 
 
 def _by_coordinates(operator: Measurable, options: ProbeOptions) -> Estimate:
     with ProbeStream(_CoordinateSampler(operator), options, operator.shape[0]) as stream:
-        return solved(np.concatenate(list(stream)), operator.accuracy)
+        values = np.concatenate(list(stream))
+    if not np.isfinite(values).all():
+        raise ValueError("the operator returned NaN or infinity for a finite input")
+    return solved(values, operator.accuracy)
 
 
 def solved(values: Array, accuracy: float) -> Estimate:

@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import stdtrit
 
+from mfshrink._devices.block import device_of, to_host
+from mfshrink._devices.device import Device
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
@@ -54,6 +56,8 @@ class Moments:
         """Summarise samples whose *last* axis runs over the probes."""
         mean = samples.mean(axis=-1)
         deviations = samples - mean[..., None]
+        if device_of(samples):
+            return cls(samples.shape[-1], to_host(mean), to_host((deviations**2).sum(-1)), bias)
         return cls(samples.shape[-1], mean, np.einsum("...i,...i", deviations, deviations), bias)
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -90,6 +94,8 @@ class Sampler(DropsCaches):
         constant: that many coordinate vectors then give the exact mean. Otherwise None.
     concurrent
         Whether several local threads should run blocks at once.
+    device
+        Where its probes are to be, if not on the host.
     """
 
     method = "hutchinson"
@@ -97,6 +103,7 @@ class Sampler(DropsCaches):
     first_probes = MIN_PROBES
     size: int | None = None
     concurrent = True
+    device: Device | None = None
 
     def __call__(self, probes: Probes) -> Any:
         """Usually `Moments`; anything, for a caller that reads a `ProbeStream` itself."""
@@ -122,7 +129,7 @@ class ProbeStream:
         self._block, self.drawn = sampler.block, start
         self.expected = sampler.first_probes if stop is None else stop
         blocks = (
-            kind(options.seed, first, min(sampler.block, self._stop - first))
+            kind(options.seed, first, min(sampler.block, self._stop - first), sampler.device)
             for first in range(start, self._stop, sampler.block)
         )
         self._results = run_blocks(sampler, blocks, self._blocks_wanted, options.client)
@@ -150,11 +157,11 @@ class ProbeStream:
 Excess = Callable[[Estimate], float]
 
 
-def within(rtol: float, atol: float = 0.0) -> Excess:
-    """Every interval must reach no further than ``max(atol, rtol * |value|)`` from its value."""
+def within(rtol: float, atol: float = 0.0, sizes: Callable[[Array], Array] = np.abs) -> Excess:
+    """Every interval must reach no further than ``max(atol, rtol * size)`` from its value."""
 
     def excess(estimate: Estimate) -> float:
-        allowed = np.maximum(atol, rtol * np.abs(estimate.value))
+        allowed = np.maximum(atol, rtol * sizes(estimate.value))
         with np.errstate(over="ignore"):
             return float(np.max(estimate.half_width / np.maximum(allowed, 1e-300)))
 

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import aligned_empty
+from mfshrink._blocks import unit_block
 from mfshrink._checks import check_integer
+from mfshrink._devices.block import DeviceBlock, to_device
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.parallel.calls import check_client
 
@@ -54,11 +57,15 @@ class ProbeOptions:
 
 @dataclass(frozen=True)
 class Probes:
-    """Probes number `start` to ``start + count - 1``."""
+    """Probes number `start` to ``start + count - 1``.
+
+    Their bits are drawn on the host, so a seed gives the same probes on every `device`.
+    """
 
     seed: int
     start: int
     count: int
+    device: Device | None = None
 
     def generators(self, stream: int = 0) -> list[np.random.Generator]:
         """One generator per probe. Different streams are independent."""
@@ -67,20 +74,33 @@ class Probes:
 
     def normals(self, size: int, stream: int = 0) -> Array:
         """A (size, count) block of independent standard normal entries."""
-        return np.column_stack([rng.standard_normal(size) for rng in self.generators(stream)])
+        columns = [rng.standard_normal(size) for rng in self.generators(stream)]
+        return to_device(np.column_stack(columns), self.device)
 
     def signs(self, size: int, stream: int = 0) -> Array:
         """A (size, count) block of independent, equally likely 1 and -1."""
         words = [rng.bit_generator.random_raw(-(-size // 64)) for rng in self.generators(stream)]
         octets = np.array(words, "<u8").reshape(self.count, -(-size // 64)).view(np.uint8)
+        if self.device is not None:
+            return _unpacked(octets.T, self.device)[:size]
         block = aligned_empty((size, self.count))
         bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
         block[...] = 1 - 2 * bits
         return block
 
 
+def _unpacked(octets: Array, device: Device) -> Any:
+    """A sign for each bit, as from `numpy.unpackbits`. A 64th of the block is uploaded."""
+    xp, masks = (
+        device.xp,
+        device.upload(np.array([[128], [64], [32], [16], [8], [4], [2], [1]], "u1")),
+    )
+    is_set = xp.bitwise_and(device.upload(octets[:, None, :]), masks) != 0
+    return 1 - 2 * DeviceBlock(is_set, device).reshape(-1, octets.shape[1])
+
+
 class UnitProbes(Probes):
     """Scaled coordinate vectors: the mean of z'Az over all of them is exactly the trace."""
 
     def signs(self, size: int, stream: int = 0) -> Array:
-        return np.eye(size, self.count, -self.start) * np.sqrt(size)
+        return unit_block(size, slice(self.start, self.start + self.count), self.device) * size**0.5

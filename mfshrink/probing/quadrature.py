@@ -38,6 +38,7 @@ class QuadratureSampler(Sampler):
         self.form, self.filters, self.top, self.request = form, filters, top, request
         self.size, self.block = form.operator.shape[0], owner.probe_block
         self.concurrent, self.accuracy = owner.concurrent, owner.accuracy
+        self.device = form.operator.device
 
     def _functions(self, nodes: Array) -> Array:
         """Shape (1 + neighbours, filters, powers, nodes)."""

@@ -7,14 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.linalg.measure import Measure
-from mfshrink.operators.base import BlockOperator, UserOperator, as_operator
+from mfshrink.operators.base import BlockOperator, StoredOperator, UserOperator, as_operator
 from mfshrink.probing.loop import Sampler
 from mfshrink.probing.probes import CHECK_STREAM, Probes
 
 _LONG = 10_000
 SYMMETRIC = 2e-8  # an operator of less `asymmetry` may be treated as symmetric
+# An operator that wraps an iterative solver or single precision is symmetric only to about this.
+MOST_ASYMMETRY = 1e-3
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Measurable(BlockOperator):
         The number of columns worth multiplying together.
     concurrent
         Whether several threads may multiply at once.
+    stored
+        The same operator with its entries, if they are at hand.
     """
 
     lam: float | tuple[float, ...] | None = None
@@ -82,6 +87,7 @@ class Measurable(BlockOperator):
     accuracy = 0.0
     probe_block = 8
     concurrent = True
+    stored: StoredOperator | None = None
 
     @property
     def shrinks(self) -> bool:
@@ -155,6 +161,8 @@ class Opaque(Measurable):
         super().__init__(operator.shape)
         self.operator, self.symmetric = operator, operator.symmetric
         self.self_adjoint, self.row_labels = operator.symmetric, operator.row_labels
+        self.device, self.accuracy = operator.device, operator.rounding
+        self.stored = operator if isinstance(operator, StoredOperator) else None
         # Long columns that are multiplied one by one share nothing, so spend no more than needed.
         is_columnwise = isinstance(operator, UserOperator) and not operator.takes_blocks
         self.probe_block = 2 if is_columnwise and self.shape[0] >= _LONG else 8
@@ -165,15 +173,18 @@ class Opaque(Measurable):
     def apply_adjoint(self, block: Array) -> Array:
         return self.operator.apply_adjoint(block)
 
+    def exact_diagonal(self) -> Array | None:
+        return None if self.stored is None else self.stored.diagonal.copy()
+
     def proves_symmetric(self) -> bool:
-        return self.symmetric or asymmetry(self) <= SYMMETRIC
+        return self.symmetric or asymmetry(self) <= max(SYMMETRIC, 10 * self.accuracy)
 
 
 def asymmetry(operator: BlockOperator, seed: int = 0) -> float:
     """About ``|A - A'| / |A|`` in the Frobenius norm, from x'Ay - y'Ax for three random pairs."""
-    vectors = Probes(seed, 0, 3).normals(operator.shape[0], CHECK_STREAM)
+    vectors = Probes(seed, 0, 3, operator.device).normals(operator.shape[0], CHECK_STREAM)
     images = operator.apply(vectors)
-    forms = vectors.T @ images
+    forms = to_host(vectors.T @ images)
     return float(np.abs(forms - forms.T).max() * 3**0.5 / (np.linalg.norm(images) or 1.0))
 
 

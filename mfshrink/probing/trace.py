@@ -1,20 +1,21 @@
-"""Traces of an operator and its powers."""
+"""Traces of an operator, of its powers and of its functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
 
+from mfshrink._arrays import spans
 from mfshrink._checks import check_choice, check_integer, check_number
 from mfshrink.estimate import Estimate
-from mfshrink.linalg.limits import MAX_BASIS_BYTES
 from mfshrink.parallel.calls import takes_client
+from mfshrink.probing.groups import Groups
 from mfshrink.probing.handover import by_quicker_route
-from mfshrink.probing.hutchinson import ProductSampler
+from mfshrink.probing.hutchinson import FIRST_RANK, ProductSampler, costs_more_than, with_deflation
 from mfshrink.probing.loop import (
     MIN_PROBES,
     Excess,
-    Moments,
     Sampler,
     estimate_mean,
     finished,
@@ -23,10 +24,10 @@ from mfshrink.probing.loop import (
     within,
 )
 from mfshrink.probing.probes import ProbeOptions, UnitProbes
-from mfshrink.probing.routes import Measurable, TraceRequest, as_measurable
+from mfshrink.probing.routes import Measurable, Opaque, TraceRequest, as_measurable
+from mfshrink.probing.spectral import read_function, spectral_trace
 
 _ALWAYS_EXACT_SIZE, _NEARLY_FREE_SIZE = 32, 128
-_FIRST_RANK = 16
 
 
 @overload
@@ -38,6 +39,9 @@ def trace(
     A: Any,
     *,
     power: int | Sequence[int] = 1,
+    function: Callable[[Any], Any] | None = None,
+    groups: Any = None,
+    preconditioner: Any = None,
     rtol: float = 1e-2,
     atol: float = 0,
     n_probes: int | None = None,
@@ -47,14 +51,23 @@ def trace(
     client: Any = None,
     progress: bool | None = None,
 ) -> Estimate | tuple[Estimate, ...]:
-    """The trace of A or of its powers. For a smoother, tr(A) is the degrees of freedom.
+    """The trace of A, of its powers or of a function of it. A smoother's is its df.
 
     Parameters
     ----------
     A
-        A smoother, or any square matrix or LinearOperator.
+        A smoother, or any square matrix or operator, on the CPU or on a device.
     power
         A positive integer, or a tuple of them to be measured by the same probes.
+    function
+        Maps an array of eigenvalues to an array of the same shape, for a symmetric A. The degree
+        of the Lanczos quadrature is chosen to suit the tolerance.
+    groups
+        A label for each row. The result has the sum of the diagonal over each label's rows, in
+        the order of the sorted labels, and ``result[label]`` picks one. A sum under a tenth of the
+        mean magnitude gets the tolerance of that size.
+    preconditioner
+        As in `logdet`. It serves only the logarithm and the reciprocal as `function`.
     rtol, atol
         Probing stops when the 95% interval reaches no further than ``max(atol, rtol * |value|)``
         from the value.
@@ -79,22 +92,80 @@ def trace(
     operator = as_measurable(A)
     several = isinstance(power, Sequence)
     powers = tuple(check_integer(k, "power") for k in (power if several else [power]))  # type: ignore[union-attr]
-    request = TraceRequest(powers, check_number(rtol, "rtol", 0, 1), check_number(atol, "atol", 0))
+    rtol, atol = check_number(rtol, "rtol", 0, 1), check_number(atol, "atol", 0)
     if not powers or not (rtol or atol):
         raise ValueError("power must not be empty, and rtol or atol must be positive")
+    if function is not None and powers != (1,):
+        raise ValueError("give power or function, not both")
+    if function is None and preconditioner is not None:
+        raise ValueError("preconditioner is for a function of A, such as numpy.log")
+    if rtol and isinstance(operator, Opaque):  # no more can be had of its precision
+        rtol = max(rtol, 100 * max(powers) * operator.accuracy * (function is None))
+    request = TraceRequest(powers, rtol, atol)
+    parts = None if groups is None else Groups(groups, operator.shape[0], operator.row_labels)
     if n_probes is not None:
         n_probes = check_integer(n_probes, "n_probes")
     plain = check_choice(method, "method", ("auto", "hutchinson")) == "hutchinson"
     options = ProbeOptions.read(rng, max_probes, client, progress)
 
     def unpack(estimate: Estimate) -> Estimate | tuple[Estimate, ...]:
-        return tuple(estimate[i] for i in range(len(powers))) if several else estimate[0]
+        each = [estimate[i] for i in range(len(powers))]
+        if parts is not None:
+            rows = (estimate[own] for own in spans(len(estimate), len(parts)))
+            each = [parts.labelled(row, operator.device) for row in rows]
+        return tuple(each) if several else each[0]
 
-    def measure(operator: Measurable) -> Estimate:
-        return _traces(operator, request, options, n_probes, plain)
-
+    asked = {"request": request, "options": options, "n_probes": n_probes, "plain": plain}
+    measure = partial(_traces, groups=parts, **asked)  # type: ignore[arg-type]
+    if function is not None:
+        own = read_function(function, operator.device)
+        measure = partial(
+            spectral_trace,
+            function=own,
+            preconditioner=preconditioner,
+            groups=parts,
+            **asked,  # type: ignore[arg-type]
+        )
     n_products = 0 if n_probes else MIN_PROBES
     return finished(lambda: by_quicker_route(measure, operator, n_products, options), unpack)
+
+
+@takes_client
+def logdet(
+    A: Any,
+    *,
+    preconditioner: Any = None,
+    rtol: float = 1e-2,
+    atol: float = 0,
+    n_probes: int | None = None,
+    method: str = "auto",
+    rng: Any = None,
+    max_probes: int | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The log determinant of a symmetric positive definite A, which is tr log(A).
+
+    The interval covers the truncation of the quadrature: Gauss and Gauss-Radau rules bracket each
+    probe's value, up to a condition number of 1e9. A stored matrix is scaled to a unit diagonal.
+
+    Parameters
+    ----------
+    A
+        A matrix or operator, on the CPU or on a device.
+    preconditioner
+        A symmetric positive definite M near the inverse of A: a matrix, an operator, or the vector
+        of a diagonal one. The result is ``log det AM - log det M``. Unless M is diagonal, the
+        second is measured too, by products with M: give the pair ``(M, log det M)`` to save them.
+    rtol, atol, n_probes, method, rng, max_probes, client, progress
+        As in `trace`. Scaling A shifts the value, so where that may be near 0, give `atol`.
+
+    Examples
+    --------
+    >>> round(logdet([[2, 1], [1, 2]]).value, 4)
+    1.0986
+    """
+    return trace(function=np.log, **locals())
 
 
 def _traces(
@@ -103,8 +174,11 @@ def _traces(
     options: ProbeOptions,
     n_probes: int | None,
     plain: bool,
+    groups: Groups | None,
 ) -> Estimate:
-    """One entry per power."""
+    """One entry per power, or per power and group."""
+    if groups is not None:
+        return _partial_traces(operator, request, options, n_probes, plain, groups)
     excess = within(request.rtol, request.atol)
     by_products = ProductSampler(operator, operator, request.powers)
     if plain:
@@ -121,6 +195,23 @@ def _traces(
     return cheapest_mean(sampler, options, excess, by_products)
 
 
+def _partial_traces(
+    operator: Measurable,
+    request: TraceRequest,
+    options: ProbeOptions,
+    n_probes: int | None,
+    plain: bool,
+    groups: Groups,
+) -> Estimate:
+    if not plain and request.powers == (1,) and (known := operator.exact_diagonal()) is not None:
+        return Estimate.exact(groups.indicator @ known)
+    sampler = ProductSampler(operator, operator, request.powers, groups=groups)
+    excess = within(request.rtol, request.atol, groups.sizes)
+    if plain or n_probes is not None:
+        return estimate_mean(sampler, options, excess, n_probes=n_probes)
+    return cheapest_mean(sampler, options, excess, sampler)
+
+
 def cheapest_mean(
     sampler: Sampler,
     options: ProbeOptions,
@@ -132,52 +223,18 @@ def cheapest_mean(
     if size <= _ALWAYS_EXACT_SIZE:
         return _by_coordinates(sampler, options)
     # A few probes forecast the cost. Go on with them while no other route could be cheaper.
-    moments = gather(sampler, options, excess, give_up=_costs_more_than(4 * _FIRST_RANK, size))
+    moments = gather(sampler, options, excess, give_up=costs_more_than(4 * FIRST_RANK, size))
     if size <= _NEARLY_FREE_SIZE and probes_needed(moments, excess) > moments.count:
         return _by_coordinates(sampler, options)
     best = sampler
     if deflatable is not None:
-        best, moments = _deflate(deflatable, sampler, moments, options, excess, size)
+        best, moments = with_deflation(deflatable, sampler, moments, options, excess, size)
     if probes_needed(moments, excess) >= max(size, moments.count + 1):
         return _by_coordinates(sampler, options)
     return estimate_mean(best, options, excess, so_far=moments)
-
-
-def _costs_more_than(*limits: float) -> Any:
-    return lambda moments, needed: moments.count >= 8 and needed > min(limits)
 
 
 def _by_coordinates(sampler: Sampler, options: ProbeOptions) -> Estimate:
     moments = gather(sampler, options, None, n_probes=sampler.size, kind=UnitProbes)
     interval = (moments.mean - moments.bias, moments.mean + moments.bias)
     return Estimate(moments.mean, np.zeros_like(moments.mean), interval, 0, "exact")
-
-
-def _deflate(
-    candidate: ProductSampler,
-    best: Sampler,
-    moments: Moments,
-    options: ProbeOptions,
-    excess: Excess,
-    exact_cost: float,
-) -> tuple[Sampler, Moments]:
-    """Double the deflated subspace for as long as that promises to save probes."""
-    mean, variance = abs(moments.mean[0]), moments.squares[0] / max(1, moments.count - 1)
-    # A smoother's eigenvalues that matter number about df, and at most 2 mean^2 / variance.
-    dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-100))
-    rank = max(_FIRST_RANK, 8 * int(np.ceil(dominant / 4)))
-    largest = min(MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
-    while rank <= largest and (needed := probes_needed(moments, excess)) > max(
-        moments.count, 4 * (rank - candidate.basis.shape[1])
-    ):
-        candidate = candidate.deflated(rank, options)
-        trial = gather(candidate, options, excess, give_up=_costs_more_than(2 * rank))
-        remaining = probes_needed(trial, excess)
-        if remaining < needed:
-            best, moments = candidate, trial
-        # Where eigenvalues cancel, a basis gains little until it holds nearly all of them.
-        is_in_reach = candidate.rank_left <= min(largest - rank, min(needed, remaining) / 8)
-        if remaining > needed / 2 and rank > 4 * dominant and not is_in_reach:
-            break
-        rank = min(2 * rank, max(rank + _FIRST_RANK, int(largest)))
-    return best, moments

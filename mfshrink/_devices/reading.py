@@ -1,0 +1,29 @@
+"""Reading a user's matrix that lives on a device."""
+
+from typing import Any
+
+import numpy as np
+
+from mfshrink._checks import check_finite_sparse, finite_array
+from mfshrink._devices.block import as_block, to_host
+from mfshrink._devices.device import is_sparse_foreign
+from mfshrink._devices.sparse import DeviceSparse, as_sparse
+
+
+def device_matrix(given: Any, name: str) -> Any:
+    """A `DeviceBlock` or `DeviceSparse`. A dense one may share the user's memory."""
+    matrix = as_sparse(given, name) if is_sparse_foreign(given) else as_block(given, name)
+    if len(matrix.shape) != 2:
+        raise ValueError(f"{name} must have 2 axes, not shape {matrix.shape}")
+    if 0 in matrix.shape:
+        raise ValueError(f"{name} is empty: its shape is {matrix.shape}")
+    return matrix
+
+
+def require_finite(matrix: Any, name: str) -> None:
+    """Refuse NaN and infinity. Only a matrix that has some is downloaded, to say where."""
+    if isinstance(matrix, DeviceSparse):
+        if not np.isfinite(matrix.data).all():
+            check_finite_sparse(matrix.downloaded(), name)
+    elif not np.isfinite(matrix).all():
+        finite_array(to_host(matrix), name)

@@ -1,0 +1,228 @@
+"""Reading a request for tr f(A), and what can be known of it before any probe."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from mfshrink._arrays import scale_by
+from mfshrink._checks import check_number, finite_array, first_position, real_array
+from mfshrink._devices.block import as_block, downloaded, moved_like, to_device, to_host
+from mfshrink._devices.device import Device
+from mfshrink._types import Array
+from mfshrink.estimate import Estimate
+from mfshrink.linalg.cg import NotPositiveDefinite
+from mfshrink.linalg.spectral_sums import Integrand
+from mfshrink.operators.base import BlockOperator, Symmetric, between, whitening
+from mfshrink.probing.entries import Entries
+from mfshrink.probing.functions import Task, function_trace
+from mfshrink.probing.groups import Groups
+from mfshrink.probing.loop import finished
+from mfshrink.probing.probes import CHECK_STREAM, ProbeOptions, Probes
+from mfshrink.probing.routes import (
+    MOST_ASYMMETRY,
+    Measurable,
+    Opaque,
+    TraceRequest,
+    as_measurable,
+    asymmetry,
+)
+
+_SAMPLE = np.append(np.geomspace(1e-12, 1e12, 25), -1.0)
+_PRECONDITIONER_SHARE = 0.7  # of the tolerance: with a good one, the rest has little variance
+
+
+def _on_host(function: Any, nodes: Array) -> Array:
+    values = real_array(function(nodes.copy()), "the values of function")
+    if values.shape != nodes.shape:
+        raise ValueError(f"function must map each eigenvalue to a number, not to {values.shape}")
+    return values
+
+
+def _on_device(function: Any, device: Device, nodes: Array) -> Array:
+    return to_host(as_block(function(device.upload(nodes)), "the values of function"))
+
+
+def read_function(function: Any, device: Device | None) -> Callable[[Array], Array]:
+    """As a function of NumPy's arrays. The user's may be written for the operator's kind."""
+    if not callable(function):
+        raise TypeError(f"function must be callable, such as numpy.log, not {function!r}")
+    try:
+        with np.errstate(all="ignore"):
+            function(np.ones(2))
+    except (TypeError, AttributeError) as error:
+        if device is None:
+            raise TypeError(f"function must take an array of eigenvalues: {error}") from None
+        return partial(_on_device, function, device)
+    return partial(_on_host, function)
+
+
+def _is_same(function: Callable[[Array], Array], known: Callable[[Array], Array]) -> bool:
+    with np.errstate(all="ignore"):
+        return np.allclose(function(_SAMPLE), known(_SAMPLE), 1e-14, 0, equal_nan=True)
+
+
+def spectral_trace(
+    operator: Measurable,
+    function: Callable[[Array], Array],
+    preconditioner: Any,
+    groups: Groups | None,
+    request: TraceRequest,
+    options: ProbeOptions,
+    n_probes: int | None = None,
+    plain: bool = False,
+) -> Estimate:
+    """tr f(A): one entry, or one for each group."""
+    is_log = _is_same(function, np.log)
+    integrand = Integrand(np.log if is_log else function, is_log, operator.accuracy)
+    is_determinant = is_log and groups is None
+    if preconditioner is not None and not (is_determinant or _is_same(function, np.reciprocal)):
+        raise ValueError(
+            "preconditioner can help only the reciprocal, and the logarithm without groups: "
+            "no other function of A follows from the preconditioned matrix"
+        )
+    if not plain and groups is None and (known := operator.eigenvalues()) is not None:
+        values = np.ravel(known.values)
+        counts = np.ones(len(values)) if known.counts is None else np.ravel(known.counts)
+        values, counts = np.append(values, 0), np.append(counts, operator.shape[0] - counts.sum())
+        # These are exact, however small.
+        shares = integrand.unchecked(values[counts > 0])
+        shares = shares if np.isfinite(shares).all() else integrand(values[counts > 0])
+        return Estimate.exact(np.array([counts[counts > 0] @ shares]))
+    _require_symmetric(operator, "A")
+    roots = None if operator.weights is None else np.sqrt(operator.weights)
+    stored = operator.stored
+    task = Task(operator, whitening(operator.apply, roots), integrand, request, groups)
+    task = replace(task, entries=stored and Entries(stored))
+    inverse, log_inverse = _read_preconditioner(preconditioner, operator)
+    scaling = None if inverse is None else _as_diagonal(inverse)
+    if is_determinant and (scaling is not None or not (stored is None or plain)):
+        if scaling is not None:
+            inverse = None
+        elif stored is not None:
+            scaling = 1 / _positive(stored.diagonal, "A")
+        task = _scaled(task, scaling)
+    else:
+        scaling = None
+    if task.entries is not None and inverse is None:
+        task = replace(task, integrand=replace(integrand, least=task.entries.least()))
+    if inverse is None:
+        return function_trace(task, options, n_probes, plain)
+    product = partial(_anywhere, inverse)
+    if not is_log:
+        return function_trace(replace(task, precondition=product), options, n_probes, plain)
+    if scaling is not None:
+        product = between(1 / np.sqrt(scaling), product)
+    task = replace(task, precondition=product)
+    measure = partial(function_trace, options=options, n_probes=n_probes, plain=plain)
+    if log_inverse is not None:
+        return measure(replace(task, offset=-log_inverse))
+    # Scaling leaves the spectrum of AM alone, and gives M the conditioning of the scaled A.
+    shift = task.offset
+    if scaling is None or inverse.stored is not None or inverse.eigenvalues() is not None:
+        shift = 0.0
+    else:
+        inverse = Opaque(Symmetric(task.size, product, operator.device))
+    apart = replace(options, seed=options.seed + 1)
+
+    def of_inverse(request: TraceRequest) -> Estimate:
+        return spectral_trace(inverse, np.log, None, None, request, apart, n_probes, plain)
+
+    return _less_inverse(task, measure, of_inverse, shift)
+
+
+def _less_inverse(
+    task: Task,
+    measure: Callable[[Task], Estimate],
+    of_inverse: Callable[[TraceRequest], Estimate],
+    shift: float,
+) -> Estimate:
+    """``log det AM - log det M``, where `of_inverse` measures the second plus `shift`."""
+    request, share = task.request, _PRECONDITIONER_SHARE
+
+    def part(share: float) -> TraceRequest:
+        return replace(request, rtol=share * request.rtol, atol=share * request.atol)
+
+    first = of_inverse(part(share))
+    rest = replace(task, request=part(1 - share), offset=shift - first.value[0])
+
+    def whole(found: Estimate) -> Estimate:
+        allowed, own = share * max(request.atol, request.rtol * abs(found.value[0])), first
+        if first.n_probes and first.half_width[0] > allowed:  # the two nearly cancel
+            own = of_inverse(replace(request, rtol=0.0, atol=allowed))
+        value, reach = found.value + first.value - own.value, found.half_width + own.half_width
+        stderr = np.hypot(found.stderr, own.stderr)
+        return replace(found, value=value, stderr=stderr, interval=(value - reach, value + reach))
+
+    return finished(lambda: measure(rest), whole)
+
+
+def _scaled(task: Task, scaling: Any) -> Task:
+    """The log determinant of ``D^(1/2) A D^(1/2)``, less that of D."""
+    root, stored = np.sqrt(scaling), task.owner.stored
+    entries, offset = stored and Entries(stored, root), -float(np.log(scaling).sum())
+    return replace(task, apply=between(root, task.apply), entries=entries, offset=offset)
+
+
+def _positive(diagonal: Array, name: str) -> Array:
+    if not diagonal.min() > 0:
+        where = first_position(~(diagonal > 0))
+        raise NotPositiveDefinite(
+            f"{name} must be positive definite, but its diagonal entry {where} is {diagonal[where]}"
+        )
+    return diagonal
+
+
+def _require_symmetric(operator: Measurable, name: str) -> None:
+    if not operator.self_adjoint and (share := asymmetry(operator)) > max(
+        MOST_ASYMMETRY, 10 * operator.accuracy
+    ):
+        raise ValueError(
+            f"{name} must be symmetric, but {name} - {name}' is about {share:.2g} of its size: "
+            f"for log|det {name}|, halve the log determinant of {name}'{name}"
+        )
+
+
+class _Diagonal(BlockOperator):
+    symmetric = True
+
+    def __init__(self, entries: Array) -> None:
+        super().__init__((len(entries),) * 2)
+        self.entries = entries
+
+    def apply(self, block: Array) -> Array:
+        return scale_by(block, self.entries)
+
+
+def _read_preconditioner(given: Any, operator: Measurable) -> tuple[Any, float | None]:
+    """An approximate inverse, and its log determinant if that was given with it."""
+    if given is None:
+        return None, None
+    known = None
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Real):
+        given, known = given[0], check_number(given[1], "its log determinant", strict=True)
+    if len(getattr(given, "shape", ())) == 1:
+        entries = finite_array(downloaded(given, "preconditioner"), "preconditioner").copy()
+        given = _Diagonal(_positive(entries, "preconditioner"))
+    inverse = as_measurable(given, "preconditioner")
+    if inverse.shape != operator.shape:
+        raise ValueError(f"preconditioner must have shape {operator.shape}, not {inverse.shape}")
+    _require_symmetric(inverse, "preconditioner")
+    return inverse, known
+
+
+def _anywhere(operator: BlockOperator, block: Array) -> Array:
+    """A product with a block that may be on another side than the operator."""
+    placed = to_host(block) if operator.device is None else to_device(block, operator.device)
+    return moved_like(operator.apply(placed), block)
+
+
+def _as_diagonal(inverse: Measurable) -> Array | None:
+    """Its entries, if two probes show it to be diagonal. Its determinant is then known."""
+    vectors = 2 + Probes(0, 0, 2).normals(inverse.shape[0], CHECK_STREAM) ** 2
+    ratios = inverse.apply(vectors) / vectors
+    is_diagonal = np.allclose(*ratios.T, rtol=1e-12 + 10 * inverse.accuracy, atol=0)
+    return _positive(ratios[:, 0].copy(), "preconditioner") if is_diagonal else None

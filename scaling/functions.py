@@ -1,0 +1,180 @@
+"""Log determinants and traces of functions, beside imate and scikit-primate.
+
+The peers need a degree and a number of probes. The `tune` row finds the cheapest pair whose
+truncation error and 95% sampling error together meet the tolerance, knowing the true error of each
+degree. They then run a probe or two, and their time is scaled up. Ours is given only the tolerance.
+
+Times are processor time, so set MFSHRINK_THREADS, OMP_NUM_THREADS and OPENBLAS_NUM_THREADS to 1.
+The rows `grid kernel flights` take about two minutes.
+"""
+
+import time
+from functools import cache
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.fft import dct, idct
+from scipy.spatial.distance import cdist
+
+import mfshrink as mf
+from mfshrink.linalg.lanczos import Lanczos
+from scaling import workloads
+from scaling.harness import Timing, report, run
+
+FLIGHTS_LAM = 5.6
+FUNCTIONS = {"log": np.log, "inverse": np.reciprocal}
+
+# The peers' degree and probes, by matrix, function and rtol.
+TUNED = {
+    ("grid", "log", 1e-2): (6, 1),
+    ("grid", "log", 1e-3): (20, 6),
+    ("grid", "log", 1e-4): (40, 424),
+    ("grid", "inverse", 1e-2): (46, 2),
+    ("kernel", "log", 1e-2): (79, 2),
+    ("kernel", "log", 1e-3): (153, 131),
+    ("kernel", "inverse", 1e-2): (153, 2),
+    ("flights", "log", 1e-2): (49, 1),
+    ("flights", "log", 1e-3): (125, 2),
+    ("flights", "log", 1e-4): (154, 207),
+    ("flights", "inverse", 1e-2): (113, 1),
+    ("flights", "inverse", 1e-3): (190, 37),
+}
+
+
+@cache
+def _grid():
+    """The Laplacian of a 1,000 x 1,000 grid plus 0.01, as the precision of a Markov field."""
+    steps = sp.diags_array([1.0, -1.0], offsets=[0, 1], shape=(999, 1000))
+    return sp.csr_matrix(sp.kronsum(steps.T @ steps, steps.T @ steps) + 0.01 * sp.eye_array(10**6))
+
+
+@cache
+def _kernel():
+    """A Matern 3/2 kernel of length 0.2 on 5,000 points of a square, plus noise of 0.01."""
+    points = np.random.default_rng(0).random((5000, 2))
+    distances = cdist(points, points) * (3**0.5 / 0.2)
+    return (1 + distances) * np.exp(-distances) + 0.01 * np.eye(5000)
+
+
+@cache
+def _flights():
+    X = workloads.flights()[0]
+    return sp.csr_matrix(X.T @ X + FLIGHTS_LAM * sp.eye_array(X.shape[1]))
+
+
+MATRICES = {"grid": _grid, "kernel": _kernel, "flights": _flights}
+
+
+def _processor_time(call):
+    start = time.process_time()
+    result = call()
+    return time.process_time() - start, result
+
+
+def _imate(A, name, degree, probes):
+    import imate
+
+    counts = {"min_num_samples": probes, "max_num_samples": probes, "num_threads": 1}
+    measure = imate.logdet if name == "log" else imate.traceinv
+    return lambda: measure(A, method="slq", lanczos_degree=degree, orthogonalize=0, **counts)
+
+
+def _primate(A, name, degree, probes):
+    from primate.operators import MatrixFunction
+    from primate.trace import hutch
+
+    def call():
+        function = MatrixFunction(A, fun=FUNCTIONS[name], deg=degree, orth=0)
+        return hutch(function, converge="count", count=probes, batch=probes, seed=0)
+
+    return call
+
+
+@cache
+def _seconds_per_step(matrix, peer):
+    """Of one probe. A short run spares the peers their larger eigenproblems, and their set-up."""
+    short, long = (
+        min(_processor_time(peer(MATRICES[matrix](), "log", degree, 2))[0] for _ in range(2))
+        for degree in (4, 16)
+    )
+    return (long - short) / 24
+
+
+def _compare(matrix):
+    A = MATRICES[matrix]()
+    warm_up = _processor_time(lambda: mf.logdet(A, n_probes=8, rtol=0.5))[0]
+    for (own, name, rtol), (degree, probes) in TUNED.items():
+        if own != matrix:
+            continue
+        seconds, found = _processor_time(lambda: mf.trace(A, function=FUNCTIONS[name], rtol=rtol))  # noqa: B023
+        peers = {peer.__name__[1:]: _seconds_per_step(matrix, peer) for peer in (_imate, _primate)}
+        best = min(peers, key=peers.get)
+        report(
+            f"{name}, {matrix}, rtol {rtol:g}",
+            Timing(seconds, warm_up, found),
+            f"{best}, degree {degree}, {probes} probes",
+            peers[best] * degree * probes,
+            target=2,
+            notes=found.summary(),
+        )
+
+
+def grid():
+    _compare("grid")
+
+
+def kernel():
+    _compare("kernel")
+
+
+def flights():
+    _compare("flights")
+
+
+def tune():
+    for matrix, make in MATRICES.items():
+        A = make()
+        signs = np.random.default_rng(0).choice(
+            [-1.0, 1.0], (A.shape[0], 1 if matrix == "grid" else 16)
+        )
+        lanczos = Lanczos(lambda block: A @ block, signs)  # noqa: B023
+        lanczos.advance(last := {"grid": 150, "kernel": 250, "flights": 900}[matrix])
+        degrees = np.unique(np.geomspace(2, last, 60).astype(int))
+        rules = [lanczos.gauss_rule(0, degree) for degree in degrees]
+        ends = [lanczos.gauss_rule(column) for column in range(signs.shape[1])]
+        for name, f in FUNCTIONS.items():
+            values = np.array([weights @ f(nodes) for nodes, weights in rules])
+            nodes, weights = rules[-1]
+            if matrix == "grid":  # the diagonal is all but constant, so one rule gives the variance
+                deviation = np.sqrt(2 * weights @ (f(nodes) - values[-1] / len(signs)) ** 2)
+            else:
+                deviation = np.std([weights @ f(nodes) for nodes, weights in ends], ddof=1)
+            for rtol in (1e-2, 1e-3, 1e-4) if name == "log" else (1e-2, 1e-3):
+                room = rtol * abs(values[-1]) - np.abs(values - values[-1])
+                probes = np.ceil((1.96 * deviation / np.maximum(room, 1e-9)) ** 2)
+                best = np.argmin(degrees * probes)
+                print(f"    {(matrix, name, rtol)}: ({degrees[best]}, {probes[best]:.0f}),")
+
+
+def coverage():
+    """How often the interval holds the truth, by quadrature alone, over 50 seeds."""
+    size = 2000
+    for condition in 1e2, 1e4, 1e6, 1e8:
+        spectra = {
+            "geometric": np.geomspace(1 / condition, 1, size),
+            "a tail of 5%": np.r_[np.geomspace(1 / condition, 1, 100), np.linspace(0.3, 1, 1900)],
+            "3 outliers": np.r_[np.arange(1, 4) / condition, np.linspace(0.01, 1, size - 3)],
+        }
+        for name, values in spectra.items():
+
+            def times(block, values=values[:, None]):
+                return idct(values * dct(block, axis=0, norm="ortho"), axis=0, norm="ortho")
+
+            A, truth = mf.operator(times, size), np.log(values).sum()
+            runs = [mf.logdet(A, rtol=0.05, method="hutchinson", rng=seed) for seed in range(50)]
+            hits = sum(run.interval[0] <= truth <= run.interval[1] for run in runs)
+            print(f"| {condition:.0e} | {name} | {hits} of {len(runs)} |", flush=True)
+
+
+if __name__ == "__main__":
+    run(grid, kernel, flights, tune, coverage)
