@@ -27,6 +27,8 @@ _FLOOR, _BELOW_NODES = 1e-9, 1e-3
 # The earlier degrees that are rivals, and the margin that covers an error falling as 1 / degree.
 _EARLIER, _MARGIN = (0.6, 0.75, 0.9), 1.5
 _FIRST_DEGREE = 12  # by then, a node has found any eigenvalue that stands well apart
+_UNSEEN = 4  # eigenvalues
+UNSEEN_IN_LOGARITHM = 2 * _UNSEEN * np.log(_FLOOR) ** 2  # what those add to a probe's variance
 _ZERO = 16 * EPS  # times the largest eigenvalue
 
 Rule = tuple[Array, Array]  # eigenvalues of T, and its eigenvectors as columns
@@ -36,13 +38,14 @@ Rule = tuple[Array, Array]  # eigenvalues of T, and its eigenvectors as columns
 class Integrand:
     """f, less a polynomial `control`, for an operator with products of relative error `accuracy`.
 
-    `is_log` says that f is the logarithm. `least` is a proven lower bound on the eigenvalues.
+    `is_log` and `is_reciprocal` say what f is, where that is known. `bounds` on the eigenvalues are proven.
     """
 
     function: Callable[[Array], Array]
     is_log: bool = False
+    is_reciprocal: bool = False
     accuracy: float = 0.0
-    least: float = 0.0
+    bounds: tuple[float, float] | None = None
     control: Callable[[Array], Array] | None = None
 
     def unchecked(self, nodes: Array) -> Array:
@@ -82,13 +85,13 @@ class Integrand:
 class Sums:
     """For each part of the rows and each column: a sum, its truncation error, and its `blur`.
 
-    `squares` bound ``|f(A) z - c z|^2`` for the best constant c, if the rules bracket f.
+    `variances` bound that of z' f(A) z over random signs, or are infinite.
     """
 
     values: Array
     errors: Array
     blur: Array
-    squares: Array
+    variances: Array
 
 
 class Quadratures:
@@ -116,7 +119,7 @@ class Quadratures:
         self._first_lengths = (
             None if parts is None else quotient(self.run.norms, column_peaks(block))
         )
-        self._is_bracketed = integrand.is_log and parts is None
+        self._is_bracketed = parts is None and (integrand.is_log or integrand.is_reciprocal)
         self._is_smooth = False
 
     def _met(self, vectors: Array) -> Array:
@@ -161,7 +164,8 @@ class Quadratures:
 
     def _floor(self, least: float, greatest: float) -> float:
         guess = min(_FLOOR * greatest, _BELOW_NODES * least)
-        return max(guess, (1 - 1e-6) * min(self.integrand.least, least))
+        proven = self.integrand.bounds or (0.0,)
+        return max(guess, (1 - 1e-6) * min(proven[0], least))
 
     def _column(self, column: int) -> tuple[Array, Array, Array, float]:
         run, integrand = self.run, self.integrand
@@ -175,7 +179,7 @@ class Quadratures:
 
         nodes, weights = rule(diagonal, couplings[:-1])
         at_nodes = integrand(nodes)
-        value, squares = weights @ at_nodes, _spread(at_nodes, weights[0])
+        value, rules = weights @ at_nodes, [(at_nodes, weights[0])]
         error, scale = np.zeros(len(value)), np.abs(nodes).max()
         if not run.exhausted[column] and nodes[0] > _ZERO * scale:
             floor = self._floor(nodes[0], scale)
@@ -186,8 +190,8 @@ class Quadratures:
             at_bound = integrand.unchecked(np.maximum(bound, floor))
             if np.isfinite(at_bound).all():  # or else f is not meant for small eigenvalues
                 error = np.abs(shares @ at_bound - value)
-                squares = max(squares, _spread(at_bound, shares[0]))
-        if not (run.exhausted[column] or self._is_bracketed):
+                rules.append((at_bound, shares[0]))
+        if not (run.exhausted[column] or (self._is_bracketed and len(rules) > 1)):
             for degree in {max(1, int(share * len(diagonal))) for share in _EARLIER}:
                 earlier, shares = rule(diagonal[:degree], couplings[: degree - 1])
                 error = np.maximum(error, _MARGIN * np.abs(shares @ integrand(earlier) - value))
@@ -195,7 +199,27 @@ class Quadratures:
         typical = np.sqrt(diagonal[0] ** 2 + couplings[0] ** 2)
         blur = integrand.blur(nodes, integrand.accuracy * typical + EPS * scale)
         blur = np.abs(weights) @ (blur + 8 * EPS * np.abs(at_nodes))
-        return value, error, blur, squares if self._is_bracketed else np.inf
+        return value, error, blur, self._variance(rules)
+
+    def _variance(self, rules: list[tuple[Array, Array]]) -> float:
+        """It is at most ``2 tr (f(A) - c)^2`` for any c, and a rule for f gives that too.
+
+        A probe can miss a few eigenvalues altogether, so f must be bounded wherever they may lie.
+        """
+        integrand, (values, weights) = self.integrand, rules[0]
+        if self._parts is not None or self._precondition is not None or not weights.any():
+            return np.inf
+        centre = weights @ values / weights.sum()
+        if (bounds := integrand.bounds) and (bounds[0] > 0 or not integrand.is_log):
+            points = np.append(
+                np.linspace(*bounds, 64), np.clip(0, *bounds)
+            )  # poles tend to be at 0
+            with np.errstate(invalid="ignore"):
+                reach = np.ptp(np.append(integrand.unchecked(points), values))
+        else:
+            reach = -np.log(_FLOOR) if integrand.is_log else np.inf
+        square = max(weights @ (values - centre) ** 2 for values, weights in rules)
+        return 2 * float(square + _UNSEEN * reach**2) if np.isfinite(reach) else np.inf
 
     def sums(self, columns: range) -> Sums:
         """At the present degree."""
@@ -244,11 +268,6 @@ class Quadratures:
             )
         images = run.combined(weights)[0].copy()
         return images if self._precondition is None else self._precondition(images)
-
-
-def _spread(values: Array, weights: Array) -> float:
-    total = weights.sum()
-    return float(weights @ (values - weights @ values / total) ** 2) if total > 0 else 0.0
 
 
 def _eigenpairs(diagonal: Array, off_diagonal: Array, poles: Array | None) -> Rule:

@@ -197,7 +197,7 @@ class StoredOperator(BlockOperator):
         return Rows(self.matrix.tocsr())
 
     def apply(self, block: Array) -> Array:
-        if block.shape[1] > 1 and sp.issparse(self.matrix) and self.matrix.nnz > _WORTH_A_KERNEL:
+        if sp.issparse(self.matrix) and self.matrix.nnz > _WORTH_A_KERNEL:
             from mfshrink._kernels.product import product
 
             return product(self._rows, block)
@@ -209,7 +209,7 @@ class StoredOperator(BlockOperator):
     def _times(self, matrix: Any, block: Array) -> Array:
         if self.device is not None:
             return moved_like(matrix @ to_device(block, self.device), block)
-        product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
+        product = sparse_product(matrix, block) if sp.issparse(matrix) else (block.T @ matrix.T).T
         return np.ascontiguousarray(product)
 
 

@@ -1,10 +1,11 @@
 """tr f(A) for a symmetric A: by stochastic Lanczos quadrature, or if quicker from its matrix.
 
 Ubaru, Chen and Saad (2017). The entries of a stored matrix give tr A and tr A^2 exactly, so the
-probes need only measure what a quadratic leaves of f.
+probes need only measure what a quadratic leaves of f. They also give a preconditioner.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,8 +22,9 @@ from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.lanczos import gauss_rules
 from mfshrink.linalg.limits import MAX_BASIS_BYTES, MAX_DENSE_SIDE
-from mfshrink.linalg.spectral_sums import Integrand, Quadratures, Sums
-from mfshrink.probing.entries import Entries
+from mfshrink.linalg.spectral_sums import UNSEEN_IN_LOGARITHM, Integrand, Quadratures, Sums
+from mfshrink.operators.base import StoredOperator, between
+from mfshrink.probing import entries
 from mfshrink.probing.groups import Groups
 from mfshrink.probing.hutchinson import ProductSampler, with_deflation
 from mfshrink.probing.loop import (
@@ -42,11 +44,8 @@ from mfshrink.probing.probes import (
 )
 from mfshrink.probing.routes import Measurable, TraceRequest
 
-_PILOT_DEGREE = 4
 _FEWEST_STEPS = 16  # that are worth trying before a decomposition
-# A probe can all but miss a few outlying eigenvalues. This is the most that they add to the
-# variance of a logarithm: four of them, each e^25 times the others.
-_UNSEEN_VARIANCE = 2 * 4 * 25**2
+_EVEN_DIAGONAL = 4  # scaling a diagonal of less spread saves less than its two passes cost
 # The shares of the tolerance that truncation may take: always, and if the probes leave it unused.
 _LEAST_SHARE, _MOST_SHARE = 0.2, 0.9
 _NORMAL_QUANTILE = 2.1  # 1.96, and a margin for stopping early
@@ -56,7 +55,8 @@ _NORMAL_QUANTILE = 2.1  # 1.96, and a margin for stopping early
 class Task:
     """``offset + tr f(A)``, for the symmetric A that `apply` multiplies by, and `owner` stands for.
 
-    `entries` are those of A, if it is stored. For `precondition`, see `Quadratures`.
+    `stored` is A with its entries, and `block` the number of probes to take together, if not the
+    usual. For `precondition`, see `Quadratures`.
     """
 
     owner: Measurable
@@ -64,13 +64,27 @@ class Task:
     integrand: Integrand
     request: TraceRequest
     groups: Groups | None = None
-    entries: Entries | None = None
+    stored: StoredOperator | None = None
     precondition: BlockMap | None = None
     offset: float = 0.0
+    block: int | None = None
 
     @property
     def size(self) -> int:
         return self.owner.shape[0]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.stored is not None and entries.stored_entries(self.stored) is None
+
+    @property
+    def is_determinant(self) -> bool:
+        return self.integrand.is_log and self.groups is None
+
+    def scaled(self, scaling: Array) -> "Task":
+        """The same log determinant, from that of ``D^(1/2) A D^(1/2)``."""
+        apply, offset = between(np.sqrt(scaling), self.apply), self.offset - np.log(scaling).sum()
+        return replace(self, apply=apply, offset=float(offset), stored=None)
 
     def sizes(self, values: Array) -> Array:
         return np.abs(values) if self.groups is None else self.groups.sizes(values)
@@ -80,7 +94,7 @@ class Task:
 class FunctionMoments(Moments):
     """With the highest `degree` taken, and the mean `blur` that rounding may cause.
 
-    A logarithm's rules bound the `variance` of a sample, so a few long probes can be enough.
+    Where the rules bound the `variance` of a sample, a few long probes can be enough.
     """
 
     degree: int = 0
@@ -106,7 +120,7 @@ class FunctionMoments(Moments):
     def estimate(self, method: str) -> Estimate:
         if self.count >= MIN_PROBES or self.variance == np.inf:
             return super().estimate(method)
-        stderr = np.full(1, np.sqrt((self.variance + _UNSEEN_VARIANCE) / self.count))
+        stderr = np.full(1, np.sqrt(self.variance / self.count))
         reach = _NORMAL_QUANTILE * stderr + self.bias
         return Estimate(
             self.mean, stderr, (self.mean - reach, self.mean + reach), self.count, method
@@ -122,9 +136,10 @@ class FunctionSampler(ProductSampler):
     def __init__(self, task: Task, limit: float) -> None:
         super().__init__(task.owner, task.owner, (1,), task.offset, task.groups)
         self.task, self.limit = task, limit
-        if task.entries is not None:
-            self.block, self.concurrent = task.entries.block, task.entries.concurrent
-            self.first_probes = 1 if task.integrand.is_log else MIN_PROBES
+        if (stored := task.owner.stored) is not None:
+            self.block = self.first_probes = task.block or entries.best_block(stored)
+            is_sparse = entries.stored_entries(stored) is not None
+            self.concurrent = is_sparse and self.device is None and task.precondition is None
 
     def _quadratures(self, vectors: Array, keep: int | None = None) -> Quadratures:
         task, parts = self.task, None
@@ -167,7 +182,7 @@ class FunctionSampler(ProductSampler):
         return FunctionMoments(
             **vars(Moments.of(values, self._on_basis[1])),
             blur=sums.blur.mean(axis=1) + 8 * EPS * abs(self.offset),
-            variance=np.inf if self.rank else 2 * float(sums.squares.mean()),
+            variance=np.inf if self.rank else float(sums.variances.mean()),
         )
 
     def __call__(self, probes: Probes) -> FunctionMoments:
@@ -197,11 +212,14 @@ def function_trace(
     is_free = not plain and n_probes is None and options.max_probes >= DEFAULT_MAX_PROBES
     # A decomposition would have to undo the preconditioner, which its giver did not want.
     budget = _products_to_decompose(task) if is_free and task.precondition is None else np.inf
-    block = max(MIN_PROBES, task.entries.block if task.entries else 0)
-    if (limit := budget / (2 * block)) < _FEWEST_STEPS:
+    if (limit := budget / (2 * MIN_PROBES)) < _FEWEST_STEPS:
         return _by_decomposition(task)
-    sampler = FunctionSampler(task if plain else _with_control(task, options), limit)
+    eased = task if plain else _eased(task, options)
+    sampler = FunctionSampler(eased if n_probes is None else replace(eased, block=None), limit)
     sampler.stops_early = n_probes is None
+    sampler.limit *= max(
+        1, MIN_PROBES / sampler.block / 4
+    )  # a lone vector costs a quarter of a block
     if n_probes is not None:
         return _blurred(gather(sampler, options, None, n_probes=n_probes), sampler.method)
     excess = within(task.request.rtol, task.request.atol, task.sizes)
@@ -240,41 +258,60 @@ def _blurred(moments: Any, method: str) -> Estimate:
     return _widened(moments.estimate(method), moments.blur)
 
 
-def _with_control(task: Task, options: ProbeOptions) -> Task:
-    """The same trace, with the quadratic that is nearest to f taken exactly."""
-    if task.entries is None or task.groups is not None or task.precondition is not None:
+def _eased(task: Task, options: ProbeOptions) -> Task:
+    """The same trace, made quicker to converge and less noisy by the entries of a stored A."""
+    if (stored := task.stored) is None or task.precondition is not None:
         return task
-    start = Probes(options.seed, 0, 1, task.owner.device).signs(task.size, PILOT_STREAM)
-    [(nodes, weights)] = gauss_rules(task.apply, start, _PILOT_DEGREE)
-    values, scale = task.integrand.unchecked(nodes), np.abs(nodes).max()
-    if len(nodes) < _PILOT_DEGREE or np.ptp(nodes) < 1e-2 * scale or not np.isfinite(values).all():
-        return task
-    control = Polynomial.fit(nodes, values, 2, w=np.sqrt(weights)).convert()
-    known = control.coef @ np.array([task.size, *task.entries.traces])[: len(control.coef)]
-    return replace(
-        task, integrand=replace(task.integrand, control=control), offset=task.offset + known
+    if task.is_dense and (task.is_determinant or task.integrand.is_reciprocal):
+        with suppress(np.linalg.LinAlgError):
+            factor = entries.PartialCholesky(stored)
+            if task.integrand.is_reciprocal:
+                return replace(task, precondition=factor.solve)
+            integrand = replace(task.integrand, accuracy=factor.accuracy)
+            own = replace(task, apply=factor.preconditioned, offset=factor.log_determinant)
+            return _controlled(replace(own, integrand=integrand), (task.size,), options)
+    scaling, diagonal = np.ones(task.size), stored.diagonal
+    if task.is_determinant and diagonal.max() > _EVEN_DIAGONAL * diagonal.min():
+        task = task.scaled(scaling := 1 / diagonal)
+    task = replace(
+        task, integrand=replace(task.integrand, bounds=entries.gershgorin(stored, scaling))
     )
+    return task if task.groups else _controlled(task, entries.traces(stored, scaling), options)
+
+
+def _controlled(task: Task, traces: tuple[float, ...], options: ProbeOptions) -> Task:
+    """With the nearest polynomial to f taken exactly, given the traces of the first powers of A."""
+    start = Probes(options.seed, 0, 1, task.owner.device).signs(task.size, PILOT_STREAM)
+    [(nodes, weights)] = gauss_rules(task.apply, start, len(traces) + 2)
+    values, is_spread = task.integrand.unchecked(nodes), np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
+    if len(nodes) <= len(traces) or not (is_spread and np.isfinite([*values, *traces]).all()):
+        return task
+    control = Polynomial.fit(nodes, values, len(traces), w=np.sqrt(weights)).convert()
+    known = control.coef @ np.array([task.size, *traces])[: len(control.coef)]
+    integrand = replace(task.integrand, control=control)
+    # Products with a block would be wasted where two probes promise to be enough.
+    variance = 2 * weights @ (values - control(nodes)) ** 2 + UNSEEN_IN_LOGARITHM
+    tolerance = max(task.request.atol, task.request.rtol * abs(task.offset + weights @ values))
+    block = 1 if integrand.is_log and _NORMAL_QUANTILE * np.sqrt(variance) < tolerance else None
+    return replace(task, integrand=integrand, offset=task.offset + known, block=block)
 
 
 def _products_to_decompose(task: Task) -> float:
     """The products with a vector that take as long as the exact route; infinite if it is closed."""
-    size, entries = task.size, task.entries
-    is_cholesky = task.integrand.is_log and task.groups is None
-    # In products with a dense matrix, which LAPACK's routines run at about the speed of.
-    work = size * (0.2 if is_cholesky else 2 if task.groups is None else 4)
-    if entries is not None and entries.nnz is None:
-        return work if is_cholesky or size <= 2 * MAX_DENSE_SIDE else np.inf
+    size, count = task.size, task.stored and entries.stored_entries(task.stored)
+    # In products with a dense matrix: a Cholesky factor, eigenvalues, or eigenvectors too.
+    work = size * (0.1 if task.is_determinant else 1 if task.groups is None else 2)
+    if task.is_dense:
+        return work if task.is_determinant or size <= 2 * MAX_DENSE_SIDE else np.inf
     if size > MAX_DENSE_SIDE:
         return np.inf
-    cost = (
-        size**2 if entries is None or entries.nnz is None else 10 * entries.nnz + 100 * size + 1e5
-    )
-    return size + work * max(1, size**2 / cost)
+    cost = size**2 if count is None else 2 * count + 40 * size + 1e5  # type: ignore[operator]
+    return 2 * size + work * max(1, size**2 / cost)
 
 
 def _matrix_of(task: Task) -> Array:
-    if task.entries is not None and task.entries.nnz is None:
-        return task.entries.dense()
+    if task.stored is not None and task.is_dense:
+        return task.stored.matrix
     size, device = task.size, task.owner.device
     groups = spans(size, max(task.owner.probe_block, 32))
     return np.hstack([task.apply(unit_block(size, group, device)) for group in groups])
@@ -285,7 +322,7 @@ def _by_decomposition(task: Task) -> Estimate:
     matrix, integrand = _matrix_of(task), task.integrand
     if not np.isfinite(matrix).all():
         raise ValueError("the operator returned NaN or infinity for a finite input")
-    if integrand.is_log and task.groups is None and not integrand.accuracy:
+    if task.is_determinant and not integrand.accuracy:
         diagonal = np.array(to_host(matrix.diagonal()))
         pivots = _pivots(matrix)
         # Each pivot has lost the digits by which it falls short of its diagonal entry.

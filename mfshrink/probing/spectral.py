@@ -17,7 +17,6 @@ from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import NotPositiveDefinite
 from mfshrink.linalg.spectral_sums import Integrand
 from mfshrink.operators.base import BlockOperator, Symmetric, between, whitening
-from mfshrink.probing.entries import Entries
 from mfshrink.probing.functions import Task, function_trace
 from mfshrink.probing.groups import Groups
 from mfshrink.probing.loop import finished
@@ -77,9 +76,9 @@ def spectral_trace(
 ) -> Estimate:
     """tr f(A): one entry, or one for each group."""
     is_log = _is_same(function, np.log)
-    integrand = Integrand(np.log if is_log else function, is_log, operator.accuracy)
-    is_determinant = is_log and groups is None
-    if preconditioner is not None and not (is_determinant or _is_same(function, np.reciprocal)):
+    is_determinant, is_reciprocal = is_log and groups is None, _is_same(function, np.reciprocal)
+    integrand = Integrand(function, is_log, is_reciprocal, operator.accuracy)
+    if preconditioner is not None and not (is_determinant or is_reciprocal):
         raise ValueError(
             "preconditioner can help only the reciprocal, and the logarithm without groups: "
             "no other function of A follows from the preconditioned matrix"
@@ -94,28 +93,22 @@ def spectral_trace(
         return Estimate.exact(np.array([counts[counts > 0] @ shares]))
     _require_symmetric(operator, "A")
     roots = None if operator.weights is None else np.sqrt(operator.weights)
-    stored = operator.stored
-    task = Task(operator, whitening(operator.apply, roots), integrand, request, groups)
-    task = replace(task, entries=stored and Entries(stored))
+    task = Task(
+        operator, whitening(operator.apply, roots), integrand, request, groups, operator.stored
+    )
     inverse, log_inverse = _read_preconditioner(preconditioner, operator)
-    scaling = None if inverse is None else _as_diagonal(inverse)
-    if is_determinant and (scaling is not None or not (stored is None or plain)):
-        if scaling is not None:
-            inverse = None
-        elif stored is not None:
-            scaling = 1 / _positive(stored.diagonal, "A")
-        task = _scaled(task, scaling)
-    else:
-        scaling = None
-    if task.entries is not None and inverse is None:
-        task = replace(task, integrand=replace(integrand, least=task.entries.least()))
+    scaling = None
+    if is_determinant and task.stored is not None:
+        scaling = 1 / _positive(task.stored.diagonal, "A")
+    if is_determinant and inverse is not None and (own := _as_diagonal(inverse)) is not None:
+        inverse, task = None, task if task.stored and not plain else task.scaled(own)
     if inverse is None:
         return function_trace(task, options, n_probes, plain)
     product = partial(_anywhere, inverse)
     if not is_log:
         return function_trace(replace(task, precondition=product), options, n_probes, plain)
     if scaling is not None:
-        product = between(1 / np.sqrt(scaling), product)
+        task, product = task.scaled(scaling), between(1 / np.sqrt(scaling), product)
     task = replace(task, precondition=product)
     measure = partial(function_trace, options=options, n_probes=n_probes, plain=plain)
     if log_inverse is not None:
@@ -158,13 +151,6 @@ def _less_inverse(
         return replace(found, value=value, stderr=stderr, interval=(value - reach, value + reach))
 
     return finished(lambda: measure(rest), whole)
-
-
-def _scaled(task: Task, scaling: Any) -> Task:
-    """The log determinant of ``D^(1/2) A D^(1/2)``, less that of D."""
-    root, stored = np.sqrt(scaling), task.owner.stored
-    entries, offset = stored and Entries(stored, root), -float(np.log(scaling).sum())
-    return replace(task, apply=between(root, task.apply), entries=entries, offset=offset)
 
 
 def _positive(diagonal: Array, name: str) -> Array:

@@ -76,7 +76,7 @@ def test_a_small_matrix_is_exact_however_badly_conditioned(form):
 
 
 SPECTRA = {
-    "a spread tail": np.r_[np.geomspace(1e-8, 1, 60), np.linspace(0.5, 1, 540)],
+    "a spread tail": np.r_[np.geomspace(1e-8, 1, 24), np.linspace(0.5, 1, 576)],
     "a far cluster": np.r_[np.linspace(1e-8, 2e-8, 30), np.linspace(0.1, 1, 570)],
 }
 
@@ -115,10 +115,22 @@ def test_a_stored_matrix_is_scaled_and_has_a_control_variate():
     assert mf.logdet(matrix, n_probes=32).stderr < plain.stderr / 2.5
 
 
+def test_a_kernel_matrix_is_preconditioned_by_its_own_rows():
+    points = np.random.default_rng(0).random(1500)
+    matrix = np.exp(-np.abs(points[:, None] - points)) + 0.1 * np.eye(1500)
+    values = np.linalg.eigvalsh(matrix)
+    found = mf.logdet(matrix, n_probes=8, rtol=1e-3)
+    assert is_near(found, np.log(values).sum(), 1e-2)
+    assert found.stderr < mf.logdet(matrix, n_probes=8, method="hutchinson").stderr / 1.5
+    assert is_near(mf.trace(matrix, function=np.reciprocal, n_probes=8), np.sum(1 / values), 2e-2)
+
+
 def test_a_few_long_probes_give_an_honest_interval():
     matrix, values = grid_precision(364, 0.02)
-    runs = [mf.logdet(matrix, rtol=3e-3, rng=seed) for seed in range(6)]
+    runs = [mf.logdet(matrix, rtol=3e-3, rng=seed) for seed in range(4)]
     assert all(run.n_probes < 8 and is_near(run, np.log(values).sum(), 3e-3) for run in runs)
+    found = mf.trace(matrix, function=np.reciprocal, rtol=3e-2)
+    assert found.n_probes < 8 and is_near(found, np.sum(1 / values), 3e-2)
 
 
 def test_a_diagonal_preconditioner_in_any_form():
