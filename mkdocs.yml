@@ -12,8 +12,8 @@ nav:
   - Tutorials: [series.md, noise.md, grids.md, ridge.md, additive.md, operators.md, cluster.md]
   - More models: [filters.md, graphs.md, circulant.md]
   - Reading a fit: [spectrum.md, expression.md]
-  - Interfaces: [estimators.md, labels.md, plots.md, cli.md, migration.md]
-  - Reference: [api.md, limits.md, benchmarks.md, architecture.md, internals.md]
+  - Interfaces: [saving.md, estimators.md, labels.md, plots.md, cli.md, migration.md]
+  - Reference: [mathematics.md, api.md, limits.md, benchmarks.md, architecture.md, internals.md]
 plugins:
   - search
   - mkdocstrings:

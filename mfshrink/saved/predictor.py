@@ -124,28 +124,28 @@ class Predictor(Versioned):
         return f"Predictor({self.description})"
 
 
-def _per_target(value: Any, shape: tuple[int, ...]) -> Any:
-    """A number, or a private array with one for each target; or a tuple or mapping of those."""
+def _private(value: Any) -> Any:
+    """A number, or an array that may be edited; or a tuple or mapping of those."""
     if isinstance(value, dict):
-        return {name: _per_target(each, shape) for name, each in value.items()}
+        return {name: _private(each) for name, each in value.items()}
     if isinstance(value, tuple):
-        return tuple(_per_target(each, shape) for each in value)
-    return np.array(value, np.float64).reshape(shape) if np.ndim(value) else float(value)
+        return tuple(map(_private, value))
+    return np.array(value, np.float64) if np.ndim(value) else float(value)
 
 
 def _read(document: Document) -> Predictor:
     df, fields, family = document["df"], document["targets"], document["family"]
     shape = tuple(fields["shape"])
     labels = (read_axis(own, size) for own, size in zip(fields["labels"], shape, strict=True))
-    value, stderr, low, high = _per_target((df["value"], df["stderr"], *df["interval"]), shape)
+    value, stderr, low, high = _private((df["value"], df["stderr"], *df["interval"]))
     return Predictor(
         read_rule(document["rule"], math.prod(shape)),
         Targets(shape, tuple(labels), fields["cube"]),
         str(document["model"]),
         Expectile(family["tau"]) if "tau" in family else read_family(family["name"]).as_given,
-        _per_target(document["lam"], shape),
+        _private(document["lam"]),
         Estimate(value, stderr, (low, high), int(df["n_probes"]), str(df["method"])),
-        _per_target(document["noise_var"], shape),
+        _private(document["noise_var"]),
         {role: str(name) for role, name in document["roles"].items()},
     )
 
