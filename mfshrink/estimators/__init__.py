@@ -4,6 +4,7 @@ from mfshrink._extras import needs_extra
 
 with needs_extra("sklearn"):
     from mfshrink.estimators.additive import AdditiveRegressor
+    from mfshrink.estimators.classifiers import AdditiveClassifier, RidgeLogisticClassifier
     from mfshrink.estimators.curves import RowSmoother, SplineRegressor
     from mfshrink.estimators.linear import (
         BoostedRidgeRegressor,
@@ -14,11 +15,13 @@ with needs_extra("sklearn"):
     from mfshrink.estimators.ridge_cv import RidgeCV
 
 __all__ = [
+    "AdditiveClassifier",
     "AdditiveRegressor",
     "BoostedRidgeRegressor",
     "GradientFlowRegressor",
     "PCRegressor",
     "RidgeCV",
+    "RidgeLogisticClassifier",
     "RidgeRegressor",
     "RowSmoother",
     "SplineRegressor",

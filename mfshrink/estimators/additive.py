@@ -41,7 +41,7 @@ class AdditiveRegressor(MultiOutputMixin, FitRegressor):
     terms
         From `mfshrink.terms`; the columns of an array are named 0, 1, 2, ... By default numbers get
         a smooth, and text and categories a factor.
-    rtol, random_state
+    family, rtol, random_state
         As in `RidgeRegressor`.
 
     Attributes
@@ -53,8 +53,15 @@ class AdditiveRegressor(MultiOutputMixin, FitRegressor):
     """
 
     def __init__(
-        self, lam: Any = None, *, terms: Any = None, rtol: float = 1e-6, random_state: Any = None
+        self,
+        lam: Any = None,
+        *,
+        terms: Any = None,
+        family: Any = "gaussian",
+        rtol: float = 1e-6,
+        random_state: Any = None,
     ) -> None:
+        self.family = family
         self.lam, self.terms, self.rtol, self.random_state = lam, terms, rtol, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -63,7 +70,9 @@ class AdditiveRegressor(MultiOutputMixin, FitRegressor):
         if not hasattr(y, "index") or isinstance(y, list | tuple):
             y = check_array(y, ensure_2d=False, estimator=self, input_name="y")
         model = mf.Additive(X, self.terms, weights=read_weights(sample_weight, y))
-        self.fit_ = model.fit(y, self.lam, rtol=self.rtol, rng=seed_of(self.random_state))
+        self.fit_ = model.fit(
+            y, self.lam, family=self.family, rtol=self.rtol, rng=seed_of(self.random_state)
+        )
         self.lam_ = dict(self.fit_.lam)
         return self
 

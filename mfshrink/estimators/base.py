@@ -92,6 +92,12 @@ class FitRegressor(RegressorMixin, KeepsFits):
 
     fit_: Fit
     lam_: Any
+    family: Any = "gaussian"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.family in ("poisson", "gamma")
+        return tags
 
     @property
     def df_(self) -> Estimate:

@@ -18,7 +18,7 @@ class SplineRegressor(FitRegressor):
 
     Parameters
     ----------
-    lam, df, criterion
+    lam, df, criterion, family
         As in `Model.fit`.
     feature
         The index of the column of X to use. By default, the one whose spline has the least
@@ -39,8 +39,10 @@ class SplineRegressor(FitRegressor):
         df: float | None = None,
         criterion: str | None = None,
         feature: int | None = None,
+        family: Any = "gaussian",
     ) -> None:
         self.lam, self.df, self.criterion, self.feature = lam, df, criterion, feature
+        self.family = family
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y. Weights are precisions."""
@@ -52,10 +54,13 @@ class SplineRegressor(FitRegressor):
 
         def fit_to(feature: int) -> tuple[int, Fit]:
             model = mf.Spline(X[:, feature], weights=weights)
-            return feature, model.fit(y, self.lam, df=self.df, criterion=self.criterion)
+            options = {"df": self.df, "criterion": self.criterion, "family": self.family}
+            return feature, model.fit(y, self.lam, **options)
 
         def error(candidate: tuple[int, Fit]) -> float:
             fit = candidate[1]
+            if fit.family != "gaussian":
+                return fit.deviance / max(fit._problem.n_observed - fit.df.value, 1e-9) ** 2
             return fit.model.fit(y, fit.lam, criterion="gcv").score
 
         fits = map(fit_to, features or [0])

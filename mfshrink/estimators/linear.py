@@ -13,6 +13,7 @@ import mfshrink as mf
 from mfshrink._pickling import refuse_pickle
 from mfshrink._types import Array
 from mfshrink.estimators.base import FitRegressor, is_implicit, training_data, validated
+from mfshrink.fitting.families import read_family
 from mfshrink.labels import Axis, axis_of, by_name, lam_by_name
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
@@ -20,7 +21,7 @@ from mfshrink.saved.linear import Linear
 from mfshrink.structures.design.reading import times
 
 # The model finds NaN and infinity in a pass over X that it makes anyway.
-_FORMATS: dict[str, Any] = {"accept_sparse": ("csr", "csc", "coo"), "ensure_all_finite": False}
+FORMATS: dict[str, Any] = {"accept_sparse": ("csr", "csc", "coo"), "ensure_all_finite": False}
 
 
 class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
@@ -63,11 +64,11 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
         return {"criterion": self.criterion, "rtol": self.rtol, "rng": rng}
 
     def _fit_model(self, model: Model, y: Array, lam: Any) -> Fit:
-        return model.fit(y, lam, df=self.df, **self._options())
+        return model.fit(y, lam, df=self.df, family=self.family, **self._options())
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array, Array | None]:
         """X is copied, since `df_` and much of `fit_` are computed from it later."""
-        checks = _FORMATS | {"copy": True, "dtype": np.float64, "implicit": is_implicit(X)}
+        checks = FORMATS | {"copy": True, "dtype": np.float64, "implicit": is_implicit(X)}
         checks |= {"multi_output": True, "ensure_min_samples": self._min_samples}
         return training_data(self, X, y, sample_weight, **checks)
 
@@ -83,11 +84,12 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
         return self
 
     def predict(self, X: Any) -> Array:
-        """``X @ coef_.T + intercept_``."""
+        """``X @ coef_.T + intercept_``, through any family's inverse link."""
         check_is_fitted(self, "coef_")
-        X = validated(self, X, reset=False, implicit=is_implicit(X), **_FORMATS)
+        X = validated(self, X, reset=False, implicit=is_implicit(X), **FORMATS)
         coef = np.asarray(self.coef_)
         values = times(X, np.atleast_2d(coef).T.astype(np.float64), "X") + self.intercept_
+        values = read_family(self.family).mean(values)
         if coef.dtype == getattr(X, "dtype", None) == np.float32:
             values = values.astype(np.float32)
         return values[:, 0] if coef.ndim == 1 else values
@@ -140,6 +142,8 @@ class RidgeRegressor(LinearRegressor):
     penalty
         A factor for each column (zeros allowed), or a positive semidefinite matrix or operator.
         The default is the identity.
+    family
+        As in `Model.fit`. For counts with an exposure, fit the rate with the exposure as weight.
     rtol
         The relative error allowed in the answer.
     random_state
@@ -165,10 +169,11 @@ class RidgeRegressor(LinearRegressor):
         fit_intercept: bool = True,
         standardize: bool = False,
         penalty: Any = None,
+        family: Any = "gaussian",
         rtol: float = 1e-6,
         random_state: Any = None,
     ) -> None:
-        self.lam, self.df, self.criterion = lam, df, criterion
+        self.lam, self.df, self.criterion, self.family = lam, df, criterion, family
         self.fit_intercept, self.standardize, self.penalty = fit_intercept, standardize, penalty
         self.rtol, self.random_state = rtol, random_state
 
@@ -180,7 +185,7 @@ class RidgeRegressor(LinearRegressor):
 class BoostedRidgeRegressor(RidgeRegressor):
     """Ridge regression fitted `rounds` times to its own residuals, by `mfshrink.Boosted`.
 
-    The other parameters and the attributes are those of `RidgeRegressor`.
+    The other parameters and the attributes are those of `RidgeRegressor`, less `family`.
     """
 
     def __init__(
@@ -207,7 +212,7 @@ class BoostedRidgeRegressor(RidgeRegressor):
 class GradientFlowRegressor(LinearRegressor):
     """Least-squares gradient flow stopped at time ``1 / lam``, by `mfshrink.GradientFlow`.
 
-    The parameters and attributes are those of `RidgeRegressor`, less `penalty`.
+    The parameters and attributes are those of `RidgeRegressor`, less `penalty` and `family`.
     """
 
     def _model(self, X: Any, weights: Array | None) -> Model:
@@ -226,7 +231,7 @@ class PCRegressor(LinearRegressor):
     degree
         Soften the cut with the Bernstein polynomial of this even degree.
 
-    The other parameters and the attributes are those of `RidgeRegressor`, less `penalty`.
+    The rest, and the attributes, are those of `RidgeRegressor`, less `penalty` and `family`.
     """
 
     _min_samples = 2

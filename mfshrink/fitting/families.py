@@ -20,7 +20,8 @@ _SIGNIFICANT = 3.0  # standard errors
 _CLOSE_FIT = 4.0  # rows to a degree of freedom
 
 
-def _total(weights: Array | None, block: Array) -> Array:
+def weighted_total(weights: Array | None, block: Array) -> Array:
+    """Of each column. The weights, or the block, may have one column for all."""
     if weights is None:
         return column_totals(None, block)
     return column_products(*np.broadcast_arrays(weights, block))
@@ -30,7 +31,8 @@ def _count(weights: Array | None, block: Array) -> Any:
     return len(block) if weights is None else np.count_nonzero(weights, axis=0)
 
 
-def _total_weight(weights: Array | None, block: Array) -> Any:
+def total_weight(weights: Array | None, block: Array) -> Any:
+    """Of each column of the block."""
     return len(block) if weights is None else column_totals(None, weights)
 
 
@@ -149,14 +151,14 @@ class Binomial(Family):
         return ((y > 0) & (y < 1)).any(axis=0)
 
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
-        total = _total_weight(weights, y)
-        share = np.clip(_total(weights, y) / total, 1e-9, 1 - 1e-9)
-        if weights is not None and self._has_shares(y).any():
+        total = total_weight(weights, y)
+        share = np.clip(weighted_total(weights, y) / total, 1e-9, 1 - 1e-9)
+        if weights is not None and (self._has_shares(y) & are_counts(y, weights)).any():
             prior = _PRIOR_COUNT / np.minimum(share, 1 - share)
             own = weights / (weights + prior)
             share = share + own * (y - share)
         eta = np.log(share / (1 - share)) + np.zeros(y.shape)
-        return eta if offset is None else eta + (offset - _total(weights, offset) / total)
+        return eta if offset is None else eta + (offset - weighted_total(weights, offset) / total)
 
     def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
         return 1.0, np.where(self._has_shares(y), np.inf, 1.0)
@@ -199,7 +201,7 @@ class Poisson(_LogLink):
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         exposure = np.ones((len(y), 1)) if offset is None else np.exp(offset - offset.max(axis=0))
         least = np.min(y, axis=0, where=y > 0, initial=1)
-        rate = np.maximum(_total(weights, y), 1e-9 * least) / _total(weights, exposure)
+        rate = np.maximum(weighted_total(weights, y), 1e-9 * least) / weighted_total(weights, exposure)
         prior, expected = _PRIOR_COUNT * least, np.maximum(rate * exposure, 1e-80 * least)
         return np.log((y + prior) / (1 + prior / expected))
 
@@ -216,7 +218,7 @@ class Poisson(_LogLink):
 
         Rows that expect nothing then do not dilute it, and a lone event there does not inflate it.
         """
-        rows = _total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
+        rows = weighted_total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
         left = np.maximum(rows - df, 0.1 * rows * (1 - df / _count(weights, y)))
         least = self.dispersion_range(y, eta, weights)[0]
         # Where the fit follows the counts closely, their residuals are no proof of less noise.
@@ -285,9 +287,9 @@ class Expectile(Family):
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """The sandwich estimate. The df are spent on the few points that have most weight."""
         (score, curvature), seen = self.derivatives(y, eta), _seen(weights)
-        total = _total(seen, curvature)
-        rows = total**2 / _total(seen, curvature**2)
-        return _total(weights, score**2) / total * rows / np.maximum(rows - df, 0.05 * rows)
+        total = weighted_total(seen, curvature)
+        rows = total**2 / weighted_total(seen, curvature**2)
+        return weighted_total(weights, score**2) / total * rows / np.maximum(rows - df, 0.05 * rows)
 
 
 GAUSSIAN = Family()

@@ -21,7 +21,7 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError, RouteLimit, Separated
-from mfshrink.fitting.families import Expectile
+from mfshrink.fitting.families import Expectile, total_weight
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.linalg.weighted import relative_change
@@ -141,7 +141,9 @@ class _Step:
 
     def _size(self, solution: Solution) -> Array:
         """The step's length relative to the answer: to the means, and to any coefficients."""
-        size = np.sqrt(column_products(self.move, self.move) / len(self.move))
+        move, weights = self.move, self.likelihood.weights
+        squares = column_products(move, move if weights is None else move * weights)
+        size = np.sqrt(squares / total_weight(weights, move))
         size /= self.likelihood.unit
         if solution.coef is None or self.start.solution is None:
             return size
