@@ -26,7 +26,7 @@ WEIGHTS = rng.uniform(0.5, 3, 40)
 ALPHAS = np.logspace(-2, 3, 12)
 
 
-@pytest.mark.parametrize("name", est.__all__)
+@pytest.mark.parametrize("name", [name for name in est.__all__ if "Classifier" not in name])
 def test_scikit_learn_checks(name):
     results = check_estimator(getattr(est, name)(), on_skip=None, on_fail=None)
     assert len(results) > 40

@@ -100,6 +100,10 @@ class Family:
         """
         return y - eta, np.ones(y.shape)
 
+    def evened(self, y: Array, offset: Array) -> Array:
+        """y without its offset, on a scale where the noise is about normal."""
+        return y - offset
+
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         """A first guess at eta, which no model need be able to give."""
         return y.copy()
@@ -121,7 +125,8 @@ class Binomial(Family):
         """The mean and 1 less it, each to full precision."""
         odds = np.clip(eta, -_FAR, _FAR)
         np.exp(odds, out=odds)
-        against = 1 / (1 + odds)
+        against = odds + 1
+        np.reciprocal(against, out=against)
         odds *= against
         return odds, against
 
@@ -146,6 +151,9 @@ class Binomial(Family):
     def bend(self, eta: Array) -> Array:
         chance, against = self._chances(eta)
         return against - chance
+
+    def evened(self, y: Array, offset: Array) -> Array:
+        raise ValueError("a binomial response is bounded, so it has no outliers: leave robust off")
 
     def _has_shares(self, y: Array) -> Array:
         return ((y > 0) & (y < 1)).any(axis=0)
@@ -173,6 +181,7 @@ class Binomial(Family):
 
 class _LogLink(Family):
     link, bounds = "log", (0.0, np.inf)
+    _power: float
 
     def mean(self, eta: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -184,9 +193,13 @@ class _LogLink(Family):
     def bend(self, eta: Array) -> float:
         return 1.0
 
+    def evened(self, y: Array, offset: Array) -> Array:
+        """The power that takes out the skewness (Wilson and Hilferty 1931)."""
+        return (y * np.exp(-offset)) ** self._power
+
 
 class Poisson(_LogLink):
-    name, domain = "poisson", "zero or positive"
+    name, domain, _power = "poisson", "zero or positive", 2 / 3
 
     def deviance(self, y: Array, eta: Array) -> Array:
         # In this form counts of 1e9 keep their digits.
@@ -201,7 +214,9 @@ class Poisson(_LogLink):
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         exposure = np.ones((len(y), 1)) if offset is None else np.exp(offset - offset.max(axis=0))
         least = np.min(y, axis=0, where=y > 0, initial=1)
-        rate = np.maximum(weighted_total(weights, y), 1e-9 * least) / weighted_total(weights, exposure)
+        rate = np.maximum(weighted_total(weights, y), 1e-9 * least) / weighted_total(
+            weights, exposure
+        )
         prior, expected = _PRIOR_COUNT * least, np.maximum(rate * exposure, 1e-80 * least)
         return np.log((y + prior) / (1 + prior / expected))
 
@@ -227,7 +242,7 @@ class Poisson(_LogLink):
 
 
 class Gamma(_LogLink):
-    name, domain, expected_curvature = "gamma", "positive", 1.0
+    name, domain, expected_curvature, _power = "gamma", "positive", 1.0, 1 / 3
 
     def is_outside(self, y: Array) -> Array:
         return y <= 0

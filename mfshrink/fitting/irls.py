@@ -96,8 +96,12 @@ class Working(ABC):
         self._weights = weights
         return weights
 
-    def linearised(self, point: Point, weights: Array, rtol: float) -> Linearised:
-        weights = self.reweighted(weights, self.has_dear_set_up and len(weights) > _MANY_ROWS)
+    def linearised(
+        self, point: Point, weights: Array, rtol: float, is_slow: bool = False
+    ) -> Linearised:
+        """Stale weights are never kept once convergence `is_slow`, as it is if a few have moved."""
+        may_be_stale = self.has_dear_set_up and len(weights) > _MANY_ROWS and not is_slow
+        weights = self.reweighted(weights, may_be_stale)
         values = self.likelihood.over(point.score, weights)
         values += point.predictor
         return Linearised(self.problem_of(values, rtol), weights)
@@ -265,7 +269,7 @@ def converge(
     working: Working, lams: Array, point: Point, rtol: float, local: Linearised | None = None
 ) -> tuple[Point, SolveReport]:
     """Iterate to a relative error of `rtol`, from a point and perhaps its working problem."""
-    likelihood, steps = working.likelihood, 0
+    likelihood, steps, is_slow = working.likelihood, 0, False
     error = 1.0 if point.solution is None else _NEAR
     may_separate = likelihood.has_changing_weights
     is_limit = ((lams == 0) | np.isinf(lams)).all(axis=0)
@@ -273,9 +277,10 @@ def converge(
         # A solve need be no better than the next linearisation (Eisenstat and Walker 1996).
         wanted = min(error * min(error, _LOOSEST_SOLVE), 0.5**round_)
         wanted = wanted if wanted > 3 * rtol else rtol / 2
-        local = local or working.linearised(point, point.curvature, wanted)
+        local = local or working.linearised(point, point.curvature, wanted, is_slow)
         solution = working.solve(local.problem, lams, point.solution)
         step, report, local = _Step(likelihood, point, local, solution), solution.report, None
+        is_slow = bool(step.contraction.max() > _SHORT)
         if may_separate and round_ >= 2 and step.contraction.max() > _CRAWL:
             if is_limit.any():
                 _refuse_separation(likelihood, step.move, is_limit)
@@ -293,7 +298,7 @@ def converge(
 
 
 def converge_by_groups(
-    working: Working, lams: Array, start: Point | None, threads: bool
+    working: Working, lams: Array, start: Point | None, threads: bool = False
 ) -> Solution:
     """The solution to the settings' `rtol`, with its fitted values. Each group ends when it can."""
     groups, count = working.groups(), working.likelihood.y.shape[1]

@@ -30,7 +30,7 @@ DF_TOLERANCE = 1e-5  # for a df or a cutoff, which is to be met exactly
 _MAX_ROUNDS = 80
 _SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
 _MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
-_FREE_TURNS = 2  # after which a lam's steps only shrink, so that no cycle lasts
+_FREE_TURNS = 2  # after more, only an ever longer run lets steps grow, so that no cycle lasts
 _NO_DF = 1e-6
 
 
@@ -77,7 +77,7 @@ class _Secant:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.gap, self.step, self.radius = np.zeros(shape), np.zeros(shape), np.full(shape, np.inf)
-        self.turns = np.zeros(shape, int)
+        self.turns = self.run = np.zeros(shape, int)
 
     def __call__(self, gap: Array, is_inner: Array) -> Array:
         """The step, where the proposal lies `gap` away."""
@@ -87,10 +87,11 @@ class _Secant:
         stretch = np.where(is_inner & (self.step != 0), np.minimum(stretch, _MOST_STRETCH), 1)
         # Where noise or a jump leaves no fixed point, each turn back narrows the search.
         narrowed = np.maximum(0.7 * np.abs(self.step), np.minimum(self.radius, 2) / 4)
-        self.turns += is_back
+        self.turns, self.run = self.turns + is_back, np.where(is_back, 0, self.run + 1)
         radius = np.where(is_back, narrowed, 1.2 * self.radius)
-        most = np.where(is_back, self.radius / 2, self.radius)
-        self.radius = np.where(self.turns > _FREE_TURNS, np.minimum(radius, most), radius)
+        wary = self.radius * np.where(is_back, 0.5, np.where(self.run > self.turns, 2, 1))
+        wary = np.where(is_back, np.minimum(radius, wary), wary)
+        self.radius = np.where(self.turns > _FREE_TURNS, wary, radius)
         reach = np.minimum(np.maximum(np.abs(gap), _LONGEST_STRETCHED), self.radius)
         self.gap, self.step = gap, np.clip(stretch * gap, -reach, reach)
         return self.step

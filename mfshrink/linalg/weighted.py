@@ -16,6 +16,7 @@ Iteration = Callable[..., tuple[Array, SolveReport]]  # `cg.solve`, bound to a s
 
 # Columns share no work in a stencil or an FFT, so only small grids gain from solving several.
 _CELLS_PER_BLOCK = 2**17
+_SAMPLED = 50_000  # rows that are enough to tell how far weights have changed
 
 
 def block_for(cells: int) -> int:
@@ -25,9 +26,10 @@ def block_for(cells: int) -> int:
 
 def relative_change(old: Array, new: Array) -> float:
     """Of blocks of weights: a root mean square that they weight themselves, at its worst."""
+    old, new = (block[:: 1 + len(block) // _SAMPLED] for block in (old, new))
     change, middle = new - old, (new + old) / 2
     squares = column_products(change, change / (middle + 1e-300))
-    return float(np.sqrt(squares / middle.sum(axis=0)).max())
+    return float(np.sqrt(squares / (middle.sum(axis=0) + 1e-300)).max())
 
 
 class FreeSpace(Protocol):

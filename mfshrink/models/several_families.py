@@ -43,8 +43,10 @@ def _fit_working(
         lams, _, point = laplace.choose(working, partial(_with_df, model, options["df"]))
     elif np.isnan(lams).any():
         model._require_reml(name)
-        lams, _, point = laplace.choose(working, partial(working.proposal, lams))
-    solution = converge_by_groups(working, lams, point, False)
+        found, _, point = laplace.choose(working, partial(working.proposal, lams))
+        # Later digits are noise from the lams on their way to infinity, and would not repeat.
+        lams = np.where(np.isnan(lams), np.exp(np.round(np.log(found + 1e-300), 3)), lams)
+    solution = converge_by_groups(working, lams, point)
     problem = working.bind(at_convergence(working, data, solution)[0], settings)
     fit = model._fit_type(model, working.at(problem, lams), name, per_target)
     fit.solve = solution.report

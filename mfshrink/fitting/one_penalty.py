@@ -1,0 +1,252 @@
+"""The working problems of a model with one penalty, and the proposals of its lam."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from mfshrink._arrays import CACHED_ENTRIES, column_products, quotient, spans
+from mfshrink._checks import check_number
+from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS, Terms
+from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
+from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.profile import ExactProfile
+from mfshrink.engines.smoothers.base import Solution
+from mfshrink.fitting import laplace
+from mfshrink.fitting.irls import Linearised, Working
+from mfshrink.fitting.likelihood import Likelihood, Point
+from mfshrink.fitting.minimise import minimise
+from mfshrink.fitting.scoring import RowProbes, Slopes, scoring_step
+from mfshrink.fitting.search import Choice, by_criterion, by_df
+from mfshrink.fitting.split import SplitProblem
+from mfshrink.linalg.pencil import Pencil
+
+_LANES = 8  # series that the filters take together
+_PENALTY_RTOL = 1e-2
+_EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
+
+
+class OnePenalty(Working):
+    """`models` holds the model under each target's weights, or one that takes them all."""
+
+    def __init__(self, model: Any, likelihood: Likelihood, settings: Settings) -> None:
+        super().__init__(likelihood, settings)
+        self.model, self.models = model, list[Any]()
+        self._probes: dict[int, RowProbes] = {}
+        self.has_dear_set_up = hasattr(model, "regression") and model.regression.is_small
+
+    def targets(self, some: slice) -> Self:
+        models = [] if self.model._binds_uneven_gaps else self.models[some]
+        return replaced(super().targets(some), models=models)
+
+    def groups(self) -> list[slice]:
+        if not self.model._binds_uneven_gaps:
+            return super().groups()
+        size, count = self.likelihood.y.shape
+        return spans(count, _LANES * max(1, CACHED_ENTRIES // (_LANES * size)))
+
+    def _reweight(self, weights: Array) -> None:
+        count = 1 if self.model._binds_uneven_gaps else weights.shape[1]
+        blocks = [weights] if count == 1 else [weights[:, [j]] for j in range(count)]
+        self.models = list(map(self.model._under, blocks, self.models or [None] * count))
+
+    def bind(self, data: Data, settings: Settings) -> Problem:
+        if len(self.models) == 1:
+            return self.models[0]._routed(data, settings)
+        models, singles = iter(self.models), list(np.arange(data.n_targets)[:, None])
+        return SplitProblem(lambda *own: next(models)._routed(*own), data, settings, singles)
+
+    def solve(self, problem: Problem, lams: Array, start: Solution | None) -> Solution:
+        solution = problem.solve(as_given(lams), start)
+        return replace(solution, fitted=problem.fitted(solution))
+
+    def parts(self, problem: Problem) -> list[Any]:
+        """The problem of each of the models."""
+        return problem._parts if isinstance(problem, SplitProblem) else [problem]
+
+    def pencils(self, problem: Problem) -> list[Pencil]:
+        return [part.pencil for part in self.parts(problem) if not part.exact]
+
+    def slopes(self, local: Linearised, point: Point, lams: Array) -> Slopes:
+        """Those of a working problem, at the lams that led to its point."""
+        likelihood, parts, found = self.likelihood, self.parts(local.problem), []
+        bend = np.zeros((1, 1))
+        if likelihood.has_changing_weights:
+            bend = np.atleast_2d(likelihood.family.bend(likelihood.eta(point.predictor)))
+        for j, (model, problem) in enumerate(zip(self.models, parts, strict=True)):
+            some = slice(j, j + 1) if parts[1:] else slice(None)
+            own_lams, weights, own_bend = (
+                block if block.shape[1] == 1 else block[:, some]
+                for block in (lams, local.weights, bend)
+            )
+            if problem.exact:
+                found.append(_exact_slopes(model, problem, own_lams, weights, own_bend))
+                continue
+            probes, start = self._probes.setdefault(j, RowProbes(self.settings)), point.solution
+            assert start is not None
+            lam = float(own_lams[0, 0])
+            found.append(
+                _probed_slopes(problem, lam, weights, own_bend, probes, start.targets(some))
+            )
+        return Slopes.join(found)
+
+
+def _seen(weights: Array, block: Array) -> Array:
+    return block if weights.all() else np.where(weights > 0, block, 0)
+
+
+def _exact_slopes(model: Any, problem: Problem, lams: Array, weights: Array, bend: Array) -> Slopes:
+    needs, lam, data = ("rss", "df", *NEEDS["reml"]), as_given(lams), problem.data
+    terms = problem.profile(needs).terms(lams, needs)
+    penalty, drift = (terms.penalised_rss - terms.rss)[0], np.zeros(1)
+    if bend.any():
+        residuals = _seen(weights, data.values - problem.fitted(problem.solve(lam)))
+        again = model._routed(replace(data, values=residuals), problem.settings)
+        fall = again.fitted(again.solve(lam))  # of the predictor, as log lam rises
+        excess = problem.variance(lam) - problem.variance(np.inf)
+        drift = -column_products(weights, _seen(weights, excess * bend * fall))
+    information = penalty * _EXACT_FACTOR
+    df = terms.df[0] - problem.n_unit
+    return Slopes(terms.rss[0], penalty, df, problem.n_unit, drift, information)
+
+
+def _pencil(problem: Any, lam: float) -> Pencil:
+    pencil = getattr(problem, "inner", problem).smoother(lam).pencil.completed
+    pencil.require_null_space("REML")
+    return pencil
+
+
+def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> Array:
+    """Fitted values from which the penalty can be read, as their product with the residuals.
+
+    That errs by rtol times the part of y that is explained.
+    """
+    y, reached = problem.data.values, np.inf
+    while True:
+        fitted = _seen(weights, problem.fitted(solution))
+        centred = fitted - np.vdot(weights, fitted) / weights.sum()
+        penalty, explained = (abs(np.vdot(weights * centred, v)) for v in (y - fitted, centred))
+        wanted = float(np.clip(_PENALTY_RTOL * penalty / (explained + 1e-300), 1e-13, 1e-2))
+        if wanted > reached / 3:
+            return fitted
+        reached, settings = wanted, replace(problem.settings, rtol=wanted)
+        finer = problem.mapped(partial(Problem.changed, settings=settings))
+        solution = finer.solve(lam, solution)
+
+
+def _probed_slopes(
+    problem: Any, lam: float, weights: Array, bend: Array, probes: RowProbes, start: Solution
+) -> Slopes:
+    y, fitted = problem.data.values, _polished(problem, lam, weights, start)
+    rows, pencil = getattr(problem, "_nodes", slice(None)), _pencil(problem, lam)
+    roots, bend = np.sqrt(weights[rows]), bend if len(bend) == 1 else bend[rows]
+    residuals, fitted = roots * (y - fitted)[rows], roots * fitted[rows]
+    df, leverages, fall = probes(pencil, lam, residuals)
+    drift = -column_products(leverages * bend, fall * quotient(1, roots))
+    rss, penalty, information = (
+        column_products(*pair)
+        for pair in ((residuals, residuals), (residuals, fitted), (fall, fitted))
+    )
+    return Slopes(
+        rss, penalty, np.array([df]), problem.n_removed + pencil.nullity, drift, information
+    )
+
+
+def as_given(lams: Array) -> Any:
+    """A row of lams, as a problem takes it."""
+    return float(lams[0, 0]) if lams.size == 1 else lams[0]
+
+
+def _proposal(choice: Choice, local: Linearised, tolerance: float | None = None) -> Any:
+    assert choice.profile is not None
+    span, problem = choice.profile.span(), local.problem
+    lams = np.clip(choice.lam, span.low, span.high)
+    side = choice.at_boundary * np.where(choice.lam > span.low, 1, -1)
+    if tolerance is None or not problem.exact:
+        tolerance = laplace.EXACT_TOLERANCE if problem.exact else laplace.PROBED_TOLERANCE
+    local = replace(local, problem=problem.after(choice.profile))
+    return laplace.Proposal(lams[None], side[None], span.above, tolerance, local)
+
+
+def scanned(
+    local: Linearised, scores: Callable[[Terms], Array], per_target: bool, least: float = 0.0
+) -> laplace.Proposal:
+    """The lowest score of an exact problem, over all lams from the `least`."""
+    profile = local.problem.profile(NEEDS["reml"])
+    span = profile.span()
+    if least:
+        profile = ExactProfile(span := replace(span, low=least), profile.terms)
+
+    def objective(points: Array) -> Array:
+        values = scores(profile.terms(np.exp(points), NEEDS["reml"]))
+        return values if per_target else values.sum(axis=1, keepdims=True)
+
+    found = minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
+    return _proposal(Choice.of(found, profile), local)
+
+
+def _first_proposal(
+    working: OnePenalty, per_target: bool, local: Linearised, point: Point
+) -> laplace.Proposal:
+    problem = local.problem
+    if not problem.exact:
+        typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
+        lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
+        return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+    left = np.maximum(problem.n_observed - problem.n_unit, 1)
+    least, most = working.likelihood.dispersion_range(point.predictor)
+
+    def scores(terms: Terms) -> Array:
+        noise = np.clip(terms.penalised_rss / left, np.maximum(least, 1e-300), most)
+        return terms.penalised_rss / noise + left * np.log(noise) + terms.log_det
+
+    return scanned(local, scores, per_target)
+
+
+def _by_laplace(
+    working: OnePenalty, per_target: bool, local: Linearised, point: Point, lams: Array | None
+) -> laplace.Proposal:
+    """A scan where every lam is cheap, and otherwise one step of Fisher scoring."""
+    if lams is None:
+        return _first_proposal(working, per_target, local, point)
+    problem, slopes = local.problem, working.slopes(local, point, lams)
+    noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, slopes.df + slopes.n_unit)
+    noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
+    on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
+    if problem.exact:
+
+        def scores(terms: Terms) -> Array:
+            return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
+
+        return scanned(local, scores, per_target)
+    ends = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
+    found, side = scoring_step(
+        lams[0], slopes, on_fit / noise, on_size, (ends[0].max(), ends[1].min())
+    )
+    return laplace.Proposal(found[None], side[None], np.inf, laplace.PROBED_TOLERANCE, local)
+
+
+def proposer(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace.Proposer:
+    """Any rule but Laplace's is applied to each working problem as it stands."""
+    search: Callable[[Problem], Choice]
+    if (cutoff := options.get("cutoff")) is not None:
+
+        def by_cutoff(local: Linearised, *_: Any) -> laplace.Proposal:
+            lams = np.full((1, 1), np.mean([m._lam_from(None, cutoff, {}) for m in working.models]))
+            return laplace.Proposal(lams, np.zeros((1, 1)), np.inf, laplace.DF_TOLERANCE, local)
+
+        return by_cutoff
+    if options["df"] is not None:
+        search, tolerance = (
+            partial(by_df, df=check_number(options["df"], "df", 0)),
+            laplace.DF_TOLERANCE,
+        )
+        return lambda local, *_: _proposal(search(local.problem), local, tolerance)
+    if name == "reml":
+        return partial(_by_laplace, working, options["per_target"])
+    search = partial(by_criterion, criterion=name, per_target=options["per_target"])
+    return lambda local, *_: _proposal(search(local.problem), local)

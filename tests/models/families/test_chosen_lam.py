@@ -1,0 +1,134 @@
+"""The choice of lam, the dispersion, and the bands that rest on them."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import block_diag
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import expit
+
+import mfshrink as mf
+from family_reference import draw, laplace
+from mfshrink import terms
+from reference import differences
+
+
+def least(criterion, near):
+    bounds = np.log(near) + np.array([-3, 3])
+    found = minimize_scalar(criterion, bounds=bounds, method="bounded", options={"xatol": 2e-3})
+    return np.exp(found.x), found.fun
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("kind", ["tall", "wide", "free column", "series", "grid"])
+def test_lam_minimises_laplaces_criterion(kind, family):
+    rng = np.random.default_rng(0)
+    if kind in ("series", "grid"):
+        shape = (90,) if kind == "series" else (9, 10)
+        model, B, root = mf.Whittaker(shape), np.eye(90), differences(shape, 2)
+        P, eta = root.T @ root, 2 * np.sin(np.indices(shape).sum(axis=0) * 9 / sum(shape))
+    else:
+        p = 100 if kind == "wide" else 25
+        X = rng.standard_normal((80, 4)) @ rng.standard_normal((4, p)) + rng.normal(size=(80, p))
+        factors = 1.0 * (np.arange(p) >= (kind == "free column"))
+        model, B = mf.Ridge(X, penalty=factors), np.column_stack([np.ones(80), X])
+        P, eta = block_diag(0, np.diag(factors)), X @ rng.standard_normal(p) / (1.3 * p**0.5)
+    y = draw(family, eta, rng)
+
+    def criterion(point):
+        return laplace(B, np.exp(point) * P, y.ravel(), family)
+
+    fit = model.fit(y, family=family, dispersion=1)
+    best, lowest = least(criterion, fit.lam)
+    assert_allclose(fit.lam, best, 0.02)
+    assert_allclose(fit.score, lowest, atol=1e-3)
+    if kind != "series":  # a rise of 1 is one standard error
+        probed = model.fit(y, family=family, dispersion=1, method="iterative")
+        assert criterion(np.log(probed.lam)) < lowest + 0.3
+
+
+@pytest.mark.parametrize(("method", "rtol"), [("auto", 0.03), ("iterative", 0.15)])
+def test_variances_of_factors_with_few_rows_to_a_level_are_laplaces(method, rtol):
+    rng = np.random.default_rng(1)
+    table = {"g": np.repeat(np.arange(70), 4), "h": rng.integers(8, size=280), "x": rng.random(280)}
+    eta = 1.5 * rng.standard_normal(70)[table["g"]] + rng.standard_normal(8)[table["h"]]
+    y = draw("binomial", eta + table["x"], rng)
+    model = mf.Additive(table, [terms.linear("x"), terms.factor("g"), terms.factor("h")])
+    fit = model.fit(y, family="binomial", method=method)
+    B = np.column_stack([np.ones(280), table["x"], np.eye(70)[table["g"]], np.eye(8)[table["h"]]])
+
+    def criterion(points):
+        S = np.diag(np.repeat([0, *np.exp(points)], [2, 70, 8]))
+        return laplace(B, S, y, "binomial", profiled=True)
+
+    best = minimize(criterion, [0, 0], options={"eps": 1e-5, "gtol": 1e-2}).x
+    assert_allclose([fit.terms[name].variance.value for name in "gh"], np.exp(-best), rtol)
+
+
+def test_shares_with_their_trials_are_the_rows_behind_them():
+    rng = np.random.default_rng(2)
+    x, trials = np.linspace(0, 1, 60), rng.integers(1, 12, 60)
+    rows = np.repeat(np.arange(60), trials)
+    y = draw("binomial", 2 * np.sin(7 * x[rows]), rng)
+    each = mf.PSpline(x[rows], n_knots=15).fit(y, family="binomial")
+    shares = np.bincount(rows, y) / trials
+    pooled = mf.PSpline(x, n_knots=15, weights=trials).fit(shares, family="binomial")
+    assert_allclose([pooled.lam, pooled.noise_var], [each.lam, 1], 0.01)
+
+
+def test_overdispersed_counts_and_shares_are_not_undersmoothed():
+    rng, t = np.random.default_rng(3), np.linspace(0, 1, 600)
+    mean = 40 * np.exp(np.sin(7 * t))
+    y = rng.poisson(rng.gamma(mean / 9, 9))  # its variance is 10 times its mean
+    fit, plain = (mf.smooth(y, family="poisson", dispersion=known) for known in (None, 1))
+    assert 8 < fit.noise_var < 12 and fit.df.value < 15 and plain.df.value > 100
+    # A season with no cases says nothing about the dispersion.
+    assert 8 < mf.smooth(np.r_[y, np.zeros(600)], 1e5, family="poisson").noise_var < 16
+    shares = rng.binomial(200, expit(np.sin(7 * t) + 0.4 * rng.standard_normal(600))) / 200
+    fit = mf.smooth(shares, weights=np.full(600, 200), family="binomial")
+    assert fit.df.value < 15 and fit.noise_var > 5
+
+
+def test_a_short_season_is_not_taken_for_overdispersion():
+    mean = 50 * np.exp(0.3 * np.sin(np.arange(240) * np.pi / 3))
+    fit = mf.smooth(np.random.default_rng(4).poisson(mean), family="poisson")
+    assert np.std(fit.fitted - mean) < 0.7 * np.std(mean)
+
+
+@pytest.mark.parametrize(("family", "level"), [("binomial", 0), ("poisson", -1), ("gamma", 9)])
+def test_bands_cover_the_means_and_new_observations(family, level):
+    rng = np.random.default_rng(5)
+    eta = np.tile(level + 1.5 * np.sin(np.arange(400) / 50), (24, 1))
+    fit = mf.smooth(draw(family, eta, rng), axis=1, family=family, per_target=True)
+    mean, new = expit(eta) if family == "binomial" else np.exp(eta), draw(family, eta, rng)
+    for values, (low, high) in (mean, fit.band()), (new, fit.band(prediction=True)):
+        assert np.mean((low <= values) & (values <= high)) > 0.92
+        assert low.min() >= 0 and np.mean(high - low) < 4.5 * np.mean(np.std(new, axis=0))
+
+
+def test_df_cutoff_and_other_criteria():
+    y = draw("poisson", 1 + np.sin(np.arange(200) / 20), np.random.default_rng(6))
+    assert_allclose(mf.smooth(y, df=9, family="poisson").df.value, 9, 1e-4)
+    model = mf.Additive({"t": np.arange(200)})
+    assert_allclose(model.fit(y, df=9, family="poisson").df.value, 9, 1e-4)
+    fit = mf.smooth(y, cutoff=50, family="poisson")
+    assert_allclose(fit.lam, fit.fitted.mean() / (2 * np.sin(np.pi / 50)) ** 4, 1e-4)
+    assert 5 < mf.smooth(y, criterion="gcv", family="poisson").df.value < 15
+    with pytest.raises(ValueError, match="only REML"):
+        model.fit(y, criterion="gcv", family="poisson")
+
+
+def test_each_axis_of_a_surface_has_its_own_lam():
+    eta = np.tile(2 + np.sin(np.arange(14) / 2), (12, 1))
+    y = draw("poisson", eta, np.random.default_rng(7))
+    lams = mf.smooth(y, axis=(0, 1), per_axis=True, family="poisson").lam
+    assert lams[0] > 10 * lams[1]
+
+
+@pytest.mark.parametrize("method", ["auto", "iterative"])
+def test_no_signal_ends_at_infinity(method):
+    X, y = np.repeat(np.eye(10), 4, axis=0), np.tile([0, 1, 1, 1], 10)
+    for model in mf.Ridge(X), mf.Ridge(X, groups=np.arange(10) % 2):
+        fit = model.fit(y, family="binomial", method=method)
+        assert fit.at_boundary and fit.df.value == 1
+        assert_allclose(fit.fitted, 0.75, 1e-6)

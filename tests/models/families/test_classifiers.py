@@ -1,0 +1,51 @@
+"""The estimators that take a family."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.utils import estimator_checks
+
+from family_reference import draw
+from mfshrink import estimators as est
+
+
+@pytest.mark.parametrize("kind", [est.RidgeLogisticClassifier, est.AdditiveClassifier])
+def test_scikit_learn_checks(kind):
+    # A search in each of a hundred fits would be slow, so only these checks have one.
+    estimator_checks.check_estimator(kind(0.5), on_skip=None)
+    estimator_checks.check_sample_weight_equivalence_on_dense_data(kind.__name__, kind())
+    estimator_checks.check_sample_weights_list(kind.__name__, kind())
+
+
+def test_several_classes_go_one_against_the_rest():
+    X, y = load_iris(return_X_y=True)
+    ours = est.RidgeLogisticClassifier(2.0).fit(X, y)
+    theirs = OneVsRestClassifier(LogisticRegression(C=0.5, solver="newton-cholesky", tol=1e-12))
+    assert_allclose(ours.predict_proba(X), theirs.fit(X, y).predict_proba(X), atol=1e-6)
+
+
+def test_a_class_that_an_unpenalised_term_separates_gets_finite_chances():
+    table = pd.DataFrame({"x": np.linspace(-1, 1, 40), "kind": list("abcd") * 10})
+    y = np.where(table["x"] > 0, "high", "low")
+    model = pickle.loads(pickle.dumps(est.AdditiveClassifier().fit(table, y)))
+    assert (model.predict(table) == y).all()
+    assert 1e-6 < model.predict_proba(table).min() < 0.05
+
+
+def test_regressors_take_a_family():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (200, 3))
+    y = draw("poisson", 1 + X[:, 1], rng)
+    theirs = PoissonRegressor(alpha=4 / 200, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    ours = est.RidgeRegressor(4, family="poisson").fit(X, y)
+    assert_allclose(ours.predict(X), theirs.predict(X), 1e-6)
+    for kind in est.AdditiveRegressor, est.SplineRegressor:
+        found = kind(family="poisson").fit(X, y).predict(X)
+        assert np.std(np.log(found) - X[:, 1]) < 0.15
+        assert_allclose(found.sum(), y.sum(), 1e-6)
