@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+import mfshrink as mf
 from mfshrink._kernels import scatter
 from mfshrink._kernels.sparse import Rows
 from mfshrink.operators import sparse_arrays
 from mfshrink.parallel import passes, threads
 from mfshrink.parallel.threads import side_by_side, thread_count, thread_limit
 from mfshrink.structures.circulant import fourier
+from mfshrink.structures.series import halves
 
 
 @pytest.fixture(autouse=True)
@@ -121,3 +123,29 @@ def test_the_four_step_transform_is_the_fft(rows, columns):
     waves = np.fft.rfft(x)
     np.testing.assert_allclose(fourier.rfft(x, rows), waves, atol=1e-12)
     np.testing.assert_allclose(fourier.irfft(waves, len(x), rows), x, atol=1e-14)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4, "spline"])
+@pytest.mark.parametrize("case", ["plain", "gap at the middle", "empty half", "uneven"])
+def test_a_series_in_halves_is_the_series_whole(order, case, monkeypatch):
+    monkeypatch.setattr(halves, "_LONG", 0)
+    rng, n = np.random.default_rng(0), 61
+    y = np.sin(np.arange(n) / 9) + 0.1 * rng.standard_normal(n)
+    y[{"gap at the middle": slice(24, 39), "empty half": slice(28, n)}.get(case, slice(0))] = np.nan
+    options = {"weights": 10 ** rng.uniform(-3, 3, n)} if case == "uneven" else {}
+    if options:
+        count = n - (1 if order == "spline" else order)
+        options["penalty"] = 10 ** rng.uniform(-2, 2, count)
+    x = np.cumsum(rng.random(n))
+    model = (
+        mf.Spline(x, **options) if order == "spline" else mf.Whittaker(n, order=order, **options)
+    )
+
+    def results(lam):
+        fit = model.fit(y, lam, criterion="reml")
+        return np.r_[fit.score, fit.df.value, fit.fitted, fit.stderr, fit.loo_residuals]
+
+    for lam in (1e-3, 30.0, 1e15):
+        with thread_limit(1):
+            whole = results(lam)
+        np.testing.assert_allclose(results(lam), whole, rtol=1e-9, atol=1e-11)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.engines.direct import widened
 from mfshrink.parallel.passes import elementwise
-from mfshrink.structures.series import between
+from mfshrink.structures.series import between, halves
 from mfshrink.structures.series.curves import Curve, EvenValues, NaturalSpline, margins
 from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
 from mfshrink.structures.series.steps import Steps
 from mfshrink.structures.series.system import SeriesSystem, log_determinant, repeated
 
 _BLOCK = 2048
+# The threads to a group of lanes from which halves gain: in one pass, and where they add a pass.
+_FOR_ONE_PASS, _FOR_TWO_PASSES = 0.25, 2
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
 _FAINT = 1e-125
 # Less precision than this comes from the filters' vague start alone.
@@ -59,11 +62,20 @@ class Filtering(SeriesSystem):
         steps = self.steps
         return steps.stiffness, steps.spacing, (0,) * steps.order, (0,) * (steps.x is not None)
 
+    @property
+    def _pass_operations(self) -> float:
+        return self.size * 30 * (1 + self.steps.order)
+
+    def _halves(self, inputs: list[Array]) -> halves.Halves:
+        return halves.Halves(inputs, self._shared(), self._pass_operations)
+
     def _one_pass(self, y: Array, lams: Array, rows: int = 0) -> list[Array]:
         """The totals; and with `rows`, the one-sided values and their precisions."""
+        inputs = self._inputs(y, lams)
+        if not rows and halves.are_worthwhile(y, lams, _FOR_ONE_PASS):
+            return [self._halves(inputs).totals()]
         outputs = [np.empty((count, len(lams)), lams.dtype) for count in (3, rows, rows)]
-        work = self.size * 30 * (1 + self.steps.order)
-        likelihood(self._inputs(y, lams) + outputs, self._shared(), cells=0, operations=work)
+        likelihood(inputs + outputs, self._shared(), cells=0, operations=self._pass_operations)
         return outputs
 
     def _two_passes(
@@ -74,13 +86,24 @@ class Filtering(SeriesSystem):
         for name in ("predictions", "precisions", "fitted", "slopes", "moments"):
             outputs[name] = np.empty_like(y) if name in wanted else np.empty((0, len(lams)))
         order, block = self.steps.order, min(self.size, _BLOCK)
-        leave_one_out(
-            [*self._inputs(y, lams, weights), *outputs.values()],
-            (block, *self._shared()),
-            cells=(block + self.size // block + 1) * math.comb(order + 2, 2),
-            operations=self.size * (200 if self.steps.x is not None else 50 * (1 + order) ** 2),
-        )
-        return outputs
+        inputs, (totals, *others) = self._inputs(y, lams, weights), outputs.values()
+
+        def run(columns: list[Array], shared: Any, totals: Array, beyond: Array) -> None:
+            size = len(columns[0])
+            leave_one_out(
+                [*columns[:3], totals, *columns[3:], beyond],
+                (block, *shared),
+                cells=(block + size // block + 1) * math.comb(order + 2, 2),
+                operations=size * (200 if self.steps.x is not None else 50 * (1 + order) ** 2),
+            )
+
+        # Slopes and moments are not the same in reverse.
+        if "slopes" in wanted or not halves.are_worthwhile(y, lams, _FOR_TWO_PASSES):
+            run(inputs + others, self._shared(), totals, totals[:0])
+            return outputs
+        both, sums = self._halves(inputs), np.empty((2, *totals.shape))
+        both.each(lambda side, *own: run(*own, sums[side], both.factors[1 - side]), *others)
+        return outputs | {"totals": sums.sum(axis=0)}
 
     def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
         terms = {}
@@ -95,13 +118,19 @@ class Filtering(SeriesSystem):
     def solve(self, y: Array, lams: Array) -> tuple[Array, None]:
         if self.steps.x is not None:
             return self.steps.restored(self._two_passes(y, lams, ["fitted"])["fitted"]), None
-        fitted, order = np.empty_like(y), self.steps.order
-        solve(
-            [*self._inputs(y, lams), fitted],
-            (self.steps.stiffness, (0,) * order),
-            cells=self.size * order,
-            operations=self.size * 30 * (1 + order),
-        )
+        fitted, order, inputs = np.empty_like(y), self.steps.order, self._inputs(y, lams)
+
+        def run(columns: list[Array], shared: Any, last_state: Array) -> None:
+            size, own = len(columns[0]), (shared[0], shared[2])
+            solve(
+                [*columns, last_state], own, cells=size * order, operations=size * 30 * (1 + order)
+            )
+
+        if halves.are_worthwhile(y, lams, _FOR_TWO_PASSES):
+            both = self._halves(inputs)
+            both.each(lambda side, *own: run(*own, both.last_state(side)), fitted)
+        else:
+            run([*inputs, fitted], self._shared(), fitted[:0])
         return fitted, None
 
     def adjoint(self, block: Array, lam: float) -> Array:

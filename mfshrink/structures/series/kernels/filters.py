@@ -37,7 +37,7 @@ SLACK = 1e-115
 
 
 @step
-def _advance(
+def advance(
     factor: Any, lam: Number, t: int, stiffness: Array, spacing: Array, order: Count, spline: Count
 ) -> Number:
     lam = lam * float(stiffness[t]) + SLACK
@@ -63,7 +63,8 @@ def likelihood(
 ) -> None:
     """One pass, which also gives the one-sided fit.
 
-    `totals` gets the least objective, and the mantissa and exponent of 1 / determinant.
+    `totals` gets the least objective, and the mantissa and exponent of 1 / determinant. If it
+    has room, the last factor follows.
     """
     for column in range(0, y.shape[1], len(lanes)):
         lam = take(lams, 0, column, lanes)
@@ -71,7 +72,7 @@ def likelihood(
         reset(factor, order, VAGUE, lam)
         product = (filled(1.0, lam), filled(0.0, lam))
         for t in range(len(y)):
-            product = multiply(product, _advance(factor, lam, t, stiffness, spacing, order, spline))
+            product = multiply(product, advance(factor, lam, t, stiffness, spacing, order, spline))
             observe(factor, take(y, t, column, lanes), take(weights, t, column, lanes))
             if len(last_values):
                 put(last_values, t, column, -1.0 * factor[at(1, 0)])
@@ -81,6 +82,9 @@ def likelihood(
         put(totals, 0, column, factor[0])
         put(totals, 1, column, product[0])
         put(totals, 2, column, product[1])
+        if len(totals) > 3:
+            for i in range(at(len(order) + 1, 0)):
+                put(totals, 3 + i, column, factor[i])
 
 
 @Sweep
@@ -89,6 +93,7 @@ def solve(
     weights: Array,
     lams: Array,
     fitted: Array,
+    last_state: Array,
     stiffness: Array,
     order: Count,
     memory: Array,
@@ -96,7 +101,7 @@ def solve(
 ) -> None:
     """The Whittaker fit, by filtering forward and substituting backward.
 
-    `memory` holds `order` numbers a point.
+    `memory` holds `order` numbers a point. A `last_state` is given if the series goes on.
     """
     d = len(order)
     for column in range(0, y.shape[1], len(lanes)):
@@ -111,6 +116,9 @@ def solve(
             for j in range(d):
                 tape[t * d + j] = rule[j + 1]
         minimise(factor, order, state)
+        if len(last_state):
+            for j in range(d):
+                state[j + 1] = take(last_state, j, column, lanes)
         for t in range(len(y) - 1, -1, -1):
             total = take(fitted, t, column, lanes)
             put(fitted, t, column, state[1])
@@ -132,6 +140,7 @@ def leave_one_out(
     fitted: Array,
     slopes: Array,
     moments: Array,
+    beyond: Array,
     block: int,
     stiffness: Array,
     spacing: Array,
@@ -144,7 +153,8 @@ def leave_one_out(
 
     `totals` gets df, n - df, RSS and PRESS. Nothing is subtracted from a leverage, so those near 1
     keep their accuracy. The forward filter is saved at the start of each block and rerun a block
-    at a time: `memory` holds one factor per block and one per point of a block.
+    at a time: `memory` holds one factor per block and one per point of a block. If the series goes
+    on, `beyond` is the factor of a filter that ran back over the rest.
     """
     n, size = len(y), at(len(order) + 1, 0)
     reach = 1 if len(spline) else len(order)
@@ -155,6 +165,9 @@ def leave_one_out(
         tape = cells(memory, lam)
         reset(factor, order, VAGUE, lam)
         reset(mirror, order, VAGUE, lam)
+        if len(beyond):
+            for i in range(size):
+                mirror[i] = take(beyond, i, column, lanes)
         sums = registers(lam)
         sums[0] = sums[1] = sums[2] = sums[3] = filled(0.0, lam)
         for visit in range(2 * blocks - 1):
@@ -165,21 +178,21 @@ def leave_one_out(
             else:
                 copy(tape, (block + index) * size, factor, 0, order)
             for t in range(start, stop):
-                _advance(factor, lam, t, stiffness, spacing, order, spline)
+                advance(factor, lam, t, stiffness, spacing, order, spline)
                 copy(factor, 0, tape, (t - start) * size, order)
                 observe(factor, take(y, t, column, lanes), take(weights, t, column, lanes))
             if visit < blocks - 1:
                 continue
             df = rest_df = rss = press = filled(0.0, lam)
             for t in range(stop - 1, start - 1, -1):
-                _advance(mirror, lam, t + reach, stiffness, spacing, order, spline)
+                advance(mirror, lam, t + reach, stiffness, spacing, order, spline)
                 copy(tape, (t - start) * size, factor, 0, order)
                 if len(spline):
                     cubic.merge(factor, mirror)
                 else:
                     copy(mirror, 0, ahead, 0, order)
                     for lag in range(reach - 1, 0, -1):
-                        _advance(ahead, lam, t + lag, stiffness, spacing, order, spline)
+                        advance(ahead, lam, t + lag, stiffness, spacing, order, spline)
                     whittaker.merge(factor, ahead, order)
                 value, weight = take(y, t, column, lanes), take(weights, t, column, lanes)
                 observe(mirror, value, weight)
