@@ -52,13 +52,18 @@ def timed(
     return Timing(best, first, result)
 
 
-def _peak_after(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    function(*args)
+def resident_peak() -> float:
+    """This process's peak resident memory, in megabytes."""
     if sys.platform == "linux":
         # There ru_maxrss starts from the parent's peak, even after exec.
         status = Path("/proc/self/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def _peak_after(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    function(*args)
+    return resident_peak()
 
 
 def peak_megabytes(function: Callable[..., Any], *args: Any) -> float:
