@@ -62,7 +62,8 @@ def levels(table: Table, name: str) -> Any:
         values[:] = [level and int(level) for level in names]
     elif sorted(map(str.lower, filled)) in (["false"], ["true"], ["false", "true"]):
         values[:] = [level and _TRUTHS[level.lower()] for level in names]
-    return pd.Categorical(np.where(values == "", None, values)).take(codes)
+    values[values == ""] = None
+    return pd.Categorical(values).take(codes)
 
 
 def events(table: Table, name: str, event: str | None) -> Array:

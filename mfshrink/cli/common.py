@@ -59,8 +59,8 @@ def refuse(args: Namespace, reason: str, *options: str) -> None:
 def open_table(args: Namespace, path: Path, *columns: str | None) -> "Table":
     from mfshrink.cli.tables import Spelling, read_table
 
-    spelling = Spelling(**{own.name: getattr(args, own.name, None) for own in fields(Spelling)})
-    return read_table(path, spelling, [name for name in columns if name])
+    said: Options = {own.name: getattr(args, own.name, None) for own in fields(Spelling)}
+    return read_table(path, Spelling(**said), [name for name in columns if name])
 
 
 def complete_rows(args: Namespace, table: "Table", names: Sequence[str]) -> tuple["Table", Options]:
@@ -129,7 +129,7 @@ def saver(fit: "Fit", roles: dict[str, str], rule: Callable[[], Any] | None = No
     def save(path: Path) -> None:
         from mfshrink.models.saving import predictor_of
 
-        changes = {"_roles": roles} | ({} if rule is None else {"_rule": rule()})
+        changes: Options = {"_roles": roles} | ({} if rule is None else {"_rule": rule()})
         replace(predictor_of(fit), **changes).save(path)
 
     return save

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 def _needs(args: Namespace, model: Predictor) -> tuple[dict[Any, Any], dict[Any, list[Any]]]:
     """The model's columns of quantities with their scales, and of levels with those it knows."""
-    rule, scales, levels = model._rule, {}, {}
+    rule, scales = model._rule, {}
+    levels: dict[Any, list[Any]] = {}
     if not isinstance(rule, Linear | Terms):
         refuse(args, "a curve, whose column --x names", "predictors")
         return {args.x or model._roles.get("x"): getattr(rule, "abscissa", None)}, {}
@@ -139,7 +140,7 @@ def predict(args: Namespace, probing: Options) -> Result:
         raise ValueError("the model and the new rows must be two files")
     if (model := load(args.model))._rule is None:
         raise ValueError(f"{args.model} is of {model.description}, which cannot predict")
-    table, offset, facts = None, None, {}
+    table, offset, facts = None, None, dict[str, Any]()
     if format_of(args.input) in MATRIX_READERS:
         new = _from_array(args, model)
     else:

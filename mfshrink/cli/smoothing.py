@@ -131,6 +131,9 @@ def _of_columns(args: Namespace, given: _Columns, options: Options) -> Result:
 class _ByGroup:
     """Each group of each column is smoothed as it would be alone, in blocks of many."""
 
+    abscissa: Any  # the scale of x, and x on that scale; None for even steps
+    places: Any
+
     def __init__(self, args: Namespace, given: _Columns, options: Options) -> None:
         self.args, self.given, self.options = args, given, options
         self.labels, codes = self._read_groups()
@@ -166,7 +169,7 @@ class _ByGroup:
 
     def _extents(self) -> Array:
         """Of each group, on the scale of x."""
-        first, last = (self.abscissa.read(end, "x") for end in self.groups.ends())  # type: ignore[union-attr]
+        first, last = (self.abscissa.read(end, "x") for end in self.groups.ends())
         return last - first
 
     def _are_enough(self, seen: Array) -> Array:
@@ -187,7 +190,7 @@ class _ByGroup:
         if block.x is None:
             model: Any = mf.Whittaker(size, order=self.args.order or 2)
         else:
-            model, whole = mf.Spline(block.x), np.ptp(self.abscissa.read(block.x, "x"))  # type: ignore[union-attr]
+            model, whole = mf.Spline(block.x), np.ptp(self.abscissa.read(block.x, "x"))
             spacings = self._extents()[block.groups] / (self.groups.sizes[block.groups] - 1)
             lams = lams * whole / (size - 1) / spacings
         lams = lams * model.smoother(cutoff=self.args.cutoff).lam

@@ -32,8 +32,8 @@ def default_lams(problem: Problem, choice: Choice) -> Array:
     # From a fit with 99% of the df that it can have, to one with almost none to lose.
     grid = np.geomspace(span.low, span.high, _COUNT)
     df = choice.profile.terms(grid[:, None], ("df",)).df.mean(axis=1)
-    low = grid[max(np.count_nonzero(df - df[-1] > 0.99 * (df[0] - df[-1])) - 1, 0)]
-    high = grid[min(np.count_nonzero(df - df[-1] > 0.05), _COUNT - 1)]
+    low = grid[max(int(np.sum(df - df[-1] > 0.99 * (df[0] - df[-1]))) - 1, 0)]
+    high = grid[min(int(np.sum(df - df[-1] > 0.05)), _COUNT - 1)]
     if not choice.at_boundary[0] or not low < high:
         low, high = min(low, best / 10), max(high, best * 10)
     if not problem.exact and not choice.at_boundary[0]:
