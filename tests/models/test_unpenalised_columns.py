@@ -48,3 +48,19 @@ def test_too_many_free_columns(count):
     X = np.random.default_rng(0).standard_normal((9, 20))
     with pytest.raises(ValueError, match=f"leaves {count} directions free"):
         mf.Ridge(X, penalty=np.arange(20) >= count).fit(X[:, 0], 1.0)
+
+
+def test_the_iterative_route_near_interpolation_and_far_from_it():
+    rng = np.random.default_rng(0)
+    X = sp.hstack([rng.standard_normal((300, 6)), sp.random_array((300, 900), density=0.02, rng=0)])
+    y = X @ (np.repeat([50, 1], [6, 900]) * rng.standard_normal(906))
+    y += 3 * rng.standard_normal(300)
+    model = mf.Ridge(X, weights=np.arange(300) % 7, penalty=np.arange(906) >= 6)
+    for lam in (1e-2, 1e5):
+        found, exact = (model.fit(y, lam, method=method) for method in ("iterative", "direct"))
+        assert found.noise_var == pytest.approx(exact.noise_var, rel=0.04)
+    for criterion in ("gcv", "reml"):
+        fit = model.fit(y, criterion=criterion, method="iterative")
+        same, best = (model.fit(y, lam, criterion=criterion) for lam in (fit.lam, None))
+        assert same.score - best.score < (0.01 * best.score if criterion == "gcv" else 2.5)
+        assert_allclose(fit.fitted, same.fitted, atol=1e-3)

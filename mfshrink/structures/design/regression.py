@@ -89,12 +89,27 @@ class Regression(StandardForm):
             self._require_determined(np.flatnonzero(self.penalty == 0))
         return PrimalPencil(self.design, *squares, self.centre, self.penalty, given, self._forms)
 
+    @cached_property
+    def unpenalised(self) -> Decomposition | None:
+        """The decomposition of the columns that penalty factors leave free, if they are few."""
+        if self.penalty is None or self.has_general_penalty:
+            return None
+        free = np.flatnonzero(self.penalty == 0)
+        design = design_columns(self.design, self.design.matrix, free)
+        is_small = len(free) <= design.matrix.exact_limit
+        return decompose(design, self.uncentred_norms[free]) if is_small else None
+
+    def penalised_part(self, whitened: Array) -> Array:
+        """As `centre`, and off the `unpenalised` columns too."""
+        centred, free = self.centre(whitened), self.unpenalised
+        return centred if free is None else centred - free.expand(free.project(centred))
+
     def _require_determined(self, free: Array) -> None:
         """Refuse unpenalised columns that are collinear, as the exact route does."""
-        design = design_columns(self.design, self.design.matrix, free)
-        if len(free) <= design.matrix.exact_limit:
-            is_determined = decompose(design, self.uncentred_norms[free]).rank == len(free)
+        if self.unpenalised is not None:
+            is_determined = self.unpenalised.rank == len(free)
         else:
+            design = design_columns(self.design, self.design.matrix, free)
             squares = self.squared_norms[free], self.uncentred_norms[free]
             is_determined = PrimalPencil(design, *squares, self.centre).has_full_rank
         if not is_determined:

@@ -10,6 +10,7 @@ from mfshrink._arrays import quotient, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
+from mfshrink.engines.description import replaced
 from mfshrink.engines.iterative import PencilProblem
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
@@ -47,6 +48,8 @@ class RidgeProblem(RegressionProblem, PencilProblem):
                 pencil = regression.pencil
             elif not pencil.nullity:
                 pencil = probed_by_rows(regression.pencil)
+            elif regression.unpenalised is not None:
+                pencil = replaced(probed_by_rows(pencil), centre=regression.penalised_part)
         return self._basis(pencil)
 
     def _start(self, lam: float, targets: Array, given: Solution | None) -> Array | None:
