@@ -245,6 +245,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     about = "Fit 327,346 flights and smooth ten million points."
     commands.add_parser("demo", help=about, description=about)
+
+    about = "Compile the kernels now, so that no later job waits for them."
+    commands.add_parser("compile", help=about, description=about)
     return parser
 
 
@@ -253,6 +256,11 @@ def _run(args: argparse.Namespace) -> None:
         from mfshrink.demo import show
 
         show()
+    elif args.command == "compile":
+        from mfshrink.cli.precompile import compile_all
+
+        for line in compile_all():
+            print(line, flush=True)
     else:
         from mfshrink.cli.job import run
 
