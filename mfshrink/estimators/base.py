@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import csr_array, csr_matrix
 from scipy.sparse.linalg import LinearOperator
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
@@ -24,6 +25,15 @@ def is_implicit(X: Any) -> bool:
     return is_lazy or isinstance(X, LinearOperator)
 
 
+def _is_plain(estimator: Any, X: Any) -> bool:
+    """Whether X is unlabelled floats of the right width, for an estimator that knows no names."""
+    takes_sparse = type(X) in (csr_array, csr_matrix) and hasattr(estimator, "coef_")
+    if not (type(X) is np.ndarray or takes_sparse) or hasattr(estimator, "feature_names_in_"):
+        return False
+    width = getattr(estimator, "n_features_in_", None)
+    return X.dtype.kind == "f" and X.shape[1:] == (width,) and X.shape[0] > 0
+
+
 def validated(
     estimator: Any, X: Any, *y: Any, reset: bool = True, implicit: bool = False, **checks: Any
 ) -> Any:
@@ -31,6 +41,8 @@ def validated(
 
     An `implicit` X, an operator or a dask collection, is left as it is.
     """
+    if not reset and checks.get("ensure_all_finite") is False and _is_plain(estimator, X):
+        return X  # scikit-learn's checks take ten times as long as one row's product
     X = X if implicit else in_memory(X)
     if reset:
         estimator._columns = axis_of(X, 1)
@@ -78,12 +90,12 @@ class KeepsFits(BaseEstimator):
     # Copies would otherwise go through `__getstate__` too.
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__.update(vars(self))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = other = object.__new__(type(self))
-        vars(other).update(deepcopy(vars(self), memo))
+        other.__dict__.update(deepcopy(vars(self), memo))
         return other
 
 

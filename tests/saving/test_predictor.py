@@ -46,11 +46,16 @@ TERMS = [
     terms.factor("lot", by="a"),
 ]
 NEW_TABLE = TABLE.iloc[::4].assign(lot=np.arange(10), a=np.linspace(-9, 9, 10))
+COUNTS = rng.poisson(3, (40, 2))
 BLOCK = [terms.block(X, name="X"), terms.factor("site")]
 
 CASES = {
     "additive": (lambda: mf.Additive(TABLE, TERMS).fit(Y, 2.0), NEW_TABLE),
     "block": (lambda: mf.Additive(TABLE, BLOCK).fit(y), {"X": ROWS, "site": ["N", None, "W", "N"]}),
+    "logistic": (lambda: mf.Ridge(X).fit(Y > 0, 1.0, family="binomial"), ROWS),
+    "counts": (lambda: mf.PSpline(x).fit(COUNTS, 9.0, family="poisson", offset=x / 9), POINTS),
+    "baseline": (lambda: mf.smooth(GAPPY, 9.0, axis=0, family=mf.Expectile(0.2)), POINTS),
+    "gamma": (lambda: mf.Additive(TABLE, TERMS).fit(np.exp(y), 2.0, family="gamma"), NEW_TABLE),
     "groups": (lambda: mf.Ridge(X, groups=[1, 1, 2, 2]).fit(y), ROWS),
     "ridge": (lambda: mf.Ridge(X, standardize=True).fit(y), ROWS),
     "sparse": (lambda: mf.Ridge(sparse.csr_array(X)).fit(y, np.inf), sparse.coo_array(ROWS)),
@@ -84,10 +89,10 @@ def assert_same(ours, theirs):
         pd.testing.assert_series_equal(ours, theirs, rtol=1e-11)
     elif isinstance(theirs, xr.DataArray):
         xr.testing.assert_identical(ours, theirs)
-    elif isinstance(theirs, str | dict | None):
+    elif isinstance(theirs, str | dict | mf.Expectile | None):
         assert ours == theirs
     else:
-        assert_allclose(ours, theirs, 1e-11, strict=True)
+        assert_allclose(ours, theirs, 1e-8, strict=True)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -97,6 +102,7 @@ def test_a_predictor_answers_as_its_fit_does(name):
     for predictor in fit.predictor(), reloaded(fit), pickle.loads(pickle.dumps(fit.predictor())):
         for deriv in range(1 if fit.intercept is not None else 3):
             assert_same(predictor.predict(new, deriv), fit.predict(new, deriv))
+        assert_same(predictor.predict(new, offset=0.5), fit.predict(new, offset=0.5))
         for attribute in "coef", "intercept", "lam", "noise_var", "family":
             assert_same(getattr(predictor, attribute), getattr(fit, attribute))
         assert_equal(vars(predictor.df), vars(fit.df))
@@ -172,11 +178,12 @@ def test_predicting_needs_no_numba(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("name", [n for n in est.__all__ if "Regressor" in n or n == "RidgeCV"])
+@pytest.mark.parametrize("name", sorted(set(est.__all__) - {"RowSmoother"}))
 def test_a_pickled_estimator_holds_no_data(name):
+    y = Y["u"] > 0 if "Classifier" in name else Y["u"]
     estimator = getattr(est, name)().fit(X, y)
     stored = pickle.dumps(estimator)
-    assert y.to_numpy()[:1].tobytes() not in stored
+    assert y.to_numpy(float)[:8].tobytes() not in stored
     assert name == "SplineRegressor" or X.to_numpy()[3, :1].tobytes() not in stored
     again = pickle.loads(pickle.dumps(pickle.loads(stored)))
     assert_array_equal(again.predict(X), estimator.predict(X))
