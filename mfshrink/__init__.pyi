@@ -28,6 +28,7 @@ from .models.polynomial import bernstein as bernstein
 from .models.polynomial import twice as twice
 from .models.pspline import PSpline as PSpline
 from .models.ridge import Ridge as Ridge
+from .models.seasonal import Seasonal as Seasonal
 from .models.smooth import smooth as smooth
 from .models.spline import Spline as Spline
 from .models.subsets import RandomSubsets as RandomSubsets

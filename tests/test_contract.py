@@ -24,6 +24,7 @@ from scipy.stats import binom
 import mfshrink as mf
 from reference import differences
 from routes import Routed
+from seasonal_reference import Process, plain_lams
 
 EXAMPLES = int(os.environ.get("MFSHRINK_EXAMPLES", 0))
 drawn = settings(
@@ -133,6 +134,15 @@ def pspline(rng):
     return x.shape, lambda w: mf.PSpline(x, n_knots=8, weights=w), dense
 
 
+def seasonal(rng):
+    n, periods = int(rng.integers(30, 70)), (4, rng.uniform(6, 14))
+
+    def dense(lam, w):
+        return Process(plain_lams(periods, n, lam), w).posterior()[0]
+
+    return (n,), lambda w: mf.Seasonal(n, periods, weights=w), dense
+
+
 def network(kind, sizes, rng):
     n = rng.integers(*sizes)
     tails = np.r_[np.arange(1, n), rng.integers(1, n, n // 2)]
@@ -184,6 +194,7 @@ FAMILIES = {
     "series": Family(series, FILTER, None, ANY),
     "spline": Family(spline, FILTER, None, ANY),
     "pspline": Family(pspline, FILTER, None, ANY),
+    "seasonal": Family(seasonal, "direct: Kalman filter", None, ANY),
     "complete ring": Family(ring, FOURIER, CG, EVEN),
     "ring": Family(ring, BANDED, CG, UNEVEN),
     "long ring": Family(partial(lattice, mf.Circulant, 1, (401, 420)), BANDED, CG, UNEVEN),
@@ -415,7 +426,7 @@ def test_shuffled_copies_of_rows_equal_weights(name, method, seed, log_lam):
     assert_close(regress(8 * X, method, counts).fit(y, 64 * lam).fitted, weighted.fitted)
 
 
-GAPPY = "series", "spline", "pspline", "ring", "long ring", "grid", "graph"
+GAPPY = "series", "spline", "pspline", "seasonal", "ring", "long ring", "grid", "graph"
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def smooth(
     y: Any,
     lam: Any = None,
     *,
+    period: Any = None,
     x: Any = None,
     order: int = 2,
     axis: Any = None,
@@ -48,7 +49,7 @@ def smooth(
     client: Any = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Smooth y and fill its gaps, with a `Whittaker` model or, given `x`, a `Spline`.
+    """Smooth y and fill its gaps, by `Whittaker`; or given `x`, `Spline`; or `period`, `Seasonal`.
 
     Parameters
     ----------
@@ -58,6 +59,9 @@ def smooth(
     lam
         The amount of smoothing. By default it is chosen from the data: one value for all the
         series, or one for each with ``per_target=True``.
+    period
+        The length of a season, or a tuple of several: in points, or as durations if `x` or y's
+        index holds dates. The fit then has `components` and `forecast`.
     x
         The position of each point along `axis`, if they are not evenly spaced.
     order
@@ -88,13 +92,21 @@ def smooth(
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))
     if type(y) is not np.ndarray or x is not None or weights is not None:
         x, weights, lam = _paired(y, axes, x=x, weights=weights, penalty=penalty, lam=lam)
-    bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1)
+    if period is not None:
+        from mfshrink.models import seasonal
+
+        x = seasonal.times_of(y, axes, x, period)
+    bind = partial(_bind, axes=axes, x=x, order=order, penalty=penalty, ar1=ar1, period=period)
     chosen = lam is None and df is None and cutoff is None
     fit = partial(_fit, max_gap=max_gap, chosen=chosen)
     if len(axes) < ndim and dask_array_in(y) is not None:
         from mfshrink.structures.series.chunked import smooth_chunks
 
         bind, weights, lam = deepcopy((bind, weights, lam))  # they are read later
+        if period is not None:
+            from mfshrink.structures.seasonal.chunked import seasonal_chunks
+
+            return seasonal_chunks(bind, fit, y, axes, weights, lam, options)  # type: ignore[return-value]
         return smooth_chunks(bind, fit, y, axes, weights, lam, options)  # type: ignore[return-value]
     return fit(*bind(y, weights), lam, options)
 
@@ -111,7 +123,15 @@ def _fit(
 
 
 def _bind(
-    y: Any, weights: Any, *, axes: tuple[int, ...], x: Any, order: int, penalty: Any, ar1: Any
+    y: Any,
+    weights: Any,
+    *,
+    axes: tuple[int, ...],
+    x: Any,
+    order: int,
+    penalty: Any,
+    ar1: Any,
+    period: Any,
 ) -> tuple[SeriesModel, Data]:
     full = np.shape(y)
     shape = tuple([full[position] for position in axes])
@@ -123,7 +143,16 @@ def _bind(
             like_y, weights = False, weights.reshape(shape)
     shared = {"weights": None if like_y else weights, "penalty": penalty, "ar1": ar1}
     model: SeriesModel
-    if x is None:
+    if period is not None:
+        from mfshrink.models.seasonal import Seasonal
+
+        if len(shape) > 1 or order != 2 or penalty is not None or ar1 is not None:
+            raise ValueError(
+                "with period, give one axis and no order, penalty or ar1: correlated noise is "
+                "always allowed for, and fit.long_run is the trend without it"
+            )
+        model = Seasonal(shape[0], period, weights=shared["weights"], x=x)
+    elif x is None:
         model = Whittaker(shape, order=order, **shared)
     elif order != 2 or len(shape) > 1:
         raise ValueError("with x, order must be 2 and axis one axis: PSpline has other orders")

@@ -187,10 +187,14 @@ def _one_each(
     return np.expand_dims(np.where(fit.empty, blank, _plain(read, fit)), axes)
 
 
-def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: "Fit | _Blank") -> Array:
+def _resized(read: Callable[["Fit"], Any], axis: int, size: int, fit: "Fit | _Blank") -> Array:
     if isinstance(fit, _Blank):
-        return np.full((*fit.shape[:axis], len(points), *fit.shape[axis + 1 :]), np.nan)
-    found = on_one_thread(partial(fit.predict, return_stderr=is_stderr), points, deriv)
+        return np.full((*fit.shape[:axis], size, *fit.shape[axis + 1 :]), np.nan)
+    return _plain(read, fit)
+
+
+def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: "Fit") -> Array:
+    found = fit.predict(points, deriv, return_stderr=is_stderr)
     return np.moveaxis(found[1] if is_stderr else found, 0, axis)
 
 
@@ -220,6 +224,13 @@ class ChunkedFit:
     def _like_y(self, read: Callable[["Fit"], Any]) -> Any:
         meta = np.empty((0,) * self._fits.ndim)
         return self._labels.attach(self._fits.map_blocks(partial(_plain, read), meta=meta))
+
+    def _along(self, read: Callable[["Fit"], Any], size: int) -> Any:
+        """As `_like_y` without labels, for results of another size along the smoothed axis."""
+        fits, axis = self._fits, self._axes[0]
+        chunks = (*fits.chunks[:axis], (size,), *fits.chunks[axis + 1 :])
+        each = partial(_resized, read, axis, size)
+        return fits.map_blocks(each, chunks=chunks, meta=np.empty((0,) * fits.ndim))
 
     def _by_series(self, read: Callable[["Fit"], Any], blank: Any = np.nan) -> Any:
         fits, axes = self._fits, self._axes
@@ -259,15 +270,12 @@ class ChunkedFit:
 
     def predict(self, new: Any, deriv: int = 0, *, return_stderr: bool = False) -> Any:
         """As `Fit.predict`, with the new points in place of those along the smoothed axis."""
-        fits, axis, points = self._fits, self._axes[0], np.array(as_points(new), ndmin=1)
-        chunks = (*fits.chunks[:axis], points.shape[:1], *fits.chunks[axis + 1 :])
+        axis, points = self._axes[0], np.array(as_points(new), ndmin=1)
         labels = self._labels.at_points(axis, new) if self._labels.package else self._labels
 
         def lazy(is_stderr: bool) -> Any:
             each = partial(_predicted, points, deriv, is_stderr, axis)
-            return labels.attach(
-                fits.map_blocks(each, chunks=chunks, meta=np.empty((0,) * fits.ndim))
-            )
+            return labels.attach(self._along(each, len(points)))
 
         return (lazy(False), lazy(True)) if return_stderr else lazy(False)
 

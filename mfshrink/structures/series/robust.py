@@ -3,6 +3,7 @@
 Every other point keeps its weight, so data with no outliers get exactly the plain fit.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +62,8 @@ def _on_grid(shape: tuple[int, ...], values: Array, weights: Array | None) -> Ar
     return (found & agreed).reshape(-1, 1)
 
 
-def _outliers(model: Any, values: Array, weights: Array | None) -> Array:
+def outliers(model: Any, values: Array, weights: Array | None) -> Array:
+    """A mask of the values that are spikes on a smooth curve."""
     if weights is not None:
         weights = np.broadcast_to(weights, values.shape)
         values = np.where(weights > 0, values, np.nan)
@@ -73,14 +75,16 @@ def _outliers(model: Any, values: Array, weights: Array | None) -> Array:
     return found
 
 
-def fit_robustly(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> "Fit":
+def fit_robustly(
+    model: Any, data: Data, lam: Any, options: dict[str, Any], find: Callable[..., Array] = outliers
+) -> "Fit":
     """The fit with weight 0 on the outliers. Its model holds those weights."""
     given = weight_block(model)
     if given is not None and given.shape[1] not in (1, data.n_targets):
         return model.fit(data, lam, **options)  # which says what is wrong
     if data.n_targets > 1:
         model.reweighted(data.values)  # a model that takes one set of weights says so at once
-    out = _outliers(model, data.values, given)
+    out = find(model, data.values, given)
     weights = np.where(out, 0.0, 1.0 if given is None else given)
     if out.any():
         # A fill value such as -1.8e308 must not set the scale at which squares are summed.

@@ -1,0 +1,1 @@
+"""A trend and drifting seasons, as a state-space model."""

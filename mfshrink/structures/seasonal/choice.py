@@ -1,0 +1,184 @@
+"""Choosing the variances of a seasonal model, and its rate of growth, from the data.
+
+Whittle's likelihood picks the harmonics and gives first values. Those stand for a long, complete
+series. Otherwise REML refines them: on the whole series if that is quick, and else on a few
+stretches of it, which settle all that changes fast enough for them to see.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from scipy.special import stdtrit
+
+from mfshrink._arrays import EPS
+from mfshrink._types import Array
+from mfshrink.structures.seasonal.periodogram import Periodogram
+from mfshrink.structures.seasonal.sources import WALK, Sources
+from mfshrink.structures.seasonal.states import States
+from mfshrink.structures.seasonal.stretches import (
+    MOST_SERIES,
+    by_reml,
+    steps_afforded,
+    stretches_of,
+)
+from mfshrink.structures.seasonal.system import System
+from mfshrink.structures.seasonal.whittle import Mixture, Whittle
+
+_SPARE_COST = 2e7  # steps times squared states, within which harmonics need no evidence
+_FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_POINTS = 4, 256, 2**20
+# The fills bias a pattern by about the share that is missing. Stretches do better only if they hold
+# this many of its df, over that share.
+_SEEN_DF = 100.0
+_FIRST_HARMONICS, _MOST_FILLS = 8, 5
+_LEAST_GROWTH, _GROWTH_GAIN = np.log(1.4), 6.0  # over the series; in twice the log likelihood
+_SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
+_MOST_GROWTH, _GROWTH_BLOCKS = np.log(1e4), 16
+
+
+def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whittle:
+    """Gaps are filled from the trend and the harmonics found so far, until no more matter.
+
+    A drift in the fills would turn the noise near its harmonic into a peak, and so confirm itself.
+    """
+    if weights.min() >= 1:
+        return Whittle(sources, Periodogram(sources, y.copy()), given, np.ones(1))
+    trust, variances = np.sqrt(np.minimum(weights, 1)), np.zeros(sources.size)
+    share, variances[WALK] = np.mean(trust**2), 0.1
+    variances[sources.shapes] = 10 * (sources.numbers <= _FIRST_HARMONICS) / sources.numbers**2
+    for fills in range(_MOST_FILLS):
+        states, is_filled = States(sources, variances > 0), variances[sources.shapes] > 0
+        pairs = zip(y, weights, strict=True)
+        filled = np.vstack([System(states, variances, w).smooth(v[None]).fitted for v, w in pairs])
+        filled += trust * (y - filled)
+        # The fills carry a line's noise on, and have none of their own.
+        inflation = np.where(is_filled, share**-2, 1)
+        found = Whittle(sources, Periodogram(sources, filled), given, inflation)
+        if fills and (1 - share) * found.strengths[~is_filled].sum() < 0.25:
+            break
+        variances = found.mixture.variances()
+        variances[sources.shapes.start :] = 0
+        variances[sources.shapes] = found.strengths / found.mixture.noise
+    return found
+
+
+def _in_stretches(
+    whittle: Whittle, mixture: Mixture, rest: Array, weights: Array, growth: float
+) -> Mixture:
+    """REML on parts of the series, of which `rest` is what the mean shapes leave."""
+    sources, (df, errors) = whittle.sources, whittle.measures(mixture)
+    patterns = mixture.patterns.copy()
+    patterns[:, sources.shapes] = patterns[:, sources.drifts] * sources.length / 6
+    own = replace(mixture, patterns=patterns)
+    stretches = stretches_of(rest, weights, steps_afforded(sources, own))
+    read = sum(np.count_nonzero(stretch.weights) for stretch in stretches) / np.count_nonzero(
+        weights
+    )
+    share = np.minimum(weights, 1).mean()
+    is_quick = patterns[:, sources.waves] @ (sources.memories <= 4 / share**2) > 0
+    is_free = (((1 - share) * df * read > _SEEN_DF) | is_quick) & patterns.any(axis=1)
+    is_free[0] = True
+    # Fills weaken a drift: by the share observed if the gaps are long, and by its square if short.
+    is_weak = ~is_free & patterns[:, sources.drifts.start :].any(axis=1)
+    amounts = mixture.amounts * np.where(is_weak, share**-1.5, 1)
+    found = by_reml(sources, replace(own, amounts=amounts), errors, is_free, stretches, growth)
+    return replace(mixture, amounts=found.amounts)
+
+
+def _at_growth(sources: Sources, y: Array, weights: Array, given: Array, growth: float) -> Array:
+    seen = weights.any(axis=0)
+    span = slice(seen.argmax(), len(seen) - seen[::-1].argmax())
+    scale = np.exp(growth * (np.arange(span.start, span.stop) - len(seen) / 2)) if growth else 1.0
+    whittle = _by_whittle(sources, y[:, span] / scale, weights[:, span], given)
+    most = np.count_nonzero(weights, axis=1).max()
+    clear, wider = whittle.active((_SPARE_COST / most) ** 0.5 / 2 - sources.waves.stop)
+    mixture, units = whittle.mixture.only(wider), whittle.gram.scales[:, None]
+    if most <= (steps := steps_afforded(sources, mixture)):
+        errors, stretches = whittle.measures(mixture)[1], stretches_of(y / units, weights, steps)
+        variances = by_reml(sources, mixture, errors, errors > 0, stretches, growth).variances()
+        best = _deviance(sources, y, weights, variances, growth)
+        for part in range(1, len(sources.periods) + 1):
+            without = variances * ~((sources.parts == part) & np.isnan(given))
+            if (_deviance(sources, y, weights, without, growth) - best) * len(
+                y
+            ) ** 0.5 < _SEASON_GAIN:
+                variances = without
+        return variances
+    clear[sources.shapes] = wider[sources.shapes]
+    mixture = whittle.fitted(whittle.mixture.only(clear))
+    if np.ptp(weights[:, span]) == 0:
+        return mixture.variances()
+    rest = y.copy()
+    rest[:, span] -= scale * whittle.gram.seasons(clear[sources.shapes])
+    return _in_stretches(whittle, mixture, rest / units, weights, growth).variances()
+
+
+def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
+    """The rate at which the series' moves grow, if it is clear and large; or else 0."""
+    longest = sources.periods.max()
+    width = longest * np.ceil(sources.length / longest / _GROWTH_BLOCKS)
+    times, logs = [], []
+    for row in range(0, len(y), -(-len(y) // MOST_SERIES)):
+        seen = np.flatnonzero(weights[row])
+        edges = seen.searchsorted(np.arange(seen[-1] + 1, seen[0] - 1, -width)[::-1])
+        blocks = [seen[a:b] for a, b in pairwise(edges) if b - a > 2]
+        spreads = np.array([np.diff(y[row, block]).std() for block in blocks])
+        if len(blocks) > 2 and spreads.all():
+            times.append([block.mean() for block in blocks])
+            logs.append(np.log(spreads))
+    if not logs:
+        return 0.0
+    time, log = (np.concatenate([own - np.mean(own) for own in each]) for each in (times, logs))
+    rate, left = log @ time / (time @ time), len(time) - len(times) - 1
+    error = np.sqrt(np.sum((log - rate * time) ** 2) / (left * (time @ time)))
+    is_clear = rate > max(stdtrit(left, 0.99) * error, _LEAST_GROWTH / sources.length)
+    return min(rate, _MOST_GROWTH / sources.length) if is_clear else 0.0
+
+
+def _deviance(sources: Sources, y: Array, weights: Array, variances: Array, growth: float) -> float:
+    """REML's criterion, for a typical series."""
+    states, values = States(sources, variances > 0), []
+    for row in range(0, len(y), -(-len(y) // MOST_SERIES)):
+        system = System(states, variances, weights[row], growth)
+        squares = system.innovations(y[row : row + 1] / system.scale)[0][0] ** 2 @ system.precisions
+        values.append(system.log_det + (system.n_observed - 2) * np.log(squares))
+    return float(np.mean(values))
+
+
+def _without_lines(y: Array, weights: Array) -> tuple[Array, Array]:
+    """The series less their lines, with 0 in the gaps and 1 as the largest; and which are more."""
+    seen = weights > 0
+    y = np.where(seen, y, 0.0)
+    y /= np.maximum(np.abs(y).max(axis=1, keepdims=True), 1e-300)
+    time, count = np.linspace(-1, 1, y.shape[1]) * seen, seen.sum(axis=1, keepdims=True)
+    for block in y, time:
+        block -= seen * (block.sum(axis=1, keepdims=True) / count)
+    y -= time * (np.einsum("ij,ij->i", y, time) / np.einsum("ij,ij->i", time, time))[:, None]
+    largest = np.abs(y).max(axis=1)
+    y /= np.maximum(largest, EPS)[:, None]
+    return y, largest > 64 * EPS
+
+
+def sampled(count: int, length: int) -> Array:
+    """Which of so many series choose the variances that they all share."""
+    size = min(count, _MOST_SAMPLED, max(_SAMPLED_POINTS // length, _FEWEST_SAMPLED))
+    return ((np.arange(size) + 0.5) * count / size).astype(int)
+
+
+def choose(
+    sources: Sources, y: Array, weights: Array, given: Array, growth: float
+) -> tuple[Array, float]:
+    """The `given` variances and growth, with those that suit these rows in place of NaN."""
+    y, is_varied = _without_lines(y, weights)
+    if not is_varied.any():
+        return np.nan_to_num(given), np.nan_to_num(growth)
+    if not is_varied.all():
+        y, weights = y[is_varied], weights[is_varied]
+    unit = weights.max() if np.ptp(weights) == 0 else np.median(weights[weights > 0])
+    weights, given = weights / unit, given * unit
+    variances = _at_growth(sources, y, weights, given, np.nan_to_num(growth))
+    if np.isnan(growth) and (growth := _spread_growth(sources, y, weights)):
+        rivals = (variances, 0.0), (_at_growth(sources, y, weights, given, growth), growth)
+        plain, growing = (_deviance(sources, y, weights, *rival) for rival in rivals)
+        variances, growth = rivals[plain - growing > _GROWTH_GAIN]
+    return np.where(np.isnan(given), variances, given) / unit, growth

@@ -1,0 +1,54 @@
+"""The labels of the steps that follow a series."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mfshrink.labels import Axis, Labels
+from mfshrink.structures.seasonal.lattice import Lattice
+from mfshrink.structures.series.abscissa import as_points
+
+_LATEST = 24  # labels, from which a calendar's rule is read
+
+
+def _continued(index: Any, steps: int) -> Any:
+    """By the calendar or the index's own step; or if it has neither, as positions."""
+    import pandas
+
+    if isinstance(index, pandas.PeriodIndex):
+        return pandas.period_range(index.max(), periods=steps + 1, name=index.name)[1:]
+    if index.dtype.kind not in "Mmiuf" or not index.is_unique or index.hasnans:
+        return pandas.RangeIndex(len(index), len(index) + steps)
+    latest = index.sort_values()[-_LATEST:]
+    if index.dtype.kind == "M" and (rule := latest.freq or latest.inferred_freq):
+        dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
+        return dates[1:].rename(index.name)
+    step = (latest[1:] - latest[:-1]).min()
+    return pandas.Index(latest[-1] + step * np.arange(1, steps + 1), name=index.name)
+
+
+def labels_ahead(labels: Labels, position: int, rows: Axis | None, steps: int) -> Labels:
+    """The labels of y, with the next steps in place of its `rows`, which lie along this axis."""
+    if rows is None or labels.package not in ("pandas", "xarray"):
+        return labels
+    if labels.package == "xarray":
+        return labels.at_points(position, _continued(rows.index, steps))
+    name = ("index", "columns")[position]
+    return replace(labels, keywords=labels.keywords | {name: _continued(rows.index, steps)})
+
+
+def dates_of(rows: Axis | None) -> Any:
+    """These labels if they are dates or durations, or else None."""
+    is_dated = rows is not None and as_points(rows.index[:1]).dtype.kind in "Mm"
+    return rows.index if rows and is_dated else None
+
+
+def skips_dates(rows: Axis | None) -> bool:
+    """Whether the labels are dates that follow no rule."""
+    if (dates := dates_of(rows)) is None or getattr(dates, "inferred_freq", None):
+        return False
+    try:
+        return Lattice.of(as_points(dates)).length > len(dates)
+    except ValueError:
+        return True

@@ -1,0 +1,73 @@
+"""Which points of a seasonal series are outliers.
+
+Those that are spikes once the seasons are taken off are suspects. They stay out only if the model,
+fitted without them, also predicts them badly. The first seasons are running medians, which an
+outlier cannot draw onto itself and so echo in other cycles.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from mfshrink._types import Array
+from mfshrink.engines.data import Data
+from mfshrink.fitting.empty import weight_block
+from mfshrink.structures.seasonal.sources import Sources
+from mfshrink.structures.series import robust
+
+_CYCLES = 3  # to each side in a median, and the fewest in all that outvote an outlier
+_LIMIT, _MOST_ROUNDS = 4.0, 3
+
+
+def _median_seasons(sources: Sources, y: Array) -> Array:
+    """Those of one series, which has NaN in its gaps."""
+    from scipy.ndimage import median_filter
+
+    steps, seen, total = np.arange(len(y)), y == y, np.zeros(len(y))
+    for period in np.sort(sources.periods[_CYCLES * sources.periods <= len(y)]):
+        rest = y - total
+        filled = np.interp(steps, steps[seen], rest[seen])
+        rest -= median_filter(filled, 2 * int(period / 2 + 1) + 1, mode="reflect")
+        lags = np.rint(period * np.arange(-_CYCLES, _CYCLES + 1)).astype(int)
+        padded = np.pad(rest, lags[-1], constant_values=np.nan)
+        others = np.sort([padded[lags[-1] + lag :][: len(y)] for lag in lags], axis=0)
+        count = np.count_nonzero(others == others, axis=0)
+        total += np.where(count >= _CYCLES, others[(count - 1) // 2, steps], 0)
+    return total
+
+
+def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
+    """The errors of predicting each point from the others that are in, over a robust scale."""
+    problem = fit._problem
+    scale = problem.by_row(lambda group: group.system.scale * np.ones(group.system.length))
+    shares = weights * fit._variance / scale**2
+    spreads = np.sqrt(np.maximum(np.where(out, 1 + shares, 1 - shares), 1e-15))
+    sizes = np.abs(values - fit._fitted) * np.sqrt(weights) / (scale * spreads)
+    usual = np.nanmedian(np.where(out, np.nan, sizes), axis=0) / ndtri(0.75)
+    return sizes / np.maximum(usual, 1e-300)
+
+
+def outliers(
+    model: Any, values: Array, weights: Array | None, *, data: Data, per_target: bool
+) -> Array:
+    """A mask like `values`, which are those of `data`."""
+    lattice, given = model._lattice, weight_block(model)
+    weights = np.broadcast_to(1.0 if given is None else given, values.shape)
+    values = np.where(weights > 0, values, np.nan)
+    if not model._enough(values == values).all():
+        return np.zeros(values.shape, bool)  # the fit says what is wrong
+    rows = np.where(lattice.spread(values.T == values.T), lattice.spread(values.T), np.nan)
+    with np.errstate(over="ignore", invalid="ignore"):
+        seasons = lattice.gathered(np.array([_median_seasons(model._sources, y) for y in rows])).T
+        out = robust.outliers(model, values - seasons, given)
+        for _ in range(_MOST_ROUNDS):
+            rest = replace(data, largest=float(np.fmax.reduce(np.abs(values[~out]))))
+            own = model.reweighted(weights * ~out) if out.any() else model
+            fit, before = own.fit(rest, per_target=per_target), out
+            suspects = before | robust.outliers(model, values - fit._seasons(), given)
+            out = suspects & (_sizes(fit, values, weights, before) > _LIMIT)
+            if (out == before).all():
+                break
+    return out & model._enough((values == values) & ~out)

@@ -1,0 +1,114 @@
+"""The independent sources of variation in a seasonal series, each of which has a variance.
+
+The trend has `bend` (its second differences), `walk` (its steps), and stationary waves that fade
+over 1, 4, 16... steps (Matern processes of order 3/2). Each harmonic of each season has a `shape`
+(its amplitudes at the start), a `drift` (their steps) and a `swing` (departures that fade).
+This is Harvey's (1989) structural model with trigonometric seasons, and those two additions.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mfshrink._types import Array
+
+BEND, WALK = 0, 1
+MAX_HARMONICS = 512  # of one period
+_FREE = 1e4  # the variance of a shape that is all but unpenalised
+_SPACING = 4.0  # between the memories of the trend's waves
+_SWING_PERIODS = 2.0  # the memory of a swing
+
+
+class Sources:
+    """Positions in a vector of variances, and what each entry stands for.
+
+    Attributes
+    ----------
+    frequencies, numbers, seasons
+        For each harmonic: cycles per step, cycles per period, and the place of its period. One
+        that two periods share belongs to the shorter.
+    memories
+        Those of the trend's waves, in steps, from long to short.
+    waves, shapes, drifts, swings
+        Slices of the vector.
+    parts
+        For each source, 0 if it is the trend's, or else 1 + the place of its period.
+    """
+
+    def __init__(self, length: int, periods: Sequence[float]) -> None:
+        self.length, self.periods = length, np.array(periods, float)
+        self.frequencies, self.numbers = np.empty(0), np.empty(0, int)
+        self.seasons = np.empty(0, int)
+        for season in np.argsort(self.periods):
+            self._add_harmonics(season)
+        count = int(np.log(max(length / 8, 1)) / np.log(_SPACING)) + 1
+        self.memories = _SPACING ** np.arange(count)[::-1]
+        edges = np.cumsum([2, count, *[len(self.numbers)] * 3]).tolist()
+        self.waves, self.shapes, self.drifts, self.swings = map(slice, edges, edges[1:])
+        self.size = edges[-1]
+        self.parts = np.concatenate([np.zeros(2 + count, int), *[self.seasons + 1] * 3])
+        self.wave_decays = np.exp(-1 / self.memories)
+        self.swing_decays = np.exp(-1 / (_SWING_PERIODS * self.periods[self.seasons]))
+
+    @property
+    def motions(self) -> Array:
+        """For each source, the decay of its states in a step, and their frequency: two rows."""
+        steady = np.ones(2 * len(self.numbers))
+        decays = np.concatenate([[1, 1], self.wave_decays, steady, self.swing_decays])
+        return np.array([decays, np.append(np.zeros(self.waves.stop), [self.frequencies] * 3)])
+
+    @property
+    def plain(self) -> Array:
+        """The variances at a lam of 1 for everything: a bend, free shapes, and smooth drifts."""
+        variances = np.zeros(self.size)
+        variances[BEND], variances[self.shapes] = 1, _FREE
+        variances[self.drifts] = 1 / self.numbers**2
+        return variances
+
+    def _add_harmonics(self, season: int) -> None:
+        period = self.periods[season]
+        numbers = np.arange(1, min(int(period / 2 + 1e-9), MAX_HARMONICS) + 1)
+        apart = np.abs(numbers[:, None] / period - self.frequencies).min(axis=1, initial=np.inf)
+        is_own = apart * self.length > 0.5
+        if not is_own[0]:
+            raise ValueError(
+                f"{self.length} points cannot tell the period {period:g} from the next shorter: "
+                "give only one of them"
+            )
+        self.numbers = np.append(self.numbers, numbers[is_own])
+        self.frequencies = np.append(self.frequencies, numbers[is_own] / period)
+        self.seasons = np.append(self.seasons, np.full(is_own.sum(), season))
+
+    @property
+    def wave_shocks(self) -> Array:
+        """The variance of the shocks that give each wave a variance of 1."""
+        square = self.wave_decays**2
+        return (1 - square) ** 3 / (square * (1 + square))
+
+    @property
+    def is_short_run(self) -> Array:
+        """Which sources are waves of the trend that fade within the longest period."""
+        mask = np.zeros(self.size, bool)
+        mask[self.waves] = self.memories <= self.periods.max() / 2
+        return mask
+
+    def densities(self, frequencies: Array, length: int) -> Array:
+        """The spectral density of each source, as a (frequencies, sources) block.
+
+        A shape has none. A drift's peak is cut off at what this length can resolve.
+        """
+
+        def squared_gain(offsets: Array, decay: Array | float) -> Array:
+            return (1 - decay) ** 2 + 4 * decay * np.sin(np.pi * offsets) ** 2
+
+        block, column = np.zeros((len(frequencies), self.size)), frequencies[:, None]
+        block[:, WALK] = 1 / squared_gain(frequencies, 1.0)
+        block[:, BEND] = block[:, WALK] ** 2
+        decays = self.wave_decays
+        block[:, self.waves] = self.wave_shocks * (decays / squared_gain(column, decays)) ** 2
+        decays, finest = self.swing_decays, squared_gain(np.array(1 / length), 1.0)
+        for side in -1, 1:
+            gains = squared_gain(column + side * self.frequencies, 1.0)
+            block[:, self.drifts] += 0.5 / np.maximum(gains, finest)
+            block[:, self.swings] += 0.5 * (1 - decays**2) / ((1 - decays) ** 2 + decays * gains)
+        return block

@@ -1,0 +1,110 @@
+"""Exact REML for the amounts of a seasonal model's patterns, on some stretches of its series."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from mfshrink._arrays import quotient
+from mfshrink._types import Array
+from mfshrink.fitting.reml import Score, minimise
+from mfshrink.structures.seasonal.sources import BEND, WALK, Sources
+from mfshrink.structures.seasonal.states import States
+from mfshrink.structures.seasonal.system import System
+from mfshrink.structures.seasonal.whittle import TOLERANCE, Mixture
+
+# A step of the score costs about as much as the square of the number of states, plus the first.
+_STEP_COST, _SCORE_COST = 3000, 7e7
+_FEWEST_STEPS, _MOST_PARTS = 2048, 8
+MOST_SERIES = 16
+# Priors, in df. The first holds what is optional at 0 until the data ask for it. The second keeps
+# the noise and the trend from 0, where a short series would leave the bands too narrow.
+_DOUBT, _CAUTION = 2.5, 0.3
+_SHAPE_DOUBT = 1.0
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Part of one series, which starts at step `start`."""
+
+    start: int
+    y: Array
+    weights: Array
+
+
+def steps_afforded(sources: Sources, mixture: Mixture) -> int:
+    """The observations that one score may read."""
+    n_states = States(sources, mixture.patterns.any(axis=0)).size
+    return max(int(_SCORE_COST / (n_states**2 + _STEP_COST)), _FEWEST_STEPS)
+
+
+def stretches_of(y: Array, weights: Array, steps: int) -> list[Stretch]:
+    """About so many observations, spread over the rows and the times: whole series, if they fit."""
+    size = np.count_nonzero(weights, axis=1).max()
+    if size <= steps:
+        count = min(steps // size, len(y), MOST_SERIES)
+    else:
+        count, size = _MOST_PARTS, steps // _MOST_PARTS
+    found = []
+    for place in (np.arange(count) + 0.5) / count:
+        seen = np.flatnonzero(weights[row := int(place * len(y))])
+        part = seen[int(place * max(len(seen) - size, 0)) :][:size]
+        own = slice(part[0], part[-1] + 1)
+        found.append(Stretch(own.start, y[row, own], weights[row, own]))
+    return found
+
+
+class _Likelihood:
+    """That of independent stretches. A lam is one over an amount, and the noise's is among them."""
+
+    def __init__(self, sources: Sources, mixture: Mixture, growth: float) -> None:
+        self._patterns, self._white, self._growth = mixture.patterns, mixture.white(), growth
+        self._states = States(sources, mixture.patterns.any(axis=0))
+        self._covariances = [self._states.covariance(pattern) for pattern in mixture.patterns]
+
+    def score(self, stretch: Stretch, amounts: Array) -> Score:
+        patterns, white, noise = self._patterns, self._white, amounts @ self._white
+        system = System(self._states, amounts @ patterns / noise, stretch.weights, self._growth)
+        middle = stretch.start + (len(stretch.y) - self._states.sources.length) / 2
+        found = system.smooth(stretch.y[None] * np.exp(-self._growth * middle))
+        duals, shares = np.vstack([found.dual, system.line_duals]), amounts / noise
+        images = np.array([times(duals) for times in self._covariances])
+        df = patterns @ system.source_traces() - np.einsum("jkt,kt->j", images[:, 1:], duals[1:])
+        df += white * (system.n_observed - system.leverages.sum())
+        residuals = quotient(duals[0], stretch.weights)
+        working = shares[:, None] * (images[:, 0] + white[:, None] * residuals)
+        penalty, errors = working @ duals[0], system.innovations(working)[0]
+        information = errors * system.precisions @ errors.T
+        value = system.log_det + (system.n_observed - 2) * np.log(noise) + found.squares[0] / noise
+        return Score(shares * df, penalty / noise, information / noise, value)
+
+
+def by_reml(
+    sources: Sources,
+    mixture: Mixture,
+    errors: Array,
+    is_free: Array,
+    stretches: list[Stretch],
+    growth: float,
+) -> Mixture:
+    """With the best of the amounts that are free. Their standard errors are roughly `errors`."""
+    likelihood = _Likelihood(sources, mixture, growth)
+    is_basic = np.append(True, mixture.patterns[1:, [BEND, WALK]].any(axis=1))
+    doubt = np.where(mixture.patterns[:, sources.drifts.start :].any(axis=1), _DOUBT, _SHAPE_DOUBT)
+    doubt[mixture.patterns[:, sources.waves].any(axis=1)] = _DOUBT
+    doubt, caution = doubt * (is_free & ~is_basic), _CAUTION * (is_free & is_basic)
+
+    def score_at(lams: Array) -> Score:
+        amounts = 1 / lams
+        share = amounts / (amounts + errors)
+        value = doubt @ np.log1p(amounts / errors) - caution @ np.log(np.where(caution, share, 1))
+        pull = caution * (1 - share)
+        prior = Score(doubt * share, pull, np.diag(pull * share), value)
+        return reduce(add, (likelihood.score(stretch, amounts) for stretch in stretches), prior)
+
+    typical = 1 / np.maximum(mixture.amounts, errors)
+    with np.errstate(divide="ignore"):
+        start = 1 / np.maximum(mixture.amounts, 0.3 * errors * is_free)
+    best = minimise(score_at, typical, start=start, is_free=is_free, tolerance=TOLERANCE)
+    return replace(mixture, amounts=1 / np.where(is_basic, best.tried, best.lams))

@@ -1,0 +1,142 @@
+"""Which harmonics a series holds, and first values of all the variances, by Whittle's likelihood.
+
+There are too many sources to choose a variance for each, so they are sums of a few *patterns*.
+Each wave of the trend is one. Over a season's harmonics, a pattern is a power of their number, or
+follows their own strength. The first pattern is the noise, with whatever is fixed relative to it.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mfshrink._types import Array
+from mfshrink.fitting.reml import Score, minimise
+from mfshrink.structures.seasonal.periodogram import FLOOR, Periodogram
+from mfshrink.structures.seasonal.sources import Sources
+
+TOLERANCE = 0.05  # in a log variance: no fit tells such values apart
+# In fewer cycles, changes in many weak harmonics would pass for any correlated noise.
+_DRIFT_CYCLES, _SWING_CYCLES = 5, 16
+_FALSE_LINES = 0.01  # the chance that noise passes for a strong harmonic
+_CLEAR_GAIN = 5.0  # in twice the log likelihood
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Patterns, as rows of variances of the sources, and the amount of each."""
+
+    patterns: Array
+    amounts: Array
+
+    def white(self) -> Array:
+        """The noise in each pattern."""
+        return np.append(1, FLOOR * self.patterns[1:].sum(axis=1))
+
+    def variances(self) -> Array:
+        """Those of the sources, over that of the noise."""
+        return self.amounts @ self.patterns / self.noise
+
+    @property
+    def noise(self) -> float:
+        return float(self.amounts @ self.white())
+
+    def extended(self, *patterns: Array) -> "Mixture":
+        """With more patterns, whose amounts are not yet known."""
+        every = np.vstack([self.patterns, *patterns])
+        return Mixture(
+            every, np.append(self.amounts, np.full(len(every) - len(self.amounts), np.nan))
+        )
+
+    def only(self, active: Array) -> "Mixture":
+        """Without the other sources, and the patterns that this empties."""
+        patterns = np.vstack([self.patterns[:1], self.patterns[1:] * active])
+        kept = np.append(True, patterns[1:].any(axis=1))
+        return Mixture(patterns[kept], self.amounts[kept])
+
+
+def _over_harmonics(sources: Sources, kind: slice, laws: list[Array], cycles: float = 0) -> Array:
+    """A pattern for each law, in each season of which the series holds so many cycles."""
+    seasons = np.flatnonzero(cycles * sources.periods <= sources.length)
+    patterns = np.zeros((len(seasons), len(laws), sources.size))
+    patterns[..., kind] = np.array(laws) * (sources.seasons == seasons[:, None, None])
+    return patterns.reshape(-1, sources.size)
+
+
+class Whittle:
+    """The fit to a periodogram. `given` holds variances over the noise's, or NaN to choose them.
+
+    Noise may have `inflation` times its usual power in a line.
+
+    Attributes
+    ----------
+    mixture
+        The best amounts of all the patterns.
+    strong
+        Which harmonics stand clear of the noise, and so have their own strength as their shape.
+    """
+
+    def __init__(self, sources: Sources, gram: Periodogram, given: Array, inflation: Array) -> None:
+        self.sources, self.gram, is_free = sources, gram, np.isnan(given)
+        mixture = Mixture(np.nan_to_num(given)[None], np.full(1, np.nan))
+        mixture = mixture.extended(np.eye(sources.waves.stop, sources.size)).only(is_free)
+        mixture = self.fitted(mixture, slice(gram.lines.start))
+        noise = self._design(replace(mixture, patterns=mixture.patterns * (sources.parts == 0)))
+        limit = np.log(len(sources.numbers) * gram.n_series / _FALSE_LINES) * inflation
+        self.strong = gram.peaks > limit * (noise[gram.lines] @ mixture.amounts)
+        self.strengths = own = gram.power[gram.lines] / gram.gain * self.strong
+        flat, falling, steep = (sources.numbers**-power for power in (0.0, 2.0, 4.0))
+        mixture = mixture.extended(
+            _over_harmonics(sources, sources.shapes, [own, flat, falling, steep]),
+            _over_harmonics(sources, sources.drifts, [own]),
+            _over_harmonics(sources, sources.drifts, [flat, falling], _DRIFT_CYCLES),
+            _over_harmonics(sources, sources.swings, [own, falling], _SWING_CYCLES),
+        )
+        self.mixture = self.fitted(mixture.only(is_free))
+
+    def _design(self, mixture: Mixture) -> Array:
+        return self.gram.design @ mixture.patterns.T + mixture.white()
+
+    def fitted(self, mixture: Mixture, rows: slice = slice(None)) -> Mixture:
+        """With the best amounts, starting from those that are positive."""
+        design, power = self._design(mixture)[rows], self.gram.power[rows]
+        counts = self.gram.counts[rows]
+
+        def score_at(lams: Array) -> Score:
+            total = design @ (1 / lams)
+            shares, ratios = design / (lams * total[:, None]), counts * power / total
+            value = counts @ np.log(total) + ratios.sum()
+            return Score(counts @ shares, ratios @ shares, shares.T * ratios @ shares, value)
+
+        typical = (design / power[:, None]).max(axis=0)
+        start = np.where(mixture.amounts == 0, 10, 1) * typical
+        start = np.divide(1, mixture.amounts, out=start, where=mixture.amounts > 0)
+        best = minimise(score_at, typical, start=start, tolerance=TOLERANCE)
+        return replace(mixture, amounts=1 / np.append(best.tried[0], best.lams[1:]))
+
+    def measures(self, mixture: Mixture) -> tuple[Array, Array]:
+        """The df of each pattern, and the standard error of its amount were the others known."""
+        design = self._design(mixture)
+        ratios = design / (design @ mixture.amounts)[:, None]
+        counts = self.gram.counts
+        return counts @ ratios * mixture.amounts, np.sqrt(2 / (counts @ ratios**2))
+
+    def active(self, n_pairs: float) -> tuple[Array, Array]:
+        """The sources with clear evidence; and with them the next best, up to so many pairs."""
+        sources, gram, mixture = self.sources, self.gram, self.mixture
+        total = self._design(mixture) @ mixture.amounts
+        variances = mixture.amounts @ mixture.patterns
+        used = np.flatnonzero(variances)
+        shares = np.minimum(gram.design[:, used] * variances[used] / total[:, None], 1 - 1e-12)
+        gains, df = np.zeros((2, sources.size))
+        losses = (gram.power / total)[:, None] * shares / (1 - shares) + np.log1p(-shares)
+        gains[used], df[used] = gram.counts @ losses, gram.counts @ shares
+        drifting, swinging = (
+            gains[kind] > _CLEAR_GAIN for kind in (sources.drifts, sources.swings)
+        )
+        shaped = self.strong | drifting | (gains[sources.shapes] > _CLEAR_GAIN)
+        # The slowest harmonics come first among those that seem to hold nothing.
+        promise = df[sources.shapes] + df[sources.drifts] + 0.5 / sources.numbers
+        spare, wider = int(max(n_pairs - shaped.sum() - swinging.sum(), 0)), shaped.copy()
+        wider[np.argsort(np.where(shaped, np.inf, -promise), kind="stable")[:spare]] = True
+        trend = np.ones(sources.waves.stop, bool)
+        return np.r_[trend, shaped, drifting, swinging], np.r_[trend, wider, wider, swinging]

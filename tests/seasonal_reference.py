@@ -1,0 +1,62 @@
+"""The seasonal model as a Gaussian process, by dense algebra from its covariances."""
+
+import numpy as np
+
+
+def harmonics(periods, n):
+    """For each period, the numbers of the harmonics that no shorter one has."""
+    found, taken = {}, []
+    for period in sorted(periods):
+        every = np.arange(1, int(period // 2) + 1)
+        found[period] = [h for h in every if all(abs(h / period - f) > 0.5 / n for f in taken)]
+        taken += [h / period for h in found[period]]
+    return {period: np.array(found[period]) for period in periods}
+
+
+def plain_lams(periods, n, lam):
+    """What one number stands for."""
+    seasons = {
+        period: np.array([np.full(len(h), 1e-4), lam * h**2, np.full(len(h), np.inf)])
+        for period, h in harmonics(periods, n).items()
+    }
+    return {"trend": np.array([lam, np.inf])} | seasons
+
+
+class Process:
+    """The posterior at n observed steps, and at some `ahead`, for lams as a fit gives them."""
+
+    def __init__(self, lams, weights, ahead=0):
+        n, t = len(weights), np.arange(len(weights) + ahead)
+        lag, shared = np.abs(t[:, None] - t), np.minimum(t[:, None], t) + 1
+        bend, walk, *waves = 1 / lams["trend"]
+        ramps = np.maximum(t[:, None] - t, 0)
+        parts = {"trend": bend * (1 + ramps @ ramps.T) + walk * shared}
+        for variance, decay in zip(waves[::-1], np.exp(-(0.25 ** np.arange(20))), strict=False):
+            parts["trend"] += variance * decay**lag * (1 + lag * (1 - decay**2) / (1 + decay**2))
+        periods = [name for name in lams if not isinstance(name, str)]
+        for period, numbers in harmonics(periods, n).items():
+            fade = np.exp(-lag / (2 * period))
+            parts[period] = sum(
+                np.cos(2 * np.pi * h * lag / period) * (shape + drift * shared + swing * fade)
+                for h, (shape, drift, swing) in zip(numbers, 1 / lams[period].T, strict=True)
+            )
+        self.scale = np.exp(lams.get("growth", 0) * (t - n / 2))
+        self.parts = {name: K * np.outer(self.scale, self.scale) for name, K in parts.items()}
+        self.seen, self.X = np.flatnonzero(weights), np.column_stack([np.ones(len(t)), t / n])
+        noise = np.diag(self.scale[self.seen] ** 2 / weights[self.seen])
+        V, X = sum(self.parts.values())[np.ix_(self.seen, self.seen)] + noise, self.X[self.seen]
+        self._n, self._bordered = n, np.block([[V, X], [X.T, np.zeros((2, 2))]])
+
+    def posterior(self, name=None):
+        """The map from y to a component, or to their sum, and its variance per unit of noise."""
+        K = sum(self.parts.values()) if name is None else self.parts[name]
+        cross = np.hstack([K[:, self.seen], self.X * (name in (None, "trend"))])
+        solved, A = np.linalg.solve(self._bordered, cross.T).T, np.zeros((len(K), self._n))
+        A[:, self.seen] = solved[:, :-2]
+        return A, K.diagonal() - (solved * cross).sum(axis=1)
+
+    def reml(self, y):
+        """The noise variance, and the criterion."""
+        padded, left = np.append(y[self.seen], [0, 0]), len(self.seen) - 2
+        squares = padded @ np.linalg.solve(self._bordered, padded)
+        return squares / left, left * np.log(squares) + np.linalg.slogdet(self._bordered)[1]
