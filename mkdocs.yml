@@ -9,7 +9,7 @@ exclude_docs: |
 hooks: [docs/hooks.py]
 nav:
   - index.md
-  - Tutorials: [series.md, noise.md, grids.md, ridge.md, additive.md, operators.md, cluster.md]
+  - Tutorials: [series.md, noise.md, grids.md, ridge.md, additive.md, families.md, operators.md, cluster.md]
   - More models: [filters.md, graphs.md, circulant.md]
   - Reading a fit: [spectrum.md, expression.md]
   - Interfaces: [saving.md, estimators.md, labels.md, plots.md, cli.md, migration.md]

@@ -1,7 +1,7 @@
-"""Binary, count and skewed responses, beside scikit-learn, glmnet, gpboost, lme4, mgcv and pybaselines.
+"""Other families, beside scikit-learn, glmnet, gpboost, lme4, mgcv and pybaselines.
 
 Our times include building the model. The rows that use R need `Rscript` with glmnet, lme4 and mgcv.
-With no row named, this takes about five minutes; `quick` leaves out R's slow peers, and takes one.
+All the rows take about four minutes, and half of that without `chosen_lam` and `glmer`.
 """
 
 import os
@@ -38,13 +38,15 @@ cat(seconds, unlist(VarCorr(fit))[c("tailnum", "dest", "date", "hour")])
 """
 R_BAM = """
 suppressMessages(library(mgcv)); given <- commandArgs(TRUE); setwd(given[1])
-d <- read.csv("data.csv", stringsAsFactors = TRUE); train <- d[d$held == 0, ]; test <- d[d$held == 1, ]
+d <- read.csv("data.csv", stringsAsFactors = TRUE)
+train <- d[d$held == 0, ]; test <- d[d$held == 1, ]
 formula <- y ~ s(day, bs = "ps", k = 40) + s(minute, bs = "ps", k = 20) +
   s(distance, bs = "ps", k = 20) + ti(day, minute, bs = "ps", k = c(10, 10)) +
   s(carrier, bs = "re") + s(dest, bs = "re")
 fitted <- function(rows) bam(formula, binomial, rows, discrete = TRUE,
   nthreads = as.integer(given[2]), drop.unused.levels = FALSE)
-invisible(fitted(test)); seconds <- system.time(fit <- fitted(train))[["elapsed"]]
+invisible(suppressWarnings(fitted(test)))
+seconds <- system.time(fit <- fitted(train))[["elapsed"]]
 p <- predict(fit, test, type = "response")
 cat(seconds, -mean(log(ifelse(test$y > 0, p, 1 - p))))
 """
@@ -213,10 +215,20 @@ def baselines():
     )
 
 
-def quick():
-    for row in given_lam, mixed, eight_factors, curves, surface, baselines:
-        row()
+def picture():
+    """Redraw the manual's baseline."""
+    from importlib.resources import files
+
+    import matplotlib.pyplot as plt
+
+    shift, spectrum = np.loadtxt(files("spectrapepper") / "datasets/spectras.txt", max_rows=2)
+    figure, ax = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    ax.plot(shift, spectrum, color="0.3", linewidth=0.8, label="spectrum")
+    ax.plot(shift, mf.smooth(spectrum, family=mf.Expectile(0.01)).fitted, label="Expectile(0.01)")
+    ax.set(xlabel="Raman shift", ylabel="intensity")
+    ax.legend(frameon=False)
+    figure.savefig(Path(__file__).parents[1] / "docs/images/baseline.png", dpi=100)
 
 
 if __name__ == "__main__":
-    run(given_lam, chosen_lam, mixed, glmer, eight_factors, curves, surface, baselines, quick)
+    run(given_lam, chosen_lam, mixed, glmer, eight_factors, curves, surface, baselines, picture)
