@@ -11,12 +11,13 @@ from mfshrink._arrays import column_products, quotient, scale_by
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.problem import Problem
 from mfshrink.fitting import reml
-from mfshrink.fitting.axis_search import MOST_RATIO, Factors
+from mfshrink.fitting.axis_search import Factors
 from mfshrink.fitting.reml_score import score_of_fit
 from mfshrink.linalg.limits import DENSE_SIGNAL
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler, gather
 from mfshrink.probing.probes import Probes, UnitProbes
 
+_MOST_RATIO = 1e12  # between axes: past it the stiffer counts as infinite, and multigrid slows
 _PROBED_CELLS = 2**18  # over all the probes, which number 2 to 64: a large grid has many df
 
 
@@ -58,10 +59,14 @@ def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisMod
     n_probes = 1 if is_even else size if is_whole else int(np.clip(_PROBED_CELLS / size, 2, 64))
     amounts = modes.analyse(y) if is_even else y
 
+    def held(lams: Array) -> Array:
+        return np.minimum(lams, _MOST_RATIO * lams[is_free].min())
+
     def factors_of(lams: Array) -> Factors:
-        return tuple(np.where(is_free, lams / lams[is_free].max(), 1).clip(1e-15).tolist())
+        return tuple(np.where(is_free, lams / lams[is_free].max(), 1).tolist())
 
     def score_at(lams: Array) -> reml.Score:
+        is_held, lams = lams > held(lams), held(lams)
         shifts = lams @ modes.spectra
         shares = sp.csr_array(lams[:, None] * modes.spectra * quotient(1, shifts))
         if is_even:
@@ -80,10 +85,11 @@ def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisMod
         )
         sampler = _Influence(filtered, shares, (level + shifts) ** -0.5)
         options = replace(first.settings.probing, progress=False)
-        df = gather(
+        found = gather(
             sampler, options, None, n_probes=n_probes, kind=UnitProbes if is_whole else Probes
         )
-        return replace(score, df=y.shape[1] * df.mean.clip(0))
+        df = y.shape[1] * found.mean.clip(0)
+        return replace(score, df=df * ~is_held, penalty=score.penalty * ~is_held)
 
     if is_free.sum() < 2 or left_over < 1:
         return equal
@@ -94,5 +100,4 @@ def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisMod
     )
     if found.at_boundary[is_free].all() and np.ptp(np.isinf(found.lams[is_free]) * 1) == 0:
         return equal  # 0 or infinity on every axis could not tell the ratios
-    lams = np.where(np.isinf(found.lams), found.tried, found.lams)
-    return factors_of(np.minimum(lams, MOST_RATIO * lams[is_free].min()))
+    return factors_of(held(np.where(np.isinf(found.lams), found.tried, found.lams)))

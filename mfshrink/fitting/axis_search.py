@@ -12,7 +12,7 @@ from mfshrink.fitting.search import Choice
 
 Factors = tuple[float, ...]
 
-MOST_RATIO = 1e8
+_MOST_RATIO = 1e8
 _FIRST_STEP, _LAST_STEP = 100.0, 1.25  # as ratios
 
 
@@ -49,7 +49,7 @@ def best_axis_factors(choose: Callable[[Factors, float | None], Choice], axes: i
         change,
         np.zeros(axes - 1),
         method="COBYQA",
-        bounds=[(-np.log(MOST_RATIO), np.log(MOST_RATIO))] * (axes - 1),
+        bounds=[(-np.log(_MOST_RATIO), np.log(_MOST_RATIO))] * (axes - 1),
         options={"initial_tr_radius": np.log(_FIRST_STEP), "final_tr_radius": np.log(_LAST_STEP)},
     )
     best = _factors(found.x)

@@ -63,7 +63,8 @@ def smooth(
         The length of a season, or a tuple of several: in points, or as durations if `x` or y's
         index holds dates. The fit then has `components` and `forecast`.
     x
-        The position of each point along `axis`, if they are not evenly spaced.
+        The position of each point along `axis`, if they are not evenly spaced. Two or three
+        columns are scattered points, through which a surface is fitted by `Additive`.
     order
         Of the penalised differences; 2 gives the Hodrick-Prescott filter.
     axis
@@ -87,6 +88,17 @@ def smooth(
     array([1., 2., 3., 4.])
     """
     options = options_for(SeriesModel.fit, locals())
+    if x is not None and np.shape(x := in_memory(x))[1:] > (1,):
+        from mfshrink.models.surface import smooth_points
+
+        unused = {
+            "order": order,
+            "penalty": penalty,
+            "ar1": ar1,
+            "max_gap": max_gap,
+            "period": period,
+        }
+        return smooth_points(y, lam, x, weights, axis, **unused, **options)
     y = in_memory(y)
     ndim = len(np.shape(y))
     axes = _read_axes(axis, ndim, getattr(y, "dims", ()))

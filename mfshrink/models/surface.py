@@ -15,6 +15,7 @@ _UNUSED = {
     "order": 2,
     "penalty": None,
     "ar1": None,
+    "period": None,
     "max_gap": None,
     "cutoff": None,
     "robust": False,
@@ -38,8 +39,10 @@ class Surface(Additive):
         super().__init__(x, [term], weights=weights)
 
 
-def smooth_points(y: Any, lam: Any, x: Any, weights: Any, **options: Any) -> Fit:
+def smooth_points(y: Any, lam: Any, x: Any, weights: Any, axis: Any, **options: Any) -> Fit:
     """`smooth` for an x with several columns."""
+    if axis not in (None, 0):
+        raise ValueError("with scattered points, y has a row for each: axis must be 0")
     for name, default in _UNUSED.items():
         if options.pop(name, default) != default:
             raise ValueError(f"{name} is for a series or a grid, and not for scattered points")

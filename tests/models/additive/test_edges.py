@@ -2,6 +2,7 @@
 
 import matplotlib
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from sklearn.model_selection import cross_val_score
 
@@ -10,6 +11,18 @@ from mfshrink import plots, terms
 from mfshrink.estimators import AdditiveRegressor
 
 matplotlib.use("Agg")
+
+
+@pytest.mark.parametrize("columns", [["x", "z"], ["x", "z", "w"]])
+def test_scattered_points_give_a_surface_and_fill_gaps(table, columns):
+    truth = np.sin(5 * table.x * table.z) + (table.w**2 if "w" in columns else 0)
+    y = (truth + 0.1 * np.random.default_rng(0).normal(size=len(table))).mask(table.h < 3)
+    fit = mf.smooth(y, x=table[columns])
+    assert np.std(fit.fitted - truth) < 0.07
+    assert_allclose(fit.predict(table[columns].to_numpy()), fit.fitted)
+    assert_allclose(mf.smooth(y, fit.lam, x=table[columns].to_numpy()).fitted, fit.fitted)
+    with pytest.raises(ValueError, match="not for scattered points"):
+        mf.smooth(y, x=table[columns], order=3)
 
 
 def test_more_smooths_than_rows_shrink_and_do_not_interpolate():
