@@ -1,6 +1,6 @@
 """The operations that an iteration runs on its blocks, wherever those live.
 
-NumPy's blocks go to compiled kernels, and any other through the formula that each function shows.
+NumPy's blocks go to kernels that repay compiling, and others through each function's formula.
 A number for each column stays where the block is, so that a device is not waited for.
 """
 
@@ -13,6 +13,7 @@ import scipy.linalg
 from mfshrink._arrays import resident_products, scale_by, unit_columns
 from mfshrink._devices.block import DeviceBlock, beside
 from mfshrink._devices.device import Device
+from mfshrink._kernels.patience import kernels_repay
 from mfshrink._types import Array
 
 
@@ -25,8 +26,8 @@ def _kernels() -> Any:
 
 
 def is_compiled(block: Array) -> bool:
-    """Whether the kernels take this block."""
-    return isinstance(block, np.ndarray)
+    """Whether the kernels take this block. A call of the formula costs a few thousand entries."""
+    return isinstance(block, np.ndarray) and kernels_repay(2 * block.size + 3000)
 
 
 def column_dots(left: Array, right: Array) -> Array:

@@ -111,3 +111,22 @@ def test_cached_code_is_not_used_once_a_callee_in_another_file_has_changed(tmp_p
         return run(script, cwd=tmp_path, PYTHONPATH=str(tmp_path))
 
     assert [value_and_hits(v) for v in (1, 1, 20)] == [["1", "0"], ["1", "1"], ["20", "0"]]
+
+
+def test_a_first_small_job_compiles_nothing_and_a_longer_session_does(tmp_path):
+    script = """
+        import numpy as np, scipy.sparse as sp
+        import mfshrink as mf
+        from mfshrink._kernels import jit, patience
+
+        rng = np.random.default_rng(0)
+        codes = [sp.eye_array(k, format="csr")[rng.integers(k, size=12_000)] for k in (9, 40, 3000)]
+        X = sp.hstack(codes, "csr")
+        y, w = X @ rng.standard_normal(3049) + rng.standard_normal(12_000), rng.random(12_000)
+        fit = mf.Ridge(X, weights=w).fit(y)
+        slope = X.T @ (w * (y - fit.fitted)) - fit.lam * fit.coef
+        print(np.linalg.norm(slope) < 1e-6 * fit.lam * np.linalg.norm(fit.coef))
+        print(jit.any_is_loaded(), patience.kernels_repay(1.0))
+        print(any(patience.kernels_repay(1e6) for _ in range(400)))
+    """
+    assert run(script, NUMBA_CACHE_DIR=str(tmp_path)) == ["True", "False", "False", "True"]
