@@ -80,7 +80,7 @@ def additive(args: Namespace, probing: Options) -> Result:
     named += [name for text in (*args.factor, *args.tensor) for name in text.split(":")]
     table = common.open_table(args, args.input, *(getattr(args, r) for r in common.ROLES), *named)
     roles = common.role_columns(args, table)
-    requests = _requests(args, table, list(roles.values()))
+    requests = _requests(args, table, [*roles.values(), *map(table.find, args.exclude)])
     are_levels = _are_levels(args, table, requests)
     numeric = [name for name, is_level in are_levels.items() if not is_level]
     table, dropped = common.complete_rows(args, table, [*roles.values(), *numeric])

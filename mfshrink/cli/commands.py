@@ -18,6 +18,8 @@ from mfshrink.cli.sources import STDIN, format_of
 if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
 
+_OF_TABLES = "predictors", "exclude", "categorical", "drop-incomplete"
+
 
 def _column(args: Namespace, path: Path, name: str | None) -> Array:
     if common.is_npy(path):
@@ -30,7 +32,7 @@ def _from_table(args: Namespace) -> Design:
     named = [getattr(args, role) for role in common.ROLES if role != "target" or not args.y]
     table = common.open_table(args, args.input, *named, *(args.predictors or ()), *args.categorical)
     roles, categorical = common.role_columns(args, table), list(map(table.find, args.categorical))
-    taken = [*roles.values(), *categorical]
+    taken = [*roles.values(), *categorical, *map(table.find, args.exclude)]
     numeric = list(map(table.find, args.predictors or table.other_columns(taken)))
     table.require_one_role([*taken, *dict.fromkeys(numeric)])
     if not numeric and not categorical:
@@ -48,7 +50,7 @@ def _design(args: Namespace) -> Design:
     if (reader := MATRIX_READERS.get(format_of(args.input))) is None:
         design = _from_table(args)
     else:
-        refuse(args, "a matrix", *common.ROLES[1:], "predictors", "categorical", "drop-incomplete")
+        refuse(args, "a matrix", *common.ROLES[1:], *_OF_TABLES)
         if args.y is None:
             refuse(args, "a matrix, unless --y names a table", "target", "event")
         design = reader(args.input)

@@ -123,8 +123,9 @@ class _Command:
         self.group("model")("--family", type=_family, help=f"{_FAMILIES} (default: gaussian)")
         self.group("results")("--save", type=Path, metavar="FILE", help="the model, for predict")
 
-    def drops(self) -> None:
-        about = "leave out rows that lack a number or a date, and count them"
+    def drops(
+        self, about: str = "leave out rows that lack a number or date, and count them"
+    ) -> None:
         self.group("tables")("--drop-incomplete", action="store_true", help=about)
 
     def offsets(self) -> Any:
@@ -138,6 +139,7 @@ class _Command:
         add = self.group("model")
         add("--target", metavar="COLUMN", required=needs_target, help="the response")
         add("--predictors", **_COLUMNS, help="default: all other columns")
+        add("--exclude", **_COLUMNS, default=[], help="columns that are none, such as an id")
         add("--categorical", **_COLUMNS, default=[], help="columns that hold levels")
         self.drops()
 
@@ -184,6 +186,7 @@ def _add_smooth(commands: Any) -> None:
     command.files("the table with NAME_smooth")
     command.group("results")("--band", action="store_true", help=_BAND)
     command.saves()
+    command.drops("leave out rows that lack their --x, and count them")
 
 
 def _add_additive(commands: Any) -> None:

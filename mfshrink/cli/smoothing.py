@@ -42,7 +42,7 @@ def _result(fit: "Fit", writers: Options, draw: Callable[[Any], Any]) -> Result:
 
 
 def _of_array(args: Namespace, options: Options) -> Result:
-    refuse(args, "a .npy file", "column", "x", "by", "weights", "band")
+    refuse(args, "a .npy file", "column", "x", "by", "weights", "band", "drop-incomplete")
     y = read_npy(args.input)
     axes = args.axis or [0]
     if y.ndim > 1 and args.axis is None:
@@ -259,6 +259,7 @@ def smooth(args: Namespace, probing: Options) -> Result:
     table = common.open_table(args, args.input, *named)
     names = list(map(table.find, args.column or [table.only_column("--column")]))
     table.require_one_role([*names, *map(table.find, args.by or ())])
+    table, _ = common.complete_rows(args, table, [args.x] if args.x else [])
     y = np.column_stack([table.numbers(name, gaps=True) for name in names])
     x = table.positions(args.x) if args.x else None
     weights = None

@@ -25,6 +25,7 @@ from mfshrink.saved.terms import Terms
 from mfshrink.structures.additive.table import Table
 
 _NEED_DATA = {"fitted", "residuals", "loo_residuals", "stderr", "coef_stderr", "band", "smoother"}
+_NEED_DATA |= {"terms", "score", "model"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,9 +111,9 @@ class Predictor(Versioned):
         lams = self.lam if isinstance(self.lam, dict) else {"": self.lam}
         rows = {
             "family": str(self.family),
-            "lam": ", ".join(f"{name} {brief(lam)}".strip() for name, lam in lams.items()),
             "df": self.df.summary(),
             "noise variance": brief(self.noise_var),
+            **{f"lam {name} ": brief(lam) for name, lam in lams.items()},
         }
         return summary_text(repr(self), rows, {}, [])
 

@@ -133,6 +133,13 @@ def test_a_date_format_leaves_numbers_alone(run):
     )
 
 
+@pytest.mark.parametrize("name", ["additive", "ridge"])
+def test_excluded_columns(run, name):
+    line = f"{name} in.csv --target y --lam 1"
+    right = run(f"{line} --predictors dose lot")
+    assert run(f"{line} --exclude day site wet years cases ill") == right
+
+
 def test_matrices(run):
     X, y = TABLE[["dose", "lot", "years"]].to_numpy(), TABLE.y.to_numpy()
     new = X * [0, 1, 0]  # so that an svmlight file shows neither its first feature nor its last
