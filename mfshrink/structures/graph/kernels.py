@@ -102,11 +102,10 @@ def _survey(
     return least, most, weakest, lopsided / 2.0**32, float(band)
 
 
-@kernel
+@kernel(allocates=False)
 def _traverse(
-    starts: Array, indices: Array, values: Array, order: Array, bounds: Array
+    starts: Array, indices: Array, values: Array, order: Array, bounds: Array, seen: Array
 ) -> tuple[int, int, int]:
-    seen = np.zeros(starts.size - 1, np.bool_)
     tail = count = depth = band = 0
     for root in range(seen.size):
         if seen[root]:
@@ -146,19 +145,17 @@ def _strongest(
         sizes[row], nodes[row] = size, node
 
 
-@kernel
+@kernel(allocates=False)
 def _strong(
-    first: int, last: int, starts: Array, indices: Array, values: Array, least: Array
-) -> tuple[Array, Array]:
-    kept, count = np.empty(starts[last] - starts[first] + _ONE, np.int32), 0
-    new_starts = np.zeros(last - first + 1, np.int32)
+    starts: Array, indices: Array, values: Array, least: Array, first: int, kept: Array, ends: Array
+) -> None:
+    count, last = 0, first + ends.size - 1
     for row in range(first, last):
         for at in range(starts[row], starts[row + 1]):
             column = indices[at]
             kept[count] = column
             count += (abs(values[at]) > max(least[row], least[column])) & (column != row)
-        new_starts[row - first + 1] = count
-    return kept[:count], new_starts
+        ends[row - first + 1] = count
 
 
 @kernel(fastmath={"reassoc", "contract"})
@@ -259,7 +256,7 @@ class Edges:
         order, bounds = np.empty(self.size + 1, np.uint32), np.empty(self.size + 1, np.int32)
         may_hold_zeros = self._span[0] <= 0 <= self._span[1]
         arrays = self._arrays if may_hold_zeros else self._bare
-        count, depth, band = _traverse(*arrays, order, bounds)
+        count, depth, band = _traverse(*arrays, order, bounds, np.zeros(self.size, bool))
         return order[:-1].view(np.int32), bounds[: count + 1].copy(), depth, band
 
     def strongest(self) -> tuple[Array, Array]:
@@ -271,8 +268,11 @@ class Edges:
     def strong(self, least: Array) -> Any:
         """Ones at the edges whose magnitude exceeds `least` at both ends, as a CSR array."""
 
-        def of_rows(*arguments: Any) -> Any:
-            kept, starts = _strong(*arguments)
-            return sp.csr_array((np.ones(len(kept)), kept, starts), (len(starts) - 1, self.size))
+        def of_rows(first: int, last: int, starts: Array, *arrays: Array) -> Any:
+            kept = np.empty(int(starts[last] - starts[first]) + 1, np.int32)
+            ends = np.zeros(last - first + 1, np.int32)
+            _strong(starts, *arrays, first, kept, ends)
+            parts = np.ones(ends[-1]), kept[: ends[-1]], ends
+            return sp.csr_array(parts, (last - first, self.size))
 
         return stacked(self._on_threads(of_rows, 6, *self._arrays, least))
