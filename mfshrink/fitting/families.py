@@ -156,7 +156,7 @@ class Binomial(Family):
         raise ValueError("a binomial response is bounded, so it has no outliers: leave robust off")
 
     def _has_shares(self, y: Array) -> Array:
-        return ((y > 0) & (y < 1)).any(axis=0)
+        return np.asarray(((y > 0) & (y < 1)).any(axis=0))
 
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         total = total_weight(weights, y)

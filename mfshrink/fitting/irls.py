@@ -261,7 +261,7 @@ def _by_sides(
             return replace(solution, report=replace(solution.report, iterations=round_))
         if count >= crossed:
             break
-        crossed = count if round_ > 2 else np.inf
+        crossed = float(count) if round_ > 2 else np.inf
     return replace(likelihood.at(predictor), solution=solution)
 
 

@@ -138,7 +138,7 @@ class Likelihood:
             offset = np.where(is_finite, offset, 0)
         if weights is not None and not weights.all():
             if not (is_seen := weights.any(axis=0)).all():
-                name = layout.target_name(np.argmin(is_seen)) if len(is_seen) > 1 else "y"
+                name = layout.target_name(int(np.argmin(is_seen))) if is_seen.size > 1 else "y"
                 raise ValueError(
                     f"{name} has no observed value with a positive weight and exposure"
                 )

@@ -1,5 +1,6 @@
 """What the Whittaker, spline and P-spline models share."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from mfshrink.structures.series.cutoff import cutoff_lam
 from mfshrink.structures.series.flattening import unflattened
 from mfshrink.structures.series.noise import estimate_ar1, noise_remarks
 from mfshrink.structures.series.points import Points
-from mfshrink.structures.series.robust import fit_robustly
+from mfshrink.structures.series.robust import family_outliers, fit_robustly, outliers
 
 
 class SeriesModel(SignalModel):
@@ -173,10 +174,11 @@ class SeriesModel(SignalModel):
         if not isinstance(robust, bool | np.bool_):
             raise TypeError(f"robust must be True or False, not {robust!r}")
         data = self._read(y)
-        if not is_plain(options):
-            return self._fit_generalised(data, lam, {"cutoff": cutoff, "robust": robust, **options})
         if robust:
-            return fit_robustly(self, data, lam, {"cutoff": cutoff, **options})
+            find = outliers if is_plain(options) else partial(family_outliers, data, options)
+            return fit_robustly(self, data, lam, {"cutoff": cutoff, **options}, find)
+        if not is_plain(options):
+            return self._fit_generalised(data, lam, {"cutoff": cutoff, **options})
         if self._estimates_ar1:
             model = self._with_ar1(*estimate_ar1(self, data, per_target))
             return model.fit(data, lam, cutoff=cutoff, **options)

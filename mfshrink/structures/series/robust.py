@@ -13,11 +13,15 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
 from mfshrink.fitting.empty import weight_block
+from mfshrink.fitting.families import are_counts, read_family
+from mfshrink.fitting.likelihood import Likelihood, read_offset
 from mfshrink.structures.series.spikes import FEWEST, spikes
 from mfshrink.structures.series.steps import Steps
 
 if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
+
+_FEW_EVENTS = 4
 
 
 def _pilot(description: LeastSquares) -> Steps:
@@ -73,6 +77,21 @@ def outliers(model: Any, values: Array, weights: Array | None) -> Array:
     if found.any() and (enough := model._enough((values == values) & ~found)) is not None:
         found &= enough
     return found
+
+
+def family_outliers(
+    data: Data, options: dict[str, Any], model: Any, values: Array, weights: Array | None
+) -> Array:
+    """The same, on a scale where the noise is about normal. A few events among zeros are none."""
+    family, offset = read_family(options["family"]), read_offset(options["offset"], data)
+    likelihood = Likelihood.read(family, data, weights, offset, None)
+    y, offset = likelihood.y, likelihood.eta(np.zeros((1, 1)))
+    found = outliers(model, family.evened(y, offset), likelihood.weights)
+    if family.name != "poisson":
+        return found
+    counts = y if weights is None else y * weights
+    is_few = np.maximum(counts, np.median(counts, axis=0)) <= _FEW_EVENTS
+    return found & ~(is_few & are_counts(y, weights))
 
 
 def fit_robustly(
