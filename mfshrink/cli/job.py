@@ -21,7 +21,7 @@ _MODULES = {"smooth": "smoothing", "additive": "additive", "predict": "predict"}
 def _plain(value: Any) -> Any:
     """The value in strict JSON's types, where infinity and NaN have to be text."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple) or np.ndim(value):
         return [_plain(item) for item in value]
     value = np.asarray(value).item()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
 
 _DRAWN = 10  # series
+_UNITS = (86400, "d"), (3600, "h"), (60, "min"), (1, "s")
 
 
 def _as_options(text: str) -> str:
@@ -88,8 +89,9 @@ class _Columns:
 def _period_name(period: Any) -> str:
     if not isinstance(period, timedelta):
         return f"{period:g}"
-    seconds = period.total_seconds()
-    size, unit = next((s, u) for s, u in [(86400, "d"), (3600, "h"), (1, "s")] if seconds >= s)
+    if (seconds := period.total_seconds()) > 30 * 86400:
+        return f"{seconds / 86400:g}d"
+    size, unit = next((s, u) for s, u in _UNITS if seconds % s == 0 or s == 1)
     return f"{seconds / size:g}{unit}"
 
 
@@ -118,6 +120,10 @@ def _of_columns(args: Namespace, given: _Columns, options: Options) -> Result:
     roles |= {"target": given.names[0]} if y.ndim == 1 else {}
 
     def draw(figure: Any) -> None:
+        if args.period and y.ndim == 1 and hasattr(common.plots(), "components"):
+            figure.set_size_inches(9, 2 * (len(args.period) + 2))
+            common.plots().components(fit, ax=figure.subplots(len(args.period) + 2, sharex=True))
+            return
         ax = common.plots().fit(fit, given.x, ax=figure.subplots())
         ax.set_xlabel(args.x or "row", parse_math=False)
 
@@ -147,10 +153,10 @@ class _ByGroup:
         self.outputs: dict[str, Array] = {}
         self.figures: dict[str, Array] = defaultdict(lambda: np.full(enough.shape, np.nan))
         self.counts = Counter(empty=0, unfilled=0, dropped=0)
-        if not enough.any():
-            raise ValueError(f"no group of {', '.join(args.by)} has enough values to smooth")
         for block in groups.blocks(np.flatnonzero(enough.any(axis=1)), pads=not args.period):
             self._fit(block)
+        if not self.outputs:
+            raise ValueError(f"no group of {', '.join(args.by)} has enough values to smooth")
         is_fitted = ~np.isnan(self.figures["df"])
         if args.max_gap is not None:
             self._leave_long_gaps(~seen)
@@ -173,16 +179,21 @@ class _ByGroup:
         return last - first
 
     def _are_enough(self, seen: Array) -> Array:
-        args, points = self.args, self.groups.distinct_points(seen)
-        enough = points >= max(args.order or 2, math.ceil(min(args.df or 0, 1e18)))
-        for period in args.period or ():
-            if isinstance(period, timedelta) and self.abscissa is not None:
-                steps = self._extents() / np.maximum(self.groups.sizes - 1, 1)
-                length = self.abscissa.length(period, "period")
-                enough &= (self.groups.sizes * steps >= 2 * length)[:, None]
-            elif not isinstance(period, timedelta):
-                enough &= self.groups.sizes[:, None] >= 2 * period
-        return enough
+        args = self.args
+        least = max(args.order or 2, math.ceil(min(args.df or 0, 1e18)), 4 * bool(args.period))
+        return self.groups.distinct_points(seen) >= least
+
+    def _spans_seasons(self, block: Block, y: Array) -> bool:
+        from mfshrink.structures.seasonal.lattice import Lattice
+
+        lattice, periods = (
+            Lattice(len(y)) if block.x is None else Lattice.of(block.x),
+            self.args.period,
+        )
+        if lattice.length < 2 * max(map(lattice.steps_in, periods)):
+            return False
+        model = mf.Seasonal(len(y), periods, x=block.x)
+        return bool(model._enough(~np.isnan(y).reshape(len(y), -1)).any())
 
     def _cutoff_lams(self, block: Block, size: int) -> Array:
         """A cutoff's lam rests on the mean weight and spacing, which the block would blur."""
@@ -199,6 +210,8 @@ class _ByGroup:
     def _fit(self, block: Block) -> None:
         args, options, weights = self.args, dict(self.options), self.given.weights
         y = block.laid_out(self.y, np.nan)
+        if args.period and not self._spans_seasons(block, y):
+            return
         if weights is not None:
             weights = np.broadcast_to(block.laid_out(weights[:, None], 0), y.shape)
         if args.max_gap is not None:  # the block's gaps are not the table's

@@ -38,7 +38,7 @@ def rule_of(problem: Any, lam: Any, solution: Solution, layout: Layout) -> Any:
         return Linear(coef, solution.intercept, problem.coef_labels)
 
     def with_empty_targets(arrays: list[Array]) -> Array:
-        return layout.by_target(arrays[0]).reshape(*arrays[0].shape[:-1], -1)
+        return np.reshape(layout.by_target(arrays[0]), (*arrays[0].shape[:-1], -1))
 
     curve = problem.curve(lam)
     return curve.joined([curve], with_empty_targets)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._checks import check_integer
 from mfshrink._files import replacing
 from mfshrink._pickling import Versioned
 from mfshrink.estimate import Estimate
@@ -76,6 +77,12 @@ class Predictor(Versioned):
         if is_table:
             return label_rows(layout.by_target(block), new.rows, layout.target_labels)
         return layout.like_new(block, new)
+
+    def forecast(self, steps: int) -> Any:
+        """For a seasonal fit, the next values: a plain array with a row for each step."""
+        if not hasattr(self._rule, "forecast"):
+            raise TypeError(f"only a seasonal fit has a forecast: {self.description} has predict")
+        return self._targets.layout.by_target(self._rule.forecast(check_integer(steps, "steps")))
 
     def save(self, path: Any) -> None:
         """Write a file for `load`, whole or not at all. `path` may also be an open binary file."""

@@ -19,6 +19,8 @@ from mfshrink.saved.fields import (
 )
 from mfshrink.saved.linear import Linear
 from mfshrink.saved.terms import Terms, read_terms, write_terms
+from mfshrink.structures.seasonal.curve import SeasonalCurve
+from mfshrink.structures.seasonal.states import RUN, transitions
 from mfshrink.structures.series.basis import EvenPieces, Knots
 from mfshrink.structures.series.curves import EvenValues, NaturalSpline
 
@@ -85,12 +87,52 @@ def _read_values(fields: Document, count: int) -> EvenValues:
     return EvenValues(*arrays)
 
 
+def _origin(values: Any) -> int:
+    """The step at which a seasonal curve holds its states."""
+    return (len(values) - 1) // RUN * RUN
+
+
+def _write_seasonal(rule: SeasonalCurve) -> Document:
+    return {
+        "scale": write_scale(rule.abscissa),
+        "first": rule.first,
+        "step": rule.step,
+        "jitter": rule.jitter,
+        "values": rule.values,
+        "line": rule.line,
+        "motions": rule.motions,
+        "states": rule.states,
+        "origin": _origin(rule.values),
+        "growth": rule.growth,
+    }
+
+
+def _read_seasonal(fields: Document, count: int) -> SeasonalCurve:
+    values, motions = numbers(fields, "values", None, count), numbers(fields, "motions", 2, None)
+    positive(min(len(values) - 2, motions.shape[1]), "the number of values or states")
+    moves = transitions(motions, np.array([_origin(values) - float(fields["origin"])]))[:, :, 0]
+    return SeasonalCurve(
+        first=float(fields["first"]),
+        step=positive(fields["step"], "step"),
+        jitter=float(fields["jitter"]),
+        motions=motions,
+        values=values,
+        line=numbers(fields, "line", 2, count),
+        states=np.einsum(
+            "ijp,pjc->pic", moves, numbers(fields, "states", moves.shape[2], 2, count)
+        ),
+        growth=numbers(fields, "growth", count),
+        abscissa=read_scale(fields["scale"]),
+    )
+
+
 _KINDS: dict[str, tuple[type, Callable[[Any], Document], Callable[[Document, int], Any]]] = {
     "linear": (Linear, _write_linear, _read_linear),
     "terms": (Terms, write_terms, read_terms),
     "spline": (NaturalSpline, _write_spline, _read_spline),
     "pieces": (EvenPieces, _write_pieces, _read_pieces),
     "values": (EvenValues, _write_values, _read_values),
+    "seasonal": (SeasonalCurve, _write_seasonal, _read_seasonal),
 }
 
 

@@ -87,3 +87,22 @@ def test_each_column_has_its_own_lam_and_can_be_saved(command):
     assert "--save does not apply" in command("smooth in.csv --column u --by site --save n", 2)
     assert "no group of t, step" in command("smooth in.csv --column u --by t step --df 9", 2)
     command("smooth in.csv --column u --by site --plot p.png")
+
+
+def test_seasons_of_groups_and_their_forecast(command):
+    days = pd.date_range("2024-01-01", periods=60)
+    week = np.tile([5, 0, 0, 1, 0, 2, 9], 9)[:60] + 0.2 * rng.standard_normal(60)
+    one = pd.DataFrame({"shop": "a", "day": days, "y": week}).drop(17)
+    pd.concat([one, one[:40].assign(shop="b"), one[:9].assign(shop="c")]).to_csv("in.csv")
+    one.to_csv("one.csv")
+    line = "--column y --x day --period 1w --json"
+    assert json.loads(command(f"smooth in.csv {line} --by shop -o out.csv"))["empty"] == 1
+    out = pd.read_csv("out.csv").query("shop == 'a'")
+    fit = mf.smooth(one.y, x=one.day, period=timedelta(7))
+    assert_allclose(out.y_season_7d, fit.components[timedelta(7)], atol=1e-6)
+    assert_allclose(out.y_trend + out.y_season_7d, out.y_smooth)
+    command(f"smooth one.csv {line} --robust --band -o out.csv --save m.mfs --plot p.png")
+    one.assign(day=one.day + timedelta(60))[:9].to_csv("next.csv")
+    assert_allclose(
+        json.loads(command("predict m.mfs next.csv --json"))["predicted"], fit.forecast(9)
+    )

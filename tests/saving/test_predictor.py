@@ -47,6 +47,7 @@ TERMS = [
 ]
 NEW_TABLE = TABLE.iloc[::4].assign(lot=np.arange(10), a=np.linspace(-9, 9, 10))
 COUNTS = rng.poisson(3, (40, 2))
+WAVES, EIGHT_DAYS = GAPPY.add(np.tile([9, 0, 3, 1], 10), axis=0), datetime.timedelta(8)
 BLOCK = [terms.block(X, name="X"), terms.factor("site")]
 
 CASES = {
@@ -56,6 +57,8 @@ CASES = {
     "counts": (lambda: mf.PSpline(x).fit(COUNTS, 9.0, family="poisson", offset=x / 9), POINTS),
     "baseline": (lambda: mf.smooth(GAPPY, 9.0, axis=0, family=mf.Expectile(0.2)), POINTS),
     "gamma": (lambda: mf.Additive(TABLE, TERMS).fit(np.exp(y), 2.0, family="gamma"), NEW_TABLE),
+    "surface": (lambda: mf.smooth(y, 1.0, x=X.to_numpy()[:, :2]), ROWS.to_numpy()[:, :2]),
+    "seasons": (lambda: mf.smooth(WAVES, x=DAYS, axis=0, period=EIGHT_DAYS), DAYS[::5] + 31),
     "groups": (lambda: mf.Ridge(X, groups=[1, 1, 2, 2]).fit(y), ROWS),
     "ridge": (lambda: mf.Ridge(X, standardize=True).fit(y), ROWS),
     "sparse": (lambda: mf.Ridge(sparse.csr_array(X)).fit(y, np.inf), sparse.coo_array(ROWS)),
@@ -90,7 +93,7 @@ def assert_same(ours, theirs):
     elif isinstance(theirs, xr.DataArray):
         xr.testing.assert_identical(ours, theirs)
     elif isinstance(theirs, str | dict | mf.Expectile | None):
-        assert ours == theirs
+        assert_equal(ours, theirs)
     else:
         assert_allclose(ours, theirs, 1e-8, strict=True)
 
@@ -107,6 +110,13 @@ def test_a_predictor_answers_as_its_fit_does(name):
             assert_same(getattr(predictor, attribute), getattr(fit, attribute))
         assert_equal(vars(predictor.df), vars(fit.df))
         assert repr(fit.model) in predictor.summary()
+
+
+def test_a_saved_seasonal_fit_forecasts():
+    fit = mf.smooth(WAVES.assign(w=np.nan), axis=0, period=4, per_target=True)
+    assert_allclose(reloaded(fit).forecast(50), fit.forecast(50))
+    with pytest.raises(TypeError, match="only a seasonal fit"):
+        CASES["spline"][0]().predictor().forecast(3)
 
 
 @pytest.mark.parametrize(("order", "lam"), [(6, 1e30), (6, 1e-3), (4, 1e12), (1, 1.0)])
@@ -163,6 +173,7 @@ def test_the_file_does_not_grow_with_the_rows(model):
 
 def test_predicting_needs_no_numba(tmp_path):
     names = ["sparse", "spline", "periodic", "whittaker"]
+    mf.smooth(WAVES["u"], period=4).save(tmp_path / "seasons")
     mf.Additive(TABLE[["a", "site"]]).fit(y, 1.0).save(tmp_path / "table")
     for name in names:
         CASES[name][0]().save(tmp_path / name)
@@ -173,6 +184,7 @@ def test_predicting_needs_no_numba(tmp_path):
         for name, rows in zip({names}, new):
             assert len(mf.load(name).predict(rows)) == 200_000
         assert len(mf.load("table").predict(dict(a=new[1], site=["N"] * 200_000))) == 200_000
+        assert len(mf.load("seasons").forecast(9)) == 9
         assert not (loaded := {{"numba", "sklearn", "pyamg"}} & set(sys.modules)), loaded
     """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
