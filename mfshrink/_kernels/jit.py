@@ -53,7 +53,8 @@ def kernel(
     function.__qualname__ = f"{function.__name__}_{_stamp(source)}"
     options |= {"nogil": True, "error_model": "numpy", "_nrt": allocates, "no_cfunc_wrapper": True}
     if options.get("forceinline"):  # only other kernels call it, and their caches hold its code
-        return numba.njit(**options | {"no_cpython_wrapper": True, "_nrt": False})(function)
+        options |= {"no_cpython_wrapper": True, "_nrt": False}
+        return numba.njit(**options)(function)
     try:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no cache directory is writable

@@ -31,7 +31,7 @@ def _with_gaps(*shape: int) -> Array:
 def _codes(n: int, levels: tuple[int, ...], index_type: Any) -> sp.csr_array:
     columns = np.random.default_rng(0).integers(levels, size=(n, len(levels)))
     columns += np.cumsum((0, *levels[:-1]))
-    starts = np.arange(0, columns.size + 1, len(levels), index_type)
+    starts = np.arange(0, columns.size + 1, len(levels), dtype=index_type)
     return sp.csr_array((np.ones(columns.size), columns.ravel().astype(index_type), starts))
 
 
@@ -48,7 +48,7 @@ def _regressions() -> None:
 
 def _series() -> None:
     x = np.cumsum(1 + np.abs(_noise(1000)))
-    models = [mf.Whittaker(len(x), order=order) for order in (1, 2, 3)]
+    models: list[Any] = [mf.Whittaker(len(x), order=order) for order in (1, 2, 3)]
     models += [mf.Whittaker(len(x), ar1=0.5), mf.Spline(x), mf.PSpline(x, n_knots=600)]
     for model, _ in product(models, range(_LOOP)):
         y = np.sin(x / 100) + _with_gaps(len(x))

@@ -172,7 +172,8 @@ class SparseMatrix(DropsCaches, Matrix):
 
         def part(first: int, last: int) -> Array:
             arrays = csr.indptr[first : last + 1], csr.indices, csr.data, w[first:last]
-            return chosen_gram(*map(frozen, arrays), slots, len(columns))  # type: ignore[call-arg]
+            starts, indices, values, own = map(frozen, arrays)
+            return chosen_gram(starts, indices, values, own, slots, len(columns))
 
         # Each thread fills a matrix of its own, which must not outweigh its share of the work.
         most = self._pairs / 8 / max(1, len(columns)) ** 2
