@@ -9,11 +9,13 @@ exclude_docs: |
 hooks: [docs/hooks.py]
 nav:
   - index.md
-  - Tutorials: [series.md, noise.md, grids.md, ridge.md, additive.md, families.md, operators.md, cluster.md]
-  - More models: [filters.md, graphs.md, circulant.md]
-  - Reading a fit: [spectrum.md, expression.md]
-  - Interfaces: [saving.md, estimators.md, labels.md, plots.md, cli.md, migration.md]
-  - Reference: [mathematics.md, api.md, limits.md, benchmarks.md, architecture.md, internals.md]
+  - tutorial.md
+  - Regression: [ridge.md, additive.md, families.md, filters.md]
+  - Smoothing: [series.md, seasons.md, noise.md, grids.md, circulant.md, graphs.md]
+  - Reading a fit: [spectrum.md, expression.md, mathematics.md]
+  - Large problems: [operators.md, cluster.md]
+  - Interfaces: [saving.md, cli.md, estimators.md, labels.md, plots.md, migration.md]
+  - Reference: [api.md, limits.md, benchmarks.md, architecture.md, internals.md]
 plugins:
   - search
   - mkdocstrings:

@@ -13,9 +13,12 @@ from mfshrink.analysis.spectrum.measure import spectrum
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.models.base import Model
 from mfshrink.models.fit import Fit
+from mfshrink.models.seasonal import Seasonal
 from mfshrink.models.several import SeveralPenalties
 from mfshrink.parallel.calls import takes_client
 from mfshrink.probing.probes import ProbeOptions
+
+_SEVERAL = SeveralPenalties, Seasonal  # their lams only REML can choose
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,7 @@ def _fit(model: Model, y: Any, df: float | None, criterion: str | None, **option
     name = model._read_criterion(criterion or "gcv")
     if df is None and criterion is None and model.default_criterion == name:
         return model.fit(y, **options)  # which guards against interpolating
-    if df is None and isinstance(model, SeveralPenalties) and name != "reml":
+    if df is None and isinstance(model, _SEVERAL) and name != "reml":
         return model.fit(y, model.fit(y, **options).lam, criterion=name, **options)
     return model.fit(y, df=df, criterion=name, **options)
 
@@ -165,10 +168,7 @@ def compare(
     return Comparison(
         list(named),
         np.array(
-            [
-                np.nan if isinstance(named[k], SeveralPenalties) else A.lam
-                for k, A in smoothers.items()
-            ]
+            [np.nan if isinstance(named[k], _SEVERAL) else A.lam for k, A in smoothers.items()]
         ),
         np.array([N.mean() for N in spectra]),
         np.array([N.var() for N in spectra]),

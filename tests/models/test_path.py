@@ -55,5 +55,7 @@ def test_without_df_each_model_is_at_its_own_best():
     assert table.score[2] == pytest.approx(
         60 * np.sum(best.residuals**2) / (60 - best.df.value) ** 2
     )
+    waves = y + np.tile([5, 0, 0], 20)
+    assert mf.compare([mf.Whittaker(60), mf.Seasonal(60, 3)], y=waves).score.argmin() == 1
     with pytest.raises(ValueError, match="give df, or y"):
         mf.compare(models)
