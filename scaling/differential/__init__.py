@@ -10,7 +10,19 @@
     print(check(case).findings)
 """
 
+from scaling.differential import problems, several
 from scaling.differential.checks import check
-from scaling.differential.problems import FAMILIES, problem
 
-__all__ = ["FAMILIES", "check", "problem"]
+__all__ = ["FAMILIES", "check", "draw_kind", "problem"]
+
+FAMILIES = [*problems.FAMILIES, *several.FAMILIES]
+
+
+def draw_kind(seed):
+    """The family, criterion and method of a problem, without the cost of building it."""
+    return (problems if seed < several.FIRST_SEED else several).draw_kind(seed)
+
+
+def problem(seed):
+    """The problem with this seed. From `several.FIRST_SEED` on, it has several penalties."""
+    return (problems if seed < several.FIRST_SEED else several).problem(seed)

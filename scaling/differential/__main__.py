@@ -13,8 +13,10 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from scaling.differential import FAMILIES, draw_kind, problem
 from scaling.differential.checks import CHECKS, MAX_ITER, check, usual_checks
-from scaling.differential.problems import CRITERIA, FAMILIES, draw_kind, problem
+from scaling.differential.problems import CRITERIA
+from scaling.differential.several import FIRST_SEED
 
 VERDICTS = {
     "miss": "silent misses",
@@ -32,8 +34,9 @@ def _seeds(text):
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m scaling.differential", description=__doc__)
     add = parser.add_argument
-    add("seeds", nargs="*", type=_seeds, default=[range(2000)], help="as 17 or 0:2000 (default)")
-    add("--family", nargs="+", choices=list(FAMILIES), default=list(FAMILIES))
+    usual = [range(2000), range(FIRST_SEED, FIRST_SEED + 400)]
+    add("seeds", nargs="*", type=_seeds, default=usual, help="as 17 or 0:2000")
+    add("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     add("--criterion", nargs="+", choices=CRITERIA, default=CRITERIA)
     add("--check", nargs="+", choices=CHECKS, help="run these on every problem")
     add("--no-search", action="store_true", help="run only the checks at a given lam")
@@ -61,6 +64,8 @@ def _run(arguments, seed):
     names = arguments.check or usual_checks(case)
     names = [name for name in names if not (arguments.no_search and name == "search")]
     _ = case.dense  # the limit is for the package alone
+    if "search" in names and hasattr(case, "mixed"):
+        _ = case.mixed.best
     signal.signal(signal.SIGPROF, _out_of_time)
     signal.setitimer(signal.ITIMER_PROF, arguments.limit)
     try:

@@ -13,8 +13,10 @@ import numpy as np
 import mfshrink as mf
 from mfshrink.errors import RouteLimit
 from scaling.differential.dense import Filter
+from scaling.differential.several import SeveralProblem
 
 SEARCH_SLACK = 0.01
+_REML_SLACK = 1.0  # in twice the log likelihood: one standard error of one lam
 MAX_ITER = 500  # several times the size of a problem that is forced to iterate
 _RTOL = 1e-5  # ten times the default `rtol`
 _EXACT = 2e-5  # what a result with no interval may be out by: a boosted series states 1e-5
@@ -206,6 +208,42 @@ class Checks:
         return not (name == "stderr" and is_boosted_grid and not self.dense.seen.all())
 
 
+class SeveralChecks(Checks):
+    """For a model with several penalties, whose lam of 1 stands for the problem's `lams`."""
+
+    def _fit(self, lam, **options):
+        return super()._fit(lam and self.case.by_name(self.case.lams), **options)
+
+    def search(self):
+        case, fit = self.case, self._fit(None)
+        lams, (best, least) = case.in_order(fit.lam), case.mixed.best
+        value, df, _ = case.mixed.measures(lams)
+        if (excess := value - least) > max(_REML_SLACK, SEARCH_SLACK * case.mixed.left_over):
+            is_local = value - case.mixed.descend(np.log(lams))[1] < _REML_SLACK
+            return (
+                f"{excess:.3g} over the minimum{', at another' * int(is_local)}: "
+                f"df {df.round(1)}, not {case.mixed.measures(best)[1].round(1)}"
+            )
+
+    def df(self):
+        """Of the whole, and then of each term beyond what no lam takes from it."""
+        case = self.case
+        truths = case.by_name(case.mixed.measures(case.lams)[1])
+        free = case.model().fit(case.y, np.inf).terms
+        for name, parts in truths.items():
+            found, truth = self._given.terms[name].df, np.sum(parts) + free[name].df.value
+            if not abs(found.value - truth) <= _CHANCE * found.half_width + _EXACT * max(truth, 1):
+                return f"that of {name} is {truth:.6g}, not {found.summary()}"
+        return super().df()
+
+    def applies(self, name):
+        return name not in ("coef", "coef_stderr", "loe") and super().applies(name)
+
+
+def _checks(case, max_iter):
+    return (SeveralChecks if isinstance(case, SeveralProblem) else Checks)(case, max_iter)
+
+
 _CHEAP = ("search", "fit", "coef", "df", "score", "noise_var")
 _DEAR = ("stderr", "coef_stderr", "leverage", "loe", "spectrum")
 CHECKS = _CHEAP + _DEAR
@@ -213,7 +251,7 @@ CHECKS = _CHEAP + _DEAR
 
 def usual_checks(case):
     """All that apply; but where each of the dear ones takes hundreds of solves, one of those."""
-    applies = Checks(case, None).applies
+    applies = _checks(case, None).applies
     cheap, dear = (list(filter(applies, names)) for names in (_CHEAP, _DEAR))
     turn = case.seed // 4 % len(dear)
     return cheap + (dear[turn : turn + 1] if case.method == "iterative" else dear)
@@ -226,7 +264,7 @@ def check(case, names=None, max_iter=MAX_ITER):
     forbids a rescue by the direct route, so there a failure to converge is only a "refusal". A
     wrong answer is a "miss", and a TimeoutError is "slow".
     """
-    outcome, checks = Outcome(repr(case)), Checks(case, max_iter)
+    outcome, checks = Outcome(repr(case)), _checks(case, max_iter)
     for name in usual_checks(case) if names is None else filter(checks.applies, names):
         start = time.process_time()
         try:

@@ -13,7 +13,7 @@ def _codes(labels):
     return np.eye(labels.max() + 1)[labels]
 
 
-def _levels(rng, n, count):
+def draw_levels(rng, n, count):
     """Labels of even or of Zipf frequencies."""
     shares = 1 / np.arange(1, count + 1) ** rng.choice([0, 1])
     return rng.choice(count, n, p=shares / shares.sum())
@@ -56,16 +56,16 @@ def triples(rng, n, p):
 
 def crossed_factors(rng, n, p):
     counts = np.maximum(2, p * np.array([0.65, 0.25, 0.1])).astype(int)
-    return _any_effect(rng, np.hstack([_codes(_levels(rng, n, count)) for count in counts]))
+    return _any_effect(rng, np.hstack([_codes(draw_levels(rng, n, count)) for count in counts]))
 
 
 def nested_factors(rng, n, p):
-    towns = _levels(rng, n, max(4, int(0.8 * p)))
+    towns = draw_levels(rng, n, max(4, int(0.8 * p)))
     return _any_effect(rng, np.hstack([_codes(towns // size) for size in (1, 5, 25)]))
 
 
 def dummies_times_years(rng, n, p):
-    codes, years = _codes(_levels(rng, n, max(2, p // 2))), rng.integers(2000, 2025, (n, 1))
+    codes, years = _codes(draw_levels(rng, n, max(2, p // 2))), rng.integers(2000, 2025, (n, 1))
     effect = _any_effect(rng, np.hstack([codes, codes * (years - 2012)]))[1]
     return np.hstack([codes, codes * years]), effect
 
