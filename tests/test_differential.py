@@ -13,6 +13,7 @@ from scaling.differential.dense import Dense, Filter, split_root
 
 # Quick problems of every family, criterion and route.
 SLICE = [2, 4, 10, 13, 15, 18, 23, 27, 29, 33, 38, 48, 52, 57, 59, 60, 65, 66, 79, 82, 85, 100, 148]
+SLICE += [100_002, 100_003, 100_004, 100_005, 100_007, 100_008]
 # Each of these once missed.
 MISSED = [
     (7, "auto", "df"),  # free columns: a rough solve stopped on its Ritz values
@@ -25,6 +26,10 @@ MISSED = [
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
     (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1
     (588, "auto", "search"),  # the same, in a mixture of ridge filters
+    (100_026, "direct", "search"),  # groups whose signal lies between near copies
+    (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
+    (100_166, "direct", "search"),  # and far over it
+    (100_244, "direct", "search"),  # a minimum that only a scan along one lam finds
 ]
 
 

@@ -176,6 +176,21 @@ def minimise(
     return Optimum(best, lams, free, at_boundary, score, rounds)
 
 
+def rise(score_at: Callable[[Array], Score], first: Optimum, second: Optimum) -> float:
+    """V at the second less V at the first: if it is not known, the integral of its gradient."""
+    if first.score.value is not None and second.score.value is not None:
+        return second.score.value - first.score.value
+    dfs = np.array([first.score.df, second.score.df])
+    if (np.ptp(dfs, axis=0) < 0.5 + 0.2 * dfs.min(axis=0)).all():  # they are the same minimum
+        return 0.0
+    way = np.log(
+        np.divide(second.tried, first.tried, out=np.ones(dfs.shape[1]), where=first.is_free)
+    )
+    nodes, weights = np.polynomial.legendre.leggauss(2 + int(np.abs(way).max() / 2))
+    slopes = [score_at(first.tried * np.exp(way * (1 + t) / 2)).gradient @ way for t in nodes]
+    return float(weights @ slopes / 2)
+
+
 def _is_worse(trial: Score, score: Score, step: Array) -> bool:
     if trial.value is None or score.value is None:  # then only a far overshoot can be told
         return bool(trial.gradient @ step > 1 + 3 * abs(score.gradient @ step))

@@ -64,7 +64,7 @@ class System:
     `floor` is a proven lower bound on the eigenvalues, or 0. `block` is the number of columns
     worth solving together. The iteration runs inside `context`, which may limit BLAS's threads.
     It runs on the `device`, if there is one, and the solution returns to where the right-hand side
-    is. `rounding` is that of products in less than double precision.
+    is. `rounding` is that of products in less than double precision. `least` is as in `Jacobi`.
     """
 
     apply: BlockMap
@@ -74,6 +74,7 @@ class System:
     context: AbstractContextManager[Any] = field(default_factory=nullcontext)
     device: Device | None = None
     rounding: float = 0.0
+    least: float = np.inf
 
 
 class Iterate:
@@ -104,7 +105,7 @@ class Iterate:
         self._exhausted_below = _EXHAUSTED**2 * self.rho
         self._radau = np.ones_like(self.rho)
         # The smallest Ritz values known; they only ever fall.
-        least = system.precondition.least if isinstance(system.precondition, Jacobi) else np.inf
+        least = (system.precondition if isinstance(system.precondition, Jacobi) else system).least
         self.ritz = np.full_like(self.rho, least) if ritz is None else ritz.copy()
         self._lengths: list[Array] = []
         self._ratios: list[Array] = []

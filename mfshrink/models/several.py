@@ -11,6 +11,7 @@ from mfshrink.engines.description import LeastSquares
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.families import is_plain
+from mfshrink.fitting.rescue import rescued
 from mfshrink.fitting.search import by_df
 from mfshrink.models.additive_fit import AdditiveFit
 from mfshrink.models.base import Model, options_for
@@ -31,6 +32,9 @@ class SeveralPenalties(Model):
 
     def _bind(self, data: Data, settings: Settings) -> AdditiveProblem:
         return AdditiveProblem(self._description, data, settings)
+
+    def _boosted(self, rounds: int) -> Model:
+        raise TypeError("Boosted takes a model with one lam: use twice(fit.smoother, rounds)")
 
     def _given_lams(self, lam: Any, layout: Layout) -> Array:
         """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
@@ -138,9 +142,13 @@ class SeveralPenalties(Model):
             return fit_several(self, self._read(y), lam, options)
         data, name = self._read(y), self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
-        problem = self._bind(data, settings)
-        if np.isnan(given := self._asked(problem, lam, df)).any():
-            self._require_reml(name)
-        problem = problem.with_lams(given, per_target)
-        fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
-        return fit.solve.require(fit)
+
+        def solved(settings: Settings) -> AdditiveFit:
+            problem = self._bind(data, settings)
+            if np.isnan(given := self._asked(problem, lam, df)).any():
+                self._require_reml(name)
+            problem = problem.with_lams(given, per_target)
+            fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
+            return fit.solve.require(fit)
+
+        return rescued(solved, settings)

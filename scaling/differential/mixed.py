@@ -60,15 +60,17 @@ class Mixed:
     def measures(self, lams):
         """REML's criterion, each penalty's df, and its size over the noise variance."""
         shifts = self._shifts(lams)
-        p = len(shifts)
-        stack = np.vstack([self._upper / np.sqrt(np.append(shifts, 1)), np.eye(p, p + 1)])
-        upper = np.linalg.qr(stack, "r")
-        inverse = scipy.linalg.solve_triangular(upper[:p, :p], np.eye(p))
-        coef, whole = inverse @ upper[:p, p], upper[p, p] ** 2
-        value = self.left_over * np.log(whole) + np.log(upper.diagonal()[:p] ** 2).sum()
+        rows = self._upper / np.sqrt(np.append(shifts, 1))
+        # A root of the covariance of the data. Sorting lets QR keep the digits of short rows.
+        stack = np.vstack([rows[:, :-1].T, np.eye(len(rows))])
+        stack = stack[np.argsort(-np.abs(stack).max(axis=1))]
+        upper, order = scipy.linalg.qr(stack, mode="r", pivoting=True)
+        white = scipy.linalg.solve_triangular(upper[: len(rows)], rows[order], "T")
+        white, y = white[:, :-1], white[:, -1]
+        value = self.left_over * np.log(y @ y) + np.log(upper.diagonal() ** 2).sum()
         shares = np.minimum(lams, 1e200)[:, None] * self.spectra[:, self.is_penalised] / shifts
-        df = shares @ (1 - np.sum(inverse**2, axis=1))
-        return value, df, shares @ coef**2 * self.left_over / whole
+        df, penalty = np.sum(white**2, axis=0), (y @ white) ** 2 * self.left_over / (y @ y)
+        return value, shares @ df, shares @ penalty
 
     @cached_property
     def range(self):
@@ -88,7 +90,7 @@ class Mixed:
 
         bounds = self.range + np.array([-_REACH, _REACH])
         start = np.clip(start, *bounds.T)
-        found = minimize(criterion, start, jac=True, bounds=bounds, options={"ftol": 1e-7})
+        found = minimize(criterion, start, jac=True, bounds=bounds, options={"ftol": 1e-6})
         return np.exp(found.x), found.fun
 
     @cached_property

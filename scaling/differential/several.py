@@ -186,7 +186,13 @@ def _groups(rng, n, weights):
     options = {"intercept": intercept, "standardize": standardize, "weights": weights}
     words = [f"{X.shape[1]} {form} columns in {count} groups", kind]
     words += ["standardize" * standardize, "no intercept" * (not intercept)]
-    return partial(mf.Ridge, FORMS[form](X), groups=labels, **options), parts, mean, intercept, words
+    return (
+        partial(mf.Ridge, FORMS[form](X), groups=labels, **options),
+        parts,
+        mean,
+        intercept,
+        words,
+    )
 
 
 def draw_kind(seed):
@@ -205,4 +211,6 @@ def problem(seed):
     mixed = Mixed(parts, np.ones(n) if weights is None else weights, y, intercept)
     known = {"seed": seed, "family": family, "criterion": criterion, "method": method}
     words = [f"{n} rows", *words, weighting]
-    return SeveralProblem(build, y, None, words, X=mixed.M, intercept=intercept, mixed=mixed, **known)
+    return SeveralProblem(
+        build, y, None, words, X=mixed.M, intercept=intercept, mixed=mixed, **known
+    )

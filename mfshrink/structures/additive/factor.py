@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack
 
-from mfshrink._arrays import quotient, scale_by
+from mfshrink._arrays import column_products, quotient, scale_by
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
@@ -20,7 +20,10 @@ from mfshrink.structures.additive.design import Readout
 from mfshrink.structures.additive.system import Response, System
 
 _ZERO_LAM = 1e-9  # over the typical lam: stands for 0, where columns may be collinear
-_LEAST_SHIFT = 1e-12  # of G's diagonal: less would be lost in its rounding
+LEAST_SHIFT = 1e-12  # of G's diagonal: less would be lost in its rounding
+# Modes above the first eigenvalue soon show in the Ritz values, and rounding hides those below the
+# second. Between them, a mode that does not show may hold so many times the error allowed.
+_SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
 
 
 class Cholesky:
@@ -88,7 +91,8 @@ class Factor(DropsCaches, ABC):
         own = np.repeat(np.where(lams < np.inf, lams, 0), np.diff(spectra.indptr)) * spectra.data
         shares = quotient(own, shifts[spectra.indices])
         self.shares = sp.csr_array((shares, spectra.indices, spectra.indptr), spectra.shape)
-        self.shifts = np.maximum(shifts, _LEAST_SHIFT * system.diagonal * (shifts > 0))
+        self.shifts = np.maximum(shifts, LEAST_SHIFT * system.diagonal * (shifts > 0))
+        self._asked = shifts[system.route.core]
         firsts = np.cumsum([0, *(len(block.spectra) for block in self.design.blocks)])
         self.block_lams = [lams[own] for own in map(slice, firsts, firsts[1:])]
         self.coupled = [
@@ -114,6 +118,15 @@ class Factor(DropsCaches, ABC):
     def inverse_parts(self) -> tuple[Array, Iterator[tuple[int, Array]]]:
         """On an exact route, d and signed blocks R: ``inv(H) = diag(d) + sum of +- R R'``."""
 
+    def _core_log_det(self, core: Cholesky) -> float:
+        """The core's part of `log_det`. A shift that was raised counts as the one asked for."""
+        shifts = self.shifts[self.system.route.core]
+        total = core.log_det - np.log(shifts[shifts > 0]).sum()
+        if (is_raised := shifts > self._asked).any():
+            influence = (1 - shifts * core.diagonal)[is_raised]
+            total += influence @ np.log(shifts[is_raised] / self._asked[is_raised])
+        return total
+
     def _masked(self, block: Array) -> Array:
         return block if self.live.all() else scale_by(block, self.live)
 
@@ -127,9 +140,25 @@ class Factor(DropsCaches, ABC):
     def apply(self, block: Array) -> Array:
         return self._masked(self.system.gram(block)) + self.penalised(block)
 
+    @cached_property
+    def _slowest(self) -> float:
+        """A Ritz value to assume from the start, if the iteration could miss far smaller ones.
+
+        Where two blocks overlap, as nested factors do, only the penalties hold their difference.
+        So do they within a block that has no inverse of its own, which is why it counts twice.
+        """
+        diagonal, ratios = self.system.diagonal * (self.shifts > 0), [np.inf, np.inf]
+        diagonal[self.system.route.core] = 0
+        for block in self.design.blocks:
+            if (own := block.columns[diagonal[block.columns] > 0]).size:
+                ratio = np.median(self.shifts[own] / diagonal[own])
+                ratios += [ratio] * (1 if block.is_orthogonal or block.rotation else 2)
+        least = _UNSEEN_ERROR * sorted(ratios)[1]
+        return max(least, _LEAST_RITZ) if least < _SEEN_RITZ else np.inf
+
     @property
     def iteration(self) -> cg.System:
-        return cg.System(self.apply, self.precondition, context=serial_blas)
+        return cg.System(self.apply, self.precondition, context=serial_blas, least=self._slowest)
 
     def solve(
         self, rhs: Array, rtol: float, start: Array | None = None
@@ -158,10 +187,13 @@ class Factor(DropsCaches, ABC):
         return self.solve(response.rhs, rtol, start)
 
     def filtered(self, block: Array, rtol: float) -> Array:
-        """H^-1 G block, to a relative error of `rtol` in the norm of H."""
+        """H^-1 G block. Its error is `rtol` of its own size, or of the block's in the norm of S."""
         if self.is_exact:
             return self._masked(block) - self.precondition(self.penalised(block))
-        return self.roughly(self.system.gram(block), lambda state: rtol**2 * state.form)
+        size = column_products(block, self.penalised(block))
+        return self.roughly(
+            self.system.gram(block), lambda state: rtol**2 * np.minimum(state.form, size)
+        )
 
     def exact_variance(self, readout: Readout) -> Array:
         """The diagonal of ``R inv(H) R'``."""

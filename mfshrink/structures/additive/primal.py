@@ -145,12 +145,9 @@ class PrimalFactor(Factor):
 
     @property
     def log_det(self) -> float:
-        of_factors = sum(np.log(f.inverse[f.inverse > 0]).sum() for f in self.eliminated)
-        return (
-            self._signed_cores[0][1].log_det
-            - of_factors
-            - np.log(self.shifts[self.shifts > 0]).sum()
-        )
+        kept = (self.shifts[factor.columns] * factor.inverse for factor in self.eliminated)
+        of_factors = sum(np.log(own[own > 0]).sum() for own in kept)
+        return self._core_log_det(self._signed_cores[0][1]) - of_factors
 
     def inverse_parts(self) -> tuple[Array, Iterator[tuple[int, Array]]]:
         diagonal, core = np.zeros(self.design.size), self._signed_cores[0][1]

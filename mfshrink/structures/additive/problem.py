@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
 
+from mfshrink._arrays import column_peaks
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
@@ -16,6 +17,7 @@ from mfshrink.engines.profile import ExactProfile, Profile, Span
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.reml import Optimum
+from mfshrink.fitting.rescue import rescued
 from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
 from mfshrink.probing.loop import estimate_mean, within
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
@@ -98,15 +100,27 @@ class AdditiveProblem(Problem):
     def _chosen(self, shares: list[Share], given: Array) -> list[Share]:
         if not np.isnan(given).any():
             return [replace(share, lams=given) for share in shares]
-        scorers = [Scorer(share.response, self.settings) for share in shares]
+        responses, scales = zip(*(_moderated(share.response) for share in shares), strict=True)
+        scorers = [Scorer(response, self.settings) for response in responses]
         optimum = choose_lams(scorers, given)
         return [
-            replace(share, lams=optimum.lams, optimum=optimum, start=scorer.coordinates)
-            for share, scorer in zip(shares, scorers, strict=True)
+            replace(share, lams=optimum.lams, optimum=optimum, start=scorer.coordinates * scale)
+            for share, scorer, scale in zip(shares, scorers, scales, strict=True)
         ]
 
     def _factor(self, share: Share, lam: Any) -> Factor:
         return share.factor(float(np.ravel(lam)[0]), self.settings.max_iter)
+
+    def _measured(self, share: Share, lam: Any, measure: Callable[[Factor], Any]) -> Any:
+        """A result that takes many solves, by the direct route if they fail."""
+
+        def job(settings: Settings) -> Any:
+            if settings is self.settings:
+                return measure(self._factor(share, lam))
+            system = System(self.design, share.response.system.weights, settings.method)
+            return measure(factorised(system, self._factor(share, lam).lams, None))
+
+        return rescued(job, self.settings)
 
     def smoother(self, lam: float) -> AdditiveSmoother:
         if any((share.lams != self.shares[0].lams).any() for share in self.shares):
@@ -125,7 +139,11 @@ class AdditiveProblem(Problem):
 
     def term_df(self, lam: Any) -> Estimate:
         """The df of each term, and then of the whole: (terms + 1, 1 or targets)."""
-        found = {share: self._term_df(self._factor(share, lam)) for share in self.shares}
+        found = {}
+        for share in self.shares:
+            if "df" not in (memo := self._factor(share, lam).memo):
+                memo["df"] = self._measured(share, lam, self._term_df)
+            found[share] = memo["df"]
         parts = {share: np.array([e.value, e.stderr, *e.interval]) for share, e in found.items()}
         value, stderr, low, high = self.by_target(lambda share: parts[share][..., None])
         return replace(found[self.shares[0]], value=value, stderr=stderr, interval=(low, high))
@@ -138,17 +156,15 @@ class AdditiveProblem(Problem):
         return np.array([[j in own for j in every] for own in owned], float)
 
     def _term_df(self, factor: Factor) -> Estimate:
-        if "df" not in factor.memo:
-            system, design, read = factor.system, self.design, self._term_lams
-            free = [system.is_free[design.coordinates_of(term)].sum() for term in design.terms]
-            offsets = np.array([*free, system.nullity], float)
-            if factor.is_exact or not factor.shifts.any():
-                found = Estimate.exact(offsets + read @ factor.known_df())
-            else:
-                sampler = InfluenceSampler(factor, _DF_ALLOWED, read, offsets)
-                found = estimate_mean(sampler, self.settings.probing, within(_DF_RTOL, _DF_ATOL))
-            factor.memo["df"] = found.clipped(offsets, np.inf)
-        return factor.memo["df"]
+        system, design, read = factor.system, self.design, self._term_lams
+        free = [system.is_free[design.coordinates_of(term)].sum() for term in design.terms]
+        offsets = np.array([*free, system.nullity], float)
+        if factor.is_exact or not factor.shifts.any():
+            found = Estimate.exact(offsets + read @ factor.known_df())
+        else:
+            sampler = InfluenceSampler(factor, _DF_ALLOWED, read, offsets)
+            found = estimate_mean(sampler, self.settings.probing, within(_DF_RTOL, _DF_ATOL))
+        return found.clipped(offsets, np.inf)
 
     def df(self, lam: float | Array) -> Estimate:
         whole = self.term_df(lam)[-1]
@@ -207,10 +223,8 @@ class AdditiveProblem(Problem):
 
     def variance_of(self, lam: Any, readout: Readout) -> Array:
         """Posterior variances per unit of noise: (rows, 1 or targets)."""
-        options = self.settings.probing
-        return self.by_target(
-            lambda s: posterior_variance(self._factor(s, lam), readout, options)[:, None]
-        )
+        measure = partial(posterior_variance, readout=readout, options=self.settings.probing)
+        return self.by_target(lambda share: self._measured(share, lam, measure)[:, None])
 
     def variance(self, lam: float | Array) -> Array:
         return self.variance_of(lam, self.design.of_fitted())
@@ -245,6 +259,14 @@ class AdditiveProblem(Problem):
                 prior = self.by_target(lambda s, j=each.lams[0]: 1 / self._factor(s, lam).lams[j])  # type: ignore[misc]
                 variance = variance + np.outer(unseen, prior)
         return variance
+
+
+def _moderated(response: Response) -> tuple[Response, Any]:
+    """Each target at a scale where its squares neither overflow nor vanish; and what that took."""
+    powers = np.frexp(column_peaks(response.values))[1]
+    if np.abs(powers).max() < 100:
+        return response, 1.0
+    return Response(response.system, np.ldexp(response.values, -powers)), np.ldexp(1.0, powers)
 
 
 def _weight_column(system: System) -> Array:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.errors import NoSuchRoute
 from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES
@@ -17,6 +18,9 @@ from mfshrink.structures.additive.design import AdditiveDesign
 # takes about half a second for each set of lams, and the most on request.
 SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
 MAX_LAMS = 500  # each costs a solve in every round
+# A column is heavy at so many times its block's median squared length. The second is for sparse
+# rows of up to the third's entries, whose coupling to the core is cheap: those are often codes.
+HEAVY, _HEAVY_CODE, _SHORT_ROW = 1e4, 10, 25
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def choose(design: AdditiveDesign, method: str) -> Route:
     if all(block.penalty is None for block in blocks):
         is_wide = dense - is_spline.sum() > max(n, SMALL_CORE) and is_spline.sum() <= limit
         if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
-            return Route(np.flatnonzero(in_core | is_spline), (), _DUAL)
+            return Route(_grown(in_core | is_spline, design, HEAVY), (), _DUAL)
         if dense <= limit:
             name = "direct: dense factorisation" + ", a factor eliminated" * len(largest)
             return Route(np.setdiff1d(np.arange(size), [*largest], True), largest, name)
@@ -75,8 +79,26 @@ def choose(design: AdditiveDesign, method: str) -> Route:
             f"largest factor, and no large block with a general penalty; "
             f"this model is {n:,} x {size:,}"
         )
-    room = min(SMALL_CORE, size // 10)
-    for block in sorted(blocks, key=lambda block: block.size):
-        if block.rotation is None and block.spectra.size and (room := room - block.size) >= 0:
-            in_core[block.columns] = True
+    entries = sum(np.inf if part.nnz is None else part.nnz for part in design.columns.parts)
+    in_core[_grown(in_core, design, _HEAVY_CODE if entries <= _SHORT_ROW * n else HEAVY)] = True
     return Route(np.flatnonzero(in_core), outer_factors(), "iterative: conjugate gradients")
+
+
+def _grown(in_core: Array, design: AdditiveDesign, heavy: float) -> Array:
+    """The core with the smallest blocks, and then the heaviest columns of those that are left."""
+    in_core, room, left = in_core.copy(), min(SMALL_CORE, design.size // 10), []
+    for block in sorted(design.blocks, key=lambda block: block.size):
+        if block.rotation is not None or not block.spectra.size:
+            continue
+        if block.size <= room:
+            in_core[block.columns], room = True, room - block.size
+        elif not block.is_orthogonal:
+            left.append(block)
+    if left:
+        squares, ratios = design.columns.moments(None)[1], np.zeros(design.size)
+        for block in left:
+            if (own := quotient(squares[block.columns], block.spectra[0])).any():
+                ratios[block.columns] = own / np.median(own[own > 0])
+        columns = np.flatnonzero((ratios > heavy) & ~in_core)
+        in_core[columns[np.argsort(-ratios[columns])[: SMALL_CORE // 2]]] = True
+    return np.flatnonzero(in_core)

@@ -13,12 +13,13 @@ from mfshrink.engines.problem import Settings
 from mfshrink.fitting import reml
 from mfshrink.fitting.reml_score import score_of_fit
 from mfshrink.linalg.cg import Iterate
-from mfshrink.linalg.limits import ROUNDING_SQUARED
+from mfshrink.linalg.limits import ROUNDING, ROUNDING_SQUARED
 from mfshrink.probing.loop import MIN_PROBES, gather
 from mfshrink.structures.additive.dual import DualFactor
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.primal import PrimalFactor
 from mfshrink.structures.additive.samplers import InfluenceSampler, rough_df
+from mfshrink.structures.additive.starts import Scouts
 from mfshrink.structures.additive.system import Response, System
 
 _INFORMATION_RTOL = 0.1
@@ -49,31 +50,39 @@ class Scorer:
     n_probes: int = MIN_PROBES
     coordinates: Array | None = None
 
-    def __call__(self, lams: Array) -> reml.Score:
-        response, system = self.response, self.response.system
-        factor = factorised(system, lams, self.settings.max_iter)
+    @property
+    def left_over(self) -> int:
+        return max(self.response.system.n_observed - self.response.system.nullity, 1)
+
+    def fitted(self, factor: Factor) -> tuple[Array, Array]:
+        """The coordinates, and each target's penalised RSS."""
+        response = self.response
         self.coordinates = coef = self._fit(factor)
-        whole, count = response.total - column_products(coef, response.rhs), coef.shape[1]
+        whole = response.total - column_products(coef, response.rhs)
         if not factor.is_exact or (whole < _SUBTRACTED * response.total).any():
             whole = response.rss(coef) + column_products(coef, factor.penalised(coef))
-        whole = np.maximum(whole, 1e6 * ROUNDING_SQUARED * response.total + 1e-300)
-        left_over = max(system.n_observed - system.nullity, 1)
+        return coef, np.maximum(whole, 1e6 * ROUNDING_SQUARED * response.total + 1e-300)
+
+    def value(self, factor: Factor, whole: Array) -> float:
+        """The criterion on an exact route, from the penalised RSS."""
+        fitting = whole / self.noise_var if self.noise_var else self.left_over * np.log(whole)
+        return (fitting + factor.log_det).sum()
+
+    def __call__(self, lams: Array) -> reml.Score:
+        factor = factorised(self.response.system, lams, self.settings.max_iter)
+        coef, whole = self.fitted(factor)
+        count, is_known = len(whole), self.noise_var is not None
         score = score_of_fit(
             factor.shares,
             coef,
             factor.penalised,
             partial(factor.filtered, rtol=_INFORMATION_RTOL),
-            noise := whole / left_over
-            if self.noise_var is None
-            else np.full(count, self.noise_var),
-            left_over if self.noise_var is None else None,
+            np.full(count, self.noise_var) if is_known else whole / self.left_over,
+            None if is_known else self.left_over,
             CHUNK_ENTRIES // len(coef) if factor.is_exact else MIN_PROBES,
         )
         if factor.is_exact:
-            fitting = whole / noise if self.noise_var else left_over * np.log(whole)
-            return replace(
-                score, df=count * factor.known_df(), value=(fitting + factor.log_det).sum()
-            )
+            return replace(score, df=count * factor.known_df(), value=self.value(factor, whole))
         sampler = InfluenceSampler(factor, solver_error(factor))
         df = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate("")
         return replace(score, df=count * df.value.clip(0), df_variance=(count * df.stderr) ** 2)
@@ -90,31 +99,56 @@ class Scorer:
         return factor.roughly(response.rhs, allowed, self.coordinates)
 
 
+def _score(scorers: Sequence[Scorer], lams: Array) -> reml.Score:
+    return reduce(add, (scorer(lams) for scorer in scorers))
+
+
+def _value(scorers: Sequence[Scorer], lams: Array) -> float:
+    factors = (factorised(scorer.response.system, lams, None) for scorer in scorers)
+    return sum(s.value(f, s.fitted(f)[1]) for s, f in zip(scorers, factors, strict=True))
+
+
+def _repeats_noise(system: System) -> Array:
+    """Whether each lam is that of a factor with one row a level, whose variance is the noise's."""
+    answers = []
+    for block in system.design.blocks:
+        is_alike = False
+        if block.is_orthogonal and block.size >= system.n_observed:
+            sizes = quotient(system.diagonal[block.columns], block.spectra[0])
+            sizes = sizes[sizes > 0]
+            is_alike = len(sizes) == system.n_observed and np.ptp(sizes) <= ROUNDING * sizes[0]
+        answers += [is_alike] * len(block.spectra)
+    return np.array(answers, bool)
+
+
 def choose_lams(
     scorers: Sequence[Scorer], given: Array, start: Array | None = None
 ) -> reml.Optimum:
     """The lams, shared by all these responses, that minimise REML. NaN marks those to choose.
 
-    Probes are added until they move no lam by more than a small part of its standard error.
+    Without a `start`, several are tried. Probes are added until they move no lam by more than a
+    small part of its standard error.
     """
-    system, is_free = scorers[0].response.system, np.isnan(given)
+    system, settings = scorers[0].response.system, scorers[0].settings
+    if scorers[0].noise_var is None:
+        given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
+    is_free, typical = np.isnan(given), system.typical
     tolerance = reml.EXACT_TOLERANCE if system.route.is_exact else reml.PROBED_TOLERANCE
-    most = min(_MAX_PROBES, scorers[0].settings.probing.max_probes)
-    lams = np.where(is_free, system.typical if start is None else start, given)
-    while True:
-        found = reml.minimise(
-            lambda at: reduce(add, (scorer(at) for scorer in scorers)),
-            system.typical,
-            start=lams,
-            is_free=is_free,
-            tolerance=tolerance,
-        )
-        lams, used = found.tried, scorers[0].n_probes
+    descend = partial(reml.minimise, partial(_score, scorers), is_free=is_free, tolerance=tolerance)
+    found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
+    if start is None:
+        spare = [replace(scorer) for scorer in scorers]  # which leave the warm starts alone
+        scouts = Scouts(system, found, partial(_score, spare), partial(_value, spare))
+        scouts.search()
+        if scouts.best is not found:
+            found = descend(typical := scouts.typical, start=scouts.best.tried)
+    while (used := scorers[0].n_probes) < (most := min(_MAX_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
         allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)
         errors = quotient(found.score.df_variance, allowed)
-        excess = np.max(errors, where=is_free & ~found.at_boundary, initial=0)
-        if excess <= 1.5 or used >= most:
-            return found
+        if (excess := np.max(errors, where=is_free & ~found.at_boundary, initial=0)) <= 1.5:
+            break
         for scorer in scorers:
             scorer.n_probes = min(most, MIN_PROBES * int(np.ceil(used * excess / MIN_PROBES)))
+        found = descend(typical, start=found.tried)
+    return found
