@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mfshrink._devices.device import Device, detached, is_foreign
+from mfshrink._devices.device import Device, detached, is_foreign, is_sparse_foreign
 from mfshrink._types import Array
 
 _STANDARD_NAMES = {"absolute": "abs", "power": "pow", "invert": "logical_not", "rint": "round"}
@@ -79,10 +79,16 @@ class DeviceBlock(NDArrayOperatorsMixin):
         return NotImplemented if own is None else own(self, *args, **options)
 
     def _index(self, index: Any) -> tuple[Any, ...]:
-        """The standard wants every axis accounted for."""
-        parts = index if isinstance(index, tuple) else (index,)
-        parts = tuple(int(p) if isinstance(p, np.integer) else p for p in parts)
-        return parts if any(part is ... for part in parts) else (*parts, ...)
+        """The standard wants every axis accounted for, and no slice past an end."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if any(part is ... for part in parts):
+            return tuple(parts)
+        places = (at for at, part in enumerate(parts) if part is not None)
+        for at, length in zip(places, self.shape, strict=False):
+            if isinstance(part := parts[at], slice):
+                start, stop, _ = part.indices(length)
+                parts[at] = slice(start, stop) if start < stop else slice(0, 0)
+        return (*parts, ...)
 
     def __getitem__(self, index: Any) -> Any:
         *others, last = index if isinstance(index, tuple) else (index,)
@@ -94,10 +100,17 @@ class DeviceBlock(NDArrayOperatorsMixin):
         return taken[(*others, slice(None))]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        places = (
-            self.device.held(p) if isinstance(p, np.ndarray) else p for p in self._index(index)
-        )
-        self.array[tuple(places)] = self._own(value, True)
+        *others, last = index if isinstance(index, tuple) else (index,)
+        if not isinstance(last, np.ndarray):
+            self.array[self._index(index)] = self._own(value, True)
+        elif np.ndim(value) == 0:  # the standard cannot assign at positions
+            mask = np.zeros(self.shape[len(others)], bool)
+            mask[last] = True
+            self[...] = np.where(
+                mask.reshape(-1, *[1] * (self.ndim - len(others) - 1)), value, self
+            )
+        else:
+            self.array[(*others, self.device.held(last))] = self._own(value, True)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -128,11 +141,11 @@ class DeviceBlock(NDArrayOperatorsMixin):
         return DeviceBlock(self.device.xp.permute_dims(self.array, axes), self.device)
 
     def diagonal(self) -> Any:
-        return self.factorised("diagonal")
+        return self.extension("linalg", "diagonal")
 
-    def factorised(self, name: str) -> Any:
-        """The function of this name in the standard's `linalg`."""
-        found = getattr(self.device.xp.linalg, name)(self.array)
+    def extension(self, module: str, name: str, **options: Any) -> Any:
+        """A function of the standard's `linalg` or `fft`."""
+        found = getattr(getattr(self.device.xp, module), name)(self.array, **options)
         if isinstance(found, tuple):
             return tuple(DeviceBlock(part, self.device) for part in found)
         return DeviceBlock(found, self.device)
@@ -159,11 +172,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.stack: lambda own, parts, axis=0: own.joined("stack", parts, axis),
     np.concatenate: lambda own, parts, axis=0: own.joined("concat", parts, axis),
     np.hstack: lambda own, parts: own.joined("concat", parts, min(1, own.ndim - 1)),
+    np.vstack: lambda own, parts: own.joined("concat", parts, 0),
+    np.fft.rfftn: lambda _, block, **options: block.extension("fft", "rfftn", **options),
+    np.fft.irfftn: lambda _, block, **options: block.extension("fft", "irfftn", **options),
     np.outer: lambda _, left, right: left[:, None] * right,
-    np.linalg.cholesky: lambda _, matrix: matrix.factorised("cholesky"),
-    np.linalg.eigvalsh: lambda _, matrix: matrix.factorised("eigvalsh"),
-    np.linalg.eigh: lambda _, matrix: matrix.factorised("eigh"),
-    np.linalg.qr: lambda _, matrix: matrix.factorised("qr"),
+    np.linalg.cholesky: lambda _, matrix: matrix.extension("linalg", "cholesky"),
+    np.linalg.eigvalsh: lambda _, matrix: matrix.extension("linalg", "eigvalsh"),
+    np.linalg.eigh: lambda _, matrix: matrix.extension("linalg", "eigh"),
+    np.linalg.qr: lambda _, matrix: matrix.extension("linalg", "qr"),
     np.linalg.norm: lambda _, block, axis=None: np.sqrt(to_host((block * block).sum(axis))),
 }
 
@@ -199,6 +215,8 @@ def beside(constant: Any, block: Any) -> Any:
 
 def as_block(array: Any, name: str, device: Device | None = None) -> Any:
     """A user's dense array in double precision, where it is. It may share the user's memory."""
+    if is_sparse_foreign(array):
+        raise TypeError(f"{name} must be dense")
     own = Device(array)
     if device is not None and own != device:
         raise ValueError(f"{name} is on {own}, but the rest of the data is on {device}")
@@ -208,8 +226,17 @@ def as_block(array: Any, name: str, device: Device | None = None) -> Any:
 
 
 def downloaded(value: Any, name: str) -> Any:
-    """A user's vector, such as of weights, as NumPy's if it is on a device."""
-    return to_host(as_block(value, name)) if is_foreign(value) else value
+    """A user's dense array, such as of weights or labels, as NumPy's if it is on a device."""
+    if not is_foreign(value) or is_sparse_foreign(value):
+        return value
+    if (device := Device(value)).xp.isdtype(value.dtype, ("bool", "integral")):
+        return device.download(value)
+    return to_host(as_block(value, name))
+
+
+def users_stack(arrays: list[Any], device: Device | None) -> Any:
+    """Results of one shape, as one array of their own kind."""
+    return device.xp.stack(arrays) if device and is_foreign(arrays[0]) else np.array(arrays)
 
 
 def as_users(block: Any, device: Device | None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_finite_sparse, finite_array
-from mfshrink._devices.block import as_block, to_host
+from mfshrink._devices.block import as_block, downloaded, to_host
 from mfshrink._devices.device import is_sparse_foreign
 from mfshrink._devices.sparse import DeviceSparse, as_sparse
 
@@ -27,3 +27,10 @@ def require_finite(matrix: Any, name: str) -> None:
             check_finite_sparse(matrix.downloaded(), name)
     elif not np.isfinite(matrix).all():
         finite_array(to_host(matrix), name)
+
+
+def host_matrix(given: Any, name: str) -> Any:
+    """A user's array, dense or sparse, as NumPy's or SciPy's if it is on a device."""
+    return (
+        as_sparse(given, name).downloaded() if is_sparse_foreign(given) else downloaded(given, name)
+    )

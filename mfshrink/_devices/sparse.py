@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from typing import Any, Self
 
@@ -44,7 +45,9 @@ class DeviceSparse:
     @cached_property
     def T(self) -> Self:
         """Stored too, since a device multiplies by rows far more quickly than by columns."""
-        return type(self)(self._flipped(), self.device)
+        other = type(self)(self._flipped(), self.device)
+        vars(other)["T"] = copy(self)  # which lacks its own, so that no cycle holds the memory
+        return other
 
     @property
     def data(self) -> Any:

@@ -9,6 +9,8 @@ import numpy as np
 
 from mfshrink._arrays import CACHED_ENTRIES, contiguous
 from mfshrink._checks import check_weights, describe_position, first_position, real_array
+from mfshrink._devices.block import as_users, device_of
+from mfshrink._devices.device import Device, is_foreign
 from mfshrink._frames import column_name, column_names, in_memory
 from mfshrink._types import Array
 from mfshrink.labels import (
@@ -39,6 +41,7 @@ class Layout:
     labels: Labels
     axis_labels: tuple[Axis | None, ...] = ()  # of each axis of y; empty if it has none
     without_predictors: Array | None = None  # rows that have no results
+    device: Device | None = None  # that of results, unless they have labels
 
     @property
     def rows(self) -> Axis | None:
@@ -66,17 +69,21 @@ class Layout:
     def like_y(self, block: Array) -> Any:
         """A (size, 1 or targets) block, arranged as y was."""
         columns = math.prod(self.targets)
-        if block.shape[1] == columns:
+        if device_of(block):
+            full = block * np.ones(columns)
+        elif block.shape[1] == columns:
             full = copy_into(np.empty_like(block), block)
         else:
             full = np.repeat(block, columns, axis=1)
         if self.without_predictors is not None:
             full[self.without_predictors] = np.nan
-        return self.labels.attach(self._arranged(full))
+        return as_users(self.labels.attach(self._arranged(full)), self.device)
 
     def like_new(self, block: Array, new: Any) -> Any:
         """A (points, 1 or targets) block of values at the `new` rows or points."""
         array = self.by_target(block)
+        if is_foreign(new) and len(new.shape) == 2:  # rows of X
+            return as_users(array, Device(new))
         if self.labels.package == "xarray" and self.targets and np.ndim(new) <= 1:
             [axis] = self.axes
             return self.labels.at_points(axis, new).attach(np.moveaxis(array, 0, axis))
@@ -253,6 +260,11 @@ class Data:
         return contiguous(
             elementwise(lambda y, seen: np.where(seen, y, 0), self.values, self.observed, cost=8)
         )
+
+    @property
+    def placed(self) -> Array:
+        """`filled`, for a route that takes it wherever it lives."""
+        return self.filled
 
     def weights(self, base: Array | None) -> Array | None:
         """A model's flat weights with zeros in the gaps, for targets that share their gaps."""

@@ -74,7 +74,7 @@ class QuadratureProfile(Surrogate):
         """The probes from number `known` on; or all the coordinate vectors, if they are as few."""
         seed = self.problem.settings.probing.seed
         probes = UnitProbes(seed, 0, size) if count >= size else Probes(seed, known, count - known)
-        return probes.signs(size)
+        return replace(probes, device=self.pencil.device).signs(size)
 
     def _started(self, key: float | None) -> Runs:
         """With the first probes alone, which find the degree that the others need."""

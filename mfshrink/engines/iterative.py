@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mfshrink._arrays import scale_by
+from mfshrink._devices.block import to_device
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
@@ -145,7 +146,9 @@ class PencilProblem(IterativeProblem):
 
     def solve_path(self, lams: Array) -> list[Solution]:
         targets, solutions = np.arange(self.data.n_targets), {}
-        projection = Galerkin(self.pencil, self.pencil.response_rhs(self.whitened()))
+        projection = Galerkin(
+            self.pencil, self.pencil.response_rhs(to_device(self.whitened(), self.pencil.device))
+        )
         room = MAX_BASIS_BYTES // projection.sources.nbytes
         with Progress(self.settings.probing.progress, "path", "lam") as progress:
             for index in bisecting_order(lams):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mfshrink._arrays import scale_by
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError
@@ -76,7 +77,7 @@ class LeftOut:
         if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
             solution.report.require(None)
         self.steps = max(self.steps, solution.report.iterations)
-        return self.problem.fitted(solution)
+        return to_host(self.problem.fitted(solution))
 
     def _solved(self, problem: "IterativeProblem") -> Array:
         return problem.data.filled - self._fitted(problem.solve(self.lam))

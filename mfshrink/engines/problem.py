@@ -7,7 +7,9 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from mfshrink._arrays import contiguous
 from mfshrink._checks import check_choice, check_integer, check_number
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
 from mfshrink.engines.data import Data
@@ -79,6 +81,11 @@ class Problem(ABC):
     def __init__(self, data: Data, settings: Settings) -> None:
         self.data, self.settings = data, settings
 
+    @property
+    def response(self) -> Array:
+        """The targets with 0 in their gaps, on the side where this problem works on them."""
+        return self.data.filled
+
     @abstractmethod
     def smoother(self, lam: float) -> Smoother:
         """The smoother, with the data's gaps as zero weights."""
@@ -126,12 +133,12 @@ class Problem(ABC):
 
     def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
         """Fit the data. An iteration may `start` from a like problem's solution."""
-        y = self.data.filled
+        y = self.response
         if np.ndim(lam) == 0:
             return self.smoother(float(lam)).solve(y)
         values, groups = group_equal(np.asarray(lam))
         parts = [
-            self.smoother(value).solve(np.ascontiguousarray(y[:, group]))
+            self.smoother(value).solve(contiguous(y[:, group]))
             for value, group in zip(values, groups, strict=True)
         ]
         return Solution.merge(parts, groups)
@@ -141,7 +148,10 @@ class Problem(ABC):
         return [self.solve(lam) for lam in lams]
 
     def fitted(self, solution: Solution) -> Array:
-        """The fitted values. Override this if a solution may leave them out."""
+        """The fitted values. Override this if a solution may leave them out.
+
+        They are on the side of the `response`.
+        """
         assert solution.fitted is not None
         return solution.fitted
 
@@ -161,7 +171,7 @@ class Problem(ABC):
 
     def loo_residuals(self, lam: float | Array) -> Array:
         """Each observation minus its prediction from the others."""
-        residuals = self.data.values - self.fitted(self.solve(lam))
+        residuals = self.data.values - to_host(self.fitted(self.solve(lam)))
         with np.errstate(divide="ignore", invalid="ignore"):
             return residuals / (1 - for_each_lam(lam, self._leverages))
 

@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from mfshrink._arrays import spans
+from mfshrink._arrays import contiguous, spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, spectral_terms
 from mfshrink.engines.problem import Settings
@@ -96,7 +96,7 @@ class ReducedBasis(Surrogate):
         for span in spans(n_targets + n_probes, pencil.block):
             first = max(span.start, n_targets)
             probes = Probes(settings.probing.seed, first - n_targets, max(0, span.stop - first))
-            blocks.append(Columns.start(pencil, np.ascontiguousarray(whitened[:, span]), probes))
+            blocks.append(Columns.start(pencil, contiguous(whitened[:, span]), probes))
         return cls(pencil, n_observed, n_unit, settings, tuple(blocks))
 
     def started(self) -> Self:
@@ -191,7 +191,7 @@ class ReducedBasis(Surrogate):
             return None
         own = (block for block in self.blocks if block.n_targets)
         guesses = [block.projection.guess(lam)[:, : block.n_targets] for block in own]
-        return np.ascontiguousarray(np.hstack(guesses)[:, targets])
+        return contiguous(np.hstack(guesses)[:, targets])
 
     # Accuracy near a minimum.
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mfshrink._arrays import aligned_copy, column_products, contiguous, quotient, zeros_like
+from mfshrink._devices.block import to_device
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.linalg.cg import Iterate, System, approximate, ratio_or_zero
@@ -44,7 +45,11 @@ class Columns:
 
     @classmethod
     def start(cls, pencil: Pencil, whitened: Array, probes: Probes) -> "Columns":
-        signs, data = probes.signs(pencil.probe_size), [np.empty((pencil.rows, 0))]
+        signs = replace(probes, device=pencil.device if probes.count else None).signs(
+            pencil.probe_size
+        )
+        whitened = to_device(whitened, pencil.device)
+        data = [to_device(np.empty((pencil.rows, 0)), pencil.device)]
         others: list[Array] = []
         if whitened.shape[1]:
             (others if pencil.is_dual else data).append(pencil.penalised_part(whitened))

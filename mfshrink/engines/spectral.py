@@ -11,7 +11,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, column_totals, least_positive, quotient, spans
+from mfshrink._arrays import (
+    CACHED_ENTRIES,
+    column_products,
+    column_totals,
+    least_positive,
+    quotient,
+    spans,
+)
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms, is_for_df, spectral_terms
 from mfshrink.engines.data import Data
@@ -61,6 +69,8 @@ class Eigenbasis(ABC):
         The flat weights of the observations, if they differ.
     n_outside
         The observed directions that are always dropped, and that are always kept.
+    is_portable
+        Whether it takes blocks that are on a device.
     """
 
     method: str
@@ -70,7 +80,7 @@ class Eigenbasis(ABC):
     counts: Array | None = None
     weights: Array | None = None
     n_outside = (0, 0)
-    has_equal_leverages = False
+    has_equal_leverages = is_portable = False
 
     @property
     def n_observed(self) -> int:
@@ -153,7 +163,10 @@ class SignalEigenbasis(Eigenbasis):
         return self.weight * amounts**2
 
     def power(self, coordinates: Coordinates) -> Array:
-        power, is_free = self._squares(coordinates.amounts), np.flatnonzero(self.costs == 0)
+        power, is_free = (
+            to_host(self._squares(coordinates.amounts)),
+            np.flatnonzero(self.costs == 0),
+        )
         total_weight = self.size * self.weight if self.weights is None else self.weights.sum()
         noise = self._rounding * power[is_free].sum(axis=0)
         noise += 1e-31 * total_weight * coordinates.level**2
@@ -170,7 +183,7 @@ class SignalEigenbasis(Eigenbasis):
         parts = []
         for shares in dropped.swapaxes(0, 1):
             residuals, room = (
-                roots * self._signal(coordinates.amounts * shares),
+                roots * to_host(self._signal(coordinates.amounts * shares)),
                 self.leverages(shares),
             )
             with np.errstate(divide="ignore", invalid="ignore"):
@@ -208,6 +221,7 @@ class SpectralSmoother(Smoother):
     def __init__(self, basis: SignalEigenbasis, shrink: Filter, lam: float) -> None:
         super().__init__(basis.size, basis.weights)
         self.basis, self.filter, self.lam, self.n_unit = basis, shrink, lam, basis.n_unit
+        self.portable = basis.is_portable
 
     def _at_each_vector(self, share: Callable[[Array, float], Array]) -> Array:
         """In pieces that stay in the cache."""
@@ -265,6 +279,10 @@ class SpectralProblem(Problem):
     def n_unit(self) -> int:  # type: ignore[override]
         return self.basis.n_unit
 
+    @property
+    def response(self) -> Array:
+        return self.data.placed if self.basis.is_portable else self.data.filled
+
     def filtered(self, shrink: Filter) -> Problem:
         return self.changed(filter=shrink, _latest=None)
 
@@ -279,7 +297,7 @@ class SpectralProblem(Problem):
 
     @cached_property
     def coordinates(self) -> Coordinates:
-        return self.basis.analyse(self.data.filled)
+        return self.basis.analyse(self.response)
 
     @property
     def _is_large(self) -> bool:
@@ -302,7 +320,9 @@ class SpectralProblem(Problem):
     def _signal(self, is_binned: bool) -> Measure:
         signal = self._measure(self.basis.power(self.coordinates), is_binned)
         unfitted = self.coordinates.unfitted
-        return signal if unfitted is None else signal.with_mass(0, (unfitted**2).sum(axis=0))
+        return (
+            signal if unfitted is None else signal.with_mass(0, column_products(unfitted, unfitted))
+        )
 
     @cached_property
     def _search_modes(self) -> Measure:
@@ -379,14 +399,14 @@ class SpectralProblem(Problem):
         if basis.weights is None:
             return whitened / np.sqrt(basis.weight)
         roots = np.sqrt(basis.weights)[:, None]
-        plain = self.data.values - self.fitted(self.solve(lam))  # right for the rows of weight 0
+        plain = self.data.values - to_host(
+            self.fitted(self.solve(lam))
+        )  # right for the rows of weight 0
         return np.divide(whitened, roots, out=plain, where=roots > 0)
 
     def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
         basis, is_lone = self.basis, np.ndim(lam) == 0 and (lam == 0 or not self._is_searched)
-        found = is_lone and basis.solve_once(
-            self.data.filled, self.filter, float(lam), self.settings
-        )
+        found = is_lone and basis.solve_once(self.response, self.filter, float(lam), self.settings)
         return found or basis.synthesise(self.coordinates, self._kept(lam))
 
     def _kept(self, lam: float | Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_number, first_position, real_array
+from mfshrink._devices.block import downloaded
 from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
@@ -25,7 +26,7 @@ def read_offset(offset: Any, data: Data) -> Array | None:
     """An offset as a block of one column, or of one for each target."""
     if offset is None:
         return None
-    layout, offset = data.layout, in_memory(offset)
+    layout, offset = data.layout, in_memory(downloaded(offset, "offset"))
     whole, labels = layout._arranged(data.values).shape, layout.axis_labels
     is_like_y = np.shape(offset) == whole
     if labels and np.ndim(offset) == len(whole):

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
+from mfshrink._devices.block import beside, moved_like, to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
@@ -146,10 +147,10 @@ class _ByColumns(Decomposition):
         return self.design.apply(self.lift(coordinates))
 
     def lift(self, coordinates: Array) -> Array:
-        return self._stored @ coordinates
+        return beside(self._stored, coordinates) @ coordinates
 
     def lift_adjoint(self, block: Array) -> Array:
-        return self._stored.T @ block
+        return beside(self._stored, block).T @ block
 
     def lifted(self, group: slice) -> Array:
         return self._stored[:, group].copy()
@@ -162,10 +163,10 @@ class _ByRows(Decomposition):
     """U is stored."""
 
     def project(self, whitened: Array) -> Array:
-        return self._stored.T @ whitened
+        return beside(self._stored, whitened).T @ whitened
 
     def expand(self, coordinates: Array) -> Array:
-        return self._stored @ coordinates
+        return beside(self._stored, coordinates) @ coordinates
 
     def _expanded(self, group: slice) -> Array:
         return self._stored[:, group]
@@ -182,7 +183,9 @@ class _ByRows(Decomposition):
         for _ in range(self._refinements):
             missed = coordinates - self.project(self.design.apply(coef))
             # Lifted along a weak direction, mere rounding would swamp a strong one's small entries.
-            missed *= np.abs(missed) > 16 * EPS * np.abs(coordinates).max(axis=0, initial=0)
+            missed *= np.abs(missed) > 16 * EPS * np.abs(to_host(coordinates)).max(
+                axis=0, initial=0
+            )
             coef += self._rough_lift(missed)
         return coef
 
@@ -212,10 +215,10 @@ class _BesideFree(_ByRows):
         )
 
     def lift(self, coordinates: Array) -> Array:
-        own, others = np.split(coordinates, [len(self._free)])
+        own, others = np.split(to_host(coordinates), [len(self._free)])
         coef = self._rest.lift(others)
         coef[self._free] = self._inverse @ (own - self._overlap.T @ others)
-        return coef
+        return moved_like(coef, coordinates)
 
     def lift_adjoint(self, block: Array) -> Array:
         own = self._inverse.T @ block[self._free]

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mfshrink._arrays import column_products, spans
+from mfshrink._devices.block import device_of, moved_like, to_device, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES, RESOLVED_EIGENVALUE, ROUNDING_SQUARED
 from mfshrink.parallel.passes import copy_into, elementwise, product
@@ -74,6 +76,9 @@ def _take_out(block: Array, rows: Array) -> Array:
     """Project the block off orthonormal rows, in place. Returns its coordinates on them."""
     if not len(rows):
         return np.empty((0, block.shape[1]))
+    if device_of(block):
+        block -= rows.T @ (coordinates := rows @ block)
+        return to_host(coordinates)
 
     def dots(start: int, stop: int) -> Array:
         return sum(rows[:, s] @ block[s] for s in spans(stop, _SLAB, start))  # type: ignore[return-value]
@@ -91,15 +96,17 @@ def _orthonormal(block: Array, others: list[Array], rng: np.random.Generator) ->
     """A basis for the block outside the rows of `others`, filled up at random if it lacks rank."""
     least = 0.0
     while True:
-        block = product(block, np.linalg.eigh(product(block.T, block))[1])
+        block = product(block, np.linalg.eigh(to_host(product(block.T, block)))[1])
         lengths = np.sqrt(column_products(block, block))
         if (lost := lengths <= least).any():
-            block[:, lost] = rng.standard_normal((len(block), np.count_nonzero(lost)))
+            noise = np.zeros(block.shape)
+            noise[:, lost] = rng.standard_normal((len(block), np.count_nonzero(lost)))
+            block = block * ~lost + noise
             lengths[lost] = np.sqrt(len(block))
         elementwise(np.divide, block, lengths, out=block)
         for rows in others:
             _take_out(block, rows)
-        squares, rotation = np.linalg.eigh(product(block.T, block))
+        squares, rotation = np.linalg.eigh(to_host(product(block.T, block)))
         if squares[0] > 0.25:
             return product(block, rotation / np.sqrt(squares))
         least = _LEAST_RESIDUAL
@@ -111,10 +118,16 @@ class _Run:
     def __init__(self, apply: BlockMap, locked: Array, rng: np.random.Generator) -> None:
         self.apply, self.locked, self.rng, self.steps = apply, locked, rng, 0
         size = locked.shape[1]
-        self.pending = _orthonormal(rng.standard_normal((size, _BLOCK)), [locked], rng)
-        self.basis, self.values = np.empty((0, size)), np.empty(0)
+        self.pending = _orthonormal(
+            moved_like(rng.standard_normal((size, _BLOCK)), locked), [locked], rng
+        )
+        self.basis, self.values = self.room(0), np.empty(0)
         self.coupling = np.empty((_BLOCK, 0))  # of the Ritz vectors to the pending block
         self._rotation = np.empty((0, 0))
+
+    def room(self, rows: int) -> Array:
+        """For so many vectors, where the others are."""
+        return np.empty_like(self.pending, shape=(rows, len(self.pending)))
 
     @property
     def residuals(self) -> Array:
@@ -123,6 +136,9 @@ class _Run:
     def ritz_vectors(self, count: int, out: Array) -> Array:
         """Write the first Ritz vectors to the first rows of `out`, which may be the basis."""
         rotation = np.ascontiguousarray(self._rotation[:, :count].T)
+        if device_of(out):
+            out[:count] = rotation @ self.basis[: rotation.shape[1]]
+            return out
 
         def part(start: int, stop: int) -> None:
             for slab in spans(stop, _SLAB, start):
@@ -133,8 +149,8 @@ class _Run:
 
     def cycle(self, keep: int, rows: int) -> None:
         """Restart from `keep` Ritz vectors, and extend them to a basis of about `rows`."""
-        size, keep = self.basis.shape[1], min(keep, len(self.values))
-        room = self.basis if rows <= len(self.basis) else np.empty((rows, size))
+        keep = min(keep, len(self.values))
+        room = self.basis if rows <= len(self.basis) else self.room(rows)
         self.basis = basis = self.ritz_vectors(keep, room)
         starts = range(keep, rows - _BLOCK + 1, _BLOCK)
         end = starts[-1] + _BLOCK
@@ -143,13 +159,13 @@ class _Run:
         coupling = self.coupling[:, :keep]
         for start in starts:
             stop, near = start + _BLOCK, start - coupling.shape[1]
-            copy_into(basis[start:stop].T, self.pending)
+            copy_into(basis[start:stop], self.pending.T)
             image = self.apply(self.pending)
             _take_out(image, self.locked)
             projected[start:stop, near:start] = coupling
             projected[start:stop, start:stop] = _take_out(image, basis[near:stop])[-_BLOCK:]
             self.pending = _orthonormal(image, [self.locked, basis[:stop]], self.rng)
-            coupling = product(self.pending.T, image)
+            coupling = to_host(product(self.pending.T, image))
         self.steps += len(starts)
         values, rotation = np.linalg.eigh(projected)
         self.values, self._rotation = values[::-1], rotation[:, ::-1]
@@ -178,27 +194,34 @@ def _may_hide_copies(values: Array, residuals: Array) -> bool:
 
 
 def leading_pairs(
-    apply: BlockMap, diagonal: Array, cut: Cut, expected: int, tolerance: float, max_steps: int
+    apply: BlockMap,
+    diagonal: Array,
+    cut: Cut,
+    expected: int,
+    tolerance: float,
+    max_steps: int,
+    device: Device | None = None,
 ) -> Leading:
     """The pairs within the cut, until their `angle` is within the tolerance or can fall no more.
 
     `expected` forecasts their number. The result depends on no seed, beyond the tolerance.
+    The basis is kept on the `device`, if there is one, and the vectors return to the host.
     """
     rng, size = np.random.default_rng(0), len(diagonal)
     noise = _NULL * float(np.median(diagonal[diagonal > 0])) if diagonal.any() else 0.0
-    found = Leading(np.empty(0), np.empty(0), np.empty((0, size)), 0.0, 0.0, 0)
+    found = Leading(np.empty(0), np.empty(0), to_device(np.empty((0, size)), device), 0.0, 0.0, 0)
     while True:
         run = _Run(apply, found.vectors, rng)
         floored = Cut(cut.count, max(cut.threshold, noise))
         best, order, again = _converge(run, found, floored, expected, tolerance, max_steps)
         fresh = order >= len(found.values)
         if fresh.all():
-            vectors = run.ritz_vectors(len(order), np.empty((len(order), size)))
+            vectors = run.ritz_vectors(len(order), run.room(len(order)))
         else:
-            new = run.ritz_vectors(fresh.sum(), np.empty((fresh.sum(), size)))
+            new = run.ritz_vectors(fresh.sum(), run.room(fresh.sum()))
             vectors = np.vstack([found.vectors, new])[order]
         if not again:
-            best = replace(best, vectors=vectors)
+            best = replace(best, vectors=to_host(vectors))
             is_last = best.next_value <= noise
             return replace(best, next_value=0.0, next_residual=0.0) if is_last else best
         found = replace(best, vectors=vectors, next_value=0.0, next_residual=0.0)

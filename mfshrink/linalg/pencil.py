@@ -6,6 +6,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from mfshrink._arrays import column_products
+from mfshrink._devices.device import Device
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.errors import RouteLimit
@@ -45,6 +46,8 @@ class Pencil(DropsCaches, ABC):
         Whether lam = 0 can be solved, even if G is singular.
     block, concurrent
         The number of columns worth solving together, and whether several threads should solve.
+    device
+        Where its blocks are best kept. Every method then takes blocks from either side.
     metric
         Each coordinate's share of the squared length of a coefficient vector, if they differ
         widely.
@@ -66,6 +69,7 @@ class Pencil(DropsCaches, ABC):
     knows_null_space = solves_at_zero = concurrent = True
     probes_penalty = is_dual = False
     block = 8
+    device: Device | None = None
     metric: Array | None = None
     root_rows = 0
 

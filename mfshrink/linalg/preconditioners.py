@@ -14,4 +14,4 @@ def users_preconditioner(given: Any, lam: float, size: int) -> BlockMap:
     operator = as_operator(given, "preconditioner")
     if operator.shape[0] != size:
         raise ValueError(f"preconditioner must have shape {size, size}, not {operator.shape}")
-    return operator.apply
+    return operator.anywhere

@@ -38,7 +38,7 @@ Rule = tuple[Array, Array]  # eigenvalues of T, and its eigenvectors as columns
 class Integrand:
     """f, less a polynomial `control`, for an operator with products of relative error `accuracy`.
 
-    `is_log` and `is_reciprocal` say what f is, where that is known. `bounds` on the eigenvalues are proven.
+    `is_log` and `is_reciprocal` say what f is. `bounds` on the eigenvalues are proven.
     """
 
     function: Callable[[Array], Array]

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_choice, check_number, real_array
+from mfshrink._devices.block import downloaded
+from mfshrink._devices.device import Device
 from mfshrink._pickling import Versioned
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS
 from mfshrink.engines.data import Data
+from mfshrink.engines.device_data import read_anywhere
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.errors import NoSuchRoute
@@ -50,6 +53,8 @@ class Model(Versioned, ABC):
     _least_lam = 0.0
     _misled: float | None = None  # see `by_guarded_gcv`
     _observations = Observations()
+    _takes_devices = False  # y may be on one
+    _device: Device | None = None  # where the model's own arrays are
 
     @abstractmethod
     def _bind(self, data: Data, settings: Settings) -> Problem:
@@ -115,7 +120,10 @@ class Model(Versioned, ABC):
     def _read(self, y: Any) -> Data:
         if isinstance(y, Data):
             return y
-        return Data.read(y, self.shape, gaps=self._fills_gaps, known=self._observations)
+        read = partial(Data.read, shape=self.shape, gaps=self._fills_gaps, known=self._observations)
+        if not self._takes_devices:
+            return read(y)
+        return read_anywhere(y, self.shape, self._observations, self._device, read)
 
     def _read_criterion(self, criterion: str | None) -> str:
         name = self.default_criterion if criterion is None else criterion
@@ -124,7 +132,7 @@ class Model(Versioned, ABC):
     def _read_lams(self, lams: Any, name: str) -> Array:
         if lams is None or isinstance(lams, str | bool):
             raise TypeError(f"{name} must be numeric, not {lams!r}")
-        values = real_array(lams, name)
+        values = real_array(downloaded(lams, name), name)
         if not (values >= self._least_lam).all() or np.isneginf(values).any():
             kind = "zero or positive" if self._least_lam == 0 else "a number"
             raise ValueError(f"{name} must be {kind}, not {lams}")
@@ -222,7 +230,7 @@ class Model(Versioned, ABC):
             return problem.smoother(float(found))
 
         smoother = rescued(at, settings)
-        smoother.row_labels = self._observations.rows
+        smoother.row_labels, smoother.users_device = self._observations.rows, self._device
         return smoother
 
     @takes_client

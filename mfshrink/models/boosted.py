@@ -47,6 +47,7 @@ class Boosted(Model):
             model = model.model
         self.model, self.shape = model, model.shape
         self._fills_gaps, self._observations = model._fills_gaps, model._observations
+        self._device = model._device
         self._misled = RegressionModel._misled if isinstance(model, RegressionModel) else None
         self._filtered = model if self.rounds == 1 else model._boosted(self.rounds)
 

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_integer, check_shape, finite_array
+from mfshrink._devices.block import downloaded
+from mfshrink._devices.device import Device, is_foreign
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
 from mfshrink.fitting.axis_reml import AxisModes
@@ -23,7 +25,7 @@ def _read_stencil(stencil: Any, order: int, axes: int) -> Array:
         return difference_stencil(order)
     if order != 2:
         raise ValueError("give order or stencil, not both")
-    taps = finite_array(stencil, "stencil")
+    taps = finite_array(downloaded(stencil, "stencil"), "stencil")
     if taps.ndim not in (1, axes):
         wanted = "1 axis" if axes == 1 else f"1 axis or {axes}"
         raise ValueError(f"stencil must have {wanted}, not shape {taps.shape}")
@@ -56,13 +58,16 @@ class Circulant(SignalModel):
     11.2151
     """
 
+    _takes_devices = True
+
     def __init__(
         self, shape: Any, *, order: int = 2, stencil: Any = None, weights: Any = None
     ) -> None:
         self.shape = check_shape(shape)
         order = check_integer(order, "order", 1, MAX_ORDER)
         self.order = order if stencil is None else None
-        weights, self._observations = read_weights(weights, self.shape)
+        self._device = Device(weights) if is_foreign(weights) else None
+        weights, self._observations = read_weights(downloaded(weights, "weights"), self.shape)
         taps = _read_stencil(stencil, order, len(self.shape))
         self.penalty = CirculantPenalty(self.shape, taps, (1.0,) * len(self.shape))
         super().__init__(self.shape, LeastSquares(None, (self.penalty,), weights), routes.choose)

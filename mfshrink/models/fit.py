@@ -9,6 +9,7 @@ from scipy.special import ndtri
 
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
+from mfshrink._devices.block import as_users, device_of, downloaded, to_host
 from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
@@ -118,7 +119,10 @@ class Fit(Saves, Result):
         """The loss at the fit, without the penalty: for squared error, the weighted RSS."""
         if getattr(self._model, "ar1", 0):
             return self._layout.by_target(self._terms(self._lam, NEEDS["gcv"]).rss[0])
-        weights, residuals = weight_block(self._model), self._problem.data.values - self._fitted
+        weights, residuals = (
+            weight_block(self._model),
+            self._problem.data.values - to_host(self._fitted),
+        )
         whitened = residuals if weights is None else residuals * np.sqrt(weights)
         return self._layout.by_target(np.nansum(whitened**2, axis=0))
 
@@ -139,7 +143,8 @@ class Fit(Saves, Result):
 
     def _by_predictor(self, block: Array) -> Any:
         array = self._layout.by_target(block)
-        return label_rows(array, self._problem.coef_labels, self._layout.target_labels)
+        labelled = label_rows(array, self._problem.coef_labels, self._layout.target_labels)
+        return as_users(labelled, self._layout.device)
 
     @cached_property
     def coef(self) -> Any:
@@ -150,12 +155,17 @@ class Fit(Saves, Result):
     def intercept(self) -> Any:
         """The intercept; None for a model that has no coefficients."""
         intercept = self._solution.intercept
-        return None if intercept is None else self._layout.by_target(intercept)
+        return (
+            None
+            if intercept is None
+            else as_users(self._layout.by_target(intercept), self._layout.device)
+        )
 
     @cached_property
     def residuals(self) -> Any:
         """y minus the fitted values; NaN in gaps."""
-        return self._layout.like_y(self._problem.data.values - self._fitted)
+        data, fitted = self._problem.data, self._fitted
+        return self._layout.like_y((data.placed if device_of(fitted) else data.values) - fitted)
 
     @cached_property
     def loo_residuals(self) -> Any:
@@ -174,6 +184,7 @@ class Fit(Saves, Result):
             raise ValueError("the targets differ in their gaps or lam, so they share no smoother")
         smoother = self._problem.smoother(float(np.ravel(self._lam)[0]))
         smoother.row_labels = self.model._observations.rows or self._layout.rows
+        smoother.users_device = self._layout.device
         return smoother
 
     @cached_property
@@ -287,6 +298,7 @@ class Fit(Saves, Result):
         values and their posterior standard errors.
         """
         new, stderr = in_order(new, self._problem.coef_labels), None
+        offset = downloaded(offset, "offset")
 
         def options(deriv: int) -> dict[str, int]:
             return {} if deriv == 0 else {"deriv": deriv}

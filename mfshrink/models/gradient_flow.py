@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import finite_array
+from mfshrink._devices.block import downloaded
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
@@ -55,7 +56,7 @@ class GradientFlow(RegressionModel):
             self._level = float(regression.means @ self._start[:, 0])
 
     def _read_start(self, start: Any) -> Array:
-        start = by_name(start, [self.regression.labels], "start")
+        start = by_name(downloaded(start, "start"), [self.regression.labels], "start")
         coef, width = finite_array(start, "start"), self.regression.shape[1]
         if coef.shape != (width,):
             raise ValueError(f"start must have shape ({width},), not {coef.shape}")

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._borrowed import computes_later
+from mfshrink._devices.block import as_users, downloaded
+from mfshrink._devices.device import Device, is_foreign
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.models.additive_fit import AdditiveFit
@@ -18,6 +20,16 @@ from mfshrink.structures.design.regression import Regression, read_regression
 
 @computes_later
 class GroupedFit(AdditiveFit):
+    def predict(
+        self, new: Any, deriv: int = 0, *, offset: Any = None, return_stderr: bool = False
+    ) -> Any:
+        """Values at new rows of X. With `return_stderr`, their posterior standard errors too."""
+        offset, device = downloaded(offset, "offset"), Device(new) if is_foreign(new) else None
+        found = super().predict(new, deriv, offset=offset, return_stderr=return_stderr)
+        return (
+            tuple(as_users(a, device) for a in found) if return_stderr else as_users(found, device)
+        )
+
     @cached_property
     def coef_stderr(self) -> Any:
         """Sampling standard errors of the coefficients, which do not allow for bias."""
@@ -40,11 +52,12 @@ class GroupedFit(AdditiveFit):
 class GroupedRidge(SeveralPenalties):
     """What `Ridge` is with ``groups=``."""
 
-    _fit_type = GroupedFit
+    _fit_type, _takes_devices = GroupedFit, True
 
     def __init__(self, regression: Regression, groups: Any) -> None:
         super().__init__(describe_groups(regression, groups))
         self.regression, self._observations = regression, regression.observations
+        self._device = regression.design.device
 
     def __repr__(self) -> str:
         (n, p), count = self.regression.shape, len(self._description.design.terms)

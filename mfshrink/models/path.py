@@ -1,11 +1,14 @@
 """Fits of one model at many values of lam."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mfshrink._borrowed import computes_later
+from mfshrink._devices.block import as_users, users_stack
+from mfshrink._devices.device import Device, is_foreign
 from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, score
@@ -68,6 +71,9 @@ class Path(Result):
         self._problem, self._solutions, self._layout = problem, solutions, problem.data.layout
         self._lams, self.lams = lams, lams.copy()
 
+    def _like_y(self, blocks: Iterable[Array]) -> Array:
+        return users_stack(list(map(self._layout.like_y, blocks)), self._layout.device)
+
     def _rows(self, name: str) -> Any:
         rows = [getattr(solution, name) for solution in self._solutions]
         return None if rows[0] is None else self._layout.by_target(np.array(rows))
@@ -76,22 +82,28 @@ class Path(Result):
     def coef(self) -> Any:
         """The coefficients; None for a model that has none."""
         coef = self._rows("coef")
-        return None if coef is None else label_path(coef, self._lams, self._problem.coef_labels)
+        return (
+            None
+            if coef is None
+            else as_users(
+                label_path(coef, self._lams, self._problem.coef_labels), self._layout.device
+            )
+        )
 
     @cached_property
     def intercept(self) -> Any:
         """The intercepts; None for a model that has no coefficients."""
-        return self._rows("intercept")
+        return as_users(self._rows("intercept"), self._layout.device)
 
     @cached_property
     def fitted(self) -> Array:
         """The fitted values."""
-        return np.array([self._layout.like_y(self._problem.fitted(s)) for s in self._solutions])
+        return self._like_y(map(self._problem.fitted, self._solutions))
 
     @cached_property
     def loo_residuals(self) -> Array:
         """y minus its prediction from the other observations."""
-        return np.array([self._layout.like_y(self._problem.loo_residuals(v)) for v in self._lams])
+        return self._like_y(map(self._problem.loo_residuals, self._lams))
 
     @cached_property
     def df(self) -> Estimate:
@@ -118,7 +130,8 @@ class Path(Result):
         # One pass over the new rows serves every lam.
         coef, intercept = (np.hstack([getattr(p, n) for p in parts]) for n in ("coef", "intercept"))
         block = rule_of(problem, None, Solution(None, coef, intercept), layout).predict(new, deriv)
-        return layout.by_target(block.reshape(len(block), len(parts), -1).swapaxes(0, 1))
+        values = layout.by_target(block.reshape(len(block), len(parts), -1).swapaxes(0, 1))
+        return as_users(values, Device(new) if is_foreign(new) else None)
 
     def summary(self) -> str:
         """A table of lam, df and the criterion, averaged over targets."""

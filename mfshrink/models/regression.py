@@ -22,13 +22,14 @@ _SPARE_ROWS = 5  # with so many rows that no fit can reach, GCV is seldom tiny b
 class RegressionModel(Model):
     """A model whose smoother filters the eigenvalues of a design."""
 
-    _fills_gaps = False
+    _fills_gaps, _takes_devices = False, True
     # A steep filter's leave-one-out formula overstates the error near interpolation.
     _misled: float | None = 1e3
 
     def __init__(self, regression: Regression, shrink: Filter = RIDGE) -> None:
         self.regression, self.filter, self.shape = regression, shrink, regression.shape[:1]
         self._observations = regression.observations
+        self._device = regression.design.device
 
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return routes.choose(self.regression, self.filter, data, settings)

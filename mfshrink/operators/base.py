@@ -32,11 +32,13 @@ class BlockOperator(DropsCaches, LinearOperator):
 
     One with a `device` is quickest on blocks that are there, and one that is `portable` runs
     wherever its block is. Both return a product to where the block came from. `rounding` is the
-    error of products that are taken in less than double precision.
+    error of products that are taken in less than double precision. `users_device` is that of the
+    data behind an operator that runs on the host.
     """
 
     symmetric = portable = False
     device: Device | None = None
+    users_device: Device | None = None
     rounding = 0.0
     row_labels: Axis | None = None  # of a square operator: an operand's must not contradict them
 
@@ -51,6 +53,16 @@ class BlockOperator(DropsCaches, LinearOperator):
             return self.apply(block)
         raise NotImplementedError(f"{type(self).__name__} has no adjoint")
 
+    @property
+    def result_device(self) -> Device | None:
+        """Where the user expects the arrays that are measured of it."""
+        return self.users_device or self.device
+
+    def anywhere(self, block: Array) -> Array:
+        """`apply`, for a block that may not be where the operator runs."""
+        placed = block if self.device or self.portable else to_host(block)
+        return moved_like(self.apply(placed), block)
+
     def _paired(self, x: Any) -> Any:
         """The operand, before SciPy drops its labels."""
         check_aligned(self.row_labels, x, "the operand")
@@ -60,14 +72,14 @@ class BlockOperator(DropsCaches, LinearOperator):
         """SciPy would convert an array of a device, so that takes a way of its own."""
         if not is_foreign(x):
             return scipys(self._paired(x))
-        if self.device is None and not self.portable:
+        if self.result_device is None and not self.portable:
             return scipys(real_array(x, "the operand"))
         block, length = as_block(x, "the operand", self.device), self.shape[not is_adjoint]
         if block.ndim not in (1, 2) or len(block) != length:
             raise ValueError(f"the operand must have {length} rows, not shape {block.shape}")
         require_finite(block, "the operand")
         with users_call():
-            image = (self.apply_adjoint if is_adjoint else self.apply)(block.reshape(length, -1))
+            image = (self.T if is_adjoint else self).anywhere(block.reshape(length, -1))
         return as_users(image if block.ndim == 2 else image[:, 0], Device(x))
 
     def dot(self, x: Any) -> Any:
@@ -105,6 +117,7 @@ class BlockOperator(DropsCaches, LinearOperator):
         adjoint = FromProducts(self.shape[::-1], self.apply_adjoint, self.apply)
         adjoint.row_labels, adjoint.portable = self.row_labels, self.portable
         adjoint.device, adjoint.rounding = self.device, self.rounding
+        adjoint.users_device = self.users_device
         return adjoint
 
     _transpose = _adjoint
@@ -209,7 +222,7 @@ class StoredOperator(BlockOperator):
     def _times(self, matrix: Any, block: Array) -> Array:
         if self.device is not None:
             return moved_like(matrix @ to_device(block, self.device), block)
-        product = sparse_product(matrix, block) if sp.issparse(matrix) else (block.T @ matrix.T).T
+        product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
         return np.ascontiguousarray(product)
 
 

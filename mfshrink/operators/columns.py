@@ -6,6 +6,7 @@ from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.design import Design
+from mfshrink.operators.device_matrix import DeviceMatrix
 from mfshrink.operators.implicit import implicit_matrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
@@ -36,6 +37,8 @@ def matrix_columns(matrix: Matrix, index: Array) -> Matrix:
     """The columns with these distinct indices."""
     if isinstance(matrix, DenseMatrix | SparseMatrix):
         return type(matrix)(matrix.array[:, index])
+    if isinstance(matrix, DeviceMatrix):
+        return matrix.columns(index)
     return implicit_matrix(_Columns(matrix, index), None, False)
 
 

@@ -34,6 +34,7 @@ class Design(BlockOperator):
         super().__init__(matrix.shape)
         self.matrix, self.row_scale, self.column_scale = matrix, row_scale, column_scale
         self.left, self.right, self.is_centred = left, right, is_centred
+        self.device, self.rounding = matrix.device, matrix.rounding
         self.weights = None if row_scale is None else row_scale**2
 
     @cached_property

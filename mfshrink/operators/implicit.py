@@ -3,10 +3,13 @@
 import numpy as np
 from scipy.special import polygamma
 
-from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
+from mfshrink._arrays import CHUNK_ENTRIES, resident_totals, scale_by, spans, unit_columns
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.device_matrix import DeviceMatrix
 from mfshrink.operators.matrix import Matrix
 
 _READ_IN_FULL = 200  # products, which is about what one solve costs
@@ -31,11 +34,11 @@ def implicit_matrix(operator: BlockOperator, norms: Array | None, exact_norms: b
     return _read_in_full(operator)
 
 
-def _read_in_full(operator: BlockOperator) -> DenseMatrix:
+def _read_in_full(operator: BlockOperator) -> Matrix:
     n, p = operator.shape
     product = operator.apply if p <= n else operator.apply_adjoint
-    array = np.hstack([product(unit_columns(min(n, p), group)) for group in _groups(n, p)])
-    return DenseMatrix(array if p <= n else array.T)
+    array = np.hstack([product(unit_block(min(n, p), g, operator.device)) for g in _groups(n, p)])
+    return (DeviceMatrix if operator.device else DenseMatrix)(array if p <= n else array.T)
 
 
 class OperatorMatrix(Matrix):
@@ -56,7 +59,7 @@ class OperatorMatrix(Matrix):
         shifts: Array | None = None,
     ) -> None:
         self.operator, self.norms, self.shifts = operator, norms, shifts
-        self.shape = operator.shape
+        self.shape, self.device, self.rounding = operator.shape, operator.device, operator.rounding
         self.exact_norms = exact_norms or min(self.shape) <= _READ_IN_FULL
 
     @property
@@ -75,14 +78,18 @@ class OperatorMatrix(Matrix):
 
     def product(self, block: Array) -> Array:
         rows = self.operator.apply(block)
-        return rows if self.shifts is None else rows - self.shifts @ block
+        return rows if self.shifts is None else rows - beside(self.shifts, block) @ block
 
     def adjoint_product(self, block: Array) -> Array:
         columns = self.operator.apply_adjoint(block)
-        return columns if self.shifts is None else columns - np.outer(self.shifts, block.sum(0))
+        if self.shifts is None:
+            return columns
+        return columns - np.outer(beside(self.shifts, block), resident_totals(None, block))
 
     def transposed(self) -> Matrix:
-        return OperatorMatrix(FromProducts(self.shape[::-1], self.adjoint_product, self.product))
+        operator = FromProducts(self.shape[::-1], self.adjoint_product, self.product)
+        operator.device, operator.rounding = self.device, self.rounding
+        return OperatorMatrix(operator)
 
     def shifted(self, shifts: Array) -> Matrix:
         far = np.flatnonzero(shifts)
@@ -144,13 +151,16 @@ class _Recentred(BlockOperator):
             rows = (operator.apply_adjoint(unit_columns(n, g))[far] for g in _groups(n, p))
             self.columns = np.hstack(list(rows)).T
         self.columns -= shifts[far]
+        self.device, self.rounding = operator.device, operator.rounding
+        self._slots = np.full(p, len(far))
+        self._slots[far] = np.arange(len(far))
+        self._is_near = (self._slots == len(far)).astype(np.float64)
 
     def apply(self, block: Array) -> Array:
-        rest = block.copy()
-        rest[self.far] = 0
-        return self.operator.apply(rest) + self.columns @ block[self.far]
+        rest = self.operator.apply(scale_by(block, self._is_near))
+        return rest + beside(self.columns, block) @ block[self.far]
 
     def apply_adjoint(self, block: Array) -> Array:
-        sums = np.array(self.operator.apply_adjoint(block))
-        sums[self.far] = self.columns.T @ block
-        return sums
+        own = beside(self.columns, block).T @ block
+        rest = scale_by(self.operator.apply_adjoint(block), self._is_near)
+        return rest + np.vstack([own, 0 * own[:1]])[self._slots]

@@ -7,11 +7,14 @@ import numpy as np
 
 from mfshrink._arrays import (
     CHUNK_ENTRIES,
-    column_totals,
+    contiguous,
+    resident_totals,
     scale_by,
     spans,
     unit_columns,
 )
+from mfshrink._devices.block import beside, device_of, moved_like, to_device
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 
 KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
@@ -37,6 +40,8 @@ class Matrix(ABC):
         The number of stored entries of a sparse X, which has the last three methods.
     names
         Those of the columns, for messages, if X came from a table.
+    device, rounding
+        As for a `BlockOperator`.
     """
 
     shape: tuple[int, int]
@@ -47,6 +52,8 @@ class Matrix(ABC):
     nnz: int | None = None
     is_stored = True  # if not, its entries can be had only by products
     names: Any = None
+    device: Device | None = None
+    rounding = 0.0
 
     @abstractmethod
     def product(self, block: Array) -> Array:
@@ -80,12 +87,12 @@ class Matrix(ABC):
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
         """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``."""
-        rows = self.product(block)
-        if offsets.any():
-            rows -= offsets if left is None else np.outer(left, offsets)
+        rows = self.product(to_device(block, self.device))
+        if device_of(rows) or offsets.any():
+            rows -= offsets if left is None else np.outer(beside(left, rows), offsets)
         rows = scale_by(rows, weights)
-        totals = column_totals(left, rows)
-        return np.ascontiguousarray(self.adjoint_product(rows)), totals
+        parts = contiguous(self.adjoint_product(rows)), resident_totals(left, rows)
+        return tuple(moved_like(part, block) for part in parts)
 
     def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
         """As `gram`, with X'T added to `onto`, which may be overwritten."""

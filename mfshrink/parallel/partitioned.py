@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._devices.device import is_foreign
 from mfshrink._frames import as_dask_array, column_names, is_a
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
+from mfshrink.operators.device_matrix import on_device
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.operators.stored import as_stored
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 def read_stored(X: Any, name: str = "X", *, keep: bool = True) -> Matrix:
     """A dense, sparse or dask matrix. `keep` lets chunks stay in memory between products."""
+    if is_foreign(X):
+        return on_device(X, name)
     array = as_dask_array(X, name) if is_a(X, "dask.dataframe", "DataFrame") else dask_array_in(X)
     if array is None:
         return as_stored(X, name)

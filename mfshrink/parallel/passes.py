@@ -107,6 +107,8 @@ def copied(array: Array, dtype: Any = None) -> Array:
 
 def product(left: Array, right: Array) -> Array:
     """``left @ right`` for matrices, shared out along its longest side, with BLAS on one thread."""
+    if type(left) is not np.ndarray or type(right) is not np.ndarray:
+        return left @ right
     (rows, inner), columns = left.shape, right.shape[1]
     work = left.size + right.size + rows * columns * (1 + inner / 8)
     if threads_for(work) == 1:

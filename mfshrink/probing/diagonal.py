@@ -128,7 +128,7 @@ def diagonal(
 
     found = _users_diagonal(operator, bias, options, excess, n_probes)
     return found.rearranged(
-        partial(label_rows, rows=None if operator.device else operator.row_labels)
+        partial(label_rows, rows=None if operator.result_device else operator.row_labels)
     )
 
 
@@ -144,7 +144,7 @@ def _users_diagonal(
     )
     return finished(
         lambda: by_quicker_route(measure, operator, 0 if n_probes else USUAL_PROBES, options),
-        lambda found: found.rearranged(partial(as_users, device=operator.device)),
+        lambda found: found.rearranged(partial(as_users, device=operator.result_device)),
     )
 
 

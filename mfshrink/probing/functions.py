@@ -44,6 +44,7 @@ from mfshrink.probing.probes import (
 )
 from mfshrink.probing.routes import Measurable, TraceRequest
 
+_ALWAYS_EXACT_SIZE = 500  # of a stored matrix: a few hundredths of a second
 _FEWEST_STEPS = 16  # that are worth trying before a decomposition
 _EVEN_DIAGONAL = 4  # scaling a diagonal of less spread saves less than its two passes cost
 # The shares of the tolerance that truncation may take: always, and if the probes leave it unused.
@@ -301,6 +302,8 @@ def _products_to_decompose(task: Task) -> float:
     size, count = task.size, task.stored and entries.stored_entries(task.stored)
     # In products with a dense matrix: a Cholesky factor, eigenvalues, or eigenvectors too.
     work = size * (0.1 if task.is_determinant else 1 if task.groups is None else 2)
+    if task.stored is not None and size <= _ALWAYS_EXACT_SIZE:
+        return 0
     if task.is_dense:
         return work if task.is_determinant or size <= 2 * MAX_DENSE_SIDE else np.inf
     if size > MAX_DENSE_SIDE:

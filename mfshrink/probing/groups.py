@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import resident_products
-from mfshrink._devices.block import DeviceBlock, as_users, to_host
-from mfshrink._devices.device import Device, is_foreign
+from mfshrink._devices.block import DeviceBlock, as_users, downloaded, to_host
+from mfshrink._devices.device import Device
 from mfshrink._frames import is_a
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -54,7 +54,7 @@ class Groups:
     def __init__(self, given: Any, size: int, rows: Axis | None) -> None:
         check_aligned(rows, given, "groups")
         self._is_labelled = is_a(given, "pandas", "Series", "Index")
-        values = Device(given).download(given) if is_foreign(given) else np.asarray(given)
+        values = np.asarray(downloaded(given, "groups"))
         if values.shape != (size,):
             raise ValueError(
                 f"groups must have a label for each of {size} rows, not {values.shape}"

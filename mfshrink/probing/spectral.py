@@ -10,7 +10,7 @@ import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._checks import check_number, finite_array, first_position, real_array
-from mfshrink._devices.block import as_block, downloaded, moved_like, to_device, to_host
+from mfshrink._devices.block import as_block, downloaded, to_host
 from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
@@ -104,7 +104,7 @@ def spectral_trace(
         inverse, task = None, task if task.stored and not plain else task.scaled(own)
     if inverse is None:
         return function_trace(task, options, n_probes, plain)
-    product = partial(_anywhere, inverse)
+    product = inverse.anywhere
     if not is_log:
         return function_trace(replace(task, precondition=product), options, n_probes, plain)
     if scaling is not None:
@@ -198,12 +198,6 @@ def _read_preconditioner(given: Any, operator: Measurable) -> tuple[Any, float |
         raise ValueError(f"preconditioner must have shape {operator.shape}, not {inverse.shape}")
     _require_symmetric(inverse, "preconditioner")
     return inverse, known
-
-
-def _anywhere(operator: BlockOperator, block: Array) -> Array:
-    """A product with a block that may be on another side than the operator."""
-    placed = to_host(block) if operator.device is None else to_device(block, operator.device)
-    return moved_like(operator.apply(placed), block)
 
 
 def _as_diagonal(inverse: Measurable) -> Array | None:

@@ -112,13 +112,13 @@ def trace(
         each = [estimate[i] for i in range(len(powers))]
         if parts is not None:
             rows = (estimate[own] for own in spans(len(estimate), len(parts)))
-            each = [parts.labelled(row, operator.device) for row in rows]
+            each = [parts.labelled(row, operator.result_device) for row in rows]
         return tuple(each) if several else each[0]
 
     asked = {"request": request, "options": options, "n_probes": n_probes, "plain": plain}
     measure = partial(_traces, groups=parts, **asked)  # type: ignore[arg-type]
     if function is not None:
-        own = read_function(function, operator.device)
+        own = read_function(function, operator.result_device)
         measure = partial(
             spectral_trace,
             function=own,

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import column_products, spans, unit_columns
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.loe.pooling import Pooling
@@ -48,7 +50,7 @@ class _DiagonalPenalty(Measurable):
         super().__init__((regression.shape[1],) * 2)
         self.smoother, self.accuracy = smoother, smoother.accuracy
         self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
-        mask = regression.penalty
+        self.device, mask = smoother.device, regression.penalty
         self.is_free = (np.zeros(self.shape[0], bool) if mask is None else mask == 0)[:, None]
 
     def apply(self, block: Array) -> Array:
@@ -95,13 +97,15 @@ class _DiagonalPenalty(Measurable):
 
     def each(self, positions: Array) -> Estimate:
         return solved(
-            entries_at(self.apply, self.shape[0], positions, self.probe_block), self.accuracy
+            entries_at(self.apply, self.shape[0], positions, self.probe_block, self.device),
+            self.accuracy,
         )
 
     def joint(self, positions: Array) -> Estimate:
         minor = np.empty((len(positions),) * 2)
         for group in spans(len(positions), self.probe_block):
-            minor[:, group] = self.apply(unit_columns(self.shape[0], positions[group]))[positions]
+            units = unit_block(self.shape[0], positions[group], self.device)
+            minor[:, group] = to_host(self.apply(units)[positions])
         return determinant(minor, self.accuracy)
 
 

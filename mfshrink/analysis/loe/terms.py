@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import spans, unit_columns
+from mfshrink._devices.block import as_users
 from mfshrink._types import Array
 from mfshrink.analysis.loe.solved import determinant
 from mfshrink.estimate import Estimate
@@ -29,13 +30,16 @@ def several_penalties(
 ) -> Estimate:
     """`loe`, for the smoother of an additive model or of a ridge with groups."""
     design = A.factor.design
+    device = A.result_device or design.columns.device
     if method != "auto" and not (method == "exact" and A.factor.is_exact):
         raise ValueError(f"method={method!r} is not offered for this model and route")
     size, labels, named = len(design.coefficient_columns), design.labels, subset is not None
     if subset is None and predictors is None:
         return finished(
             lambda: A.expression(atol, options, n_probes),
-            lambda found: found.clipped(0.0, 1.0).rearranged(lambda v: label_rows(v, labels)),
+            lambda found: found.clipped(0.0, 1.0).rearranged(
+                lambda v: as_users(label_rows(v, labels), device)
+            ),
         )
     name = "subset" if named else "predictors"
     chosen = read_positions(subset if named else predictors, size=size, labels=labels, name=name)
@@ -53,4 +57,4 @@ def several_penalties(
         return determinant(minor, A.accuracy).clipped(0.0, 1.0).rearranged(float)
     labels = labels and replace(labels, index=labels.index[chosen])
     found = solved(np.concatenate([[], *parts]), A.accuracy).clipped(0.0, 1.0)
-    return found.rearranged(lambda values: label_rows(values, labels))
+    return found.rearranged(lambda values: as_users(label_rows(values, labels), device))

@@ -5,17 +5,17 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import EPS, spans, unit_columns
+from mfshrink._arrays import EPS, spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.analysis.spectrum.distribution import UNIT_SLACK
 from mfshrink.linalg.lanczos import Lanczos
 from mfshrink.operators.base import BlockOperator, Symmetric, whitening
 from mfshrink.parallel.runner import map_blocks
 from mfshrink.probing.probes import CHECK_STREAM, ProbeOptions, Probes
-from mfshrink.probing.routes import Measurable, SpectralForm, asymmetry
+from mfshrink.probing.routes import MOST_ASYMMETRY, Measurable, SpectralForm, asymmetry
 
-# An operator that wraps an iterative solver or single precision is symmetric only to about this.
-_ASYMMETRY = 1e-3
 # These steps find one eigenvalue of 1.01 above a million that fill [0, 1].
 _RANGE_STEPS = 40
 _DENSE_BLOCK = 128
@@ -24,12 +24,14 @@ _DENSE_BLOCK = 128
 def symmetric_form(smoother: Measurable) -> BlockOperator:
     """The operator with any weights taken out. Unless it says so, it may yet not be symmetric."""
     if smoother.self_adjoint and smoother.weights is not None:
-        return Symmetric(smoother.shape[0], whitening(smoother.apply, np.sqrt(smoother.weights)))
+        return Symmetric(
+            smoother.shape[0], whitening(smoother.apply, np.sqrt(smoother.weights)), smoother.device
+        )
     return smoother
 
 
 def _refuse_asymmetry(share: float) -> None:
-    if share > _ASYMMETRY:
+    if share > MOST_ASYMMETRY:
         raise ValueError(
             f"A is not symmetric (A - A' is about {share:.2g} of its size), so N is not "
             "defined: pass symmetrize(A, method), or use trace(A) for the degrees of freedom"
@@ -54,7 +56,9 @@ def check_range(least: float, greatest: float) -> None:
 
 def check_extremes(operator: BlockOperator, seed: int) -> None:
     """Look for eigenvalues outside [0, 1] with a short Lanczos run."""
-    run = Lanczos(operator.apply, Probes(seed, 0, 1).normals(operator.shape[0], CHECK_STREAM))
+    run = Lanczos(
+        operator.apply, Probes(seed, 0, 1, operator.device).normals(operator.shape[0], CHECK_STREAM)
+    )
     # Past a near-breakdown the recurrence would explore only the operator's own noise.
     noise = UNIT_SLACK / np.sqrt(operator.shape[0])
     run.converge(lambda: run.tridiagonal(0)[1][-1] / noise, _RANGE_STEPS, first=1, growth=1)
@@ -63,7 +67,7 @@ def check_extremes(operator: BlockOperator, seed: int) -> None:
 
 
 def _rows(operator: BlockOperator, rows: slice) -> Array:
-    return operator.apply(unit_columns(operator.shape[0], rows)).T
+    return to_host(operator.apply(unit_block(operator.shape[0], rows, operator.device))).T
 
 
 def dense_eigenvalues(operator: BlockOperator, owner: Measurable, options: ProbeOptions) -> Array:

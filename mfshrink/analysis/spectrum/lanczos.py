@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import scipy.linalg
 
-from mfshrink._arrays import column_products, spans
+from mfshrink._arrays import column_products, contiguous, spans
+from mfshrink._blocks import orthonormalised
+from mfshrink._devices.block import to_device, to_host
 from mfshrink._types import Array
 from mfshrink.analysis.spectrum.checks import check_range
 from mfshrink.analysis.spectrum.distribution import Spectrum
@@ -59,7 +60,7 @@ class Job:
     def in_blocks(self, task: Callable[[Array], Array], vectors: Array) -> Array:
         smoother = self.subjects[0].smoother
         groups = spans(vectors.shape[1], smoother.probe_block)
-        blocks = (np.ascontiguousarray(vectors[:, group]) for group in groups)
+        blocks = (contiguous(vectors[:, group]) for group in groups)
         results = map_blocks(task, blocks, len(groups), self.options.client, smoother.concurrent)
         return np.concatenate(list(results), axis=-1)
 
@@ -91,6 +92,7 @@ class _Integrals(Sampler):
         self.reflect, self.is_filtered = job.reflect, job.is_filtered
         smoother = job.subjects[0].smoother
         self.block, self.concurrent = smoother.probe_block, smoother.concurrent
+        self.device = job.operator.device
 
     def _functions(self, nodes: Array) -> Array:
         return np.vstack([integrand(nodes) for integrand in self.integrands])
@@ -139,7 +141,7 @@ def by_lanczos(job: Job, dense_cost: float) -> list[Spectrum] | None:
     fixed = np.zeros((2, sum(plan.atol.size for plan in plans), 1))
     if rank := basis.shape[1]:
         # Ritz vectors are nearly eigenvectors, so their quadrature ends almost at once.
-        rotation = np.linalg.eigh(basis.T @ job.in_blocks(job.operator.apply, basis))[1]
+        rotation = np.linalg.eigh(to_host(basis.T @ job.in_blocks(job.operator.apply, basis)))[1]
         fixed = job.in_blocks(partial(sampler.of, share=1 / rank), basis @ rotation)
     return _probe(job, basis, plans, sampler.split(fixed.sum(axis=2, keepdims=True)))
 
@@ -150,7 +152,7 @@ def _outstanding_subspace(
     """Grow a basis while it costs less than the probes it may save; None if both pass `limit`."""
     mean = max(float(pilot[0].mean()) for pilot in pilots)
     mass = job.size - mean if job.reflect else mean
-    best = basis = np.empty((job.size, 0))
+    best = basis = to_device(np.empty((job.size, 0)), job.operator.device)
     fewest = needed = job.probes_needed(pilots, variances)
     largest = min(job.size, MAX_BASIS_BYTES // (8 * job.size), job.options.max_probes)
     rank = max(_FIRST_RANK, 8 * int(np.ceil(1.2 * mass / 8)))
@@ -172,17 +174,19 @@ def _outstanding_subspace(
 def _extended(job: Job, basis: Array, rank: int) -> Array:
     """The basis with a sketch of the operator's range added, up to `rank` columns."""
     known = basis.shape[1]
-    fresh = Probes(job.options.seed, known, rank - known).signs(job.size, SUBSPACE_STREAM)
+    fresh = Probes(job.options.seed, known, rank - known, job.operator.device).signs(
+        job.size, SUBSPACE_STREAM
+    )
     for _ in range(_FILTERED_POWER if job.is_filtered else 1):
         image = job.in_blocks(job.operator.apply, fresh)
         fresh = fresh - image if job.reflect else image
         # Twice, since a sketch that the basis already holds leaves only rounding error.
         for _ in range(2 if known else 1):
             fresh -= basis @ (basis.T @ fresh)
-            fresh = scipy.linalg.qr(fresh, overwrite_a=True, mode="economic")[0]
+            fresh = orthonormalised(fresh)[0]
     joined = np.hstack([basis, fresh])
     if known and np.abs(basis.T @ fresh).max() > 1e-10:
-        return scipy.linalg.qr(joined, overwrite_a=True, mode="economic")[0]
+        return orthonormalised(joined)[0]
     return joined
 
 

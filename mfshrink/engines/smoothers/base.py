@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mfshrink._arrays import contiguous
 from mfshrink._pickling import Versioned
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Polynomial
@@ -83,7 +84,7 @@ class Smoother(Versioned, Measurable):
     def apply(self, block: Array) -> Array:
         solution = self.solve(block)
         assert solution.fitted is not None
-        return solution.report.require(np.ascontiguousarray(solution.fitted))
+        return solution.report.require(contiguous(solution.fitted))
 
     def variance(self, options: ProbeOptions) -> Array:
         """The flat diagonal of B (B'WB + lam P)^-1 B'. This default serves positive weights."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
+from mfshrink._arrays import contiguous, scale_by
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Iterate, System, approximate
 from mfshrink.linalg.pencil import Pencil
@@ -38,6 +38,7 @@ class SolvingSampler(Sampler):
     def __init__(self, pencil: Pencil, lam: float, atol: float, max_iter: int | None) -> None:
         self.pencil, self.lam, self.max_iter, self.root_lam = pencil, lam, max_iter, np.sqrt(lam)
         self.block, self.concurrent = min(pencil.block, 16), pencil.concurrent
+        self.device = pencil.device
         # The energy error is the squared error of the whole projection. It may all sit in a few
         # entries, so it must be small in itself, and smaller where entries are near 0 or 1.
         self.allowed_energy_error = 2 * atol * min(1, 10 * lam / pencil.typical_lam)
@@ -58,7 +59,7 @@ class SolvingSampler(Sampler):
                 self.allowed_energy_error, 1e-22 * state.form + 1e-300
             )
 
-        sources = np.ascontiguousarray(sources)
+        sources = contiguous(sources)
         return approximate(self._system, sources, goal, max_iter=self.max_iter).solution
 
     def _bias(self, entries: int) -> float:

@@ -145,7 +145,7 @@ class FunctionSmoother(Smoother):
         self.base, self.function, self.max_iter = base, shape, max_iter
         self.lam = self.base_lam = base.lam
         self.accuracy, self.probe_block = base.accuracy, base.probe_block
-        self.concurrent = base.concurrent
+        self.concurrent, self.users_device = base.concurrent, base.result_device
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]

@@ -143,7 +143,7 @@ class PencilSampler(Sampler):
         self.pencil, self.lams, self.request = pencil, np.asarray(lams), request
         self.max_iter, self.n_unit = max_iter, n_unit
         self.size, self.block = pencil.probe_size, pencil.block
-        self.concurrent = pencil.concurrent
+        self.concurrent, self.device = pencil.concurrent, pencil.device
 
     @cached_property
     def method(self) -> str:  # type: ignore[override]

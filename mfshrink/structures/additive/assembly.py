@@ -8,11 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import spans
+from mfshrink._devices.block import downloaded, to_device
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
 from mfshrink.labels import by_name, check_same_order
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.observations import Observations, read_weights
+from mfshrink.operators.device_matrix import DeviceMatrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.penalties import dense_penalty
 from mfshrink.operators.sparse_matrix import SparseMatrix
@@ -120,14 +122,17 @@ def describe_groups(regression: Regression, groups: Any) -> LeastSquares:
     (n, p), assembly = regression.shape, _Assembly()
     if regression.has_general_penalty or regression.preconditioner is not None:
         raise ValueError("with groups, penalty must be a vector and preconditioner must be None")
-    labels = Table({"groups": by_name(groups, [regression.labels], "groups")})
+    labels = Table({"groups": by_name(downloaded(groups, "groups"), [regression.labels], "groups")})
     if labels.n_rows != p:
         raise ValueError(f"groups must have a label for each of {p} columns, not {labels.n_rows}")
     levels, codes = Levels.of([labels.column("groups")])
     if len(levels) > MAX_LAMS:
         raise ValueError(f"groups may have {MAX_LAMS} distinct labels, not {len(levels):,}")
     if regression.intercept:
-        assembly.matrices.append(SparseMatrix(sp.csr_array(np.ones((n, 1)))))
+        ones, device = np.ones((n, 1)), regression.device
+        assembly.matrices.append(
+            DeviceMatrix(to_device(ones, device)) if device else SparseMatrix(sp.csr_array(ones))
+        )
         assembly.add_free(assembly.take(1))
     placement, placed = assembly.add_matrix(regression), []
     for code, label in enumerate(levels.keys()):

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
+from mfshrink._arrays import CHUNK_ENTRIES, contiguous, scale_by, spans, unit_columns
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import to_device, to_host
 from mfshrink._types import Array
 from mfshrink.operators.columns import matrix_columns
 from mfshrink.operators.matrix import Matrix
@@ -28,25 +30,28 @@ class Columns:
         ends = [0, *accumulate(part.shape[1] for part in self.parts)]
         self.slices = list(map(slice, ends, ends[1:]))
         self.shape = matrices[0].shape[0], ends[-1]
+        # Blocks of rows stay on a device only if every part is there.
+        self.device = self.parts[0].device if all(part.device for part in self.parts) else None
         self.concurrent = all(part.concurrent for part in self.parts)
 
     def __iter__(self) -> Iterator[tuple[Matrix, slice]]:
         return zip(self.parts, self.slices, strict=True)
 
     def product(self, block: Array) -> Array:
-        first, *others = (part.product(np.ascontiguousarray(block[own])) for part, own in self)
+        first, *others = (part.product(contiguous(block[own])) for part, own in self)
         return sum(others, first)
 
     def adjoint_product(self, block: Array) -> Array:
-        block = np.ascontiguousarray(block)
+        block = contiguous(block)
         return np.vstack([part.adjoint_product(block) for part in self.parts])
 
     def gram(self, block: Array, weights: Array | None) -> Array:
         """X'WX @ block."""
         if len(self.parts) > 1:
-            return self.adjoint_product(scale_by(self.product(block), weights))
+            rows = self.product(to_device(block, self.device))
+            return to_host(self.adjoint_product(scale_by(rows, weights)))
         zeros = np.zeros(block.shape[1])
-        return self.parts[0].gram(np.ascontiguousarray(block), weights, None, zeros)[0]
+        return self.parts[0].gram(contiguous(block), weights, None, zeros)[0]
 
     def moments(self, weights: Array | None) -> Array:
         """The weighted sum, and sum of squares, of each column."""
@@ -114,5 +119,6 @@ def _by_products(left: Matrix, right: Matrix, columns: Array, weights: Array | N
     if left.shape[1] < len(columns):
         return _by_products(right, left, np.arange(left.shape[1]), weights)[columns].T
     groups = spans(len(columns), max(8, CHUNK_ENTRIES // max(right.shape)))
-    images = (right.product(unit_columns(right.shape[1], columns[group])) for group in groups)
-    return np.hstack([left.adjoint_product(scale_by(image, weights)) for image in images])
+    device = left.device and right.device
+    images = (right.product(unit_block(right.shape[1], columns[g], device)) for g in groups)
+    return np.hstack([to_host(left.adjoint_product(scale_by(image, weights))) for image in images])

@@ -12,7 +12,7 @@ class Waves(SignalEigenbasis):
     """The transform is a real FFT."""
 
     method = "direct: Fourier transform"
-    has_equal_leverages = True
+    has_equal_leverages = is_portable = True
     _rounding = 1e-30  # no level is taken out first, and an FFT loses next to nothing
 
     def __init__(self, penalty: CirculantPenalty, weight: float) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.fft
 
 from mfshrink._arrays import least_positive
+from mfshrink._devices.block import beside, device_of
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.parallel.passes import elementwise
@@ -66,7 +67,7 @@ class CirculantPenalty(BlockOperator):
     the given `factors`. *Waves* are the entries of a real FFT, flattened.
     """
 
-    symmetric = True
+    symmetric = portable = True
 
     def __init__(self, grid: tuple[int, ...], stencil: Array, factors: tuple[float, ...]) -> None:
         super().__init__((math.prod(grid),) * 2)
@@ -119,9 +120,13 @@ class CirculantPenalty(BlockOperator):
         table = values.reshape(self.wave_grid)
         return float(table.sum() + table[..., 1 : (self.grid[-1] + 1) // 2].sum())
 
+    @property
+    def _axes(self) -> dict[str, Any]:
+        return {"s": self.grid, "axes": tuple(range(len(self.grid)))}
+
     def _options(self, block: Array) -> dict[str, Any]:
         workers = thread_count() if block.size >= _THREADED_FROM else 1
-        return {"s": self.grid, "axes": range(len(self.grid)), "workers": workers}
+        return {**self._axes, "workers": workers}
 
     @cached_property
     def _rows(self) -> int | None:
@@ -130,6 +135,9 @@ class CirculantPenalty(BlockOperator):
 
     def analyse(self, block: Array) -> Array:
         """The complex amount of each wave in each column."""
+        if device_of(block):
+            amounts = np.fft.rfftn(block.reshape(*self.grid, -1), **self._axes)
+            return amounts.reshape(-1, block.shape[1])
         if self._rows and block.shape[1] == 1:
             return fourier.rfft(block[:, 0], self._rows)[:, None]
         amounts = scipy.fft.rfftn(block.reshape(*self.grid, -1), **self._options(block))
@@ -137,6 +145,9 @@ class CirculantPenalty(BlockOperator):
 
     def combine(self, amounts: Array) -> Array:
         """The inverse of `analyse`. It may overwrite `amounts`."""
+        if device_of(amounts):
+            block = np.fft.irfftn(amounts.reshape(*self.wave_grid, -1), **self._axes)
+            return block.reshape(self.shape[0], -1)
         if self._rows and amounts.shape[1] == 1:
             return fourier.irfft(amounts[:, 0], self.shape[0], self._rows)[:, None]
         grids = amounts.reshape(*self.wave_grid, -1)
@@ -146,7 +157,9 @@ class CirculantPenalty(BlockOperator):
     def convolve(self, block: Array, gains: Array) -> Array:
         """Multiply each wave of each column by its gain."""
         amounts = self.analyse(block)
-        return self.combine(elementwise(np.multiply, amounts, gains[:, None], out=amounts))
+        return self.combine(
+            elementwise(np.multiply, amounts, beside(gains, amounts)[:, None], out=amounts)
+        )
 
     def power(self, amounts: Array) -> Array:
         """Each wave's part in the sum of squares of each column, its mirror image included."""

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 
 from mfshrink._arrays import least_positive
+from mfshrink._devices.block import beside
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.linalg.cg import System
 from mfshrink.linalg.limits import NEAR_LIMIT
@@ -53,8 +55,9 @@ class _Levels:
         return np.maximum(self._penalty.combine(window[:, None] * self._felt), 0)
 
     def __call__(self, block: Array) -> Array:
-        total = None if self._diagonal is None else self._diagonal * block
-        for mask, gains in self._terms:
+        total = None if self._diagonal is None else beside(self._diagonal, block) * block
+        for own, gains in self._terms:
+            mask = beside(own, block)
             part = self._penalty.convolve(block if mask is None else mask * block, gains)
             if mask is not None:
                 part *= mask
@@ -64,13 +67,18 @@ class _Levels:
 
 
 class CirculantPencil(WeightedPencil):
-    """The pencil of a circulant penalty with flat `weights`, which may be zero."""
+    """The pencil of a circulant penalty with flat `weights`, which may be zero.
+
+    Its iterations run on the `device`, if one is given.
+    """
 
     _rounding = 1e-15
     free: FreeWaves
 
-    def __init__(self, penalty: CirculantPenalty, weights: Array) -> None:
-        self.operator, self.weights = penalty, weights
+    def __init__(
+        self, penalty: CirculantPenalty, weights: Array, device: Device | None = None
+    ) -> None:
+        self.operator, self.weights, self._solves_on = penalty, weights, device
         self.size = self.rows = len(weights)
         self.free = FreeWaves(penalty, weights)
         self.nullity, self.root_rows = self.free.dimension, self.size
@@ -107,4 +115,9 @@ class CirculantPencil(WeightedPencil):
     def system(self, lam: float) -> System:
         lam = self.solvable(lam)
         multiply = partial(self._multiply, lam * self.operator.symbol)
-        return System(multiply, _Levels(self.operator, self.weights, lam), block=self.block)
+        return System(
+            multiply,
+            _Levels(self.operator, self.weights, lam),
+            block=self.block,
+            device=self._solves_on,
+        )

@@ -26,7 +26,9 @@ def choose(description: LeastSquares, data: Data, settings: Settings) -> Problem
     (penalty,), weights, method = description.penalties, description.weights, settings.method
     if method != "iterative" and (weight := description.one_weight) is not None:
         return SpectralProblem(Waves(penalty, weight), RIDGE, data, settings)
-    pencil = CirculantPencil(penalty, np.ones(penalty.shape[0]) if weights is None else weights)
+    pencil = CirculantPencil(
+        penalty, np.ones(penalty.shape[0]) if weights is None else weights, data.layout.device
+    )
     is_banded = len(penalty.grid) == 1 and penalty.stencil.size <= _MOST_TAPS
     if is_banded and method == "direct":
         return DirectProblem(BandedSystem(pencil), data, settings)

@@ -50,7 +50,9 @@ def count_above(regression: Regression, lam: float) -> tuple[float, float]:
     The weights of a Gauss rule bracket the count (Chebyshev, Markov and Stieltjes).
     """
     pencil = regression.pencil
-    rules = gauss_rules(pencil.gram, Probes(0, 0, 8).signs(pencil.size), _COUNTING_DEGREE)
+    rules = gauss_rules(
+        pencil.gram, Probes(0, 0, 8, pencil.device).signs(pencil.size), _COUNTING_DEGREE
+    )
     above = [weights[nodes > lam] for nodes, weights in rules]
     return np.mean([w[1:].sum() for w in above]), np.mean([w.sum() for w in above])
 
@@ -92,7 +94,7 @@ class LeadingComponents(Components):
         apply = pencil.accurate_gram if _FORMING_SHARE * expected < pencil.size else pencil.gram
         diagonal = (regression.dual if pencil.is_dual else regression).squared_norms
         with serial_blas if pencil.concurrent else nullcontext():
-            pairs = leading_pairs(apply, diagonal, cut, expected, tolerance, limit)
+            pairs = leading_pairs(apply, diagonal, cut, expected, tolerance, limit, pencil.device)
         found = from_eigenpairs(
             regression.design, pairs.values, pairs.vectors.T, of_rows=pencil.is_dual
         )

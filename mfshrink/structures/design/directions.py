@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
+from mfshrink._devices.block import as_users, downloaded
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.labels import by_name, label_rows
@@ -118,11 +119,12 @@ def implied_prior(shrink: Filter, mu: Array, lam: float) -> tuple[Array, float]:
 
 def by_predictor(regression: Regression, values: Array) -> Any:
     """A vector with X's column labels."""
-    return label_rows(values, regression.labels)
+    return as_users(label_rows(values, regression.labels), regression.design.device)
 
 
 def read_positions(chosen: Any, size: int, labels: Any, name: str) -> Array:
     """Distinct positions, from labels, integers or a mask. Labels come first, as in pandas."""
+    chosen = downloaded(chosen, name)
     if getattr(getattr(chosen, "dtype", None), "kind", "") == "b":
         chosen = by_name(chosen, [labels], name, "label of X")
     items = np.atleast_1d(

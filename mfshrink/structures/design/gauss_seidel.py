@@ -4,14 +4,18 @@ The heavy columns and the intercept form one dense block that is solved exactly.
 keep their diagonal, and a symmetric block Gauss-Seidel sweep couples the two.
 """
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mfshrink._arrays import quotient
+from mfshrink._arrays import quotient, scale_by
+from mfshrink._devices.block import beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.weighted import relative_change
 from mfshrink.operators.design import Design
+from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_arrays import scaled_rows
 
 _HEAVY_COLUMNS = 512
@@ -22,12 +26,28 @@ _FEWEST_ENTRIES = 4
 _STALE = 0.7
 
 
+def _coupling_beside(matrix: Any, coupling: sp.csr_array) -> Any:
+    if matrix.device is not None:
+        return _DeviceCoupling(matrix.alike(coupling))
+    from mfshrink._kernels.sparse import Rows
+
+    return Rows(coupling)
+
+
+class _DeviceCoupling:
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+
+    def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, Array]:
+        """As `Rows.relax`."""
+        solution = scale_by(rhs - self.matrix.product(block), inverse_diagonal)
+        return solution, self.matrix.adjoint_product(solution)
+
+
 class BlockGaussSeidel:
     """The parts of the preconditioner that do not depend on lam."""
 
     def __init__(self, design: Design, heavy: Array, squares: Array) -> None:
-        from mfshrink._kernels.sparse import Rows
-
         n, p = design.shape
         self.heavy, self.squared_norms, self.weights = heavy, squares, design.weights
         scale = np.ones(p) if design.column_scale is None else design.column_scale
@@ -41,7 +61,7 @@ class BlockGaussSeidel:
         if sums.any():
             coupling = sp.hstack([coupling, sp.csr_array(sums[:, None])], "csr")
             self.block = np.block([[self.block, sums[heavy, None]], [sums[heavy], total]])
-        self._coupling = Rows(coupling)
+        self._coupling = _coupling_beside(design.matrix, coupling)
 
     @classmethod
     def if_worthwhile(cls, design: Design, uncentred_norms: Array) -> "BlockGaussSeidel | None":
@@ -92,9 +112,10 @@ class BlockGaussSeidel:
         light[heavy] = 0
 
         def apply(residual: Array) -> Array:
-            first = inverse[:, :count] @ residual[heavy]
+            own = beside(inverse, residual)
+            first = own[:, :count] @ residual[heavy]
             solution, coupled = self._coupling.relax(residual, first, light)
-            solution[heavy] = first[:count] - inverse[:count] @ coupled
+            solution[heavy] = first[:count] - own[:count] @ coupled
             return solution
 
         return apply

@@ -10,7 +10,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mfshrink._arrays import column_products
+from mfshrink._arrays import column_products, contiguous
+from mfshrink._devices.block import to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.filtered import FilterProblem
@@ -51,6 +52,7 @@ class DesignGram(BlockOperator):
     def __init__(self, regression: Regression) -> None:
         self.pencil = regression.pencil
         super().__init__((self.pencil.size,) * 2)
+        self.device = self.pencil.device
 
     def apply(self, block: Array) -> Array:
         return self.pencil.gram(block)
@@ -62,7 +64,7 @@ class DesignGram(BlockOperator):
     @cached_property
     def top(self) -> float:
         """A little over the largest eigenvalue."""
-        [(nodes, _)] = gauss_rules(self.apply, self._noise, _TOP_DEGREE)
+        [(nodes, _)] = gauss_rules(self.apply, to_device(self._noise, self.device), _TOP_DEGREE)
         return 1.05 * float(nodes[-1])
 
     @cached_property
@@ -138,7 +140,7 @@ class KrylovSmoother(IteratedSmoother):
         def apply(block: Array) -> Array:
             standard, report = ridge.coefficients(self.regression.centre(block))
             reports.append(report)
-            lengths.append(np.abs(standard).sum(axis=0))
+            lengths.append(to_host(np.abs(standard).sum(axis=0)))
             return self.regression.design.apply(standard)
 
         if self._is_limit:
@@ -168,7 +170,7 @@ class KrylovSmoother(IteratedSmoother):
         ridge = self._ridge
         response, first, length = self._response(ridge, whitened)
         standard, last = ridge.coefficients(response)
-        shares = np.abs(standard).sum(axis=0)[length > 0] / length[length > 0]
+        shares = to_host(np.abs(standard).sum(axis=0))[length > 0] / length[length > 0]
         return standard, SolveReport.worst([first, last]), shares.min(initial=1)
 
     def coefficients_adjoint(self, block: Array) -> Array:
@@ -232,7 +234,8 @@ class KrylovProblem(RegressionProblem, FilterProblem):
         return gram_serves(self.regression, self.filter, lam)
 
     def view(self, ridge_lam: float | None) -> SpectralTransform:
-        regression, pencil, whitened = self.regression, self.pencil, self.whitened()
+        regression, pencil = self.regression, self.pencil
+        whitened = to_device(self.whitened(), pencil.device)
         removed = self.n_removed
         if ridge_lam is not None:
             apply = partial(self._ridge_product, ridge_lam)
@@ -242,7 +245,7 @@ class KrylovProblem(RegressionProblem, FilterProblem):
             return SpectralTransform(pencil.gram, None, whitened, regression.centre, None, removed)
         totals = column_products(whitened, whitened)
         return SpectralTransform(
-            pencil.gram, None, pencil.rmatmat(whitened), np.asarray, totals, removed
+            pencil.gram, None, pencil.rmatmat(whitened), contiguous, totals, removed
         )
 
     def _ridge_product(self, lam: float, block: Array) -> Array:

@@ -56,7 +56,7 @@ class GramPencil(Pencil):
         self.design, self.squared_norms, self.centre = design, squares, centre
         self.is_formed = forms and design.shape[1] <= design.shape[0]
         self.size, self.block = design.shape[1], min(design.matrix.block, 16)
-        self.concurrent = design.matrix.concurrent
+        self.concurrent, self.device = design.matrix.concurrent, design.device
         self.scales = ColumnScales(squares)
         middle = self.scales.median
         self.typical_lam = 10 * middle
@@ -162,6 +162,11 @@ class GramPencil(Pencil):
     def _threads(self) -> AbstractContextManager[Any]:
         return serial_blas if self.concurrent else nullcontext()
 
+    def _system(self, product: BlockMap, precondition: BlockMap, floor: float) -> System:
+        design = self.design
+        where = self._threads(), design.device, design.rounding
+        return System(product, precondition, floor, design.matrix.block, *where)
+
     def _error(self, lam: float) -> Goal:
         """The relative error of the coefficients."""
         return relative_error
@@ -193,7 +198,7 @@ class GramPencil(Pencil):
         )
         with self._threads():
             solutions, report = function_times(
-                lambda block: self.gram(block) / unit, rhs, functions, rtol, max_iter
+                lambda block: self.gram(block) / unit, rhs, functions, rtol, max_iter, self.device
             )
         return solutions / unit, report
 
@@ -285,7 +290,7 @@ class PrimalPencil(GramPencil):
                 precondition = Jacobi(self.squared_norms + shifts)
         floor = lam if self.in_range(lam) and self.penalised is None else 0.0
         product = partial(self.design.gram, shifts=shifts)
-        return System(product, precondition, floor, self.design.matrix.block, self._threads())
+        return self._system(product, precondition, floor)
 
     def _error(self, lam: float) -> Goal:
         if self.penalised is None or not self.in_range(lam):
@@ -385,8 +390,7 @@ class DualPencil(GramPencil):
             return image + level * (block - self.centre(block)) if level else image
 
         diagonal = np.where(self.squared_norms > 0, self.squared_norms, level) + lam
-        block = self.design.matrix.block
-        return System(product, Jacobi(diagonal), max(lam, 0.0), block, self._threads())
+        return self._system(product, Jacobi(diagonal), max(lam, 0.0))
 
     def _error(self, lam: float) -> Goal:
         def error(state: Iterate) -> Array:

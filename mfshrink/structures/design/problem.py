@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, spans
+from mfshrink._arrays import column_products, contiguous, spans
+from mfshrink._devices.block import moved_like, to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings, for_each_lam
@@ -41,17 +42,17 @@ class LinearProblem(Problem):
     @cached_property
     def centred(self) -> tuple[Array, Array]:
         """The centred, whitened response, and its level."""
-        return self.regression.whiten(self.data.filled)
+        return self.regression.whiten(self.response)
 
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the centred, whitened targets."""
-        return np.ascontiguousarray(self.centred[0][:, targets])
+        return contiguous(self.centred[0][:, targets])
 
     def fitted(self, solution: Solution) -> Array:
         if solution.fitted is not None:
             return solution.fitted
         assert solution.coef is not None
-        return self.regression.fitted(solution.coef, self.centred[1])
+        return self.regression.fitted(moved_like(solution.coef, self.centred[0]), self.centred[1])
 
     def predict(self, lam: float | Array, solution: Solution, new: Any, deriv: int = 0) -> Array:  # type: ignore[override]
         if deriv:
@@ -62,6 +63,10 @@ class LinearProblem(Problem):
 
 class RegressionProblem(LinearProblem):
     """The same with standard errors, for a filter of the design's eigenvalues."""
+
+    @property
+    def response(self) -> Array:
+        return self.data.placed if self.regression.device else self.data.filled
 
     def variance(self, lam: float | Array) -> Array:
         options = self.settings.probing
@@ -90,6 +95,8 @@ class PrincipalComponents(Eigenbasis):
             regression.shape[0],
         )
 
+    is_portable = property(lambda self: self.regression.device is not None)  # type: ignore[assignment]
+
     def nodes(self, some: slice = slice(None)) -> Array:
         return self.regression.decomposition.eigenvalues[some]
 
@@ -107,7 +114,7 @@ class PrincipalComponents(Eigenbasis):
         noise = ROUNDING_SQUARED * column_products(whitened, whitened)
         noise += 1e-31 * self.regression.total_weight * level**2
         left *= (column_products(left, left) > noise) & (self.n_outside[0] > 0)
-        return Coordinates(amounts, level, left)
+        return Coordinates(to_host(amounts), level, left)
 
     def power(self, coordinates: Coordinates) -> Array:
         return coordinates.amounts**2
@@ -127,7 +134,7 @@ class PrincipalComponents(Eigenbasis):
     def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:
         assert coordinates.unfitted is not None
         shape, spare = (self.size, dropped.shape[1], -1), self._spare_leverage[:, None, None]
-        residuals, room = coordinates.unfitted[:, None, :] * (spare > 0), spare
+        residuals, room = to_host(coordinates.unfitted)[:, None, :] * (spare > 0), spare
         for group, vectors in self.regression.decomposition.left_vectors():
             shares = dropped[group] * coordinates.amounts[group, None, :]
             residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)
@@ -160,9 +167,11 @@ class PrincipalComponents(Eigenbasis):
             return None
         if is_wide:
             return regression.solution(
-                design.apply_adjoint(inverse(whitened)), level, SolveReport()
+                design.apply_adjoint(inverse(to_host(whitened))), level, SolveReport()
             )
-        return regression.solution(inverse(design.apply_adjoint(whitened)), level, SolveReport())
+        return regression.solution(
+            inverse(to_host(design.apply_adjoint(whitened))), level, SolveReport()
+        )
 
 
 class DecomposedProblem(RegressionProblem, SpectralProblem):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import finite_array
+from mfshrink._devices.block import downloaded
 from mfshrink._frames import column_names
 from mfshrink._types import Array
 from mfshrink.labels import axis_of
@@ -26,7 +27,7 @@ def _read_matrix(X: Any, column_norms: Any, standardize: bool) -> Matrix:
         return read_stored(X).private()
     operator = held_operator(X, "X", square=False)
     if column_norms is not None:
-        column_norms = finite_array(column_norms, "column_norms").copy()
+        column_norms = finite_array(downloaded(column_norms, "column_norms"), "column_norms").copy()
         if column_norms.shape != operator.shape[1:] or column_norms.min() < 0:
             raise ValueError(f"column_norms must be {operator.shape[1]} non-negative numbers")
     return implicit_matrix(operator, column_norms, standardize)
@@ -40,7 +41,7 @@ def read_design(
     A row of weight 0 may hold NaN.
     """
     matrix = _read_matrix(X, column_norms, standardize)
-    weights, known = read_weights(weights, matrix.shape[:1], axis_of(X, 0))
+    weights, known = read_weights(downloaded(weights, "weights"), matrix.shape[:1], axis_of(X, 0))
     if weights is not None and not weights.all():
         matrix, rows = matrix.without_missing(np.flatnonzero(weights == 0))
         known = replace(known, dropped=weights == 0, without_predictors=rows if rows.size else None)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import scale_by
+from mfshrink._devices.reading import host_matrix
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.labels import axis_of, by_name
@@ -36,7 +37,7 @@ def read_regression(
     labels = axis_of(X, 1)
     preconditioner = by_name(preconditioner, [labels] * 2, "preconditioner")
     if penalty is not None:
-        penalty = read_penalty(penalty, matrix.shape[1], "penalty", labels)
+        penalty = read_penalty(host_matrix(penalty, "penalty"), matrix.shape[1], "penalty", labels)
     options = bool(intercept), standardize, preconditioner
     predictors = Predictors(matrix, *options, labels, observations)
     return Regression(LeastSquares(predictors, (penalty,), weights))

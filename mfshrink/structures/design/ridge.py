@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import zeros_like
 from mfshrink._types import Array
 from mfshrink.engines.description import replaced
 from mfshrink.engines.smoothers.filters import RIDGE
@@ -111,7 +112,7 @@ class RidgeSmoother(IteratedSmoother):
     def solve_rhs(self, sources: Array, start: Array | None = None) -> tuple[Array, SolveReport]:
         """The pencil's own solutions, from which `Pencil.coefficients` makes coefficients."""
         if self._keeps_nothing:
-            return np.zeros(sources.shape), SolveReport()
+            return zeros_like(sources), SolveReport()
         return self.pencil.solve(sources, self.solved_lam, self.accuracy, self.max_iter, start)
 
     def inverse(self, sources: Array) -> Array:
@@ -157,7 +158,9 @@ class RidgeSmoother(IteratedSmoother):
         return sources - self.solved_lam * pencil.penalty(self.inverse(sources))
 
     def spectral_form(self) -> SpectralForm | None:
-        return SpectralForm(Symmetric(self.pencil.probe_size, self._similar), None, self.n_unit)
+        return SpectralForm(
+            Symmetric(self.pencil.probe_size, self._similar, self.device), None, self.n_unit
+        )
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         pencil = probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil

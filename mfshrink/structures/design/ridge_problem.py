@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import quotient, scale_by
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
@@ -77,7 +78,9 @@ class RidgeProblem(RegressionProblem, PencilProblem):
     def _direct_terms(self, lams: Array) -> Terms:
         """From a solve and a trace, since the surrogate does not reach below lam = 0."""
         lam = lams if lams.size > 1 else float(lams[0])
-        residuals = self.regression.whiten(self.data.filled - self.fitted(self.solve(lam)))[0]
+        residuals = self.regression.whiten(
+            self.data.filled - to_host(self.fitted(self.solve(lam)))
+        )[0]
         rss, df = (residuals**2).sum(axis=0)[None], np.reshape(self.df(lam).value, (1, -1))
         if lams.min() < 0:  # there is no likelihood
             return Terms(rss, df, None, np.nan * rss, np.nan * df)

@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from mfshrink._arrays import scale_by
+from mfshrink._devices.block import device_of
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.smoothers.diagonals import SolvingSampler
 from mfshrink.linalg.cg import Iterate, ratio_or_zero
@@ -31,6 +32,19 @@ def has_root(pencil: Pencil, lam: float) -> bool:
     return not isinstance(pencil, NullSpacePencil) or pencil.has_root_at(lam)
 
 
+def _blend(part: Array, rest: Array, total: Array) -> tuple[Array, Array]:
+    if device_of(part) is None:
+        from mfshrink._kernels.blend import blend
+
+        return blend(part, rest, total)
+    direct, indirect = part * part, rest * rest
+    own, other = (np.abs(s.sum(axis=1, keepdims=True) - s) ** 1.5 for s in (direct, indirect))
+    moments = Moments.of(
+        direct + own / (own + other + 1e-300) * (total[:, None] - indirect - direct)
+    )
+    return moments.mean, moments.squares
+
+
 class _RidgeSampler(SolvingSampler):
     """Solves over the coefficients or over the rows, as the smoother's own pencil does."""
 
@@ -49,9 +63,7 @@ class _RidgeSampler(SolvingSampler):
 
     def _blended(self, known: Array, part: Array, rest: Array, total: Array) -> Moments:
         """Samples of known + E(part^2), where E(part^2) + E(rest^2) = total."""
-        from mfshrink._kernels.blend import blend
-
-        mean, squares = blend(part, rest, total)
+        mean, squares = _blend(part, rest, total)
         bias, bounds = self._bias(len(mean)), (known, known + total)
         return SquareMoments(part.shape[1], known + mean, squares, bias, bounds)
 

@@ -1,10 +1,11 @@
 """The base of a regression's smoothers."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
+from mfshrink._arrays import contiguous, resident_totals, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import Filter
@@ -22,6 +23,7 @@ class RegressionSmoother(Smoother):
         self.regression, self.filter, self.lam = regression, shrink, lam
         matrix = regression.design.matrix
         self.probe_block, self.concurrent = min(matrix.block, 16), matrix.concurrent
+        self.device, self.users_device = regression.device, matrix.device
 
     @abstractmethod
     def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
@@ -35,9 +37,16 @@ class RegressionSmoother(Smoother):
         whitened, level = self.regression.whiten(block)
         standard, report = self.coefficients(whitened)
         solution = self.regression.solution(standard, level, report)
-        assert solution.coef is not None
-        fitted = self.regression.fitted(solution.coef, level)
-        return Solution(fitted, solution.coef, solution.intercept, report)
+        return replace(solution, fitted=self._fitted(standard, level))
+
+    def _fitted(self, standard: Array, level: Array) -> Array:
+        return self.regression.fitted(scale_by(standard, self.regression.scale), level)
+
+    def apply(self, block: Array) -> Array:
+        """As `solve`, but no coefficients come to the host."""
+        whitened, level = self.regression.whiten(block)
+        standard, report = self.coefficients(whitened)
+        return report.require(contiguous(self._fitted(standard, level)))
 
     def apply_adjoint(self, block: Array) -> Array:
         regression, weights = self.regression, self.weights
@@ -46,5 +55,5 @@ class RegressionSmoother(Smoother):
         if weights.all():
             return scale_by(self.apply(scale_by(block, 1 / weights)), weights)
         whitened = self.coefficients_adjoint(regression.design.unweighted().apply_adjoint(block))
-        share = regression.intercept * block.sum(axis=0) / regression.total_weight
+        share = regression.intercept * resident_totals(None, block) / regression.total_weight
         return scale_by(whitened, regression.root_weights) + np.outer(weights, share)

@@ -1,11 +1,13 @@
 """A regression in standard form: centred, weighted and scaled, whatever solves it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import EPS, column_totals, scale_by
+from mfshrink._arrays import EPS, column_totals, resident_totals, scale_by
+from mfshrink._devices.block import beside, to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.smoothers.base import Solution
@@ -48,6 +50,8 @@ class StandardForm:
         The sums of squares of D's columns, and the same without centring.
     constant_scale
         The `scale` that each constant column would have had, and 0 for the others.
+    device
+        Where the solvers keep their blocks: that of X, but a general penalty needs the host.
     """
 
     def __init__(self, description: LeastSquares) -> None:
@@ -81,6 +85,7 @@ class StandardForm:
         is_unscaled = ((scale == 1) | ((uncentred_norms == 0) & (w is None))).all()
         column_scale = None if is_unscaled else scale
         self.design = Design(matrix, self.root_weights, column_scale, None, means, self.intercept)
+        self.device = None if is_general else matrix.device
         self.squared_norms, self.uncentred_norms = (
             sums if is_unscaled else sums * scale**2 for sums in (squares, uncentred_norms)
         )
@@ -136,25 +141,34 @@ class StandardForm:
         """y centred and scaled by the root weights, and the level taken out of it."""
         level = self.level(y)
         centred = y - level
-        if self.weights is not None or (np.abs(level) > 10 * np.abs(centred[:16]).max(0)).any():
+        if (
+            self.weights is not None
+            or (np.abs(level) > 10 * np.abs(to_host(centred[:16])).max(0)).any()
+        ):
             correction = self.level(centred)  # what rounding left of a large level
             centred -= correction
             level = level + correction
         return scale_by(centred, self.root_weights), level
 
+    @cached_property
+    def _is_observed(self) -> Array | None:
+        return None if self.weights is None else self.weights > 0
+
     def centre(self, whitened: Array) -> Array:
         """Project whitened data off the intercept and the rows of weight 0."""
         root = self.root_weights
         if root is None:
-            return whitened - self.level(whitened)
-        whitened = scale_by(whitened, root > 0)
+            return whitened - self.intercept * resident_totals(None, whitened) / self.total_weight
+        whitened = scale_by(whitened, self._is_observed)
         if self.intercept:
-            whitened -= np.outer(root, column_totals(root, whitened) / self.total_weight)
+            whitened -= np.outer(
+                beside(root, whitened), resident_totals(root, whitened) / self.total_weight
+            )
         return whitened
 
     def solution(self, standard: Array, level: Array, report: SolveReport) -> Solution:
-        """Standard coefficients in the units of X, with their intercept."""
-        coef = scale_by(standard, self.scale)
+        """Standard coefficients in the units of X, with their intercept, on the host."""
+        coef = scale_by(to_host(standard), self.scale)
         return Solution(None, coef, level - column_totals(self.means, coef), report)
 
     def fitted(self, coef: Array, level: Array) -> Array:

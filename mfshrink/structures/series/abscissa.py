@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._checks import check_number, finite_array, first_position
+from mfshrink._checks import check_number, finite_array, first_position, real_array
+from mfshrink._devices.device import is_foreign
 from mfshrink._frames import column_points
 from mfshrink._types import Array
 
@@ -16,7 +17,7 @@ _KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
 
 def as_points(x: Any) -> Array:
     """Times in any common form become NumPy's, in UTC if they have a zone."""
-    x = column_points(x, "x")
+    x = real_array(x, "x") if is_foreign(x) else column_points(x, "x")
     if getattr(getattr(x, "dtype", None), "tz", None) is not None and hasattr(x.dtype, "unit"):
         x = np.asarray(x, f"datetime64[{x.dtype.unit}]")
     array = np.asanyarray(x)
