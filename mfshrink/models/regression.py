@@ -54,6 +54,8 @@ class RegressionModel(Model):
 
     def _for_search(self, data: Data) -> Model:
         # To GCV and REML, one repeated row of a wide X is proof that there is no noise.
+        if self.regression.shape[1] < self.regression.n_observed:
+            return self
         y = data.filled if data.observed is None else np.hstack([data.filled, data.observed])
         merged = self.regression.with_repeats_merged(y)
         return self if merged is None else replaced(self, regression=merged)

@@ -178,9 +178,7 @@ class StandardForm:
         return centred.apply(coef) + level
 
     def with_repeats_merged(self, y: Array) -> Self | None:
-        """The same fits from fewer rows, if X is wide and some rows repeat others, y and all."""
-        if self.shape[1] < self.n_observed:
-            return None
+        """The same fits from fewer rows, if some rows repeat others, y and all."""
         weights = np.ones(len(y)) if self.weights is None else self.weights
         rng, rows = np.random.default_rng(0), np.flatnonzero(weights)
         mix = rng.standard_normal(self.shape[1]) / np.sqrt(
