@@ -255,6 +255,10 @@ class Converter(pickle.Pickler):
             return Later(f"mfshrink.estimators:{kind.__name__}"), (), state
         if isinstance(value, mf.Path):
             kept = results(value, "lams")
+        elif kind.__name__ == "ChunkedFit":
+            kept = {name: np.asarray(getattr(value, name)) for name in ("fitted", "lam", "df")}
+        elif isinstance(value, mf.Spectrum):
+            kept = {name: getattr(value, name) for name in ("sizes", "probabilities", "error")}
         elif hasattr(value, "default_criterion"):
             kept = model_data(value)
         else:

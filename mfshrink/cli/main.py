@@ -79,7 +79,8 @@ class _Command:
         self._groups: dict[str, Any] = {}
         if name == "predict":
             self.parser.add_argument("model", type=Path, help="from --save, or from fit.save")
-        self.parser.add_argument("input", type=Path, help=f"{files}; - reads text from stdin")
+        source = self.parser.add_argument("input", type=Path, help=f"{files}; - reads from stdin")
+        source.required = name != "smooth"  # see `_parse`
 
     def group(self, title: str) -> Any:
         """The function that adds an option under this title."""
@@ -254,6 +255,15 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args = (parser := build_parser()).parse_args(argv)
+    if args.command == "smooth" and args.input is None:
+        if len(args.column or ()) < 2:
+            parser.error("smooth needs an input, before any list of columns")
+        args.input = Path(args.column.pop())  # in --column y FILE, the list has taken it
+    return args
+
+
 def _run(args: argparse.Namespace) -> None:
     if args.command == "demo":
         from mfshrink.demo import show
@@ -272,7 +282,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
-    args = build_parser().parse_args(argv)
+    args = _parse(argv)
     try:
         _run(args)
     except mf.ConvergenceError as error:

@@ -95,13 +95,15 @@ def _period_name(period: Any) -> str:
     return f"{seconds / size:g}{unit}"
 
 
-def _outputs(args: Namespace, fit: "Fit", y: Array, weights: Array | None) -> dict[str, Array]:
+def _outputs(args: Namespace, fit: Any, y: Array, weights: Array | None) -> dict[str, Array]:
     """Arrays like y, by the suffix of their column's name."""
     outputs = {"smooth": fit.fitted}
     if args.band:
         outputs["lower"], outputs["upper"] = fit.band()
     for period, values in getattr(fit, "components", {}).items():
         outputs["trend" if period == "trend" else f"season_{_period_name(period)}"] = values
+    if args.period:
+        outputs["long_run"] = fit.long_run
     if args.robust:
         is_seen = ~np.isnan(y) & (True if weights is None else weights > 0)
         final = np.broadcast_to(fit.model.weights.reshape(len(y), -1), (len(y), y[0].size))

@@ -84,6 +84,7 @@ def test_each_column_has_its_own_lam_and_can_be_saved(command):
     for name in "uv":
         assert_allclose(out[f"{name}_smooth"], mf.smooth(TABLE[name], x=TABLE.day).fitted, 1e-3)
         assert_allclose(pd.read_csv("again.csv")[f"{name}_predicted"], out[f"{name}_smooth"])
+    assert command("smooth --column u in.csv") == command("smooth in.csv --column u")
     assert "--save does not apply" in command("smooth in.csv --column u --by site --save n", 2)
     assert "no group of t, step" in command("smooth in.csv --column u --by t step --df 9", 2)
     command("smooth in.csv --column u --by site --plot p.png")
