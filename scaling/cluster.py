@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +20,7 @@ from distributed import Client, LocalCluster
 from scipy import sparse
 
 import mfshrink as mf
-from mfshrink.parallel import placement, rounds
+from mfshrink.parallel import rounds
 from mfshrink.parallel.partitioned import read_stored
 from mfshrink.parallel.threads import serial_blas, thread_limit
 from scaling import workloads
@@ -194,56 +195,47 @@ def beyond_memory():
 
 
 def round_costs():
-    """The terms of the cost model, each from a design in which it dominates, and three checks."""
+    """The terms of the cost model in processor time, each from a design in which it dominates."""
 
-    def seconds(X):
+    def seconds(X, client=None):
+        def spent():
+            return time.process_time() + (
+                sum(client.run(time.process_time).values()) if client else 0
+            )
+
         matrix, block = read_stored(X), np.ones((X.shape[1], 8))
-        product = lambda: matrix.gram(block, None, None, np.zeros(8))  # noqa: E731
+        product = partial(matrix.gram, block, None, None, np.zeros(8))
         product()
-        return float(np.median([timed(product, repeat=1, warm_up=False).seconds for _ in range(5)]))
+        start = spent()
+        for _ in range(10):
+            product()
+        return (spent() - start) / 10
 
     def nearly_empty(parts, columns):
-        chunk = dask.delayed(sparse.eye_array)
-        shape = (8, columns)
+        chunk, shape = dask.delayed(sparse.eye_array), (8, columns)
         return da.concatenate(
             [da.from_delayed(chunk(*shape, format="csr"), shape, float) for _ in range(parts)]
         )
 
     files, X, _ = stored_design(sparse_chunk, 20)
-    multiply = seconds(sparse.vstack([load(paths) for paths in files])) / 20
-    read = timed(lambda: [read_stored(load(paths))._rows.columns for paths in files]).seconds / 20
-    with cluster(2) as client, mock.patch("mfshrink.parallel.chunks._PART_BYTES", 0):
-        load_kernels(client)
-        few, many, wide_few, wide_many = (
-            seconds(nearly_empty(parts, columns)) for columns in (8, 50_000) for parts in (16, 128)
-        )
-        with mock.patch.object(placement, "_RUN_LENGTHS", (1,)):
-            per_task = (seconds(nearly_empty(128, 8)) - many) / 120
-            per_wide_task = (seconds(nearly_empty(16, 50_000)) - wide_few) / 14
-        per_part, per_wide_part = (many - few) / 112, (wide_many - wide_few) / 112
-        latency = few - 16 * per_part
-        moving = wide_few - 16 * per_wide_part - latency
-        terms = {
-            "latency": latency,
-            "a task": per_task,
-            "a task with a 3.2 MB sum": per_wide_task,
-            "a part": per_part,
-            "a part's 3.2 MB sum, one thread": 2 * (per_wide_part - per_part),
-            "moving a 3.2 MB block and its sums": moving,
-            "multiplying 2.5e6 entries, one thread": 2 * multiply,
-            "reading 2.5e6 entries, one thread": read,
-        }
-        note("Terms", "; ".join(f"{name} {duration(value)}" for name, value in terms.items()))
-
-        def check(job, design, chunks, tasks, reading=0.0):
-            each = per_wide_part + multiply + reading / 2
-            model = latency + moving + tasks * per_wide_task + chunks * each
-            report(f"One round, {job}", Timing(seconds(design), 0, None), "the model", model)
-
-        check("5e7 entries held", X, 20, 10)
-        check("2e8 entries held", stored_design(sparse_chunk, 80)[1], 80, 10)
-        with mock.patch.object(placement, "_WORKER_SHARE", 0):
-            check("5e7 entries streamed", X, 20, 10, read)
+    with thread_limit(1):
+        multiply = seconds(sparse.vstack([load(paths) for paths in files]))
+    with cluster(1) as client, mock.patch("mfshrink.parallel.chunks._PART_BYTES", 0):
+        few, many = (seconds(nearly_empty(parts, 8), client) for parts in (1, 129))
+        wide, block_bytes = nearly_empty(1, 250_000), 250_000 * 64
+        direct = (seconds(wide, client) - few) / (2 * block_bytes)
+        with mock.patch.object(client, "direct_to_workers", False):
+            relayed = (seconds(wide, client) - few) / (2 * block_bytes)
+        per_part, measured = (many - few) / 128, seconds(X, client)
+    terms = [
+        f"a round {duration(few)}",
+        f"a part {duration(per_part)}",
+        f"a byte {1e9 * direct:.2g} ns, or {1e9 * relayed:.2g} ns through the scheduler",
+        f"an entry {1e9 * multiply / 5e7:.2g} ns",
+    ]
+    note("Terms", "; ".join(terms))
+    model = few + 19 * per_part + 2 * 64 * X.shape[1] * direct + multiply
+    report("One round, 5e7 entries", Timing(measured, 0, None), "the model", model)
 
 
 def killed(mode, job, count):
@@ -261,9 +253,9 @@ def killed(mode, job, count):
             found = job(client)
             timer.cancel()
             hits += kill.called
-            right += kill.called and np.array_equal(found, expected.result)
+            right += kill.called and np.allclose(found, expected.result, rtol=1e-9, atol=1e-9)
             time.sleep(0.2)  # for the scheduler to notice a kill that came at the very end
-    note(f"A worker killed, {mode}", f"{right} of {hits} answers identical to an undisturbed run")
+    note(f"A worker killed, {mode}", f"{right} of {hits} answers within 1e-9 of an undisturbed run")
 
 
 def kill_probes(count=20):

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
+from mfshrink._arrays import spans
 from mfshrink._types import Array
+from mfshrink.parallel.threads import map_ranges, serial_blas
 
 _LOG_TOLERANCE = 2e-3
 _MAX_ROUNDS = 160
+_GROUP = 256  # searches
 
 # Chebyshev points: three that the scan has visited, and eight more, which fill a vector register.
 _NODES = np.sin(np.linspace(-np.pi / 2, np.pi / 2, 11))
@@ -93,7 +97,7 @@ def _minimum_near(
     around = values[middle + np.array([[-1], [0], [1]]), searches]
     values = np.concatenate([around, objective(points[_INNER])])[_NODE_ORDER]
     while True:
-        (offsets, lowest), least = _interpolated_minima(values), values.min(axis=0)
+        (offsets, lowest), least = _in_groups(_interpolated_minima, values), values.min(axis=0)
         # The lower degrees err about ten times as much as the interpolant does.
         resolved = radius * (offsets.max(0) - offsets.min(0)) < 4 * tolerance
         best, side = values.argmin(axis=0), _side(ends, least)
@@ -119,6 +123,20 @@ def _side(ends: tuple[Array, Array], least: Array) -> Array:
     """Which end of the range is as low as `least`: on a plateau, rounding is no minimum."""
     level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
     return np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
+
+
+def _in_groups(function: Callable[[Array], tuple[Array, ...]], values: Array) -> tuple[Array, ...]:
+    """The function of a few searches at a time, whose curves then stay in the cache."""
+    if (count := values.shape[1]) <= _GROUP:
+        return function(values)
+    groups = spans(count, _GROUP)
+
+    def part(first: int, last: int) -> list[tuple[Array, ...]]:
+        return [function(values[:, group]) for group in groups[first:last]]
+
+    with serial_blas:
+        parts = chain(*map_ranges(part, len(groups), count * _CURVES.size))
+    return tuple(np.concatenate(own, axis=-1) for own in zip(*parts, strict=True))
 
 
 def _interpolated_minima(values: Array) -> tuple[Array, Array]:

@@ -235,7 +235,7 @@ class Rounds(DropsCaches):
         return {worker: np.packbits(met) for worker, (met,) in zip(jobs, found, strict=True)}
 
     def _by_part(self, array: Array | None) -> list[Any]:
-        return [constant(None if array is None else array[p.rows]) for p in self.chunks.parts]
+        return [None if array is None else constant(array[p.rows]) for p in self.chunks.parts]
 
     def _kept(self, placement: _Placement, array: Array | None) -> list[Any]:
         tasks = self._by_part(array)
