@@ -105,3 +105,11 @@ def additive():
 def logistic():
     X, y = workloads.flights()
     return lambda: mf.Ridge(X).fit(1.0 * (y > 15), family="binomial").coef
+
+
+@job("Seasons of 24 and 168 in 1e6 points")
+def seasons():
+    from scaling.seasons import hourly  # which imports that benchmark's peers
+
+    _, y = hourly(10**6)
+    return lambda: mf.smooth(y, period=(24, 168)).fitted

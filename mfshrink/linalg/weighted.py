@@ -11,6 +11,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import System, ratio_or_zero, solve
 from mfshrink.linalg.pencil import Pencil
 from mfshrink.linalg.report import SolveReport, StopReason
+from mfshrink.parallel.passes import elementwise
 
 Iteration = Callable[..., tuple[Array, SolveReport]]  # `cg.solve`, bound to a system
 
@@ -89,7 +90,7 @@ class NullSpacePencil(Pencil):
         """As for any pencil, given its `system` at lam if that is at hand."""
         free = self.limit if self.is_limit(lam) else self.free
         null_part = free.solve(rhs)
-        rest = rhs - self.gram(null_part)
+        rest = elementwise(np.subtract, rhs, self.gram(null_part))
         if self.is_limit(lam):
             return null_part + free.solve(rest), SolveReport()
         if start is not None:
@@ -107,8 +108,7 @@ class NullSpacePencil(Pencil):
             sizes = (np.linalg.norm(part, axis=0) for part in (solution, solution + null_part))
             if (error := report.error * float(ratio_or_zero(*sizes).max())) <= rtol:
                 report = SolveReport(report.iterations, error, StopReason.ESTIMATED)
-        solution += null_part
-        return solution, report
+        return elementwise(np.add, solution, null_part, out=solution), report
 
 
 class WeightedPencil(NullSpacePencil):
