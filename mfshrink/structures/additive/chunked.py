@@ -41,7 +41,10 @@ def _rows(products: Sequence[Product], partition: Any) -> Any:
 def _summary(numeric: list[Hashable], level_sets: list[Names], partition: Any) -> Any:
     if not (table := Table(partition)).n_rows:
         return None
-    return table.n_rows, *map(table.extent, numeric), *map(table.levels, level_sets)
+    try:
+        return table.n_rows, *map(table.extent, numeric), *map(table.levels, level_sets)
+    except ValueError as error:
+        raise ValueError(f"in a partition of the table, {error}") from None
 
 
 class ChunkedTable(Table):

@@ -93,6 +93,12 @@ class AdditiveDesign:
         return sp.csr_array((values, indices.astype(np.intp), starts), (len(rows), self.size))
 
     @cached_property
+    def block_lams(self) -> list[slice]:
+        """The numbers of each block's lams."""
+        ends = np.cumsum([0, *(len(block.spectra) for block in self.blocks)]).tolist()
+        return list(map(slice, ends, ends[1:]))
+
+    @cached_property
     def unused(self) -> Array:
         mask = np.zeros(self.size, bool)
         for block in self.blocks:

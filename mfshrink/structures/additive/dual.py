@@ -66,6 +66,10 @@ class DualFactor(Factor):
         return df
 
     @property
+    def signed_cores(self) -> list[tuple[int, Cholesky]]:
+        return [(1, self.in_core)]
+
+    @property
     def log_det(self) -> float:
         return self.covariance.log_det + self._core_log_det(self.in_core)
 

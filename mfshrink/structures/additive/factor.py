@@ -93,8 +93,7 @@ class Factor(DropsCaches, ABC):
         self.shares = sp.csr_array((shares, spectra.indices, spectra.indptr), spectra.shape)
         self.shifts = np.maximum(shifts, LEAST_SHIFT * system.diagonal * (shifts > 0))
         self._asked = shifts[system.route.core]
-        firsts = np.cumsum([0, *(len(block.spectra) for block in self.design.blocks)])
-        self.block_lams = [lams[own] for own in map(slice, firsts, firsts[1:])]
+        self.block_lams = [lams[own] for own in self.design.block_lams]
         self.coupled = [
             (block, float(own[0]))
             for block, own in zip(self.design.blocks, self.block_lams, strict=True)
@@ -108,6 +107,11 @@ class Factor(DropsCaches, ABC):
     @abstractmethod
     def known_df(self) -> Array:
         """The df that each penalty governs; if not exact, the part that needs no probes."""
+
+    @property
+    @abstractmethod
+    def signed_cores(self) -> list[tuple[int, Cholesky]]:
+        """Inverses whose weighted sum is that of H over the core, or nearly so if not exact."""
 
     @property
     @abstractmethod
@@ -127,7 +131,7 @@ class Factor(DropsCaches, ABC):
             total += influence @ np.log(shifts[is_raised] / self._asked[is_raised])
         return total
 
-    def _masked(self, block: Array) -> Array:
+    def masked(self, block: Array) -> Array:
         return block if self.live.all() else scale_by(block, self.live)
 
     def penalised(self, block: Array) -> Array:
@@ -138,7 +142,7 @@ class Factor(DropsCaches, ABC):
         return product
 
     def apply(self, block: Array) -> Array:
-        return self._masked(self.system.gram(block)) + self.penalised(block)
+        return self.masked(self.system.gram(block)) + self.penalised(block)
 
     @cached_property
     def _slowest(self) -> float:
@@ -166,7 +170,7 @@ class Factor(DropsCaches, ABC):
         """H^-1 rhs."""
         if self.is_exact:
             return self.precondition(rhs), SolveReport()
-        rhs, start = self._masked(rhs), None if start is None else self._masked(start)
+        rhs, start = self.masked(rhs), None if start is None else self.masked(start)
         return cg.solve(self.iteration, rhs, rtol=rtol, max_iter=self.max_iter, start=start)
 
     def roughly(self, rhs: Array, allowed: cg.Goal, start: Array | None = None) -> Array:
@@ -175,7 +179,7 @@ class Factor(DropsCaches, ABC):
         def goal(state: cg.Iterate) -> Array:
             return cg.ratio_or_zero(state.energy_error, allowed(state))
 
-        rhs, start = self._masked(rhs), None if start is None else self._masked(start)
+        rhs, start = self.masked(rhs), None if start is None else self.masked(start)
         return cg.approximate(
             self.iteration, rhs, goal, max_iter=self.max_iter, start=start
         ).solution
@@ -189,7 +193,7 @@ class Factor(DropsCaches, ABC):
     def filtered(self, block: Array, rtol: float) -> Array:
         """H^-1 G block. Its error is `rtol` of its own size, or of the block's in the norm of S."""
         if self.is_exact:
-            return self._masked(block) - self.precondition(self.penalised(block))
+            return self.masked(block) - self.precondition(self.penalised(block))
         size = column_products(block, self.penalised(block))
         return self.roughly(
             self.system.gram(block), lambda state: rtol**2 * np.minimum(state.form, size)

@@ -71,7 +71,7 @@ class PrimalFactor(Factor):
         self.base = Cholesky(matrix, live) if self.surplus or len(system.iterated) else None
 
     @property
-    def _signed_cores(self) -> list[tuple[int, Cholesky]]:
+    def signed_cores(self) -> list[tuple[int, Cholesky]]:
         own = [(1, factor.core) for factor in self.eliminated]
         return [*own, (-self.surplus, self.base)] if self.base and self.surplus else own
 
@@ -134,7 +134,7 @@ class PrimalFactor(Factor):
 
     def known_df(self) -> Array:
         core, shifts, influence = self.core, self.shifts, np.zeros(self.design.size)
-        influence[core] = 1 - shifts[core] * sum(n * own.diagonal for n, own in self._signed_cores)
+        influence[core] = 1 - shifts[core] * sum(n * own.diagonal for n, own in self.signed_cores)
         for factor in self.eliminated:
             columns, inverse = factor.columns, factor.inverse
             influence[columns] = self.system.diagonal[columns] * inverse
@@ -147,10 +147,10 @@ class PrimalFactor(Factor):
     def log_det(self) -> float:
         kept = (self.shifts[factor.columns] * factor.inverse for factor in self.eliminated)
         of_factors = sum(np.log(own[own > 0]).sum() for own in kept)
-        return self._core_log_det(self._signed_cores[0][1]) - of_factors
+        return self._core_log_det(self.signed_cores[0][1]) - of_factors
 
     def inverse_parts(self) -> tuple[Array, Iterator[tuple[int, Array]]]:
-        diagonal, core = np.zeros(self.design.size), self._signed_cores[0][1]
+        diagonal, core = np.zeros(self.design.size), self.signed_cores[0][1]
         for factor in self.eliminated:
             diagonal[factor.columns] = factor.inverse
 

@@ -19,17 +19,20 @@ from mfshrink.estimate import Estimate
 from mfshrink.fitting.reml import Optimum
 from mfshrink.fitting.rescue import rescued
 from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
-from mfshrink.probing.loop import estimate_mean, within
+from mfshrink.probing.loop import MIN_PROBES, estimate_mean, gather
+from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.formula import new_table, predicted
 from mfshrink.structures.additive.samplers import InfluenceSampler
-from mfshrink.structures.additive.score import Scorer, choose_lams, factorised
+from mfshrink.structures.additive.score import Scorer, factorised, solver_error
 from mfshrink.structures.additive.smoother import AdditiveSmoother, posterior_variance, solution_of
 from mfshrink.structures.additive.system import Response, System
 from mfshrink.structures.additive.table import Table
 
-_DF_RTOL, _DF_ATOL = 1e-2, 0.25  # for each term
+_DF_RTOL, _DF_ATOL = 1e-2, 0.25
+# Times the root of a term's df, which about 100 probes always meet. Its lam is far less certain.
+_TERM_DF_ERROR = 0.2
 _DF_ALLOWED = _DF_RTOL * _DF_ATOL  # a solver error that takes a quarter of that at most
 
 
@@ -163,7 +166,7 @@ class AdditiveProblem(Problem):
             found = Estimate.exact(offsets + read @ factor.known_df())
         else:
             sampler = InfluenceSampler(factor, _DF_ALLOWED, read, offsets)
-            found = estimate_mean(sampler, self.settings.probing, within(_DF_RTOL, _DF_ATOL))
+            found = estimate_mean(sampler, self.settings.probing, _df_excess)
         return found.clipped(offsets, np.inf)
 
     def df(self, lam: float | Array) -> Estimate:
@@ -199,13 +202,15 @@ class AdditiveProblem(Problem):
         system, factor = share.response.system, self._factor(share, lam)
         if factor.is_exact:
             return factor.log_det - factorised(system, np.inf + share.lams, None).log_det
+
+        def probed_df(at: float) -> float:
+            other = factorised(system, at * share.lams, factor.max_iter)
+            sampler = InfluenceSampler(other, solver_error(other))
+            return gather(sampler, self.settings.probing, None, n_probes=MIN_PROBES).mean.sum()
+
         total, (nodes, weights), df = 0.0, np.polynomial.legendre.leggauss(4), np.inf
         while df > 1e-3 * max(total, 1):
-            at = (
-                factorised(system, t * share.lams, factor.max_iter)
-                for t in lam * np.exp(2 + 2 * nodes)
-            )
-            dfs = [self._term_df(other).value[-1] - system.nullity for other in at]
+            dfs = [probed_df(t) for t in lam * np.exp(2 + 2 * nodes)]
             total, df, lam = total + 2 * weights @ dfs, dfs[-1], lam * np.exp(4)
         return total + df
 
@@ -259,6 +264,12 @@ class AdditiveProblem(Problem):
                 prior = self.by_target(lambda s, j=each.lams[0]: 1 / self._factor(s, lam).lams[j])  # type: ignore[misc]
                 variance = variance + np.outer(unseen, prior)
         return variance
+
+
+def _df_excess(df: Estimate) -> float:
+    floors = np.maximum(_DF_ATOL, _TERM_DF_ERROR * np.sqrt(np.abs(df.value)))
+    floors[-1] = _DF_ATOL
+    return float(np.max(df.half_width / np.maximum(floors, _DF_RTOL * np.abs(df.value))))
 
 
 def _moderated(response: Response) -> tuple[Response, Any]:

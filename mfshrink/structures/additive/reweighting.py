@@ -18,9 +18,10 @@ from mfshrink.fitting.irls import Linearised, Working
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.probing.loop import MIN_PROBES
 from mfshrink.probing.probes import Probes
+from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.problem import AdditiveProblem
-from mfshrink.structures.additive.score import Scorer, choose_lams, factorised
+from mfshrink.structures.additive.score import Scorer, factorised
 from mfshrink.structures.additive.system import System
 
 _EXACT_LEVERAGES = 4_000_000  # the most rows times columns of the core; more are probed

@@ -46,11 +46,13 @@ _DUAL = "direct: dense factorisation over the rows"
 def choose(design: AdditiveDesign, method: str) -> Route:
     """The exact route where it is small enough, and otherwise conjugate gradients."""
     blocks, (n, size) = design.blocks, design.columns.shape
-    in_core, is_spline = ~design.is_penalised, np.zeros(size, bool)
+    in_core, is_spline = ~(design.is_penalised | design.unused), np.zeros(size, bool)
     for block in blocks:
         if block.rotation is not None:
             is_spline[block.columns] = True
             in_core[block.columns] = block.marginal_penalties is None and block.penalty is None
+        elif not block.spectra.size:
+            in_core[block.columns] = True
     if in_core.sum() > MAX_CORE:
         raise ValueError(
             f"the model has {in_core.sum():,} unpenalised columns and coefficients of small "
@@ -69,7 +71,7 @@ def choose(design: AdditiveDesign, method: str) -> Route:
     if all(block.penalty is None for block in blocks):
         is_wide = dense - is_spline.sum() > max(n, SMALL_CORE) and is_spline.sum() <= limit
         if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
-            return Route(_grown(in_core | is_spline, design, HEAVY), (), _DUAL)
+            return Route(_grown(in_core | is_spline, design, HEAVY, SMALL_CORE), (), _DUAL)
         if dense <= limit:
             name = "direct: dense factorisation" + ", a factor eliminated" * len(largest)
             return Route(np.setdiff1d(np.arange(size), [*largest], True), largest, name)
@@ -80,17 +82,23 @@ def choose(design: AdditiveDesign, method: str) -> Route:
             f"this model is {n:,} x {size:,}"
         )
     entries = sum(np.inf if part.nnz is None else part.nnz for part in design.columns.parts)
-    in_core[_grown(in_core, design, _HEAVY_CODE if entries <= _SHORT_ROW * n else HEAVY)] = True
+    if entries <= _SHORT_ROW * n:
+        in_core[_grown(in_core, design, _HEAVY_CODE, SMALL_CORE)] = True
+    else:  # a column of long rows meets nearly all the others, and every step reads those products
+        in_core[_grown(in_core, design, HEAVY, int(min(entries / size, SMALL_CORE)))] = True
     return Route(np.flatnonzero(in_core), outer_factors(), "iterative: conjugate gradients")
 
 
-def _grown(in_core: Array, design: AdditiveDesign, heavy: float) -> Array:
-    """The core with the smallest blocks, and then the heaviest columns of those that are left."""
+def _grown(in_core: Array, design: AdditiveDesign, heavy: float, most: int) -> Array:
+    """The core with the smallest blocks, and then the heaviest columns of those that are left.
+
+    Each takes at `most` so many columns that are not a factor's.
+    """
     in_core, room, left = in_core.copy(), min(SMALL_CORE, design.size // 10), []
     for block in sorted(design.blocks, key=lambda block: block.size):
         if block.rotation is not None or not block.spectra.size:
             continue
-        if block.size <= room:
+        if block.size <= room and (block.is_orthogonal or block.size <= most):
             in_core[block.columns], room = True, room - block.size
         elif not block.is_orthogonal:
             left.append(block)
@@ -100,5 +108,5 @@ def _grown(in_core: Array, design: AdditiveDesign, heavy: float) -> Array:
             if (own := quotient(squares[block.columns], block.spectra[0])).any():
                 ratios[block.columns] = own / np.median(own[own > 0])
         columns = np.flatnonzero((ratios > heavy) & ~in_core)
-        in_core[columns[np.argsort(-ratios[columns])[: SMALL_CORE // 2]]] = True
+        in_core[columns[np.argsort(-ratios[columns])[: min(most, SMALL_CORE // 2)]]] = True
     return np.flatnonzero(in_core)

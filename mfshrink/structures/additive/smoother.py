@@ -95,7 +95,7 @@ class AdditiveSmoother(Smoother):
         if self.factor.is_exact or (self.factor.coupled and request.powers != (1,)):
             return None
         df = self.n_unit + min(float(rough_df(self.factor).sum()), self.shape[0])
-        allowed = float(request.bias_allowed(np.array(df))) ** 2 / max(df, 1)
+        allowed = request.bias_allowed(np.full(len(request.powers), df)).min() ** 2 / max(df, 1)
         return TraceSampler(self.factor, max(allowed, 1e-12), request.powers)
 
     def spectral_form(self) -> SpectralForm | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
@@ -72,3 +73,36 @@ def test_an_iteration_that_fails_gives_way_to_the_direct_route(monkeypatch):
 def test_boosting_is_refused_with_a_remedy(table):
     with pytest.raises(TypeError, match="twice"):
         mf.Boosted(factors(table[["g", "h"]]))
+
+
+def test_a_curve_with_a_trend_and_a_ripple_gets_the_lowest_minimum():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.random(1000)
+        y = 10 * np.sin(3 * x) + rng.uniform(0.3, 0.8) * np.sin(rng.uniform(60, 200) * x)
+        y += rng.normal(size=1000)
+        lam = mf.Additive({"x": x}, [terms.smooth("x", n_knots=80)]).fit(y).lam["x"]
+        found, best = (mf.PSpline(x, n_knots=80).fit(y, at, criterion="reml") for at in (lam, None))
+        assert found.score < best.score + 1
+
+
+def test_an_iteration_finds_signal_between_near_copies():
+    rng = np.random.default_rng(3)
+    first, change = rng.normal(size=(2, 600, 40))
+    X, y = np.hstack([first, first + 1e-3 * change]), change.sum(axis=1) + rng.normal(size=600)
+    fit = mf.Ridge(X, groups=np.arange(80) % 2).fit(y, method="iterative")
+    assert fit.noise_var == pytest.approx(1, rel=0.2)
+
+
+def test_empty_columns_are_not_counted_as_unpenalised():
+    rng = np.random.default_rng(4)
+    X, y = sp.random_array((60, 20_000), density=2e-4, rng=rng, format="csr"), rng.normal(size=60)
+    fit = mf.Ridge(X, groups=np.arange(20_000) % 2).fit(y, 0.5)
+    assert_allclose(fit.coef, mf.Ridge(X).fit(y, 0.5).coef, atol=1e-8)
+
+
+def test_the_spectrum_of_a_large_iterative_fit():
+    rng = np.random.default_rng(5)
+    model = factors({name: rng.integers(400, size=3000) for name in "ab"})
+    exact, probed = (mf.spectrum(model.smoother(5.0, method=method)) for method in ROUTES)
+    assert_allclose([probed.mean(), probed.var()], [exact.mean(), exact.var()], rtol=0.03)

@@ -1,0 +1,65 @@
+"""The lams of an additive model that minimise REML."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from mfshrink._arrays import quotient
+from mfshrink._types import Array
+from mfshrink.fitting import reml
+from mfshrink.linalg.limits import ROUNDING
+from mfshrink.probing.loop import MIN_PROBES
+from mfshrink.structures.additive.score import Scorer, joint_score
+from mfshrink.structures.additive.starts import Scouts
+from mfshrink.structures.additive.system import System
+
+# Probes may move a log lam by this share of its standard error, or by this much if that is more.
+_PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
+
+
+def _repeats_noise(system: System) -> Array:
+    """Whether each lam is that of a factor with one row a level, whose variance is the noise's."""
+    answers = []
+    for block in system.design.blocks:
+        is_alike = False
+        if block.is_orthogonal and block.size >= system.n_observed:
+            sizes = quotient(system.diagonal[block.columns], block.spectra[0])
+            sizes = sizes[sizes > 0]
+            is_alike = len(sizes) == system.n_observed and np.ptp(sizes) <= ROUNDING * sizes[0]
+        answers += [is_alike] * len(block.spectra)
+    return np.array(answers, bool)
+
+
+def choose_lams(
+    scorers: Sequence[Scorer], given: Array, start: Array | None = None
+) -> reml.Optimum:
+    """The lams, shared by all these responses, that minimise REML. NaN marks those to choose.
+
+    Without a `start`, several are tried. Probes are added until they move no lam by more than a
+    small part of its standard error.
+    """
+    system, settings = scorers[0].response.system, scorers[0].settings
+    if scorers[0].noise_var is None:
+        given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
+    is_free, typical = np.isnan(given), system.typical
+    tolerance = reml.EXACT_TOLERANCE if system.route.is_exact else reml.PROBED_TOLERANCE
+    descend = partial(
+        reml.minimise, partial(joint_score, scorers), is_free=is_free, tolerance=tolerance
+    )
+    found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
+    if start is None:
+        scouts = Scouts(scorers, found)
+        scouts.search()
+        if scouts.best is not found:
+            found = descend(typical := scouts.typical, start=scouts.best.tried)
+    while (used := scorers[0].n_probes) < (most := min(_MAX_PROBES, settings.probing.max_probes)):
+        information = found.score.information.diagonal()
+        allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)
+        errors = quotient(found.score.df_variance, allowed)
+        if (excess := np.max(errors, where=is_free & ~found.at_boundary, initial=0)) <= 1.5:
+            break
+        for scorer in scorers:
+            scorer.n_probes = min(most, MIN_PROBES * int(np.ceil(used * excess / MIN_PROBES)))
+        found = descend(typical, start=found.tried)
+    return found
