@@ -36,6 +36,9 @@ class SeveralPenalties(Model):
     def _boosted(self, rounds: int) -> Model:
         raise TypeError("Boosted takes a model with one lam: use twice(fit.smoother, rounds)")
 
+    def _boosted(self, rounds: int) -> Model:
+        raise TypeError(f"{self!r} cannot be boosted: use twice(fit.smoother, rounds)")
+
     def _given_lams(self, lam: Any, layout: Layout) -> Array:
         """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
         design = self._description.design

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_integer
+from mfshrink._devices.block import downloaded
 from mfshrink._files import replacing
 from mfshrink._pickling import Versioned
 from mfshrink.estimate import Estimate
@@ -70,7 +71,7 @@ class Predictor(Versioned):
         if self._rule is None:
             raise TypeError(f"{self.description} has no values at new points")
         layout, is_table = self._targets.layout, isinstance(self._rule, Terms)
-        new = Table(new) if is_table else new
+        new, offset = Table(new) if is_table else new, downloaded(offset, "offset")
         (block,) = on_scale_of_y(self.family, partial(self._rule.predict, new), deriv, offset)
         if offset is not None:
             check_aligned(new.rows if is_table else axis_of(new, 0), offset, "offset")

@@ -121,10 +121,10 @@ def test_a_saved_seasonal_fit_forecasts():
 
 @pytest.mark.parametrize(("order", "lam"), [(6, 1e30), (6, 1e-3), (4, 1e12), (1, 1.0)])
 def test_a_series_goes_on_as_its_gaps_would_be_filled(order, lam):
-    values = 100 + np.sin(np.arange(600) / 200) + rng.standard_normal(600) / 100
-    filled = mf.Whittaker(1800, order=order).fit(np.pad(values, 600, constant_values=np.nan), lam)
-    predictor = reloaded(mf.Whittaker(600, order=order).fit(values, lam))
-    assert_allclose(predictor.predict(np.arange(-600, 1200)), filled.fitted, 1e-7)
+    values = 100 + np.sin(np.arange(150) / 50) + rng.standard_normal(150) / 100
+    filled = mf.Whittaker(450, order=order).fit(np.pad(values, 150, constant_values=np.nan), lam)
+    predictor = reloaded(mf.Whittaker(150, order=order).fit(values, lam))
+    assert_allclose(predictor.predict(np.arange(-150, 300)), filled.fitted, 1e-8)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,8 @@ def test_what_cannot_predict_or_be_named_is_refused(tmp_path):
     with pytest.raises(TypeError, match="convert such values"):
         mf.Ridge(X.set_axis([1j, 2j, 3j, 4j], axis=1)).fit(y, 1.0).save(tmp_path / "odd.mfs")
     assert not list(tmp_path.iterdir())
+    with pytest.raises(TypeError, match="cannot be boosted"):
+        mf.Boosted(mf.Additive(X))
 
 
 def test_a_model_is_saved_though_its_noise_is_out_of_range():
