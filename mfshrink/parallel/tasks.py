@@ -96,7 +96,10 @@ class Step:
         if not self.sums:
             return [result(job) for job in jobs]
         if self.running:
-            return _narrowed(reduce(lambda sums, job: result(job, sums), jobs, None), mask)
+            sums: Any = None
+            for job in jobs:
+                sums = result(job, sums)
+            return _narrowed(sums, mask)
         return _narrowed(_pairwise(jobs, result), mask)
 
 

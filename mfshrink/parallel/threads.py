@@ -85,9 +85,9 @@ def thread_limit(count: int) -> Iterator[None]:
         _local.limit = previous
 
 
-def _run_together(calls: Sequence[Callable[[], None]]) -> None:
+def _run_together(calls: Sequence[Callable[[], object]]) -> None:
     """Run calls that raise nothing, the first on this thread and each other on a helper."""
-    done: SimpleQueue[None] = SimpleQueue()
+    done: SimpleQueue[object] = SimpleQueue()
     helpers = [_helper() for _ in calls[1:]]
     for helper, call in zip(helpers, calls[1:], strict=True):
         helper.put(partial(copy_context().run, lambda call: done.put(call()), call))

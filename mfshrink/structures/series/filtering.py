@@ -102,7 +102,7 @@ class Filtering(SeriesSystem):
             run(inputs + others, self._shared(), totals, totals[:0])
             return outputs
         both, sums = self._halves(inputs), np.empty((2, *totals.shape))
-        both.each(lambda side, *own: run(*own, sums[side], both.factors[1 - side]), *others)
+        both.each(lambda i, own, shared: run(own, shared, sums[i], both.factors[1 - i]), *others)
         return outputs | {"totals": sums.sum(axis=0)}
 
     def terms(self, y: Array, lams: Array, needs: Collection[str]) -> dict[str, Array]:
@@ -128,7 +128,7 @@ class Filtering(SeriesSystem):
 
         if halves.are_worthwhile(y, lams, _FOR_TWO_PASSES):
             both = self._halves(inputs)
-            both.each(lambda side, *own: run(*own, both.last_state(side)), fitted)
+            both.each(lambda side, own, shared: run(own, shared, both.last_state(side)), fitted)
         else:
             run([*inputs, fitted], self._shared(), fitted[:0])
         return fitted, None
