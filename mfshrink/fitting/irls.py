@@ -28,7 +28,8 @@ from mfshrink.linalg.weighted import relative_change
 from mfshrink.parallel.threads import map_ranges
 
 _MAX_ROUNDS, _MAX_HALVINGS = 200, 60
-_LOOSEST_SOLVE = 0.3
+_LOOSEST_SOLVE, _SOLVERS_SHARE = 0.3, 0.8  # the latter of rtol
+_USUAL_SHARE = 0.1  # of a solver's bound on its error, that the error is
 _NEAR = 0.03  # the error of a start from a like lam
 _LINEAR_ENOUGH = 0.5  # a step whose remainder is this share of it lowers the objective
 _SHORT = 0.1  # the share of its first slope that a step may leave
@@ -270,13 +271,13 @@ def converge(
 ) -> tuple[Point, SolveReport]:
     """Iterate to a relative error of `rtol`, from a point and perhaps its working problem."""
     likelihood, steps, is_slow = working.likelihood, 0, False
-    error = 1.0 if point.solution is None else _NEAR
+    aim = error = 1.0 if point.solution is None else _NEAR
     may_separate = likelihood.has_changing_weights
     is_limit = ((lams == 0) | np.isinf(lams)).all(axis=0)
     for round_ in range(_MAX_ROUNDS):
         # A solve need be no better than the next linearisation (Eisenstat and Walker 1996).
-        wanted = min(error * min(error, _LOOSEST_SOLVE), 0.5**round_)
-        wanted = wanted if wanted > 3 * rtol else rtol / 2
+        wanted = min(aim * min(aim, _LOOSEST_SOLVE), 0.5**round_)
+        wanted = wanted if wanted > 3 * rtol else _SOLVERS_SHARE * rtol
         local = local or working.linearised(point, point.curvature, wanted, is_slow)
         solution = working.solve(local.problem, lams, point.solution)
         step, report, local = _Step(likelihood, point, local, solution), solution.report, None
@@ -288,6 +289,7 @@ def converge(
                 _check_limit(working, lams)
         point, steps = step.taken(rtol / 2), steps + max(report.iterations, 1)
         error = min(float(step.remainder.max()) + report.error, 1.0)
+        aim = min(float(step.remainder.max()) + _USUAL_SHARE * report.error, 1.0)
         if error <= rtol and point is step.end:
             return point, SolveReport(steps, error, StopReason.ESTIMATED)
         if report.reason == StopReason.MAX_ITER or (

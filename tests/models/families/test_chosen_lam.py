@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
-from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit
 
 import mfshrink as mf
@@ -13,10 +12,14 @@ from mfshrink import terms
 from reference import differences
 
 
-def least(criterion, near):
-    bounds = np.log(near) + np.array([-3, 3])
-    found = minimize_scalar(criterion, bounds=bounds, method="bounded", options={"xatol": 2e-3})
-    return np.exp(found.x), found.fun
+def least(criterion, lams):
+    """For each lam with the others held, the vertex of a parabola in log lam; and the least value."""
+    points = np.log(np.atleast_1d(lams))
+    here, nudges = criterion(points), 0.02 * np.eye(len(points))
+    up, down = (np.array([criterion(points + sign * n) for n in nudges]) for sign in (1, -1))
+    assert (up + down > 2 * here).all()
+    steps = -0.01 * (up - down) / (up + down - 2 * here)
+    return np.exp(points + steps), here + (up - down) @ steps / 0.08
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
@@ -61,8 +64,8 @@ def test_variances_of_factors_with_few_rows_to_a_level_are_laplaces(method, rtol
         S = np.diag(np.repeat([0, *np.exp(points)], [2, 70, 8]))
         return laplace(B, S, y, "binomial", profiled=True)
 
-    best = minimize(criterion, [0, 0], options={"eps": 1e-5, "gtol": 1e-2}).x
-    assert_allclose([fit.terms[name].variance.value for name in "gh"], np.exp(-best), rtol)
+    best = least(criterion, list(fit.lam.values()))[0]
+    assert_allclose([fit.terms[name].variance.value for name in "gh"], 1 / best, rtol)
 
 
 def test_shares_with_their_trials_are_the_rows_behind_them():

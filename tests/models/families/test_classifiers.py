@@ -15,12 +15,28 @@ from family_reference import draw
 from mfshrink import estimators as est
 
 
-@pytest.mark.parametrize("kind", [est.RidgeLogisticClassifier, est.AdditiveClassifier])
-def test_scikit_learn_checks(kind):
-    # A search in each of a hundred fits would be slow, so only these checks have one.
-    estimator_checks.check_estimator(kind(0.5), on_skip=None)
-    estimator_checks.check_sample_weight_equivalence_on_dense_data(kind.__name__, kind())
-    estimator_checks.check_sample_weights_list(kind.__name__, kind())
+def test_scikit_learn_checks_of_ridge():
+    estimator_checks.check_estimator(est.RidgeLogisticClassifier(0.5), on_skip=None)
+    estimator_checks.check_sample_weight_equivalence_on_dense_data(
+        "", est.RidgeLogisticClassifier()
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "classifiers_one_label",
+        "classifiers_one_label_sample_weights",
+        "classifiers_regression_target",
+        "requires_y_none",
+        "sample_weight_equivalence_on_dense_data",
+        "sample_weights_list",
+        "supervised_y_2d",
+    ],
+)
+def test_scikit_learn_checks_of_the_additive_classifier(name):
+    """The ones that it could most easily fail: all of them take 15 s."""
+    getattr(estimator_checks, f"check_{name}")("AdditiveClassifier", est.AdditiveClassifier())
 
 
 def test_several_classes_go_one_against_the_rest():

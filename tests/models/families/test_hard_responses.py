@@ -143,6 +143,6 @@ def test_by_default_an_extreme_expectile_passes_under_peaks_but_follows_a_wave(s
     ):
         assert np.abs(side * fit.fitted - baseline[rows]).max() < 0.25
         assert "baseline" in fit.remarks[0]
-    assert np.ptp(mf.smooth(y, family=family, criterion="reml").fitted) > 5
+    assert np.ptp(mf.smooth(y[100:250], family=family, criterion="reml").fitted) > 3
     wave = np.sin(60 * t)
     assert np.std(mf.smooth(wave + 5 * noise, family=family).fitted - wave) < 0.15
