@@ -28,6 +28,7 @@ from mfshrink.fitting.likelihood import Point
 EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-2, 5e-2
 DF_TOLERANCE = 1e-5  # for a df or a cutoff, which is to be met exactly
 _MAX_ROUNDS = 80
+_WOBBLE = 0.1  # what is tolerated after half of those, where the criterion must be all but flat
 _SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
 _MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
 _FREE_TURNS = 2  # after more, only an ever longer run lets steps grow, so that no cycle lasts
@@ -103,7 +104,7 @@ def choose(working: Working, propose: Proposer) -> tuple[Array, Array, Point]:
     proposal = propose(working.linearised(point, point.curvature, _SOLVE_RTOL), point, None)
     lams, side, size, secant = proposal.lams, proposal.side, np.inf, _Secant(proposal.lams.shape)
     with Progress(working.settings.probing.progress, "choosing lam", "round") as progress:
-        for _ in range(_MAX_ROUNDS):
+        for round_ in range(_MAX_ROUNDS):
             least = float(np.min(proposal.tolerance)) / 2
             rtol = min(max(size / 20, least), _ROUGHEST_FIT)
             point, report = converge(working, lams, replace(point, dual=None), rtol, proposal.local)
@@ -117,7 +118,8 @@ def choose(working: Working, propose: Proposer) -> tuple[Array, Array, Point]:
             lams, side = lams * np.exp(step), proposal.side * (step == gap)
             progress.advance()
             # A fit that was rough for a long step must not end the search by chance.
-            if (np.abs(step) <= proposal.tolerance).all() and report.error <= 4 * least:
+            tolerance = np.maximum(proposal.tolerance, _WOBBLE * (round_ >= _MAX_ROUNDS // 2))
+            if (np.abs(step) <= tolerance).all() and report.error <= 4 * least:
                 return np.where(side > 0, proposal.above, lams), side != 0, point
             size = float(np.abs(step).max())
     raise ConvergenceError(f"the search for lam did not settle in {_MAX_ROUNDS} rounds: give lam")

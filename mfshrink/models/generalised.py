@@ -112,8 +112,8 @@ def fit_generalised(
         values = data.values - likelihood.offset
         rest = replace(data, values=values, largest=float(np.nanmax(np.abs(values))))
         job = partial(model.fit, rest, lam, **options | {"offset": None})
-    elif options.get("robust") or getattr(model, "ar1", 0):
-        raise ValueError("robust and ar1 cannot be combined with family or dispersion")
+    elif getattr(model, "ar1", 0):
+        raise ValueError("ar1 cannot be combined with family or dispersion")
     elif sum(value is not None for value in (lam, options["df"], options.get("cutoff"))) > 1:
         raise ValueError(f"give only one of lam{', cutoff' * ('cutoff' in options)} and df")
     else:

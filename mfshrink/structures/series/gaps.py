@@ -9,6 +9,7 @@ import numpy as np
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.fitting.empty import weight_block
+from mfshrink.fitting.families import read_family
 from mfshrink.parallel.passes import reduce_rows
 from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.points import Points
@@ -118,6 +119,8 @@ def vague_fills(fit: Any, missing: Array) -> Array:
         lam = lam.reshape(data.layout.targets) if isinstance(lam, np.ndarray) else lam
         return vague_fills(fit._model.fit(moderate, lam), missing)
     values = data.values if weights is None else np.where(weights > 0, data.values, np.nan)
+    if read_family(fit.family).link != "identity":  # a rare event's working value is far out
+        values = np.clip(values, fit._fitted - 1, fit._fitted + 1)
     low, high = (reduce_rows(end, end.reduce, values) for end in (np.fmin, np.fmax))
     slack = _MARGIN * np.maximum(np.abs(low), np.abs(high))
     noise_var = fit._posterior[1]

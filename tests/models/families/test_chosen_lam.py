@@ -9,11 +9,12 @@ from scipy.special import expit
 import mfshrink as mf
 from family_reference import draw, laplace
 from mfshrink import terms
+from mfshrink.fitting.laplace import _Secant
 from reference import differences
 
 
 def least(criterion, lams):
-    """For each lam with the others held, the vertex of a parabola in log lam; and the least value."""
+    """For each lam with the others held, the vertex of a parabola in its log; and its value."""
     points = np.log(np.atleast_1d(lams))
     here, nudges = criterion(points), 0.02 * np.eye(len(points))
     up, down = (np.array([criterion(points + sign * n) for n in nudges]) for sign in (1, -1))
@@ -135,3 +136,11 @@ def test_no_signal_ends_at_infinity(method):
         fit = model.fit(y, family="binomial", method=method)
         assert fit.at_boundary and fit.df.value == 1
         assert_allclose(fit.fitted, 0.75, 1e-6)
+
+
+def test_the_secant_closes_in_on_a_jump_and_still_travels_after_turning_back():
+    secant, point, is_inner = _Secant((1,)), np.zeros(1), np.ones(1, bool)
+    for target in 0.7, 9.0:
+        for _ in range(40 if target > 1 else 12):
+            point += secant(np.where(point < target, 5.0, -0.4), is_inner)
+        assert abs(point[0] - target) < 0.1

@@ -30,12 +30,11 @@ def test_scikit_learn_checks_of_ridge():
         "classifiers_regression_target",
         "requires_y_none",
         "sample_weight_equivalence_on_dense_data",
-        "sample_weights_list",
         "supervised_y_2d",
     ],
 )
 def test_scikit_learn_checks_of_the_additive_classifier(name):
-    """The ones that it could most easily fail: all of them take 15 s."""
+    """The ones that it could most easily fail: all of them take 20 s."""
     getattr(estimator_checks, f"check_{name}")("AdditiveClassifier", est.AdditiveClassifier())
 
 

@@ -78,6 +78,13 @@ def test_zero_exposure_is_a_gap_that_expects_nothing():
     assert not fit.stderr[::5].any() and not fit.band()[1][::5].any()
 
 
+def test_a_long_end_of_rare_counts_is_left_unfilled():
+    y = draw("poisson", np.sin(np.arange(1000) / 40) - 1.2, np.random.default_rng(6))
+    y[700:] = y[300:310] = np.nan
+    fit = mf.smooth(y, family="poisson")
+    assert np.isfinite(fit.fitted[:720]).all() and np.nanmax(fit.band()[1]) < 200
+
+
 def test_series_without_a_finite_fit_are_empty_in_a_batch():
     Y = np.random.default_rng(2).poisson(2, (5, 120)).astype(float)
     Y[1], Y[2], Y[3] = 0, np.nan, np.arange(120) == 0
