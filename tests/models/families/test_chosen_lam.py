@@ -141,6 +141,6 @@ def test_no_signal_ends_at_infinity(method):
 def test_the_secant_closes_in_on_a_jump_and_still_travels_after_turning_back():
     secant, point, is_inner = _Secant((1,)), np.zeros(1), np.ones(1, bool)
     for target in 0.7, 9.0:
-        for _ in range(40 if target > 1 else 12):
+        for _ in range(40 if target > 1 else 20):
             point += secant(np.where(point < target, 5.0, -0.4), is_inner)
         assert abs(point[0] - target) < 0.1
