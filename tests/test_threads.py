@@ -11,6 +11,7 @@ import mfshrink as mf
 from mfshrink._kernels import scatter
 from mfshrink._kernels.sparse import Rows
 from mfshrink.operators import sparse_arrays
+from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.parallel import passes, threads
 from mfshrink.parallel.threads import side_by_side, thread_count, thread_limit
 from mfshrink.structures.circulant import fourier
@@ -149,3 +150,10 @@ def test_a_series_in_halves_is_the_series_whole(order, case, monkeypatch):
         with thread_limit(1):
             whole = results(lam)
         np.testing.assert_allclose(results(lam), whole, rtol=1e-9, atol=1e-11)
+
+
+def test_a_full_sparse_matrix_forms_its_gram_matrix_in_slabs():
+    rng = np.random.default_rng(0)
+    X, weights = rng.standard_normal((3000, 25)), rng.random(3000)
+    found = SparseMatrix(sp.csr_array(X)).dense_gram(weights)
+    np.testing.assert_allclose(found, X.T @ (weights[:, None] * X), atol=1e-10)

@@ -65,12 +65,13 @@ class Design(BlockOperator):
 
     def apply(self, block: Array) -> Array:
         block = scale_by(block, self.column_scale)
-        rows = _less_outer(self.matrix.product(block), self.left, self.right, block)
+        rows = less_outer(self.matrix.product(block), self.left, resident_totals(self.right, block))
         return scale_by(rows, self.row_scale)
 
     def apply_adjoint(self, block: Array) -> Array:
         block = scale_by(block, self.row_scale)
-        columns = _less_outer(self.matrix.adjoint_product(block), self.right, self.left, block)
+        offsets = resident_totals(self.left, block)
+        columns = less_outer(self.matrix.adjoint_product(block), self.right, offsets)
         return scale_by(columns, self.column_scale)
 
     def gram(self, block: Array, shifts: Array | None = None) -> Array:
@@ -101,9 +102,8 @@ class Design(BlockOperator):
         return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)
 
 
-def _less_outer(image: Array, left: Array | None, right: Array | None, block: Array) -> Array:
-    """``image - outer(left, right @ block)``, overwriting the image."""
-    offsets = resident_totals(right, block)
+def less_outer(image: Array, left: Array | None, offsets: Array) -> Array:
+    """``image - outer(left, offsets)``, overwriting the image."""
     if device_of(image):
         image -= offsets if left is None else np.outer(beside(left, image), offsets)
     elif offsets.any():

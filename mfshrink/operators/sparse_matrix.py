@@ -1,5 +1,6 @@
 """A design that is stored in CSR or CSC form."""
 
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,14 @@ from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.operators.sparse_arrays import (
+    lines_of,
     scaled_rows,
     sparse_copy,
     sparse_product,
     to_csr,
 )
 from mfshrink.parallel.passes import added, reduce_rows
-from mfshrink.parallel.threads import map_ranges
+from mfshrink.parallel.threads import map_ranges, serial_blas, threads_for
 
 _FEW_PAIRS = 1_000_000  # of entries: SciPy multiplies so many sooner than the kernels are loaded
 _BLAS_SPEED = 40  # how many products BLAS takes in the time of one pair
@@ -138,11 +140,20 @@ class SparseMatrix(DropsCaches, Matrix):
         n, p = self.shape
         if _BLAS_SPEED * self._pairs < n * p**2 or n * p**2 < _FEW_PAIRS:
             return self._chosen_gram(np.arange(p), weights)
-        slabs = ((self.csr[rows].toarray(), rows) for rows in spans(n, CHUNK_ENTRIES // p))
-        grams = (
-            DenseMatrix(a).dense_gram(None if weights is None else weights[r]) for a, r in slabs
-        )
-        return sum(grams)  # type: ignore[return-value]
+        csr, work = self.csr, n * p * (4 + p / 40)
+        count = threads_for(work, n / (4 * p))  # each thread fills a matrix of its own
+
+        def part(first: int, last: int) -> Any:
+            return sum(
+                DenseMatrix(lines_of(csr, rows.start, rows.stop).toarray()).dense_gram(
+                    None if weights is None else weights[rows]
+                )
+                for rows in spans(last, max(p, CHUNK_ENTRIES // (p * count)), first)
+            )
+
+        with serial_blas if count > 1 else nullcontext():
+            gram, *others = map_ranges(part, n, work, count)
+        return added(gram, others)
 
     def rows_at(self, indices: Array) -> Any:
         return self.csr[indices]

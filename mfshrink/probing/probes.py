@@ -13,6 +13,7 @@ from mfshrink._devices.block import DeviceBlock, to_device
 from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.parallel.calls import check_client
+from mfshrink.parallel.passes import elementwise
 
 DEFAULT_MAX_PROBES = 20_000
 # Whatever steers an estimate must be independent of its probes, and so has a stream of its own.
@@ -85,8 +86,7 @@ class Probes:
             return _unpacked(octets.T, self.device)[:size]
         block = aligned_empty((size, self.count))
         bits = np.unpackbits(np.ascontiguousarray(octets.T), axis=0, count=size).view(np.int8)
-        block[...] = 1 - 2 * bits
-        return block
+        return elementwise(lambda bits: 1 - 2 * bits, bits, out=block)
 
 
 def _unpacked(octets: Array, device: Device) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from mfshrink._arrays import EPS, column_totals, resident_totals, scale_by
-from mfshrink._devices.block import beside, to_host
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.smoothers.base import Solution
@@ -15,8 +15,9 @@ from mfshrink.labels import Axis
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.report import SolveReport
 from mfshrink.observations import Observations
-from mfshrink.operators.design import FAR_FROM_ZERO, Design
+from mfshrink.operators.design import FAR_FROM_ZERO, Design, less_outer
 from mfshrink.operators.matrix import Matrix
+from mfshrink.parallel.passes import elementwise
 
 _SQUARES = (1e-290, 1e290)  # sums of squares that leave room for the range of lam
 
@@ -158,12 +159,11 @@ class StandardForm:
         """Project whitened data off the intercept and the rows of weight 0."""
         root = self.root_weights
         if root is None:
-            return whitened - self.intercept * resident_totals(None, whitened) / self.total_weight
+            level = self.intercept * resident_totals(None, whitened) / self.total_weight
+            return elementwise(np.subtract, whitened, level)
         whitened = scale_by(whitened, self._is_observed)
         if self.intercept:
-            whitened -= np.outer(
-                beside(root, whitened), resident_totals(root, whitened) / self.total_weight
-            )
+            less_outer(whitened, root, resident_totals(root, whitened) / self.total_weight)
         return whitened
 
     def solution(self, standard: Array, level: Array, report: SolveReport) -> Solution:
