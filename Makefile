@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint examples docs packaging bench clean
+.PHONY: demo test lint examples torch docs packaging bench clean
 
 demo: $(VENV)/has-data
 	$(BIN)/mfshrink demo
@@ -19,6 +19,12 @@ lint: $(VENV)/has-dev
 
 examples: $(VENV)/has-test
 	$(BIN)/python -m pytest -q .ci/examples.py $(ARGS)
+
+# PyTorch is in no extra, since most of its builds take gigabytes. Its tests skip without it.
+TORCH ?= torch==2.13.0
+torch: $(VENV)/has-test
+	$(BIN)/python -m pip install -qq "$(TORCH)"
+	$(BIN)/python -m pytest -q tests/devices .ci/examples.py tests/cluster/test_probes.py -k "torch or devices-python" $(ARGS)
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict

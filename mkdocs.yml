@@ -13,7 +13,7 @@ nav:
   - Regression: [ridge.md, additive.md, families.md, filters.md]
   - Smoothing: [series.md, seasons.md, noise.md, grids.md, circulant.md, graphs.md]
   - Reading a fit: [spectrum.md, expression.md, mathematics.md]
-  - Large problems: [operators.md, cluster.md]
+  - Large problems: [operators.md, devices.md, cluster.md]
   - Interfaces: [saving.md, cli.md, estimators.md, labels.md, plots.md, migration.md]
   - Reference: [api.md, limits.md, benchmarks.md, architecture.md, internals.md]
 plugins:

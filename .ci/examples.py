@@ -32,6 +32,8 @@ def script(page, language):
     ],
 )
 def test_examples(page, language, tmp_path):
+    if "import torch" in script(page, language):
+        pytest.importorskip("torch")  # `make torch` runs these
     file = tmp_path / f"{page.stem}_page"
     file.write_text(script(page, language), encoding="utf-8")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -156,24 +156,45 @@ def tune():
                 print(f"    {(matrix, name, rtol)}: ({degrees[best]}, {probes[best]:.0f}),")
 
 
+def _rotated(values):
+    def times(block):
+        return idct(values[:, None] * dct(block, axis=0, norm="ortho"), axis=0, norm="ortho")
+
+    return mf.operator(times, len(values))
+
+
+def _covered(name, A, truth, seeds, **options):
+    runs = [mf.trace(A, rng=seed, **options) for seed in range(seeds)]
+    hits = sum(run.interval[0] <= truth <= run.interval[1] for run in runs)
+    probes = np.median([run.n_probes for run in runs])
+    print(f"| {name} | {hits} of {seeds} | {probes:g} probes |", flush=True)
+
+
 def coverage():
-    """How often the interval holds the truth, by quadrature alone, over 50 seeds."""
-    size = 2000
-    for condition in 1e2, 1e4, 1e6, 1e8:
+    """How often the interval holds the truth, where nothing is decomposed."""
+    for condition in 1e4, 1e8:
         spectra = {
-            "geometric": np.geomspace(1 / condition, 1, size),
-            "a tail of 5%": np.r_[np.geomspace(1 / condition, 1, 100), np.linspace(0.3, 1, 1900)],
-            "3 outliers": np.r_[np.arange(1, 4) / condition, np.linspace(0.01, 1, size - 3)],
+            "geometric": np.geomspace(1 / condition, 1, 512),
+            "a tail of 5%": np.r_[np.geomspace(1 / condition, 1, 26), np.linspace(0.3, 1, 486)],
+            "3 outliers": np.r_[np.arange(1, 4) / condition, np.linspace(0.01, 1, 509)],
         }
         for name, values in spectra.items():
-
-            def times(block, values=values[:, None]):
-                return idct(values * dct(block, axis=0, norm="ortho"), axis=0, norm="ortho")
-
-            A, truth = mf.operator(times, size), np.log(values).sum()
-            runs = [mf.logdet(A, rtol=0.05, method="hutchinson", rng=seed) for seed in range(50)]
-            hits = sum(run.interval[0] <= truth <= run.interval[1] for run in runs)
-            print(f"| {condition:.0e} | {name} | {hits} of {len(runs)} |", flush=True)
+            options = {"function": np.log, "rtol": 0.1, "method": "hutchinson"}
+            truth, seeds = np.log(values).sum(), 25 if name == "geometric" else 50
+            _covered(f"log, {name}, {condition:.0e}", _rotated(values), truth, seeds, **options)
+    line = 2 - 2 * np.cos(np.pi * np.arange(364) / 364)
+    steps = sp.diags_array([1.0, -1.0], offsets=[0, 1], shape=(363, 364))
+    for shift, function, rtol in (
+        (8e-8, np.log, 1e-2),
+        (0.1, np.log, 1.5e-3),
+        (0.1, np.reciprocal, 1e-2),
+    ):
+        A = sp.csr_array(
+            sp.kronsum(steps.T @ steps, steps.T @ steps) + shift * sp.eye_array(364**2)
+        )
+        truth = function(np.add.outer(line, line) + shift).sum()
+        name = f"{function.__name__}, grid of 364 x 364, {8 / shift:.0e}"
+        _covered(name, A, truth, 50, function=function, rtol=rtol)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ class Device:
 
     def upload(self, array: Array) -> Any:
         """A copy of a NumPy array, here."""
-        return self.xp.asarray(np.require(array, None, "CW"), device=self.place, copy=True)
+        return self.xp.asarray(np.require(array, None, ("C", "W")), device=self.place, copy=True)
 
     def download(self, array: Any) -> Array:
         """A NumPy copy of an array that is here. It waits for all the work that is queued."""

@@ -43,6 +43,8 @@ def _regressions() -> None:
             mf.Ridge(X.tocsc() if count == 1 else X).fit(_noise(X.shape[0], count), 100.0, rtol=0.1)
     A = mf.Ridge(_codes(5000, (1500, 1500), np.int32), standardize=True).smoother(1.0)
     mf.leverage(A, n_probes=8)
+    band = sp.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(400_000,) * 2)
+    mf.logdet(band), mf.trace(band, n_probes=8)
     mf.Spectrum.from_eigenvalues(np.linspace(0.1, 0.9, 40_000)).cdf(20_000)
 
 

@@ -16,6 +16,7 @@ from mfshrink._devices.block import as_block, as_users, moved_like, to_device, t
 from mfshrink._devices.device import Device, is_foreign
 from mfshrink._devices.reading import device_matrix, require_finite
 from mfshrink._frames import is_frame
+from mfshrink._kernels.patience import kernels_repay
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.labels import Axis, as_square, check_aligned, square_axis
@@ -179,6 +180,10 @@ def _checked_block(block: Any) -> Array:
     return np.ascontiguousarray(array)
 
 
+def _repays_a_kernel(entries: int, columns: int) -> bool:
+    return entries > _WORTH_A_KERNEL and kernels_repay(entries * columns)
+
+
 class StoredOperator(BlockOperator):
     """A dense or sparse matrix of finite float64 entries, on the host or on a device."""
 
@@ -210,7 +215,7 @@ class StoredOperator(BlockOperator):
         return Rows(self.matrix.tocsr())
 
     def apply(self, block: Array) -> Array:
-        if sp.issparse(self.matrix) and self.matrix.nnz > _WORTH_A_KERNEL:
+        if sp.issparse(self.matrix) and _repays_a_kernel(self.matrix.nnz, block.shape[1]):
             from mfshrink._kernels.product import product
 
             return product(self._rows, block)

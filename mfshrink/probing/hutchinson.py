@@ -102,7 +102,9 @@ class ProductSampler(Sampler):
             Probes(options.seed, known + g.start, g.stop - g.start, self.device) for g in groups
         )
         images = map_blocks(sampler._sketch, probes, *sharing)
-        basis, upper = orthonormalised(np.hstack([*([self.basis] if known else []), *images]))
+        basis, upper = orthonormalised(
+            np.hstack([*([] if self.basis is None else [self.basis]), *images])
+        )
         # The last columns sketch what the earlier ones left of the range.
         last = (rank - known) // 2
         sampler.rank_left = _effective_rank(to_host(upper[-last:, -last:]))

@@ -10,11 +10,13 @@ import numpy as np
 
 from mfshrink._arrays import scale_by
 from mfshrink._checks import check_number, finite_array, first_position, real_array
-from mfshrink._devices.block import as_block, downloaded, to_host
+from mfshrink._devices.block import as_block, downloaded, to_device, to_host
 from mfshrink._devices.device import Device
 from mfshrink._types import Array
+from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import NotPositiveDefinite
+from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.spectral_sums import Integrand
 from mfshrink.operators.base import BlockOperator, Symmetric, between, whitening
 from mfshrink.probing.functions import Task, function_trace
@@ -96,6 +98,8 @@ def spectral_trace(
     task = Task(
         operator, whitening(operator.apply, roots), integrand, request, groups, operator.stored
     )
+    if is_log:
+        _refuse_laplacian(task)
     inverse, log_inverse = _read_preconditioner(preconditioner, operator)
     scaling = None
     if is_determinant and task.stored is not None:
@@ -127,6 +131,13 @@ def spectral_trace(
     return _less_inverse(task, measure, of_inverse, shift)
 
 
+def _inner(of_inverse: Callable[[TraceRequest], Estimate], request: TraceRequest) -> Estimate:
+    try:
+        return of_inverse(request)
+    except ConvergenceError as error:  # whose estimate is not of A
+        raise ConvergenceError(f"for the log determinant of the preconditioner, {error}") from None
+
+
 def _less_inverse(
     task: Task,
     measure: Callable[[Task], Estimate],
@@ -139,18 +150,33 @@ def _less_inverse(
     def part(share: float) -> TraceRequest:
         return replace(request, rtol=share * request.rtol, atol=share * request.atol)
 
-    first = of_inverse(part(share))
+    first = _inner(of_inverse, part(share))
     rest = replace(task, request=part(1 - share), offset=shift - first.value[0])
 
     def whole(found: Estimate) -> Estimate:
         allowed, own = share * max(request.atol, request.rtol * abs(found.value[0])), first
         if first.n_probes and first.half_width[0] > allowed:  # the two nearly cancel
-            own = of_inverse(replace(request, rtol=0.0, atol=allowed))
+            own = _inner(of_inverse, replace(request, rtol=0.0, atol=allowed))
         value, reach = found.value + first.value - own.value, found.half_width + own.half_width
         stderr = np.hypot(found.stderr, own.stderr)
         return replace(found, value=value, stderr=stderr, interval=(value - reach, value + reach))
 
     return finished(lambda: measure(rest), whole)
+
+
+def _refuse_laplacian(task: Task) -> None:
+    """The commonest null vector is constant, and probes would not find it among many others."""
+    ones = to_device(np.ones((task.size, 1)), task.owner.device)
+    image = np.abs(task.apply(ones))
+    if task.stored is not None:
+        sizes = np.abs(task.stored.diagonal)[:, None]
+    else:
+        sizes = np.abs(task.apply(Probes(0, 0, 1, task.owner.device).signs(task.size))).mean()
+    if (image <= ROUNDING * sizes).all():
+        raise NotPositiveDefinite(
+            "a log determinant needs a positive definite matrix, but this one has an eigenvalue of "
+            "0, since its rows sum to 0: add a multiple of the identity"
+        )
 
 
 def _positive(diagonal: Array, name: str) -> Array:
@@ -204,5 +230,7 @@ def _as_diagonal(inverse: Measurable) -> Array | None:
     """Its entries, if two probes show it to be diagonal. Its determinant is then known."""
     vectors = 2 + Probes(0, 0, 2).normals(inverse.shape[0], CHECK_STREAM) ** 2
     ratios = inverse.apply(vectors) / vectors
-    is_diagonal = np.allclose(*ratios.T, rtol=1e-12 + 10 * inverse.accuracy, atol=0)
+    is_diagonal = np.allclose(
+        ratios[:, 0], ratios[:, 1], rtol=1e-12 + 10 * inverse.accuracy, atol=0
+    )
     return _positive(ratios[:, 0].copy(), "preconditioner") if is_diagonal else None

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import zlib
+from functools import partial
 
 import numpy as np
 import psutil
@@ -172,3 +173,26 @@ def test_only_the_cluster_listens_and_only_on_loopback(client):
     for each in (None, client):
         mf.trace(sp.eye_array(99), client=each)
     assert listening() == before
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        partial(mf.logdet, n_probes=24),
+        partial(mf.trace, function=lambda x: x**0.5, groups=np.arange(600) % 2, n_probes=24),
+        partial(mf.diagonal, rtol=0.1),
+    ],
+)
+def test_functions_groups_and_diagonals(client, measure):
+    A = rotated(np.linspace(1, 3, 600))
+    there, here = measure(A, client=client), measure(A)
+    assert there.n_probes == here.n_probes > 0
+    np.testing.assert_allclose(there.value, here.value, rtol=1e-12)
+
+
+def test_tensors_of_pytorch_travel(client):
+    torch = pytest.importorskip("torch")
+    X = torch.tensor(sp.random_array((900, 600), density=0.02, rng=0).toarray()).to_sparse()
+    A = mf.Ridge(X).smoother(1.0, method="iterative")
+    there, here = (mf.leverage(A, n_probes=24, client=own).value for own in (client, None))
+    assert torch.allclose(there, here)

@@ -138,7 +138,7 @@ def test_a_block_refuses_to_be_converted(put):
             convert(block)
 
 
-def test_a_hessian_by_layer():
+def test_a_hessian_by_layer_in_pytorch():
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     x, weights = torch.randn(50, 6), torch.randn(28, requires_grad=True)
@@ -153,7 +153,7 @@ def test_a_hessian_by_layer():
         return torch.autograd.grad(gradient, weights, block.T, **options)[0].T
 
     found = mf.trace(mf.operator(times, 28, weights), groups=["first"] * 24 + ["second"] * 4)
-    diagonal = torch.func.hessian(loss)(weights).diagonal().detach()
+    diagonal = torch.autograd.functional.hessian(loss, weights).diagonal().detach()
     assert torch.allclose(found.value, torch.stack([diagonal[:24].sum(), diagonal[24:].sum()]))
 
 

@@ -248,6 +248,10 @@ def test_bad_operators_are_named(size):
         mf.logdet(Rotated(np.linspace(-1, 9, size)).operator)
     with pytest.raises(ValueError, match="eigenvalue of 0"):
         mf.logdet(Rotated(np.arange(size) % 2).operator)
+    laplacian = grid_precision(int(size**0.5), 0)[0]
+    for form in laplacian, mf.operator(laplacian.dot, laplacian.shape):
+        with pytest.raises(ValueError, match="rows sum to 0"):
+            mf.logdet(form)
     with pytest.raises(ValueError, match="must be symmetric"):
         mf.logdet(mf.operator(lambda v: 3 * v + np.roll(v, 1, 0), size))
     with pytest.raises(ValueError, match="finite over the range"):
