@@ -1,6 +1,7 @@
 """Are the stated errors honest? Coverage of `trace`'s intervals and of `spectrum`'s tolerance.
 
-Every smoother here is too large for its exact route, and has eigenvalues known by other means.
+The table of terms is of the intervals of an additive model's variances and df.
+Every other smoother is too large for its exact route, and has eigenvalues known by other means.
 """
 
 import argparse
@@ -229,7 +230,49 @@ def defaults(_: list[str]) -> None:
         print(f"| {label} | {coverage:.1%} | {widest:.3f} | {probes:.0f} | {route} |", flush=True)
 
 
+def _crossed(rng: np.random.Generator) -> tuple[dict[str, Array], list[float]]:
+    return {"a": rng.integers(300, size=1500), "b": rng.integers(200, size=1500)}, [1.0, 0.1]
+
+
+def _nested(rng: np.random.Generator) -> tuple[dict[str, Array], list[float]]:
+    pupil = rng.integers(400, size=1500)
+    return {"pupil": pupil, "class": pupil // 4}, [0.5, 0.5]
+
+
+def _few_levels(rng: np.random.Generator) -> tuple[dict[str, Array], list[float]]:
+    uneven = (200 * rng.random(1000) ** 3).astype(int)
+    return {"few": rng.integers(4, size=1000), "uneven": uneven}, [0.5, 0.02]
+
+
+def _is_covered(estimate: mf.Estimate, truth: float) -> bool:
+    return estimate.interval[0] - 1e-9 <= truth <= estimate.interval[1] + 1e-9
+
+
+def terms(_: list[str]) -> None:
+    """Each seed draws new effects and noise. The worst term's coverage is given."""
+    print(
+        "| Factors | Variances, direct | Variances, iterative | df, iterative |\n|---|---|---|---|"
+    )
+    for draw in _crossed, _nested, _few_levels:
+        table, variances = draw(rng := np.random.default_rng(0))
+        model, covered = mf.Additive(table, list(map(mf.terms.factor, table))), []
+        for seed in range(MOST_SEEDS):
+            pairs = zip(table.values(), np.sqrt(variances), strict=True)
+            y = sum(rng.normal(0, size, codes.max() + 1)[codes] for codes, size in pairs)
+            y = y + rng.standard_normal(len(y))
+            exact, probed = (model.fit(y, method=m, rng=seed) for m in ("direct", "iterative"))
+            dfs = [term.df.value for term in model.fit(y, probed.lam).terms.values()]
+            found = [[term.variance for term in fit.terms.values()] for fit in (exact, probed)]
+            found.append([term.df for term in probed.terms.values()])
+            rows = zip(found, (variances, variances, dfs), strict=True)
+            covered.append([list(map(_is_covered, row, truths)) for row, truths in rows])
+        shares = np.mean(covered, axis=0).min(axis=1)
+        cells = " | ".join(f"{share:.0%}" for share in shares)
+        print(f"| {draw.__name__.replace('_', ' ').strip()} | {cells} |", flush=True)
+
+
 TABLES = {
+    "terms": terms,
     "defaults": defaults,
     "trace": partial(table, trace_trial),
     "spectrum": partial(table, spectrum_trial),

@@ -19,6 +19,8 @@ _MAX_ROUNDS = 200
 _FIRST_RADIUS, _MOST_RADIUS = np.log(30.0), np.log(1e6)
 _LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
 _NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
+_NO_NOISE = 1e-4  # of the degrees of freedom
+_NOISE_KEPT = 0.1  # the least share of the noise variance that one step leaves
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
 
 
@@ -40,6 +42,8 @@ class Score:
         V itself, up to a constant, if it is known exactly. Steps that raise it are then halved.
     df_variance
         The sampling variance of `df`, if probes measured it.
+    left_over
+        ``n - nullity``, summed over responses, if steps should allow for the noise variance.
     """
 
     df: Array
@@ -47,6 +51,7 @@ class Score:
     information: Array
     value: float | None = None
     df_variance: Array | float = 0.0
+    left_over: float = np.inf
 
     def __add__(self, other: "Score") -> "Score":
         return Score(
@@ -55,11 +60,17 @@ class Score:
             self.information + other.information,
             None if self.value is None or other.value is None else self.value + other.value,
             (np.sqrt(self.df_variance) + np.sqrt(other.df_variance)) ** 2,  # shared probes
+            self.left_over + other.left_over,
         )
 
     @property
     def gradient(self) -> Array:
         return self.penalty - self.df
+
+    @property
+    def interpolates(self) -> bool:
+        """Whether the noise has so small a share that lower lams would change nothing."""
+        return bool(self.df.sum() > (1 - _NO_NOISE) * self.left_over)
 
     @property
     def damping(self) -> float:
@@ -144,6 +155,8 @@ def minimise(
         room = np.log(np.where(score.df > _NO_DF, score.df, _LEAST_DF) / _LEAST_DF)
         top = np.maximum(-height, 0) + room
         bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(_LEAST_LAM)).clip(0)
+        if score.interpolates:  # only the ratios are left to find
+            bottom[np.argmax(score.df * free)] = 0
         lower, upper = -np.minimum(radius, bottom) * free, np.minimum(radius, top) * free
         step = _newton_step(score, pairs, lower, upper)
         is_long = np.abs(step) > 0.999 * radius
@@ -180,11 +193,8 @@ def rise(score_at: Callable[[Array], Score], first: Optimum, second: Optimum) ->
     """V at the second less V at the first: if it is not known, the integral of its gradient."""
     if first.score.value is not None and second.score.value is not None:
         return second.score.value - first.score.value
-    dfs = np.array([first.score.df, second.score.df])
-    if (np.ptp(dfs, axis=0) < 0.5 + 0.2 * dfs.min(axis=0)).all():  # they are the same minimum
-        return 0.0
     way = np.log(
-        np.divide(second.tried, first.tried, out=np.ones(dfs.shape[1]), where=first.is_free)
+        np.divide(second.tried, first.tried, out=np.ones(len(first.lams)), where=first.is_free)
     )
     nodes, weights = np.polynomial.legendre.leggauss(2 + int(np.abs(way).max() / 2))
     slopes = [score_at(first.tried * np.exp(way * (1 + t) / 2)).gradient @ way for t in nodes]
@@ -229,7 +239,18 @@ def _newton_step(
     expected = _equilibrated(score.information, 0.0)[0] * np.outer(sizes, sizes)
     scaled, scale = _equilibrated(_with_secants(expected, pairs), score.damping)
     low, high = scale * np.expm1(-upper), scale * np.expm1(-lower)
-    growth = _box_minimum(scaled, -score.gradient / scale, low, high) / scale
+    slope, shares = -score.gradient / scale, score.penalty / score.left_over / scale
+    growth = _box_minimum(scaled, slope, low, high)
+    if shares @ growth > 1 and score.df.sum() > score.left_over / 2:
+        # The terms would take more than all the noise. That common growth dilutes the changes in
+        # their ratios, so hold the noise at a part of itself, and divide by that part.
+        stiff = 1e4 * shares / (shares @ shares)
+        matrix, pull = scaled + np.outer(stiff, shares), slope - (1 - _NOISE_KEPT) * stiff
+        sizes = np.sqrt(matrix.diagonal())
+        ends = _NOISE_KEPT * low * sizes, _NOISE_KEPT * high * sizes
+        held = _box_minimum(matrix / np.outer(sizes, sizes), pull / sizes, *ends) / sizes
+        growth = held / _NOISE_KEPT if slope @ held < _NOISE_KEPT**2 * (slope @ growth) else growth
+    growth /= scale
     return -np.log1p(growth).clip(-upper, -lower)
 
 

@@ -96,7 +96,7 @@ class AdditiveFit(Fit):
         values = problem.effects(self._solution, table, term)
         check_aligned(table.rows, offset, "offset")
         if with_stderr:
-            stderr = np.sqrt(problem.new_variance(self._lam, table, term) * self._noise_var)
+            stderr = np.sqrt(problem.variance_in(self._lam, table, term) * self._noise_var)
         family = self.family if term is None else "gaussian"
         blocks = on_scale_of_y(family, lambda _: values, 0, offset, stderr)
         arranged = [
@@ -184,15 +184,12 @@ class FittedTerm:
         """Its coefficients, labelled by level or column; a spline's are those of its B-splines."""
         return self._labelled(self._coef)
 
-    def _stderr(self, readout: Any) -> Array:
-        return np.sqrt(
-            self._fit._problem.variance_of(self._fit._lam, readout) * self._fit._noise_var
-        )
-
     @cached_property
     def coef_stderr(self) -> Any:
         """Posterior standard errors of `coef`, which allow for bias."""
-        return self._labelled(self._stderr(self._fit._problem.design.of_coefficients(self._places)))
+        fit, problem = self._fit, self._fit._problem
+        variance = problem.variance_of(fit._lam, problem.design.of_coefficients(self._places))
+        return self._labelled(np.sqrt(variance * fit._noise_var))
 
     def effect(self, new: Any = None, return_stderr: bool = False) -> Any:
         """Its part of the fitted values: in the fit's own rows, or else in those of `new`.
@@ -206,7 +203,8 @@ class FittedTerm:
         values = fit._layout.like_y(problem.design.effect(self._term, self._coef))
         if not return_stderr:
             return values
-        return values, fit._layout.like_y(self._stderr(problem.design.of_effect(self._term)))
+        variance = problem.variance_in(fit._lam, None, self._term)
+        return values, fit._layout.like_y(np.sqrt(variance * fit._noise_var))
 
     def _table(self, new: Any) -> Table:
         names = self._basis.column_names

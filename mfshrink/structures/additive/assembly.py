@@ -20,7 +20,7 @@ from mfshrink.operators.penalties import dense_penalty
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive.bases import basis_of, centred, needs, read_terms
 from mfshrink.structures.additive.blocks import Block, Kronecker, Projection
-from mfshrink.structures.additive.chunked import design_of, open_table
+from mfshrink.structures.additive.chunked import ChunkedTable, design_of, open_table
 from mfshrink.structures.additive.columns import Columns
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Placement
 from mfshrink.structures.additive.formula import Basis, MatrixBasis, TableBasis
@@ -179,12 +179,16 @@ def describe_terms(data: Any, given: Any, weights: Any) -> tuple[LeastSquares, O
     if assembly.n_lams > MAX_LAMS:
         raise ValueError(f"a model may have {MAX_LAMS} lams, not {assembly.n_lams:,}")
     names = [term.name for term in listed]
+    is_held = dropped is not None and not isinstance(table, ChunkedTable)  # which has every level
     design = AdditiveDesign(
         Columns(assembly.matrices),
         tuple(assembly.blocks),
         tuple(bases[name] for name in names),
         tuple(placed[name][0] for name in names),
-        tuple(PlacedTerm(name, i, placed[name][1]) for i, name in enumerate(names)),
+        tuple(
+            PlacedTerm(name, i, placed[name][1], unseen=bases[name].unseen(table) if is_held else 0)
+            for i, name in enumerate(names)
+        ),
         True,
     )
     lacking = [r.observations.without_predictors for r in regressions.values()]

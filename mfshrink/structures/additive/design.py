@@ -43,12 +43,16 @@ class Placement:
 
 @dataclass(frozen=True, eq=False)
 class PlacedTerm:
-    """A term: the number of its basis, which of its coefficients, and which of the lams."""
+    """A term: the number of its basis, which of its coefficients, and which of the lams.
+
+    `unseen` is its basis's for the design's own rows: one of weight 0 may hold a new level.
+    """
 
     name: Any
     basis: int
     lams: range
     coefficients: Any = field(default_factory=lambda: slice(None))
+    unseen: Array | float = 0.0
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from mfshrink.structures.additive.system import System
 # A band's Cholesky factor holds the data up to this stiffness, lam P_ii / G_ii, and survives the
 # unpenalised directions that they leave open with this much ridge.
 _STIFFEST, _RIDGE = 1e9, 1e-11
+_FAINT = 10  # a squared length over its shift, from which the penalty is faint
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,27 @@ class PrimalFactor(Factor):
         left = scale_by(
             residual[rest] - rotations.adjoint(coupling.product(pushed)), self.live[rest]
         )
-        step = scale_by(left, quotient(1, (system.residual_diagonal + self.shifts)[rest]))
+        step = scale_by(left, self._scaling)
         for places, inverse in self._local_inverses:
             step[places] = inverse(left[places])
         solution[rest] = step = scale_by(step, self.live[rest])
         back = coupling.adjoint_product(rotations.to_coefficients(step))
         solution[self.core] -= self.base(own.adjoint(back))
         return solution
+
+    @cached_property
+    def _scaling(self) -> Array:
+        """The inverse diagonal over the iterated coordinates.
+
+        If they outnumber the rows, only the penalty holds many directions, and as it falls Jacobi
+        spreads their eigenvalues towards 0. A multiple of S keeps them in one cluster.
+        """
+        rest = self.system.iterated
+        lengths, shifts = self.system.residual_diagonal[rest], self.shifts[rest]
+        ratios = quotient(lengths, shifts)
+        if np.count_nonzero(ratios > _FAINT) > self.system.n_observed:
+            return quotient(1, shifts * np.median(ratios[ratios > _FAINT]))
+        return quotient(1, lengths + shifts)
 
     @cached_property
     def _local_inverses(self) -> list[tuple[slice, BlockMap]]:

@@ -24,7 +24,7 @@ from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.formula import new_table, predicted
-from mfshrink.structures.additive.samplers import InfluenceSampler
+from mfshrink.structures.additive.samplers import df_sampler
 from mfshrink.structures.additive.score import Scorer, factorised, solver_error
 from mfshrink.structures.additive.smoother import AdditiveSmoother, posterior_variance, solution_of
 from mfshrink.structures.additive.system import Response, System
@@ -165,7 +165,7 @@ class AdditiveProblem(Problem):
         if factor.is_exact or not factor.shifts.any():
             found = Estimate.exact(offsets + read @ factor.known_df())
         else:
-            sampler = InfluenceSampler(factor, _DF_ALLOWED, read, offsets)
+            sampler = df_sampler(factor, _DF_ALLOWED, read, offsets)
             found = estimate_mean(sampler, self.settings.probing, _df_excess)
         return found.clipped(offsets, np.inf)
 
@@ -205,7 +205,7 @@ class AdditiveProblem(Problem):
 
         def probed_df(at: float) -> float:
             other = factorised(system, at * share.lams, factor.max_iter)
-            sampler = InfluenceSampler(other, solver_error(other))
+            sampler = df_sampler(other, solver_error(other))
             return gather(sampler, self.settings.probing, None, n_probes=MIN_PROBES).mean.sum()
 
         total, (nodes, weights), df = 0.0, np.polynomial.legendre.leggauss(4), np.inf
@@ -232,7 +232,7 @@ class AdditiveProblem(Problem):
         return self.by_target(lambda share: self._measured(share, lam, measure)[:, None])
 
     def variance(self, lam: float | Array) -> Array:
-        return self.variance_of(lam, self.design.of_fitted())
+        return self.variance_in(lam, None)
 
     def loo_residuals(self, lam: float | Array) -> Array:
         weights = self.by_target(lambda share: _weight_column(share.response.system))
@@ -256,13 +256,19 @@ class AdditiveProblem(Problem):
         coef[term.coefficients] = solution.coef[self.design.coefficients_of(term)]
         return predicted((basis,), coef, table)
 
-    def new_variance(self, lam: Any, table: Table, term: PlacedTerm | None = None) -> Array:
-        """Of the fit or of one term, in new rows. A new level adds the variance of its factor."""
-        variance = self.variance_of(lam, self.design.of_new(table, term))
-        for each in self.design.terms if term is None else [term]:
-            if np.any(unseen := self.design.bases[each.basis].unseen(table)):
-                prior = self.by_target(lambda s, j=each.lams[0]: 1 / self._factor(s, lam).lams[j])  # type: ignore[misc]
-                variance = variance + np.outer(unseen, prior)
+    def variance_in(self, lam: Any, table: Table | None, term: PlacedTerm | None = None) -> Array:
+        """Of the fit or of one term, in new rows or its own. A new level adds its factor's."""
+        design = self.design
+        if table is not None:
+            readout = design.of_new(table, term)
+        else:
+            readout = design.of_fitted() if term is None else design.of_effect(term)
+        variance = self.variance_of(lam, readout)
+        for each in design.terms if term is None else [term]:
+            unseen = each.unseen if table is None else design.bases[each.basis].unseen(table)
+            if np.any(unseen):
+                lams = self.by_target(lambda share: self._factor(share, lam).lams[:, None])
+                variance = variance + np.outer(unseen, 1 / lams[each.lams[0]])
         return variance
 
 

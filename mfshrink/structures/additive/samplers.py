@@ -80,13 +80,54 @@ class InfluenceSampler(_FactorSampler):
             vectors[block.span] = block.rotation(vectors[block.span])  # type: ignore[misc]
         return vectors, scale_by(signs, quotient(1, self._sizes))
 
-    def __call__(self, probes: Probes) -> Moments:
+    def samples(self, probes: Probes) -> Array:
         vectors, reading = self.draw(probes)
-        samples = self.known[:, None] + self.factor.shares @ (reading * self.images(vectors)[1])
+        return self.known[:, None] + self.factor.shares @ (reading * self.images(vectors)[1])
+
+    def __call__(self, probes: Probes) -> Moments:
+        samples = self.samples(probes)
         samples = samples if self.read is None else self.read @ samples
         # Solver error is largely independent of the probe, so its bound is far from reached.
         bias = 0.25 * np.sqrt(self.allowed * np.abs(samples.mean(axis=1)))
         return Moments.of(samples + np.reshape(self.offsets, (-1, 1)), bias)
+
+
+class RowSampler(InfluenceSampler):
+    """The same from fits to probes of the rows, for a design with more columns than rows.
+
+    Near interpolation REML rests on n - df, and only here does the noise fall with that.
+    """
+
+    method = "hutchinson"
+
+    def samples(self, probes: Probes) -> Array:
+        factor, system = self.factor, self.factor.system
+        signs = probes.signs(factor.design.columns.shape[0])
+        rhs = factor.design.adjoint(
+            scale_by(signs, None if system.weights is None else np.sqrt(system.weights))
+        )
+        free = self._unpenalised.precondition(rhs)
+        surplus, rhs = column_products(rhs, free) - system.nullity, rhs - system.gram(free)
+        # An error that only S holds moves df between the terms, the more so as S is fainter.
+        q = rough_df(factor)
+        allowed = self.allowed * max(1 - np.median(q[q > 0]) if q.any() else 1, 1e-6)
+        solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed))
+        # What a probe's unpenalised part exceeds its mean by, the others lack as they interpolate.
+        lacking = np.outer(factor.shares @ q / max(q.sum(), system.n_observed), surplus)
+        return factor.shares @ (rhs * solved) + lacking
+
+    @cached_property
+    def _unpenalised(self) -> Factor:
+        return PrimalFactor(self.factor.system, np.inf + self.factor.lams, None)
+
+
+def df_sampler(factor: Factor, allowed: float, *reading: Any) -> InfluenceSampler:
+    """Probes of the coefficients, unless those of factors and matrices outnumber the rows."""
+    system, plain = factor.system, (b.columns for b in factor.design.blocks if b.rotation is None)
+    count = sum(np.count_nonzero(system.residual_diagonal[columns]) for columns in plain)
+    return (RowSampler if count > system.n_observed else InfluenceSampler)(
+        factor, allowed, *reading
+    )
 
 
 class TraceSampler(InfluenceSampler):

@@ -19,7 +19,7 @@ from mfshrink.probing.loop import MIN_PROBES, gather
 from mfshrink.structures.additive.dual import DualFactor
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.primal import PrimalFactor
-from mfshrink.structures.additive.samplers import InfluenceSampler, rough_df
+from mfshrink.structures.additive.samplers import df_sampler, rough_df
 from mfshrink.structures.additive.system import Response, System
 
 _INFORMATION_RTOL = 0.1
@@ -82,11 +82,12 @@ class Scorer:
             None if is_known else self.left_over,
             CHUNK_ENTRIES // len(coef) if factor.is_exact else MIN_PROBES,
         )
+        score = score if is_known else replace(score, left_over=count * self.left_over)
         if factor.is_exact:
             return replace(
                 score, df=count * factor.known_df(), value=self.value(whole, factor.log_det)
             )
-        sampler = InfluenceSampler(factor, solver_error(factor))
+        sampler = df_sampler(factor, solver_error(factor))
         df = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate("")
         return replace(score, df=count * df.value.clip(0), df_variance=(count * df.stderr) ** 2)
 

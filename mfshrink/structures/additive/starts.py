@@ -26,6 +26,7 @@ _UNEVEN = 1e3  # a ratio of squared lengths within which minima seldom part
 _SCANNED, _STRIDE = 8, 3.0  # the most matrices that are scanned, and the step in log lam
 _MULTIPLES = np.exp(np.arange(-60, 41) / 2)[:, None]  # of a curve's lam: rounding allows no less
 _TOLERANCE = 0.1  # of a descent from another start, and the least gain that counts
+_NEAR = 0.15  # in every df: the descent is then on its way to the same minimum
 _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of one that follows it
 
 
@@ -63,6 +64,10 @@ def _hides_signal(scorer: Scorer, lams: Array, low: Array) -> bool:
     return bool((scorer.response.rss(state.solution) * left < spare * whole).any())
 
 
+class _Merged(Exception):
+    """A descent has come to the minimum that is known."""
+
+
 class Scouts:
     """Rough descents from other starts, which keep the `best` minimum and its `typical` lams."""
 
@@ -73,12 +78,20 @@ class Scouts:
         self.system, self.best, self.has_others = scorers[0].response.system, found, False
         self.typical = self.system.typical
 
+    def _new_score(self, lams: Array) -> reml.Score:
+        score, known = joint_score(self.scorers, lams), self.best.score.df
+        targets = sum(len(scorer.response.total) for scorer in self.scorers)
+        if (np.abs(score.df - known) < _NEAR * (known + targets)).all():
+            raise _Merged
+        return score
+
     def _descend(self, start: Array) -> None:
         score_at, is_free = partial(joint_score, self.scorers), self.best.is_free
         typical = np.minimum(np.where(is_free, start, np.inf), self.typical)
-        with suppress(ConvergenceError):  # rounding or slow solves may rule out so extreme a start
+        # Rounding or slow solves may rule out so extreme a start.
+        with suppress(ConvergenceError, _Merged):
             other = reml.minimise(
-                score_at, typical, start=start, is_free=is_free, tolerance=_TOLERANCE
+                self._new_score, typical, start=start, is_free=is_free, tolerance=_TOLERANCE
             )
             rise = reml.rise(score_at, self.best, other)
             self.has_others |= abs(rise) > 1
@@ -144,13 +157,13 @@ class Scouts:
                 high[own] = lams.sum()
         if (lowest != low).any() and any(_hides_signal(s, first, lowest) for s in self.scorers):
             low = lowest
-        count = sum(scorer.response.total.size for scorer in self.scorers)
-        interpolates = self.best.score.df.sum() / count > self.scorers[0].left_over - 0.5
-        for start in [high] if interpolates else [low, high]:
+        for start in [high] if self.best.score.interpolates else [low, high]:
             if (start != first).any():
                 self._descend(start)
+        is_cheap = max(len(route.core), self.system.n_observed * route.is_dual) <= SMALL_CORE
         for j in sorted(scales, key=lambda j: scales[j].min() / scales[j].max())[:_SCANNED]:
-            if route.is_exact and (self.has_others or scales[j].max() > _UNEVEN * scales[j].min()):
+            is_uneven = is_cheap and scales[j].max() > _UNEVEN * scales[j].min()
+            if route.is_exact and (self.has_others or is_uneven):
                 self._scan_matrix(j, scales[j])
 
     def search(self) -> None:

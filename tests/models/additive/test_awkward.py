@@ -106,3 +106,21 @@ def test_the_spectrum_of_a_large_iterative_fit():
     model = factors({name: rng.integers(400, size=3000) for name in "ab"})
     exact, probed = (mf.spectrum(model.smoother(5.0, method=method)) for method in ROUTES)
     assert_allclose([probed.mean(), probed.var()], [exact.mean(), exact.var()], rtol=0.03)
+
+
+def test_a_level_seen_only_at_weight_zero_is_as_uncertain_as_a_new_one(table):
+    asked = [terms.factor("h"), terms.factor("h", by="u")]
+    fit = mf.Additive(table, asked, weights=table.w * (table.h != 3)).fit(table.y, 2.0)
+    assert_allclose(fit.stderr, fit.predict(table, return_stderr=True)[1])
+    own, new = (fit.terms["h:u"].effect(rows, return_stderr=True)[1] for rows in (None, table))
+    assert_allclose(own, new)
+
+
+def test_more_columns_than_rows_near_interpolation():
+    rng, groups = np.random.default_rng(6), np.arange(400) // 200
+    X = rng.normal(size=(150, 400))
+    model, y = mf.Ridge(X, groups=groups), X @ (rng.normal(size=400) * (1 + groups))
+    fit = model.fit(y)
+    assert fit.at_boundary and fit._problem.shares[0].optimum.rounds <= 10
+    exact, probed = (model.fit(y, {0: 0.6, 1: 0.1}, method=method) for method in ROUTES)
+    assert_allclose(probed.noise_var, exact.noise_var, rtol=0.05)
