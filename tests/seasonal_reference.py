@@ -22,6 +22,17 @@ def plain_lams(periods, n, lam):
     return {"trend": np.array([lam, np.inf])} | seasons
 
 
+def swing_correlations(number, period):
+    """From the responses of a damped rotation to a shock in each of its two states."""
+    steps = np.arange(int(150 + 20 * period))
+    response = np.exp((2j * np.pi * number - 1) * steps / period)
+    seen, hidden = (
+        np.correlate(r, r, "full")[len(r) - 1 :] for r in (response.real, response.imag)
+    )
+    covariances = np.sin(np.pi * number / period) ** 4 * seen + hidden
+    return covariances / covariances[0]
+
+
 class Process:
     """The posterior at n observed steps, and at some `ahead`, for lams as a fit gives them."""
 
@@ -35,9 +46,9 @@ class Process:
             parts["trend"] += variance * decay**lag * (1 + lag * (1 - decay**2) / (1 + decay**2))
         periods = [name for name in lams if not isinstance(name, str)]
         for period, numbers in harmonics(periods, n).items():
-            fade = np.exp(-lag / (2 * period))
             parts[period] = sum(
-                np.cos(2 * np.pi * h * lag / period) * (shape + drift * shared + swing * fade)
+                np.cos(2 * np.pi * h * lag / period) * (shape + drift * shared)
+                + swing * swing_correlations(h, period)[lag]
                 for h, (shape, drift, swing) in zip(numbers, 1 / lams[period].T, strict=True)
             )
         self.scale = np.exp(lams.get("growth", 0) * (t - n / 2))

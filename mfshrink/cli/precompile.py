@@ -57,6 +57,7 @@ def _series() -> None:
         _ = model.fit(y).stderr, model.fit(y, criterion="gcv").df
         model.fit(np.column_stack([y, y[::-1]]), 10.0)
     _ = mf.Circulant(len(x)).fit(_with_gaps(len(x)), 10.0).stderr
+    _ = mf.Seasonal(len(x), 12).fit(_with_gaps(len(x))).component_stderr
 
 
 def _grids() -> None:

@@ -23,6 +23,7 @@ from mfshrink.models.series import SeriesModel
 from mfshrink.observations import read_weights
 from mfshrink.parallel.calls import takes_client
 from mfshrink.structures.seasonal.future import dates_of
+from mfshrink.structures.seasonal.gaps import vague_fills
 from mfshrink.structures.seasonal.lams import from_lams
 from mfshrink.structures.seasonal.lattice import Lattice, is_duration
 from mfshrink.structures.seasonal.problem import SeasonalProblem
@@ -82,7 +83,7 @@ class Seasonal(SeriesModel):
     array([27. , 24.5, 24. , 23.5])
     """
 
-    order = 2
+    order, _vague_fills = 2, staticmethod(vague_fills)
 
     def __init__(self, n: int, periods: Any, *, weights: Any = None, x: Any = None) -> None:
         n = check_integer(n, "n")
@@ -94,7 +95,7 @@ class Seasonal(SeriesModel):
             abscissa, positions, weights = self._read_points(x, weights)
             if len(positions) != n:
                 raise ValueError(f"x has {len(positions)} points, but the series has {n}")
-            self._lattice, steps = Lattice.of(self.x), Steps.of_spline(positions, None)
+            self._lattice, steps = Lattice.of(np.asarray(self.x)), Steps.of_spline(positions, None)
         self.periods = _listed(periods)
         lengths = [self._lattice.steps_in(period) for period in self.periods]
         if not lengths or len(set(lengths)) < len(lengths):

@@ -38,6 +38,7 @@ class SeasonalFit(Fit):
     """
 
     _problem: SeasonalProblem
+    _narrow: "SeasonalFit | None"
 
     def __init__(
         self, model: Any, problem: SeasonalProblem, criterion: str, lam: Any, per_target: bool

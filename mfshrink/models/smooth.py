@@ -126,7 +126,7 @@ def smooth(
 def _fit(
     model: SeriesModel, data: Data, lam: Any, options: dict[str, Any], *, max_gap: Any, chosen: bool
 ) -> Fit:
-    rule: Any = vague_fills if chosen else None
+    rule: Any = getattr(model, "_vague_fills", vague_fills) if chosen else None
     if max_gap is not None:
         rule = LongGaps.read(max_gap, model._description.design)
         rule = rule if rule.limit < np.inf else None

@@ -1,7 +1,7 @@
 """Choosing the variances of a seasonal model, and its rate of growth, from the data.
 
-Whittle's likelihood picks the harmonics and gives first values. Those stand for a long, complete
-series. Otherwise REML refines them: on the whole series if that is quick, and else on a few
+Whittle's likelihood picks the harmonics and gives first values. Those stand for a long series with
+few gaps. Otherwise REML refines them: on the whole series if that is quick, and else on a few
 stretches of it, which settle all that changes fast enough for them to see.
 """
 
@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from mfshrink._arrays import EPS
 from mfshrink._types import Array
-from mfshrink.structures.seasonal.periodogram import Periodogram
+from mfshrink.structures.seasonal.periodogram import FLOOR, Periodogram
 from mfshrink.structures.seasonal.sources import WALK, Sources
 from mfshrink.structures.seasonal.states import States
 from mfshrink.structures.seasonal.stretches import (
@@ -22,24 +22,30 @@ from mfshrink.structures.seasonal.stretches import (
     steps_afforded,
     stretches_of,
 )
-from mfshrink.structures.seasonal.system import System
+from mfshrink.structures.seasonal.system import SHARPEST, System
 from mfshrink.structures.seasonal.whittle import Mixture, Whittle
 
 _SPARE_COST = 2e7  # steps times squared states, within which harmonics need no evidence
-_FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_POINTS = 4, 256, 2**20
+_FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_POINTS = 4, 4096, 2**20
 # The fills bias a pattern by about the share that is missing. Stretches do better only if they hold
 # this many of its df, over that share.
 _SEEN_DF = 100.0
+_FEW_EDGES = 0.01  # of the observations: long gaps take as much from each pattern, and bias no lam
 _FIRST_HARMONICS, _MOST_FILLS = 8, 5
 _LEAST_GROWTH, _GROWTH_GAIN = np.log(1.4), 6.0  # over the series; in twice the log likelihood
 _SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
 _MOST_GROWTH, _GROWTH_BLOCKS = np.log(1e4), 16
 
 
+def _is_patchy(weights: Array) -> bool:
+    return bool(np.count_nonzero(np.diff(weights)) > _FEW_EDGES * np.count_nonzero(weights))
+
+
 def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whittle:
     """Gaps are filled from the trend and the harmonics found so far, until no more matter.
 
-    A drift in the fills would turn the noise near its harmonic into a peak, and so confirm itself.
+    In many short gaps, a drift would turn the noise near its harmonic into a peak, and so confirm
+    itself.
     """
     if weights.min() >= 1:
         return Whittle(sources, Periodogram(sources, y.copy()), given, np.ones(1))
@@ -56,8 +62,9 @@ def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whi
         found = Whittle(sources, Periodogram(sources, filled), given, inflation)
         if fills and (1 - share) * found.strengths[~is_filled].sum() < 0.25:
             break
-        variances = found.mixture.variances()
-        variances[sources.shapes.start :] = 0
+        variances = found.mixture.only(found.active(0)[0]).variances()
+        if _is_patchy(weights):
+            variances[sources.drifts.start :] = 0
         variances[sources.shapes] = found.strengths / found.mixture.noise
     return found
 
@@ -85,32 +92,42 @@ def _in_stretches(
     return replace(mixture, amounts=found.amounts)
 
 
+def _in_whole(whittle: Whittle, mixture: Mixture, y: Array, weights: Array, growth: float) -> Array:
+    """REML on whole series. A season that adds little to it is left out."""
+    sources, errors = whittle.sources, whittle.measures(mixture)[1]
+    stretches = stretches_of(y, weights, steps_afforded(sources, mixture))
+    variances = by_reml(sources, mixture, errors, errors > 0, stretches, growth).variances()
+    best = _deviance(sources, y, weights, variances, growth)
+    for part in range(1, len(sources.periods) + 1):
+        without = variances * ((sources.parts != part) | mixture.patterns[0].astype(bool))
+        loss = _deviance(sources, y, weights, without, growth) - best
+        if loss * min(len(y), MOST_SERIES) < _SEASON_GAIN:
+            variances = without
+    return variances
+
+
 def _at_growth(sources: Sources, y: Array, weights: Array, given: Array, growth: float) -> Array:
-    seen = weights.any(axis=0)
+    seen = weights.sum(axis=0) > 0
     span = slice(seen.argmax(), len(seen) - seen[::-1].argmax())
     scale = np.exp(growth * (np.arange(span.start, span.stop) - len(seen) / 2)) if growth else 1.0
     whittle = _by_whittle(sources, y[:, span] / scale, weights[:, span], given)
     most = np.count_nonzero(weights, axis=1).max()
     clear, wider = whittle.active((_SPARE_COST / most) ** 0.5 / 2 - sources.waves.stop)
-    mixture, units = whittle.mixture.only(wider), whittle.gram.scales[:, None]
-    if most <= (steps := steps_afforded(sources, mixture)):
-        errors, stretches = whittle.measures(mixture)[1], stretches_of(y / units, weights, steps)
-        variances = by_reml(sources, mixture, errors, errors > 0, stretches, growth).variances()
-        best = _deviance(sources, y, weights, variances, growth)
-        for part in range(1, len(sources.periods) + 1):
-            without = variances * ~((sources.parts == part) & np.isnan(given))
-            if (_deviance(sources, y, weights, without, growth) - best) * len(
-                y
-            ) ** 0.5 < _SEASON_GAIN:
-                variances = without
-        return variances
-    clear[sources.shapes] = wider[sources.shapes]
-    mixture = whittle.fitted(whittle.mixture.only(clear))
-    if np.ptp(weights[:, span]) == 0:
-        return mixture.variances()
-    rest = y.copy()
-    rest[:, span] -= scale * whittle.gram.seasons(clear[sources.shapes])
-    return _in_stretches(whittle, mixture, rest / units, weights, growth).variances()
+    mixture, gram = whittle.mixture.only(wider), whittle.gram
+    if most <= steps_afforded(sources, mixture):
+        variances = _in_whole(whittle, mixture, y / gram.scales[:, None], weights, growth)
+    else:
+        clear[sources.shapes] = wider[sources.shapes]
+        mixture = whittle.fitted(whittle.mixture.only(clear))
+        if _is_patchy(weights):
+            rest = y.copy()
+            rest[:, span] -= scale * gram.seasons(clear[sources.shapes])
+            mixture = _in_stretches(whittle, mixture, rest / gram.scales[:, None], weights, growth)
+        variances = mixture.variances()
+    if len(y) > 1:  # a harmonic that only a few series have must not be averaged away
+        needed = whittle.strong * gram.peaks / (gram.gain * whittle.mixture.noise)
+        variances[sources.shapes] = np.maximum(variances[sources.shapes], needed)
+    return variances
 
 
 def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
@@ -175,7 +192,7 @@ def choose(
     if not is_varied.all():
         y, weights = y[is_varied], weights[is_varied]
     unit = weights.max() if np.ptp(weights) == 0 else np.median(weights[weights > 0])
-    weights, given = weights / unit, given * unit
+    weights, given = np.minimum(weights / unit, SHARPEST * FLOOR), given * unit
     variances = _at_growth(sources, y, weights, given, np.nan_to_num(growth))
     if np.isnan(growth) and (growth := _spread_growth(sources, y, weights)):
         rivals = (variances, 0.0), (_at_growth(sources, y, weights, given, growth), growth)

@@ -12,6 +12,15 @@ from mfshrink.structures.series.abscissa import as_points
 _LATEST = 24  # labels, from which a calendar's rule is read
 
 
+def _calendar_rule(dates: Any) -> Any:
+    """The frequency of an index of dates, if it has one or keeps to one."""
+    import pandas
+
+    if not isinstance(dates, pandas.DatetimeIndex):
+        return None
+    return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
+
+
 def _continued(index: Any, steps: int) -> Any:
     """By the calendar or the index's own step; or if it has neither, as positions."""
     import pandas
@@ -21,7 +30,7 @@ def _continued(index: Any, steps: int) -> Any:
     if index.dtype.kind not in "Mmiuf" or not index.is_unique or index.hasnans:
         return pandas.RangeIndex(len(index), len(index) + steps)
     latest = index.sort_values()[-_LATEST:]
-    if index.dtype.kind == "M" and (rule := latest.freq or latest.inferred_freq):
+    if rule := _calendar_rule(latest):
         dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
         return dates[1:].rename(index.name)
     step = (latest[1:] - latest[:-1]).min()
@@ -46,7 +55,7 @@ def dates_of(rows: Axis | None) -> Any:
 
 def skips_dates(rows: Axis | None) -> bool:
     """Whether the labels are dates that follow no rule."""
-    if (dates := dates_of(rows)) is None or getattr(dates, "inferred_freq", None):
+    if (dates := dates_of(rows)) is None or _calendar_rule(dates):
         return False
     try:
         return Lattice.of(as_points(dates)).length > len(dates)

@@ -49,13 +49,14 @@ class _Taper:
         pulse /= 2 * _dirichlet(np.array(shift), self._pulse)
         return self._box * _dirichlet(frequencies, self._box) * pulse
 
-    def leverages(self, offsets: Array) -> Array:
-        """A tapered wave's on the ordinates that lie so many cycles in the series from it."""
+    def losses(self, offsets: Array) -> Array:
+        """The share of white noise that regressing on a wave takes, so many ordinates from it."""
         length, times = len(self.squares), (np.arange(128) + 0.5) / 128
         coarse = np.sqrt(self.squares[(times * length).astype(int)])
-        grid = np.linspace(0, _REACH + 1, 8 * _REACH)
-        gains = np.cos(2 * np.pi * np.outer(grid, times - 0.5)) @ coarse / len(times)
-        return np.interp(np.abs(offsets), grid, gains) ** 2 * length / self.total
+        grid, mean = np.linspace(0, _REACH + 1, 8 * _REACH), np.mean(coarse**2)
+        cosines = np.cos(2 * np.pi * np.outer(grid, times - 0.5)) / (len(times) * mean)
+        plain, cubed = cosines @ coarse, cosines @ coarse**3
+        return np.interp(np.abs(offsets), grid, plain * (2 * cubed - plain * self.cost * mean))
 
 
 class _Waves:
@@ -129,7 +130,7 @@ class Periodogram:
         # The share of each ordinate that the regression has left.
         reach = min(_REACH, (size - 1) // 2)
         near = np.rint(harmonics * size).astype(int)[:, None] + np.arange(-reach, reach + 1)
-        taken = taper.leverages((near / size - harmonics[:, None]) * length)
+        taken = taper.losses((near / size - harmonics[:, None]) * length)
         near = np.minimum(np.abs(near), np.abs(size - near)).clip(0, size // 2)
         left = np.maximum(1 - np.bincount(near.ravel(), taken.ravel(), size // 2 + 1), 0.05)
         starts = np.unique(np.ceil(_edges(harmonics, length) * size).clip(1, size // 2).astype(int))

@@ -183,7 +183,7 @@ class SeasonalProblem(Problem):
 
     def curve(self, lam: float | Array) -> SeasonalCurve:
         problem, lattice = self.at(lam), self.lattice
-        pairs = States(self.sources, (problem.variances > 0).any(axis=1)).pairs
+        pairs = States(self.sources, problem.variances.sum(axis=1) > 0).pairs
 
         def states(group: Group) -> Array:
             own, found = group.system.states.pairs, np.zeros((len(group.targets), len(pairs), 2))

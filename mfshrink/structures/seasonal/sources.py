@@ -2,7 +2,7 @@
 
 The trend has `bend` (its second differences), `walk` (its steps), and stationary waves that fade
 over 1, 4, 16... steps (Matern processes of order 3/2). Each harmonic of each season has a `shape`
-(its amplitudes at the start), a `drift` (their steps) and a `swing` (departures that fade).
+(its amplitudes at the start), a `drift` (their steps) and a `swing` (which fades in a period).
 This is Harvey's (1989) structural model with trigonometric seasons, and those two additions.
 """
 
@@ -16,7 +16,6 @@ BEND, WALK = 0, 1
 MAX_HARMONICS = 512  # of one period
 _FREE = 1e4  # the variance of a shape that is all but unpenalised
 _SPACING = 4.0  # between the memories of the trend's waves
-_SWING_PERIODS = 2.0  # the memory of a swing
 
 
 class Sources:
@@ -48,7 +47,7 @@ class Sources:
         self.size = edges[-1]
         self.parts = np.concatenate([np.zeros(2 + count, int), *[self.seasons + 1] * 3])
         self.wave_decays = np.exp(-1 / self.memories)
-        self.swing_decays = np.exp(-1 / (_SWING_PERIODS * self.periods[self.seasons]))
+        self.swing_decays = np.exp(-1 / self.periods[self.seasons])
 
     @property
     def motions(self) -> Array:
@@ -80,10 +79,20 @@ class Sources:
         self.seasons = np.append(self.seasons, np.full(is_own.sum(), season))
 
     @property
-    def wave_shocks(self) -> Array:
-        """The variance of the shocks that give each wave a variance of 1."""
-        square = self.wave_decays**2
-        return (1 - square) ** 3 / (square * (1 + square))
+    def shocks(self) -> Array:
+        """For each source but the walk and the shapes, the variances of its two states' shocks.
+
+        What fades gets a variance of 1. A slow swing is shocked only in its hidden state, so that
+        it is smooth: otherwise the fastest changes of a smooth series would rule it out.
+        """
+        shocks, square = np.ones((2, self.size)), self.wave_decays**2
+        shocks[0, : self.waves.stop] = 0
+        shocks[1, self.waves] = (1 - square) ** 3 / (square * (1 + square))
+        square, rough = self.swing_decays**2, np.sin(np.pi * self.frequencies) ** 4
+        turning = (rough - 1) / (1 - square * np.exp(4j * np.pi * self.frequencies))
+        shocks[0, self.swings] = rough
+        shocks[:, self.swings] *= 2 / ((rough + 1) / (1 - square) + turning.real)
+        return shocks
 
     @property
     def is_short_run(self) -> Array:
@@ -104,11 +113,15 @@ class Sources:
         block, column = np.zeros((len(frequencies), self.size)), frequencies[:, None]
         block[:, WALK] = 1 / squared_gain(frequencies, 1.0)
         block[:, BEND] = block[:, WALK] ** 2
-        decays = self.wave_decays
-        block[:, self.waves] = self.wave_shocks * (decays / squared_gain(column, decays)) ** 2
-        decays, finest = self.swing_decays, squared_gain(np.array(1 / length), 1.0)
+        decays, shocks = self.wave_decays, self.shocks
+        block[:, self.waves] = shocks[1, self.waves] * (decays / squared_gain(column, decays)) ** 2
+        decays, angles = self.swing_decays, 2 * np.pi * self.frequencies
+        seen, hidden = shocks[:, self.swings]
+        block[:, self.swings] = seen * squared_gain(column, decays * np.cos(angles))
+        block[:, self.swings] += hidden * (decays * np.sin(angles)) ** 2
+        finest = squared_gain(np.array(1 / length), 1.0)
         for side in -1, 1:
             gains = squared_gain(column + side * self.frequencies, 1.0)
             block[:, self.drifts] += 0.5 / np.maximum(gains, finest)
-            block[:, self.swings] += 0.5 * (1 - decays**2) / ((1 - decays) ** 2 + decays * gains)
+            block[:, self.swings] /= (1 - decays) ** 2 + decays * gains
         return block

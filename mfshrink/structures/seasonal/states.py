@@ -47,28 +47,24 @@ class States:
         self.sources, drives = sources, active.copy()
         drives[sources.drifts] |= drives[sources.shapes]
         drives[sources.shapes], drives[BEND], drives[WALK] = False, True, False
-        self.pairs, waves = np.flatnonzero(drives), drives[sources.waves]
+        self.pairs = np.flatnonzero(drives)
         first = np.append(self.pairs, self.pairs[-1:]) if len(self.pairs) % 2 else self.pairs
         is_steady = (first >= sources.drifts.start) & (first < sources.drifts.stop)
         second = np.where(is_steady, first - len(sources.numbers), WALK)
-        motions, n_shears = sources.motions[:, first], 1 + waves.sum()
-        shears, is_real = motions[1] == 0, np.arange(len(first)) < len(self.pairs)
-        decay, k = motions[0], np.arange(RUN + 1.0)[:, None]
-        powers = transitions(motions, k[:, 0]) * is_real
+        motions, k = sources.motions[:, first], np.arange(RUN + 1.0)
+        is_real = np.arange(len(first)) < len(self.pairs)
+        powers = transitions(motions, k) * is_real
         self.rows = np.moveaxis(powers[0, :, :RUN], 0, -1).reshape(RUN, -1)
         self.turns = np.stack([_tiles(powers[:, :, RUN].swapaxes(0, 1)), _tiles(powers[:, :, RUN])])
         self.size = self.rows.shape[1]
 
         # The covariance of each step's shocks, and in a last row that of the first state.
-        shocks = np.where(decay < 1, 1 - decay**2, 1.0)
-        shocks[1:n_shears] = sources.wave_shocks[waves]
-        lag, unit = np.where(shears, k, 0), np.ones(powers.shape[2:])
-        main = shocks * decay ** (-2 * k) * np.array([[lag**2 + ~shears, -lag], [-lag, unit]])
-        main[:, :, RUN] = np.eye(2)[:, :, None]
-        square = sources.wave_decays[waves] ** 2
-        slope = shocks[1:n_shears] / (1 - square)
-        main[1, 1, RUN, 1:n_shears] = slope
-        main[0, 1, RUN, 1:n_shears] = main[1, 0, RUN, 1:n_shears] = slope * square / (1 - square)
+        shocks, back = sources.shocks[:, first], transitions(motions, -k)
+        main = np.einsum("iakp,ap,jakp->ijkp", back, shocks, back)
+        step = powers[:, :, 1] * (motions[0] < 1)  # what fades starts in its steady state
+        kept = np.einsum("iap,jbp->pijab", step, step).reshape(-1, 4, 4)
+        steady = np.linalg.solve(np.eye(4) - kept, main[:, :, 0].reshape(4, -1).T[:, :, None])
+        main[:, :, RUN] = steady.T.reshape(2, 2, -1)
         other = np.zeros_like(main)
         other[0, 0, :, 0], other[:, :, RUN, is_steady] = 1, np.eye(2)[:, :, None]
         self._units = np.stack([_tiles(main * is_real), _tiles(other * is_real)])

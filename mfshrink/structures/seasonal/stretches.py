@@ -12,12 +12,13 @@ from mfshrink.fitting.reml import Score, minimise
 from mfshrink.structures.seasonal.sources import BEND, WALK, Sources
 from mfshrink.structures.seasonal.states import States
 from mfshrink.structures.seasonal.system import System
-from mfshrink.structures.seasonal.whittle import TOLERANCE, Mixture
+from mfshrink.structures.seasonal.whittle import Mixture
 
 # A step of the score costs about as much as the square of the number of states, plus the first.
 _STEP_COST, _SCORE_COST = 3000, 7e7
 _FEWEST_STEPS, _MOST_PARTS = 2048, 8
 MOST_SERIES = 16
+_TOLERANCE = 0.05  # in a log variance: no fit tells such values apart
 # Priors, in df. The first holds what is optional at 0 until the data ask for it. The second keeps
 # the noise and the trend from 0, where a short series would leave the bands too narrow.
 _DOUBT, _CAUTION = 2.5, 0.3
@@ -35,7 +36,7 @@ class Stretch:
 
 def steps_afforded(sources: Sources, mixture: Mixture) -> int:
     """The observations that one score may read."""
-    n_states = States(sources, mixture.patterns.any(axis=0)).size
+    n_states = States(sources, mixture.patterns.sum(axis=0) > 0).size
     return max(int(_SCORE_COST / (n_states**2 + _STEP_COST)), _FEWEST_STEPS)
 
 
@@ -60,7 +61,7 @@ class _Likelihood:
 
     def __init__(self, sources: Sources, mixture: Mixture, growth: float) -> None:
         self._patterns, self._white, self._growth = mixture.patterns, mixture.white(), growth
-        self._states = States(sources, mixture.patterns.any(axis=0))
+        self._states = States(sources, mixture.patterns.sum(axis=0) > 0)
         self._covariances = [self._states.covariance(pattern) for pattern in mixture.patterns]
 
     def score(self, stretch: Stretch, amounts: Array) -> Score:
@@ -106,5 +107,5 @@ def by_reml(
     typical = 1 / np.maximum(mixture.amounts, errors)
     with np.errstate(divide="ignore"):
         start = 1 / np.maximum(mixture.amounts, 0.3 * errors * is_free)
-    best = minimise(score_at, typical, start=start, is_free=is_free, tolerance=TOLERANCE)
+    best = minimise(score_at, typical, start=start, is_free=is_free, tolerance=_TOLERANCE)
     return replace(mixture, amounts=1 / np.where(is_basic, best.tried, best.lams))

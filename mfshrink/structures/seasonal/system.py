@@ -18,6 +18,7 @@ from mfshrink._types import Array
 from mfshrink.structures.seasonal.filtering import NOTHING, PIECE_GAINS, Dynamics, Gains
 from mfshrink.structures.seasonal.states import RUN, States
 
+SHARPEST = 1e13  # signal over noise: the rounding of the covariances would swamp any less noise
 _KEPT_GAINS = 2 * CHUNK_ENTRIES  # any more are made again for each pass, from stored covariances
 
 
@@ -56,6 +57,8 @@ class System(DropsCaches):
     def __init__(
         self, states: States, variances: Array, weights: Array, growth: float = 0, n_series: int = 1
     ) -> None:
+        if weights.max() * variances.sum() > SHARPEST:
+            weights = np.minimum(weights, SHARPEST / variances.sum())
         self.states, self.variances, self.weights = states, variances, weights
         self.length, self.n_observed = len(weights), int(np.count_nonzero(weights))
         self.dynamics = Dynamics(
@@ -145,8 +148,8 @@ class System(DropsCaches):
         fitted += rest
         rest /= self.scale
         # The kernels take what is far below 1 for 0.
-        unit = np.ldexp(1.0, np.frexp(np.maximum(rest.max(axis=1), -rest.min(axis=1)))[1])[:, None]
-        rest /= unit
+        unit = np.maximum(rest.max(axis=1), -rest.min(axis=1))[:, None]
+        rest /= np.where(unit > 0, unit, 1)
         rest, line, states = self.innovations(rest)
         squares = np.einsum("ij,ij,j->i", rest, rest, self.precisions) * unit[:, 0] ** 2
         self._pass(rest, True)
@@ -220,6 +223,11 @@ class System(DropsCaches):
             line = self.states.covariance(self.variances * without_line)(self.line_duals)
             line += chosen[0] * self._line_rest
         return (own + (line**2).sum(axis=0)) * self.scale**2
+
+    def variance_bound(self) -> Array:
+        """On the signal's, from the forward pass alone."""
+        known = self._filtered
+        return (self.scale * (np.sqrt(known.spreads) + np.hypot(*known.line_errors))) ** 2
 
     def variance_ahead(self, steps: int) -> Array:
         """That of the signal at the next steps."""

@@ -14,9 +14,9 @@ from mfshrink.fitting.reml import Score, minimise
 from mfshrink.structures.seasonal.periodogram import FLOOR, Periodogram
 from mfshrink.structures.seasonal.sources import Sources
 
-TOLERANCE = 0.05  # in a log variance: no fit tells such values apart
+_TOLERANCE = 0.01
 # In fewer cycles, changes in many weak harmonics would pass for any correlated noise.
-_DRIFT_CYCLES, _SWING_CYCLES = 5, 16
+_DRIFT_CYCLES, _SWING_CYCLES = 5, 12
 _FALSE_LINES = 0.01  # the chance that noise passes for a strong harmonic
 _CLEAR_GAIN = 5.0  # in twice the log likelihood
 
@@ -81,7 +81,8 @@ class Whittle:
         mixture = mixture.extended(np.eye(sources.waves.stop, sources.size)).only(is_free)
         mixture = self.fitted(mixture, slice(gram.lines.start))
         noise = self._design(replace(mixture, patterns=mixture.patterns * (sources.parts == 0)))
-        limit = np.log(len(sources.numbers) * gram.n_series / _FALSE_LINES) * inflation
+        # The number of series counts twice, since the error in each one's scale fattens the tail.
+        limit = np.log(len(sources.numbers) * gram.n_series**2 / _FALSE_LINES) * inflation
         self.strong = gram.peaks > limit * (noise[gram.lines] @ mixture.amounts)
         self.strengths = own = gram.power[gram.lines] / gram.gain * self.strong
         flat, falling, steep = (sources.numbers**-power for power in (0.0, 2.0, 4.0))
@@ -89,9 +90,13 @@ class Whittle:
             _over_harmonics(sources, sources.shapes, [own, flat, falling, steep]),
             _over_harmonics(sources, sources.drifts, [own]),
             _over_harmonics(sources, sources.drifts, [flat, falling], _DRIFT_CYCLES),
-            _over_harmonics(sources, sources.swings, [own, falling], _SWING_CYCLES),
         )
-        self.mixture = self.fitted(mixture.only(is_free))
+        # Swings come last, or they might cover a drift's peak and leave it no way in.
+        laws = [own, falling, sources.numbers == 1]
+        swings = _over_harmonics(sources, sources.swings, laws, _SWING_CYCLES)
+        self.mixture = self.fitted(
+            self.fitted(mixture.only(is_free)).extended(swings).only(is_free)
+        )
 
     def _design(self, mixture: Mixture) -> Array:
         return self.gram.design @ mixture.patterns.T + mixture.white()
@@ -105,12 +110,16 @@ class Whittle:
             total = design @ (1 / lams)
             shares, ratios = design / (lams * total[:, None]), counts * power / total
             value = counts @ np.log(total) + ratios.sum()
-            return Score(counts @ shares, ratios @ shares, shares.T * ratios @ shares, value)
+            df, penalty = counts @ shares, ratios @ shares
+            # Fisher's information, scaled as an average one. That itself would be ruled by any
+            # sharp peak, and make all the patterns look alike.
+            scaled = shares * np.sqrt(penalty / df)
+            return Score(df, penalty, scaled.T * counts @ scaled, value)
 
         typical = (design / power[:, None]).max(axis=0)
         start = np.where(mixture.amounts == 0, 10, 1) * typical
         start = np.divide(1, mixture.amounts, out=start, where=mixture.amounts > 0)
-        best = minimise(score_at, typical, start=start, tolerance=TOLERANCE)
+        best = minimise(score_at, typical, start=start, tolerance=_TOLERANCE)
         return replace(mixture, amounts=1 / np.append(best.tried[0], best.lams[1:]))
 
     def measures(self, mixture: Mixture) -> tuple[Array, Array]:

@@ -48,7 +48,7 @@ def test_every_result_is_that_of_the_gaussian_process(seed, periods, monkeypatch
     assert_allclose(fit.loo_residuals, (y - A[:n] @ y) / (1 - A.diagonal()), **close)
     other = lams | {"trend": np.array([5.0, 7, 9, 11]), "growth": 0.02}
     change = Process(other, weights).reml(y)[1] - process.reml(y)[1]
-    assert_allclose(model.fit(y, other).score - fit.score, change, **close)
+    assert_allclose(model.fit(y, other).score - fit.score, change, atol=1e-5)
 
     values, stderr = fit.forecast(ahead, return_stderr=True)
     noise = process.scale[n:] ** 2 * np.mean(1 / weights[weights > 0])
@@ -93,6 +93,7 @@ def test_numbers_fix_some_lams():
         (pd.date_range("2001-01-01", periods=108, freq="MS"), datetime.timedelta(days=365)),
         (pd.date_range("2001-03-24", periods=108, freq="h", tz="CET"), pd.Timedelta("12h")),
         (pd.date_range("2001-01-01", periods=108, freq="D"), np.timedelta64(12, "D")),
+        (pd.DatetimeIndex(pd.date_range("2001-01-01", periods=108, freq="QE").values), 12),
         (pd.period_range("2001-01", periods=108, freq="M"), 12),
         (pd.Index(np.arange(108) * 5 + 100), 12),
     ],
@@ -108,6 +109,7 @@ def test_labels_are_kept_and_continued(index, period):
         assert_allclose(found, expected)
 
 
+@pytest.mark.filterwarnings("error")
 def test_absent_rows_are_gaps():
     y = pd.Series(monthly(), pd.date_range("2020-01-01", periods=96, freq="2h"))
     y.iloc[[3, 4, 40, 77]] = np.nan

@@ -1,0 +1,166 @@
+"""What a seasonal model chooses from the data, against known signals and dense likelihoods."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.signal import lfilter
+from statsmodels.datasets import co2
+from statsmodels.tsa.seasonal import STL
+
+import mfshrink as mf
+from mfshrink.structures.seasonal.periodogram import Periodogram
+from mfshrink.structures.seasonal.sources import Sources
+from mfshrink.structures.seasonal.stretches import Stretch, _Likelihood
+from mfshrink.structures.seasonal.whittle import Mixture
+from seasonal_reference import Process
+
+
+def rms(errors):
+    return np.sqrt(np.nanmean(np.square(errors)))
+
+
+def wave(t, period, number=1):
+    return np.sin(2 * np.pi * number * t / period + number)
+
+
+def noise(shape, size=0.3, seed=0):
+    return size * np.random.default_rng(seed).standard_normal(shape)
+
+
+def hourly(n):
+    t = np.arange(n)
+    daily = (1 + 0.5 * wave(t, 8766)) * (wave(t, 24) + 0.4 * wave(t, 24, 2))
+    return {"trend": np.sin(t / 5000), 24: daily, 168: (0.5 + 0.3 * t / n) * wave(t, 168)}
+
+
+def test_the_score_is_the_slope_of_the_dense_likelihood():
+    rng, n, growth = np.random.default_rng(0), 60, 0.01
+    sources, y = Sources(n, [5.5]), rng.normal(size=n).cumsum()
+    weights = rng.lognormal(size=n) * (rng.random(n) < 0.8)
+    patterns, amounts = rng.lognormal(-4, 1, (4, sources.size)), rng.lognormal(size=4)
+
+    def dense(amounts):
+        lams = amounts[0] / (amounts @ patterns)
+        process = Process(
+            {"trend": lams[:4], 5.5: lams[4:].reshape(3, -1), "growth": growth}, weights
+        )
+        (scale, value), left = process.reml(y), np.count_nonzero(weights) - 2
+        return value + left * (np.log(amounts[0] / (scale * left)) + scale / amounts[0])
+
+    score = _Likelihood(sources, Mixture(patterns, amounts), growth).score(
+        Stretch(0, y, weights), amounts
+    )
+    slopes = [(dense(amounts / e) - dense(amounts * e)) / 2e-4 for e in np.exp(1e-4 * np.eye(4))]
+    assert_allclose(score.gradient, slopes, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("n", "periods"), [(60, [12]), (131, [7, 30.4]), (1500, [12])])
+def test_the_periodogram_of_white_noise_is_flat_beside_strong_seasons(n, periods):
+    y = noise((300, n), 1) + 50 * wave(np.arange(n), periods[-1]) + np.arange(n)
+    gram = Periodogram(Sources(n, periods), y)
+    between = slice(gram.lines.start)
+    power = gram.power[between] * np.mean(gram.scales**2)
+    assert np.average(power, weights=gram.counts[between]) == pytest.approx(1, rel=0.08)
+    assert power.max() < 2.5
+
+
+@pytest.mark.parametrize(
+    ("n", "missing", "most"), [(100_000, 0, 0.031), (600_000, 0, 0.028), (30_000, 0.5, 0.045)]
+)
+def test_drifting_seasons_are_recovered(n, missing, most):
+    parts = hourly(n)
+    y = sum(parts.values()) + noise(n)
+    y[np.random.default_rng(1).random(n) < missing] = np.nan
+    fit = mf.smooth(y, period=(24, 168, 37.3))
+    assert rms(fit.fitted - sum(parts.values())) < most
+    assert all(rms(fit.components[name] - part) < most for name, part in parts.items())
+    assert rms(fit.components[37.3]) < 0.005
+    assert fit.noise_var == pytest.approx(0.09, rel=0.03)
+
+
+def test_an_absent_period_of_a_short_series_is_left_out():
+    fit = mf.smooth(
+        noise((120, 6)) + np.sin(np.arange(120) / 30)[:, None], period=12, axis=0, per_target=True
+    )
+    assert not fit.components[12].any()
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_a_series_without_noise_is_continued_exactly(offset):
+    t = np.arange(130)
+    signal = offset + 0.1 * t + wave(t, 12.5) + 0.3 * wave(t, 12.5, 4)
+    fit = mf.smooth(np.where((t > 40) & (t < 70), np.nan, signal)[:100], period=12.5)
+    assert_allclose(np.append(fit.fitted, fit.forecast(30)), signal, rtol=0, atol=1e-6)
+    assert not mf.smooth(np.zeros(30), period=4).fitted.any()
+
+
+def test_weights_of_any_range_leave_an_exact_season_exact():
+    rng = np.random.default_rng(0)
+    y = np.resize(rng.normal(size=12), 240)
+    fit = mf.smooth(y, period=12, weights=10 ** rng.uniform(-12, 12, 240))
+    assert_allclose(np.append(fit.fitted, fit.forecast(12)), np.resize(y, 252), atol=1e-6)
+
+
+def test_a_sharp_shape_keeps_its_edge():
+    t = np.arange(3000)
+    y = t % 100 / 50 + noise(3000, 0.05)
+    y[np.random.default_rng(1).random(3000) < 0.3] = np.nan
+    assert np.abs(mf.smooth(y, period=100).fitted - t % 100 / 50).max() < 0.06
+
+
+def test_two_cycles_are_told_from_correlated_noise():
+    t = np.arange(800)
+    season = wave(t, 365.25) + 0.4 * wave(t, 365.25, 2)
+    y = season + t / 1000 + lfilter([0.6], [1, -0.8], noise(800, seed=3))
+    fit = mf.smooth(y, period=365.25)
+    assert rms(fit.components[365.25] - season) < 0.12 and rms(fit.long_run - t / 1000) < 0.12
+
+
+@pytest.mark.parametrize("kind", ["white", "correlated", "growing"])
+def test_bands_cover_gaps_and_the_future(kind):
+    t, errors, inside = np.arange(132)[:, None], noise((132, 12)), []
+    y = (
+        0.02 * t
+        + wave(t, 12)
+        + (lfilter([0.6], [1, -0.8], errors, axis=0) if kind == "correlated" else errors)
+    )
+    y = (y + 5) * np.exp(t / 60) if kind == "growing" else y
+    hidden = np.random.default_rng(1).random((120, 12)) < 0.2
+    fit = mf.smooth(np.where(hidden, np.nan, y[:120]), period=12, axis=0, per_target=True)
+    (low, high), (values, stderr) = fit.band(prediction=True), fit.forecast(12, True)
+    inside = ((low < y[:120]) & (y[:120] < high))[hidden], np.abs(y[120:] - values) < 1.96 * stderr
+    assert all(0.89 < each.mean() <= 0.995 for each in inside)
+    assert (np.mean(fit.lam.get("growth", 0)) > 0.01) == (kind == "growing")
+
+
+def test_a_season_that_one_series_of_many_has_is_kept():
+    y, season = noise((96, 300)), 2 * wave(np.arange(96), 12, 3)
+    y[:, 101] += season
+    assert rms(mf.smooth(y, period=12, axis=0).components[12][:, 101] - season) < 0.1
+
+
+def test_a_robust_fit_drops_outliers_and_keeps_seasonal_peaks():
+    t = np.arange(180)
+    signal = 0.02 * t + wave(t, 12) + 4 * (t % 12 == 11)
+    y, wild = signal + noise(180, 0.2), [0, 20, 32, 59, 100, 101, 179]
+    clean = mf.smooth(y, period=12, robust=True)
+    assert_allclose(clean.fitted, mf.smooth(y, period=12).fitted)
+    y[wild] += [5, -8, 3, -4, 1e200, 4, 6]
+    fit = mf.smooth(y, period=12, robust=True)
+    assert np.flatnonzero(fit.model.weights == 0).tolist() == wild
+    assert fit.counts["dropped"] == len(wild) and rms(fit.fitted - signal) < 0.08
+
+
+@pytest.mark.parametrize("scale", [1, 1e120])
+def test_fills_that_say_nothing_are_left_out(scale):
+    y = np.append(noise(60).cumsum().cumsum() + wave(np.arange(60), 4), np.full(600, np.nan))
+    is_left = np.isnan(mf.smooth(scale * y, period=4).fitted)
+    assert not is_left[:70].any() and is_left[-1]
+
+
+def test_the_trend_of_mauna_loa_is_near_that_of_stl():
+    y, year = co2.load_pandas().data.co2, pd.Timedelta(days=365.25)
+    fit, peer = mf.smooth(y, period=year), STL(y.interpolate(), 52, trend_jump=4).fit()
+    assert rms(fit.long_run - peer.trend) < 0.1 and rms(fit.components["trend"] - peer.trend) < 0.25
+    assert rms(fit.components[year] - peer.seasonal) < 0.25
