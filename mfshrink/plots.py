@@ -23,7 +23,18 @@ if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
     from mfshrink.models.path import Path
 
-__all__ = ["coefficients", "filters", "fit", "image", "loe", "path", "risk", "spectrum", "terms"]
+__all__ = [
+    "coefficients",
+    "components",
+    "filters",
+    "fit",
+    "image",
+    "loe",
+    "path",
+    "risk",
+    "spectrum",
+    "terms",
+]
 
 _MAX_POINTS = 100_000
 _MAX_SERIES = 10  # matplotlib's colours repeat after this many
@@ -167,6 +178,68 @@ def fit(fit: "Fit", x: Any = None, *, level: float | None = 0.95, ax: Any = None
     _label(ax, _name(x), _name(fit.fitted))
     if (targets := fit._layout.target_labels) is not None:
         _legend(ax, lines, targets.index[:_MAX_SERIES])
+    return ax
+
+
+def _outline(values: Array) -> Array:
+    """The rows to draw. Thinning evenly could fall in step with a season, so keep the extremes."""
+    width = -(-2 * len(values) // _MAX_POINTS)
+    blocks = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = width * np.arange(len(blocks))
+    return np.union1d(starts + blocks.argmin(axis=1), starts + blocks.argmax(axis=1))
+
+
+def components(fit: Any, x: Any = None, *, level: float | None = 0.95, ax: Any = None) -> Any:
+    """A seasonal fit, one panel above another: the data, the trend, each season, and the rest.
+
+    The trend's panel also has `fit.long_run`, where that differs.
+
+    Parameters
+    ----------
+    fit
+        Of one series.
+    x
+        The positions: by default the model's x, or y's index.
+    level
+        The coverage of the bands; None leaves them out.
+    ax
+        An axes for each component, and two more.
+    """
+    if not hasattr(fit, "components") or np.size(fit.fitted) != fit.model.shape[0]:
+        raise ValueError("fit must be of one series, and made with period= or by Seasonal")
+    x, count = _positions(fit, x), len(fit.components) + 2
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(count, sharex=True, figsize=(9, 1.7 * count), layout="constrained")[1]
+    if np.size(ax) != count:
+        raise ValueError(f"ax must have {count} axes: for the data, each component, and the rest")
+    ax, places = np.ravel(ax), np.asarray(getattr(x, "values", x))
+    order = np.arange(len(places)) if places.dtype.kind in "OU" else np.argsort(places)
+    thin = {"linewidth": 1.2 if len(places) < 1000 else 0.6}
+
+    def draw(panel: Any, values: Any, *marker: str, band: Any = (), **style: Any) -> None:
+        rows = order[_outline(np.ravel(values)[order])]
+        panel.plot(places[rows], np.ravel(values)[rows], *marker, **style)
+        if band:
+            edges = (np.ravel(edge)[rows] for edge in band)
+            panel.fill_between(places[rows], *edges, color="C0", alpha=0.25, linewidth=0)
+
+    fitted, rest = np.ravel(fit.fitted), np.ravel(fit.residuals)
+    dots = {"color": "0.45", "markersize": 4 if len(places) < 500 else 1, "rasterized": True}
+    draw(ax[0], fitted + rest, ".", **dots)
+    draw(ax[0], fitted, band=level and fit.band(level), **thin)
+    for panel, (name, values) in zip(ax[1:], fit.components.items(), strict=False):
+        draw(panel, values, band=level and fit.band(level, component=name), **thin)
+        _label(panel, "", name if isinstance(name, str) else f"period\n{name}")
+    if not np.array_equal(fit.long_run, fit.components["trend"], equal_nan=True):
+        draw(ax[1], fit.long_run, color="C1", linewidth=1.2)
+        _legend(ax[1], ax[1].lines[-1:], ["long run"], fontsize="small")
+    draw(ax[-1], rest, ".", **dots)
+    _label(ax[0], "", _name(fit.fitted) or "data")
+    _label(ax[-1], _name(x), "remainder")
+    if places.dtype.kind == "M":
+        ax[-1].xaxis.set_major_formatter(ConciseDateFormatter(ax[-1].xaxis.get_major_locator()))
     return ax
 
 

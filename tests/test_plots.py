@@ -155,3 +155,15 @@ def test_a_figure_is_made_when_none_is_given():
     ax = plots.spectrum(mf.Spectrum.from_eigenvalues([0.5]))
     assert ax.figure.axes == [ax]
     matplotlib.pyplot.close(ax.figure)
+
+
+def test_components_are_drawn_one_above_another():
+    t = np.arange(96)
+    y = np.sin(2 * np.pi * t / 12) + (t % 4 == 0) + 0.1 * np.random.default_rng(0).normal(size=96)
+    fit = mf.smooth(y, period=(4, 12))
+    ax = plots.components(fit)
+    assert [a.get_ylabel() for a in ax] == ["data", "trend", "period\n4", "period\n12", "remainder"]
+    assert sum(a.lines[0].get_ydata() for a in ax[1:]) == pytest.approx(y)
+    assert [len(a.collections) for a in ax] == [1, 1, 1, 1, 0]
+    with pytest.raises(ValueError, match="period="):
+        plots.components(mf.smooth(y))

@@ -122,9 +122,9 @@ def _of_columns(args: Namespace, given: _Columns, options: Options) -> Result:
     roles |= {"target": given.names[0]} if y.ndim == 1 else {}
 
     def draw(figure: Any) -> None:
-        if args.period and y.ndim == 1 and hasattr(common.plots(), "components"):
-            figure.set_size_inches(9, 2 * (len(args.period) + 2))
-            common.plots().components(fit, ax=figure.subplots(len(args.period) + 2, sharex=True))
+        if args.period and y.ndim == 1:
+            figure.set_size_inches(9, 2 * (len(args.period) + 3))
+            common.plots().components(fit, ax=figure.subplots(len(args.period) + 3, sharex=True))
             return
         ax = common.plots().fit(fit, given.x, ax=figure.subplots())
         ax.set_xlabel(args.x or "row", parse_math=False)
