@@ -1,22 +1,32 @@
 """What the models with several penalties share."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
+from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
-from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.families import is_plain
 from mfshrink.fitting.rescue import rescued
 from mfshrink.fitting.search import by_df
+from mfshrink.linalg.repeats import merged_weights
 from mfshrink.models.additive_fit import AdditiveFit
 from mfshrink.models.base import Model, options_for
 from mfshrink.parallel.calls import takes_client
 from mfshrink.structures.additive.problem import AdditiveProblem
+
+
+def _chosen_as(fit: AdditiveFit, found: AdditiveFit) -> Any:
+    """A fit at the lams that another one chose, with their uncertainty."""
+    optima = {t: share.optimum for share in found._problem.shares for t in share.targets}
+    shares = [replace(share, optimum=optima[share.targets[0]]) for share in fit._problem.shares]
+    return fit._with(_problem=fit._problem.changed(shares=shares), _at_boundary=found._at_boundary)
 
 
 class SeveralPenalties(Model):
@@ -38,6 +48,21 @@ class SeveralPenalties(Model):
 
     def _boosted(self, rounds: int) -> Model:
         raise TypeError(f"{self!r} cannot be boosted: use twice(fit.smoother, rounds)")
+
+    def _with_repeats_merged(self, data: Data) -> Self | None:
+        """The same fits from fewer rows, if the design is wide and its replicates all agree."""
+        columns, weights = self._description.design.columns, self.weights
+        if columns.shape[1] < (len(data.values) if weights is None else np.count_nonzero(weights)):
+            return None
+        rng, squares = np.random.default_rng(0), columns.moments(weights)[1]
+        mix = rng.standard_normal(len(squares)) * np.sqrt(quotient(1, squares))
+        of_x = columns.product(mix[:, None])
+        y = np.hstack([data.filled / (data.largest or 1), np.isnan(data.values)])
+        merged = merged_weights(np.hstack([of_x, y @ rng.random((y.shape[1], 1))]), weights)
+        by_x = merged_weights(of_x, weights)
+        if merged is None or by_x is None or np.count_nonzero(merged) > np.count_nonzero(by_x):
+            return None
+        return replaced(self, _description=self._description.reweighted(merged), weights=merged)
 
     def _given_lams(self, lam: Any, layout: Layout) -> Array:
         """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
@@ -139,11 +164,16 @@ class SeveralPenalties(Model):
         """
         if lam is not None and df is not None:
             raise ValueError("give lam or df, not both")
-        if not is_plain(options := options_for(Model.fit, locals())):
+        options, data = options_for(Model.fit, locals()), self._read(y)
+        is_chosen = df is None and np.isnan(self._given_lams(lam, data.layout)).any()
+        if is_chosen and offset is None and (merged := self._with_repeats_merged(data)):
+            found = merged.fit(data, lam, **options)
+            return _chosen_as(self.fit(data, found.lam, **options), found)
+        if not is_plain(options):
             from mfshrink.models.several_families import fit_several
 
-            return fit_several(self, self._read(y), lam, options)
-        data, name = self._read(y), self._read_criterion(criterion)
+            return fit_several(self, data, lam, options)
+        name = self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
 
         def solved(settings: Settings) -> AdditiveFit:

@@ -13,7 +13,6 @@ from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.fitting import laplace, reml
-from mfshrink.fitting.families import total_weight
 from mfshrink.fitting.irls import Linearised, Working
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.probing.loop import MIN_PROBES
@@ -22,7 +21,6 @@ from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.problem import AdditiveProblem
 from mfshrink.structures.additive.score import Scorer, factorised
-from mfshrink.structures.additive.system import System
 
 _EXACT_LEVERAGES = 4_000_000  # the most rows times columns of the core; more are probed
 _ENERGY_RTOL = 1e-3
@@ -140,11 +138,6 @@ class AdditiveWorking(Working):
 
     def _reweight(self, weights: Array) -> None:
         self._reweighted = [self.description.reweighted(column.copy()) for column in weights.T]
-        if self.likelihood.family.name == "binomial":  # so that a weight acts as repeated rows do
-            trials = np.broadcast_to(total_weight(self.likelihood.weights, weights), len(weights.T))
-            for description, count in zip(self._reweighted, trials, strict=True):
-                system = System.of(description, self.settings.method)
-                system.count_rows_as(max(count, system.n_observed))
 
     def bind(self, data: Data, settings: Settings) -> AdditiveProblem:
         return TargetsApart(self._reweighted, data, settings)

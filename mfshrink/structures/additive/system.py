@@ -72,8 +72,7 @@ class System:
         self.residual_diagonal *= self.residual_diagonal > _ALIASED * lengths
         self.is_free = ~(design.is_penalised | self.unused)
         self.nullity = int(self.is_free.sum())
-        self._uncrowded = self._typical_lams(lengths)
-        self.count_rows_as(self.n_observed)
+        self.typical = self._typical_lams(lengths)
 
     def _drop_aliased(self, lengths: Array) -> None:
         core, design = self.route.core, self.design
@@ -95,12 +94,9 @@ class System:
             ratios = ratios[ratios > 0] if ratios.any() else lengths[own] / values
             middle = np.partition(ratios, len(ratios) // 2)[len(ratios) // 2] if len(ratios) else 1
             typical.append(middle if middle > 1e-290 else 1.0)
-        return np.array(typical)
-
-    def count_rows_as(self, count: float) -> None:
-        """Where the columns outnumber the rows, few directions hold all their length."""
-        crowding = np.count_nonzero(self.residual_diagonal) / count
-        self.typical = self._uncrowded * max(1.0, crowding)
+        # Where the columns outnumber the rows, few directions hold all their length.
+        crowding = np.count_nonzero(self.residual_diagonal) / self.n_observed
+        return np.array(typical) * max(1.0, crowding)
 
     @cached_property
     def factor_couplings(self) -> list[SparseMatrix]:

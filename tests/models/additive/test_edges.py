@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.model_selection import cross_val_score
+from sklearn.utils.estimator_checks import check_sample_weight_equivalence_on_dense_data
 
 import mfshrink as mf
 from mfshrink import plots, terms
@@ -60,3 +61,19 @@ def test_every_kind_of_term_is_drawn(table):
     )
     assert len(panels) == 7 and len(panels[4].collections) == 8
     matplotlib.pyplot.close("all")
+
+
+def test_a_repeated_row_of_a_wide_design_is_no_proof_that_there_is_no_noise():
+    rng, groups = np.random.default_rng(3), np.arange(300) % 2
+    X = rng.normal(size=(60, 300)) * 0.97 ** np.arange(300)
+    y, rows = X @ rng.normal(size=300) + 2 * rng.normal(size=60), np.r_[:60, :5]
+    twice = mf.Ridge(X[rows], groups=groups).fit(y[rows])
+    weighted = mf.Ridge(X, groups=groups, weights=np.bincount(rows)).fit(y)
+    assert_allclose(twice.coef, weighted.coef, atol=1e-8)
+    assert (
+        twice.df.value < 55 and twice.terms[0].variance.half_width > 0.3 * twice.terms[0].variance
+    )
+
+
+def test_the_regressor_takes_weights_as_repeats():
+    check_sample_weight_equivalence_on_dense_data("", AdditiveRegressor())
