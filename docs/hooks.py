@@ -14,6 +14,7 @@ def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "benchmarks.md":
         areas = sorted(Path(__file__).parent.glob("benchmarks/*.md"))
         for area in areas:
-            text = area.read_text(encoding="utf-8").replace("](../", "](")
+            text = re.sub(r"\]\((\w+\.md)", r"](benchmarks/\1", area.read_text(encoding="utf-8"))
+            text = text.replace("](../", "](")
             markdown += f'\n\n<a id="{area.stem}"></a>\n\n{text}'
     return re.sub(r"\]\(benchmarks/(\w+)\.md[^)]*\)", r"](benchmarks.md#\1)", markdown)
