@@ -5,7 +5,7 @@ truncation error and 95% sampling error together meet the tolerance, knowing the
 degree. They then run a probe or two, and their time is scaled up. Ours is given only the tolerance.
 
 Times are processor time, so set MFSHRINK_THREADS, OMP_NUM_THREADS and OPENBLAS_NUM_THREADS to 1.
-The rows `grid kernel flights` take about two minutes.
+The rows `grid kernel flights` take about two minutes, and so does `coverage`.
 """
 
 import time

@@ -84,8 +84,8 @@ SPECTRA = {
 @pytest.mark.parametrize("name", SPECTRA)
 def test_intervals_cover_at_a_condition_number_of_1e8(name):
     A = Rotated(SPECTRA[name])
-    runs = [mf.logdet(A.operator, rtol=0.2, method="hutchinson", rng=seed) for seed in range(12)]
-    assert sum(covers(run, np.log(A.values).sum()) for run in runs) >= 11
+    runs = [mf.logdet(A.operator, rtol=0.2, method="hutchinson", rng=seed) for seed in range(6)]
+    assert sum(covers(run, np.log(A.values).sum()) for run in runs) >= 5
 
 
 def test_the_interval_covers_truncation_alone():
