@@ -24,8 +24,8 @@ def plain_values(column: Any) -> Array:
         return array.astype(f"{array.dtype.kind}8[us]").astype(object)
     if array.dtype.kind in "biuU":
         return array
-    if array.dtype.kind == "O" and "pandas" in sys.modules:
-        is_missing = sys.modules["pandas"].isna(array)
+    if array.dtype.kind == "O" and (pandas := sys.modules.get("pandas")) is not None:
+        is_missing = pandas.isna(array)
     else:
         is_missing = np.not_equal(array, array)
     return np.where(is_missing, None, array) if is_missing.any() else array  # type: ignore[call-overload]
