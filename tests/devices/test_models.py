@@ -38,16 +38,14 @@ def test_ridge(put, shape, density, method):
     assert_same(put, found, expected, ["coef", "fitted", "residuals"])
     assert_same(put, found, expected, ["loo_residuals", "stderr", "coef_stderr"], 0.1)
     assert found.df.value == pytest.approx(expected.df.value, rel=1e-2)
-    for ours, theirs in zip(
-        (
-            *found.predict(put(X[:3]), return_stderr=True),
-            found.band()[0],
-            found.smoother.T @ put(y),
-        ),
-        (*expected.predict(X[:3], return_stderr=True), expected.band()[0], expected.smoother.T @ y),
-        strict=True,
-    ):
-        np.testing.assert_allclose(put.read(ours), theirs, atol=2e-2)
+    values, stderr = map(put.read, found.predict(put(X[:3]), return_stderr=True))
+    np.testing.assert_allclose(values, expected.predict(X[:3]), atol=1e-4)
+    np.testing.assert_allclose(
+        put.read(found.smoother.T @ put(y)), expected.smoother.T @ y, atol=1e-3
+    )
+    # Standard errors are probed to about 6%, and the two may stop after different counts.
+    np.testing.assert_allclose(stderr, expected.predict(X[:3], return_stderr=True)[1], rtol=0.1)
+    np.testing.assert_allclose(put.read(found.band()[0]), expected.band()[0], atol=0.1)
     for measure in mf.loe, mf.leverage:
         ours, theirs = (measure(fit.smoother, n_probes=8).value for fit in (found, expected))
         np.testing.assert_allclose(put.read(ours), theirs, atol=2e-2)
