@@ -3,13 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint examples torch docs packaging bench clean
+.PHONY: demo test test-long lint examples torch docs packaging bench clean
 
 demo: $(VENV)/has-data
 	$(BIN)/mfshrink demo
 
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+# The tests that start clusters or other interpreters, and the random problems.
+LONG := tests/cluster tests/test_processes.py tests/test_differential.py
+
 test: $(VENV)/has-test
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(LONG)) $(ARGS)
+
+test-long: $(VENV)/has-test
+	$(PYTEST) $(LONG) $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check . .ci
