@@ -15,6 +15,7 @@ from mfshrink.structures.seasonal.periodogram import FLOOR, Periodogram
 from mfshrink.structures.seasonal.sources import Sources
 
 _TOLERANCE = 0.01
+_SCAN = 10.0 ** np.arange(11)  # times the least amount of a new pattern that would show
 # In fewer cycles, changes in many weak harmonics would pass for any correlated noise.
 _DRIFT_CYCLES, _SWING_CYCLES = 5, 12
 _FALSE_LINES = 0.01  # the chance that noise passes for a strong harmonic
@@ -102,7 +103,7 @@ class Whittle:
         return self.gram.design @ mixture.patterns.T + mixture.white()
 
     def fitted(self, mixture: Mixture, rows: slice = slice(None)) -> Mixture:
-        """With the best amounts, starting from those that are positive."""
+        """With the best amounts, from those that are positive, or else a scan of each in turn."""
         design, power = self._design(mixture)[rows], self.gram.power[rows]
         counts = self.gram.counts[rows]
 
@@ -117,9 +118,15 @@ class Whittle:
             return Score(df, penalty, scaled.T * counts @ scaled, value)
 
         typical = (design / power[:, None]).max(axis=0)
-        start = np.where(mixture.amounts == 0, 10, 1) * typical
-        start = np.divide(1, mixture.amounts, out=start, where=mixture.amounts > 0)
-        best = minimise(score_at, typical, start=start, tolerance=_TOLERANCE)
+        amounts = np.where(mixture.amounts > 0, mixture.amounts, 1 / typical)
+        if not np.isnan(mixture.amounts[0]):
+            # A drift whose power lies away from its harmonic is also at a minimum when it is 0.
+            for new in np.flatnonzero(np.isnan(mixture.amounts)):
+                trials = amounts[new] * _SCAN
+                totals = design @ amounts + np.outer(trials - amounts[new], design[:, new])
+                amounts[new] = trials[((np.log(totals) + power / totals) @ counts).argmin()]
+        # The search goes only so far beyond what it is told is typical.
+        best = minimise(score_at, typical / _SCAN[-1], start=1 / amounts, tolerance=_TOLERANCE)
         return replace(mixture, amounts=1 / np.append(best.tried[0], best.lams[1:]))
 
     def measures(self, mixture: Mixture) -> tuple[Array, Array]:

@@ -164,3 +164,10 @@ def test_the_trend_of_mauna_loa_is_near_that_of_stl():
     fit, peer = mf.smooth(y, period=year), STL(y.interpolate(), 52, trend_jump=4).fit()
     assert rms(fit.long_run - peer.trend) < 0.1 and rms(fit.components["trend"] - peer.trend) < 0.25
     assert rms(fit.components[year] - peer.seasonal) < 0.25
+
+
+def test_a_drift_far_above_the_noise_beside_its_harmonic_is_reached():
+    t = np.arange(400_000)
+    season = (1 + 0.5 * wave(t, 2000)) * wave(t, 24)
+    fit = mf.smooth(season + noise(len(t), 0.03), period=24)
+    assert rms(fit.fitted - season) < 0.009 and np.isinf(fit.lam[24][2]).all()
