@@ -73,7 +73,7 @@ class SparseMatrix(DropsCaches, Matrix):
         return Rows(self.csr)
 
     def _is_compiled(self, columns: int) -> bool:
-        return kernels_repay((self.nnz + 2 * self.shape[0]) * (1 + columns / 2))
+        return kernels_repay((self._array.nnz + 2 * self.shape[0]) * (1 + columns / 2))
 
     def product(self, block: Array) -> Array:
         return sparse_product(self.array, block)
