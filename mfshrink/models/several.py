@@ -44,9 +44,6 @@ class SeveralPenalties(Model):
         return AdditiveProblem(self._description, data, settings)
 
     def _boosted(self, rounds: int) -> Model:
-        raise TypeError("Boosted takes a model with one lam: use twice(fit.smoother, rounds)")
-
-    def _boosted(self, rounds: int) -> Model:
         raise TypeError(f"{self!r} cannot be boosted: use twice(fit.smoother, rounds)")
 
     def _with_repeats_merged(self, data: Data) -> Self | None:

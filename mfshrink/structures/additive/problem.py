@@ -211,7 +211,7 @@ class AdditiveProblem(Problem):
         total, (nodes, weights), df = 0.0, np.polynomial.legendre.leggauss(4), np.inf
         while df > 1e-3 * max(total, 1):
             dfs = [probed_df(t) for t in lam * np.exp(2 + 2 * nodes)]
-            total, df, lam = total + 2 * weights @ dfs, dfs[-1], lam * np.exp(4)
+            total, df, lam = total + 2 * float(weights @ dfs), dfs[-1], lam * np.exp(4)
         return total + df
 
     def profile(self, needs: Collection[str]) -> Profile:

@@ -116,8 +116,8 @@ class Scouts:
         if not curves:
             return
         blocks = [block for block, _ in curves]
-        values = sum(_along_blocks(scorer, start, blocks) for scorer in self.scorers)
-        for (_, own), row in zip(curves, values, strict=True):  # type: ignore[call-overload]
+        values = np.sum([_along_blocks(scorer, start, blocks) for scorer in self.scorers], axis=0)
+        for (_, own), row in zip(curves, values, strict=True):
             if row.min() < row[np.abs(np.log(_MULTIPLES[:, 0])) < 1].min() - 5 * _TOLERANCE:
                 start[own] *= _MULTIPLES[row.argmin()]
         if (start != self.best.tried).any():
