@@ -38,6 +38,11 @@ def test_nothing_is_missed(seed):
     assert check(problem(seed)).findings == []
 
 
+@pytest.mark.parametrize("seed", SLICE[::3])
+def test_other_families_are_not_missed(seed):
+    assert check(problem(seed), ["family"]).findings == []
+
+
 @pytest.mark.parametrize(("seed", "method", "name"), MISSED)
 def test_earlier_misses(seed, method, name):
     case = problem(seed)
@@ -61,7 +66,8 @@ def test_a_wrong_model_is_caught_by_every_check():
     case.model = lambda: mf.Ridge(X, intercept=False)
     assert check(case).findings == []
     case.model = lambda: mf.Ridge(10 * X, intercept=False)
-    assert [finding[:2] for finding in check(case).findings] == [("miss", name) for name in CHECKS]
+    found = check(case, CHECKS).findings
+    assert [finding[:2] for finding in found] == [("miss", name) for name in CHECKS]
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml", "aicc", "loo"])

@@ -11,7 +11,8 @@ from functools import cached_property
 import numpy as np
 
 import mfshrink as mf
-from mfshrink.errors import RouteLimit
+from mfshrink.errors import RouteLimit, Separated
+from scaling.differential import responses
 from scaling.differential.dense import Filter
 from scaling.differential.several import SeveralProblem
 
@@ -119,10 +120,10 @@ class Checks:
         # Small problems would get many answers from coordinate vectors, so half must sample.
         self._samples = case.method == "iterative" and case.seed % 2 == 1
 
-    def _fit(self, lam, **options):
+    def _fit(self, lam, y=None, **options):
         case = self.case
         options |= {"criterion": case.criterion, "method": case.method}
-        return case.model().fit(case.y, lam, **options)
+        return case.model().fit(case.y if y is None else y, lam, **options)
 
     @cached_property
     def _given(self):
@@ -197,9 +198,21 @@ class Checks:
         if not distance <= _CHANCE * N.error + 10 * _EXACT:
             return f"the distance is {distance:.2g}, not {N.error:.2g} ({N.method})"
 
+    def family(self):
+        """The fit to a response of another family."""
+        case, (family, y) = self.case, responses.draw(self.case)
+        try:
+            fit = self._fit(case.lam, y, family=family, max_iter=self._max_iter)
+        except Separated:
+            return None if responses.is_separated(case.dense, family, y) else "it is not separated"
+        if not (error := responses.newton_step(case, family, y, fit.linear_predictor)) <= _RTOL:
+            return f"the {family} fit is out by {error:.2g}, {fit.solve.reason}"
+
     def applies(self, name):
         """Whether the manual offers this result for this problem."""
         case = self.case
+        if name == "family":
+            return case.shrink == Filter()
         if name in ("coef", "coef_stderr", "loe") and case.X is None:
             return False
         if name in ("noise_var", "stderr", "coef_stderr") and not self.dense.residual_df(case.lam):
@@ -211,8 +224,8 @@ class Checks:
 class SeveralChecks(Checks):
     """For a model with several penalties, whose lam of 1 stands for the problem's `lams`."""
 
-    def _fit(self, lam, **options):
-        return super()._fit(lam and self.case.by_name(self.case.lams), **options)
+    def _fit(self, lam, y=None, **options):
+        return super()._fit(lam and self.case.by_name(self.case.lams), y, **options)
 
     def search(self):
         case, fit = self.case, self._fit(None)
@@ -246,7 +259,7 @@ def _checks(case, max_iter):
 
 _CHEAP = ("search", "fit", "coef", "df", "score", "noise_var")
 _DEAR = ("stderr", "coef_stderr", "leverage", "loe", "spectrum")
-CHECKS = _CHEAP + _DEAR
+CHECKS = (*_CHEAP, *_DEAR, "family")  # the last runs only on request
 
 
 def usual_checks(case):
@@ -275,7 +288,9 @@ def check(case, names=None, max_iter=MAX_ITER):
             if isinstance(error, mf.ConvergenceError | RouteLimit) and case.method == "iterative":
                 verdict = "refusal"
             outcome.findings.append((verdict, name, f"{type(error).__name__}: {error}"[:160]))
-            if verdict == "slow" or (name != "search" and "_given" not in vars(checks)):
+            if verdict == "slow" or (
+                name not in ("search", "family") and "_given" not in vars(checks)
+            ):
                 break
         finally:
             outcome.seconds[name] = time.process_time() - start

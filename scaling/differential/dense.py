@@ -84,7 +84,7 @@ class Dense:
     """
 
     def __init__(self, M, Z, R, weights, y, shrink):
-        self.filter, self.seen = shrink, weights > 0
+        self.filter, self.seen, self.weights, self._model = shrink, weights > 0, weights, (M, Z, R)
         self.root_weights = root = np.sqrt(weights[self.seen])[:, None]
         self.n, self.nullity = len(root), Z.shape[1]
         free, rows = (Z, R.copy()) if M is None else (M @ Z, M @ R)
@@ -120,6 +120,15 @@ class Dense:
         room = 1 - np.sum(self._U**2, axis=1)
         self._room = room * (room > _NULL) * (self._spare > 0)
         self._rest = rest * (self._room > 0)
+
+    def reweighted(self, factors, y):
+        """The same model for another y, with its weights multiplied by these."""
+        return Dense(*self._model, self.weights * factors, y, self.filter)
+
+    @property
+    def free(self):
+        """The fitted values of the free directions, as columns."""
+        return self._rows[:, : self.nullity]
 
     def _ratios(self, lam):
         """mu / lam, with a row for each lam."""

@@ -1,0 +1,59 @@
+"""Responses of other families for a problem, and the error of a fit to one."""
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.special import expit
+
+import mfshrink as mf
+
+_FAMILIES = "binomial", "poisson", "gamma", mf.Expectile(0.05)
+_LEAST_CURVATURE = 1e-10  # the reference would take less for rounding error
+
+
+def draw(case):
+    """A family, and a response that follows the problem's own and has its gaps."""
+    rng = np.random.default_rng([case.seed, 3])
+    family, ranks = _FAMILIES[rng.integers(4)], case.y.ravel().argsort().argsort()
+    eta = rng.choice([2, 8]) * (ranks / len(ranks) - 0.5) + rng.choice([0, -2, 2])
+    if family == "binomial":
+        y = rng.random(len(eta)) < expit(eta)
+    elif family == "poisson":
+        y = rng.poisson(np.exp(eta))
+    else:
+        y = rng.gamma(2, np.exp(eta)) if family == "gamma" else case.y
+    return family, np.where(np.isnan(case.y), np.nan, y.reshape(case.y.shape))
+
+
+def newton_step(case, family, y, eta):
+    """The relative size of the step from a linear predictor, which near the answer is its error."""
+    seen, weights = case.dense.seen, case.dense.weights
+    y, eta, unit = np.where(seen, y.ravel(), 1), np.where(seen, np.ravel(eta), 0), 1.0
+    if family == "binomial":
+        score, curvature = y * expit(-eta) - (1 - y) * expit(eta), expit(eta) * expit(-eta)
+    elif family == "poisson":
+        score, curvature = y - np.exp(eta), np.exp(eta)
+    elif family == "gamma":
+        score, curvature = y * np.exp(-eta) - 1, y * np.exp(-eta)
+    else:
+        curvature, unit = np.abs(family.tau - (y <= eta)), y[seen].std()
+        score = curvature * (y - eta)
+    curvature = np.maximum(curvature, _LEAST_CURVATURE)
+    step = case.dense.reweighted(curvature, eta + score / curvature).fitted(case.lam) - eta
+    size = max(unit**2, np.average((eta - eta[seen].mean()) ** 2, weights=weights))
+    return np.sqrt(np.average(step**2, weights=weights) / size)
+
+
+def is_separated(dense, family, y):
+    """Whether a free direction takes some rows towards their bounds, and moves no other."""
+    free, y = dense.free[dense.seen], y.ravel()[dense.seen]
+    sides = 1.0 * (y == 1) * (family == "binomial") - (y == 0)
+    outward, still = sides[:, None] * free / np.abs(free).max(axis=0), free[sides == 0]
+    best = linprog(
+        -outward.sum(axis=0),
+        -outward,
+        np.zeros(len(y)),
+        still / np.abs(free).max(axis=0),
+        np.zeros(len(still)),
+        bounds=(-1, 1),
+    )
+    return best.fun < -1e-3
