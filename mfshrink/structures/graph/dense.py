@@ -19,6 +19,8 @@ from mfshrink.engines.spectral import SignalEigenbasis
 from mfshrink.linalg.limits import DENSE_SIGNAL, MAX_DENSE_SIGNAL
 
 _LEAST_RCOND = 1e-5
+# Past this ratio of column scales, divide and conquer loses singular values that QR steps keep.
+_GRADED = 1e6
 _CHOLESKY_MARGIN = 1e-3  # a result called exact should be well inside the tolerance
 
 
@@ -148,7 +150,8 @@ class _Vectors:
         order = np.argsort(-np.linalg.norm(reduced, axis=0), kind="stable")
         square = np.zeros((len(seen), len(seen)))
         square[: len(reduced)] = np.linalg.qr(reduced[:, order], mode="r")
-        _, singular, right = np.linalg.svd(square)
+        driver = "gesvd" if roots.max() > _GRADED * roots.min() else "gesdd"
+        _, singular, right = scipy.linalg.svd(square, lapack_driver=driver)
         vectors = right[::-1].T[np.argsort(order)]
         self.costs = singular[::-1] ** 2
         self.costs[: penalty.nullity] = 0
