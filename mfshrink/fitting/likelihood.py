@@ -12,7 +12,7 @@ from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.fitting.families import Family
+from mfshrink.fitting.families import Family, total_weight
 from mfshrink.labels import axis_of, by_dims, by_name, check_along
 
 # The most by which a working response may lie from the predictor, on the scale of a link: at the
@@ -20,6 +20,9 @@ from mfshrink.labels import axis_of, by_dims, by_name, check_along
 # it there moves no solution.
 _FIRST_REACH, _REACH = 5.0, 1e6
 _SQUARABLE = 1e100
+# Under shrinkage, this share of Pearson's bias restores a factor's variance in simulations.
+_BIAS, _MOST_BIAS = 1 / 3, 4.0
+_FEW_EVENTS = 2.0  # so many count for half
 
 
 def read_offset(offset: Any, data: Data) -> Array | None:
@@ -166,6 +169,19 @@ class Likelihood:
         spread = y.std(axis=0, where=where)
         return np.maximum(spread, 1e-6 * np.abs(high) + 1e-300)
 
+    @cached_property
+    def caution(self) -> Any:
+        """For each target, the factor by which the choice of lam discounts the fit.
+
+        A curve can isolate one or two events, and the marginal likelihood rewards it for that.
+        """
+        if not self.has_changing_weights:
+            return 1.0
+        sides = [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]
+        counts = [side if self.weights is None else side * self.weights for side in sides]
+        events = [own.sum(axis=0) / own.min(axis=0, where=own > 0, initial=1) for own in counts]
+        return 1 + (_FEW_EVENTS / np.maximum(np.min(events, axis=0), 1)) ** 2
+
     def masked(self, block: Array) -> Array:
         return block if self.seen is None else np.where(self.seen, block, 0)
 
@@ -213,6 +229,16 @@ class Likelihood:
         if self.dispersion is not None:
             return np.full(self.y.shape[1], self.dispersion)
         return self.family.dispersion(self.y, self.eta(predictor), self.weights, rss, df)
+
+    def dispersion_for_search(self, predictor: Array, rss: Array, df: Array) -> Array:
+        """What the choice of lam divides the fit by."""
+        found = self.dispersion_at(predictor, rss, df)
+        if self.family.name == "gamma" and self.dispersion is None:
+            # Pearson's estimate has the mean phi / (1 + phi h) in a projection of leverage h, so a
+            # close fit to skewed data would confirm itself.
+            rows = total_weight(self.weights, self.y)
+            found = found / np.maximum(1 - _BIAS * found * df / rows, 1 / _MOST_BIAS)
+        return found * self.caution
 
     def dispersion_range(self, predictor: Array) -> tuple[Any, Any]:
         """The least and most that a first search should take it for."""

@@ -214,7 +214,8 @@ def _by_laplace(
     if lams is None:
         return _first_proposal(working, per_target, local, point)
     problem, slopes = local.problem, working.slopes(local, point, lams)
-    noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, slopes.df + slopes.n_unit)
+    df = slopes.df + slopes.n_unit
+    noise = working.likelihood.dispersion_for_search(point.predictor, slopes.rss, df)
     noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
     on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
     if problem.exact:

@@ -24,6 +24,7 @@ from mfshrink.structures.additive.score import Scorer, factorised
 
 _EXACT_LEVERAGES = 4_000_000  # the most rows times columns of the core; more are probed
 _ENERGY_RTOL = 1e-3
+_FEW = 1.1  # the caution of events that are too few to show a first guess their dispersion
 
 
 def _solved(factor: Factor, rhs: Array) -> Array:
@@ -92,7 +93,7 @@ class LaplaceScorer(Scorer):
         likelihood, factor, coef = self.likelihood, self._factor, self.coordinates
         assert factor is not None and coef is not None and self.noise_var is not None
         df, drift = np.atleast_1d(score.df.sum() + factor.system.nullity), np.zeros(len(score.df))
-        noise = likelihood.dispersion_at(self.predictor, self.response.rss(coef), df)[0]
+        noise = likelihood.dispersion_for_search(self.predictor, self.response.rss(coef), df)[0]
         scale = self.noise_var / noise if noise > 0 else 0.0  # an exact fit is so at every lam
         if likelihood.has_changing_weights:
             bend = likelihood.family.bend(likelihood.eta(self.predictor))
@@ -164,7 +165,9 @@ class AdditiveWorking(Working):
         known = {name: latest[name] for name in ("n_probes", "coordinates") if name in latest}
         least, most = (float(np.max(end)) for end in likelihood.dispersion_range(predictor))
         if is_first:
-            return Scorer(response, self.settings, least if least == most else None, **known)
+            caution = float(np.max(likelihood.caution))
+            is_held = least == most or (least > 0 and caution > _FEW)
+            return Scorer(response, self.settings, least * caution if is_held else None, **known)
         score = point.score[:, some]
         pearson = column_products(score, likelihood.over(score, local.weights[:, some]))[0]
         guess = float(np.clip(pearson / response.system.n_observed, max(least, 1e-200), most))

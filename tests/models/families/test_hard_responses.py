@@ -153,3 +153,28 @@ def test_by_default_an_extreme_expectile_passes_under_peaks_but_follows_a_wave(s
     assert np.ptp(mf.smooth(y[100:250], family=family, criterion="reml").fitted) > 3
     wave = np.sin(60 * t)
     assert np.std(mf.smooth(wave + 5 * noise, family=family).fitted - wave) < 0.15
+
+
+def test_a_dense_ring_keeps_weights_that_span_sixty_decades():
+    y, D = 1.0 * (T > 0.5), np.diff(np.eye(120)[np.arange(122) % 120], 2, axis=0)
+    fit = mf.Circulant(120).fit(y, 0.01, family="binomial")
+    eta, penalty = fit.linear_predictor, 0.01 * D.T @ D
+    _, score, weights, _ = parts("binomial", y, eta)
+    inverse = np.linalg.inv(np.diag(weights) + penalty)
+    assert_allclose(inverse @ (score - penalty @ eta), 0, atol=1e-3)
+    assert fit.df.value == pytest.approx(inverse.diagonal() @ weights, rel=1e-4)
+    assert mf.Circulant(120).fit(y, family="binomial").fitted[30] < 0.01
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_one_event_is_no_spike(family):
+    for model in mf.Whittaker(120), mf.Additive({"t": T}):
+        assert model.fit(np.arange(120) == 45, family=family).fitted.max() < 0.05
+
+
+def test_skewed_pairs_are_fitted_no_worse_than_their_mean():
+    rng, levels = np.random.default_rng(0), np.arange(8000) // 2
+    means = np.exp(0.7 * rng.standard_normal(4000))[levels]
+    model = mf.Additive({"g": levels}, [terms.factor("g")])
+    ratios = means / model.fit(rng.gamma(0.5, 2 * means), family="gamma").fitted
+    assert np.mean(ratios - 1 - np.log(ratios)) < 0.7**2 / 2  # the loss of one mean for all
