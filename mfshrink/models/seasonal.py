@@ -100,10 +100,10 @@ class Seasonal(SeriesModel):
         lengths = [self._lattice.steps_in(period) for period in self.periods]
         if not lengths or len(set(lengths)) < len(lengths):
             raise ValueError(f"give one or more periods, all different, and not {periods!r}")
-        if self._lattice.length < 2 * max(lengths):
+        if self._lattice.length < int(2 * max(lengths)):  # 730 days are two years
             raise ValueError(
                 f"a season needs two periods of data, but {self._lattice.length} steps are only "
-                f"{self._lattice.length / max(lengths):.3g} of the period "
+                f"{self._lattice.length / max(lengths):.4g} of the period "
                 f"{self.periods[np.argmax(lengths)]}: leave it out, and the trend will follow it"
             )
         self._sources = sources = Sources(self._lattice.length, lengths)

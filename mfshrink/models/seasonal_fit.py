@@ -166,7 +166,8 @@ class SeasonalFit(Fit):
         about them, which include the noise.
         """
         steps, problem, layout = check_integer(steps, "steps"), self._problem, self._layout
-        labels = labels_ahead(layout.labels, layout.axes[0], layout.rows, steps)
+        is_timed = self.model.x is not None
+        labels = labels_ahead(layout.labels, layout.axes[0], layout.rows, steps, is_timed)
         arrange = replace(layout, shape=(steps,), labels=labels).like_y
         values = arrange(problem.curve(1.0).forecast(steps))
         if not return_stderr:
@@ -179,8 +180,8 @@ class SeasonalFit(Fit):
     def _doubts(self) -> Iterator[str]:
         if self.model.x is None and skips_dates(self._layout.rows):
             yield (
-                "the dates of y are unevenly spaced, but each period counts rows: if rows are "
-                "absent, give the periods as durations, or x=y.index"
+                "the dates of y are uneven or out of order, but each period counts rows: to go by "
+                "the dates, give the periods as durations, or x=y.index"
             )
 
     def summary(self) -> str:

@@ -81,7 +81,8 @@ class ChunkedSeasons(ChunkedFit):
     def forecast(self, steps: int, return_stderr: bool = False) -> Any:
         """As `SeasonalFit.forecast`."""
         steps = check_integer(steps, "steps")
-        labels = labels_ahead(self._labels, self._axes[0], self._rows, steps)
+        is_timed = self._model.x is not None
+        labels = labels_ahead(self._labels, self._axes[0], self._rows, steps, is_timed)
 
         def lazy(is_stderr: bool) -> Any:
             return labels.attach(self._along(partial(_forecast, steps, is_stderr), steps))

@@ -21,30 +21,44 @@ def _calendar_rule(dates: Any) -> Any:
     return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
 
 
-def _continued(index: Any, steps: int) -> Any:
-    """By the calendar or the index's own step; or if it has neither, as positions."""
+def _continued(index: Any, steps: int, is_timed: bool) -> Any:
+    """By the calendar or the index's own step; or if it has neither, as positions.
+
+    If the model `is_timed` by an x, its steps are even in time. Otherwise they are the rows.
+    """
     import pandas
 
+    positions = pandas.RangeIndex(len(index), len(index) + steps)
+    if not (is_timed or index.is_monotonic_increasing):
+        return positions
+    if index.inferred_type == "date":
+        dates = _continued(pandas.DatetimeIndex(index), steps, is_timed)
+        return pandas.Index(getattr(dates, "date", dates), name=index.name)
     if isinstance(index, pandas.PeriodIndex):
         return pandas.period_range(index.max(), periods=steps + 1, name=index.name)[1:]
     if index.dtype.kind not in "Mmiuf" or not index.is_unique or index.hasnans:
-        return pandas.RangeIndex(len(index), len(index) + steps)
+        return positions
     latest = index.sort_values()[-_LATEST:]
-    if rule := _calendar_rule(latest):
+    moves = latest[1:] - latest[:-1]
+    step = moves.min()
+    if (rule := _calendar_rule(latest)) and not (is_timed and moves.max() > 1.5 * step):
         dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
         return dates[1:].rename(index.name)
-    step = (latest[1:] - latest[:-1]).min()
     return pandas.Index(latest[-1] + step * np.arange(1, steps + 1), name=index.name)
 
 
-def labels_ahead(labels: Labels, position: int, rows: Axis | None, steps: int) -> Labels:
+def labels_ahead(
+    labels: Labels, position: int, rows: Axis | None, steps: int, is_timed: bool
+) -> Labels:
     """The labels of y, with the next steps in place of its `rows`, which lie along this axis."""
     if rows is None or labels.package not in ("pandas", "xarray"):
         return labels
     if labels.package == "xarray":
-        return labels.at_points(position, _continued(rows.index, steps))
+        return labels.at_points(position, _continued(rows.index, steps, is_timed))
     name = ("index", "columns")[position]
-    return replace(labels, keywords=labels.keywords | {name: _continued(rows.index, steps)})
+    return replace(
+        labels, keywords=labels.keywords | {name: _continued(rows.index, steps, is_timed)}
+    )
 
 
 def dates_of(rows: Axis | None) -> Any:
@@ -54,10 +68,13 @@ def dates_of(rows: Axis | None) -> Any:
 
 
 def skips_dates(rows: Axis | None) -> bool:
-    """Whether the labels are dates that follow no rule."""
-    if (dates := dates_of(rows)) is None or _calendar_rule(dates):
+    """Whether the labels are dates that follow no rule, or do not rise."""
+    if (dates := dates_of(rows)) is None:
         return False
+    points = as_points(dates)
+    if (is_disordered := (points[1:] < points[:-1]).any()) or _calendar_rule(dates):
+        return bool(is_disordered)
     try:
-        return Lattice.of(as_points(dates)).length > len(dates)
+        return Lattice.of(points).length > len(dates)
     except ValueError:
         return True

@@ -65,7 +65,8 @@ class Lattice:
         else:
             steps = self.abscissa.length(period, "a period") / self.step
         # No number of days is exactly a year of months.
-        if abs(steps - round(steps)) < (5e-3 if self.jitter > 0.05 else 1e-9) * steps:
+        slack = max(min(2 * self.jitter, 5e-3 * steps, 0.1), 1e-9 * steps)
+        if abs(steps - round(steps)) < slack:
             steps = round(steps)
         if steps < 2:
             raise ValueError(f"a period must span at least 2 steps, but {period} spans {steps:.3g}")

@@ -18,6 +18,7 @@ from mfshrink.structures.seasonal.sources import Sources
 from mfshrink.structures.series import robust
 
 _CYCLES = 3  # to each side in a median, and the fewest in all that outvote an outlier
+_ROUNDING = 1e-5  # of a season's size
 _LIMIT, _MOST_ROUNDS = 4.0, 3
 
 
@@ -46,7 +47,9 @@ def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
     spreads = np.sqrt(np.maximum(np.where(out, 1 + shares, 1 - shares), 1e-15))
     sizes = np.abs(values - fit._fitted) * np.sqrt(weights) / (scale * spreads)
     usual = np.nanmedian(np.where(out, np.nan, sizes), axis=0) / ndtri(0.75)
-    return sizes / np.maximum(usual, 1e-300)
+    # Without noise, the usual error is so small that a peak's rounding would stand out.
+    least = _ROUNDING * np.abs(fit._seasons()).max(axis=0) * np.sqrt(weights) / scale
+    return sizes / np.maximum(usual, least + 1e-300)
 
 
 def outliers(

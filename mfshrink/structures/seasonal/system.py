@@ -243,7 +243,8 @@ class System(DropsCaches):
 
     def part(self, dual: Array, chosen: Array) -> Array:
         """The fit of some sources, other than the trend's bend."""
-        return self.states.covariance(self.variances * chosen)(dual) * self.scale
+        unit = np.maximum(np.abs(dual).max(axis=1, keepdims=True), 1e-300)  # as in `smooth`
+        return self.states.covariance(self.variances * chosen)(dual / unit) * unit * self.scale
 
     def part_df(self, chosen: Array) -> float:
         """The trace of the map from y to `part`."""

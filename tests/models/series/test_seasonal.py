@@ -96,6 +96,8 @@ def test_numbers_fix_some_lams():
         (pd.DatetimeIndex(pd.date_range("2001-01-01", periods=108, freq="QE").values), 12),
         (pd.period_range("2001-01", periods=108, freq="M"), 12),
         (pd.Index(np.arange(108) * 5 + 100), 12),
+        (pd.Index(pd.date_range("2001-01-01", periods=108).date), datetime.timedelta(12)),
+        (pd.date_range("2001-01-01", periods=108, freq="QS"), datetime.timedelta(3 * 365)),
     ],
 )
 def test_labels_are_kept_and_continued(index, period):
@@ -107,6 +109,29 @@ def test_labels_are_kept_and_continued(index, period):
     ]:
         assert found.name == "sales" and list(found.index) == list(rows)
         assert_allclose(found, expected)
+
+
+def test_a_forecast_is_labelled_by_the_steps_that_it_takes():
+    y = pd.Series(monthly(), pd.bdate_range("2020-01-01", periods=96))
+    fit = mf.smooth(y, 300, period=pd.Timedelta("7D"))
+    assert_allclose(future := fit.forecast(9), fit.predict(future.index))
+    backwards = mf.smooth(y[::-1], 300, period=5)
+    assert list(backwards.forecast(2).index) == [96, 97] and "order" in backwards.remarks[0]
+
+
+def test_components_scale_with_y():
+    usual, tiny = (mf.smooth(unit * monthly(), 300, period=12) for unit in (1, 1e-100))
+    assert_allclose(tiny.components[12] * 1e100, usual.components[12], atol=1e-9)
+
+
+def test_two_periods_may_fall_short_by_part_of_a_step():
+    wave = np.sin(2 * np.pi * np.arange(110) / 52.18)
+    assert_allclose(mf.smooth(wave[:104], period=52.18).forecast(6), wave[104:], atol=1e-3)
+
+
+def test_a_robust_fit_keeps_an_exact_peak():
+    y = 1.0 * (np.arange(48) % 12 == 5)
+    assert_allclose(mf.smooth(y, period=12, robust=True).fitted, y, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("error")
