@@ -114,6 +114,8 @@ def _stderr_fault(found, variance):
 class Checks:
     """Each public method is a check, which returns a sentence if it finds a miss."""
 
+    _df_atol = 0.0
+
     def __init__(self, case, max_iter):
         self._max_iter = max_iter if case.method == "iterative" else None
         self.case, self.dense, self.is_rescued = case, case.dense, False
@@ -152,7 +154,8 @@ class Checks:
 
     def df(self):
         found, truth = self._given.df, self.dense.df(self.case.lam)
-        allowed = _CHANCE * min(found.half_width, 0.01 * found.value) + _EXACT * max(truth, 1)
+        stated = max(0.01 * found.value, self._df_atol)
+        allowed = _CHANCE * min(found.half_width, stated) + _EXACT * max(truth, 1)
         if not abs(found.value - truth) <= allowed:
             return f"it is {truth:.6g}, not {found.summary()}"
 
