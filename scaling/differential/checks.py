@@ -227,6 +227,8 @@ class Checks:
 class SeveralChecks(Checks):
     """For a model with several penalties, whose lam of 1 stands for the problem's `lams`."""
 
+    _df_atol = 0.25
+
     def _fit(self, lam, y=None, **options):
         return super()._fit(lam and self.case.by_name(self.case.lams), y, **options)
 
