@@ -22,12 +22,12 @@ def _along(splines: BSplines, count: int) -> Array:
 def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tuple[Any, Any]:
     *by, splines = margins
     x, lines = _along(splines, _CURVE_POINTS), []
-    name, levels = None, [None]
+    name, levels = None, list[Any]([None])
     if by and isinstance(by[0], Slope):
         name, levels = by[0].name, [1.0]
     elif by:
         name, levels = by[0].names[0], by[0].labels()[:_MAX_CURVES]
-    new = {splines.name: np.tile(x, len(levels))}
+    new: dict[Any, Any] = {splines.name: np.tile(x, len(levels))}
     if by:
         new[name] = [level for level in levels for _ in x]
     found = term.effect(new, return_stderr=True) if reach else (term.effect(new),)

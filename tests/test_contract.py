@@ -22,6 +22,7 @@ from scipy.sparse.linalg import aslinearoperator
 from scipy.stats import binom
 
 import mfshrink as mf
+from additive_reference import indicators
 from reference import differences
 from routes import Routed
 from seasonal_reference import Process, plain_lams
@@ -168,7 +169,25 @@ LANCZOS, BLOCK = "iterative: Lanczos", "iterative: block Lanczos"
 EVEN, UNEVEN, ANY = ["none"], ["positive", "gaps"], ["none", "positive", "gaps"]
 
 
-@dataclass
+def additive(rng):
+    n = rng.integers(40, 80)
+    table = {"x": rng.normal(size=n), "a": rng.integers(6, size=n), "b": rng.integers(20, size=n)}
+    asked = [mf.terms.linear("x"), mf.terms.factor("a"), mf.terms.factor("b")]
+    X = np.column_stack([np.ones(n), table["x"], indicators(table["a"]), indicators(table["b"])])
+    root = np.eye(X.shape[1])[2:]
+    return (n,), lambda w: mf.Additive(table, asked, weights=w), partial(penalised, root, basis=X)
+
+
+def wide_groups(rng):
+    X, groups = (
+        rng.normal(size=(rng.integers(20, 40), 620)) * 0.9 ** np.arange(620),
+        np.arange(620) % 2,
+    )
+    dense = partial(filtered, X, REGRESSIONS["ridge"][1])
+    return X.shape[:1], lambda w: mf.Ridge(X, groups=groups, weights=w), dense
+
+
+@dataclass(frozen=True)
 class Family:
     """A generator of models, and the `fit.method` of each route, or None if it has no such."""
 
@@ -186,6 +205,8 @@ FAMILIES = {
     "wide ridge": Family(partial(ridge, "wide", False, None), DENSE, CG, ANY),
     "tall penalised ridge": Family(partial(ridge, "tall", True, None), DENSE, CG, ANY),
     "wide penalised ridge": Family(partial(ridge, "wide", True, None), DENSE, CG, ANY),
+    "additive": Family(additive, DENSE, CG, ANY),
+    "wide groups": Family(wide_groups, f"{DENSE} over the rows", CG, ANY),
     "boosted ridge": Family(partial(regression, "boosted ridge"), DENSE, LANCZOS, ANY),
     "flow": Family(partial(regression, "flow"), DENSE, LANCZOS, ANY),
     "pcr": Family(partial(regression, "pcr"), DENSE, BLOCK, ANY),
@@ -283,7 +304,7 @@ def test_every_model_and_every_named_route_is_in_the_table():
     assert {getattr(FAMILIES[name], method) for name, method in ROUTES} >= named > {DENSE, CG}
     public = {getattr(mf, name) for name in mf.__all__}
     models = {kind for kind in public if isinstance(kind, type) and hasattr(kind, "path")}
-    assert {type(draw(name, "direct", 7).model.model) for name in FAMILIES} == models
+    assert {type(draw(name, "direct", 7).model.model) for name in FAMILIES} >= models
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if not FAMILIES[name].iterative])

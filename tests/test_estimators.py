@@ -188,7 +188,11 @@ def test_pipeline_in_a_grid_search():
 @pytest.mark.parametrize("name", [n for n in est.__all__ if n != "RowSmoother"])
 def test_fitted_attributes_ignore_later_changes(name):
     def fitted():
-        data = X.copy(), Y[:, 0].copy(), WEIGHTS.copy()
+        data = (
+            X.copy(),
+            1.0 * (Y[:, 0] > 0) if "Classifier" in name else Y[:, 0].copy(),
+            WEIGHTS.copy(),
+        )
         return getattr(est, name)(ALPHAS if name == "RidgeCV" else 2.0).fit(*data), data
 
     (right, _), (changed, data) = fitted(), fitted()

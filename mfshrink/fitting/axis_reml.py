@@ -49,7 +49,7 @@ class _Influence(Sampler):
 
 def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisModes) -> Factors:
     """The factors of the axes' lams, of which the largest is 1."""
-    equal, is_free = (1.0,) * len(modes.spectra), modes.spectra.any(axis=1)
+    equal, is_free = (1.0,) * len(modes.spectra), modes.spectra.sum(axis=1) > 0
     first = problem_with(equal)
     y, size = first.data.filled, modes.spectra.shape[1]
     weights = np.ones(1) if (given := first.smoother(1.0).weights) is None else given

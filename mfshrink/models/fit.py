@@ -210,7 +210,10 @@ class Fit(Saves, Result):
             return score(name, self._terms(lam, NEEDS[name]), problem.n_observed, problem.n_unit)[0]
 
         scores = at(self._lam)
-        if np.any(is_limit := (self._lam == 0) & np.isposinf(scores) & (name in ("gcv", "loo"))):
+        is_undefined, is_zero = np.isposinf(scores), (self._lam == 0) & (name in ("gcv", "loo"))
+        if name == "gcv" and np.any(is_zero) and not problem.exact:  # rounding hides a 0/0
+            is_undefined |= self._noise[1] < 1e-6
+        if np.any(is_limit := is_zero & is_undefined):
             scores = np.where(is_limit, at(problem.near_zero()), scores)  # 0/0, which has a limit
         return self._layout.by_target(scores)
 

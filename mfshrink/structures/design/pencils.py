@@ -241,10 +241,8 @@ class PrimalPencil(GramPencil):
     def follow(self, earlier: "PrimalPencil") -> None:
         """Keep the preconditioner of the same design under other weights, while they are alike."""
         if "_heavy_block" in vars(earlier):
-            block, scales = (
-                earlier._heavy_block,
-                (earlier.design.column_scale, self.design.column_scale),
-            )
+            block = earlier._heavy_block
+            scales: Any = earlier.design.column_scale, self.design.column_scale
             if block is None or (np.array_equal(*scales) and block.suits(self.design.weights)):
                 self._heavy_block = block
 
