@@ -1,6 +1,7 @@
 """What the models with several penalties share."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,6 +20,8 @@ from mfshrink.linalg.repeats import merged_weights
 from mfshrink.models.additive_fit import AdditiveFit
 from mfshrink.models.base import Model, options_for
 from mfshrink.parallel.calls import takes_client
+from mfshrink.parallel.threads import serial_blas
+from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.problem import AdditiveProblem
 
 
@@ -60,6 +63,14 @@ class SeveralPenalties(Model):
         if merged is None or by_x is None or np.count_nonzero(merged) > np.count_nonzero(by_x):
             return None
         return replaced(self, _description=self._description.reweighted(merged), weights=merged)
+
+    def _blas(self, method: str) -> AbstractContextManager[Any]:
+        """For a small core, BLAS's threads would only spin where the kernels need to run."""
+        design = self._description.design
+        route = routes.choose(design, method if method in ("direct", "iterative") else "auto")
+        is_sparse = all(part.nnz is not None for part in design.columns.parts)
+        is_small = len(route.core) <= 2 * routes.SMALL_CORE and not route.is_dual
+        return serial_blas if is_sparse and is_small else nullcontext()
 
     def _given_lams(self, lam: Any, layout: Layout) -> Array:
         """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
@@ -169,7 +180,8 @@ class SeveralPenalties(Model):
         if not is_plain(options):
             from mfshrink.models.several_families import fit_several
 
-            return fit_several(self, data, lam, options)
+            with self._blas(method):
+                return fit_several(self, data, lam, options)
         name = self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
 
@@ -181,4 +193,5 @@ class SeveralPenalties(Model):
             fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
             return fit.solve.require(fit)
 
-        return rescued(solved, settings)
+        with self._blas(method):
+            return rescued(solved, settings)

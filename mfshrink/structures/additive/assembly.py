@@ -13,10 +13,12 @@ from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
 from mfshrink.labels import by_name, check_same_order
 from mfshrink.linalg.limits import ROUNDING
+from mfshrink.linalg.rank import inverse_root, require_determined
 from mfshrink.observations import Observations, read_weights
 from mfshrink.operators.device_matrix import DeviceMatrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.penalties import dense_penalty
+from mfshrink.operators.sparse_arrays import scaled_rows
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive.bases import basis_of, centred, needs, read_terms
 from mfshrink.structures.additive.blocks import Block, Kronecker, Projection
@@ -77,6 +79,7 @@ class _Assembly:
             if values[0] < -(floor := ROUNDING * values[-1]) * len(values):
                 raise ValueError(f"{name} must be positive semidefinite")
             spectra = np.where(values > floor, values, 0)[None]
+            _null_images(regression, sp.csc_array(vectors[:, spectra[0] == 0]))
             return placement, self.add(Block(columns, spectra, rotation=Kronecker((vectors,))))
         from mfshrink.structures.graph.penalty import as_penalty
         from mfshrink.structures.graph.pencils import SignalPencil
@@ -94,11 +97,22 @@ class _Assembly:
         )
         if not alone.nullity:
             return placement, lams
-        pieces = (basis[:, some].toarray(order="C") for some in spans(alone.nullity, 8))
-        images = [sp.csr_array(regression.design.matrix.product(piece)) for piece in pieces]
-        self.matrices.append(SparseMatrix(sp.hstack(images, "csr")))
+        self.matrices.append(SparseMatrix(_null_images(regression, basis)))
         self.add_free(null_columns := self.take(alone.nullity))
         return replace(placement, null_columns=null_columns, null_vectors=basis.dot), lams
+
+
+def _null_images(regression: Regression, basis: Any) -> Any:
+    """X times the null vectors of its penalty, all of which the observed rows must reach."""
+    if not (count := basis.shape[1]):
+        return None
+    pieces = (basis[:, some].toarray(order="C") for some in spans(count, 8))
+    images = sp.hstack([sp.csr_array(regression.design.matrix.product(p)) for p in pieces], "csr")
+    gram = (images.T @ scaled_rows(images, regression.weights)).toarray()
+    lengths = np.sqrt(basis.power(2).T @ np.full(basis.shape[0], regression.uncentred_norms.mean()))
+    hint = ": observe each component of a block's graph, or add a ridge to its penalty"
+    require_determined(count, inverse_root(gram, lengths)[1], hint)
+    return images
 
 
 def _numbers(columns: slice) -> Array:

@@ -77,3 +77,10 @@ def test_a_repeated_row_of_a_wide_design_is_no_proof_that_there_is_no_noise():
 
 def test_the_regressor_takes_weights_as_repeats():
     check_sample_weight_equivalence_on_dense_data("", AdditiveRegressor())
+
+
+def test_an_unobserved_component_of_a_graph_is_refused(table):
+    pair = np.array([[1.0, -1], [-1, 1]])
+    X = np.eye(4)[table.h % 2]
+    with pytest.raises(ValueError, match="observe each component"):
+        mf.Additive(table, [terms.block(X, name="region", penalty=np.kron(np.eye(2), pair))])
