@@ -9,8 +9,9 @@ demo: $(VENV)/has-data
 	$(BIN)/mfshrink demo
 
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
-# The tests that start clusters or other interpreters, and the random problems.
-LONG := tests/cluster tests/test_processes.py tests/test_differential.py
+# The tests of clusters, other interpreters, the command and devices, and the random problems.
+LONG := tests/cluster tests/test_processes.py tests/saving/test_conversion.py tests/cli
+LONG += tests/devices tests/models/families/test_classifiers.py tests/test_differential.py
 
 test: $(VENV)/has-test
 	$(PYTEST) $(addprefix --ignore=,$(LONG)) $(ARGS)

@@ -12,7 +12,7 @@ from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.labels import Axis
-from mfshrink.linalg.limits import ROUNDING
+from mfshrink.linalg.repeats import merged_weights
 from mfshrink.linalg.report import SolveReport
 from mfshrink.observations import Observations
 from mfshrink.operators.design import FAR_FROM_ZERO, Design, less_outer
@@ -179,22 +179,14 @@ class StandardForm:
 
     def with_repeats_merged(self, y: Array) -> Self | None:
         """The same fits from fewer rows, if some rows repeat others, y and all."""
-        weights = np.ones(len(y)) if self.weights is None else self.weights
-        rng, rows = np.random.default_rng(0), np.flatnonzero(weights)
+        rng = np.random.default_rng(0)
         mix = rng.standard_normal(self.shape[1]) / np.sqrt(
             np.where(self.squared_norms, self.squared_norms, 1)
         )
         design = self.design
         keys = np.hstack([design.unweighted().apply(mix[:, None]), y @ rng.random((y.shape[1], 1))])
-        keys = keys[rows] / np.maximum(np.abs(keys[rows]).max(axis=0), 1e-300)
-        order = np.argsort(keys.sum(axis=1), kind="stable")
-        is_first = np.r_[True, (np.abs(np.diff(keys[order], axis=0)) > ROUNDING).any(axis=1)]
-        if is_first.all():
+        if (merged := merged_weights(keys, self.weights)) is None:
             return None
-        merged, starts = np.zeros(len(y)), np.flatnonzero(is_first)
-        merged[rows[order[starts]]] = np.add.reduceat(weights[rows[order]], starts)
-        root = np.sqrt(merged)
+        root, count = np.sqrt(merged), np.count_nonzero(merged)
         design = Design(design.matrix, root, design.column_scale, None, design.right)
-        return replaced(
-            self, weights=merged, root_weights=root, n_observed=len(starts), design=design
-        )
+        return replaced(self, weights=merged, root_weights=root, n_observed=count, design=design)
