@@ -10,7 +10,7 @@ import mfshrink as mf
 from mfshrink._checks import real_array
 from mfshrink._frames import is_table
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor
+from mfshrink.estimators.base import FitRegressor, seed_of
 
 
 def read_table(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
@@ -80,9 +80,3 @@ class AdditiveRegressor(MultiOutputMixin, FitRegressor):
         """The fit in the rows of X. A level that it has not seen has no effect."""
         check_is_fitted(self, "lam_")
         return np.asarray(self.fit_.predict(read_table(self, X, reset=False)))
-
-
-def seed_of(random_state: Any) -> Any:
-    """scikit-learn's `random_state`, as an `rng`."""
-    is_legacy = isinstance(random_state, np.random.RandomState)
-    return int(random_state.randint(2**31 - 1)) if is_legacy else random_state

@@ -20,6 +20,12 @@ from mfshrink.operators.stored import as_stored
 from mfshrink.parallel.calls import dask_array_in
 
 
+def seed_of(random_state: Any) -> Any:
+    """scikit-learn's `random_state`, as an `rng`."""
+    is_legacy = isinstance(random_state, np.random.RandomState)
+    return int(random_state.randint(2**31 - 1)) if is_legacy else random_state
+
+
 def is_implicit(X: Any) -> bool:
     is_lazy = dask_array_in(X) is not None or is_a(X, "dask.dataframe", "DataFrame")
     return is_lazy or isinstance(X, LinearOperator)

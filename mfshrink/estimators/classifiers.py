@@ -13,8 +13,8 @@ import mfshrink as mf
 from mfshrink._types import Array
 from mfshrink.errors import Separated
 from mfshrink.estimate import Estimate
-from mfshrink.estimators.additive import read_table, read_weights, seed_of
-from mfshrink.estimators.base import KeepsFits, is_implicit, validated
+from mfshrink.estimators.additive import read_table, read_weights
+from mfshrink.estimators.base import KeepsFits, is_implicit, seed_of, validated
 from mfshrink.estimators.linear import FORMATS
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import read_family

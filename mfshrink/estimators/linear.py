@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 import mfshrink as mf
 from mfshrink._pickling import refuse_pickle
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, is_implicit, training_data, validated
+from mfshrink.estimators.base import FitRegressor, is_implicit, seed_of, training_data, validated
 from mfshrink.fitting.families import read_family
 from mfshrink.labels import Axis, axis_of, by_name, lam_by_name
 from mfshrink.models.base import Model
@@ -58,9 +58,7 @@ class LinearRegressor(MultiOutputMixin, FitRegressor, ABC):
         }
 
     def _options(self) -> dict[str, Any]:
-        rng = self.random_state
-        if isinstance(rng, np.random.RandomState):
-            rng = int(rng.randint(2**31 - 1))
+        rng = seed_of(self.random_state)
         return {"criterion": self.criterion, "rtol": self.rtol, "rng": rng}
 
     def _fit_model(self, model: Model, y: Array, lam: Any) -> Fit:
