@@ -103,14 +103,19 @@ class DeviceBlock(NDArrayOperatorsMixin):
         *others, last = index if isinstance(index, tuple) else (index,)
         if not isinstance(last, np.ndarray):
             self.array[self._index(index)] = self._own(value, True)
-        elif np.ndim(value) == 0:  # the standard cannot assign at positions
-            mask = np.zeros(self.shape[len(others)], bool)
-            mask[last] = True
-            self[...] = np.where(
-                mask.reshape(-1, *[1] * (self.ndim - len(others) - 1)), value, self
-            )
-        else:
-            self.array[(*others, self.device.held(last))] = self._own(value, True)
+        elif len(positions := np.flatnonzero(last) if last.dtype == bool else last):
+            self._put(self.device.held(positions), self._own(value, True), len(others))
+
+    def _put(self, positions: Any, values: Any, axis: int) -> None:
+        if not self.device.is_standard_only:
+            self.array[(*[slice(None)] * axis, positions)] = values
+            return
+        xp, (count,) = self.device.xp, positions.shape
+        every, order = xp.arange(self.shape[axis], device=self.device.place), xp.argsort(positions)
+        slots = xp.take(order, xp.searchsorted(positions, every, sorter=order) % count)
+        is_set = xp.reshape(xp.take(positions, slots) == every, (-1, *[1] * (self.ndim - axis - 1)))
+        values = xp.broadcast_to(values, (*self.shape[:axis], count, *self.shape[axis + 1 :]))
+        self.array[...] = xp.where(is_set, xp.take(values, slots, axis=axis), self.array)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -132,6 +137,9 @@ class DeviceBlock(NDArrayOperatorsMixin):
         array = xp.empty(self.shape, dtype=self.array.dtype, device=self.device.place)
         array[...] = self.array
         return DeviceBlock(array, self.device)
+
+    def take(self, positions: Array, axis: int) -> Any:
+        return self[(*[slice(None)] * axis, positions)]
 
     def reshape(self, *shape: Any) -> Any:
         lengths = shape[0] if isinstance(shape[0], tuple) else shape
@@ -160,6 +168,17 @@ class DeviceBlock(NDArrayOperatorsMixin):
         return DeviceBlock(array, self.device)
 
 
+def _einsum(own: DeviceBlock, subscripts: str, *operands: Any) -> Any:
+    """For operands whose letters are in one order, which the result keeps."""
+    given, _, kept = subscripts.partition("->")
+    letters = list(dict.fromkeys(given.replace(",", "")))
+    product = math.prod(
+        to_device(operand, own.device)[tuple(slice(None) if c in has else None for c in letters)]
+        for operand, has in zip(operands, given.split(","), strict=True)
+    )
+    return product.sum(tuple(at for at, c in enumerate(letters) if c not in kept) if kept else None)
+
+
 # Each takes the block that was asked, and then the arguments of NumPy's function.
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda _, block: block.shape,
@@ -175,6 +194,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.vstack: lambda own, parts: own.joined("concat", parts, 0),
     np.fft.rfftn: lambda _, block, **options: block.extension("fft", "rfftn", **options),
     np.fft.irfftn: lambda _, block, **options: block.extension("fft", "irfftn", **options),
+    np.einsum: _einsum,
     np.outer: lambda _, left, right: left[:, None] * right,
     np.linalg.cholesky: lambda _, matrix: matrix.extension("linalg", "cholesky"),
     np.linalg.eigvalsh: lambda _, matrix: matrix.extension("linalg", "eigvalsh"),
@@ -199,6 +219,11 @@ def to_device(block: Any, device: Device | None) -> Any:
     if device is None or block is None or type(block) is DeviceBlock:
         return block
     return DeviceBlock(device.upload(block), device)
+
+
+def moved_to(block: Any, device: Device | None) -> Any:
+    """The block on that device, or with None on the host."""
+    return to_host(block) if device is None else to_device(block, device)
 
 
 def moved_like(block: Any, other: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_cupy(value: Any) -> bool:
+    """Whether it is a dense array of CuPy's, without importing that."""
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def is_sparse_foreign(value: Any) -> bool:
     """Whether it is a sparse matrix of PyTorch or CuPy."""
     if is_tensor(value):
@@ -29,8 +35,7 @@ def is_foreign(value: Any) -> bool:
     """Whether it is an array that may live on a device. Immutable ones are read by NumPy."""
     if isinstance(value, _PLAIN):
         return False
-    is_cupy = isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
-    if is_cupy or is_tensor(value) or is_sparse_foreign(value):
+    if is_cupy(value) or is_tensor(value) or is_sparse_foreign(value):
         return True
     if not hasattr(type(value), "__array_namespace__"):
         return False
@@ -64,6 +69,11 @@ class Device:
                 "arrays to the CPU"
             ) from None
         self._sample = xp.empty(0, dtype=dtype, device=place)  # unlike a module, it pickles
+        if self.place != place:  # CuPy makes every array on its current device
+            raise ValueError(
+                f"the array is on {place}, but the current device is {self.place}: make this call "
+                "inside `with array.device:`"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_sample": self._sample}
@@ -90,6 +100,11 @@ class Device:
         return float(self.xp.finfo(self.dtype).eps)
 
     @property
+    def is_standard_only(self) -> bool:
+        """Whether it may lack what PyTorch and CuPy add: sparse matrices, and ``a[index] = b``."""
+        return not (is_tensor(self._sample) or is_cupy(self._sample))
+
+    @property
     def is_cpu(self) -> bool:
         return "cpu" in str(self.place).lower()
 
@@ -108,9 +123,9 @@ class Device:
 
     def download(self, array: Any) -> Array:
         """A NumPy copy of an array that is here. It waits for all the work that is queued."""
-        from array_api_compat import is_cupy_array, to_device
+        from array_api_compat import to_device
 
-        if is_tensor(array) or is_cupy_array(array):
+        if not self.is_standard_only:
             moved = np.asarray(to_device(array, "cpu"))
             return np.array(moved, order="C", copy=self.is_cpu or None)
         return np.array(np.from_dlpack(array, device="cpu"), order="C")
@@ -119,10 +134,10 @@ class Device:
     def _held(self) -> dict[int, Any]:
         return {}
 
-    def held(self, array: Array) -> Any:
+    def held(self, array: Any, upload: "Callable[[Any, Device], Any] | None" = None) -> Any:
         """As `upload`, but only once in the life of an array, which must not change."""
         if (key := id(array)) not in self._held:
-            self._held[key] = self.upload(array)
+            self._held[key] = upload(array, self) if upload else self.upload(array)
             weakref.finalize(array, _forget, weakref.ref(self), key)
         return self._held[key]
 

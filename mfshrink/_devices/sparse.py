@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._devices.block import DeviceBlock
+from mfshrink._devices.block import DeviceBlock, device_of, to_device
 from mfshrink._devices.device import Device, is_tensor
 
 
@@ -33,8 +34,9 @@ class DeviceSparse:
     def _parts(self) -> tuple[Any, Any, Any]:
         return self.matrix.data, self.matrix.indices, self.matrix.indptr
 
-    def _built(self, parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-        return type(self.matrix)(parts, shape=shape)
+    @staticmethod
+    def _built(parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+        return import_module("cupyx.scipy.sparse").csr_matrix(parts, shape=shape)
 
     def _flipped(self) -> Any:
         return self.matrix.T.tocsr()
@@ -74,18 +76,14 @@ class DeviceSparse:
     def diagonal(self) -> Any:
         return DeviceBlock(self.matrix.diagonal(), self.device)
 
-    def uploaded(self, matrix: Any) -> Self:
-        """One of SciPy's matrices, on the same device."""
-        rows = sp.csr_array(matrix).sorted_indices()
-        kind = self.device.download(self._parts()[1][:0]).dtype
-        parts = rows.data.astype(np.float64), rows.indices.astype(kind), rows.indptr.astype(kind)
-        return type(self)(
-            self._built(tuple(map(self.device.upload, parts)), rows.shape), self.device
-        )
-
     def downloaded(self) -> sp.csr_array:
         """As SciPy's."""
         return sp.csr_array(tuple(map(self.device.download, self._parts())), self.shape)
+
+
+def _index_type(entries: int, shape: tuple[int, ...]) -> str:
+    """Sparse libraries want 32 bits, and would be handed a copy in every product."""
+    return "int32" if max(entries, *shape) < 2**31 else "int64"
 
 
 @contextmanager
@@ -105,17 +103,18 @@ class _SparseTensor(DeviceSparse):
             if rows.layout != torch.sparse_csr:
                 rows = rows.to_sparse_coo().coalesce().to_sparse_csr()
         values, *places = (own := cls(rows, device))._parts()
-        # Sparse libraries want 32 bits, and would be handed a copy in every product.
-        kind = torch.int32 if max(len(values), *rows.shape) < 2**31 else torch.int64
+        kind = getattr(torch, _index_type(len(values), rows.shape))
         parts = values.clone(), *(part.to(kind, copy=True) for part in places)
         return cls(own._built(parts, own.shape), device)
 
     def _parts(self) -> tuple[Any, Any, Any]:
         return self.matrix.values(), self.matrix.col_indices(), self.matrix.crow_indices()
 
-    def _built(self, parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-        torch = sys.modules["torch"]
-        return torch.sparse_csr_tensor(*parts[::-1], size=shape, check_invariants=False)
+    @staticmethod
+    def _built(parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+        options = {"size": shape, "device": parts[0].device, "check_invariants": False}
+        with _quietly():
+            return sys.modules["torch"].sparse_csr_tensor(*parts[::-1], **options)
 
     def _flipped(self) -> Any:
         return self.matrix.t().to_sparse_csr()
@@ -135,3 +134,23 @@ def as_sparse(given: Any, name: str) -> DeviceSparse:
     if device.xp.isdtype(given.dtype, "complex floating"):
         raise TypeError(f"{name} must be real, not complex")
     return (_SparseTensor if is_tensor(given) else DeviceSparse)._read(given, device)
+
+
+def uploaded(matrix: Any, device: Device) -> Any:
+    """One of SciPy's matrices on a device. It is made dense for a library that has no others."""
+    rows = sp.csr_array(matrix, dtype=np.float64, copy=True)
+    if device.is_standard_only:
+        return to_device(rows.toarray(), device)
+    rows.sum_duplicates()
+    index = _index_type(rows.nnz, rows.shape)
+    parts = tuple(
+        map(device.upload, (rows.data, rows.indices.astype(index), rows.indptr.astype(index)))
+    )
+    kind = _SparseTensor if is_tensor(parts[0]) else DeviceSparse
+    return kind(kind._built(parts, rows.shape), device)
+
+
+def sparse_beside(constant: Any, block: Any) -> Any:
+    """As `beside`, for one of SciPy's matrices. The result has ``@`` and ``T``."""
+    device = device_of(block)
+    return constant if device is None else device.held(constant, uploaded)

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import quotient, spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import device_of, to_host
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.fitting.reml import Score
 
@@ -32,17 +35,18 @@ def score_of_fit(
     noise, left_over
         Each target's noise variance, and n less the nullity if that was estimated.
     """
-    coef = coef / np.sqrt(noise)
-    penalties = shares @ (coef * penalised(coef))
+    coef, shares = coef / np.sqrt(noise), sparse_beside(shares, coef)
+    penalties = to_host(shares @ (coef * penalised(coef)))
     (size, count), total = coef.shape, penalties.sum(axis=1)
     if count > _MIXTURES:
         coef = coef @ np.random.default_rng(0).standard_normal((count, _MIXTURES))
     forces, information = penalised(coef), np.zeros((len(total),) * 2)
     for some in spans(len(total), columns // coef.shape[1]):
-        parts = shares[some].toarray().T[:, :, None] * coef[:, None, :]
+        own = shares.T @ unit_block(len(total), some, device_of(coef))
+        parts = own[:, :, None] * coef[:, None, :]
         images = filtered(parts.reshape(size, -1)).reshape(parts.shape)
-        information[:, some] = shares @ np.einsum("ijk,ik->ij", images, forces)
-    scale = np.sqrt(quotient(total, shares @ np.einsum("ik,ik->i", coef, forces)))
+        information[:, some] = to_host(shares @ np.einsum("ijk,ik->ij", images, forces))
+    scale = np.sqrt(quotient(total, to_host(shares @ np.einsum("ik,ik->i", coef, forces))))
     information = (information + information.T) / 2 * np.outer(scale, scale)
     if left_over is not None:
         information -= penalties @ penalties.T / left_over

@@ -13,22 +13,19 @@ from mfshrink.engines.smoothers.filters import RIDGE
 from mfshrink.models.additive_fit import AdditiveFit
 from mfshrink.models.several import SeveralPenalties
 from mfshrink.structures.additive.assembly import describe_groups
+from mfshrink.structures.additive.design import PlacedTerm
 from mfshrink.structures.additive.problem import Share
+from mfshrink.structures.additive.table import Table
 from mfshrink.structures.design import routes
 from mfshrink.structures.design.regression import Regression, read_regression
 
 
 @computes_later
 class GroupedFit(AdditiveFit):
-    def predict(
-        self, new: Any, deriv: int = 0, *, offset: Any = None, return_stderr: bool = False
-    ) -> Any:
-        """Values at new rows of X. With `return_stderr`, their posterior standard errors too."""
-        offset, device = downloaded(offset, "offset"), Device(new) if is_foreign(new) else None
-        found = super().predict(new, deriv, offset=offset, return_stderr=return_stderr)
-        return (
-            tuple(as_users(a, device) for a in found) if return_stderr else as_users(found, device)
-        )
+    def _in_new(self, table: Table, term: PlacedTerm | None, offset: Any, with_stderr: bool) -> Any:
+        found = super()._in_new(table, term, downloaded(offset, "offset"), with_stderr)
+        device = Device(new) if is_foreign(new := table.entry("X")) else None
+        return tuple(as_users(a, device) for a in found) if with_stderr else as_users(found, device)
 
     @cached_property
     def coef_stderr(self) -> Any:

@@ -52,7 +52,7 @@ class SeveralPenalties(Model):
     def _with_repeats_merged(self, data: Data) -> Self | None:
         """The same fits from fewer rows, if the design is wide and its replicates all agree."""
         columns, weights = self._description.design.columns, self.weights
-        if columns.shape[1] < (len(data.values) if weights is None else np.count_nonzero(weights)):
+        if columns.shape[1] < (self.shape[0] if weights is None else np.count_nonzero(weights)):
             return None
         rng, squares = np.random.default_rng(0), columns.moments(weights)[1]
         mix = rng.standard_normal(len(squares)) * np.sqrt(quotient(1, squares))

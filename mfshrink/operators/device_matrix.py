@@ -12,9 +12,10 @@ import scipy.sparse as sp
 from mfshrink._arrays import CHUNK_ENTRIES, resident_totals, scale_by, spans
 from mfshrink._blocks import unit_block
 from mfshrink._borrowed import Watch
-from mfshrink._devices.block import beside, moved_like, to_device, to_host
+from mfshrink._devices.block import beside, device_of, moved_like, to_device, to_host
+from mfshrink._devices.device import Device
 from mfshrink._devices.reading import device_matrix, require_finite
-from mfshrink._devices.sparse import DeviceSparse
+from mfshrink._devices.sparse import DeviceSparse, sparse_beside, uploaded
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, Matrix
@@ -34,6 +35,7 @@ class DeviceMatrix(Matrix):
 
     exact_limit, block = DenseMatrix.exact_limit, 16
     concurrent = False  # the device takes one job at a time
+    device: Device
 
     def __init__(self, array: Any, watch: Watch | None = None) -> None:
         self._array, self.shape, self.device = array, array.shape, array.device
@@ -117,7 +119,7 @@ class DeviceSparseMatrix(DeviceMatrix):
         return self
 
     def alike(self, array: Any) -> DeviceMatrix:
-        return DeviceSparseMatrix(self.array.uploaded(array))
+        return DeviceSparseMatrix(uploaded(array, self.device))
 
     def _downloaded(self) -> Any:
         return SparseMatrix(self.array.downloaded())
@@ -125,7 +127,8 @@ class DeviceSparseMatrix(DeviceMatrix):
     @staticmethod
     def _rows(array: DeviceSparse, index: Array) -> DeviceSparse:
         ones, shape = np.ones(len(index)), (len(index), array.shape[0])
-        return array.uploaded(sp.csr_array((ones, index, np.arange(len(index) + 1)), shape)) @ array
+        chooser = sp.csr_array((ones, index, np.arange(len(index) + 1)), shape)
+        return uploaded(chooser, array.device) @ array
 
     def columns(self, index: Array) -> Matrix:
         return DeviceSparseMatrix(self._rows(self.array.T, index).T)
@@ -141,7 +144,7 @@ class DeviceSparseMatrix(DeviceMatrix):
 
     def shifted(self, shifts: Array) -> Matrix:
         outer = sp.kron(sp.coo_array(np.ones((self.shape[0], 1))), -shifts[None, :], "csr")
-        return DeviceSparseMatrix(self.array + self.array.uploaded(outer))
+        return DeviceSparseMatrix(self.array + uploaded(outer, self.device))
 
     @property
     def holds_whole_numbers(self) -> bool:
@@ -153,6 +156,11 @@ class DeviceSparseMatrix(DeviceMatrix):
         images = (self.adjoint_product(scale_by(self.product(b), weights)) for b in blocks)
         return np.hstack(list(map(to_host, images)))
 
+    def entries_by_row(self, is_chosen: Array) -> Array:
+        """How many of the chosen columns each row meets."""
+        pattern = self.array.with_data(np.ones_like(self.array.data))
+        return pattern @ to_device(is_chosen.astype(np.float64), self.device)
+
     def rows_at(self, indices: Array) -> Any:
         return self._rows(self.array, indices).downloaded()
 
@@ -160,7 +168,7 @@ class DeviceSparseMatrix(DeviceMatrix):
         """C'WX."""
         chosen = self._rows(self.array.T, columns)
         if weights is not None:
-            chosen = chosen @ self.array.uploaded(sp.diags_array(weights))
+            chosen = chosen @ uploaded(sp.diags_array(weights), self.device)
         return (chosen @ self.array).downloaded()
 
     def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:
@@ -170,3 +178,17 @@ class DeviceSparseMatrix(DeviceMatrix):
         both, is_other = sp.csr_array(self._against_all(columns, weights).T), np.ones(self.shape[1])
         is_other[columns] = 0
         return both[columns].toarray(), sp.csr_array(sp.diags_array(is_other) @ both)
+
+
+class PortableMatrix(SparseMatrix):
+    """A sparse matrix of the host, whose products are taken wherever the block is."""
+
+    def product(self, block: Array) -> Array:
+        if device_of(block):
+            return sparse_beside(self.array, block) @ block
+        return super().product(block)
+
+    def adjoint_product(self, block: Array) -> Array:
+        if device_of(block):
+            return sparse_beside(self.array, block).T @ block
+        return super().adjoint_product(block)

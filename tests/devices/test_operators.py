@@ -166,14 +166,13 @@ def test_every_sparse_layout_of_pytorch():
     assert mf.logdet(repeated.coalesce().to_sparse_csc()).value == pytest.approx(np.log(11))
 
 
-def test_the_sparse_interface_of_cupy_on_scipys_matrices():
+def test_the_sparse_interface_of_cupy_on_scipys_matrices(monkeypatch):
     """CuPy copies SciPy's, so this much of its path runs without it."""
+    monkeypatch.setattr("mfshrink._devices.sparse.import_module", lambda _: sp)
     matrix, device = sp.random_array((7, 5), density=0.5, rng=0, format="coo"), Device(np.zeros(1))
     A, dense = DeviceSparse._read(sp.coo_matrix(matrix), device), matrix.toarray()
     np.testing.assert_allclose(to_host(A.T @ DeviceBlock(np.eye(7), device)), dense.T)
-    np.testing.assert_allclose(
-        (A.T @ (A + A.uploaded(dense))).downloaded().toarray(), 2 * dense.T @ dense
-    )
+    np.testing.assert_allclose((A.T @ (A + A)).downloaded().toarray(), 2 * dense.T @ dense)
     np.testing.assert_allclose(to_host(A.with_data(2 * A.data).diagonal()), 2 * dense.diagonal())
 
 

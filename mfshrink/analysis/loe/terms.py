@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import spans, unit_columns
-from mfshrink._devices.block import as_users
+from mfshrink._arrays import spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import as_users, to_host
 from mfshrink._types import Array
 from mfshrink.analysis.loe.solved import determinant
 from mfshrink.estimate import Estimate
@@ -29,8 +30,7 @@ def several_penalties(
     options: ProbeOptions,
 ) -> Estimate:
     """`loe`, for the smoother of an additive model or of a ridge with groups."""
-    design = A.factor.design
-    device = A.result_device or design.columns.device
+    design, device = A.factor.design, A.result_device
     if method != "auto" and not (method == "exact" and A.factor.is_exact):
         raise ValueError(f"method={method!r} is not offered for this model and route")
     size, labels, named = len(design.coefficient_columns), design.labels, subset is not None
@@ -48,8 +48,9 @@ def several_penalties(
     places = design.predictor_coordinates[chosen]
 
     def columns(group: slice) -> Array:
-        images = A.factor.filtered(unit_columns(design.size, places[group]), A.accuracy)[places]
-        return images if named else images[group].diagonal()
+        units = unit_block(design.size, places[group], A.device)
+        images = A.factor.filtered(units, A.accuracy)[places]
+        return to_host(images if named else images[group].diagonal())
 
     parts = [columns(group) for group in spans(len(places), A.probe_block)]
     if named:

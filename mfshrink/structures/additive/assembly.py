@@ -15,7 +15,7 @@ from mfshrink.labels import by_name, check_same_order
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.rank import inverse_root, require_determined
 from mfshrink.observations import Observations, read_weights
-from mfshrink.operators.device_matrix import DeviceMatrix
+from mfshrink.operators.device_matrix import DeviceMatrix, DeviceSparseMatrix
 from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.penalties import dense_penalty
 from mfshrink.operators.sparse_arrays import scaled_rows
@@ -121,19 +121,29 @@ def _numbers(columns: slice) -> Array:
 
 def _rows_meet_one(matrix: Matrix, chosen: Any, count: int) -> bool:
     """Whether these columns are known to be the indicators, or slopes, of a factor."""
-    if type(matrix) is not SparseMatrix or count < 2:
+    if not isinstance(matrix, SparseMatrix | DeviceSparseMatrix) or count < 2:
         return False
     is_chosen = np.zeros(matrix.shape[1], bool)
     is_chosen[chosen] = True
+    if isinstance(matrix, DeviceSparseMatrix):
+        return matrix.entries_by_row(is_chosen).max() <= 1
     entries = np.flatnonzero(is_chosen[matrix.csr.indices])
     return len(entries) <= matrix.shape[0] and bool(
         np.diff(np.searchsorted(entries, matrix.csr.indptr)).max() <= 1
     )
 
 
+def _ones_beside(matrix: Matrix) -> Matrix:
+    ones = np.ones((matrix.shape[0], 1))
+    if isinstance(matrix, DeviceSparseMatrix):
+        return matrix.alike(ones)
+    device = matrix.device
+    return DeviceMatrix(to_device(ones, device)) if device else SparseMatrix(sp.csr_array(ones))
+
+
 def describe_groups(regression: Regression, groups: Any) -> LeastSquares:
     """A regression with a lam for each distinct label among its columns."""
-    (n, p), assembly = regression.shape, _Assembly()
+    p, assembly = regression.shape[1], _Assembly()
     if regression.has_general_penalty or regression.preconditioner is not None:
         raise ValueError("with groups, penalty must be a vector and preconditioner must be None")
     labels = Table({"groups": by_name(downloaded(groups, "groups"), [regression.labels], "groups")})
@@ -143,10 +153,7 @@ def describe_groups(regression: Regression, groups: Any) -> LeastSquares:
     if len(levels) > MAX_LAMS:
         raise ValueError(f"groups may have {MAX_LAMS} distinct labels, not {len(levels):,}")
     if regression.intercept:
-        ones, device = np.ones((n, 1)), regression.device
-        assembly.matrices.append(
-            DeviceMatrix(to_device(ones, device)) if device else SparseMatrix(sp.csr_array(ones))
-        )
+        assembly.matrices.append(_ones_beside(regression.design.matrix))
         assembly.add_free(assembly.take(1))
     placement, placed = assembly.add_matrix(regression), []
     for code, label in enumerate(levels.keys()):

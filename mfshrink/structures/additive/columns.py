@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from mfshrink._arrays import CHUNK_ENTRIES, contiguous, scale_by, spans, unit_columns
 from mfshrink._blocks import unit_block
-from mfshrink._devices.block import to_device, to_host
+from mfshrink._devices.block import moved_like, to_device, to_host
 from mfshrink._types import Array
 from mfshrink.operators.columns import matrix_columns
 from mfshrink.operators.matrix import Matrix
@@ -30,26 +30,28 @@ class Columns:
         ends = [0, *accumulate(part.shape[1] for part in self.parts)]
         self.slices = list(map(slice, ends, ends[1:]))
         self.shape = matrices[0].shape[0], ends[-1]
-        # Blocks of rows stay on a device only if every part is there.
+        # Blocks stay on a device only if every part is there.
         self.device = self.parts[0].device if all(part.device for part in self.parts) else None
+        self.rounding = max(part.rounding for part in self.parts)
         self.concurrent = all(part.concurrent for part in self.parts)
 
     def __iter__(self) -> Iterator[tuple[Matrix, slice]]:
         return zip(self.parts, self.slices, strict=True)
 
     def product(self, block: Array) -> Array:
-        first, *others = (part.product(contiguous(block[own])) for part, own in self)
-        return sum(others, first)
+        placed = to_device(block, self.device)
+        first, *others = (part.product(contiguous(placed[own])) for part, own in self)
+        return moved_like(sum(others, first), block)
 
     def adjoint_product(self, block: Array) -> Array:
-        block = contiguous(block)
-        return np.vstack([part.adjoint_product(block) for part in self.parts])
+        placed = contiguous(to_device(block, self.device))
+        return moved_like(np.vstack([part.adjoint_product(placed) for part in self.parts]), block)
 
     def gram(self, block: Array, weights: Array | None) -> Array:
         """X'WX @ block."""
-        if len(self.parts) > 1:
+        if len(self.parts) > 1 or self.device:
             rows = self.product(to_device(block, self.device))
-            return to_host(self.adjoint_product(scale_by(rows, weights)))
+            return moved_like(self.adjoint_product(scale_by(rows, weights)), block)
         zeros = np.zeros(block.shape[1])
         return self.parts[0].gram(contiguous(block), weights, None, zeros)[0]
 

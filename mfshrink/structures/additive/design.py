@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._devices.block import beside, moved_to
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.labels import Axis
 from mfshrink.operators.matrix import Matrix
@@ -60,10 +62,15 @@ class Readout:
     """Linear functions R of the coordinates, whose values or variances are wanted.
 
     `squares` gives the diagonal of ``R diag(d) R'``, for a d that is 0 wherever a block rotates.
+    `apply` takes its blocks on the `device`.
     """
 
     apply: Callable[[Array], Array]
     squares: Callable[[Array], Array]
+    device: Device | None = None
+
+    def __call__(self, block: Array) -> Array:
+        return self.apply(moved_to(block, self.device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,21 +175,25 @@ class AdditiveDesign:
                 level = placement.means @ coef
                 coef, intercept = coef - level, intercept + level
             if placement.shifts is not None:
-                intercept = intercept - placement.shifts @ coef
+                intercept = intercept - beside(placement.shifts, coef) @ coef
             parts.append(coef)
         return intercept, np.vstack(parts)
 
     # What variances are wanted for.
 
     def of_fitted(self) -> Readout:
-        return Readout(self.values, self.columns.row_squares)
+        return Readout(self.values, self.columns.row_squares, self.columns.device)
 
     def of_coefficients(self, places: Array) -> Readout:
         columns = self.coefficient_columns[places]
-        return Readout(lambda block: self.coefficients(block)[1][places], lambda d: d[columns])
+        return Readout(
+            lambda block: self.coefficients(block)[1][places],
+            lambda d: d[columns],
+            self.columns.device,
+        )
 
     def _spread(self, term: PlacedTerm, own: Array) -> Array:
-        whole = np.zeros((self.size, *own.shape[1:]))
+        whole = np.zeros_like(own, shape=(self.size, *own.shape[1:]))
         whole[self.coefficient_columns[self.coefficients_of(term)]] = own
         return whole
 
@@ -202,7 +213,7 @@ class AdditiveDesign:
             crossed = 2 * self.effect(term, (d * shifts)[:, None])[:, 0] - d @ shifts**2
             return self.columns.row_squares(self._spread(term, d)) + crossed
 
-        return Readout(lambda block: self.effect(term, own.apply(block)), squares)
+        return Readout(lambda block: self.effect(term, own.apply(block)), squares, own.device)
 
     def of_new(self, table: Table, term: PlacedTerm | None = None) -> Readout:
         """The fit in the rows of another table, or one term's effect there."""
@@ -214,7 +225,7 @@ class AdditiveDesign:
 
         def apply(block: Array) -> Array:
             intercept, coef = self.coefficients(block)
-            coef = coef * wanted[:, None]
+            coef = coef * beside(wanted, coef)[:, None]
             effects = (
                 rows.product(coef[self._own_coefficients[i]]) for i, rows in matrices.items()
             )
@@ -230,4 +241,5 @@ class AdditiveDesign:
                     total += Columns([rows]).row_squares(own)
             return total
 
-        return Readout(apply, squares)
+        is_beside = all(rows.device == self.columns.device for rows in matrices.values())
+        return Readout(apply, squares, self.columns.device if is_beside else None)

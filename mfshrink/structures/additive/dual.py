@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
+from mfshrink._devices.block import beside, to_device
 from mfshrink._types import Array
 from mfshrink.linalg.report import SolveReport
 from mfshrink.structures.additive.factor import LEAST_SHIFT, Cholesky, Factor
@@ -21,7 +22,7 @@ class DualFactor(Factor):
     def __init__(self, system: System, lams: Array, max_iter: int | None) -> None:
         super().__init__(system, lams, max_iter)
         self.core, spectra = system.route.core, self.design.spectra
-        self.root_weights = None if system.weights is None else np.sqrt(system.weights)
+        self.root_weights = system.root_weights
         covariance, is_outer = np.eye(len(system.core_columns)), self.live.copy()
         is_outer[self.core] = False
         self.row_lams = self.lams.copy()
@@ -42,8 +43,9 @@ class DualFactor(Factor):
 
     def _kriged(self, whitened: Array, on_core: Array | float) -> Array:
         """H^-1 (X'W^(1/2) whitened + on_core), for a vector `on_core` over the core."""
-        in_core = self.in_core(self.solved.T @ whitened + on_core)
-        solution = self._from_rows(self.covariance(whitened) - self.solved @ in_core)
+        solved = beside(self.solved, whitened)
+        in_core = self.in_core(solved.T @ whitened + on_core)
+        solution = self._from_rows(self.covariance(whitened) - solved @ in_core)
         solution[self.core] = in_core
         return solution
 
@@ -78,10 +80,11 @@ class DualFactor(Factor):
 
         def roots() -> Iterator[tuple[int, Array]]:
             for group in spans(len(self.solved), step):
-                yield -1, self._from_rows(self.covariance.root[:, group])
+                yield -1, self._from_rows(to_device(self.covariance.root[:, group], self.device))
             for group in spans(len(self.core), step):
-                root = -self._from_rows(self.solved @ self.in_core.root[:, group])
-                root[self.core] = self.in_core.root[:, group]
+                own = self.in_core.root[:, group]
+                root = -self._from_rows(to_device(self.solved @ own, self.device))
+                root[self.core] = own
                 yield 1, root
 
         return self.prior, roots()

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 
 from mfshrink._arrays import column_products, quotient, scale_by
+from mfshrink._devices.block import beside, to_device, to_host
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
@@ -43,7 +44,8 @@ class Cholesky:
         self.log_det = 2 * np.log(self.lower.diagonal()).sum()
 
     def __call__(self, block: Array) -> Array:
-        return self.root @ (self.root.T @ block)
+        root = beside(self.root, block)
+        return root @ (root.T @ block)
 
     @cached_property
     def root(self) -> Array:
@@ -79,6 +81,7 @@ class Factor(DropsCaches, ABC):
 
     def __init__(self, system: System, lams: Array, max_iter: int | None) -> None:
         self.system, self.design, self.max_iter = system, system.design, max_iter
+        self.device = system.design.columns.device
         self.memo: dict[str, Any] = {}
         self.is_exact, spectra = system.route.is_exact, system.design.spectra
         self.lams = lams = np.where(lams > 0, lams, _ZERO_LAM * system.typical)
@@ -162,7 +165,10 @@ class Factor(DropsCaches, ABC):
 
     @property
     def iteration(self) -> cg.System:
-        return cg.System(self.apply, self.precondition, context=serial_blas, least=self._slowest)
+        where: Any = {"device": self.device, "rounding": self.design.columns.rounding}
+        return cg.System(
+            self.apply, self.precondition, context=serial_blas, least=self._slowest, **where
+        )
 
     def solve(
         self, rhs: Array, rtol: float, start: Array | None = None
@@ -202,8 +208,8 @@ class Factor(DropsCaches, ABC):
     def exact_variance(self, readout: Readout) -> Array:
         """The diagonal of ``R inv(H) R'``."""
         diagonal, roots = self.inverse_parts()
-        total = readout.squares(diagonal).copy()
+        total = to_device(readout.squares(diagonal).copy(), readout.device)
         for sign, root in roots:
-            images = readout.apply(root)
+            images = readout(root)
             total += sign * np.einsum("ij,ij->i", images, images)
-        return total.clip(0)
+        return to_host(total).clip(0)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
+from mfshrink._arrays import CHUNK_ENTRIES, contiguous, quotient, scale_by, spans
+from mfshrink._devices.block import beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive.band import BandFactor
@@ -40,8 +41,8 @@ class _Eliminated:
 
     def lifted(self, in_core: Array) -> Array:
         """-inv(D) C @ in_core: how the factor answers these values of the core."""
-        coef = np.ascontiguousarray(self.rotations.to_coefficients(in_core))
-        return scale_by(self.coupling.product(coef), -self.inverse)
+        coef = contiguous(-self.rotations.to_coefficients(in_core))
+        return scale_by(self.coupling.product(coef), self.inverse)
 
     def solve(self, of_core: Array, own: Array) -> tuple[Array, Array]:
         own = scale_by(own, self.inverse)
@@ -78,8 +79,8 @@ class PrimalFactor(Factor):
 
     def known_inverse(self, residual: Array) -> Array:
         """The preconditioner's part over the core and the factors, whose traces are known."""
-        solution, of_core = np.zeros(residual.shape), residual[self.core]
-        in_core = -self.surplus * self.base(of_core) if self.base else np.zeros(of_core.shape)
+        solution, of_core = np.zeros_like(residual), residual[self.core]
+        in_core = -self.surplus * self.base(of_core) if self.base else np.zeros_like(of_core)
         for factor in self.eliminated:
             part, solution[factor.columns] = factor.solve(of_core, residual[factor.columns])
             in_core += part
@@ -91,14 +92,13 @@ class PrimalFactor(Factor):
         if self.base is None or not len(rest := system.iterated):
             return solution
         (coupling, rotations), own = system.iterated_coupling, system.core_rotations
-        pushed = np.ascontiguousarray(own.to_coefficients(self.base(residual[self.core])))
-        left = scale_by(
-            residual[rest] - rotations.adjoint(coupling.product(pushed)), self.live[rest]
-        )
+        pushed = contiguous(own.to_coefficients(self.base(residual[self.core])))
+        live = beside(self.live, residual)[rest]
+        left = scale_by(residual[rest] - rotations.adjoint(coupling.product(pushed)), live)
         step = scale_by(left, self._scaling)
         for places, inverse in self._local_inverses:
             step[places] = inverse(left[places])
-        solution[rest] = step = scale_by(step, self.live[rest])
+        solution[rest] = step = scale_by(step, live)
         back = coupling.adjoint_product(rotations.to_coefficients(step))
         solution[self.core] -= self.base(own.adjoint(back))
         return solution

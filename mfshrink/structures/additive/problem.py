@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from mfshrink._arrays import column_peaks
+from mfshrink._arrays import column_peaks, column_products
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
@@ -64,10 +65,15 @@ class AdditiveProblem(Problem):
             own = data.with_values(data.values[:, targets]) if data.gaps_differ else data
             weighted = description.reweighted(own.weights(description.weights))
             system = System.of(weighted, settings.method)
-            self.shares.append(Share(targets, Response(system, own.filled), ones))
+            y = own.placed if self.design.columns.device else own.filled
+            self.shares.append(Share(targets, Response(system, y), ones))
         self.exact, self.method = system.route.is_exact, system.route.method
         self.n_observed = self._shared(self.by_target(lambda s: s.response.system.n_observed))
         self.n_unit = self._shared(self.by_target(lambda s: s.response.system.nullity))
+
+    @property
+    def response(self) -> Array:
+        return self.data.placed if self.design.columns.device else self.data.filled
 
     @property
     def coef_labels(self) -> Any:  # type: ignore[override]
@@ -137,7 +143,7 @@ class AdditiveProblem(Problem):
         return factor.memo["fit"]
 
     def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
-        parts = [solution_of(share.response, *self._fit(share, lam)) for share in self.shares]
+        parts = [solution_of(s.response, self.response, *self._fit(s, lam)) for s in self.shares]
         return Solution.merge(parts, [s.targets for s in self.shares]) if parts[1:] else parts[0]
 
     def term_df(self, lam: Any) -> Estimate:
@@ -182,7 +188,7 @@ class AdditiveProblem(Problem):
             coef = self._fit(share, lam)[0]
             rss = share.response.rss(coef)
             return np.array(
-                [rss, rss + (coef * self._factor(share, lam).penalised(coef)).sum(axis=0)]
+                [rss, rss + column_products(coef, self._factor(share, lam).penalised(coef))]
             )
 
         terms = {}
@@ -238,7 +244,7 @@ class AdditiveProblem(Problem):
         weights = self.by_target(lambda share: _weight_column(share.response.system))
         with np.errstate(divide="ignore", invalid="ignore"):
             spare = 1 - (weights * self.variance(lam)).clip(0, 1)
-            return (self.data.values - self.fitted(self.solve(lam))) / spare
+            return (self.data.values - to_host(self.fitted(self.solve(lam)))) / spare
 
     def coef_variance(self, lam: float | Array) -> Array:
         raise AttributeError("each of fit.terms has a coef_stderr, of the posterior")
@@ -283,7 +289,9 @@ def _moderated(response: Response) -> tuple[Response, Any]:
     powers = np.frexp(column_peaks(response.values))[1]
     if np.abs(powers).max() < 100:
         return response, 1.0
-    return Response(response.system, np.ldexp(response.values, -powers)), np.ldexp(1.0, powers)
+    return Response(response.system, np.ldexp(to_host(response.values), -powers)), np.ldexp(
+        1.0, powers
+    )
 
 
 def _weight_column(system: System) -> Array:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import column_products, quotient, scale_by
+from mfshrink._devices.block import beside, to_host
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array
 from mfshrink.errors import RouteLimit
 from mfshrink.probing.diagonal import SquareMoments
@@ -24,7 +26,7 @@ def rough_df(factor: Factor) -> Array:
 
 class _FactorSampler(Sampler):
     def __init__(self, factor: Factor) -> None:
-        self.factor = factor
+        self.factor, self.device = factor, factor.device
         blocks = factor.design.blocks
         is_shared = all(block.penalty is None or block.penalty.concurrent for block in blocks)
         self.concurrent = factor.design.columns.concurrent and is_shared
@@ -78,11 +80,14 @@ class InfluenceSampler(_FactorSampler):
         vectors = scale_by(signs, self._sizes)
         for block, _ in self.factor.coupled:
             vectors[block.span] = block.rotation(vectors[block.span])  # type: ignore[misc]
-        return vectors, scale_by(signs, quotient(1, self._sizes))
+        return vectors, scale_by(signs, quotient(1, beside(self._sizes, signs)))
+
+    def _by_lam(self, block: Array) -> Array:
+        return to_host(sparse_beside(self.factor.shares, block) @ block)
 
     def samples(self, probes: Probes) -> Array:
         vectors, reading = self.draw(probes)
-        return self.known[:, None] + self.factor.shares @ (reading * self.images(vectors)[1])
+        return self.known[:, None] + self._by_lam(reading * self.images(vectors)[1])
 
     def __call__(self, probes: Probes) -> Moments:
         samples = self.samples(probes)
@@ -103,9 +108,7 @@ class RowSampler(InfluenceSampler):
     def samples(self, probes: Probes) -> Array:
         factor, system = self.factor, self.factor.system
         signs = probes.signs(factor.design.columns.shape[0])
-        rhs = factor.design.adjoint(
-            scale_by(signs, None if system.weights is None else np.sqrt(system.weights))
-        )
+        rhs = factor.design.adjoint(scale_by(signs, system.root_weights))
         free = self._unpenalised.precondition(rhs)
         surplus, rhs = column_products(rhs, free) - system.nullity, rhs - system.gram(free)
         # An error that only S holds moves df between the terms, the more so as S is fainter.
@@ -114,7 +117,7 @@ class RowSampler(InfluenceSampler):
         solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed))
         # What a probe's unpenalised part exceeds its mean by, the others lack as they interpolate.
         lacking = np.outer(factor.shares @ q / max(q.sum(), system.n_observed), surplus)
-        return factor.shares @ (rhs * solved) + lacking
+        return self._by_lam(rhs * solved) + lacking
 
     @cached_property
     def _unpenalised(self) -> Factor:
@@ -155,7 +158,7 @@ class ExpressionSampler(InfluenceSampler):
     def __call__(self, probes: Probes) -> Moments:
         vectors, reading = self.draw(probes)
         samples = reading * np.add(*self.images(vectors))
-        return Moments.of(samples + self.factor.system.is_free[:, None])
+        return Moments.of(samples + beside(self.factor.system.is_free, samples)[:, None])
 
 
 class VarianceSampler(_FactorSampler):
@@ -175,15 +178,15 @@ class VarianceSampler(_FactorSampler):
             )
 
     def __call__(self, probes: Probes) -> Moments:
-        factor, design, weights = self.factor, self.factor.design, self.factor.system.weights
+        factor, design = self.factor, self.factor.design
         noise = probes.signs(design.columns.shape[0])
-        rhs = scale_by(probes.signs(design.size, 1), np.sqrt(factor.shifts))
+        rhs = scale_by(probes.signs(design.size, 1), np.sqrt(beside(factor.shifts, noise)))
         for stream, (block, lam) in enumerate(factor.coupled, 2):
             signs = probes.signs(block.penalty.root_rows, stream)
             rhs[block.span] = np.sqrt(lam) * block.penalty.root_adjoint(signs)
-        rhs += design.adjoint(scale_by(noise, None if weights is None else np.sqrt(weights)))
+        rhs += design.adjoint(scale_by(noise, factor.system.root_weights))
         # The error allowed is that of one coordinate, which a readout could single out.
         allowed = self.rtol**2 * np.sqrt(np.count_nonzero(factor.live))
         draws = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed))
-        squares = scale_by(self.readout.apply(draws) ** 2, self.weights)
+        squares = scale_by(self.readout(draws) ** 2, self.weights)
         return SquareMoments(**vars(Moments.of(squares)))

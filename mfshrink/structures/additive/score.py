@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import CHUNK_ENTRIES, column_products
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
 from mfshrink.fitting import reml
@@ -55,7 +56,7 @@ class Scorer:
     def fitted(self, factor: Factor) -> tuple[Array, Array]:
         """The coordinates, and each target's penalised RSS."""
         response = self.response
-        self.coordinates = coef = self._fit(factor)
+        self.coordinates = to_host(coef := self._fit(factor))
         whole = response.total - column_products(coef, response.rhs)
         if not factor.is_exact or (whole < _SUBTRACTED * response.total).any():
             whole = response.rss(coef) + column_products(coef, factor.penalised(coef))

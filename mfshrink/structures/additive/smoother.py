@@ -4,7 +4,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
+from mfshrink._arrays import contiguous, scale_by
+from mfshrink._devices.block import beside, moved_like, to_host
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
@@ -33,10 +34,10 @@ def posterior_variance(factor: Factor, readout: Readout, options: ProbeOptions) 
     return estimate_mean(sampler, options, variances_resolved).value
 
 
-def solution_of(response: Response, coordinates: Array, report: SolveReport) -> Solution:
-    design = response.system.design
-    intercept, coef = design.coefficients(coordinates)
-    fitted = design.values(coordinates) + response.level
+def solution_of(response: Response, y: Array, coordinates: Array, report: SolveReport) -> Solution:
+    """The fitted values are where y is, and the coefficients on the host."""
+    intercept, coef = response.system.design.coefficients(to_host(coordinates))
+    fitted = moved_like(response.fitted(coordinates), y)
     return Solution(fitted, coef, intercept + response.level, report)
 
 
@@ -51,10 +52,8 @@ class AdditiveSmoother(Smoother):
             tuple(factor.lams.tolist()) or 0.0,
             system.nullity,
         )
-        self.accuracy, self.concurrent = (
-            rtol * (not factor.is_exact),
-            factor.design.columns.concurrent,
-        )
+        self.accuracy, self.device = rtol * (not factor.is_exact), factor.device
+        self.concurrent = factor.design.columns.concurrent
 
     def _solved(self, rhs: Array) -> Array:
         solution, report = self.factor.solve(rhs, self.accuracy)
@@ -62,7 +61,13 @@ class AdditiveSmoother(Smoother):
 
     def solve(self, block: Array) -> Solution:
         response = Response(self.factor.system, block)
-        return solution_of(response, *self.factor.fit(response, self.accuracy))
+        return solution_of(response, block, *self.factor.fit(response, self.accuracy))
+
+    def apply(self, block: Array) -> Array:
+        """As `solve`, but it makes no coefficients."""
+        response = Response(self.factor.system, block)
+        coordinates, report = self.factor.fit(response, self.accuracy)
+        return report.require(contiguous(moved_like(response.fitted(coordinates), block)))
 
     def apply_adjoint(self, block: Array) -> Array:
         design = self.factor.design
@@ -102,17 +107,15 @@ class AdditiveSmoother(Smoother):
         """``I - S^(1/2) inv(H) S^(1/2)`` over the penalised coordinates, if they are the fewer."""
         penalised = np.flatnonzero(self.factor.shifts)
         if self.factor.coupled or not 0 < len(penalised) < self.shape[0]:
-            root = None if self.weights is None else np.sqrt(self.weights)
-            return SpectralForm(Symmetric(self.shape[0], whitening(self.apply, root)))
+            whitened = whitening(self.apply, self.factor.system.root_weights)
+            return SpectralForm(Symmetric(self.shape[0], whitened, self.device))
         return SpectralForm(
-            Symmetric(len(penalised), partial(self._on, penalised)), None, self.n_unit
+            Symmetric(len(penalised), partial(self._on, penalised), self.device), None, self.n_unit
         )
 
     def _on(self, penalised: Array, block: Array) -> Array:
-        roots, whole = (
-            np.sqrt(self.factor.shifts[penalised]),
-            np.zeros((len(self.factor.live), block.shape[1])),
-        )
+        roots = np.sqrt(beside(self.factor.shifts, block)[penalised])
+        whole = np.zeros_like(block, shape=(len(self.factor.live), block.shape[1]))
         whole[penalised] = scale_by(block, 1 / roots)
         return scale_by(self.factor.filtered(whole, self.accuracy)[penalised], roots)
 
@@ -121,7 +124,7 @@ class AdditiveSmoother(Smoother):
         factor, design = self.factor, self.factor.design
         places = design.predictor_coordinates
         if factor.is_exact:
-            variances = factor.exact_variance(Readout(lambda block: block, np.asarray))
+            variances = factor.exact_variance(Readout(lambda block: block, np.asarray, self.device))
             return Estimate.exact(((1 - factor.shifts * variances) * factor.live)[places])
         sampler = ExpressionSampler(factor, (atol / 5) ** 2 * np.sqrt(len(places)))
         return estimate_mean(sampler, options, rms_within(atol), n_probes=n_probes)[places]

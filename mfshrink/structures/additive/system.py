@@ -7,9 +7,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import column_products, column_totals, scale_by
+from mfshrink._devices.block import to_device
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
 from mfshrink.linalg.rank import orthonormal_in_order
+from mfshrink.operators.device_matrix import PortableMatrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.blocks import Rotations
@@ -99,8 +101,12 @@ class System:
         return np.array(typical) * max(1.0, crowding)
 
     @cached_property
+    def root_weights(self) -> Array | None:
+        return None if self.weights is None else np.sqrt(self.weights)
+
+    @cached_property
     def factor_couplings(self) -> list[SparseMatrix]:
-        return [SparseMatrix(self.coupling[rows]) for rows in self.route.factors]
+        return [PortableMatrix(self.coupling[rows]) for rows in self.route.factors]
 
     @cached_property
     def iterated(self) -> Array:
@@ -112,7 +118,7 @@ class System:
     @cached_property
     def iterated_coupling(self) -> tuple[SparseMatrix, Rotations]:
         rows = sp.csr_array(self.coupling[self.iterated])
-        return SparseMatrix(rows), Rotations(self.design.blocks, self.iterated)
+        return PortableMatrix(rows), Rotations(self.design.blocks, self.iterated)
 
     @cached_property
     def spline_grams(self) -> dict[int, Any]:
@@ -144,10 +150,13 @@ class System:
 
 
 class Response:
-    """Targets less their level, with the sums that every set of lams shares."""
+    """Targets less their level, with the sums that every set of lams shares.
+
+    They are kept on the design's device, if it has one, and so are the coordinates that fit them.
+    """
 
     def __init__(self, system: System, y: Array, level: Array | None = None) -> None:
-        self.system, self.values = system, y
+        self.system, self.values = system, to_device(y, system.design.columns.device)
         self.level = np.zeros(y.shape[1]) if level is None else level
         for _ in range(2 * system.design.intercept):  # again, for what rounding left of a large one
             level = column_totals(system.weights, self.values) / system.total_weight
@@ -159,7 +168,10 @@ class Response:
         )
 
     def target(self, place: int) -> "Response":
-        return Response(self.system, self.values[:, [place]], self.level[[place]])
+        return Response(self.system, self.values[:, place : place + 1], self.level[[place]])
+
+    def fitted(self, coordinates: Array) -> Array:
+        return self.system.design.values(coordinates) + self.level
 
     def rss(self, coordinates: Array) -> Array:
         residuals = self.values - self.system.design.values(coordinates)
