@@ -33,14 +33,17 @@ def _differences(
     shifts: Array,
     gains: Array,
     subtract: bool,
+    is_plain: bool,
     block: Array,
     other: Array,
     out: Array,
     lanes: Any,
 ) -> None:
+    """If `is_plain`, a row's own value counts as 0, so that the matrix need not be square."""
     width = np.uint64(len(lanes))
     for row in range(np.uint64(first), np.uint64(last)):
-        own, total = load(block, row * width, lanes), splat(0.0, lanes)
+        total = splat(0.0, lanes)
+        own = total if is_plain else load(block, row * width, lanes)
         at, stop = np.uint64(starts[row]), np.uint64(starts[row + _ONE])
         while at < stop:
             step = own - load(block, indices[at] * width, lanes)
@@ -48,31 +51,13 @@ def _differences(
             at += _ONE
         total = scale * total
         if subtract:
-            total = load(other, row * width, lanes) - total - shifts[row] * own
+            total = load(other, row * width, lanes) - total
+            if shifts.size:
+                total -= shifts[row] * own
             if gains.size:
                 total = own + gains[row] * total
         elif shifts.size:
             total += shifts[row] * load(other, row * width, lanes)
-        store(out, row * width, total)
-
-
-@kernel(allocates=False)
-def _product(
-    first: int,
-    last: int,
-    starts: Array,
-    indices: Array,
-    values: Array,
-    add: bool,
-    block: Array,
-    out: Array,
-    lanes: Any,
-) -> None:
-    width = np.uint64(len(lanes))
-    for row in range(np.uint64(first), np.uint64(last)):
-        total = load(out, row * width, lanes) if add else splat(0.0, lanes)
-        for at in range(starts[row], starts[row + _ONE]):
-            total += values[at] * load(block, indices[at] * width, lanes)
         store(out, row * width, total)
 
 
@@ -90,7 +75,7 @@ def _survey(
     for row in range(first, last):
         total = size = 0.0
         for at in range(starts[row], starts[row + 1]):
-            column, value = int(indices[at]), values[at]
+            column, value = np.int64(indices[at]), values[at]
             lopsided += value * (_hashed(row, column) - _hashed(column, row))
             if column != row:
                 total += value
@@ -118,8 +103,9 @@ def _traverse(
                 level, level_end = level + 1, tail
             row = order[head]
             prefetch(starts, order[min(head + 16, tail - 1)])
-            prefetch(indices, starts[order[min(head + 8, tail - 1)]])
-            prefetch(indices, starts[order[min(head + 8, tail - 1)] + _ONE])
+            ahead = order[min(head + 8, tail - 1)]
+            prefetch(indices, starts[ahead])
+            prefetch(indices, starts[ahead + _ONE])
             for at in range(starts[row], starts[row + _ONE]):
                 column = indices[at]
                 is_edge = values[at] != 0 if values.size else True
@@ -141,7 +127,7 @@ def _strongest(
         size, node = 0.0, row
         for at in range(starts[row], starts[row + 1]):
             if abs(values[at]) > size and indices[at] != row:
-                size, node = abs(values[at]), int(indices[at])
+                size, node = abs(values[at]), np.int64(indices[at])
         sizes[row], nodes[row] = size, node
 
 
@@ -213,7 +199,7 @@ class Edges:
     ) -> Array:
         least, most = self._span
         arrays, scale = (self._bare, scale * most) if least == most else (self._arrays, scale)
-        terms = float(scale), frozen(shifts), frozen(gains), subtract
+        terms = float(scale), frozen(shifts), frozen(gains), subtract, False
 
         def group(lanes: tuple[int, ...], block: Array, other: Array) -> tuple[Array]:
             out = aligned_empty(block.shape)
@@ -239,7 +225,8 @@ class Edges:
 
         def group(lanes: tuple[int, ...], block: Array, *given: Array) -> tuple[Array]:
             out = given[0] if given else aligned_empty((self.size, len(lanes)))
-            self._on_threads(_product, len(lanes), *self._arrays, bool(given), block, out, lanes)
+            terms = *self._arrays, 1.0 if given else -1.0, NOTHING, NOTHING, bool(given), True
+            self._on_threads(_differences, len(lanes), *terms, block, out, out, lanes)
             return (out,)
 
         return by_width(group, block, *([] if onto is None else [onto]))[0]

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import Vector
@@ -38,13 +38,28 @@ def compile_for(function: Callable[..., None], example: Sequence[Any]) -> Any:
         return np.errstate(all="ignore")(function)
     with _lock:
         while new_steps:
-            register_jitable(forceinline=True, error_model="numpy", _nrt=False)(new_steps.pop())
+            step = new_steps.pop()
+            infer_global(step, _Step(_dispatcher(step, forceinline=True)))
         return _dispatcher(function).compile(tuple(map(_loose_type, example)))
 
 
-@cache
-def _dispatcher(function: Callable[..., None]) -> Any:
-    return kernel(function, allocates=False)
+@cache  # which also keeps it alive: numba's types refer to it weakly
+def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
+    return kernel(function, allocates=False, **options)
+
+
+class _Step(types.Dispatcher):
+    """A step is compiled once for each kind of number.
+
+    A plain dispatcher would be compiled for each constant argument too, and `register_jitable` for
+    each kind of caller.
+    """
+
+    def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
+        return super().get_call_type(context, tuple(map(types.unliteral, args)), kws)
+
+
+register_model(_Step)(models.OpaqueModel)
 
 
 def _loose_type(value: Any) -> Any:
