@@ -11,7 +11,7 @@ from mfshrink.structures.series.gaps import LongGaps
 from mfshrink.structures.series.kernels.launch import LANES
 
 # A block may have this many cells to a row of the table, or be too small for that to matter.
-_PADDING, _SMALL = 4, 2**13
+_PADDING, _SMALL = 4, 2**15
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,16 @@ with few points to a period the likelihood may prefer a line and call the wave n
 such prior, but it follows weakly correlated noise, and has spurious minima on few points. So its
 lam is taken only where it predicts far better, or somewhat better with residuals that oscillate,
 as correlated noise does not. The constants were chosen on real series.
+
+Lags count observed points, so rows of NaN change nothing. Among the few pairs that gaps leave at a
+true lag, noise would pass for a wave.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, spans
+from mfshrink._arrays import CACHED_ENTRIES, quotient, spans
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, score
 from mfshrink.engines.description import LeastSquares
@@ -61,7 +64,7 @@ def lag_sums(description: LeastSquares, values: Array, fitted: Array, unit: floa
 def may_hide_signal(sums: Array) -> Array:
     """From `lag_sums`: whether residuals could be correlated enough to repay a second search."""
     products, squares, pairs = sums
-    return (pairs == 0) | (products * pairs > (_CORRELATION * pairs - np.sqrt(pairs)) * squares)
+    return products * pairs > (_CORRELATION * pairs - np.sqrt(pairs)) * squares
 
 
 def _troughs(description: LeastSquares, problem: Problem, lam: Any) -> Array:
@@ -72,12 +75,13 @@ def _troughs(description: LeastSquares, problem: Problem, lam: Any) -> Array:
     for group in spans(len(depths), CACHED_ENTRIES // len(values)):
         own = scales[:, group]
         residuals = np.where(own > 0, (values[:, group] - fitted[:, group]) * own, np.nan)
+        if (is_gap := np.isnan(residuals)).any():
+            order = np.argsort(is_gap, axis=0, kind="stable")[: (~is_gap).sum(axis=0).max()]
+            residuals = np.take_along_axis(residuals, order, axis=0)
         length = 2 << len(residuals).bit_length()
         spectrum = np.fft.rfft(np.nan_to_num(residuals), length, axis=0)
         products = np.fft.irfft(np.abs(spectrum) ** 2, axis=0)
-        # Gaps thin the pairs out more than the squares.
-        scale = products[0] * np.mean(residuals == residuals, axis=0)
-        np.divide(-products.min(axis=0), scale, out=depths[group], where=scale > 0)
+        depths[group] = quotient(-products.min(axis=0), products[0])
     return depths
 
 

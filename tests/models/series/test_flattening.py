@@ -49,6 +49,20 @@ def test_the_choice_ignores_units_order_and_company():
     assert_allclose(shuffled.lam / 5, mf.smooth(y[:, 0], x=MONTHS).lam, rtol=0.01)
 
 
+def test_rows_of_nan_do_not_make_noise_pass_for_a_wave():
+    rng = np.random.default_rng(0)
+    x = np.arange(400) / 8 + rng.random(400) / 8
+    y = np.full((400, 200), np.nan)
+    for column in y.T:
+        rows = np.sort(rng.choice(400, 50, replace=False))
+        column[rows] = np.sin(x[rows] / 8) + 0.3 * rng.standard_normal(50)
+    df = mf.smooth(y, x=x, axis=0, per_target=True).df.value
+    assert np.count_nonzero(df > 15) <= 2
+    for j in np.argsort(df)[-5:]:
+        seen = ~np.isnan(y[:, j])
+        assert mf.smooth(y[seen, j], x=x[seen]).df.value == pytest.approx(df[j], 1e-3)
+
+
 def test_pspline():
     y = pixels(10)[1]
     model = mf.PSpline(MONTHS, n_knots=25)

@@ -28,7 +28,8 @@ def lag_one(
             is_seen = if_observed(value, if_positive(scale, one))
             products, pairs = products + residual * last, pairs + is_seen * was_seen
             squares = squares + residual * residual * was_seen
-            last, was_seen = residual, is_seen
+            is_gap = one - is_seen
+            last, was_seen = residual + is_gap * last, is_seen + is_gap * was_seen
         put(totals, 0, column, products)
         put(totals, 1, column, squares)
         put(totals, 2, column, pairs)
