@@ -1,16 +1,14 @@
-"""Rounds of tasks over the parts of a matrix, on a cluster or on local threads.
+"""Rounds over the parts of a matrix, on a cluster or on local threads.
 
 Parts stay in memory as far as they fit. The others are loaded by the task that needs them, and
-dropped when it ends.
+dropped when it ends. A round on a cluster is a call along a `Tree` of workers where it can be.
+Any other, and one whose call fails, is a graph of tasks, which dask repairs if a worker is lost.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 from uuid import uuid4
 
@@ -18,7 +16,6 @@ import dask
 import dask.threaded
 import numpy as np
 from dask.optimization import cull
-from dask.sizeof import sizeof
 
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
@@ -30,32 +27,18 @@ from mfshrink.parallel.calls import (
     reaches_workers,
     sending_data,
 )
-from mfshrink.parallel.chunks import Chunks, Graph, Loaded
-from mfshrink.parallel.columns import ColumnBlock, mask_of
+from mfshrink.parallel.chunks import Chunks, Graph, Loaded, Part
+from mfshrink.parallel.columns import ColumnBlock
 from mfshrink.parallel.placement import Layout, on_threads, on_workers
-from mfshrink.parallel.tasks import (
-    FAN,
-    RELAY,
-    Common,
-    Step,
-    Sums,
-    Tasks,
-    Worker,
-    branches,
-    constant,
-    summed,
-)
+from mfshrink.parallel.tasks import Common, Run, Step, Sums, as_graph, constant, summed
 from mfshrink.parallel.threads import thread_count
 
-# Arguments this small ride inside every task, which is quicker than fetching them from a peer.
-_INLINE_BYTES = 2**21
-_SCATTER_SECONDS = 0.2  # the wait for a worker that has paused or left
 _KEPT_VECTORS = 2
 
 
 def compute(client: Any, graph: Graph, keys: list[Any], homes: Graph | None = None) -> list[Any]:
     """The values of some keys. `homes` maps keys to the workers that should run them."""
-    results = _start(client, graph, keys, homes)
+    results = _start(client, graph, keys, homes or {})
     if client is None:
         return results
     try:
@@ -64,15 +47,16 @@ def compute(client: Any, graph: Graph, keys: list[Any], homes: Graph | None = No
         _release(results)
 
 
-def _start(client: Any, graph: Graph, keys: list[Any], homes: Graph | None) -> list[Any]:
+def _start(client: Any, graph: Graph, keys: list[Any], homes: Graph) -> list[Any]:
     """Futures of the keys; without a client, their values."""
     graph = cull(graph, keys)[0]
     if client is None:
         return list(dask.threaded.get(graph, keys, num_workers=thread_count()))
-    workers = defaultdict(list, homes or {}).__getitem__
-    # Other workers wait for a relay, so it goes before its own worker's share.
-    where = dask.annotate(workers=workers, allow_other_workers=True, priority=_is_relay)
-    with sending_data(), where:
+
+    def workers(key: Any) -> list[str]:
+        return [home] if (home := homes.get(key)) else []
+
+    with sending_data(), dask.annotate(workers=workers, allow_other_workers=True):
         return client.get(graph, keys, sync=False)
 
 
@@ -81,14 +65,8 @@ def _release(futures: Iterable[Any]) -> None:
         future.release()
 
 
-def _is_relay(key: Any) -> int:
-    return int(isinstance(key, tuple) and str(key[0]).startswith(RELAY))
-
-
-def _columns(part: Loaded, so_far: Sums | None) -> Sums:
-    is_met = np.zeros(part.matrix.shape[1], bool) if so_far is None else so_far[0]
-    is_met[part.matrix.csr.indices] = True
-    return (is_met,)
+def _load(part: Part, _previous: Any, *inputs: Any) -> Loaded:
+    return on_one_thread(part.load, *inputs)
 
 
 @dataclass
@@ -99,8 +77,8 @@ class _Placement:
     workers: dict[str, int]
     layout: Layout
     parts: dict[int, Any] = field(default_factory=dict)
-    vectors: list[tuple[Array, list[Any]]] = field(default_factory=list)
-    columns: dict[Worker, Array] | None = None  # those that each worker meets, as packed bits
+    vectors: list[tuple[Array, list[Any]]] = field(default_factory=list)  # a future for each run
+    tree: Any = None
 
     def release(self) -> None:
         if self.client is not None:
@@ -160,100 +138,50 @@ class Rounds(DropsCaches):
         kept: Sequence[Array | None] = (),
         only: Iterable[int] | None = None,
     ) -> list[Any]:
-        wanted = None if only is None else set(only)
-
-        def attempt(placement: _Placement, scatters: bool) -> list[Any]:
-            columns = [*map(self._by_part, by_row), *(self._kept(placement, v) for v in kept)]
-            return self._run(
-                placement, step, common, self._jobs(placement, columns, wanted), scatters
-            )
-
+        wanted = set(range(len(self.chunks.parts)) if only is None else only)
         with self._placed() as placement:
-            is_large = sizeof(common) * len(placement.layout.runs) > _INLINE_BYTES
-            if placement.workers and is_large and reaches_workers(placement.client):
-                # Scattered data dies with its worker. The scheduler keeps what is in the graph.
-                with suppress(OSError, CancelledError):
-                    return attempt(placement, True)
-            return attempt(placement, False)
+            client, layout, runs = placement.client, placement.layout, []
+            if client is None:
+                by_row, kept = [*by_row, *kept], []  # type: ignore[list-item]
+            held = [None if array is None else self._kept(placement, array) for array in kept]
+            for number, run in enumerate(layout.runs):
+                if own := [index for index in run if index in wanted]:
+                    parts = [placement.parts.get(i, self.chunks.parts[i]) for i in own]
+                    inputs = [part.inputs if isinstance(part, Part) else [] for part in parts]
+                    rows = [self._rows(array, own) for array in by_row]
+                    futures = [by_run and by_run[number] for by_run in held]
+                    runs.append(Run(layout.homes[run[0]], parts, inputs, rows, futures))
+            if placement.tree and (results := placement.tree.call(step, common, runs)):
+                return results
+            graph, keys, homes = as_graph(step, common, runs, 1 if client else thread_count())
+            return compute(client, self.chunks.shared | graph, keys, homes)
 
-    def _jobs(
-        self, placement: _Placement, columns: list[list[Any]], wanted: set[int] | None = None
-    ) -> dict[Worker, list[list[Any]]]:
-        """The jobs of each task of each worker, with their shares of some arrays by row."""
+    def _rows(self, array: Array | None, indices: list[int]) -> list[Array] | None:
+        return None if array is None else [array[self.chunks.parts[i].rows] for i in indices]
 
-        def job(index: int) -> list[Any]:
-            part, held = self.chunks.parts[index], placement.parts.get(index)
-            source = [part, part.inputs] if held is None else [held, []]
-            return [*source, [column[index] for column in columns]]
-
-        jobs = defaultdict(list)
-        for run in placement.layout.runs:
-            if own := [job(index) for index in run if wanted is None or index in wanted]:
-                jobs[placement.layout.homes[run[0]]].append(own)
-        return jobs
-
-    def _run(
-        self,
-        placement: _Placement,
-        step: Step,
-        common: Common,
-        jobs: dict[Worker, list[list[Any]]],
-        scatters: bool,
-    ) -> list[Any]:
-        client, workers, keys = placement.client, list(jobs), []
-        rides = client is None or sizeof(common) * sum(map(len, jobs.values())) <= _INLINE_BYTES
-        has_block = any(isinstance(value, ColumnBlock) for value in common.values)
-        if has_block and not rides and len(workers) > 1 and self.chunks.nnz is not None:
-            placement.columns = placement.columns or self._met_columns(placement)
-
-        @cache
-        def mask(*group: Worker) -> Array | None:
-            met = placement.columns
-            return (
-                None if met is None else mask_of(map(met.__getitem__, group), self.chunks.shape[1])
-            )
-
-        tasks, most = Tasks(step, jobs, lambda group: mask(*group)), thread_count()
-        with ExitStack() as scattered:
-            # Through the scheduler, each copy of the arguments would be sent twice.
-            for branch in branches(workers, FAN if rides or scatters else 1):
-                source: Any = common if rides else common.narrowed(mask(*branch))
-                if scatters and not rides:
-                    options = {"direct": True, "hash": False, "timeout": _SCATTER_SECONDS}
-                    [source] = client.scatter([source], branch[:1], **options)
-                    scattered.callback(source.release)
-                elif not rides:
-                    source = tasks.put("mfshrink-block", constant(source), branch[0])
-                keys += tasks.under(branch, source, most if client is None else 1)
-            return compute(client, self.chunks.shared | tasks.graph, keys, tasks.homes)
-
-    def _met_columns(self, placement: _Placement) -> dict[Worker, Array]:
-        jobs = self._jobs(placement, [])
-        tasks = Tasks(Step(_columns, True, True), jobs, lambda _: None)
-        keys = [key for worker in jobs for key in tasks.under([worker], Common(()))]
-        found = compute(placement.client, self.chunks.shared | tasks.graph, keys, tasks.homes)
-        return {worker: np.packbits(met) for worker, (met,) in zip(jobs, found, strict=True)}
-
-    def _by_part(self, array: Array | None) -> list[Any]:
-        return [None if array is None else constant(array[p.rows]) for p in self.chunks.parts]
-
-    def _kept(self, placement: _Placement, array: Array | None) -> list[Any]:
-        tasks = self._by_part(array)
-        if array is None or placement.client is None:
-            return tasks
+    def _kept(self, placement: _Placement, array: Array) -> list[Any]:
         for vector, futures in placement.vectors:
             if vector is array:
                 return futures
-        futures = self._hold(placement, "weights", dict(enumerate(tasks)))
+        name, layout = f"mfshrink-weights-{uuid4().hex}", placement.layout
+        graph = {(name, run[0]): constant(self._rows(array, run)) for run in layout.runs}
+        futures = self._hold(placement, graph)
         # Older ones go with their last reference, since another thread may be using them.
         placement.vectors = [*placement.vectors, (array, futures)][-_KEPT_VECTORS:]
         return futures
 
-    def _hold(self, placement: _Placement, label: str, tasks: dict[int, Any]) -> list[Any]:
-        name = f"mfshrink-{label}-{uuid4().hex}"
-        graph = {(name, index): task for index, task in tasks.items()}
-        homes = {key: [home] for key in graph if (home := placement.layout.homes[key[1]])}
-        return _start(placement.client, self.chunks.shared | graph, list(graph), homes)
+    def _hold(self, placement: _Placement, graph: Graph) -> list[Any]:
+        """Run and keep each task at the home of the part whose number ends its key."""
+        client, homes = placement.client, {key: placement.layout.homes[key[1]] for key in graph}
+        held = _start(client, self.chunks.shared | graph, list(graph), homes)
+        if client is not None:
+            try:
+                for future in held:
+                    future.exception()  # only to wait: the round that needs it raises
+            except BaseException:
+                _release(held)
+                raise
+        return held
 
     @contextmanager
     def _placed(self) -> Iterator[_Placement]:
@@ -284,9 +212,17 @@ class Rounds(DropsCaches):
             limits = {address: info["memory_limit"] or np.inf for address, info in known.items()}
             layout = on_workers(sizes, workers, limits, self.keep)
         placement, resident = _Placement(client, workers, layout), layout.resident
-        if resident:
-            loads = {i: (on_one_thread, parts[i].load, *parts[i].inputs) for i in resident}
-            placement.parts = dict(zip(resident, self._hold(placement, "part", loads), strict=True))
+        # A thread's loads follow one another, since dask lets an idle worker steal any that queue.
+        name = f"mfshrink-part-{uuid4().hex}"
+        before = {i: (name, last) for run in layout.runs for last, i in pairwise(run)}
+        loads = {(name, i): (_load, parts[i], before.get(i), *parts[i].inputs) for i in resident}
+        placement.parts = dict(zip(resident, self._hold(placement, loads), strict=True))
+        # Only tasks can wait for other tasks, or be cancelled part of the way through a long round.
+        waits = any(part.inputs for i, part in enumerate(parts) if i not in placement.parts)
+        if len(layout.runs) <= sum(workers.values()) and not waits:
+            from mfshrink.parallel.tree import Tree  # which needs the cluster extra
+
+            placement.tree = Tree(client, list(workers), self.chunks)
         return placement
 
     def _free(self) -> None:

@@ -1,15 +1,14 @@
-"""The tasks of one round, and the tree of workers along which its arguments and its sums travel.
+"""What a round does with a run of parts, and the graph that runs it as dask's tasks.
 
-A task runs through its parts in turn, and keeps one sum. A worker adds up its own tasks and then
-the workers below it, so that one sum leaves it. No process talks to more than a few others.
+A task goes through its parts in turn, and keeps one sum. A worker adds up its own tasks first.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from operator import add, iadd
-from typing import Any
+from itertools import groupby
+from operator import add, attrgetter, iadd
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from dask.sizeof import sizeof
@@ -20,10 +19,9 @@ from mfshrink.parallel.chunks import Graph, Part
 from mfshrink.parallel.columns import ColumnBlock
 
 Sums = tuple[Any, ...]
-Worker = str | None  # an address, or None for any thread
+Item = TypeVar("Item")
 
-FAN = 4  # the branches at each worker of the tree
-RELAY = "mfshrink-relay"
+FAN = 4  # the most sums that one process takes in
 
 
 def constant(value: Any) -> tuple[Any]:
@@ -31,10 +29,10 @@ def constant(value: Any) -> tuple[Any]:
     return (partial(itself, value),)
 
 
-def branches(workers: Sequence[Worker], count: int) -> list[Sequence[Worker]]:
+def groups_of(items: Sequence[Item], count: int) -> list[Sequence[Item]]:
     """Up to `count` groups of neighbours, which hold neighbouring rows."""
-    ends = [len(workers) * group // count for group in range(count + 1)]
-    return [workers[group] for group in map(slice, ends, ends[1:]) if workers[group]]
+    ends = [len(items) * group // count for group in range(count + 1)]
+    return [items[group] for group in map(slice, ends, ends[1:]) if items[group]]
 
 
 def _narrowed(values: Iterable[Any], mask: Array | None) -> Sums:
@@ -52,7 +50,7 @@ def summed(*terms: Sums, mask: Array | None = None, in_place: bool = False) -> S
     return _narrowed((_plus(*own, in_place=in_place) for own in zip(*terms, strict=True)), mask)
 
 
-def _pairwise(terms: list[Any], value: Callable[[Any], Sums]) -> Sums:
+def _pairwise(terms: range, value: Callable[[int], Sums]) -> Sums:
     """A running sum of sparse matrices would copy all the earlier ones for each."""
     if (half := len(terms) // 2) == 0:
         return value(terms[0])
@@ -71,6 +69,10 @@ class Common:
     def narrowed(self, mask: Array | None) -> "Common":
         return Common(_narrowed(self.values, mask))
 
+    def whole(self) -> "Common":
+        """With each `ColumnBlock` as an array."""
+        return Common(tuple(v.whole() if isinstance(v, ColumnBlock) else v for v in self.values))
+
 
 @dataclass(frozen=True)
 class Step:
@@ -84,65 +86,57 @@ class Step:
     sums: bool = False
     running: bool = False
 
-    def __call__(self, mask: Array | None, common: Common, jobs: list[Any]) -> Any:
-        """A job is a loaded part, or a part and its inputs; and its share of the arrays by row."""
-        values = [v.whole() if isinstance(v, ColumnBlock) else v for v in common.values]
+    def __call__(self, common: Common, parts: list[Any], inputs: list[Any], *by_row: Any) -> Any:
+        """A part is loaded, or has `inputs`. Each of `by_row` lists the parts' rows of an array."""
+        values, places = common.whole().values, range(len(parts))
 
-        def result(job: list[Any], *so_far: Any) -> Any:
-            part, inputs, rows = job
-            loaded = part.load(*inputs) if isinstance(part, Part) else part
-            return self.function(loaded, *values, *rows, *so_far)
+        def result(at: int, *so_far: Any) -> Any:
+            loaded = parts[at].load(*inputs[at]) if isinstance(parts[at], Part) else parts[at]
+            return self.function(loaded, *values, *(rows and rows[at] for rows in by_row), *so_far)
 
         if not self.sums:
-            return [result(job) for job in jobs]
+            return list(map(result, places))
         if self.running:
-            sums: Any = None
-            for job in jobs:
-                sums = result(job, sums)
-            return _narrowed(sums, mask)
-        return _narrowed(_pairwise(jobs, result), mask)
+            return reduce(lambda sums, at: result(at, sums), places, None)
+        return _pairwise(places, result)
 
 
-class Tasks:
-    """The graph of a step. `jobs` holds those of each task of each worker.
+@dataclass(frozen=True)
+class Run:
+    """One task's arguments for a `Step`. The `kept` arrays by row are futures, or None."""
 
-    ``mask(workers)`` gives the columns that those workers meet, if they are worth picking out.
+    worker: str | None
+    parts: list[Any]
+    inputs: list[Any]
+    by_row: list[Any]
+    kept: list[Any]
+
+
+def as_graph(
+    step: Step, common: Common, runs: list[Run], most: int
+) -> tuple[Graph, list[Any], Graph]:
+    """The tasks, the keys of the results, and each task's worker.
+
+    Of a step that sums, at `most` so many results leave a worker.
     """
+    graph: Graph = {}
+    homes: Graph = {}
+    token, name = uuid4().hex, step.function.__name__.strip("_")
 
-    def __init__(
-        self,
-        step: Step,
-        jobs: dict[Worker, list[list[Any]]],
-        mask: Callable[[Sequence[Worker]], Array | None],
-    ) -> None:
-        self.graph: Graph = {}
-        self.homes: Graph = defaultdict(list)
-        self._step, self._jobs, self._mask, self._token = step, jobs, mask, uuid4().hex
-
-    def put(self, name: str, task: Any, worker: Worker) -> Any:
-        """Add a task, and return its key."""
-        key = f"{name}-{self._token}", len(self.graph)
-        self.graph[key], self.homes[key] = task, [] if worker is None else [worker]
+    def put(label: str, task: Any, worker: str | None) -> Any:
+        key = f"mfshrink-{label}-{token}", len(graph)
+        graph[key], homes[key] = task, worker
         return key
 
-    def under(self, workers: Sequence[Worker], common: Any, most: int = 1) -> list[Any]:
-        """The keys of a branch's results, in order; of a step that sums, at `most` so many.
-
-        The first worker leads the branch. `common` is the arguments, or where it finds them.
-        """
-        (head, *rest), step, mask = workers, self._step, self._mask(workers)
-        name = f"mfshrink-{step.function.__name__.strip('_')}"
-        is_alone = not rest and len(self._jobs[head]) == 1
-        task = partial(on_one_thread, step, mask if is_alone else None)
-        keys = [self.put(name, (task, common, jobs), head) for jobs in self._jobs[head]]
-        for branch in branches(rest, FAN):
-            passed = common
-            if not isinstance(common, Common):
-                narrow = partial(Common.narrowed, mask=self._mask(branch))
-                passed = self.put(RELAY, (narrow, common), head)
-            keys += self.under(branch, passed)
+    def added_up(keys: list[Any], most: int) -> list[Any]:
         while step.sums and len(keys) > most:
-            groups = branches(keys, -(-len(keys) // (FAN + 1)))
-            task = partial(on_one_thread, partial(summed, mask=mask if len(groups) == 1 else None))
-            keys = [self.put("mfshrink-sum", (task, *group), head) for group in groups]
+            groups = groups_of(keys, -(-len(keys) // FAN))
+            keys = [put("sum", (on_one_thread, summed, *g), homes[g[0]]) for g in groups]
         return keys
+
+    source, keys = put("block", constant(common), runs[0].worker), []
+    for worker, own in groupby(runs, attrgetter("worker")):
+        arguments = ((r.parts, r.inputs, *map(constant, r.by_row), *r.kept) for r in own)
+        tasks = [put(name, (on_one_thread, step, source, *each), worker) for each in arguments]
+        keys += added_up(tasks, most)
+    return graph, added_up(keys, max(most, FAN)), homes

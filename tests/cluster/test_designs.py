@@ -15,10 +15,18 @@ import xarray
 from distributed import Client, LocalCluster
 
 import mfshrink as mf
-from mfshrink.parallel import chunks, placement, rounds, tasks
+from mfshrink.parallel import chunks, placement, rounds, tree
 from mfshrink.parallel.columns import ColumnBlock
 from mfshrink.parallel.partitioned import read_stored
 from mfshrink.parallel.threads import thread_limit
+
+# Workers that are threads of this process, but talk over loopback.
+HERE = {
+    "processes": False,
+    "protocol": "tcp://",
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+}
 
 
 def small(n, p, sparse):
@@ -151,17 +159,21 @@ def test_the_client_of_trace_reaches_the_chunks(client, in_files, large):
     assert set(readers()) == set(client.run(os.getpid).values())
 
 
-def test_chunks_that_do_not_fit_are_loaded_in_every_round(client, in_files, monkeypatch):
+@pytest.mark.parametrize("loads", [3, 2], ids=["by a call", "by tasks"])
+def test_chunks_that_do_not_fit_are_loaded_in_every_round(client, in_files, monkeypatch, loads):
+    monkeypatch.setattr(placement, "_MOST_LOADS", loads)
     monkeypatch.setattr(placement, "_WORKER_SHARE", 0)
-    monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
-    X, y, _ = small(60, 9, sparse=False)
+    X, y, weights = small(60, 9, sparse=False)
     chunked, readers = in_files(X, range(0, 61, 10))
     with client.as_current():
         matrix = read_stored(chunked)
         assert os.getpid() not in readers()
+        if loads == 3:
+            monkeypatch.setattr(rounds, "compute", None)
         for _ in range(2):
             np.testing.assert_allclose(matrix.adjoint_product(y[:, None])[:, 0], y @ X)
             assert len(readers()) == 6
+        np.testing.assert_allclose(matrix.moments(weights)[0], weights @ X)
 
 
 def test_a_persisted_array_is_used_where_it_is(client, in_files):
@@ -202,21 +214,22 @@ def test_sums_hold_every_part_once(count, threads, monkeypatch):
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_tree_of_workers_gets_only_the_columns_that_it_meets(direct, monkeypatch, tmp_path):
     monkeypatch.setattr(chunks, "_PART_BYTES", 0)
-    monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
-    monkeypatch.setattr(tasks, "FAN", 2)
-    monkeypatch.setattr(rounds, "FAN", 2)
+    monkeypatch.setattr(tree, "_WORTH_NARROWING", 0)
+    monkeypatch.setattr(tree, "FAN", 2)
     rng = np.random.default_rng(0)
     parts = [sp.random_array((9, 30), density=0.5, rng=rng) for _ in range(14)]
     X = sp.hstack([sp.block_diag(parts), rng.random((126, 3))], "csr")
     block, weights, dense = rng.standard_normal((423, 3)), rng.random(126), X.toarray()
     sent, whole = [], ColumnBlock.whole
     monkeypatch.setattr(ColumnBlock, "whole", lambda b: sent.append(len(b.values)) or whole(b))
-    place = {"dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
     with (
-        LocalCluster(n_workers=7, threads_per_worker=1, processes=False, **place) as cluster,
+        LocalCluster(
+            n_workers=7, threads_per_worker=2, local_directory=tmp_path, **HERE
+        ) as cluster,
         Client(cluster, direct_to_workers=direct),
     ):
         matrix = read_stored(da.from_array(sp.csr_matrix(X), (9, -1), asarray=False))
+        monkeypatch.setattr(rounds, "compute", None)  # no round may fall back on tasks
         np.testing.assert_allclose(matrix.product(block), dense @ block)
         assert len(sent) == 7 and sorted(sent)[2] <= 63
         out, totals = matrix.gram(block, weights, None, np.ones(3))
@@ -224,6 +237,16 @@ def test_a_tree_of_workers_gets_only_the_columns_that_it_meets(direct, monkeypat
         np.testing.assert_allclose(out, dense.T @ rows, atol=1e-12)
         np.testing.assert_allclose(totals, rows.sum(axis=0))
         np.testing.assert_allclose(matrix.adjoint_product(rows), out, atol=1e-12)
+
+
+def test_rounds_keep_the_scheduler_from_idling(client, cluster, eventually, monkeypatch):
+    monkeypatch.setattr(tree, "_PULSE_SECONDS", 0)
+    with client.as_current():
+        matrix = read_stored(da.ones((40, 3), chunks=(10, 3)))
+        matrix.product(np.ones((3, 1)))
+        eventually(cluster.scheduler.check_idle)
+        matrix.product(np.ones((3, 1)))
+        eventually(lambda: cluster.scheduler.check_idle() is None)
 
 
 def test_workers_get_parts_by_their_threads_and_keep_them_by_their_memory():

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 
+import dask.array as da
 import numpy as np
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from distributed import Client
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
-from mfshrink.parallel import rounds
+from mfshrink.parallel import tree
 from mfshrink.parallel.partitioned import read_stored
 
 
@@ -94,28 +95,42 @@ def test_a_worker_killed_between_iterations(client, in_files, large):
     assert victim.pid not in client.run(os.getpid).values()
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_a_worker_killed_as_its_block_is_sent(client, in_files, large, monkeypatch, moment):
-    monkeypatch.setattr(rounds, "_INLINE_BYTES", 0)
+@pytest.mark.parametrize("moment", ["before", "during"])
+def test_a_worker_killed_in_a_round(client, in_files, large, monkeypatch, moment):
     X, _, cuts = large
-    block, pids, scatter = np.ones((X.shape[1], 2)), client.run(os.getpid), client.scatter
+    victim, results = min(client.run(os.getpid).values()), tree.Tree._results
 
-    def fatal(data, workers, **options):
-        victim = psutil.Process(pids.pop(workers[0])) if len(pids) == 2 else None
-        if victim and moment == "before":
-            victim.kill()
-        sent = scatter(data, workers, **options)
-        if victim and moment == "after":
-            victim.kill()
-        return sent
+    def column_sums(part):
+        if os.getpid() == victim:
+            os.kill(victim, signal.SIGKILL)
+        return (part.matrix.array.sum(axis=0),)
+
+    def too_late(*args):
+        psutil.Process(victim).kill()
+        return results(*args)
 
     with client.as_current():
         matrix = read_stored(in_files(X, cuts)[0])
-        matrix.product(block)
-        monkeypatch.setattr(client, "scatter", fatal)
-        out, _ = matrix.gram(block, None, None, np.zeros(2))
-    assert len(pids) == 1
-    np.testing.assert_allclose(out, X.T @ (X @ block))
+        matrix.moments(None)
+        if moment == "before":
+            monkeypatch.setattr(tree.Tree, "_results", too_late)
+        np.testing.assert_allclose(matrix.rounds.total(column_sums)[0], X.sum(axis=0))
+    assert victim not in client.run(os.getpid).values()
+
+
+def test_a_round_reports_errors_and_finds_parts_that_have_moved(client, cluster, eventually):
+    X = np.random.default_rng(0).standard_normal((40, 3))
+    with client.as_current():
+        matrix = read_stored(da.from_array(X, (10, 3)))
+        with pytest.raises(AttributeError, match="absent"):
+            matrix.rounds.each(lambda part: part.absent)
+        matrix.moments(None)
+        home = min(client.nthreads())
+        moved = {key for key in client.has_what()[home] if key[0].startswith("mfshrink-part")}
+        client.replicate(list(matrix.rounds._placement.parts.values()))
+        client.sync(cluster.scheduler.delete_worker_data, home, moved, "test")
+        eventually(lambda: moved and moved.isdisjoint(client.has_what()[home]))
+        np.testing.assert_allclose(matrix.product(np.eye(3)), X)
 
 
 def test_a_worker_killed_while_probing(client, tmp_path):
@@ -135,7 +150,7 @@ def test_a_worker_killed_while_probing(client, tmp_path):
 def test_a_cluster_from_the_command_line_that_gains_a_worker(tmp_path, eventually):
     """The first worker stalls until the second, which has two threads, has joined and probed."""
     address = tmp_path / "scheduler.json"
-    local = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     processes = []
 
     def start(*words):
