@@ -1,6 +1,6 @@
 """Are the stated errors honest? Coverage of `trace`'s intervals and of `spectrum`'s tolerance.
 
-The table of terms is of the intervals of an additive model's variances and df.
+The tables of terms and of families are of the intervals of fits: variances, df and bands.
 Every other smoother is too large for its exact route, and has eigenvalues known by other means.
 """
 
@@ -8,10 +8,11 @@ import argparse
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import numpy as np
 import scipy.fft
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
@@ -271,7 +272,56 @@ def terms(_: list[str]) -> None:
         print(f"| {draw.__name__.replace('_', ' ').strip()} | {cells} |", flush=True)
 
 
+def _response(family: str, eta: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """A draw, and its mean."""
+    if family == "binomial":
+        return 1.0 * (rng.random(eta.shape) < (mean := special.expit(eta))), mean
+    mean = np.exp(eta)
+    return rng.poisson(mean) if family == "poisson" else rng.gamma(2, mean / 2), mean
+
+
+def _factors_of(count: int) -> dict[str, dict[str, Array]]:
+    rows, order = np.arange(count), np.random.default_rng(0).permutation(count)
+    alone = {f"{size} rows a level": {"a": rows // size} for size in (2, 3, 5, 30)}
+    return alone | {
+        "crossed, 4 and 4": {"a": rows // 4, "b": order // 4},
+        "nested, 3 in 12": {"a": rows // 3, "b": rows // 12},
+    }
+
+
+def families(_: list[str], seeds: int = MOST_SEEDS) -> None:
+    """Variances of 1: the first's median estimate and coverage. Then the coverage of bands."""
+    names, t = ("binomial", "poisson", "gamma"), np.linspace(0, 1, 1200)
+    print(f"| Model | {' | '.join(names)} |\n|---|---|---|---|")
+    for label, table in _factors_of(len(t)).items():
+        model, cells = mf.Additive(table, list(map(mf.terms.factor, table))), []
+        for family in names:
+            found = []
+            for rng in map(np.random.default_rng, range(seeds)):
+                eta = sum(rng.standard_normal(len(t))[codes] for codes in table.values()) - 1
+                fit = model.fit(_response(family, eta, rng)[0], family=family)
+                found.append(fit.terms["a"].variance)
+            share = np.mean([_is_covered(variance, 1.0) for variance in found])
+            cells.append(f"{np.median([variance.value for variance in found]):.2f}, {share:.0%}")
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+    wave, side = 1.5 * np.sin(9 * t) - 1, np.linspace(0, 4, 20)
+    X = np.random.default_rng(0).standard_normal((len(t), 100)) / 10
+    for label, model, draw in [
+        ("band, series", mf.Whittaker(len(t)), lambda _: wave),
+        ("band, grid", mf.Whittaker((20, 20)), lambda _: np.outer(np.sin(side), 2 * np.cos(side))),
+        ("band, ridge", mf.Ridge(X), lambda rng: X @ rng.standard_normal(100) - 1),
+        ("band, additive", mf.Additive({"t": t, "x": X[:, 0]}), lambda _: wave + 5 * X[:, 0]),
+    ]:
+        shares = np.zeros(len(names))
+        for (j, family), seed in product(enumerate(names), range(seeds)):
+            y, mean = _response(family, draw(rng := np.random.default_rng(seed + 1)), rng)
+            low, high = model.fit(y, family=family).band()
+            shares[j] += np.mean((low <= mean) & (mean <= high)) / seeds
+        print(f"| {label} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
+
+
 TABLES = {
+    "families": families,
     "terms": terms,
     "defaults": defaults,
     "trace": partial(table, trace_trial),

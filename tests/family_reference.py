@@ -1,7 +1,8 @@
 """Dense Newton's method and Laplace's criterion. They share no code with the package."""
 
 import numpy as np
-from scipy.special import expit, xlogy
+from scipy.optimize import minimize
+from scipy.special import expit, logsumexp, xlogy
 
 
 def parts(family, y, eta):
@@ -53,6 +54,19 @@ def laplace(X, S, y, family, *, profiled=False):
         return least + log_det(hessian, ~is_free) - np.log(values[~is_free]).sum()
     whole = np.linalg.slogdet(hessian)[1]
     return least + whole - log_det(gram, is_free) - np.log(values[~is_free]).sum()
+
+
+def marginal_variance(X, z, y, family, rows):
+    """A factor's variance by maximum likelihood, on a fine grid of effects; its standard error."""
+    grid = np.linspace(-6, 6, 61)
+
+    def loss(point):
+        eta = (X @ point[1:])[:, None] + np.exp(point[0] / 2) * np.outer(z, grid)
+        each = y[:, None] * eta - (np.logaddexp(0, eta) if family == "binomial" else np.exp(eta))
+        return -logsumexp(each.reshape(-1, rows, 61).sum(axis=1) - grid**2 / 2, axis=1).sum()
+
+    best = minimize(loss, np.zeros(X.shape[1] + 1), tol=1e-3)
+    return np.exp(best.x[0]) * np.array([1, best.hess_inv[0, 0] ** 0.5])
 
 
 def draw(family, eta, rng):

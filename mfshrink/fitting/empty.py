@@ -46,7 +46,9 @@ class PartialLayout(Layout):
 def weight_block(model: Any) -> Array | None:
     """A model's weights as one column, or one for each target."""
     model = getattr(model, "model", model)  # a boosted model has those of its base
-    weights = getattr(getattr(model, "regression", model), "weights", None)
+    weights = getattr(
+        model, "weights", getattr(getattr(model, "regression", None), "weights", None)
+    )
     return None if weights is None else weights.reshape(len(weights), -1)
 
 

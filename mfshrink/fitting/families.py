@@ -18,6 +18,7 @@ _FAR = 200.0  # a weight of exp(-_FAR) is nothing, but its square is still a num
 _PRIOR_COUNT = 3.0  # the events' worth by which a first guess at each mean leans to the average
 _SIGNIFICANT = 3.0  # standard errors
 _CLOSE_FIT = 4.0  # rows to a degree of freedom
+_RARE = 0.02  # a row that expects fewer events counts for less than one
 
 
 def weighted_total(weights: Array | None, block: Array) -> Array:
@@ -100,6 +101,14 @@ class Family:
         """
         return y - eta, np.ones(y.shape)
 
+    def cumulant(self, eta: Array) -> tuple[Array, Array]:
+        """Under a canonical link: the log partition function, and its derivative, the mean."""
+        return eta**2 / 2, eta
+
+    def trials(self, y: Array, weights: Array) -> Array:
+        """For each row of one target, the yes-or-no outcomes that it is worth."""
+        return np.full(len(y), 2.0)
+
     def evened(self, y: Array, offset: Array) -> Array:
         """y without its offset, on a scale where the noise is about normal."""
         return y - offset
@@ -151,6 +160,13 @@ class Binomial(Family):
     def bend(self, eta: Array) -> Array:
         chance, against = self._chances(eta)
         return against - chance
+
+    def cumulant(self, eta: Array) -> tuple[Array, Array]:
+        chance, against = self._chances(eta)
+        return -np.log(against), chance
+
+    def trials(self, y: Array, weights: Array) -> Array:
+        return weights if self._has_shares(y) else np.ones(len(y))
 
     def evened(self, y: Array, offset: Array) -> Array:
         raise ValueError("a binomial response is bounded, so it has no outliers: leave robust off")
@@ -211,6 +227,9 @@ class Poisson(_LogLink):
         np.exp(mean, out=mean)
         return y - mean, mean
 
+    def cumulant(self, eta: Array) -> tuple[Array, Array]:
+        return (self.mean(np.minimum(eta, _FAR)),) * 2
+
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         exposure = np.ones((len(y), 1)) if offset is None else np.exp(offset - offset.max(axis=0))
         least = np.min(y, axis=0, where=y > 0, initial=1)
@@ -232,9 +251,13 @@ class Poisson(_LogLink):
         """Fletcher's (2012) form, in which ``sum(y / mean)`` counts the rows.
 
         Rows that expect nothing then do not dilute it, and a lone event there does not inflate it.
+        Nor do they bear any of the df.
         """
-        rows = weighted_total(_seen(weights), y / np.maximum(self.mean(eta), 1e-6 * y + 1e-300))
-        left = np.maximum(rows - df, 0.1 * rows * (1 - df / _count(weights, y)))
+        mean, scale = self.mean(eta), 1.0 if weights is None else weights
+        rows = weighted_total(_seen(weights), y / np.maximum(mean, 1e-6 * y + 1e-300))
+        event = np.min(y * scale, axis=0, where=y * scale > 0, initial=np.inf)
+        live = np.maximum(column_totals(None, np.minimum(mean * scale / (_RARE * event), 1)), rows)
+        left = rows * np.maximum(1 - quotient(df, live), 0.1 * (1 - df / _count(weights, y)))
         least = self.dispersion_range(y, eta, weights)[0]
         # Where the fit follows the counts closely, their residuals are no proof of less noise.
         doubt = np.minimum(_CLOSE_FIT * df / _count(weights, y), 1) * are_counts(y, weights)

@@ -36,6 +36,7 @@ _SHORT = 0.1  # the share of its first slope that a step may leave
 # Newton's method crawls towards an infinite coefficient. After so many rounds, look for one.
 _SUSPECT_ROUND, _CRAWL = 6, 0.2
 _STILL = 1e-7  # the share of a step by which a separating direction may move the other rows
+_LIMIT_RTOL = 1e-6  # at a looser one, the other rows' steps can hide a few that crawl
 _COEF_PER_PREDICTOR = 1e4  # a larger ratio of relative steps means that the coefficients are 0
 _STALE = 0.01  # the change of the weights for which a dear set-up is not repeated
 _MANY_ROWS = 10_000
@@ -231,12 +232,12 @@ def _refuse_separation(likelihood: Likelihood, move: Array, is_free: Array) -> N
     raise Separated(f"y {cause}, so no finite {family.name} fit is the best{remedy}", found)
 
 
-def _check_limit(working: Working, lams: Array) -> None:
-    """The fit is finite if it is so with every penalised direction held at 0."""
+def check_limit(working: Working, lams: Array) -> None:
+    """Refuse separated data. A fit is finite if it is so with all that is penalised held at 0."""
     working.is_bounded, limit = True, np.where(lams > 0, np.inf, 0.0)
     alone = working.targets(slice(None))
     with suppress(ConvergenceError, RouteLimit):
-        converge(alone, limit, alone.likelihood.first_guess(), 1e-3)
+        converge(alone, limit, alone.likelihood.first_guess(), _LIMIT_RTOL)
 
 
 def _by_sides(
@@ -280,13 +281,15 @@ def converge(
         wanted = wanted if wanted > 3 * rtol else _SOLVERS_SHARE * rtol
         local = local or working.linearised(point, point.curvature, wanted, is_slow)
         solution = working.solve(local.problem, lams, point.solution)
+        if may_separate and is_limit.any():  # a stretched step would keep the other rows astir
+            point = replace(point, dual=None)
         step, report, local = _Step(likelihood, point, local, solution), solution.report, None
         is_slow = bool(step.contraction.max() > _SHORT)
         if may_separate and round_ >= 2 and step.contraction.max() > _CRAWL:
             if is_limit.any():
                 _refuse_separation(likelihood, step.move, is_limit)
             if round_ >= _SUSPECT_ROUND and not (is_limit.all() or working.is_bounded):
-                _check_limit(working, lams)
+                check_limit(working, lams)
         point, steps = step.taken(rtol / 2), steps + max(report.iterations, 1)
         error = min(float(step.remainder.max()) + report.error, 1.0)
         aim = min(float(step.remainder.max()) + _USUAL_SHARE * report.error, 1.0)

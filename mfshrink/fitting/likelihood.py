@@ -51,6 +51,14 @@ def read_offset(offset: Any, data: Data) -> Array | None:
     return array.reshape(size, -1).copy("K") if array.ndim else np.full((size, 1), array)
 
 
+def with_offset(data: Data, offset: Any) -> Data:
+    """The targets, and then their offsets as more: all in which a repeated row must agree."""
+    if (block := read_offset(offset, data)) is None:
+        return data
+    shifts = np.where(np.isfinite(block), block, 0) + 0 * data.values
+    return replace(data, values=np.hstack([data.values, (data.largest or 1) * shifts]))
+
+
 def some_targets(block: Any, targets: Any) -> Any:
     """Those columns of a block, unless it is None or has one column for all."""
     return block if block is None or block.shape[1] == 1 else block[:, targets].copy("K")
@@ -153,6 +161,12 @@ class Likelihood:
         y, weights, offset = (some_targets(b, some) for b in (self.y, self.weights, self.offset))
         return replace(self, y=y, weights=weights, offset=offset)
 
+    def pooled(self, weights: Array, rows: Any = slice(None)) -> "Likelihood":
+        """Some rows, under a column of weights in which one row may stand for its repeats."""
+        weights = weights if self.seen is None else weights * self.seen
+        y, offset = self.y[rows], None if self.offset is None else self.offset[rows]
+        return replace(self, y=y, weights=weights[rows], offset=offset)
+
     @cached_property
     def seen(self) -> Array | None:
         """Where the weights are positive; None if they all are."""
@@ -223,6 +237,11 @@ class Likelihood:
     def deviance(self, predictor: Array) -> Array:
         parts = self.family.deviance(self.y, self.eta(predictor))
         return (parts if self.weights is None else parts * self.weights).sum(axis=0)
+
+    @cached_property
+    def knows_dispersion(self) -> bool:
+        """Whether it is given, or is 1 as for yes or no."""
+        return bool(np.all(np.equal(*self.dispersion_range(np.zeros(self.y.shape)))))
 
     def dispersion_at(self, predictor: Array, rss: Array, df: Array) -> Array:
         """For each target, the one given or else an estimate, from the working RSS."""

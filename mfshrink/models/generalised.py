@@ -16,7 +16,7 @@ from mfshrink.fitting import laplace
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
-from mfshrink.fitting.likelihood import Likelihood, read_offset
+from mfshrink.fitting.likelihood import Likelihood, read_offset, with_offset
 from mfshrink.fitting.one_penalty import OnePenalty, as_given, proposer
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
@@ -62,8 +62,20 @@ def fit_one_penalty(
         model = model._with_axis_factors(factors)
 
     is_series = "cutoff" in options and len(model.shape) == 1
-    asked = lam, options["df"], options.get("cutoff"), options["criterion"]
-    is_default_series = is_series and all(value is None for value in asked)
+    is_by_criterion = lam is None and options["df"] is None and options.get("cutoff") is None
+    is_default_series = is_series and is_by_criterion and options["criterion"] is None
+
+    def at_lam_of(other: Fit) -> Fit:
+        lam = np.reshape(other._lam, data.layout.targets) if np.ndim(other._lam) else other._lam
+        fit = fit_one_penalty(model, likelihood, data, lam, name, options)
+        return fit._with(_notes=other._notes, _at_boundary=other._at_boundary)
+
+    # To an estimate of the dispersion, a repeated row is proof that there is no noise.
+    if is_by_criterion and not likelihood.knows_dispersion:
+        judge = model._for_search(with_offset(data, options["offset"]))
+        if judge is not model:
+            merged = likelihood.pooled(weight_block(judge))
+            return at_lam_of(fit_one_penalty(judge, merged, data, None, name, options))
 
     def solved(settings: Settings) -> Fit:
         working, point, notes = OnePenalty(model, likelihood, settings), None, tuple[str, ...]()
@@ -85,15 +97,12 @@ def fit_one_penalty(
         return solution.report.require(fit)
 
     fit = rescued(solved, read_settings(options))
-    is_known = np.all(np.equal(*likelihood.dispersion_range(likelihood.masked(fit._fitted))))
-    if not is_default_series or is_known or isinstance(likelihood.family, Expectile):
+    is_expectile = isinstance(likelihood.family, Expectile)
+    if not is_default_series or likelihood.knows_dispersion or is_expectile:
         return fit
     # An estimated dispersion can swallow a plain signal, as REML's noise variance can.
-    if not (rival := unflattened(fit._with(model=fit._model)))._notes:
-        return fit
-    lam = np.reshape(rival._lam, data.layout.targets) if np.ndim(rival._lam) else rival._lam
-    fit = fit_one_penalty(model, likelihood, data, lam, name, options)
-    return fit._with(_notes=rival._notes, _at_boundary=rival._at_boundary)
+    rival = unflattened(fit._with(model=fit._model))
+    return at_lam_of(rival) if rival._notes else fit
 
 
 def fit_generalised(

@@ -14,6 +14,7 @@ from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.fitting.families import is_plain
+from mfshrink.fitting.likelihood import with_offset
 from mfshrink.fitting.rescue import rescued
 from mfshrink.fitting.search import by_df
 from mfshrink.linalg.repeats import merged_weights
@@ -174,7 +175,7 @@ class SeveralPenalties(Model):
             raise ValueError("give lam or df, not both")
         options, data = options_for(Model.fit, locals()), self._read(y)
         is_chosen = df is None and np.isnan(self._given_lams(lam, data.layout)).any()
-        if is_chosen and offset is None and (merged := self._with_repeats_merged(data)):
+        if is_chosen and (merged := self._with_repeats_merged(with_offset(data, offset))):
             found = merged.fit(data, lam, **options)
             return _chosen_as(self.fit(data, found.lam, **options), found)
         if not is_plain(options):

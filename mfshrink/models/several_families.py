@@ -1,6 +1,5 @@
 """Fitting a model with several penalties to a response of another family."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,6 @@ from mfshrink.models.generalised import at_convergence, fit_generalised, read_se
 from mfshrink.models.grouped import GroupedFit
 from mfshrink.structures.additive.reweighting import AdditiveWorking
 
-# On so few rows the path of a search turns on rounding, so it is followed much further.
-_FEW_ROWS, _FINE_TOLERANCE = 50, 1e-4
-
 
 class AdditiveFamilyFit(FamilyFit, AdditiveFit):
     """Its terms are on the scale of the link."""
@@ -35,12 +31,6 @@ def _with_df(model: Any, df: float, local: Linearised, *_: Any) -> laplace.Propo
     return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, tolerance, local)
 
 
-def _by_laplace(working: AdditiveWorking, given: Array, *state: Any) -> laplace.Proposal:
-    proposal = working.proposal(given, *state)
-    is_few = len(working.likelihood.y) <= _FEW_ROWS
-    return replace(proposal, tolerance=_FINE_TOLERANCE) if is_few else proposal
-
-
 def _fit_working(
     model: Any, likelihood: Likelihood, data: Data, lam: Any, name: str, options: dict[str, Any]
 ) -> AdditiveFit:
@@ -53,9 +43,9 @@ def _fit_working(
         lams, _, point = laplace.choose(working, partial(_with_df, model, options["df"]))
     elif np.isnan(lams).any():
         model._require_reml(name)
-        found, _, point = laplace.choose(working, partial(_by_laplace, working, lams))
-        # Later digits are below the search's tolerance, and change with the order of the rows.
-        lams = np.where(np.isnan(lams), np.exp(np.round(np.log(found + 1e-300), 2)), lams)
+        search = working.in_fixed_order()
+        found, _, point = laplace.choose(search, partial(search.proposal, lams))
+        lams, point = np.where(np.isnan(lams), found, lams), point if search is working else None
     solution = converge_by_groups(working, lams, point)
     problem = working.bind(at_convergence(working, data, solution)[0], settings)
     fit = model._fit_type(model, working.at(problem, lams), name, per_target)

@@ -13,13 +13,16 @@ from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.fitting import laplace, reml
-from mfshrink.fitting.irls import Linearised, Working
+from mfshrink.fitting.irls import Linearised, Working, check_limit
 from mfshrink.fitting.likelihood import Likelihood, Point
+from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.probing.loop import MIN_PROBES
 from mfshrink.probing.probes import Probes
 from mfshrink.structures.additive.choice import choose_lams
+from mfshrink.structures.additive.columns import Columns
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.problem import AdditiveProblem
+from mfshrink.structures.additive.quadrature import Quadrature
 from mfshrink.structures.additive.score import Scorer, factorised
 
 _EXACT_LEVERAGES = 4_000_000  # the most rows times columns of the core; more are probed
@@ -95,13 +98,18 @@ class LaplaceScorer(Scorer):
         df, drift = np.atleast_1d(score.df.sum() + factor.system.nullity), np.zeros(len(score.df))
         noise = likelihood.dispersion_for_search(self.predictor, self.response.rss(coef), df)[0]
         scale = self.noise_var / noise if noise > 0 else 0.0  # an exact fit is so at every lam
-        if likelihood.has_changing_weights:
-            bend = likelihood.family.bend(likelihood.eta(self.predictor))
-            leverages = _leverages(factor, self.settings.probing.seed)
-            pull = _solved(factor, factor.design.adjoint(leverages[:, None] * bend))
+        shares: Any = 1.0
+        if likelihood.has_changing_weights and noise > 0:
+            eta, solve = likelihood.eta(self.predictor)[:, 0], partial(_solved, factor)
+            quadrature = Quadrature(factor, likelihood, eta, noise)
+            leverages = _leverages(factor, self.settings.probing.seed) - quadrature.leverages()
+            pull = solve(factor.design.adjoint((leverages * likelihood.family.bend(eta))[:, None]))
             drift = -(factor.shares @ (pull * factor.penalised(coef)))[:, 0] - _profiled_df(factor)
+            if quadrature.factors:
+                gains, shares = quadrature.corrected(coef, solve)
+                drift += gains
         on_fit, on_size = laplace.drift_factors(drift, scale * score.penalty, score.df)
-        return scale * on_fit, on_size
+        return shares * scale * on_fit, shares * on_size
 
 
 class TargetsApart(AdditiveProblem):
@@ -136,6 +144,26 @@ class AdditiveWorking(Working):
 
     def targets(self, some: slice) -> Self:
         return replaced(super().targets(some), _latest=self._latest[some])
+
+    def in_fixed_order(self) -> Self:
+        """For a wide table, the observed rows in an order that depends on their values alone.
+
+        So few rows leave the criterion flat along most lams, and rounding decides where a search
+        stops. In this order it is the same for shuffled rows, and for weights or repeats.
+        """
+        design, given = self.description.design, self.description.weights
+        weights = np.ones(design.columns.shape[0]) if given is None else given
+        (matrix, *others), rows = design.columns.parts, np.flatnonzero(weights)
+        if design.size < len(rows) or others or type(matrix) is not SparseMatrix:
+            return self
+        if self.likelihood.has_changing_weights:  # while the rows have their own numbers
+            check_limit(self, np.ones((design.spectra.shape[0], 1)))
+        keys = matrix.product(np.random.default_rng(0).random((design.size, 1)))
+        rows = rows[np.lexsort([*self.likelihood.y[rows].T, keys[rows, 0]])]
+        design = replace(design, columns=Columns([SparseMatrix(matrix.csr[rows])]))
+        description = replace(self.description, design=design, weights=weights[rows])
+        likelihood = self.likelihood.pooled(weights[:, None], rows)
+        return replaced(self, description=description, likelihood=likelihood)
 
     def _reweight(self, weights: Array) -> None:
         self._reweighted = [self.description.reweighted(column.copy()) for column in weights.T]

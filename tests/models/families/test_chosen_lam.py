@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 from scipy.special import expit
 
 import mfshrink as mf
-from family_reference import draw, laplace
+from family_reference import draw, laplace, marginal_variance
 from mfshrink import terms
 from mfshrink.fitting.laplace import _Secant
 from reference import differences
@@ -52,21 +53,83 @@ def test_lam_minimises_laplaces_criterion(kind, family):
 
 
 @pytest.mark.parametrize(("method", "rtol"), [("auto", 0.03), ("iterative", 0.15)])
-def test_variances_of_factors_with_few_rows_to_a_level_are_laplaces(method, rtol):
+def test_variances_of_factors_with_many_rows_to_a_level_are_laplaces(method, rtol):
     rng = np.random.default_rng(1)
-    table = {"g": np.repeat(np.arange(70), 4), "h": rng.integers(8, size=280), "x": rng.random(280)}
-    eta = 1.5 * rng.standard_normal(70)[table["g"]] + rng.standard_normal(8)[table["h"]]
+    table = {"g": np.arange(900) % 15, "h": rng.integers(8, size=900), "x": rng.random(900)}
+    eta = 0.5 * rng.standard_normal(15)[table["g"]] + rng.standard_normal(8)[table["h"]]
     y = draw("binomial", eta + table["x"], rng)
     model = mf.Additive(table, [terms.linear("x"), terms.factor("g"), terms.factor("h")])
     fit = model.fit(y, family="binomial", method=method)
-    B = np.column_stack([np.ones(280), table["x"], np.eye(70)[table["g"]], np.eye(8)[table["h"]]])
+    B = np.column_stack([np.ones(900), table["x"], np.eye(15)[table["g"]], np.eye(8)[table["h"]]])
 
     def criterion(points):
-        S = np.diag(np.repeat([0, *np.exp(points)], [2, 70, 8]))
+        S = np.diag(np.repeat([0, *np.exp(points)], [2, 15, 8]))
         return laplace(B, S, y, "binomial", profiled=True)
 
     best = least(criterion, list(fit.lam.values()))[0]
     assert_allclose([fit.terms[name].variance.value for name in "gh"], 1 / best, rtol)
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "variance", "level", "kind"),
+    [
+        ("binomial", 2, 2, -1.5, "factor"),
+        ("binomial", 3, 12, -2, "groups"),
+        ("binomial", 5, 1, 0, "slope"),
+        ("binomial", 30, 1, -1, "factor"),  # its levels straddle the size at which quadrature stops
+        ("poisson", 2, 1, -1.5, "iterative"),
+    ],
+)
+def test_a_variance_maximises_the_exact_likelihood(family, rows, variance, level, kind):
+    rng, count = np.random.default_rng(rows), 900 // rows
+    x, g = rng.standard_normal(900), np.arange(900) // rows
+    z = rng.standard_normal(900) if kind == "slope" else np.ones(900)
+    y = draw(family, level + 0.7 * x + z * rng.normal(0, variance**0.5, count)[g], rng)
+    if kind == "groups":
+        X, is_level = (
+            sp.hstack([x[:, None], sp.eye_array(count).tocsr()[g]]),
+            np.arange(count + 1) > 0,
+        )
+        model = mf.Ridge(X, penalty=1.0 * is_level, groups=np.where(is_level, "g", "x"))
+    else:
+        listed = [terms.linear("x"), terms.factor("g", by="z", name="g")]
+        model = mf.Additive({"x": x, "g": g, "z": z}, listed)
+    fit = model.fit(y, family=family, dispersion=1, method=kind if kind == "iterative" else "auto")
+    best, stderr = marginal_variance(np.c_[np.ones(900), x], z, y, family, rows)
+    assert_allclose(1 / fit.lam["g"], best, 0.04)
+    assert kind == "groups" or 0.75 < fit.terms["g"].variance.stderr / stderr < 1.35
+
+
+def test_variances_that_the_data_cannot_fix_stay_moderate():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(400)
+    y, listed = 1.0 * (x + rng.standard_normal(400) > 1), [terms.linear("x"), terms.factor("g")]
+    alone = mf.Additive({"x": x, "g": np.arange(400)}, listed).fit(y, family="binomial")
+    assert alone.df.value < 10
+    agreed = mf.Additive({"x": x, "g": np.arange(400) // 2}, listed)
+    assert 20 < agreed.fit(np.repeat(y[:200], 2), family="binomial").terms["g"].variance.value < 200
+
+
+def test_sparse_counts_are_not_taken_for_overdispersed():
+    rng, g = np.random.default_rng(0), np.arange(6000) // 2
+    y = draw("poisson", rng.normal(-2, 1.7, 3000)[g], rng)
+    fit = mf.Additive({"g": g}, [terms.factor("g")]).fit(y, family="poisson")
+    assert_allclose([fit.noise_var, fit.terms["g"].variance.value], [1, 1.7**2], 0.15)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "groups", "spline"])
+def test_repeated_rows_with_offsets_choose_as_weights_do(kind):
+    rng, rows = np.random.default_rng(1), np.r_[0:40, 0:15]
+    X, offset, x = rng.standard_normal((40, 90)), rng.normal(0, 0.5, 40), rng.random(40)
+    y = draw("gamma", X[:, 0] / 3 + np.sin(5 * x) + offset, rng)
+
+    def chosen(rows, **weights):
+        groups = np.arange(90) % 2 if kind == "groups" else None
+        model = mf.Spline(x[rows], **weights) if kind == "spline" else None
+        model = model or mf.Ridge(X[rows], groups=groups, **weights)
+        return model.fit(y[rows], family="gamma", offset=offset[rows]).fitted[:40]
+
+    assert_allclose(chosen(rows), chosen(slice(None), weights=np.bincount(rows)), 1e-3)
 
 
 def test_shares_with_their_trials_are_the_rows_behind_them():
