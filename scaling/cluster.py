@@ -20,8 +20,8 @@ from distributed import Client, LocalCluster
 from scipy import sparse
 
 import mfshrink as mf
-from mfshrink.parallel import rounds
 from mfshrink.parallel.partitioned import read_stored
+from mfshrink.parallel.rounds import Rounds
 from mfshrink.parallel.threads import serial_blas, thread_limit
 from scaling import workloads
 from scaling.harness import Timing, duration, peak_megabytes, report, run, timed
@@ -45,6 +45,7 @@ def cluster(workers, memory_limit="6 GB"):
             memory_limit=memory_limit,
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
             silence_logs="CRITICAL",
         ) as local,
         Client(local) as client,
@@ -104,8 +105,15 @@ def automatic(X, y):
 
 @contextmanager
 def counted_rounds():
-    with mock.patch.object(rounds, "compute", wraps=rounds.compute) as compute:
-        yield compute
+    """Counts them, and keeps none of their arguments."""
+    count, one = mock.Mock(), Rounds._round
+
+    def counted(*args, **options):
+        count()
+        return one(*args, **options)
+
+    with mock.patch.object(Rounds, "_round", counted):
+        yield count
 
 
 def load_kernels(client=None):
@@ -263,7 +271,7 @@ def kill_probes(count=20):
     killed("probes", lambda client: mf.trace(A, rtol=1e-3, client=client).value, count)
 
 
-def kill_chunks(count=20):
+def kill_chunks(count=10):
     _, X, y = stored_design(sparse_chunk, 4)
 
     def job(_):
@@ -284,6 +292,7 @@ def command_line():
     with tempfile.TemporaryDirectory() as folder:
         address = Path(folder, "scheduler.json")
         local = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--scheduler-file", address]
+        local.append("--no-dashboard")
         roles = [["scheduler", "--port=0"], *[["worker", "--nthreads=1", "--no-nanny"]] * 2]
         commands = [[sys.executable, "-m", "dask", *role, *local] for role in roles]
         started = [subprocess.Popen(c, cwd=folder, stderr=subprocess.DEVNULL) for c in commands]

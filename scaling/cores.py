@@ -161,18 +161,30 @@ def warm():
         wide.gram(np.ones((wide.shape[1], width)), None, None, np.zeros(width))
 
 
-def worker_table(counts, repeat):
-    from scaling.cluster import cluster
+def probe_jobs():
+    X, _ = workloads.flights()
 
-    (flights, _), (X, y) = workloads.flights(), workloads.zipf(10)
-    chunked, smoother = in_chunks("zipf-10", X), lambda: mf.Ridge(flights).smoother(10.0)
-    jobs = {
+    def smoother():
+        return mf.Ridge(X).smoother(10.0)
+
+    return {
         "flights, 896 probes": lambda client: mf.trace(smoother(), n_probes=896, client=client),
         "flights, `spectrum`": lambda client: mf.spectrum(smoother(), client=client),
-        f"zipf x 10 in {CHUNKS} row chunks, automatic lam and df": lambda client: automatic(
-            mf.Ridge(chunked if client else X), y
-        ),
     }
+
+
+def chunk_jobs():
+    X, y = workloads.zipf(10)
+    chunked = in_chunks("zipf-10", X)
+    title = f"zipf x 10 in {CHUNKS} row chunks, automatic lam and df"
+    return {title: lambda client: automatic(mf.Ridge(chunked if client else X), y)}
+
+
+ON_WORKERS = {"workers": probe_jobs, "chunks": chunk_jobs}
+
+
+def worker_table(jobs, counts, repeat):
+    from scaling.cluster import cluster
 
     def measured(job, client):
         def spent():
@@ -212,6 +224,7 @@ def bytes_table(counts=(2, 4, 14), width=4):
     designs = {name: in_chunks(name, X) for name, X in designs.items()}
     found = {name: [f"{8e-6 * width * X.shape[1]:.3g} MB"] for name, X in designs.items()}
     place = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    place["scheduler_kwargs"] = {"dashboard": False}
     options = {"threads_per_worker": 1, "processes": False, "memory_limit": 0, **place}
     for count in counts:
         with LocalCluster(n_workers=count, silence_logs="CRITICAL", **options) as own, Client(own):
@@ -227,7 +240,7 @@ def bytes_table(counts=(2, 4, 14), width=4):
 
 
 def main():
-    parts = [*JOBS, "workers", "bytes"]
+    parts = [*JOBS, *ON_WORKERS, "bytes"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(parts)}")
     parser.add_argument("--cores", type=int, default=threads.thread_count(), help="the most to use")
@@ -242,8 +255,9 @@ def main():
 
     if names := [name for name in chosen if name in JOBS]:
         thread_table(names, up_to(cores), repeat)
-    if "workers" in chosen:  # a large machine keeps two cores for the client and the scheduler
-        worker_table(up_to(cores - 2 * (cores > 5)), repeat)
+    for name in filter(ON_WORKERS.__contains__, chosen):
+        # A large machine keeps two cores for the client and the scheduler.
+        worker_table(ON_WORKERS[name](), up_to(cores - 2 * (cores > 5)), repeat)
     if "bytes" in chosen:
         bytes_table()
 

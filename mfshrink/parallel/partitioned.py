@@ -1,7 +1,7 @@
 """A design in row chunks of a dask array, which is multiplied where the chunks are."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,6 +85,10 @@ class PartitionedMatrix(Matrix):
         common = ColumnBlock.of(block), offsets
         return self.rounds.total(_gram, *common, kept=[weights, left], running=True)
 
+    @cached_property
+    def holds_whole_numbers(self) -> bool:  # type: ignore[override]
+        return self.nnz is not None and all(self.rounds.each(_is_whole))
+
     def dense_gram(self, weights: Array | None) -> Array:
         return self.rounds.total(_dense_gram, kept=[weights])[0]
 
@@ -162,6 +166,10 @@ def _gram(
         return ColumnBlock.of(out), totals
     out, totals = part.matrix.add_gram(so_far[0].values, block, weights, left, offsets)
     return ColumnBlock.of(out), totals + so_far[1]
+
+
+def _is_whole(part: "Loaded") -> bool:
+    return part.matrix.holds_whole_numbers
 
 
 def _dense_gram(part: "Loaded", weights: Array | None) -> tuple[Array]:

@@ -127,6 +127,14 @@ def test_one_hot_chunks_get_the_heavy_block_preconditioner():
     np.testing.assert_allclose(fit.coef, expected.coef, atol=1e-5)
 
 
+@pytest.mark.parametrize("last", [2.0, 2.5])
+def test_chunks_know_whether_they_hold_whole_numbers(last):
+    # That lets a search stop its solve at the least lam sooner.
+    X = sp.csr_matrix(np.diag([1.0, 3.0, 1.0, last]))
+    matrix = read_stored(da.from_array(X, (1, -1), asarray=False))
+    assert matrix.holds_whole_numbers == (last == 2)
+
+
 def test_workers_load_each_chunk_once_and_give_the_local_answer(
     client, in_files, large, eventually
 ):
