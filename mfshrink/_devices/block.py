@@ -8,12 +8,15 @@ any other conversion raises, also where the device is really the CPU.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mfshrink._devices.device import Device, detached, is_foreign, is_sparse_foreign
+from mfshrink._devices.device import Device, detached, is_cupy, is_foreign, is_sparse_foreign
 from mfshrink._types import Array
 
 _STANDARD_NAMES = {"absolute": "abs", "power": "pow", "invert": "logical_not", "rint": "round"}
@@ -127,6 +130,7 @@ class DeviceBlock(NDArrayOperatorsMixin):
     size = property(lambda self: math.prod(self.shape))
     nbytes = property(lambda self: 8 * self.size)
     T = property(lambda self: self.transpose(*reversed(range(self.ndim))))
+    mT = property(lambda self: self.transpose(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
     real = property(lambda self: self.call("real", self))
     imag = property(lambda self: self.call("imag", self))
     sum, mean, max, min, any, all = map(_reduction, ("sum", "mean", "max", "min", "any", "all"))
@@ -153,7 +157,13 @@ class DeviceBlock(NDArrayOperatorsMixin):
 
     def extension(self, module: str, name: str, **options: Any) -> Any:
         """A function of the standard's `linalg` or `fft`."""
-        found = getattr(getattr(self.device.xp, module), name)(self.array, **options)
+        # Unless it is asked to raise, CuPy returns a factor that failed.
+        with (
+            import_module("cupyx").errstate(linalg="raise")
+            if is_cupy(self.array)
+            else nullcontext()
+        ):
+            found = getattr(getattr(self.device.xp, module), name)(self.array, **options)
         if isinstance(found, tuple):
             return tuple(DeviceBlock(part, self.device) for part in found)
         return DeviceBlock(found, self.device)
@@ -166,6 +176,12 @@ class DeviceBlock(NDArrayOperatorsMixin):
         xp, shape = self.device.xp, self.shape if shape is None else tuple(map(int, shape))
         array = xp.full(shape, value, dtype=xp.float64, device=self.device.place)
         return DeviceBlock(array, self.device)
+
+
+def _of_complex(name: str, own: DeviceBlock, block: DeviceBlock, **options: Any) -> Any:
+    xp = own.device.xp
+    amounts = DeviceBlock(xp.astype(block.array, xp.complex128, copy=False), own.device)
+    return amounts.extension("fft", name, **options)
 
 
 def _einsum(own: DeviceBlock, subscripts: str, *operands: Any) -> Any:
@@ -193,12 +209,15 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.hstack: lambda own, parts: own.joined("concat", parts, min(1, own.ndim - 1)),
     np.vstack: lambda own, parts: own.joined("concat", parts, 0),
     np.fft.rfftn: lambda _, block, **options: block.extension("fft", "rfftn", **options),
-    np.fft.irfftn: lambda _, block, **options: block.extension("fft", "irfftn", **options),
+    np.fft.irfftn: partial(_of_complex, "irfftn"),
+    np.fft.fftn: partial(_of_complex, "fftn"),
     np.einsum: _einsum,
+    np.tensordot: lambda own, left, right, axes: own.call("tensordot", left, right, axes=axes),
     np.outer: lambda _, left, right: left[:, None] * right,
     np.linalg.cholesky: lambda _, matrix: matrix.extension("linalg", "cholesky"),
     np.linalg.eigvalsh: lambda _, matrix: matrix.extension("linalg", "eigvalsh"),
     np.linalg.eigh: lambda _, matrix: matrix.extension("linalg", "eigh"),
+    np.linalg.inv: lambda _, matrix: matrix.extension("linalg", "inv"),
     np.linalg.qr: lambda _, matrix: matrix.extension("linalg", "qr"),
     np.linalg.norm: lambda _, block, axis=None: np.sqrt(to_host((block * block).sum(axis))),
 }
@@ -231,11 +250,16 @@ def moved_like(block: Any, other: Any) -> Any:
     return to_device(block, other.device) if type(other) is DeviceBlock else to_host(block)
 
 
-def beside(constant: Any, block: Any) -> Any:
-    """An array that never changes, where the block is. It is uploaded only once."""
-    if type(block) is DeviceBlock and type(constant) is np.ndarray:
-        return DeviceBlock(block.device.held(constant), block.device)
+def held_on(constant: Any, device: Device | None) -> Any:
+    """As `to_device`, for an array that never changes. It is uploaded only once."""
+    if device is not None and type(constant) is np.ndarray:
+        return DeviceBlock(device.held(constant), device)
     return constant
+
+
+def beside(constant: Any, block: Any) -> Any:
+    """The same, where the block is."""
+    return held_on(constant, block.device) if type(block) is DeviceBlock else constant
 
 
 def as_block(array: Any, name: str, device: Device | None = None) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mfshrink._arrays import scale_by
-from mfshrink._devices.block import to_device
+from mfshrink._arrays import contiguous, scale_by
+from mfshrink._devices.block import beside, to_device
 from mfshrink._pickling import DropsCaches
 from mfshrink._progress import Progress
 from mfshrink._types import Array
@@ -57,10 +57,15 @@ class IterativeProblem(DropsCaches, Problem):
     def n_unit(self) -> int:  # type: ignore[override]
         return self.n_removed + self.pencil.nullity
 
+    @property
+    def response(self) -> Array:
+        return self.data.placed if self.pencil.device else self.data.filled
+
     def whitened(self, targets: Any = slice(None)) -> Array:
         """Some of the targets, times the root weights."""
-        roots = None if self.weights is None else np.sqrt(self.weights)
-        return np.ascontiguousarray(scale_by(self.data.filled[:, targets], roots))
+        y = self.response[:, targets]
+        roots = None if self.weights is None else np.sqrt(beside(self.weights, y))
+        return contiguous(scale_by(y, roots))
 
     def steps_to_decompose(self) -> float | None:
         size = self.pencil.size
@@ -127,7 +132,7 @@ class PencilProblem(IterativeProblem):
     def _start(self, lam: float, targets: Array, given: Solution | None) -> Array | None:
         """Where the solve of some targets starts: from a given solution, or from the search's."""
         if given is not None and given.fitted is not None:
-            return np.ascontiguousarray(given.fitted[:, targets])
+            return contiguous(given.fitted[:, targets])
         return None if self._known is None else self._known.start(lam, targets)
 
     @abstractmethod
@@ -200,7 +205,7 @@ class SignalProblem(PencilProblem):
     def _solve_targets(
         self, lam: float, targets: Array, start: Array | None
     ) -> tuple[Solution, Array]:
-        y = np.ascontiguousarray(self.data.filled[:, targets])
+        y = contiguous(self.response[:, targets])
         solution = self.smoother(lam).solve(y, start)
         return solution, self.fitted(solution)
 

@@ -77,10 +77,10 @@ class LeftOut:
         if solution.report.reason != StopReason.STALLED:  # which is as good as rounding allows
             solution.report.require(None)
         self.steps = max(self.steps, solution.report.iterations)
-        return to_host(self.problem.fitted(solution))
+        return self.problem.fitted(solution)
 
     def _solved(self, problem: "IterativeProblem") -> Array:
-        return problem.data.filled - self._fitted(problem.solve(self.lam))
+        return problem.data.filled - to_host(self._fitted(problem.solve(self.lam)))
 
     def _probe(self, count: int, afresh: bool = False) -> None:
         if afresh:
@@ -101,9 +101,11 @@ class LeftOut:
         smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
 
         def product(units: Array) -> Array:
-            return self._fitted(smoother.solve(units))
+            return self._fitted(smoother.smoothed(units))
 
-        self.exact[rows] = entries_at(product, len(self.exact), rows, smoother.probe_block)
+        self.exact[rows] = entries_at(
+            product, len(self.exact), rows, smoother.probe_block, smoother.device
+        )
         self.is_exact[rows] = True
         self.selection_bias += 2 * self._shares()[rows] @ self.spread[rows]
         self.solves += len(rows)

@@ -19,7 +19,7 @@ from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.estimate import Estimate
 from mfshrink.labels import Axis
-from mfshrink.probing.diagonal import leverage
+from mfshrink.probing.diagonal import VARIANCE_BIAS, measure_diagonal
 from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
 from mfshrink.probing.trace import trace
 
@@ -167,7 +167,7 @@ class Problem(ABC):
         return Estimate.stack([self.df(lam) for lam in lams])
 
     def _leverages(self, lam: float) -> Array:
-        return np.asarray(leverage(self.smoother(lam), **self.settings.probing.keywords())).ravel()
+        return measure_diagonal(self.smoother(lam), VARIANCE_BIAS, self.settings.probing).value
 
     def loo_residuals(self, lam: float | Array) -> Array:
         """Each observation minus its prediction from the others."""

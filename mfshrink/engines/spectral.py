@@ -388,14 +388,14 @@ class SpectralProblem(Problem):
             terms = self._terms(lams, ("rss", "df"), searching=searching)
             with np.errstate(divide="ignore", invalid="ignore"):
                 return terms.rss * (self.n_observed / terms.residual_df) ** 2
-        groups = spans(len(lams), _LOO_ENTRIES // self.data.values.size)
+        groups = spans(len(lams), _LOO_ENTRIES // self.response.size)
         parts = (self.basis.left_out(self.coordinates, self._dropped(lams[g])) for g in groups)
-        press = np.concatenate([np.einsum("ijk,ijk->jk", part, part) for part in parts])
+        press = np.concatenate([to_host(np.einsum("ijk,ijk->jk", part, part)) for part in parts])
         return press * (self._search_signal.weights.sum(axis=0) > 0)
 
     def loo_residuals(self, lam: float | Array) -> Array:
         basis, lams = self.basis, np.reshape(lam, (1, -1))
-        whitened = basis.left_out(self.coordinates, self._dropped(lams))[:, 0]
+        whitened = to_host(basis.left_out(self.coordinates, self._dropped(lams))[:, 0])
         if basis.weights is None:
             return whitened / np.sqrt(basis.weight)
         roots = np.sqrt(basis.weights)[:, None]

@@ -7,7 +7,10 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import column_products, quotient, scale_by
+from mfshrink._arrays import column_products, column_totals, quotient, scale_by
+from mfshrink._devices.block import device_of, to_device
+from mfshrink._devices.device import Device
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.problem import Problem
 from mfshrink.fitting import reml
@@ -40,19 +43,23 @@ class _Influence(Sampler):
     filtered: BlockMap
     shares: sp.csr_array
     sizes: Array
+    device: Device | None
 
     def __call__(self, probes: Probes) -> Moments:
         signs = probes.signs(len(self.sizes))
         images = self.filtered(scale_by(signs, self.sizes))
-        return Moments.of(self.shares @ scale_by(signs * images, 1 / self.sizes))
+        return Moments.of(
+            sparse_beside(self.shares, signs) @ scale_by(signs * images, 1 / self.sizes)
+        )
 
 
 def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisModes) -> Factors:
     """The factors of the axes' lams, of which the largest is 1."""
     equal, is_free = (1.0,) * len(modes.spectra), modes.spectra.sum(axis=1) > 0
     first = problem_with(equal)
-    y, size = first.data.filled, modes.spectra.shape[1]
-    weights = np.ones(1) if (given := first.smoother(1.0).weights) is None else given
+    device, given = (plain := first.smoother(1.0)).device, plain.weights
+    y, size = to_device(first.response, device), modes.spectra.shape[1]
+    weights = np.ones(1) if given is None else given
     level, left_over = weights.mean(), first.n_observed - first.n_unit
     is_even = np.ptp(weights) == 0
     is_whole = not is_even and size <= DENSE_SIGNAL
@@ -78,12 +85,12 @@ def reml_axis_factors(problem_with: Callable[[Factors], Problem], modes: AxisMod
             filtered = partial(modes.filtered, smoother.apply)
             coef = modes.analyse(fitted := smoother.apply(y))
             residuals = scale_by(y - fitted, np.sqrt(weights))
-        whole = column_products(residuals, residuals) + shifts @ coef**2
+        whole = column_products(residuals, residuals) + column_totals(shifts, coef**2)
         noise = whole / left_over + 1e-300
         score = score_of_fit(
             shares, coef, lambda b: scale_by(b, shifts), filtered, noise, left_over, MIN_PROBES
         )
-        sampler = _Influence(filtered, shares, (level + shifts) ** -0.5)
+        sampler = _Influence(filtered, shares, (level + shifts) ** -0.5, device_of(y))
         options = replace(first.settings.probing, progress=False)
         found = gather(
             sampler, options, None, n_probes=n_probes, kind=UnitProbes if is_whole else Probes

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_BASIS_BYTES
 
@@ -24,9 +25,9 @@ def arnoldi_times(
     None if `limit` steps do not reach the tolerance, or if their basis would pass its cap.
     """
     limit = min(limit, _MAX_STEPS, MAX_BASIS_BYTES // (8 * len(block)) - 1)
-    result = np.zeros(block.shape)
-    for column, vector in enumerate(block.T):
-        if peak := np.abs(vector).max():
+    result = np.zeros_like(block)
+    for column in range(block.shape[1]):
+        if peak := np.abs(vector := block[:, column]).max():
             answer = _one_column(apply, vector / peak, first_column, rtol, limit)
             if answer is None:
                 return None
@@ -37,7 +38,8 @@ def arnoldi_times(
 def _one_column(
     apply: BlockMap, vector: Array, first_column: Callable[[Array], Array], rtol: float, limit: int
 ) -> Array | None:
-    basis, small = np.empty((limit + 1, len(vector))), np.zeros((limit + 1, limit))
+    basis = np.empty_like(vector, shape=(limit + 1, len(vector)))
+    small = np.zeros((limit + 1, limit))
     length, look, earlier, scale = np.linalg.norm(vector), 8, np.zeros(limit), 0.0
     basis[0] = vector / length
     for degree in range(1, limit + 1):
@@ -46,7 +48,7 @@ def _one_column(
         for _ in range(2):
             overlaps = known @ image
             image = image - overlaps @ known
-            small[:degree, degree - 1] += overlaps
+            small[:degree, degree - 1] += to_host(overlaps)
         small[degree, degree - 1] = coupling = np.linalg.norm(image)
         is_exhausted = coupling <= _BREAKDOWN * scale
         if is_exhausted or degree == look:

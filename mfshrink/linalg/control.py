@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.linalg.measure import Measure
 
@@ -49,6 +50,6 @@ class CompleteGridControl(ABC):
 
     def correction(self, probes: Array) -> Measure:
         """For each probe, the mean measure less the probe's own: zero on average."""
-        weights = self._means - self._squares(self._scale * probes)
+        weights = beside(self._means, probes) - self._squares(beside(self._scale, probes) * probes)
         weights[np.isinf(self.nodes[:, 0])] = 0  # the probes of a pencil leave out the null space
         return Measure(self.nodes, weights)

@@ -13,7 +13,9 @@ import numpy as np
 import scipy.sparse
 
 from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
-from mfshrink._devices.block import beside, moved_like, to_host
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import beside, to_device, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
@@ -37,7 +39,10 @@ def _eigenpairs(
     """
 
     def through_design(block: Array) -> Array:
-        return _in_chunks(lambda b: design.apply_adjoint(design.apply(b)), block, design.shape[0])
+        def product(part: Array) -> Array:
+            return to_host(design.apply_adjoint(design.apply(to_device(part, design.device))))
+
+        return _in_chunks(product, block, design.shape[0])
 
     live = uncentred_norms > 0
     values, found = np.empty(0), np.empty((len(gram), 0))
@@ -108,16 +113,16 @@ class Decomposition(ABC):
     def lift_adjoint(self, block: Array) -> Array:
         """L' @ block."""
 
-    def lifted(self, group: slice) -> Array:
+    def lifted(self, group: slice, device: Device | None = None) -> Array:
         """Some columns of L, as a new array."""
-        return self.lift(unit_columns(self.rank, group))
+        return self.lift(unit_block(self.rank, group, device))
 
     def reduced(self) -> Array:
         """U'D, under the identity penalty."""
         return self.lift(np.diag(self.eigenvalues)).T
 
     def _expanded(self, group: slice) -> Array:
-        """Some columns of U."""
+        """Some columns of U, which may be on the design's device."""
         return self.expand(unit_columns(self.rank, group))
 
     @cached_property
@@ -152,11 +157,11 @@ class _ByColumns(Decomposition):
     def lift_adjoint(self, block: Array) -> Array:
         return beside(self._stored, block).T @ block
 
-    def lifted(self, group: slice) -> Array:
-        return self._stored[:, group].copy()
+    def lifted(self, group: slice, device: Device | None = None) -> Array:
+        return to_device(self._stored[:, group].copy(), device)
 
     def _expanded(self, group: slice) -> Array:
-        return self.design.apply(self.lifted(group))
+        return self.design.apply(self.lifted(group, self.design.device))
 
 
 class _ByRows(Decomposition):
@@ -176,21 +181,21 @@ class _ByRows(Decomposition):
         return self.design.apply_adjoint(np.ascontiguousarray(self._stored)).T
 
     def _rough_lift(self, coordinates: Array) -> Array:
-        return self.design.apply_adjoint(self.expand(coordinates / self.eigenvalues[:, None]))
+        return self.design.apply_adjoint(
+            self.expand(coordinates / beside(self.eigenvalues, coordinates)[:, None])
+        )
 
     def lift(self, coordinates: Array) -> Array:
         coef = self._rough_lift(coordinates)
         for _ in range(self._refinements):
             missed = coordinates - self.project(self.design.apply(coef))
             # Lifted along a weak direction, mere rounding would swamp a strong one's small entries.
-            missed *= np.abs(missed) > 16 * EPS * np.abs(to_host(coordinates)).max(
-                axis=0, initial=0
-            )
+            missed *= np.abs(missed) > 16 * EPS * np.abs(coordinates).max(axis=0)
             coef += self._rough_lift(missed)
         return coef
 
     def _rough_lift_adjoint(self, block: Array) -> Array:
-        return self.project(self.design.apply(block)) / self.eigenvalues[:, None]
+        return self.project(self.design.apply(block)) / beside(self.eigenvalues, block)[:, None]
 
     def lift_adjoint(self, block: Array) -> Array:
         found = self._rough_lift_adjoint(block)
@@ -215,10 +220,10 @@ class _BesideFree(_ByRows):
         )
 
     def lift(self, coordinates: Array) -> Array:
-        own, others = np.split(to_host(coordinates), [len(self._free)])
+        own, others = coordinates[: len(self._free)], coordinates[len(self._free) :]
         coef = self._rest.lift(others)
         coef[self._free] = self._inverse @ (own - self._overlap.T @ others)
-        return moved_like(coef, coordinates)
+        return coef
 
     def lift_adjoint(self, block: Array) -> Array:
         own = self._inverse.T @ block[self._free]
@@ -253,6 +258,7 @@ def decompose(
 
 
 def _off(basis: Array, block: Array) -> Array:
+    basis = beside(basis, block)
     return block - basis @ (basis.T @ block)
 
 
@@ -277,6 +283,7 @@ def _beside_free(design: Design, penalised: Array) -> Decomposition:
     squares += (basis**2).sum(axis=1) * np.abs(np.vdot(basis, gram @ basis))
     products = (partial(product, basis, others) for product in (_left_of, _left_of_adjoint))
     left = FromProducts(design.shape, *products)
+    left.device = design.device
     gram, n_null = _off(basis, _off(basis, gram).T), len(free) + design.is_centred
     mu, vectors = _eigenpairs(left.T, gram, squares, n_null)
     return _BesideFree(design, free, basis, inverse, _ByRows(left, mu, vectors, _spread(mu)))

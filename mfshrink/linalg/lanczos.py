@@ -12,7 +12,8 @@ from scipy.linalg import eigh_tridiagonal
 
 from mfshrink._arrays import EPS, column_peaks, column_products, contiguous, quotient, spans
 from mfshrink._blocks import column_dots, combine
-from mfshrink._devices.block import device_of, moved_like, to_host
+from mfshrink._devices.block import device_of, moved_like, to_device, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.effort import spend
@@ -339,13 +340,13 @@ def _evaluate(
 
 
 def extreme_eigenvalues(
-    apply: BlockMap, size: int, rtol: float, atol: float
+    apply: BlockMap, size: int, rtol: float, atol: float, device: Device | None
 ) -> tuple[float, float]:
     """The least and greatest, to `atol` plus `rtol` times the larger. The true lie further out."""
     if size <= DENSE_OPERATOR:
         values = np.linalg.eigvalsh(apply(np.eye(size)))
         return float(values[0]), float(values[-1])
-    run = Lanczos(apply, np.random.default_rng(0).standard_normal((size, 1)))
+    run = Lanczos(apply, to_device(np.random.default_rng(0).standard_normal((size, 1)), device))
     ends = np.empty(2)
 
     def excess() -> float:

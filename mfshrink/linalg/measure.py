@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 
 
@@ -71,7 +72,7 @@ class Measure:
             with np.errstate(invalid="ignore"):
                 return np.where(self.weights == 0, 0.0, values * self.weights).sum(axis=-2)
         if values.shape[-1] == 1:
-            return values[..., 0] @ self.weights
+            return to_host(values[..., 0] @ self.weights)
         return np.einsum("...ij,ij->...j", values, self.weights)
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from mfshrink._arrays import column_products, scale_by
+from mfshrink._devices.block import beside, moved_like, to_device
 from mfshrink._types import Array
 from mfshrink.linalg.cg import System, ratio_or_zero, solve
 from mfshrink.linalg.pencil import Pencil
@@ -89,14 +90,15 @@ class NullSpacePencil(Pencil):
     ) -> tuple[Array, SolveReport]:
         """As for any pencil, given its `system` at lam if that is at hand."""
         free = self.limit if self.is_limit(lam) else self.free
-        null_part = free.solve(rhs)
-        rest = elementwise(np.subtract, rhs, self.gram(null_part))
+        null_part = free.solve(placed := to_device(rhs, self.device))
+        rest = elementwise(np.subtract, placed, self.gram(null_part))
         if self.is_limit(lam):
-            return null_part + free.solve(rest), SolveReport()
-        if start is not None:
+            return moved_like(null_part + free.solve(rest), rhs), SolveReport()
+        if (start := to_device(start, self.device)) is not None:
             start = start - free.solve(self.gram(start))
         iterate = partial(solve, system or self.system(lam), max_iter=max_iter, start=start)
-        return self._solve_rest(iterate, null_part, rest, lam, rtol)
+        solution, report = self._solve_rest(iterate, null_part, rest, lam, rtol)
+        return moved_like(solution, rhs), report
 
     def _solve_rest(
         self, iterate: Iteration, null_part: Array, rest: Array, lam: float, rtol: float
@@ -131,7 +133,7 @@ class WeightedPencil(NullSpacePencil):
         return scale_by(coef, self.weights)
 
     def penalised_part(self, whitened: Array) -> Array:
-        part = scale_by(whitened, self.weights > 0)
+        part = scale_by(whitened, beside(self.weights, whitened) > 0)
         for _ in range(2):  # the second pass removes the rounding of a large offset
             part -= self.matmat(self.free.solve(self.rmatmat(part)))
         if self._rounding:

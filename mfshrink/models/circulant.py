@@ -1,5 +1,6 @@
 """Smoothing of periodic series and grids."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ from mfshrink._checks import check_integer, check_shape, finite_array
 from mfshrink._devices.block import downloaded
 from mfshrink._devices.device import Device, is_foreign
 from mfshrink._types import Array
+from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.fitting.axis_reml import AxisModes
 from mfshrink.models.signal import SignalModel
 from mfshrink.observations import read_weights
@@ -71,6 +74,11 @@ class Circulant(SignalModel):
         taps = _read_stencil(stencil, order, len(self.shape))
         self.penalty = CirculantPenalty(self.shape, taps, (1.0,) * len(self.shape))
         super().__init__(self.shape, LeastSquares(None, (self.penalty,), weights), routes.choose)
+
+    def _bind(self, data: Data, settings: Settings) -> Problem:
+        if self._device and not data.layout.device:  # a smoother has no y to say where it runs
+            data = replace(data, layout=replace(data.layout, device=self._device))
+        return super()._bind(data, settings)
 
     def _axis_modes(self) -> AxisModes:
         return axis_modes(self.penalty)

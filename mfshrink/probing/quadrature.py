@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.linalg.lanczos import quadrature
 from mfshrink.linalg.measure import Measure
@@ -66,5 +67,5 @@ class QuadratureSampler(Sampler):
         if self.control is not None:
             correction = self.control(signs)
             shares = self._functions(correction.nodes[:, 0])[0].reshape(len(values), -1)
-            values = values + shares @ correction.weights
+            values = values + to_host(shares @ correction.weights)
         return Moments.of(values + n_unit, errors.mean(axis=1))

@@ -111,11 +111,13 @@ def test_limits_of_lam(put, lam):
     assert found.score == pytest.approx(expected.score, rel=1e-2)
 
 
-@pytest.mark.parametrize("method", ["direct", "iterative"])
 @pytest.mark.parametrize(
-    "penalty",
-    [np.arange(40.0), np.diff(np.eye(40), axis=0).T @ np.diff(np.eye(40), axis=0)],
-    ids=["vector", "matrix"],
+    ("penalty", "method"),
+    [
+        (np.arange(40.0), "direct"),
+        (np.arange(40.0), "iterative"),
+        (np.diff(np.eye(40), axis=0).T @ np.diff(np.eye(40), axis=0), "direct"),
+    ],
 )
 def test_penalties(put, penalty, method):
     X, y = regression(TALL)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
+from mfshrink._arrays import CHUNK_ENTRIES, spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.linalg.decomposition import Decomposition
 from mfshrink.structures.design.components import ComponentsSmoother
@@ -38,6 +40,7 @@ class ExactExpression:
     def __init__(self, smoother: RegressionSmoother, regression: Regression) -> None:
         decomposition = regression.decomposition
         self.decomposition, self.free = decomposition, n_free(decomposition)
+        self.device = regression.device
         self.mu = decomposition.eigenvalues[self.free :]
         self.kept = kept_shares(smoother.filter, self.mu, smoother.lam)[:, 0]
         self.prior, self.null_prior = implied_prior(smoother.filter, self.mu, smoother.lam)
@@ -63,14 +66,17 @@ class ExactExpression:
         if positions is not None and len(positions) < len(mu):
             groups: Iterable[tuple[slice, Array]] = [(slice(None), self._rows(positions).T)]
         else:
-            groups = ((group, columns[chosen]) for group, columns in lifted(self.decomposition))
+            groups = (
+                (group, columns[chosen])
+                for group, columns in lifted(self.decomposition, self.device)
+            )
         sums = np.zeros((len(scales), 3))
         for group, columns in groups:
             squares = np.square(columns, out=columns)
             magnified = np.abs(prior[group]) > _MAGNIFIES * self.null_prior
             if magnified.any():
-                squares[(squares * mu[group] < self.zero**2 * scales) & magnified] = 0
-            sums += squares @ weights[group]
+                squares *= ~((squares * mu[group] < self.zero**2 * scales) & magnified)
+            sums += to_host(squares @ weights[group])
         explained, total, reached = (sums / scales).T
         if self.has_null_space:
             total = total + self.null_prior * np.maximum(1 - reached, 0)
@@ -107,10 +113,9 @@ class ExactExpression:
         """Some rows of L, as columns."""
         p = len(self.scale)
         groups = spans(len(positions), CHUNK_ENTRIES // max(self.decomposition.design.shape))
-        units = (unit_columns(p, positions[group]) for group in groups)
-        return np.hstack(
-            [np.empty((self.decomposition.rank, 0)), *map(self.decomposition.lift_adjoint, units)]
-        )
+        units = (unit_block(p, positions[group], self.device) for group in groups)
+        rows = (to_host(self.decomposition.lift_adjoint(block)) for block in units)
+        return np.hstack([np.empty((self.decomposition.rank, 0)), *rows])
 
 
 def penalised_contrasts(null_rows: Array) -> Array:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, spans, unit_columns
+from mfshrink._arrays import column_products, spans
 from mfshrink._blocks import unit_block
-from mfshrink._devices.block import to_host
+from mfshrink._devices.block import beside, to_device, to_host
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array
 from mfshrink.analysis.loe.exact import TOUCHES_NULL_SPACE, penalised_contrasts
 from mfshrink.analysis.loe.pooling import Pooling
@@ -54,9 +55,9 @@ class _DiagonalPenalty(Measurable):
         self.is_free = (np.zeros(self.shape[0], bool) if mask is None else mask == 0)[:, None]
 
     def apply(self, block: Array) -> Array:
-        fitted = self.smoother.regression.design.apply(block * ~self.is_free)
+        fitted = self.smoother.regression.design.apply(block * ~beside(self.is_free, block))
         coef, report = self.smoother.coefficients(fitted)
-        return np.where(self.is_free, block, report.require(coef))
+        return np.where(beside(self.is_free, block), block, report.require(coef))
 
     def exact_diagonal(self) -> Array | None:
         smoother = self.smoother
@@ -120,6 +121,7 @@ class _GeneralPenalty(Sampler):
     def __init__(self, smoother: RidgeSmoother) -> None:
         self.smoother, self.pencil = smoother, smoother.pencil
         self.block, self.concurrent = smoother.probe_block, smoother.concurrent
+        self.device = smoother.device
         self.null_basis = self.pencil.null_basis  # type: ignore[attr-defined]
         self.is_penalised = np.sqrt((self.null_basis**2).sum(axis=1)) <= TOUCHES_NULL_SPACE
 
@@ -129,7 +131,10 @@ class _GeneralPenalty(Sampler):
         return penalty.diagonal() if hasattr(penalty, "diagonal") else np.ones(self.pencil.size)
 
     def _penalised(self, block: Array) -> Array:
-        return block - self.null_basis @ (self.null_basis.T @ block)
+        if not self.null_basis.shape[1]:
+            return block
+        basis = sparse_beside(self.null_basis, block)
+        return block - basis @ (basis.T @ block)
 
     def _prior(self, sources: Array) -> Array:
         """The pseudo-inverse of P, on vectors in its range."""
@@ -154,7 +159,7 @@ class _GeneralPenalty(Sampler):
     def each(self, positions: Array) -> Estimate:
         levels, inside = np.ones(len(positions)), np.flatnonzero(self.is_penalised[positions])
         for group in spans(len(inside), self.block):
-            units = unit_columns(self.pencil.size, positions[inside[group]])
+            units = unit_block(self.pencil.size, positions[inside[group]], self.device)
             top, bottom = (column_products(units, image) for image in self._images(units))
             levels[inside[group]] = top / bottom
         return solved(levels, 2 * self.smoother.accuracy)
@@ -164,10 +169,10 @@ class _GeneralPenalty(Sampler):
         contrasts = penalised_contrasts(rows.toarray() if hasattr(rows, "toarray") else rows)
         minors = np.empty((2, contrasts.shape[1], contrasts.shape[1]))
         for group in spans(contrasts.shape[1], self.block):
-            sources = np.zeros((self.pencil.size, group.stop - group.start))
+            sources = to_device(np.zeros((self.pencil.size, group.stop - group.start)), self.device)
             sources[positions] = contrasts[:, group]
             minors[:, :, group] = [
-                contrasts.T @ image[positions] for image in self._images(sources)
+                contrasts.T @ to_host(image[positions]) for image in self._images(sources)
             ]
         return determinant(np.linalg.solve(minors[1], minors[0]), 2 * self.smoother.accuracy)
 
@@ -186,7 +191,7 @@ class _GeneralPenalty(Sampler):
             balance = np.sqrt(self._diagonal)[:, None]
             images = self._images(signs * balance)
             top, bottom = (signs[inside] * image[inside] / balance[inside] for image in images)
-        return Moments.of(np.array([top, bottom, top + bottom]))
+        return Moments.of(np.stack([top, bottom, top + bottom]))
 
     def _ratio(self, means: Estimate) -> Estimate:
         (top, bottom, _), (of_top, of_bottom, of_sum) = means.value, means.stderr**2

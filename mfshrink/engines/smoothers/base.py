@@ -81,8 +81,12 @@ class Smoother(Versioned, Measurable):
         """Smooth each column. The report may say that the tolerance was missed."""
         return Solution(self.apply(block))
 
+    def smoothed(self, block: Array) -> Solution:
+        """As `solve`, but it need not bring coefficients to the host."""
+        return self.solve(block)
+
     def apply(self, block: Array) -> Array:
-        solution = self.solve(block)
+        solution = self.smoothed(block)
         assert solution.fitted is not None
         return solution.report.require(contiguous(solution.fitted))
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mfshrink._arrays import contiguous, scale_by
+from mfshrink._devices.block import beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Iterate, System, approximate
 from mfshrink.linalg.pencil import Pencil
@@ -81,7 +82,7 @@ class SignalVariance(SolvingSampler):
         sources = pencil.rmatmat(probes.signs(pencil.rows))
         sources = sources + self.root_lam * pencil.root_adjoint(probes.signs(pencil.root_rows, 1))
         surprises = self._solve(sources) - scale_by(sources, self.own)
-        samples = scale_by(self.own[:, None] + surprises**2, self.scale)
+        samples = scale_by(beside(self.own, sources)[:, None] + surprises**2, self.scale)
         least = self.own if self.scale is None else self.own * self.scale
         moments = Moments.of(samples, self._bias(len(samples)))
         return SquareMoments(**vars(moments), bounds=(least, np.inf))
@@ -96,6 +97,7 @@ class Covariance(Measurable):
         super().__init__((size, size))
         self._product, self.accuracy = product, smoother.accuracy
         self.probe_block, self.concurrent = smoother.probe_block, smoother.concurrent
+        self.device = smoother.device
 
     def apply(self, block: Array) -> Array:
         return self._product(block)

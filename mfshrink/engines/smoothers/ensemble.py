@@ -9,6 +9,7 @@ import numpy as np
 
 from mfshrink._borrowed import users_call
 from mfshrink._checks import check_number, finite_array
+from mfshrink._devices.block import downloaded
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.labels import check_same_order
@@ -48,7 +49,7 @@ def ensemble(smoothers: Iterable[Any], weights: Any = None) -> Smoother:
             )
     if weights is None:
         return Ensemble(members, np.full(len(members), 1 / len(members)))
-    shares = finite_array(weights, "weights")
+    shares = finite_array(downloaded(weights, "weights"), "weights")
     if shares.shape != (len(members),):
         raise ValueError(f"weights must have shape ({len(members)},), not {shares.shape}")
     return Ensemble(members, shares.copy())
@@ -70,6 +71,11 @@ class Ensemble(Smoother):
             self.row_labels = self.row_labels or member.row_labels
         self.accuracy = max(member.accuracy for member in members)
         self.concurrent = all(member.concurrent for member in members)
+        self.device = next((member.device for member in members if member.device), None)
+        self.users_device = next((own for m in members if (own := m.result_device)), None)
+        self.portable = all(member.portable for member in members)
+        if len({member.device for member in members} - {None}) > 1:
+            raise ValueError("the smoothers must be on one device")
 
     def _sum(self, parts: Iterable[Any]) -> Any:
         """The weighted sum of one answer from each member; None as soon as one has none."""
@@ -86,10 +92,10 @@ class Ensemble(Smoother):
         return reduce(iadd, (np.multiply(image, share, out=image) for image, share in pairs))
 
     def apply(self, block: Array) -> Array:
-        return self._added(member.apply(block) for member in self.members)
+        return self._added(member.anywhere(block) for member in self.members)
 
     def apply_adjoint(self, block: Array) -> Array:
-        return self._added(member.apply_adjoint(block) for member in self.members)
+        return self._added(member.T.anywhere(block) for member in self.members)
 
     def exact_trace(self, power: int) -> float | None:
         return self._sum(member.exact_trace(1) for member in self.members) if power == 1 else None
@@ -121,6 +127,8 @@ def distance(A: Any, B: Any, *, rtol: float = 1e-4) -> float:
     gap, size = Ensemble([first, second], np.array([1.0, -1.0])), first.shape[0]
     noise = max(gap.accuracy, 1e-14)
     if gap.symmetric or asymmetry(gap) <= SYMMETRIC:
-        return float(np.abs(extreme_eigenvalues(gap.apply, size, rtol, noise)).max())
-    squares = extreme_eigenvalues(lambda x: gap.apply_adjoint(gap.apply(x)), size, rtol, noise**2)
+        return float(np.abs(extreme_eigenvalues(gap.apply, size, rtol, noise, gap.device)).max())
+    squares = extreme_eigenvalues(
+        lambda x: gap.apply_adjoint(gap.apply(x)), size, rtol, noise**2, gap.device
+    )
     return float(np.sqrt(max(squares[1], 0)))

@@ -12,7 +12,8 @@ from typing import TypeGuard, TypeVar
 import numpy as np
 from scipy.special import expit
 
-from mfshrink._arrays import quotient, scale_by
+from mfshrink._arrays import contiguous, quotient, scale_by
+from mfshrink._devices.block import beside, moved_like, to_device
 from mfshrink._types import Array, BlockMap
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Composed, Filter, Polynomial
@@ -100,7 +101,7 @@ def respond(
     """The response of a smoother that is symmetric once its rows are scaled by `root`."""
     if is_direct(shape):
         return shape.response(apply, block), SolveReport()
-    whitened, inverse = whitening(apply, root), _inverse(root)
+    whitened, inverse = whitening(apply, root := beside(root, block)), _inverse(root)
     # Working on the residual keeps a large level or trend in y out of the error.
     residual = scale_by(block - apply(block), root)
     if len(block) <= DENSE_OPERATOR:
@@ -146,6 +147,7 @@ class FunctionSmoother(Smoother):
         self.lam = self.base_lam = base.lam
         self.accuracy, self.probe_block = base.accuracy, base.probe_block
         self.concurrent, self.users_device = base.concurrent, base.result_device
+        self.device = base.device
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -160,9 +162,11 @@ class FunctionSmoother(Smoother):
         """A test of the base costs products, so it waits until something depends on the answer."""
         return self.base.self_adjoint or self.base.proves_symmetric()
 
-    def _fitter(self) -> Callable[[Array], Solution]:
+    def _fitter(self, with_coef: bool = False) -> Callable[[Array], Solution]:
         base = sharpened(self.base, self.function, self.accuracy)
-        return base.solve if isinstance(base, Smoother) else lambda b: Solution(base.apply(b))
+        if not isinstance(base, Smoother):
+            return lambda block: Solution(base.apply(block))
+        return base.solve if with_coef else base.smoothed
 
     def response(self, block: Array) -> tuple[Array, SolveReport]:
         """The data whose fit by the base is this smoother's fit to the block."""
@@ -171,18 +175,25 @@ class FunctionSmoother(Smoother):
         def apply(vectors: Array) -> Array:
             solution = fit(vectors)
             reports.append(solution.report)
-            return np.ascontiguousarray(solution.fitted)
+            return contiguous(solution.fitted)
 
+        placed, report = to_device(block, self.device), SolveReport()
         is_short = not self.accuracy and is_direct(self.function, _SHORT_DEGREE)
         if is_direct(self.function, np.inf) and (is_short or not self.self_adjoint):
-            return _respond_to_any(self.function, apply, block, rtol), SolveReport.worst(reports)
-        response, report = respond(self.function, apply, block, self._root, rtol, self.max_iter)
-        return response, SolveReport.worst([report, *reports])
+            response = _respond_to_any(self.function, apply, placed, rtol)
+        else:
+            response, report = respond(
+                self.function, apply, placed, self._root, rtol, self.max_iter
+            )
+        return moved_like(response, block), SolveReport.worst([report, *reports])
+
+    def smoothed(self, block: Array, with_coef: bool = False) -> Solution:
+        response, report = self.response(block)
+        solution = self._fitter(with_coef)(response)
+        return replace(solution, report=SolveReport.worst([report, solution.report]))
 
     def solve(self, block: Array) -> Solution:
-        response, report = self.response(block)
-        solution = self._fitter()(response)
-        return replace(solution, report=SolveReport.worst([report, solution.report]))
+        return self.smoothed(block, with_coef=True)
 
     def apply_adjoint(self, block: Array) -> Array:
         if self.symmetric:
@@ -190,8 +201,11 @@ class FunctionSmoother(Smoother):
         adjoint = sharpened(self.base, self.function, self.accuracy).apply_adjoint
         if not self.self_adjoint and is_direct(self.function, np.inf):
             rtol = self.accuracy or self.rtol
-            return adjoint(_respond_to_any(self.function, adjoint, block, rtol))
-        response, report = self.response(scale_by(adjoint(block), _inverse(self.weights)))
+            response = _respond_to_any(self.function, adjoint, to_device(block, self.device), rtol)
+            return moved_like(adjoint(response), block)
+        response, report = self.response(
+            scale_by(adjoint(block), _inverse(beside(self.weights, block)))
+        )
         return report.require(scale_by(response, self.weights))
 
     def eigenvalues(self) -> Eigenvalues | None:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from mfshrink._arrays import column_products, scale_by
+from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.diagonals import SignalVariance, signal_variance
@@ -53,7 +54,8 @@ class PencilSmoother(Smoother):
     ) -> None:
         super().__init__(pencil.rows, weights)
         self.pencil, self.lam, self.accuracy, self.max_iter = pencil, lam, rtol, max_iter
-        self.probe_block = pencil.block
+        self.probe_block, self.device = pencil.block, pencil.device
+        self.concurrent = pencil.device is None
 
     @property
     def n_unit(self) -> int:  # type: ignore[override]
@@ -66,7 +68,7 @@ class PencilSmoother(Smoother):
         rhs = scale_by(block, self.weights)
         fitted, report = pencil.solve(rhs, self.lam, self.accuracy, self.max_iter, start)
         if interpolates:
-            np.copyto(fitted, block, where=pencil.weights[:, None] > 0)
+            fitted = np.where(beside(pencil.weights, block)[:, None] > 0, block, fitted)
         return Solution(fitted, report=report)
 
     def inverse(self, rhs: Array) -> Array:
@@ -98,7 +100,9 @@ class PencilSmoother(Smoother):
         return pencil.matmat(self.inverse(pencil.rmatmat(pencil.penalised_part(block))))
 
     def spectral_form(self) -> SpectralForm | None:
-        return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)
+        return SpectralForm(
+            Symmetric(self.shape[0], self._whitened, self.device), None, self.n_unit
+        )
 
     def path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:
         """A sampler of the traces at several lams."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from mfshrink._borrowed import users_call
 from mfshrink._checks import check_choice, check_number
+from mfshrink._devices.block import moved_like, to_device
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.linalg.arnoldi import arnoldi_times
@@ -72,7 +73,7 @@ def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-3) -
                 "outside [0, 1], so N has no proper distribution: try another method, or pass "
                 "check=False"
             )
-    result.row_labels = base.row_labels
+    result.row_labels, result.users_device = base.row_labels, base.result_device
     return result
 
 
@@ -106,6 +107,7 @@ class _Average(Smoother):
     def __init__(self, base: Measurable) -> None:
         super().__init__(base.shape[0])
         self.base, self.accuracy, self.concurrent = base, base.accuracy, base.concurrent
+        self.device = base.device
 
     def apply(self, block: Array) -> Array:
         total = self.base.apply(block)
@@ -114,7 +116,9 @@ class _Average(Smoother):
         return total
 
     def extremes(self) -> tuple[float, float]:
-        return extreme_eigenvalues(self.apply, self.shape[0], _RANGE_RTOL, self.accuracy)
+        return extreme_eigenvalues(
+            self.apply, self.shape[0], _RANGE_RTOL, self.accuracy, self.device
+        )
 
     def exact_trace(self, power: int) -> float | None:
         return self.base.exact_trace(1) if power == 1 else None
@@ -142,14 +146,19 @@ def _from_square(complement: bool, squares: Array) -> Array:
 class _Root(Smoother):
     def __init__(self, base: Measurable, complement: bool, rtol: float) -> None:
         super().__init__(base.shape[0])
-        self._square = Symmetric(self.shape[0], partial(_square_times, base, complement))
+        self.device = base.device
+        self._square = Symmetric(
+            self.shape[0], partial(_square_times, base, complement), self.device
+        )
         self._complement, self._noise = complement, base.accuracy
         self._share = partial(_from_square, complement)
         self.accuracy, self.concurrent = max(rtol, base.accuracy), base.concurrent
 
     @cached_property
     def _square_range(self) -> tuple[float, float]:
-        return extreme_eigenvalues(self._square.apply, self.shape[0], _RANGE_RTOL, self._noise)
+        return extreme_eigenvalues(
+            self._square.apply, self.shape[0], _RANGE_RTOL, self._noise, self.device
+        )
 
     def extremes(self) -> tuple[float, float]:
         ends = self._share(np.array(self._square_range))
@@ -166,11 +175,14 @@ class _Root(Smoother):
     def solve(self, block: Array) -> Solution:
         apply, report = self._square.apply, SolveReport()
         rtol = self.accuracy / (1 + self._complement)
-        image = arnoldi_times(apply, block, self._first_column, rtol, len(block))
+        image = arnoldi_times(
+            apply, placed := to_device(block, self.device), self._first_column, rtol, len(block)
+        )
         if image is None:
             points = np.append(0, np.geomspace(1e-12, 1, 60)) * self._square_range[1]
             functions = Functions(lambda squares: self._lifted(squares)[None], points, (0.0,))
-            (image,), report = function_times(apply, block, functions, rtol, None)
+            (image,), report = function_times(apply, placed, functions, rtol, None)
+        image = moved_like(image, block)
         return Solution(2 * block - image if self._complement else image, report=report)
 
     def spectral_form(self) -> SpectralForm:

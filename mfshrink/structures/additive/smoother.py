@@ -4,7 +4,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from mfshrink._arrays import contiguous, scale_by
+from mfshrink._arrays import scale_by
 from mfshrink._devices.block import beside, moved_like, to_host
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
@@ -63,11 +63,10 @@ class AdditiveSmoother(Smoother):
         response = Response(self.factor.system, block)
         return solution_of(response, block, *self.factor.fit(response, self.accuracy))
 
-    def apply(self, block: Array) -> Array:
-        """As `solve`, but it makes no coefficients."""
+    def smoothed(self, block: Array) -> Solution:
         response = Response(self.factor.system, block)
         coordinates, report = self.factor.fit(response, self.accuracy)
-        return report.require(contiguous(moved_like(response.fitted(coordinates), block)))
+        return Solution(moved_like(response.fitted(coordinates), block), report=report)
 
     def apply_adjoint(self, block: Array) -> Array:
         design = self.factor.design

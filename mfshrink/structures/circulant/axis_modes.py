@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import scipy.fft
 
+from mfshrink._devices.block import device_of
 from mfshrink._types import Array
 from mfshrink.fitting.axis_reml import AxisModes
 from mfshrink.structures.circulant.penalty import CirculantPenalty
@@ -12,7 +13,8 @@ from mfshrink.structures.circulant.penalty import CirculantPenalty
 
 def _hartley(grid: tuple[int, ...], block: Array) -> Array:
     """The real form of the Fourier transform, which is its own inverse."""
-    waves = scipy.fft.fftn(block.reshape(*grid, -1), axes=range(len(grid)), norm="ortho")
+    fftn = np.fft.fftn if device_of(block) else scipy.fft.fftn
+    waves = fftn(block.reshape(*grid, -1), axes=tuple(range(len(grid))), norm="ortho")
     return (waves.real - waves.imag).reshape(block.shape)
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mfshrink._devices.block import held_on, moved_like, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.linalg.control import CompleteGridControl
 from mfshrink.linalg.measure import relative_to
@@ -11,9 +13,11 @@ from mfshrink.structures.circulant.penalty import CirculantPenalty
 class Control(CompleteGridControl):
     """The complete grid's smoother is a convolution, which has every wave."""
 
-    def __init__(self, penalty: CirculantPenalty, weights: Array, lam: float) -> None:
+    def __init__(
+        self, penalty: CirculantPenalty, weights: Array, lam: float, device: Device | None
+    ) -> None:
         self._penalty, usual = penalty, float(np.median(weights[weights > 0]))
-        kept = usual / (usual + lam * penalty.symbol)
+        kept = usual / (usual + lam * held_on(penalty.symbol, device))
         df, self._window = penalty.total(kept), penalty.window(kept)
         growth = 1 - penalty.total(kept**2) / df
         level = self._rescale(weights, usual, df / len(weights), growth)
@@ -22,7 +26,9 @@ class Control(CompleteGridControl):
 
     def _averaged(self, weights: Array) -> Array:
         penalty = self._penalty
-        local = penalty.convolve(weights[:, None], self._window)[:, 0]
+        local = to_host(penalty.convolve(moved_like(weights[:, None], self._window), self._window))[
+            :, 0
+        ]
         return np.maximum(local, weights * penalty.total(self._window) / len(weights))
 
     def _squares(self, block: Array) -> Array:

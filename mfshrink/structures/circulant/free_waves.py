@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, ROUNDING
 from mfshrink.linalg.rank import require_determined
@@ -75,14 +76,14 @@ class FreeWaves:
 
     def _tiled(self, tile: Array) -> Array:
         shape = [length if axis % 2 else 1 for axis, length in enumerate(self._shape)]
-        block = np.empty((*self._shape, tile.shape[1]))
+        block = np.empty_like(tile, shape=(*self._shape, tile.shape[1]))
         block[...] = tile.reshape(*shape, -1)
         return block.reshape(-1, tile.shape[1])
 
     def solve(self, rhs: Array) -> Array:
         """``N (N'WN)^-1 N' rhs``."""
-        folded, root = self._folded(rhs), self._root
-        return self._tiled(folded / self._pooled if root is None else root @ (root.T @ folded))
+        folded, root, pooled = self._folded(rhs), beside(self._root, rhs), beside(self._pooled, rhs)
+        return self._tiled(folded / pooled if root is None else root @ (root.T @ folded))
 
     def variance(self) -> Array:
         """The diagonal of that matrix."""

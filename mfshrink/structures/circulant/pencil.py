@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from mfshrink._arrays import least_positive
-from mfshrink._devices.block import beside
+from mfshrink._devices.block import beside, held_on
 from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.linalg.cg import System
@@ -30,7 +30,7 @@ class _Levels:
     """
 
     def __init__(self, penalty: CirculantPenalty, weights: Array, lam: float) -> None:
-        self._penalty, self._stiffness = penalty, lam * penalty.symbol
+        self._penalty, self.stiffness = penalty, lam * beside(penalty.symbol, weights)
         least, greatest = lam * np.array(penalty.extremes)
         felt, freedom, self._diagonal = weights[:, None], None, None
         if _PINNING * weights.max() > greatest:
@@ -40,24 +40,23 @@ class _Levels:
         self._felt = penalty.analyse(felt)
         local = self._local(felt.mean())
         level, lightest = local.max(), local.min()
-        inverse = 1 / (level + self._stiffness)
+        inverse = 1 / (level + self.stiffness)
         self._terms = [(freedom, inverse)]
         while lightest < (edge := level / np.sqrt(_LEVEL_RATIO)) and level > least:
             level /= _LEVEL_RATIO
             if (lightest := (local := self._local(level)).min()) < edge:
-                previous, inverse = inverse, 1 / (level + self._stiffness)
+                previous, inverse = inverse, 1 / (level + self.stiffness)
                 mask = edge / (edge + local) * (1 if freedom is None else freedom)
                 self._terms.append((mask, inverse - previous))
 
     def _local(self, level: float) -> Array:
         """The weights, averaged over the square of the kernel of the smoother for that weight."""
-        window = self._penalty.window(level / (level + self._stiffness))
+        window = self._penalty.window(level / (level + self.stiffness))
         return np.maximum(self._penalty.combine(window[:, None] * self._felt), 0)
 
     def __call__(self, block: Array) -> Array:
-        total = None if self._diagonal is None else beside(self._diagonal, block) * block
-        for own, gains in self._terms:
-            mask = beside(own, block)
+        total = None if self._diagonal is None else self._diagonal * block
+        for mask, gains in self._terms:
             part = self._penalty.convolve(block if mask is None else mask * block, gains)
             if mask is not None:
                 part *= mask
@@ -69,7 +68,7 @@ class _Levels:
 class CirculantPencil(WeightedPencil):
     """The pencil of a circulant penalty with flat `weights`, which may be zero.
 
-    Its iterations run on the `device`, if one is given.
+    Its blocks are kept on the `device`, if one is given.
     """
 
     _rounding = 1e-15
@@ -78,8 +77,9 @@ class CirculantPencil(WeightedPencil):
     def __init__(
         self, penalty: CirculantPenalty, weights: Array, device: Device | None = None
     ) -> None:
-        self.operator, self.weights, self._solves_on = penalty, weights, device
+        self.operator, self.weights, self.device = penalty, weights, device
         self.size = self.rows = len(weights)
+        self.concurrent = device is None
         self.free = FreeWaves(penalty, weights)
         self.nullity, self.root_rows = self.free.dimension, self.size
         self.penalty_diagonal = np.broadcast_to(
@@ -98,13 +98,13 @@ class CirculantPencil(WeightedPencil):
         return self.operator.apply(coef)
 
     def root_adjoint(self, block: Array) -> Array:
-        return self.operator.convolve(block, np.sqrt(self.operator.symbol))
+        return self.operator.convolve(block, np.sqrt(beside(self.operator.symbol, block)))
 
     def is_limit(self, lam: float) -> bool:
         return super().is_limit(lam) or self.nullity == self.size
 
     def control(self, lam: float) -> Control:
-        return Control(self.operator, self.weights, self.solvable(lam))
+        return Control(self.operator, self.weights, self.solvable(lam), self.device)
 
     def _multiply(self, stiffness: Array, block: Array) -> Array:
         # By FFT, since a stencil would lose the slow waves to cancellation at large lam.
@@ -114,10 +114,6 @@ class CirculantPencil(WeightedPencil):
 
     def system(self, lam: float) -> System:
         lam = self.solvable(lam)
-        multiply = partial(self._multiply, lam * self.operator.symbol)
-        return System(
-            multiply,
-            _Levels(self.operator, self.weights, lam),
-            block=self.block,
-            device=self._solves_on,
-        )
+        levels = _Levels(self.operator, held_on(self.weights, self.device), lam)
+        multiply = partial(self._multiply, levels.stiffness)
+        return System(multiply, levels, block=self.block, device=self.device)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mfshrink._arrays import scale_by
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter, Polynomial, kept_shares
 from mfshrink.linalg.report import SolveReport
@@ -21,12 +23,12 @@ class DecomposedSmoother(RegressionSmoother):
         self.n_unit = regression.intercept + int(np.isinf(mu).sum())
 
     def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
-        coordinates = self.kept[:, None] * self.decomposition.project(whitened)
+        coordinates = scale_by(self.decomposition.project(whitened), self.kept)
         return self.decomposition.lift(coordinates), SolveReport()
 
     def coefficients_adjoint(self, block: Array) -> Array:
         return self.decomposition.expand(
-            self.kept[:, None] * self.decomposition.lift_adjoint(block)
+            scale_by(self.decomposition.lift_adjoint(block), self.kept)
         )
 
     def eigenvalues(self) -> Eigenvalues:
@@ -42,7 +44,7 @@ class DecomposedSmoother(RegressionSmoother):
     def exact_diagonal(self) -> Array:
         diagonal = intercept_leverage(self.regression)
         for group, vectors in self.decomposition.left_vectors():
-            diagonal += np.einsum("ij,ij,j->i", vectors, vectors, self.kept[group])
+            diagonal += to_host(np.einsum("ij,ij,j->i", vectors, vectors, self.kept[group]))
         return diagonal
 
 

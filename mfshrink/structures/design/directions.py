@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfshrink._arrays import CHUNK_ENTRIES, spans, unit_columns
-from mfshrink._devices.block import as_users, downloaded
+from mfshrink._arrays import CHUNK_ENTRIES, contiguous, spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import as_users, downloaded, to_host
+from mfshrink._devices.device import Device
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.filters import Filter
 from mfshrink.labels import by_name, label_rows
@@ -53,11 +55,13 @@ def decomposable(regression: Regression, task: str) -> Regression:
     return regression.direct
 
 
-def lifted(decomposition: Decomposition) -> Iterator[tuple[slice, Array]]:
+def lifted(
+    decomposition: Decomposition, device: Device | None = None
+) -> Iterator[tuple[slice, Array]]:
     """The columns of L, a group at a time, with their positions."""
     rank = decomposition.rank
     for group in spans(rank, CHUNK_ENTRIES // max(decomposition.design.shape)):
-        yield group, decomposition.lifted(group)
+        yield group, decomposition.lifted(group, device)
 
 
 def squared_loadings(
@@ -65,17 +69,17 @@ def squared_loadings(
 ) -> Array:
     """``(rows @ L)**2 @ weights``. None stands for the identity."""
     count = decomposition.design.shape[1] if rows is None else rows.shape[0]
-    total = np.zeros((count, *weights.shape[1:]))
+    total, device = np.zeros((count, *weights.shape[1:])), decomposition.design.device
     if rows is not None and count < decomposition.rank:
         for group in spans(count, CHUNK_ENTRIES // max(decomposition.design.shape)):
-            points = rows.apply_adjoint(unit_columns(count, group))
-            total[group] = decomposition.lift_adjoint(points).T ** 2 @ weights
+            points = rows.T.anywhere(unit_block(count, group, device))
+            total[group] = to_host(decomposition.lift_adjoint(points).T ** 2 @ weights)
         return total
-    for group, columns in lifted(decomposition):
+    for group, columns in lifted(decomposition, device):
         for part in spans(columns.shape[1], CHUNK_ENTRIES // count):
             block = columns[:, part]
-            block = block if rows is None else rows.apply(np.ascontiguousarray(block))
-            total += block**2 @ weights[group][part]
+            block = block if rows is None else rows.anywhere(contiguous(block))
+            total += to_host(block**2 @ weights[group][part])
     return total
 
 

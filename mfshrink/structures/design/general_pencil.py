@@ -1,15 +1,18 @@
 """D'D + lam P for a large design under a general penalty."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import spans, unit_columns
+from mfshrink._arrays import contiguous, spans
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import RouteLimit
-from mfshrink.linalg.cg import Goal, Iterate, ratio_or_zero
+from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero
 from mfshrink.linalg.limits import MAX_DENSE_ENTRIES
 from mfshrink.operators.design import Design
 from mfshrink.structures.graph.null_space import FreeFit, survivors
@@ -36,6 +39,7 @@ class DesignPencil(PenaltyPencil):
         super().__init__(matrix, squares, given)
         self.design, self.centre, self.rows = design, centre, design.shape[0]
         self.concurrent &= design.matrix.concurrent
+        self.device = design.device
         alone = SignalPencil(matrix, None).completed
         self.knows_null_space = alone.knows_null_space
         self.free = FreeFit.of(alone.free.basis, self.gram, squares)
@@ -58,7 +62,7 @@ class DesignPencil(PenaltyPencil):
         return self.design.apply_adjoint(whitened)
 
     def gram(self, coef: Array) -> Array:
-        return self.design.gram(np.ascontiguousarray(coef))
+        return self.design.gram(contiguous(coef))
 
     def penalised_part(self, whitened: Array) -> Array:
         part = self.centre(whitened)
@@ -80,11 +84,14 @@ class DesignPencil(PenaltyPencil):
             return super()._preconditioner(lam)
         shift = _WOODBURY_SHIFT * (self.diagonal.sum() or 1.0)
         inner = self.matrix.preconditioner(np.full(self.size, shift), lam)
-        units = (unit_columns(rows, group) for group in spans(rows, 8))
-        solved = np.hstack([inner(np.ascontiguousarray(self.rmatmat(block))) for block in units])
-        values, vectors = np.linalg.eigh(self.matmat(solved))
+        units = (unit_block(rows, group, self.device) for group in spans(rows, 8))
+        solved = np.hstack([inner(contiguous(self.rmatmat(block))) for block in units])
+        values, vectors = np.linalg.eigh(to_host(self.matmat(solved)))
         solved = solved @ (vectors / np.sqrt(1 + values.clip(0)))
         return lambda block: inner(block) - solved @ (solved.T @ block)
+
+    def _system(self, lam: float) -> System:
+        return replace(super()._system(lam), device=self.device, rounding=self.design.rounding)
 
     @cached_property
     def _is_collinear(self) -> bool:

@@ -34,6 +34,10 @@ class LinearProblem(Problem):
     def coef_labels(self) -> Any:  # type: ignore[override]
         return self.regression.labels
 
+    @property
+    def response(self) -> Array:
+        return self.data.placed if self.regression.device else self.data.filled
+
     def steps_to_decompose(self) -> float | None:
         if LARGEST.exceeded_by(self.regression):
             return None
@@ -63,10 +67,6 @@ class LinearProblem(Problem):
 
 class RegressionProblem(LinearProblem):
     """The same with standard errors, for a filter of the design's eigenvalues."""
-
-    @property
-    def response(self) -> Array:
-        return self.data.placed if self.regression.device else self.data.filled
 
     def variance(self, lam: float | Array) -> Array:
         options = self.settings.probing
@@ -128,13 +128,13 @@ class PrincipalComponents(Eigenbasis):
         """One minus the least-squares leverages."""
         spare = 1 - intercept_leverage(self.regression)
         for _, vectors in self.regression.decomposition.left_vectors():
-            spare -= np.einsum("ij,ij->i", vectors, vectors)
+            spare -= to_host(np.einsum("ij,ij->i", vectors, vectors))
         return np.where(spare > 1e-10, spare, 0)
 
     def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:
         assert coordinates.unfitted is not None
         shape, spare = (self.size, dropped.shape[1], -1), self._spare_leverage[:, None, None]
-        residuals, room = to_host(coordinates.unfitted)[:, None, :] * (spare > 0), spare
+        residuals, room = coordinates.unfitted[:, None, :] * (spare > 0), spare
         for group, vectors in self.regression.decomposition.left_vectors():
             shares = dropped[group] * coordinates.amounts[group, None, :]
             residuals = residuals + np.tensordot(vectors, shares, 1).reshape(shape)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mfshrink._arrays import contiguous, resident_totals, scale_by
+from mfshrink._arrays import resident_totals, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import Filter
@@ -23,7 +23,7 @@ class RegressionSmoother(Smoother):
         self.regression, self.filter, self.lam = regression, shrink, lam
         matrix = regression.design.matrix
         self.probe_block, self.concurrent = min(matrix.block, 16), matrix.concurrent
-        self.device, self.users_device = regression.device, matrix.device
+        self.device = regression.device
 
     @abstractmethod
     def coefficients(self, whitened: Array) -> tuple[Array, SolveReport]:
@@ -42,11 +42,10 @@ class RegressionSmoother(Smoother):
     def _fitted(self, standard: Array, level: Array) -> Array:
         return self.regression.fitted(scale_by(standard, self.regression.scale), level)
 
-    def apply(self, block: Array) -> Array:
-        """As `solve`, but no coefficients come to the host."""
+    def smoothed(self, block: Array) -> Solution:
         whitened, level = self.regression.whiten(block)
         standard, report = self.coefficients(whitened)
-        return report.require(contiguous(self._fitted(standard, level)))
+        return Solution(self._fitted(standard, level), report=report)
 
     def apply_adjoint(self, block: Array) -> Array:
         regression, weights = self.regression, self.weights

@@ -52,7 +52,7 @@ class StandardForm:
     constant_scale
         The `scale` that each constant column would have had, and 0 for the others.
     device
-        Where the solvers keep their blocks: that of X, but a general penalty needs the host.
+        Where the solvers keep their blocks: that of X.
     """
 
     def __init__(self, description: LeastSquares) -> None:
@@ -86,7 +86,7 @@ class StandardForm:
         is_unscaled = ((scale == 1) | ((uncentred_norms == 0) & (w is None))).all()
         column_scale = None if is_unscaled else scale
         self.design = Design(matrix, self.root_weights, column_scale, None, means, self.intercept)
-        self.device = None if is_general else matrix.device
+        self.device = matrix.device
         self.squared_norms, self.uncentred_norms = (
             sums if is_unscaled else sums * scale**2 for sums in (squares, uncentred_norms)
         )

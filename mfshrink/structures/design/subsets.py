@@ -1,13 +1,22 @@
 """The mean of many small regressions, each on some of the columns of one design."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products, scale_by, spans
+from mfshrink._arrays import (
+    CHUNK_ENTRIES,
+    column_products,
+    contiguous,
+    resident_totals,
+    scale_by,
+    spans,
+)
+from mfshrink._devices.block import to_device, to_host
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
@@ -65,6 +74,7 @@ class SubsetsSmoother(Smoother):
     def __init__(self, regression: Regression, members: Members, lam: float) -> None:
         super().__init__(regression.shape[0], regression.weights)
         self._regression, self._lifts, self.lam = regression, members.lifts, lam
+        self.device = regression.device
         self._shares = RIDGE.kept(members.eigenvalues, lam) / members.count
         self.n_unit, self.concurrent = (
             int(regression.intercept),
@@ -73,20 +83,27 @@ class SubsetsSmoother(Smoother):
 
     def _mean_inverse(self, sources: Array) -> Array:
         """The mean of the members' (G + lam I)^-1, each padded with zeros."""
-        return self._lifts.T @ scale_by(self._lifts @ sources, self._shares)
+        lifts = sparse_beside(self._lifts, sources)
+        return lifts.T @ scale_by(lifts @ sources, self._shares)
 
-    def solve(self, block: Array) -> Solution:
+    def _fit(self, block: Array) -> tuple[Array, Array, Array]:
+        """The fitted values, the standard coefficients and the level."""
         regression = self._regression
         whitened, level = regression.whiten(block)
         standard = self._mean_inverse(regression.design.apply_adjoint(whitened))
-        solution = regression.solution(standard, level, SolveReport())
-        assert solution.coef is not None
-        return Solution(regression.fitted(solution.coef, level), solution.coef, solution.intercept)
+        return regression.fitted(scale_by(standard, regression.scale), level), standard, level
+
+    def solve(self, block: Array) -> Solution:
+        fitted, standard, level = self._fit(block)
+        return replace(self._regression.solution(standard, level, SolveReport()), fitted=fitted)
+
+    def smoothed(self, block: Array) -> Solution:
+        return Solution(self._fit(block)[0])
 
     def apply_adjoint(self, block: Array) -> Array:
         regression = self._regression
         design = regression.design.unweighted()
-        level = regression.intercept * block.sum(axis=0) / regression.total_weight
+        level = regression.intercept * resident_totals(None, block) / regression.total_weight
         fitted = design.apply(self._mean_inverse(design.apply_adjoint(block))) + level
         return scale_by(fitted, self.weights)
 
@@ -116,7 +133,8 @@ class SubsetsSmoother(Smoother):
         whole, diagonal = self._regression.decomposition, intercept_leverage(self._regression)
         values, vectors = np.linalg.eigh(self._in_components)
         for group in spans(whole.rank, CHUNK_ENTRIES // self.shape[0]):
-            diagonal += whole.expand(np.ascontiguousarray(vectors[:, group])) ** 2 @ values[group]
+            own = to_device(contiguous(vectors[:, group]), self.device)
+            diagonal += to_host(whole.expand(own) ** 2 @ values[group])
         return diagonal
 
     def _whitened(self, block: Array) -> Array:
@@ -131,12 +149,16 @@ class SubsetsSmoother(Smoother):
         for rows in spans(len(self._shares), min(_ROWS_AT_ONCE, CHUNK_ENTRIES // self.shape[0])):
             lifts = self._lifts[rows]
             used = np.unique(lifts.indices)
-            block = lifts[:, used].T.toarray(order="C")
-            total += design_columns(design, matrix, used).apply(block) ** 2 @ self._shares[rows]
+            block = to_device(lifts[:, used].T.toarray(order="C"), self.device)
+            total += to_host(
+                design_columns(design, matrix, used).apply(block) ** 2 @ self._shares[rows]
+            )
         return total
 
     def spectral_form(self) -> SpectralForm:
-        return SpectralForm(Symmetric(self.shape[0], self._whitened), None, self.n_unit)
+        return SpectralForm(
+            Symmetric(self.shape[0], self._whitened, self.device), None, self.n_unit
+        )
 
 
 class SubsetsProblem(LinearProblem):
@@ -166,7 +188,7 @@ class SubsetsProblem(LinearProblem):
 
     def _squares(self, lam: Array, leave_out: bool) -> Array:
         own = float(lam[0]) if len(lam) == 1 else lam
-        residuals = self.data.filled - self.fitted(self.solve(own))
+        residuals = self.response - self.fitted(self.solve(own))
         if leave_out:
             residuals = np.where(np.isnan(self.data.values), 0, self.loo_residuals(own))
         return column_products(scale_by(residuals, self.regression.weights), residuals)

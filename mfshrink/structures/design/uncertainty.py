@@ -14,7 +14,16 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.polynomial import Chebyshev
 
-from mfshrink._arrays import CHUNK_ENTRIES, scale_by, spans, unit_columns
+from mfshrink._arrays import (
+    CHUNK_ENTRIES,
+    column_products,
+    column_totals,
+    scale_by,
+    spans,
+)
+from mfshrink._blocks import unit_block
+from mfshrink._devices.block import beside, to_host
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.diagonals import Covariance
 from mfshrink.engines.smoothers.filters import RIDGE, transition
@@ -120,20 +129,21 @@ def _unreached_squares(smoother: DecomposedSmoother, rows: Design, chosen: Array
         root = prior_root(regression, decomposition)[2]
     else:
         root = sp.diags_array(np.ones(p) if regression.penalty is None else regression.penalty)
+    moved = sparse_beside if sp.issparse(root) else beside
     width, total = CHUNK_ENTRIES // max(*design.shape, rows.shape[0]), np.zeros(len(chosen))
     # By rows or by columns, whichever are fewer. A second pass removes what rounding left.
     for group in spans(min(len(chosen), p), width):
         if len(chosen) <= p:
-            points = rows.apply_adjoint(unit_columns(rows.shape[0], chosen[group]))
+            points = rows.T.anywhere(unit_block(rows.shape[0], chosen[group], design.device))
             for _ in range(2):
                 seen = decomposition.expand(decomposition.lift_adjoint(points))
                 points = points - design.apply_adjoint(seen)
-            total[group] = ((root.T @ points) ** 2).sum(axis=0)
+            total[group] = column_totals(None, (moved(root, points).T @ points) ** 2)
         else:
-            coef = root @ unit_columns(p, group)
+            coef = moved(root, units := unit_block(p, group, design.device)) @ units
             for _ in range(2):
                 coef = coef - decomposition.lift(decomposition.project(design.apply(coef)))
-            total += (rows.apply(coef)[chosen] ** 2).sum(axis=1)
+            total += to_host((rows.anywhere(coef)[chosen] ** 2).sum(axis=1))
     return total
 
 
@@ -161,13 +171,15 @@ def _rough(smoother: RegressionSmoother) -> Any:
     return smoother.with_accuracy(max(smoother.accuracy, _ROUGH_RTOL))
 
 
-def _each_point(
-    rows: Design | None, size: int, block: int, form: Callable[[Array], Array]
-) -> Array:
-    """A quadratic form of each row. None stands for the identity."""
-    count = size if rows is None else rows.shape[0]
-    units = (unit_columns(count, group) for group in spans(count, block))
-    return np.concatenate([form(u if rows is None else rows.apply_adjoint(u)) for u in units])
+def _each_point(smoother: RegressionSmoother, rows: Design | None) -> Array:
+    """The sampling variance of each row, from one product. None stands for the identity."""
+    count, parts = smoother.regression.shape[1] if rows is None else rows.shape[0], []
+    for group in spans(count, smoother.probe_block):
+        units = unit_block(count, group, smoother.device)
+        points = units if rows is None else rows.T.anywhere(units)
+        response = smoother.regression.centre(smoother.coefficients_adjoint(points))
+        parts.append(column_products(response, response))
+    return np.concatenate(parts)
 
 
 class _NoiseSampler(Sampler):
@@ -176,12 +188,13 @@ class _NoiseSampler(Sampler):
     def __init__(self, smoother: RegressionSmoother, rows: Design | None) -> None:
         self.smoother, self.rows = _rough(smoother), rows
         self.block, self.concurrent = smoother.probe_block, smoother.concurrent
+        self.device = smoother.device
 
     def __call__(self, probes: Probes) -> Moments:
         noise = self.smoother.regression.centre(probes.signs(self.smoother.shape[0]))
         coef, report = self.smoother.coefficients(noise)
         report.require(None)
-        return Moments.of((coef if self.rows is None else self.rows.apply(coef)) ** 2)
+        return Moments.of((coef if self.rows is None else self.rows.anywhere(coef)) ** 2)
 
 
 def sampling_variance(
@@ -197,11 +210,7 @@ def sampling_variance(
     elif (regression.shape[1] if rows is None else rows.shape[0]) <= (
         n_probes or ALWAYS_EXACT_SIZE
     ):
-
-        def squared(points: Array) -> Array:
-            return (regression.centre(smoother.coefficients_adjoint(points)) ** 2).sum(axis=0)
-
-        variance = _each_point(rows, regression.shape[1], smoother.probe_block, squared)
+        variance = _each_point(smoother, rows)
     else:
         sampler = _NoiseSampler(smoother, rows)
         variance = estimate_mean(sampler, options, variances_resolved, n_probes=n_probes).value
@@ -241,11 +250,11 @@ class _Reshaped:
         for degree, weight in enumerate(self.series[1:]):
             last, term = term, 2 * self._stretched(term) - last if degree else self._stretched(term)
             total += weight * term
-        return self.rows.apply(total)
+        return self.rows.anywhere(total)
 
     def posterior(self, block: Array) -> Array:
         """``rows @ S @ rows' @ block``, for the filter's S."""
-        ridge, points = self.ridge, self.rows.apply_adjoint(block)
+        ridge, points = self.ridge, self.rows.T.anywhere(block)
         if not ridge.pencil.is_dual:
             return self(ridge.inverse(points))
         explained, report = ridge.coefficients(ridge.regression.design.apply(points))

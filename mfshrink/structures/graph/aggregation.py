@@ -167,7 +167,7 @@ class Transfer:
     """The prolongation T from the `coarser` level, whose matrix is T'MT."""
 
     def __init__(self, coupling: Coupling, smooths: bool) -> None:
-        from mfshrink.structures.graph.kernels import Edges
+        from mfshrink.structures.graph.portable import PortableEdges
 
         matrix, up = coupling.assembled, _aggregates(coupling)
         image, down = sparse_product(matrix, up), to_csr(up.T)
@@ -178,7 +178,7 @@ class Transfer:
             up = by_rows(_smoothed, *arrays, work=30 * image.nnz)
             down = to_csr(up.T)
             coarse, self.overstatement = sparse_product(down, sparse_product(matrix, up)), 1.0
-        self.up, self.down, self._up, self._down = Edges(up), Edges(down), up, down
+        self.up, self.down, self._up, self._down = PortableEdges(up), PortableEdges(down), up, down
         self.coarser = Level(Coupling(coarse, balanced=coupling.balanced), smooths)
 
     def galerkin(self, matrix: Any) -> Any:

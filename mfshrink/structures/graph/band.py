@@ -6,9 +6,12 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack
 
+from mfshrink._arrays import zeros_like
+from mfshrink._devices.block import device_of
 from mfshrink._types import Array
 from mfshrink.linalg.cg import NotPositiveDefinite
 from mfshrink.structures.graph.coupling import Coupling
+from mfshrink.structures.graph.doubling import BandSolves
 
 # Shares of the diagonal to add, until one outweighs the rounding of a nearly singular matrix.
 LIFTS = (2e-16, 1e-14, 1e-11, 1e-8)
@@ -50,12 +53,18 @@ class Band:
 class BandFactor:
     """Called on a block, it applies the inverse. `lift` is the share added to the diagonal."""
 
+    _placed: BandSolves | None = None
+
     def __init__(self, factor: Array, order: Any, lift: float) -> None:
         self._factor, self._order, self.lift = factor, order, lift
 
     def __call__(self, rhs: Array) -> Array:
-        solution = np.empty(rhs.shape)
-        solution[self._order] = lapack.dpbtrs(self._factor, rhs[self._order], lower=True)[0]
+        solution, ordered = zeros_like(rhs), rhs[self._order]
+        if device := device_of(rhs):
+            self._placed = self._placed or BandSolves(self._factor, device)
+            solution[self._order] = self._placed(ordered)
+        else:
+            solution[self._order] = lapack.dpbtrs(self._factor, ordered, lower=True)[0]
         return solution
 
     def root(self) -> Any:

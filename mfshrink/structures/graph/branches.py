@@ -1,12 +1,16 @@
 """The trees that hang from a graph, solved exactly: multigrid is at its slowest on them."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._arrays import scale_by
+from mfshrink._devices.block import device_of
 from mfshrink._types import Array, BlockMap
 from mfshrink.structures.graph.coupling import Coupling
+from mfshrink.structures.graph.doubling import ForestSolves
 
 
 class Branches:
@@ -58,11 +62,23 @@ class Branches:
         tree, (shares, inverses, left) = (self._nodes, self._parents), self._factor(weights, lam)
         inner = of_core and of_core(left, lam)
 
+        @cache
+        def for_devices() -> tuple[ForestSolves, Array]:
+            scales = np.ones(size := len(weights))
+            scales[self._nodes] = inverses
+            return ForestSolves(sp.csr_array((shares, tree[::-1]), (size, size))), scales
+
         def apply(residual: Array) -> Array:
             block = residual.copy()
-            inwards(*tree, shares, block)
+            if device_of(block):
+                forest, scales = for_devices()
+                block = forest(block)
+            else:
+                inwards(*tree, shares, block)
             if inner:
                 block[self.core] = inner(block[self.core])
+            if device_of(block):
+                return forest(scale_by(block, scales), transposed=True)
             outwards(*tree, shares, inverses, block)
             return block
 

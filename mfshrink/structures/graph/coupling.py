@@ -69,9 +69,9 @@ class Coupling(DropsCaches):
 
     @cached_property
     def edges(self) -> Any:
-        from mfshrink.structures.graph.kernels import Edges
+        from mfshrink.structures.graph.portable import PortableEdges
 
-        return Edges(self.matrix, self._span)
+        return PortableEdges(self.matrix, self._span)
 
     @property
     def is_dominant(self) -> bool:

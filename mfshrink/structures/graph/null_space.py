@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import spans
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
@@ -105,7 +106,10 @@ class FreeFit:
         return self.basis.shape[1]
 
     def solve(self, rhs: Array) -> Array:
-        return self.basis @ (self.inverse @ (self.basis.T @ rhs))
+        if not self.dimension:
+            return np.zeros_like(rhs)
+        basis, inverse = sparse_beside(self.basis, rhs), sparse_beside(self.inverse, rhs)
+        return basis @ (inverse @ (basis.T @ rhs))
 
     def variance(self) -> Array:
         return (self.basis @ self.inverse).multiply(self.basis).sum(axis=1)

@@ -12,6 +12,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import least_positive, spans, unit_columns
+from mfshrink._devices.sparse import sparse_beside
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Jacobi
@@ -126,7 +127,7 @@ class OperatorPenalty(Penalty):
         self.diagonal = np.full(self.size, mean)
 
     def apply(self, block: Array) -> Array:
-        return self.operator.apply(block)
+        return self.operator.anywhere(block)
 
     def shifted(self, weights: Array, lam: float) -> BlockMap:
         return lambda block: weights[:, None] * block + lam * self.apply(block)
@@ -219,7 +220,8 @@ class SparsePenalty(DropsCaches, Penalty):
         return 0 if self._root[0] is None else self._root[0].shape[1]
 
     def root_adjoint(self, block: Array) -> Array:
-        return self._repeated(self._root[0] @ block if self.power % 2 else block, self.power // 2)
+        block = sparse_beside(self._root[0], block) @ block if self.power % 2 else block
+        return self._repeated(block, self.power // 2)
 
     def require_anchored(self, weights: Array) -> None:
         if (node := self.coupling.stranded(weights, _THREAD ** (1 / self.power))) is not None:
