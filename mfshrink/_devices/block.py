@@ -21,6 +21,7 @@ from mfshrink._types import Array
 
 _STANDARD_NAMES = {"absolute": "abs", "power": "pow", "invert": "logical_not", "rint": "round"}
 _IN_PLACE = {"add": operator.iadd, "subtract": operator.isub, "multiply": operator.imul}
+_SINGLE = float(np.finfo(np.float32).eps)
 _ON_MASKS = ("bitwise_and", "bitwise_or", "invert")
 
 
@@ -293,4 +294,5 @@ def as_users(block: Any, device: Device | None) -> Any:
     if device is None or not isinstance(block, np.ndarray | DeviceBlock):
         return to_host(block)
     placed = to_device(block, device)
-    return device.xp.astype(placed.array, device.dtype, copy=placed is block)
+    dtype = device.xp.float32 if device.eps > _SINGLE else device.dtype  # half ends at 65,504
+    return device.xp.astype(placed.array, dtype, copy=placed is block)

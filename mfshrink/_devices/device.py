@@ -52,7 +52,7 @@ def detached(array: Any) -> Any:
 class Device:
     """The library and the place of the array `like`. Work there is in double precision.
 
-    `dtype` is that of results: the array's own, if it holds fractions.
+    `dtype` is the array's own, if it holds fractions.
     """
 
     def __init__(self, like: Any) -> None:

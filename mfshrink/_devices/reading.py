@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import EPS
 from mfshrink._checks import check_finite_sparse, finite_array
 from mfshrink._devices.block import as_block, downloaded, to_host
-from mfshrink._devices.device import is_sparse_foreign
+from mfshrink._devices.device import Device, is_foreign, is_sparse_foreign
 from mfshrink._devices.sparse import DeviceSparse, as_sparse
 
 
@@ -30,7 +31,13 @@ def require_finite(matrix: Any, name: str) -> None:
 
 
 def host_matrix(given: Any, name: str) -> Any:
-    """A user's array, dense or sparse, as NumPy's or SciPy's if it is on a device."""
-    return (
+    """A user's array, dense or sparse, as NumPy's or SciPy's if it is on a device.
+
+    It keeps its precision, which says how far rounding has blurred it.
+    """
+    if not is_foreign(given):
+        return given
+    own = (
         as_sparse(given, name).downloaded() if is_sparse_foreign(given) else downloaded(given, name)
     )
+    return own.astype(np.float32) if Device(given).eps > EPS else own

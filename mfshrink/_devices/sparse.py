@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Self
@@ -41,14 +40,19 @@ class DeviceSparse:
     def _flipped(self) -> Any:
         return self.matrix.T.tocsr()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "T"}
+    @classmethod
+    def _of_parts(cls, parts: tuple[Any, ...], shape: tuple[int, ...], device: Device) -> Self:
+        return cls(cls._built(parts, shape), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """PyTorch cannot deep-copy a CSR tensor, and unpickles one onto its default device."""
+        return self._of_parts, (self._parts(), self.shape, self.device)
 
     @cached_property
     def T(self) -> Self:
         """Stored too, since a device multiplies by rows far more quickly than by columns."""
         other = type(self)(self._flipped(), self.device)
-        vars(other)["T"] = copy(self)  # which lacks its own, so that no cycle holds the memory
+        vars(other)["T"] = type(self)(self.matrix, self.device)  # no cycle holds the memory
         return other
 
     @property
@@ -61,7 +65,7 @@ class DeviceSparse:
 
     def with_data(self, data: Any) -> Self:
         """The same pattern with other values."""
-        return type(self)(self._built((data.array, *self._parts()[1:]), self.shape), self.device)
+        return self._of_parts((data.array, *self._parts()[1:]), self.shape, self.device)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.matrix + other.matrix, self.device)
@@ -105,7 +109,7 @@ class _SparseTensor(DeviceSparse):
         values, *places = (own := cls(rows, device))._parts()
         kind = getattr(torch, _index_type(len(values), rows.shape))
         parts = values.clone(), *(part.to(kind, copy=True) for part in places)
-        return cls(own._built(parts, own.shape), device)
+        return cls._of_parts(parts, own.shape, device)
 
     def _parts(self) -> tuple[Any, Any, Any]:
         return self.matrix.values(), self.matrix.col_indices(), self.matrix.crow_indices()
@@ -130,6 +134,8 @@ def as_sparse(given: Any, name: str) -> DeviceSparse:
     """A private copy of a user's sparse matrix, in any layout."""
     if len(given.shape) != 2:
         raise ValueError(f"{name} must have 2 axes, not shape {tuple(given.shape)}")
+    if is_tensor(given) and given.dense_dim():
+        raise ValueError(f"{name} must be sparse along both axes, or else pass {name}.to_dense()")
     device = Device(given)
     if device.xp.isdtype(given.dtype, "complex floating"):
         raise TypeError(f"{name} must be real, not complex")
@@ -147,7 +153,7 @@ def uploaded(matrix: Any, device: Device) -> Any:
         map(device.upload, (rows.data, rows.indices.astype(index), rows.indptr.astype(index)))
     )
     kind = _SparseTensor if is_tensor(parts[0]) else DeviceSparse
-    return kind(kind._built(parts, rows.shape), device)
+    return kind._of_parts(parts, rows.shape, device)
 
 
 def sparse_beside(constant: Any, block: Any) -> Any:

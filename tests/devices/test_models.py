@@ -1,5 +1,6 @@
 """Models of arrays on a device give what they give for NumPy's, as the caller's kind of array."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -200,6 +201,26 @@ def test_pytorch_finds_the_transposed_product():
     with torch.no_grad():
         fit = mf.Ridge(mf.operator(placed.__matmul__, X.shape, placed)).fit(y, 1.0)
     np.testing.assert_allclose(fit.coef, mf.Ridge(X).fit(y, 1.0).coef, atol=1e-6)
+
+
+def test_low_precision_and_copies_in_pytorch():
+    torch = pytest.importorskip("torch")
+    X, y = regression(TALL, density=0.3)
+    sparse, half = torch.tensor(X.toarray() / 1e3).to_sparse(), torch.tensor(1e3 * y).half()
+    with torch.device("meta"):  # where a tensor that is made without a device would fail
+        coef = copy.deepcopy(mf.Ridge(sparse)).fit(half, 1e-6, method="iterative").coef
+    expected = mf.Ridge(X / 1e3).fit(half.numpy(), 1e-6).coef
+    assert np.abs(expected).max() > torch.finfo(half.dtype).max
+    np.testing.assert_allclose(coef, expected, rtol=1e-3)
+    # Rounding blurs the null space of this penalty, which a large lam would show.
+    D = np.diff(np.eye(40), axis=0)
+    penalty = (D.T * np.linspace(0.1, 1, 39) @ D).astype(np.float32)
+    found, expected = (
+        mf.Ridge(X, penalty=f(penalty)).fit(y, 1e12) for f in (torch.tensor, np.array)
+    )
+    np.testing.assert_allclose(found.coef, expected.coef)
+    with pytest.raises(ValueError, match="sparse along both axes"):
+        mf.Ridge(torch.eye(3).to_sparse(1))
 
 
 @pytest.mark.parametrize("density", [1, 0.3])
