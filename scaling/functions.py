@@ -2,14 +2,14 @@
 
 The peers need a degree and a number of probes. The `tune` row finds the cheapest pair whose
 truncation error and 95% sampling error together meet the tolerance, knowing the true error of each
-degree. They then run a probe or two, and their time is scaled up. Ours is given only the tolerance.
+degree. Short runs give their time for a step, which is scaled up, so their set-up is not counted.
+Ours is given only the tolerance.
 
-Times are processor time, so set MFSHRINK_THREADS, OMP_NUM_THREADS and OPENBLAS_NUM_THREADS to 1.
-The rows `grid kernel flights` take about two minutes, and so does `coverage`.
+Times are wall time, and each library has as many threads as mfshrink. The rows `grid kernel
+flights` take about a minute, and `coverage` two.
 """
 
-import time
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,8 +18,9 @@ from scipy.spatial.distance import cdist
 
 import mfshrink as mf
 from mfshrink.linalg.lanczos import Lanczos
+from mfshrink.parallel.threads import thread_count
 from scaling import workloads
-from scaling.harness import Timing, report, run
+from scaling.harness import report, run, timed
 
 FLIGHTS_LAM = 5.6
 FUNCTIONS = {"log": np.log, "inverse": np.reciprocal}
@@ -65,16 +66,10 @@ def _flights():
 MATRICES = {"grid": _grid, "kernel": _kernel, "flights": _flights}
 
 
-def _processor_time(call):
-    start = time.process_time()
-    result = call()
-    return time.process_time() - start, result
-
-
 def _imate(A, name, degree, probes):
     import imate
 
-    counts = {"min_num_samples": probes, "max_num_samples": probes, "num_threads": 1}
+    counts = {"min_num_samples": probes, "max_num_samples": probes, "num_threads": thread_count()}
     measure = imate.logdet if name == "log" else imate.traceinv
     return lambda: measure(A, method="slq", lanczos_degree=degree, orthogonalize=0, **counts)
 
@@ -91,31 +86,32 @@ def _primate(A, name, degree, probes):
 
 
 @cache
-def _seconds_per_step(matrix, peer):
-    """Of one probe. A short run spares the peers their larger eigenproblems, and their set-up."""
+def _seconds_per_step(matrix, peer, probes):
+    """Of one probe among so many. A short run spares the peers their larger eigenproblems."""
     short, long = (
-        min(_processor_time(peer(MATRICES[matrix](), "log", degree, 2))[0] for _ in range(2))
-        for degree in (4, 16)
+        timed(peer(MATRICES[matrix](), "log", degree, probes), repeat=3, warm_up=False).seconds
+        for degree in (4, 20)
     )
-    return (long - short) / 24
+    return (long - short) / 16 / probes
 
 
 def _compare(matrix):
     A = MATRICES[matrix]()
-    warm_up = _processor_time(lambda: mf.logdet(A, n_probes=8, rtol=0.5))[0]
     for (own, name, rtol), (degree, probes) in TUNED.items():
         if own != matrix:
             continue
-        seconds, found = _processor_time(lambda: mf.trace(A, function=FUNCTIONS[name], rtol=rtol))  # noqa: B023
-        peers = {peer.__name__[1:]: _seconds_per_step(matrix, peer) for peer in (_imate, _primate)}
+        call = partial(mf.trace, A, function=FUNCTIONS[name], rtol=rtol)
+        ours = timed(call) if degree * probes < 1000 else timed(call, repeat=1, warm_up=False)
+        together = min(probes, thread_count())
+        peers = {p.__name__[1:]: _seconds_per_step(matrix, p, together) for p in (_imate, _primate)}
         best = min(peers, key=peers.get)
         report(
             f"{name}, {matrix}, rtol {rtol:g}",
-            Timing(seconds, warm_up, found),
+            ours,
             f"{best}, degree {degree}, {probes} probes",
             peers[best] * degree * probes,
             target=2,
-            notes=found.summary(),
+            notes=ours.result.summary(),
         )
 
 

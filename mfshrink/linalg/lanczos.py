@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from mfshrink._arrays import EPS, column_peaks, column_products, contiguous, quotient, spans
+from mfshrink._arrays import EPS, column_peaks, contiguous, quotient, spans
 from mfshrink._blocks import column_dots, combine
 from mfshrink._devices.block import device_of, moved_like, to_device, to_host
 from mfshrink._devices.device import Device
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
+from mfshrink.linalg.cg import NotPositiveDefinite
 from mfshrink.linalg.effort import spend
 from mfshrink.linalg.limits import DENSE_OPERATOR, ROUNDING
 
@@ -24,6 +25,7 @@ MAX_DEGREE = 5000  # one look at the error decomposes T, which then takes second
 _GROWTH, _LOOK_BACK = 1.15, 1.3
 _GROUP_BYTES = 2**23  # of basis vectors, summed in one product
 _STEPS_PER_WAIT = 16  # on a device, where reading a number waits for all the work that is queued
+_INDEFINITE = "preconditioner must be positive definite, but is singular or indefinite"
 
 
 class Lanczos:
@@ -44,6 +46,8 @@ class Lanczos:
         The number of steps taken.
     upcoming
         The next basis vectors, which must not be changed.
+    squares
+        Their squared lengths, where the blocks are. Only a preconditioner makes them other than 1.
     """
 
     def __init__(
@@ -59,10 +63,11 @@ class Lanczos:
         peaks, self._precondition = column_peaks(start), precondition
         current = contiguous(start / np.where(peaks > 0, peaks, 1.0))
         self._search = current if precondition is None else precondition(current)
-        lengths = np.sqrt(column_products(current, self._search))
-        current /= np.where(peaks > 0, lengths, 1.0)
-        if precondition is not None:
-            self._search /= np.where(peaks > 0, lengths, 1.0)
+        squares = to_host(column_dots(current, self._search))
+        if ((squares <= 0) & (peaks > 0)).any():
+            raise NotPositiveDefinite(_INDEFINITE)
+        lengths = np.sqrt(squares)
+        self._normalise(current, self._search, moved_like(lengths, start))
         self._previous = self.upcoming = current
         self._diagonals: list[Array] = []
         self._couplings: list[Array] = []
@@ -92,6 +97,12 @@ class Lanczos:
         """Which columns have spanned an invariant subspace, so that their results are exact."""
         return ~self._live
 
+    def _normalise(self, image: Array, search: Array, lengths: Array) -> None:
+        factors = quotient(1.0, lengths)
+        self.squares = combine(image, factors, image, 0.0)
+        if search is not image:
+            combine(search, factors, search, 0.0)
+
     def _step(self) -> tuple[Array, Array, Array]:
         """The recurrence alone. It reads no number, and returns those that `_record` takes."""
         basis, search = self.upcoming, self._search
@@ -103,13 +114,15 @@ class Lanczos:
         diagonal = column_dots(image, search)
         square, search = combine(image, 1.0, basis, -diagonal), image
         if self._precondition is not None:
-            search = self._precondition(image)
+            left, search = quotient(square, self.squares), self._precondition(image)
             square = np.maximum(column_dots(image, search), 0.0)
         length = np.sqrt(square)
         self._scale = np.maximum(self._scale, np.abs(diagonal) + length)
         self._coupling = np.where(length > ROUNDING * self._scale, length, 0.0)
-        for block in (image,) if search is image else (image, search):
-            combine(block, quotient(1.0, self._coupling), basis, 0.0)
+        if self._precondition is not None:  # mark a run that ends on a vector of some length
+            is_left = np.where(self._coupling > 0, 0.0, left) > 1e-12 * self._scale**2
+            length = np.where(is_left, -1.0, length)
+        self._normalise(image, search, self._coupling)
         self._previous, self.upcoming, self._search = basis, image, search
         self.degree += 1
         self._basis = (*self._basis, basis) if self.degree <= self._keep else ()
@@ -119,6 +132,8 @@ class Lanczos:
         diagonal, coupling, length = numbers
         if not np.isfinite(length).all():
             raise ValueError("the operator returned NaN, infinity or values too large to square")
+        if (length < 0).any():
+            raise NotPositiveDefinite(_INDEFINITE)
         self._steps += self._live
         self._live = coupling > 0
         self._diagonals.append(diagonal)

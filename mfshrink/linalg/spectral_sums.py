@@ -3,82 +3,38 @@
 The Gauss rule is compared with rivals, and the largest gap is taken as its error. While A may be
 positive definite, one rival is the Gauss-Radau rule with a node near 0. For log, powers and any
 other function whose derivatives alternate in sign, those two bracket the truth (Golub and Meurant,
-2010). So small eigenvalues that no node has reached yet still count.
+2010). So small eigenvalues that no node has reached yet still count. The reciprocal is also bounded
+by the residual of conjugate gradients, which needs no such node.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.linalg import eigh_tridiagonal, eigvalsh_tridiagonal, lapack
+from scipy.linalg import eigh_tridiagonal, eigvalsh_tridiagonal, lapack, solve_banded
 
 from mfshrink._arrays import EPS, column_peaks, quotient
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.cg import NotPositiveDefinite
+from mfshrink.linalg.integrand import ZERO, Integrand
 from mfshrink.linalg.lanczos import MAX_DEGREE, Lanczos
 
 MAX_SMOOTH_DEGREE = 100_000  # for a function that lets T be condensed
 _CONDENSED_FROM = 160
 # Without a proven bound, eigenvalues are allowed for down to the lower of these shares of the
-# largest node and of the smallest.
+# largest node and of the smallest. For the logarithm it costs little to go down to rounding.
 _FLOOR, _BELOW_NODES = 1e-9, 1e-3
 # The earlier degrees that are rivals, and the margin that covers an error falling as 1 / degree.
 _EARLIER, _MARGIN = (0.6, 0.75, 0.9), 1.5
-_FIRST_DEGREE = 12  # by then, a node has found any eigenvalue that stands well apart
-_UNSEEN = 4  # eigenvalues
-UNSEEN_IN_LOGARITHM = 2 * _UNSEEN * np.log(_FLOOR) ** 2  # what those add to a probe's variance
-_ZERO = 16 * EPS  # times the largest eigenvalue
+# The first degree for a rule with a bound. By the second, a node has found any eigenvalue that
+# stands well apart.
+_FIRST_BOUNDED, _FIRST_DEGREE = 4, 12
+_FAINT = 0.1  # of the mean weight of an eigenvalue: nearly all probes give each one more
+_POINTS = 2048  # at which f is read between the nodes
+_SMALLEST = 1e-145  # of the largest eigenvalue, or the squares in the recurrence underflow
 
 Rule = tuple[Array, Array]  # eigenvalues of T, and its eigenvectors as columns
-
-
-@dataclass(frozen=True)
-class Integrand:
-    """f, less a polynomial `control`, for an operator with products of relative error `accuracy`.
-
-    `is_log` and `is_reciprocal` say what f is. `bounds` on the eigenvalues are proven.
-    """
-
-    function: Callable[[Array], Array]
-    is_log: bool = False
-    is_reciprocal: bool = False
-    accuracy: float = 0.0
-    bounds: tuple[float, float] | None = None
-    control: Callable[[Array], Array] | None = None
-
-    def unchecked(self, nodes: Array) -> Array:
-        with np.errstate(all="ignore"):
-            values = self.function(nodes)
-        return values if self.control is None else values - self.control(nodes)
-
-    def __call__(self, nodes: Array) -> Array:
-        """At computed eigenvalues, which rounding can take across 0."""
-        scale = np.abs(nodes).max()
-        is_zero = (nodes <= _ZERO * scale) & (nodes >= -(_ZERO + self.accuracy) * scale)
-        values = self.unchecked(nodes := np.where(is_zero, 0.0, nodes))
-        if (is_limit := is_zero & np.isnan(values)).any():  # as of x log(x)
-            values = self.unchecked(np.where(is_limit, 1e-300, nodes))
-        if np.isfinite(values).all():
-            return values
-        at = np.argmin(np.isfinite(values))
-        if self.is_log:
-            found = "a negative eigenvalue" if nodes[at] else "an eigenvalue of 0, to rounding"
-            raise NotPositiveDefinite(
-                f"a log determinant needs a positive definite matrix, but this one has {found}: "
-                "add a multiple of the identity"
-            )
-        raise ValueError(
-            f"function must be finite over the range of the eigenvalues of A, but is {values[at]} "
-            f"at {nodes[at]:.6g}"
-        )
-
-    def blur(self, nodes: Array, error: float) -> Array:
-        """How far an error in each eigenvalue moves f."""
-        moved = self.unchecked(np.array([nodes - error, nodes + error]).ravel()).reshape(2, -1)
-        changes = np.abs(moved - self(nodes))
-        return np.where(np.isfinite(changes), changes, 0).max(axis=0)
 
 
 @dataclass(frozen=True)
@@ -119,7 +75,9 @@ class Quadratures:
         self._first_lengths = (
             None if parts is None else quotient(self.run.norms, column_peaks(block))
         )
-        self._is_bracketed = parts is None and (integrand.is_log or integrand.is_reciprocal)
+        self._is_bounded = parts is None and (integrand.is_log or integrand.is_reciprocal)
+        is_quick = self._is_bounded or precondition is not None
+        self.first_degree = _FIRST_BOUNDED if is_quick else _FIRST_DEGREE
         self._is_smooth = False
 
     def _met(self, vectors: Array) -> Array:
@@ -145,7 +103,7 @@ class Quadratures:
         least = eigvalsh_tridiagonal(diagonal, couplings[:-1], "i", (0, 0), check_finite=False)[0]
         top = diagonal.max() + 2 * couplings.max()
         self._is_smooth = False
-        if least <= 1e3 * _ZERO * top:
+        if least <= 1e3 * ZERO * top:
             return None
         low = self._floor(least, top)
         poles = np.geomspace(low / 8, 8 * top, int(np.log2(64 * top / low)))
@@ -163,67 +121,64 @@ class Quadratures:
         return poles if self._is_smooth else None
 
     def _floor(self, least: float, greatest: float) -> float:
-        guess = min(_FLOOR * greatest, _BELOW_NODES * least)
-        proven = self.integrand.bounds or (0.0,)
+        share = ZERO if self.integrand.is_log else _FLOOR
+        guess, proven = min(share * greatest, _BELOW_NODES * least), self.integrand.bounds or (0.0,)
         return max(guess, (1 - 1e-6) * min(proven[0], least))
 
-    def _column(self, column: int) -> tuple[Array, Array, Array, float]:
-        run, integrand = self.run, self.integrand
+    def _column(self, column: int, length: float) -> tuple[Array, Array, Array, float]:
+        """`length` is the squared length of the next basis vector."""
+        run, integrand, norm = self.run, self.integrand, self.run.norms[column]
         diagonal, couplings = run.tridiagonal(column)
         overlaps, poles = self._on_basis(column, couplings), self._poles(diagonal, couplings)
 
-        def rule(diagonal: Array, off_diagonal: Array) -> tuple[Array, Array]:
-            """Nodes, and each part's weights."""
+        def rule(diagonal: Array, off_diagonal: Array) -> tuple[Array, Array, Array]:
+            """Nodes, each part's weights, and the first and last rows of the eigenvectors."""
             nodes, vectors = _eigenpairs(diagonal, off_diagonal, poles)
-            return nodes, overlaps[:, : len(diagonal)] @ vectors * (run.norms[column] * vectors[0])
+            weights = overlaps[:, : len(diagonal)] @ vectors * (norm * vectors[0])
+            return nodes, weights, vectors[[0, -1]]
 
-        nodes, weights = rule(diagonal, couplings[:-1])
-        at_nodes = integrand(nodes)
+        nodes, weights, ends = rule(diagonal, couplings[:-1])
+        if 0 < (scale := np.abs(nodes).max()) < _SMALLEST:
+            raise ValueError(f"the eigenvalues of A, up to {scale:.2g}, are too small to square")
+        at_nodes, is_open = integrand(nodes), not run.exhausted[column]
         value, rules = weights @ at_nodes, [(at_nodes, weights[0])]
-        error, scale = np.zeros(len(value)), np.abs(nodes).max()
-        if not run.exhausted[column] and nodes[0] > _ZERO * scale:
+        error, gap = np.zeros(len(value)), np.full(len(value), np.inf)
+        is_proven = integrand.bounds is not None and integrand.bounds[0] > 0
+        has_residual = self._is_bounded and integrand.is_reciprocal and not is_proven
+        if is_open and has_residual:
+            total = max(weights[0] @ np.abs(1 / nodes), integrand.total)
+            error += total * _unsolved(diagonal, couplings, norm**2 * length)
+        elif is_open and nodes[0] > ZERO * scale:
             floor = self._floor(nodes[0], scale)
             # One more row, whose diagonal entry makes the floor an eigenvalue.
             pivot = lapack.dpttrf(np.append(diagonal - floor, np.inf), couplings)[0][-2]
             last = floor + couplings[-1] ** 2 / max(pivot, EPS * scale)
-            bound, shares = rule(np.append(diagonal, last), couplings)
+            bound, shares, _ = rule(np.append(diagonal, last), couplings)
             at_bound = integrand.unchecked(np.maximum(bound, floor))
             if np.isfinite(at_bound).all():  # or else f is not meant for small eigenvalues
-                error = np.abs(shares @ at_bound - value)
+                error = np.abs(gap := shares @ at_bound - value)
                 rules.append((at_bound, shares[0]))
-        if not (run.exhausted[column] or (self._is_bracketed and len(rules) > 1)):
+        if is_open and self._is_bounded and len(rules) > 1:
+            if is_proven:  # the truth may then be as near to one rule as to the other
+                value, error = value + gap / 2, error / 2
+        elif is_open and not has_residual:
             for degree in {max(1, int(share * len(diagonal))) for share in _EARLIER}:
-                earlier, shares = rule(diagonal[:degree], couplings[: degree - 1])
+                earlier, shares, _ = rule(diagonal[:degree], couplings[: degree - 1])
                 error = np.maximum(error, _MARGIN * np.abs(shares @ integrand(earlier) - value))
+            if poles is None and not (integrand.is_log or integrand.is_reciprocal):
+                missed = _missed(integrand, nodes, ends, len(run.upcoming))
+                error = np.maximum(error, missed * np.abs(weights.sum(axis=1)))
         # Errors in the products are spread over all the directions, and not gathered in one.
-        typical = np.sqrt(diagonal[0] ** 2 + couplings[0] ** 2)
+        typical = np.hypot(diagonal[0], couplings[0])
         blur = integrand.blur(nodes, integrand.accuracy * typical + EPS * scale)
         blur = np.abs(weights) @ (blur + 8 * EPS * np.abs(at_nodes))
-        return value, error, blur, self._variance(rules)
-
-    def _variance(self, rules: list[tuple[Array, Array]]) -> float:
-        """It is at most ``2 tr (f(A) - c)^2`` for any c, and a rule for f gives that too.
-
-        A probe can miss a few eigenvalues altogether, so f must be bounded wherever they may lie.
-        """
-        integrand, (values, weights) = self.integrand, rules[0]
-        if self._parts is not None or self._precondition is not None or not weights.any():
-            return np.inf
-        centre = weights @ values / weights.sum()
-        if (bounds := integrand.bounds) and (bounds[0] > 0 or not integrand.is_log):
-            points = np.append(
-                np.linspace(*bounds, 64), np.clip(0, *bounds)
-            )  # poles tend to be at 0
-            with np.errstate(invalid="ignore"):
-                reach = np.ptp(np.append(integrand.unchecked(points), values))
-        else:
-            reach = -np.log(_FLOOR) if integrand.is_log else np.inf
-        square = max(weights @ (values - centre) ** 2 for values, weights in rules)
-        return 2 * float(square + _UNSEEN * reach**2) if np.isfinite(reach) else np.inf
+        is_plain = self._parts is None and self._precondition is None
+        return value, error, blur, integrand.variance(rules) if is_plain else np.inf
 
     def sums(self, columns: range) -> Sums:
         """At the present degree."""
-        found = zip(*map(self._column, columns), strict=True)
+        lengths = to_host(self.run.squares)
+        found = zip(*(self._column(at, lengths[at]) for at in columns), strict=True)
         return Sums(*(np.stack(part, axis=-1) for part in found))
 
     def converged(self, allowed: Callable[[Array, Sums], Array], limit: float) -> tuple[Sums, bool]:
@@ -252,8 +207,7 @@ class Quadratures:
             found = self.sums(every)
             return 0.0 if is_last() else ratio(found)
 
-        is_quick = self._is_bracketed or self._precondition is not None
-        run.converge(excess, last, first=3 if is_quick else _FIRST_DEGREE, growth=1.3)
+        run.converge(excess, last, first=self.first_degree, growth=1.3)
         return found, ratio(found) <= 1
 
     def images(self) -> Array:
@@ -268,6 +222,45 @@ class Quadratures:
             )
         images = run.combined(weights)[0].copy()
         return images if self._precondition is None else self._precondition(images)
+
+
+def _unsolved(diagonal: Array, couplings: Array, square: float) -> float:
+    """The error of z' inv(A) z as a share of the trace, from the residual r of A x = z.
+
+    The error is r' inv(A) r, and no eigenvalue of inv(A) exceeds its trace. One that the run has
+    not found leaves all its weight in r, so nothing is known until r is fainter than that.
+    """
+    bands = np.array([np.append(0, couplings[:-1]), diagonal, couplings])
+    last = solve_banded((1, 1), bands, np.eye(len(diagonal), 1), check_finite=False)[-1, 0]
+    residual = square * (couplings[-1] * last) ** 2
+    return residual / max(1 - residual / _FAINT, 1e-3)
+
+
+def _missed(integrand: Integrand, nodes: Array, ends: Array, size: int) -> float:
+    """The most that f may hide between the nodes or beyond them, for a vector of length 1.
+
+    A narrow band, or a step past the last node, is 0 under every rule. At each point this is the
+    distance of f from its interpolant, times the most weight that can lie there: the Christoffel
+    function. Both come from ``inv(T - x) e_k``.
+    """
+    low, high = nodes[0], nodes[-1]
+    beyond = (high - low) * np.geomspace(1e-6, 1, 64)
+    points = np.concatenate([np.linspace(low, high, _POINTS), low - beyond, high + beyond])
+    if low > 0:
+        points = np.append(points, np.geomspace(_FLOOR * low, high, _POINTS // 8))
+        # Where f varies above 0, the Gauss-Radau rule speaks for that end, and a pole may follow.
+        if np.ptp(replace(integrand, control=None).unchecked(np.array([_FLOOR * low, low]))) != 0:
+            points = points[points > 0]
+    if integrand.bounds:
+        points = np.clip(points, *integrand.bounds)
+    with np.errstate(all="ignore"):
+        solutions = ends[1] * (high - low) / (nodes - points[:, None])
+        leading, at_nodes = solutions @ ends[0], solutions @ (ends[0] * integrand(nodes))
+        shares = leading / np.einsum("ij,ij->i", solutions, solutions)
+        errors = np.abs(shares * (leading * integrand.unchecked(points) - at_nodes))
+        return errors.max(
+            where=np.isfinite(errors) & (shares * leading > _FAINT**2 / size), initial=0
+        )
 
 
 def _eigenpairs(diagonal: Array, off_diagonal: Array, poles: Array | None) -> Rule:

@@ -180,14 +180,10 @@ def _checked_block(block: Any) -> Array:
     return np.ascontiguousarray(array)
 
 
-def _repays_a_kernel(entries: int, columns: int) -> bool:
-    return entries > _WORTH_A_KERNEL and kernels_repay(entries * columns)
-
-
 class StoredOperator(BlockOperator):
     """A dense or sparse matrix of finite float64 entries, on the host or on a device."""
 
-    _caches = ("_rows",)
+    _caches = ("rows",)
 
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix.shape)
@@ -209,16 +205,22 @@ class StoredOperator(BlockOperator):
         return type(matrix)((function(matrix.data), matrix.indices, matrix.indptr), self.shape)
 
     @cached_property
-    def _rows(self) -> Any:
+    def rows(self) -> Any:
+        """A sparse matrix of the host, as the kernels read it."""
         from mfshrink._kernels.sparse import Rows
 
         return Rows(self.matrix.tocsr())
 
+    def is_compiled(self, columns: int) -> bool:
+        """Whether a kernel should take a pass over the entries, with so many columns."""
+        entries = self.matrix.nnz if sp.issparse(self.matrix) else 0
+        return entries > _WORTH_A_KERNEL and kernels_repay(entries * columns)
+
     def apply(self, block: Array) -> Array:
-        if sp.issparse(self.matrix) and _repays_a_kernel(self.matrix.nnz, block.shape[1]):
+        if self.is_compiled(block.shape[1]):
             from mfshrink._kernels.product import product
 
-            return product(self._rows, block)
+            return product(self.rows, block)
         return self._times(self.matrix, block)
 
     def apply_adjoint(self, block: Array) -> Array:
@@ -227,8 +229,10 @@ class StoredOperator(BlockOperator):
     def _times(self, matrix: Any, block: Array) -> Array:
         if self.device is not None:
             return moved_like(matrix @ to_device(block, self.device), block)
-        product = sparse_product(matrix, block) if sp.issparse(matrix) else matrix @ block
-        return np.ascontiguousarray(product)
+        if sp.issparse(matrix):
+            return np.ascontiguousarray(sparse_product(matrix, block))
+        # BLAS is quicker this way round, by a third for a matrix in Fortran order.
+        return np.ascontiguousarray((block.T @ matrix.T).T)
 
 
 class UserOperator(BlockOperator):

@@ -17,6 +17,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.labels import label_rows
 from mfshrink.operators.base import whitening
 from mfshrink.parallel.calls import takes_client
+from mfshrink.parallel.passes import map_rows
 from mfshrink.probing.handover import by_quicker_route
 from mfshrink.probing.loop import (
     Excess,
@@ -28,7 +29,7 @@ from mfshrink.probing.loop import (
     gather,
     probes_needed,
 )
-from mfshrink.probing.probes import ProbeOptions, Probes
+from mfshrink.probing.probes import ProbeOptions, Probes, fitting_block
 from mfshrink.probing.routes import Measurable, as_measurable
 
 USUAL_PROBES = 64  # for a diagonal, by the samplers of a smoother
@@ -38,6 +39,7 @@ _MARGIN = 0.85
 _VARIANCE_RTOL = 0.125
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
+_CONTROLLED_BLOCK = 16
 
 
 @takes_client
@@ -236,9 +238,13 @@ def _probed(
 
 def diagonal_sampler(operator: Measurable, atol: float) -> Sampler:
     """The operator's own sampler of its diagonal, or else one that only multiplies."""
-    if (own := operator.diagonal_sampler(atol)) is not None:
-        return own
-    return SquareSampler(operator, None) if operator.proves_symmetric() else _PlainSampler(operator)
+    sampler = operator.diagonal_sampler(atol)
+    if sampler is None:
+        is_symmetric = operator.proves_symmetric()
+        sampler = SquareSampler(operator, None) if is_symmetric else _PlainSampler(operator)
+    least = _CONTROLLED_BLOCK // 2 if isinstance(sampler, SquareSampler) else 1
+    sampler.block = max(least, fitting_block(operator.shape[0], sampler.block))
+    return sampler
 
 
 class _PlainSampler(Sampler):
@@ -246,7 +252,8 @@ class _PlainSampler(Sampler):
 
     def __init__(self, operator: Measurable) -> None:
         self.operator = operator
-        self.block, self.concurrent = operator.probe_block, operator.concurrent
+        self.block = fitting_block(operator.shape[0], operator.probe_block)
+        self.concurrent = operator.concurrent
         self.device = operator.device
 
     def __call__(self, probes: Probes) -> Moments:
@@ -268,22 +275,45 @@ class SquareSampler(_PlainSampler):
 
     def __init__(self, operator: Measurable, weights: Array | None) -> None:
         super().__init__(operator)
-        self.block = 16
+        self.block = _CONTROLLED_BLOCK
         self._whitened = whitening(operator.apply, None if weights is None else np.sqrt(weights))
 
     def __call__(self, probes: Probes) -> Moments:
+        groups = spans(probes.count, fitting_block(self.operator.shape[0], probes.count))
+        parts = (
+            replace(probes, start=probes.start + g.start, count=g.stop - g.start) for g in groups
+        )
+        has_control = probes.count > _LEAST_OTHERS
+        terms = [term for part in parts for term in self._terms(part, has_control)]
+        # The fit has a dozen temporaries, so it takes a few rows at a time.
+        pieces = map_rows(self._controlled if has_control else self._joined, *terms, cost=40)
+        means, squares = (
+            np.concatenate(a) for a in zip(*((p.mean, p.squares) for p in pieces), strict=True)
+        )
+        bias = sum(piece.bias * len(piece.mean) for piece in pieces) / len(means)
+        return Moments(probes.count, means, squares, bias)
+
+    def _terms(self, probes: Probes, has_control: bool) -> list[Array]:
         signs = probes.signs(self.operator.shape[0])
         image = self._whitened(signs)
-        plain, others = signs * image, probes.count - 1
-        if others < _LEAST_OTHERS:
-            return self._moments(plain)
-        control = image**2 - signs * self._whitened(image)
+        if not has_control:
+            return [signs * image]
+        return [signs * image, image**2 - signs * self._whitened(image)]
+
+    def _joined(self, *plains: Array) -> Moments:
+        return self._moments(np.hstack(plains))
+
+    def _controlled(self, *terms: Array) -> Moments:
+        plain, control = np.hstack(terms[::2]), np.hstack(terms[1::2])
+        unit = float(np.abs(plain).max()) or 1.0  # fourth powers would overflow
+        plain, control, others = plain / unit, control / unit / unit, plain.shape[1] - 1
         mean = _over_others(control) / others
         covariance = _over_others(control * plain) - mean * _over_others(plain)
         variance = _over_others(control**2) - others * mean**2
         # The floor keeps a control that is constant by chance, or only solver error, harmless.
-        floor = 0.2 * others * mean**2 + 1e-9 * _over_others(image**4) + 1e-300
-        return self._moments(plain - covariance / (np.maximum(variance, 0) + floor) * control)
+        floor = 0.2 * others * mean**2 + 1e-9 * _over_others((plain**2) ** 2) + 1e-300
+        fitted = covariance / (np.maximum(variance, 0) + floor) * control
+        return self._moments(unit * (plain - fitted))
 
 
 def _over_others(samples: Array) -> Array:

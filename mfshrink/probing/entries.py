@@ -1,100 +1,111 @@
-"""What the entries of a stored symmetric matrix tell of its spectrum, and a preconditioner."""
+"""What the entries of a stored symmetric matrix tell of its spectrum."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
-from mfshrink._arrays import CHUNK_ENTRIES, EPS, column_products, quotient, scale_by, spans
-from mfshrink._devices.block import moved_like, to_device, to_host
-from mfshrink._types import Array
+from mfshrink._arrays import CHUNK_ENTRIES, spans
+from mfshrink._devices.block import to_device, to_host
+from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.limits import ROUNDING
 from mfshrink.operators.base import StoredOperator
 
 # A block of longer vectors leaves the cache, which costs more than sharing such short rows saves.
 _LONG, _SHORT_ROWS = 2**17, 16
-# So many pivots cost about ten products with a block to set up, and add a sixth to each.
-_ROWS_PER_PIVOT, _MOST_PIVOTS = 12, 1024
-_LEAST_LEFT = 1e-9  # of a diagonal entry: the subtraction would leave too few digits of less
+_SYMMETRIC = 1e-11  # what rounding leaves of a sum over many entries, beside their norm
 
 
-def stored_entries(operator: StoredOperator) -> int | None:
-    """The number of entries of a sparse matrix; None for a dense one."""
-    return getattr(operator.matrix, "nnz", None)
-
-
-def best_block(operator: StoredOperator) -> int:
-    """The number of columns worth multiplying together."""
-    size, entries = operator.shape[0], stored_entries(operator)
-    is_stencil = entries is not None and size >= _LONG and entries <= _SHORT_ROWS * size
-    return 1 if is_stencil and operator.device is None else 8
-
-
-def _times(operator: StoredOperator, matrix: Any, vector: Array) -> Array:
-    return to_host(matrix @ to_device(vector, operator.device))
-
-
-def traces(operator: StoredOperator, scaling: Array) -> tuple[float, float]:
-    """Of ``diag(scaling) A``, and of its square."""
-    matrix, size = operator.matrix, operator.shape[0]
-    if stored_entries(operator) is None:
-        slabs = (matrix[rows] for rows in spans(size, CHUNK_ENTRIES // size))
-        sums = np.concatenate([_times(operator, slab * slab, scaling) for slab in slabs])
-    else:
-        sums = _times(operator, operator.entrywise(np.square), scaling)
-    return np.einsum("i,i", operator.diagonal, scaling), np.einsum("i,i", sums, scaling)
-
-
-def gershgorin(operator: StoredOperator, scaling: Array) -> tuple[float, float] | None:
-    """Bounds on the eigenvalues of ``diag(scaling) A``. A dense matrix seldom has close ones."""
-    if stored_entries(operator) is None:
-        return None
-    diagonal = operator.diagonal
-    radii = _times(operator, operator.entrywise(np.abs), np.ones(len(diagonal))) - np.abs(diagonal)
-    return ((diagonal - radii) * scaling).min(), ((diagonal + radii) * scaling).max()
-
-
-class PartialCholesky:
-    """``P = L L' + D``: some rows of a dense A are eliminated, and the rest keep their diagonal.
-
-    That takes out the large eigenvalues of a kernel matrix, and leaves no matrix worse conditioned.
+class Entries:
+    """Facts about ``diag(scaling) A``.
 
     Attributes
     ----------
-    log_determinant
-        That of P.
-    accuracy
-        The relative error of `preconditioned`.
+    count
+        The number of entries of a sparse matrix; None for a dense one.
+    scaling
+        The reciprocal of the diagonal, if that is positive and spreads by over `most_spread`.
+    bounds
+        Gershgorin's, for a sparse matrix. A dense one seldom has close bounds.
+    is_symmetric
+        Whether that has been shown on the way.
     """
 
-    def __init__(self, operator: StoredOperator) -> None:
-        """Raises LinAlgError unless A is safely positive definite, as far as that shows."""
-        size = operator.shape[0]
-        count = max(1, min(size // _ROWS_PER_PIVOT, _MOST_PIVOTS))
-        self._operator, self._pivots = operator, np.arange(count) * size // count
-        rows = operator.matrix[self._pivots]
-        root = scipy.linalg.cholesky(to_host(rows[:, self._pivots]), lower=True)
-        self._inverse = moved_like(scipy.linalg.lapack.dtrtri(root, lower=True)[0], rows)
-        self._factor = self._inverse @ rows  # L'
-        left = operator.diagonal - column_products(self._factor, self._factor)
-        left[self._pivots] = root.diagonal() ** 2
-        if not (left > _LEAST_LEFT * np.abs(operator.diagonal)).all():
-            raise np.linalg.LinAlgError
-        self.log_determinant = float(np.log(left).sum())
-        self.accuracy = 100 * EPS * float((operator.diagonal / left).max())
-        self._slots = np.full(size, count)
-        self._slots[self._pivots] = np.arange(count)
-        self._is_pivot = (self._slots < count).astype(np.float64)
-        self._scale = quotient(1 - self._is_pivot, np.sqrt(left))
+    def __init__(self, operator: StoredOperator, most_spread: float) -> None:
+        self.operator, self.size = operator, operator.shape[0]
+        self.count: int | None = getattr(operator.matrix, "nnz", None)
+        self.scaling: Array | None = None
+        self.bounds: tuple[float, float] | None = None
+        self.is_symmetric = False
+        if is_compiled := operator.is_compiled(1):
+            least, greatest = self._survey()
+        else:
+            least, greatest = operator.diagonal.min(), operator.diagonal.max()
+        if least > 0 and greatest > most_spread * least:
+            self.scaling = 1 / operator.diagonal
+            if is_compiled:
+                self._survey()
+        if self.count is not None and not is_compiled:
+            centres = operator.diagonal * self._scale
+            radii = self._times(operator.entrywise(np.abs), np.ones(self.size)) * self._scale
+            radii -= np.abs(centres)
+            self._bound((centres - radii).min(), (centres + radii).max())
 
-    def preconditioned(self, block: Array) -> Array:
-        """The product with ``inv(R) A inv(R)'``, where R R' = P. Its diagonal is 1."""
-        scaled = scale_by(block, self._scale)
-        image = self._operator.apply(scaled) - self._factor.T @ (self._factor @ scaled)
-        return scale_by(image, self._scale) + scale_by(block, self._is_pivot)
+    def _bound(self, lower: float, upper: float) -> None:
+        margin = ROUNDING * max(-lower, upper)
+        self.bounds = lower - margin, upper + margin
 
-    def solve(self, block: Array) -> Array:
-        """``inv(P) @ block``."""
-        first = self._inverse @ block[self._pivots]
-        rest = scale_by(scale_by(block - self._factor.T @ first, self._scale), self._scale)
-        first = self._inverse.T @ (first - self._factor @ rest)
-        return rest + np.concatenate([first, 0 * first[:1]])[self._slots]
+    def _survey(self) -> tuple[float, float]:
+        """All the facts from one pass. Returns the extremes of the diagonal."""
+        from mfshrink._kernels.survey import survey
+
+        rows = self.operator.rows
+        trace, squares, skew, disorder, lower, least, upper, greatest = survey(rows, self.scaling)
+        self._bound(lower, upper)
+        self.is_symmetric = abs(skew) < _SYMMETRIC * np.sqrt(squares) < np.inf
+        # Entries that share a place must be added before they are squared.
+        if not (disorder and self._has_repeats):
+            self.traces = trace, squares
+        return least, greatest
+
+    @cached_property
+    def _has_repeats(self) -> bool:
+        return self.operator.rows.moments(None)[2]
+
+    @property
+    def _scale(self) -> Array:
+        return np.ones(self.size) if self.scaling is None else self.scaling
+
+    def _times(self, matrix: Any, vector: Array) -> Array:
+        return to_host(matrix @ to_device(vector, self.operator.device))
+
+    @cached_property
+    def traces(self) -> tuple[float, float]:
+        """Of the scaled matrix, and of its square."""
+        operator, scale = self.operator, self._scale
+        with np.errstate(over="ignore"):
+            if self.count is None:
+                groups = spans(self.size, CHUNK_ENTRIES // self.size)
+                slabs = (operator.matrix[rows] for rows in groups)
+                sums = np.concatenate([self._times(slab * slab, scale) for slab in slabs])
+            else:
+                sums = self._times(operator.entrywise(np.square), scale)
+        return np.einsum("i,i", operator.diagonal, scale), np.einsum("i,i", sums, scale)
+
+    @property
+    def product(self) -> BlockMap:
+        """With A or with its transpose, whichever BLAS takes sooner."""
+        matrix = self.operator.matrix
+        is_by_rows = isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous
+        return self.operator.apply_adjoint if is_by_rows else self.operator.apply
+
+    @property
+    def is_definite(self) -> bool:
+        """Whether A is proven to be positive definite."""
+        return self.bounds is not None and self.bounds[0] > 0
+
+    @property
+    def best_block(self) -> int:
+        """The number of columns worth multiplying together."""
+        is_stencil = self.size >= _LONG and (self.count or np.inf) <= _SHORT_ROWS * self.size
+        return 1 if is_stencil and self.operator.device is None else 8

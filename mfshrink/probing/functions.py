@@ -4,27 +4,26 @@ Ubaru, Chen and Saad (2017). The entries of a stored matrix give tr A and tr A^2
 probes need only measure what a quadratic leaves of f. They also give a preconditioner.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 from numpy.polynomial import Polynomial
 
 from mfshrink._arrays import EPS, column_products, resident_products, spans
 from mfshrink._blocks import unit_block
-from mfshrink._devices.block import device_of, to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
-from mfshrink.linalg.lanczos import gauss_rules
+from mfshrink.linalg.cg import Jacobi
+from mfshrink.linalg.integrand import Integrand
 from mfshrink.linalg.limits import MAX_BASIS_BYTES, MAX_DENSE_SIDE
-from mfshrink.linalg.spectral_sums import UNSEEN_IN_LOGARITHM, Integrand, Quadratures, Sums
-from mfshrink.operators.base import StoredOperator, between
-from mfshrink.probing import entries
+from mfshrink.linalg.spectral_sums import Quadratures, Sums
+from mfshrink.operators.base import between
+from mfshrink.probing.decomposed import decomposed_trace, has_factor_route
+from mfshrink.probing.elimination import Elimination, eliminated
+from mfshrink.probing.entries import Entries
 from mfshrink.probing.groups import Groups
 from mfshrink.probing.hutchinson import ProductSampler, with_deflation
 from mfshrink.probing.loop import (
@@ -37,7 +36,6 @@ from mfshrink.probing.loop import (
 )
 from mfshrink.probing.probes import (
     DEFAULT_MAX_PROBES,
-    PILOT_STREAM,
     SKETCH_STREAM,
     ProbeOptions,
     Probes,
@@ -46,18 +44,19 @@ from mfshrink.probing.routes import Measurable, TraceRequest
 
 _ALWAYS_EXACT_SIZE = 500  # of a stored matrix: a few hundredths of a second
 _FEWEST_STEPS = 16  # that are worth trying before a decomposition
-_EVEN_DIAGONAL = 4  # scaling a diagonal of less spread saves less than its two passes cost
 # The shares of the tolerance that truncation may take: always, and if the probes leave it unused.
-_LEAST_SHARE, _MOST_SHARE = 0.2, 0.9
-_NORMAL_QUANTILE = 2.1  # 1.96, and a margin for stopping early
+_LEAST_SHARE, _MOST_SHARE = 0.2, 0.98
+_SAMPLING_SHARE = 0.9  # by which a few long probes are counted
+_LONE_PROBES = 2  # more take longer, one by one, than a block
+_NORMAL_QUANTILE = 2.0  # for a bound on the variance, which hardly depends on the probes
 
 
 @dataclass(frozen=True)
 class Task:
     """``offset + tr f(A)``, for the symmetric A that `apply` multiplies by, and `owner` stands for.
 
-    `stored` is A with its entries, and `block` the number of probes to take together, if not the
-    usual. For `precondition`, see `Quadratures`.
+    `entries` are those of A, and `traces` those of its first powers. For `precondition`, see
+    `Quadratures`. With an `elimination`, f is the reciprocal and `apply` multiplies by E'AE.
     """
 
     owner: Measurable
@@ -65,10 +64,11 @@ class Task:
     integrand: Integrand
     request: TraceRequest
     groups: Groups | None = None
-    stored: StoredOperator | None = None
+    entries: Entries | None = None
     precondition: BlockMap | None = None
     offset: float = 0.0
-    block: int | None = None
+    traces: tuple[float, ...] = ()
+    elimination: Elimination | None = None
 
     @property
     def size(self) -> int:
@@ -76,7 +76,7 @@ class Task:
 
     @property
     def is_dense(self) -> bool:
-        return self.stored is not None and entries.stored_entries(self.stored) is None
+        return self.entries is not None and self.entries.count is None
 
     @property
     def is_determinant(self) -> bool:
@@ -85,7 +85,7 @@ class Task:
     def scaled(self, scaling: Array) -> "Task":
         """The same log determinant, from that of ``D^(1/2) A D^(1/2)``."""
         apply, offset = between(np.sqrt(scaling), self.apply), self.offset - np.log(scaling).sum()
-        return replace(self, apply=apply, offset=float(offset), stored=None)
+        return replace(self, apply=apply, offset=float(offset), entries=None)
 
     def sizes(self, values: Array) -> Array:
         return np.abs(values) if self.groups is None else self.groups.sizes(values)
@@ -132,23 +132,65 @@ class FunctionSampler(ProductSampler):
     """Samples of z' f(A) z, from runs of at most `limit` steps."""
 
     method = "lanczos"
-    stops_early = False  # whether one block that meets the tolerance will be the last
+    _caches = ("_pilot",)
+    _pilot: Quadratures | None = None  # the run from the first probe, if it is under way
 
-    def __init__(self, task: Task, limit: float) -> None:
-        super().__init__(task.owner, task.owner, (1,), task.offset, task.groups)
-        self.task, self.limit = task, limit
-        if (stored := task.owner.stored) is not None:
-            self.block = self.first_probes = task.block or entries.best_block(stored)
-            is_sparse = entries.stored_entries(stored) is not None
-            self.concurrent = is_sparse and self.device is None and task.precondition is None
+    def __init__(self, task: Task, limit: float, plain: bool, stops_early: bool) -> None:
+        """`stops_early` says that probing ends once the tolerance is met."""
+        self.task, self.limit, self.stops_early = (
+            task if plain else _eased(task),
+            limit,
+            stops_early,
+        )
+        super().__init__(task.owner, task.owner, (1,), self.task.offset, task.groups)
+        if (entries := task.entries) is not None:
+            self.block = self.first_probes = entries.best_block
+            self.concurrent = (
+                not task.is_dense and self.device is None and task.precondition is None
+            )
+
+    def plan(self, first: Probes) -> None:
+        """From the first steps of a probe, choose the control variate and the size of a block.
+
+        The control is the nearest polynomial to f whose trace is known. It has so few coefficients
+        that what it owes to this probe is within the allowance for unseen eigenvalues.
+        """
+        task, runs = self.task, self._quadratures(self._vectors(first))
+        runs.run.advance(runs.first_degree)
+        nodes, weights = runs.run.gauss_rule(0)
+        values, order = task.integrand.unchecked(nodes), len(task.traces)
+        is_spread = len(nodes) > order and np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
+        choices = [(task.integrand, 0.0)]
+        if is_spread and np.isfinite([*values, *task.traces]).all():
+            control = Polynomial.fit(nodes, values, order, w=np.sqrt(weights)).convert()
+            known = control.coef @ np.array([task.size, *task.traces])[: len(control.coef)]
+            choices.insert(0, (replace(task.integrand, control=control), known))
+        tolerance = self._tolerance(np.array([weights @ values]))
+
+        def is_enough(choice: tuple[Integrand, float]) -> bool:
+            variance = choice[0].variance([(choice[0].unchecked(nodes), weights)])
+            return self.stops_early and _long_probes(variance, tolerance) <= _LONE_PROBES
+
+        if enough := next(filter(is_enough, choices), None):
+            self.block = 1
+        runs.integrand, known = enough or choices[0]
+        self.task, self.offset = replace(task, integrand=runs.integrand), self.offset + known
+        self.first_probes, self._pilot = self.block, runs if self.block == 1 else None
 
     def _quadratures(self, vectors: Array, keep: int | None = None) -> Quadratures:
         task, parts = self.task, None
         if task.groups is not None and keep is None:
-            parts = partial(task.groups.resident_sums, vectors)
+            parts = partial(self._group_sums, task.groups, vectors)
         elif task.precondition is not None and task.integrand.is_log:
             parts = partial(_whole_sum, vectors)
-        return Quadratures(task.apply, vectors, task.integrand, parts, task.precondition, keep)
+        start = vectors if task.elimination is None else task.elimination.reduced(vectors)
+        return Quadratures(task.apply, start, task.integrand, parts, task.precondition, keep)
+
+    def _extended(self, block: Array) -> Array:
+        return block if (own := self.task.elimination) is None else own.extended(block)
+
+    def _group_sums(self, groups: Groups, vectors: Array, block: Array) -> Array:
+        return groups.resident_sums(vectors, self._extended(block))
 
     def _tolerance(self, means: Array, share: float = 1.0) -> Array:
         """A short vector, as of a basis, gets its `share` of what is known and what is allowed."""
@@ -175,7 +217,7 @@ class FunctionSampler(ProductSampler):
         vectors = probes.signs(self.size, SKETCH_STREAM)
         runs = self._quadratures(vectors, MAX_BASIS_BYTES // vectors.nbytes)
         self._finished(runs, vectors)
-        return runs.images()
+        return self._extended(runs.images())
 
     def _moments(self, sums: Sums) -> FunctionMoments:
         """Without the truncation error."""
@@ -189,17 +231,31 @@ class FunctionSampler(ProductSampler):
     def __call__(self, probes: Probes) -> FunctionMoments:
         def allowed(means: Array, sums: Sums) -> Array:
             tolerance, moments = self._tolerance(means), self._moments(sums)
-            unused = _MOST_SHARE * tolerance - moments.estimate("").half_width
-            is_last = self.stops_early and not probes.start and moments.count >= moments.least_count
-            if is_last and (unused >= _LEAST_SHARE * tolerance).all():
-                return unused
-            return _LEAST_SHARE * tolerance
+            count = max(moments.count, _long_probes(moments.variance, tolerance))
+            if self.stops_early and count < MIN_PROBES:
+                return (
+                    _MOST_SHARE * tolerance - _NORMAL_QUANTILE * (moments.variance / count) ** 0.5
+                )
+            unused, least = (
+                _MOST_SHARE * tolerance - moments.estimate("").half_width,
+                _LEAST_SHARE * tolerance,
+            )
+            is_last = self.stops_early and not probes.start and moments.count >= MIN_PROBES
+            return unused if is_last and (unused >= least).all() else least
 
-        runs = self._quadratures(self._vectors(probes))
+        runs = None if probes.start else vars(self).pop("_pilot", None)
+        runs = runs or self._quadratures(self._vectors(probes))
         sums, is_converged = runs.converged(allowed, self.limit)
         moments = self._moments(sums)
         bias = moments.bias + sums.errors.mean(axis=1)
         return replace(moments, bias=bias, degree=runs.run.degree, is_converged=is_converged)
+
+
+def _long_probes(variance: float, tolerance: Array) -> float:
+    """The number of probes that a bound on their variance calls for."""
+    with np.errstate(all="ignore"):
+        count = np.ceil(variance * (_NORMAL_QUANTILE / _SAMPLING_SHARE / tolerance.min()) ** 2)
+    return count if count < np.inf else np.inf
 
 
 def _whole_sum(left: Array, right: Array) -> Array:
@@ -215,12 +271,10 @@ def function_trace(
     budget = _products_to_decompose(task) if is_free and task.precondition is None else np.inf
     if (limit := budget / (2 * MIN_PROBES)) < _FEWEST_STEPS:
         return _by_decomposition(task)
-    eased = task if plain else _eased(task, options)
-    sampler = FunctionSampler(eased if n_probes is None else replace(eased, block=None), limit)
-    sampler.stops_early = n_probes is None
-    sampler.limit *= max(
-        1, MIN_PROBES / sampler.block / 4
-    )  # a lone vector costs a quarter of a block
+    sampler = FunctionSampler(task, limit, plain, n_probes is None)
+    if sampler.task.traces:
+        sampler.plan(Probes(options.seed, 0, 1, sampler.device))
+    sampler.limit *= max(1, MIN_PROBES / sampler.block / 4)  # a lone vector costs a quarter block
     if n_probes is not None:
         return _blurred(gather(sampler, options, None, n_probes=n_probes), sampler.method)
     excess = within(task.request.rtol, task.request.atol, task.sizes)
@@ -241,6 +295,8 @@ def function_trace(
                 _blurred(moments, sampler.method),
             )
     if not plain and not (task.integrand.is_log and task.precondition):
+        total = np.sqrt(moments.mean.sum() ** 2 + moments.squares.sum() / moments.count)
+        sampler.task = replace(sampler.task, integrand=replace(sampler.task.integrand, total=total))
         best, moments = with_deflation(
             sampler, sampler, moments, options, excess, budget / moments.degree
         )
@@ -259,100 +315,51 @@ def _blurred(moments: Any, method: str) -> Estimate:
     return _widened(moments.estimate(method), moments.blur)
 
 
-def _eased(task: Task, options: ProbeOptions) -> Task:
+def _eased(task: Task) -> Task:
     """The same trace, made quicker to converge and less noisy by the entries of a stored A."""
-    if (stored := task.stored) is None or task.precondition is not None:
+    if (entries := task.entries) is None or task.precondition is not None:
         return task
-    if task.is_dense and (task.is_determinant or task.integrand.is_reciprocal):
-        with suppress(np.linalg.LinAlgError):
-            factor = entries.PartialCholesky(stored)
-            if task.integrand.is_reciprocal:
-                return replace(task, precondition=factor.solve)
-            integrand = replace(task.integrand, accuracy=factor.accuracy)
-            own = replace(task, apply=factor.preconditioned, offset=factor.log_determinant)
-            return _controlled(replace(own, integrand=integrand), (task.size,), options)
-    scaling, diagonal = np.ones(task.size), stored.diagonal
-    if task.is_determinant and diagonal.max() > _EVEN_DIAGONAL * diagonal.min():
-        task = task.scaled(scaling := 1 / diagonal)
-    task = replace(
-        task, integrand=replace(task.integrand, bounds=entries.gershgorin(stored, scaling))
-    )
-    return task if task.groups else _controlled(task, entries.traces(stored, scaling), options)
-
-
-def _controlled(task: Task, traces: tuple[float, ...], options: ProbeOptions) -> Task:
-    """With the nearest polynomial to f taken exactly, given the traces of the first powers of A."""
-    start = Probes(options.seed, 0, 1, task.owner.device).signs(task.size, PILOT_STREAM)
-    [(nodes, weights)] = gauss_rules(task.apply, start, len(traces) + 2)
-    values, is_spread = task.integrand.unchecked(nodes), np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
-    if len(nodes) <= len(traces) or not (is_spread and np.isfinite([*values, *traces]).all()):
-        return task
-    control = Polynomial.fit(nodes, values, len(traces), w=np.sqrt(weights)).convert()
-    known = control.coef @ np.array([task.size, *traces])[: len(control.coef)]
-    integrand = replace(task.integrand, control=control)
-    # Products with a block would be wasted where two probes promise to be enough.
-    variance = 2 * weights @ (values - control(nodes)) ** 2 + UNSEEN_IN_LOGARITHM
-    tolerance = max(task.request.atol, task.request.rtol * abs(task.offset + weights @ values))
-    block = 1 if integrand.is_log and _NORMAL_QUANTILE * np.sqrt(variance) < tolerance else None
-    return replace(task, integrand=integrand, offset=task.offset + known, block=block)
+    stored, integrand, task = entries.operator, task.integrand, replace(task, entries=None)
+    is_dense, is_even = entries.count is None, entries.scaling is None
+    # Between proven bounds a few plain probes of the reciprocal beat a preconditioned block.
+    is_solved = integrand.is_reciprocal and not (entries.is_definite and is_even)
+    if (is_solved or (is_dense and task.is_determinant)) and (rows := eliminated(entries)):
+        integrand = replace(integrand, accuracy=max(rows.accuracy, integrand.accuracy))
+        task = replace(task, apply=rows.apply, integrand=integrand)
+        if is_solved:
+            return replace(task, precondition=Jacobi(rows.diagonal), elimination=rows)
+        return replace(task.scaled(1 / rows.diagonal), traces=(task.size,))
+    if not is_even and is_solved:
+        return replace(task, precondition=Jacobi(stored.diagonal))
+    if entries.scaling is not None:
+        task = task.scaled(entries.scaling)
+    traces = () if task.groups else entries.traces
+    return replace(task, integrand=replace(integrand, bounds=entries.bounds), traces=traces)
 
 
 def _products_to_decompose(task: Task) -> float:
     """The products with a vector that take as long as the exact route; infinite if it is closed."""
-    size, count = task.size, task.stored and entries.stored_entries(task.stored)
-    # In products with a dense matrix: a Cholesky factor, eigenvalues, or eigenvectors too.
-    work = size * (0.1 if task.is_determinant else 1 if task.groups is None else 2)
-    if task.stored is not None and size <= _ALWAYS_EXACT_SIZE:
+    size, count = task.size, task.entries and task.entries.count
+    if task.entries is not None and size <= _ALWAYS_EXACT_SIZE:
         return 0
+    # In products with a dense matrix: eigenvalues, eigenvectors too, a factor, its inverse too.
+    work = size * (1.0 if task.groups is None else 2.0)
+    if is_factored := has_factor_route(task.integrand, task.groups, task.owner.device is None):
+        work = size * (0.1 if task.integrand.is_log else 0.2)
     if task.is_dense:
-        return work if task.is_determinant or size <= 2 * MAX_DENSE_SIDE else np.inf
+        return work if is_factored or size <= 2 * MAX_DENSE_SIDE else np.inf
     if size > MAX_DENSE_SIDE:
         return np.inf
     cost = size**2 if count is None else 2 * count + 40 * size + 1e5  # type: ignore[operator]
     return 2 * size + work * max(1, size**2 / cost)
 
 
-def _matrix_of(task: Task) -> Array:
-    if task.stored is not None and task.is_dense:
-        return task.stored.matrix
-    size, device = task.size, task.owner.device
-    groups = spans(size, max(task.owner.probe_block, 32))
-    return np.hstack([task.apply(unit_block(size, group, device)) for group in groups])
-
-
 def _by_decomposition(task: Task) -> Estimate:
-    """Exact but for rounding, on the operator's own device."""
-    matrix, integrand = _matrix_of(task), task.integrand
-    if not np.isfinite(matrix).all():
-        raise ValueError("the operator returned NaN or infinity for a finite input")
-    if task.is_determinant and not integrand.accuracy:
-        diagonal = np.array(to_host(matrix.diagonal()))
-        pivots = _pivots(matrix)
-        # Each pivot has lost the digits by which it falls short of its diagonal entry.
-        if pivots is not None and (lost := task.size * EPS * (diagonal / pivots).sum()) < 1e-2:
-            return _exact(task, np.log(pivots).sum(keepdims=True), lost)
-    if task.groups is None:
-        nodes, weights = to_host(np.linalg.eigvalsh(matrix)), np.ones((1, task.size))
+    if task.entries is not None and task.is_dense:
+        matrix = task.entries.operator.matrix
     else:
-        nodes, vectors = np.linalg.eigh(matrix)
-        nodes, weights = to_host(nodes), task.groups.sums(vectors, vectors)
-    values = integrand(nodes)
-    error = integrand.accuracy * np.sqrt(np.mean(nodes**2)) + 8 * EPS * np.abs(nodes).max()
-    blur = integrand.blur(nodes, error) + 8 * EPS * np.abs(values)
-    return _exact(task, weights @ values, weights @ blur)
-
-
-def _pivots(matrix: Array) -> Array | None:
-    """The squared diagonal of the Cholesky factor, if there is one."""
-    factorise: Callable[[Array], Array] = np.linalg.cholesky
-    if device_of(matrix) is None:
-        factorise = partial(scipy.linalg.cholesky, lower=True, check_finite=False)
-    try:
-        pivots = to_host(factorise(matrix.T).diagonal()) ** 2
-    except (np.linalg.LinAlgError, RuntimeError):  # the second is PyTorch's
-        return None
-    return pivots if (pivots > 0).all() else None
-
-
-def _exact(task: Task, values: Array, reach: Array | float) -> Estimate:
+        size, device = task.size, task.owner.device
+        groups = spans(size, max(task.owner.probe_block, 32))
+        matrix = np.hstack([task.apply(unit_block(size, group, device)) for group in groups])
+    values, reach = decomposed_trace(matrix, task.integrand, task.groups)
     return _widened(Estimate.exact(values + task.offset), reach + 8 * EPS * abs(task.offset))

@@ -18,6 +18,12 @@ from mfshrink.parallel.passes import elementwise
 DEFAULT_MAX_PROBES = 20_000
 # Whatever steers an estimate must be independent of its probes, and so has a stream of its own.
 SKETCH_STREAM, CHECK_STREAM, SUBSPACE_STREAM, PILOT_STREAM = (1 << bit for bit in range(16, 20))
+_BLOCK_ENTRIES = 2**25  # 256 MB, of which a product and its samples hold several
+
+
+def fitting_block(size: int, most: int) -> int:
+    """How many probes of this length, up to `most`, may be taken together."""
+    return min(most, 1 << max(0, (_BLOCK_ENTRIES // size).bit_length() - 1))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.measure import Measure
 from mfshrink.operators.base import BlockOperator, StoredOperator, UserOperator, as_operator
 from mfshrink.probing.loop import Sampler
-from mfshrink.probing.probes import CHECK_STREAM, Probes
+from mfshrink.probing.probes import CHECK_STREAM, Probes, fitting_block
 
 _LONG = 10_000
 SYMMETRIC = 2e-8  # an operator of less `asymmetry` may be treated as symmetric
@@ -165,7 +165,8 @@ class Opaque(Measurable):
         self.stored = operator if isinstance(operator, StoredOperator) else None
         # Long columns that are multiplied one by one share nothing, so spend no more than needed.
         is_columnwise = isinstance(operator, UserOperator) and not operator.takes_blocks
-        self.probe_block = 2 if is_columnwise and self.shape[0] >= _LONG else 8
+        most = 2 if is_columnwise and self.shape[0] >= _LONG else 8
+        self.probe_block = fitting_block(self.shape[0], most)
 
     def apply(self, block: Array) -> Array:
         return self.operator.apply(block)

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from mfshrink._arrays import scale_by
 from mfshrink._checks import check_number, finite_array, first_position, real_array
@@ -16,9 +17,10 @@ from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import NotPositiveDefinite
+from mfshrink.linalg.integrand import Integrand
 from mfshrink.linalg.limits import ROUNDING
-from mfshrink.linalg.spectral_sums import Integrand
-from mfshrink.operators.base import BlockOperator, Symmetric, between, whitening
+from mfshrink.operators.base import BlockOperator, StoredOperator, Symmetric, between, whitening
+from mfshrink.probing.entries import Entries
 from mfshrink.probing.functions import Task, function_trace
 from mfshrink.probing.groups import Groups
 from mfshrink.probing.loop import finished
@@ -34,6 +36,9 @@ from mfshrink.probing.routes import (
 
 _SAMPLE = np.append(np.geomspace(1e-12, 1e12, 25), -1.0)
 _PRECONDITIONER_SHARE = 0.7  # of the tolerance: with a good one, the rest has little variance
+# Scaling a diagonal of less spread saves a logarithm less than its two passes cost. The reciprocal
+# would also lose its bounds and its control variate.
+_EVEN_FOR_LOG, _EVEN_FOR_RECIPROCAL = 4, 32
 
 
 def _on_host(function: Any, nodes: Array) -> Array:
@@ -93,25 +98,31 @@ def spectral_trace(
         shares = integrand.unchecked(values[counts > 0])
         shares = shares if np.isfinite(shares).all() else integrand(values[counts > 0])
         return Estimate.exact(np.array([counts[counts > 0] @ shares]))
-    _require_symmetric(operator, "A")
+    entries, stored = None, operator.stored
+    if stored is not None:
+        if sp.issparse(stored.matrix) and stored.matrix.format == "csc":  # products go by rows
+            operator = Opaque(stored := StoredOperator(stored.matrix.T))
+        most = (
+            _EVEN_FOR_RECIPROCAL if is_reciprocal else _EVEN_FOR_LOG if is_determinant else np.inf
+        )
+        entries = Entries(stored, most)
+    integrand = replace(integrand, accuracy=_symmetric_to(operator, "A", entries))
     roots = None if operator.weights is None else np.sqrt(operator.weights)
-    task = Task(
-        operator, whitening(operator.apply, roots), integrand, request, groups, operator.stored
-    )
-    if is_log:
+    apply = whitening(operator.apply, roots) if entries is None else entries.product
+    task = Task(operator, apply, integrand, request, groups, entries)
+    if is_log and not (entries and entries.is_definite):
         _refuse_laplacian(task)
+        if stored is not None:
+            _positive(stored.diagonal, "A")
     inverse, log_inverse = _read_preconditioner(preconditioner, operator)
-    scaling = None
-    if is_determinant and task.stored is not None:
-        scaling = 1 / _positive(task.stored.diagonal, "A")
     if is_determinant and inverse is not None and (own := _as_diagonal(inverse)) is not None:
-        inverse, task = None, task if task.stored and not plain else task.scaled(own)
+        inverse, task = None, task if entries and not plain else task.scaled(own)
     if inverse is None:
         return function_trace(task, options, n_probes, plain)
     product = inverse.anywhere
     if not is_log:
         return function_trace(replace(task, precondition=product), options, n_probes, plain)
-    if scaling is not None:
+    if (scaling := None if stored is None else 1 / stored.diagonal) is not None:
         task, product = task.scaled(scaling), between(1 / np.sqrt(scaling), product)
     task = replace(task, precondition=product)
     measure = partial(function_trace, options=options, n_probes=n_probes, plain=plain)
@@ -168,8 +179,8 @@ def _refuse_laplacian(task: Task) -> None:
     """The commonest null vector is constant, and probes would not find it among many others."""
     ones = to_device(np.ones((task.size, 1)), task.owner.device)
     image = np.abs(task.apply(ones))
-    if task.stored is not None:
-        sizes = np.abs(task.stored.diagonal)[:, None]
+    if task.entries is not None:
+        sizes = np.abs(task.entries.operator.diagonal)[:, None]
     else:
         sizes = np.abs(task.apply(Probes(0, 0, 1, task.owner.device).signs(task.size))).mean()
     if (image <= ROUNDING * sizes).all():
@@ -188,14 +199,20 @@ def _positive(diagonal: Array, name: str) -> Array:
     return diagonal
 
 
-def _require_symmetric(operator: Measurable, name: str) -> None:
-    if not operator.self_adjoint and (share := asymmetry(operator)) > max(
-        MOST_ASYMMETRY, 10 * operator.accuracy
-    ):
+def _symmetric_to(operator: Measurable, name: str, entries: Entries | None = None) -> float:
+    """The error of its products as those of a symmetric operator. Too large a one is refused."""
+    if operator.self_adjoint or (entries and entries.is_symmetric):
+        return operator.accuracy
+    tested: BlockOperator = operator
+    if entries and entries.scaling is not None:  # or else the largest rows would hide the others
+        product = between(np.sqrt(entries.scaling), operator.apply)
+        tested = Symmetric(entries.size, product, operator.device)
+    if (share := asymmetry(tested)) > max(MOST_ASYMMETRY, 10 * operator.accuracy):
         raise ValueError(
             f"{name} must be symmetric, but {name} - {name}' is about {share:.2g} of its size: "
             f"for log|det {name}|, halve the log determinant of {name}'{name}"
         )
+    return max(operator.accuracy, share if share > ROUNDING else 0.0)
 
 
 class _Diagonal(BlockOperator):
@@ -222,7 +239,7 @@ def _read_preconditioner(given: Any, operator: Measurable) -> tuple[Any, float |
     inverse = as_measurable(given, "preconditioner")
     if inverse.shape != operator.shape:
         raise ValueError(f"preconditioner must have shape {operator.shape}, not {inverse.shape}")
-    _require_symmetric(inverse, "preconditioner")
+    _symmetric_to(inverse, "preconditioner")
     return inverse, known
 
 
