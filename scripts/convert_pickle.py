@@ -6,7 +6,8 @@ Run it in the environment that wrote the pickle, with mfshrink 0.1.0:
 
 model.mfs         for mfshrink.load, which gives a Predictor
 model.values.npz  for numpy.load: the fitted values, lam and other results, and the data (y,
-                  weights, x or X) with their labels
+                  weights, penalty, x or X) with their labels
+model.lazy.pkl    if X or the penalty is an operator or a dask array: those, by name
 model.new.pkl     unless the pickle is just one fit: the same object for mfshrink 0.2, such as an
                   estimator, a pipeline or a dict, with a Predictor in place of each fit
 
@@ -28,8 +29,10 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import mfshrink as mf
 
@@ -166,28 +169,73 @@ def document(fit, names):
     }
 
 
+def users(value):
+    """The user's own operator, in place of the one that checked its products."""
+    return value.operator if type(value).__name__ == "UserOperator" else value
+
+
 def design(regression):
-    """X as it was given, if it is in memory. The model holds far columns less their means."""
-    X, shifts = getattr(regression.design.matrix, "array", None), regression.means
-    if X is None or not isinstance(X, np.ndarray | sp.sparray):
-        print("X is an operator or a dask array, so it is left out", file=sys.stderr)
-        return None
-    if not (shifts := shifts - regression.design.right).any():
+    """X as it was given. A stored one is held with its far columns less their means."""
+    matrix = regression.design.matrix
+    if hasattr(matrix, "operator"):
+        return users(matrix.operator)
+    if hasattr(matrix, "rounds"):
+        return matrix.rounds.array
+    X, shifts = matrix.array, regression.means - regression.design.right
+    if not shifts.any():
         return X
     return X + (
         sp.kron(np.ones((X.shape[0], 1)), shifts[None], "csr") if sp.issparse(X) else shifts
     )
 
 
+def regression_penalty(regression):
+    """In the units of X, so it includes any standardising. None for the identity."""
+    given, factors = users(regression.penalty), 1 / np.where(regression.scale, regression.scale, 1)
+    if (factors == 1).all():
+        return given
+    if given is None or given.ndim == 1:
+        return factors**2 * (1 if given is None else given)
+    sides = sp.diags_array(factors)
+    sides = aslinearoperator(sides) if isinstance(given, LinearOperator) else sides
+    return sides @ given @ sides
+
+
+def penalty(model):
+    """The arguments that gave a model its penalty, by name."""
+    if isinstance(model, mf.Circulant):
+        return {"stencil": model.penalty.stencil}
+    if isinstance(model, mf.PSpline):
+        return {"penalty": model._knots.penalty}
+    if isinstance(model, mf.Spline):
+        steps = model._steps
+        return {"penalty": steps.stiffness[1:-1] * steps.length**3 / steps.unit}
+    if isinstance(model, mf.Whittaker):
+        if len(model.shape) > 1:
+            return {}
+        return {"penalty": model._steps.stiffness[model.order : -model.order] / model._steps.unit}
+    if not isinstance(model, mf.Graph | mf.Penalized):
+        return {"penalty": regression_penalty(model.regression)}
+    if model._is_small:
+        matrix = getattr(model, "_edges", model._dense.matrix)
+    elif hasattr(model._penalty, "operator"):
+        matrix = users(model._penalty.operator)
+    else:
+        matrix = model._penalty.coupling.matrix
+    return {"edges" if isinstance(model, mf.Graph) else "penalty": matrix}
+
+
 def model_data(model):
     """What a model was made from, by name."""
     base = base_of(model)
     regression = getattr(base, "regression", None)
-    found = {name: getattr(base, name, None) for name in ("x", "weights", "ar1")}
+    found = {name: getattr(base, name, None) for name in ("x", "weights", "ar1", "subsets")}
     if regression is not None:
         found |= {"X": design(regression), "weights": regression.weights}
         found["columns"] = regression.labels and regression.labels.index
-    found = {"model": repr(model), "edges": getattr(base, "_edges", None), **found}
+    if getattr(base, "_start", None) is not None:
+        found["start"] = base._start[:, 0]
+    found = {"model": repr(model), **found, **penalty(base)}
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -199,10 +247,17 @@ def results(result, *names):
     return {name: value for name, value in found.items() if value is not None}
 
 
+def is_lazy(value):
+    return isinstance(value, LinearOperator) or hasattr(value, "dask")
+
+
 def values(fit, names):
-    """Arrays that NumPy reads without a pickle."""
+    """By their suffixes: a file that NumPy reads without a pickle, and any for what it cannot."""
     found = results(fit, "lam", "at_boundary", "residuals", "noise_var") | model_data(fit.model)
+    if "start" in found:  # the model holds y less the start's fit
+        found["y"] = fit.fitted + fit.residuals
     y = found["y"]
+    lazy = {name: found.pop(name) for name in ("X", "penalty") if is_lazy(found.get(name))}
     indexes = map(y.get_index, y.dims) if hasattr(y, "dims") else getattr(y, "axes", [])
     found |= {f"labels_{place}": index for place, index in enumerate(indexes)}
     if names is not None:
@@ -215,7 +270,8 @@ def values(fit, names):
     for name in [name for name, array in arrays.items() if array.dtype == object]:
         arrays[name] = np.array([str(item) for item in arrays[name].flat])
     np.savez(file, **arrays)
-    return file.getvalue()
+    files = {".values.npz": file.getvalue()}
+    return files | {".lazy.pkl": cloudpickle.dumps(lazy)} if lazy else files
 
 
 class Later:
@@ -287,7 +343,8 @@ def convert(old, target):
     stem, files = target.with_suffix(""), {}
     for number, (model, beside) in enumerate(converter.files, 1):
         name = f"{stem}-{number}" if number > 1 else stem
-        files |= {Path(f"{name}{target.suffix}"): model, Path(f"{name}.values.npz"): beside}
+        files[Path(f"{name}{target.suffix}")] = model
+        files |= {Path(f"{name}{suffix}"): content for suffix, content in beside.items()}
     return files if isinstance(old, mf.Fit) else files | {Path(f"{stem}.new.pkl"): whole.getvalue()}
 
 

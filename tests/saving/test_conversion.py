@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,26 @@ def test_the_data_is_kept_beside(folder):
     assert_allclose(X.toarray(), old["X"], 1e-15)
 
 
+@pytest.mark.parametrize(
+    ("name", "model", "arguments"),
+    [
+        ("factors", mf.Ridge, ["X", "weights", "penalty"]),
+        ("general", mf.Ridge, ["X", "penalty"]),
+        ("chunks", mf.Ridge, ["X"]),
+        ("steps", partial(mf.Whittaker, 20), ["penalty"]),
+        ("intervals", mf.Spline, ["x", "penalty"]),
+        ("matrix", lambda penalty: mf.Penalized(penalty), ["penalty"]),
+        ("started", mf.GradientFlow, ["X", "start"]),
+    ],
+)
+def test_what_is_kept_gives_the_same_fit_again(folder, name, model, arguments):
+    kept, lazy = dict(np.load(folder / f"{name}.values.npz")), folder / f"{name}.lazy.pkl"
+    assert lazy.exists() == (name in ("general", "chunks"))
+    kept |= opened(lazy) if lazy.exists() else {}
+    fit = model(**{key: kept[key] for key in arguments}).fit(kept["y"], float(kept["lam"]))
+    assert_allclose(fit.fitted, opened(folder / "answers")[name]["fitted"], atol=1e-5)
+
+
 def test_a_series_now_predicts_and_a_grid_does_not(folder):
     Y, points = opened(folder / "answers")["Y"], [-2, 3.5, 24]
     predicted = mf.load(folder / "series.mfs").predict(points)
@@ -87,6 +108,7 @@ def test_every_fit_in_a_container_is_found(folder):
     old, new = opened(folder / "answers"), opened(folder / "many.new.pkl")
     assert new["fits"][1].lam == mf.load(folder / "many-2.mfs").lam == (1.0, 2.0)
     assert_array_equal(new["path"]["coef"], old["path"])
+    assert_array_equal(new["model"]["X"] @ np.eye(210), old["wide"].toarray())
 
 
 @pytest.mark.parametrize("name", ["ridge", "spline", "grid", "ridge_cv", "curve", "many"])
