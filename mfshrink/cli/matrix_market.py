@@ -3,6 +3,7 @@
 import io
 import re
 from codecs import BOM_UTF8
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import sparse
 from scipy.io import mminfo, mmread
 
 _PREAMBLE = re.compile(rb"(?:\s*+%.*+)*+\s*+.*+")  # up to the end of the line of sizes
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _WHOLE = rb"-?+\d++"
 _REAL = rb"-?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
 _VALUES = {
@@ -25,9 +27,13 @@ def _check_entries(data: bytes, layout: str, field: str) -> None:
         raise ValueError(f"its entries are {field}, but real numbers are needed")
     parts = [(rb"\d++", "a row"), (rb"\d++", "a column")] * (layout == "coordinate")
     patterns, names = zip(*parts, *[_VALUES[field]] * (field != "pattern"), strict=True)
-    entry = rb"[ \t]++".join(patterns)
-    sound = re.match(_PREAMBLE.pattern + rb"(?:\s++" + entry + rb"[ \t\r]*+(?=\n))*+\s*+", data)
-    if sound and (end := sound.end()) < len(data):
+    is_sound = re.compile(rb"\s*+(?:" + rb"[ \t]++".join(patterns) + rb"[ \t\r]*+\n)?").fullmatch
+    # Once all digits are alike, millions of lines have a few hundred forms.
+    lines, start = io.BytesIO(data.translate(_ZEROS)), _PREAMBLE.match(data).end()  # type: ignore[union-attr]
+    lines.seek(start)
+    if wrong := set(filterfalse(is_sound, set(lines))):
+        lines.seek(start)
+        end = next(lines.tell() - len(line) for line in lines if line in wrong)
         line, text = data.count(b"\n", 0, end) + 1, data[end : end + 80].splitlines()[0]
         raise ValueError(
             f"line {line} is {text.decode(errors='replace')!r}, but its first line asks for "
