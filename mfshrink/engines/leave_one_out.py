@@ -201,12 +201,13 @@ class PressProfile(Surrogate):
         hopeful = self.base.bounds(lams, near, _GCV)
         knots, press, terms, gcv = self._at_knots
         with np.errstate(divide="ignore", invalid="ignore"):
+            last = np.nan_to_num(press / terms.rss, nan=1)[-1]
             inflation = np.nan_to_num(np.minimum(press, gcv) / terms.rss, nan=1, posinf=1)
         above = np.searchsorted(knots, lams * (1 - 1e-9))
         least = hopeful.rss * np.vstack([inflation, np.ones(press.shape[1])])[above]
         # Past the last knot, the leverages stay as they are if their sum does.
         if self._gcv_terms(knots[-1:, None])[0].df.item() < self.problem.n_unit + _SETTLED_DF:
-            least[above == len(knots)] *= np.nan_to_num(press / terms.rss, nan=1)[-1]
+            least[above == len(knots)] *= last
         # Between two knots that are close enough, the curve through them holds.
         # So it does beyond a knot at an end of the lattice.
         whole, order = self._lattice(), sorted(self.knots)
