@@ -14,8 +14,6 @@ from mfshrink.cli.tables import Table
 
 Request = tuple[str, tuple[str, ...]]  # a kind of term, or "" for the default, and its columns
 
-_ADVICE = "; correct it, list the column in --categorical, or leave it out of --predictors"
-
 
 def _crossed(table: Table, text: str) -> tuple[str, ...]:
     """The columns that a:b stands for, unless that is itself the name of one."""
@@ -86,7 +84,7 @@ def additive(args: Namespace, probing: Options) -> Result:
     table, dropped = common.complete_rows(args, table, [*roles.values(), *numeric])
     response = common.read_response(args, table, dropped)
     data = {
-        name: columns.levels(table, name) if is_level else columns.quantities(table, name, _ADVICE)
+        name: columns.levels(table, name) if is_level else columns.quantities(table, name)
         for name, is_level in are_levels.items()
     }
     listed = [

@@ -28,13 +28,15 @@ _NUMBER = {
 ANY_NUMBER = "|".join(_NUMBER.values())
 _YEAR, _MONTH, _DAY = r"(?:1[6-9]|2[01])\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _HOUR = rf"(?:19|20)\d\d{_MONTH}{_DAY}(?:[01]\d|2[0-3])"  # Unix times begin with 16 to 18
-_DIGIT_DATES = {  # those that would pass for numbers
+_QUARTERS = "%YQ%q"  # which pandas does not read
+_DIGIT_DATES = {  # those that are told by their digits
     "%Y%m": _YEAR + _MONTH,
     "%Y%m%d": _YEAR + _MONTH + _DAY,
     "%Y%m%d.0": rf"{_YEAR}{_MONTH}{_DAY}\.0",
     **{"%Y%m%d%H" + "%M%S"[: 2 * n]: _HOUR + r"[0-5]\d" * n for n in range(3)},
     "%Y.%m": rf"{_YEAR}\.{_MONTH}",
     "%m.%Y": rf"(?:0?[1-9]|1[0-2])\.{_YEAR}",
+    _QUARTERS: f"{_YEAR}[- ]?Q[1-4]",
 }
 _OTHER_DATES = [  # those that pandas does not guess
     *(f"%{a}{mark}%{b}{mark}%{c}" for a, b, c in ("mdy", "dmy", "ymd") for mark in "/-."),
@@ -49,6 +51,10 @@ class CellError(ValueError):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
         self.row = row
+
+
+def is_text(column: Any) -> bool:
+    return bool(column.type == TEXT or pa.types.is_string(column.type))
 
 
 def strings(column: Any) -> Any:
@@ -141,9 +147,8 @@ def _date_formats(text: Any) -> list[str]:
     """The formats that the first cell may have; none if the column holds numbers."""
     for way, pattern in _DIGIT_DATES.items():
         if match(text[:100], pattern).any() and match(text, pattern).mean() >= 0.9:  # allow typos
-            # Months before years do not rise as numbers do, so 1.1600 to 1.2100 are numbers.
-            rises = way == "%m.%Y" and pd.to_numeric(text.to_pandas(), "coerce").diff().min() >= 0
-            return [] if rises else [way]
+            # Rates from 1.1600 to 1.2100 are not all Januaries.
+            return [] if way == "%m.%Y" and match(text, r"1\..*").all() else [way]
     if (are_numbers := match(text[:100], ANY_NUMBER))[0] or are_numbers.mean() > 0.5:
         return []
     cell = re.sub("[A-Za-z]{3,}(?=[ ,./-])", lambda name: name[0].title(), text[0].as_py())  # JAN
@@ -157,6 +162,10 @@ def _date_formats(text: Any) -> list[str]:
 
 
 def _times(text: Any, way: str) -> Any:
+    if way == _QUARTERS:
+        for quarter in range(1, 5):
+            text = pc.replace_substring_regex(text, f"[- ]?[Qq]{quarter}$", f"-{3 * quarter - 2}")
+        way = "%Y-%m"
     return pd.to_datetime(text.to_pandas(), format=way, errors="coerce", utc=True)
 
 
@@ -180,4 +189,10 @@ def dates(text: Any, date_format: str | None) -> Array | None:
         return times.dt.tz_localize(None).to_numpy()
 
     ways = [date_format] if date_format else _date_formats(text)
-    return _only_reading(read, ways, remedy)[0] if ways and date_format != "none" else None
+    if not ways or date_format == "none":
+        return None
+    times, way = _only_reading(read, ways, remedy)
+    if "%y" in way and times.min() < np.datetime64("2000"):  # 69 is 1969, and 68 is 2068
+        for row in np.flatnonzero(times >= np.datetime64("2050"))[:1]:
+            raise CellError(row, "could be in either century; write the years in full")
+    return times

@@ -6,6 +6,7 @@ import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 from numbers import Number
 from typing import Any
 
@@ -17,10 +18,13 @@ from mfshrink._types import Array
 from mfshrink.cli import cells, delimited
 from mfshrink.cli.tables import Table
 
+ADVICE = "; correct it, list the column in --categorical, or leave it out of --predictors"
+
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
 _SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
 _LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"
+_PLAIN_NUMBER = r"-?(?:0|[1-9]\d{0,18})(?:\.\d+)?"  # 007 is a code
 _TRUTHS = {"true": True, "yes": True, "y": True, "t": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "n": False, "f": False, "0": False}
 
@@ -33,7 +37,7 @@ def holds_levels(table: Table, name: str) -> bool:
     column = table.frame[table.find(name)]
     if pa.types.is_boolean(column.type) or pa.types.is_dictionary(column.type):
         return True
-    if not (pa.types.is_string(column.type) or column.type == cells.TEXT):
+    if not cells.is_text(column):
         return False
     text = cells.as_text(column)
     filled = text.filter(~cells.are_missing(text))
@@ -41,35 +45,57 @@ def holds_levels(table: Table, name: str) -> bool:
     return bool(not count or 2 * count < len(filled))
 
 
-def quantities(table: Table, name: str, advice: str = "") -> Array:
+def quantities(table: Table, name: str) -> Array:
     """Numbers or times. A format for the dates of one column leaves the others as numbers."""
     head, way = cells.as_text(table.frame[table.find(name)][:100]), table.spelling.date_format
     if cells.match(head, _LIKE_A_NUMBER).mean() > 0.5:
         is_plain = way is None and cells.match(head, cells.ANY_NUMBER).any()  # as 20240131 is
         if not (is_plain or (way not in (None, "none") and cells.are_dates(head[:1], str(way)))):
-            return table.numbers(name, advice=advice)
-    return table.positions(name, advice)
+            return table.numbers(name, advice=ADVICE)
+    return table.positions(name, ADVICE)
+
+
+def _typed(words: Sequence[str]) -> list[Any]:
+    """Distinct words as the numbers or truth values that they all stand for, if they do."""
+    filled = [word for word in words if word.lower() not in cells.MISSING]
+    values: dict[str, Any] = {word: word for word in words if word}
+    if all(word.lower() in ("true", "false") for word in filled):
+        values = {word: _TRUTHS[word.lower()] for word in filled}
+    elif all(re.fullmatch(_PLAIN_NUMBER, word) for word in filled):
+        numbers = {word: Decimal(word) for word in filled}
+        if all(number == int(number) for number in numbers.values()):
+            values = {word: int(number) for word, number in numbers.items()}
+        elif len(set(map(float, filled))) == len(filled):  # versions 1.1 and 1.10 stay apart
+            values = {word: float(word) for word in filled}
+    return list(map(values.get, words))
 
 
 def levels(table: Table, name: str) -> Any:
     """Categories, with the types that pandas would give them, so that Python can predict too."""
     column = table.frame[table.find(name)]
-    if column.type != cells.TEXT and not pa.types.is_string(column.type):
+    if not cells.is_text(column):
         return pd.Categorical(column.to_pandas(integer_object_nulls=True))
     codes, names = table.levels(name)
-    filled, values = list(filter(None, names)), np.array(names, object)
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", level) for level in filled):
-        values[:] = [level and int(level) for level in names]
-    elif sorted(map(str.lower, filled)) in (["false"], ["true"], ["false", "true"]):
-        values[:] = [level and _TRUTHS[level.lower()] for level in names]
-    values[values == ""] = None
-    return pd.Categorical(values).take(codes)
+    return pd.Categorical(np.array(_typed(names), object)).take(codes)
+
+
+def coded(table: Table, name: str) -> tuple[Array, list[str], Array]:
+    """Each row's code among the `levels`, and each code's spelling and value."""
+    codes, spellings = table.levels(name)
+    values = levels(table, name).take(np.unique(codes, return_index=True)[1])
+    merged = pd.factorize(values, use_na_sentinel=False)[0]  # as 1 and 1.0 are
+    firsts = np.unique(merged, return_index=True)[1]
+    return merged[codes], [spellings[first] for first in firsts], values[firsts].astype(object)
 
 
 def events(table: Table, name: str, event: str | None) -> Array:
     """A binomial response: numbers as they are, and 1 for the event among words."""
-    if event is None and not holds_levels(table, name):
-        return table.numbers(name)
+    if not holds_levels(table, name) and (event is None or re.fullmatch(_PLAIN_NUMBER, event)):
+        values = table.numbers(name)
+        if event is None:
+            return values
+        if (is_event := values == float(event)).any():
+            return 1.0 * is_event
     text = cells.as_text(table.frame[name := table.find(name)])
     coded = text.dictionary_encode()
     keys = [delimited.key(word) for word in coded.dictionary.to_pylist()]
@@ -87,18 +113,28 @@ def events(table: Table, name: str, event: str | None) -> Array:
 
 def as_known(table: Table, name: str, known: Sequence[Any]) -> Any:
     """A column of levels, spelled and typed as those that a model knows."""
-    present = [level for level in known if level is not None]
-    column = table.frame[name := table.find(name)]
-    is_text = column.type == cells.TEXT or pa.types.is_string(column.type)
+    name, present = table.find(name), [level for level in known if level is not None]
     if present and all(isinstance(level, Number) and type(level) is not bool for level in present):
-        if not all(type(level) is int for level in present):
-            return table.numbers(name, gaps=True) if is_text else column
-        if is_text and not cells.match(cells.as_text(column), r"-?\d*").all():
-            return table.numbers(name, gaps=True)
-    elif present and all(isinstance(level, datetime.date) for level in present):
+        return _as_numbers(table, name, present)
+    if present and all(isinstance(level, datetime.date | datetime.timedelta) for level in present):
         times = table.positions(name)
-        return times if type(present[0]) is not datetime.date else times.astype("M8[D]").tolist()
-    coded = cells.as_text(column).dictionary_encode()
+        if getattr(present[0], "tzinfo", None):
+            return pd.to_datetime(times, utc=True)
+        return times.astype("M8[D]").tolist() if type(present[0]) is datetime.date else times
+    return _as_words(table, name, present)
+
+
+def _as_numbers(table: Table, name: str, known: Sequence[Any]) -> Any:
+    """Whole numbers keep all their digits. Others meet as floats, so that 1.10 is 1.1."""
+    found = levels(table, name)
+    if not all(isinstance(level, Number) for level in found.categories):
+        found = pd.Categorical(table.numbers(name, gaps=True))
+    fractions = {float(level): level for level in known if type(level) is not int}
+    return found.rename_categories(lambda level: fractions.get(float(level), level))
+
+
+def _as_words(table: Table, name: str, present: Sequence[Any]) -> Array:
+    coded = cells.as_text(table.frame[name]).dictionary_encode()
     rows, spellings = np.array(coded.indices), coded.dictionary.to_pylist()
     exact = {unicodedata.normalize("NFC", str(level).strip()): level for level in present}
     alike = {delimited.key(spelling): level for spelling, level in exact.items()}
@@ -112,8 +148,7 @@ def as_known(table: Table, name: str, known: Sequence[Any]) -> Any:
                 problem = f"differs from the model's {near!r} only in case or form"
                 row = int(np.argmax(rows == code))
                 raise cells.CellError(row, f"{problem}; pass --level-case ignore or keep")
-        is_whole = type(present[0] if present else "") is int and word
-        new = None if word.lower() in cells.MISSING else int(word) if is_whole else word
+        new = None if word.lower() in cells.MISSING else word
         values[code] = exact.get(word, new if near is None else near)
     return values[rows]
 
@@ -134,6 +169,6 @@ def without_incomplete(table: Table, names: Sequence[str]) -> tuple[Table, int]:
 
 
 def _gaps(column: Any) -> Array:
-    if column.type == cells.TEXT or pa.types.is_string(column.type):
+    if cells.is_text(column):
         return cells.are_missing(cells.as_text(column))
     return np.array(column.is_null(nan_is_null=True))

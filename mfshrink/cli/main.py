@@ -165,7 +165,7 @@ def _add_smooth(commands: Any) -> None:
     add("--x", metavar="COLUMN", help="times or positions, for a spline (default: even steps)")
     add("--by", **_COLUMNS, help="smooth each group of rows on its own")
     add("--order", type=int, metavar="N", help="of the differences penalised (default: 2)")
-    seasons = "of each season: a count of rows, or a time such as 24h if --x holds dates"
+    seasons = "of each season: in rows, in units of --x, or a time such as 24h if --x holds dates"
     add("--period", type=_length, nargs="+", action="extend", metavar="N", help=seasons)
     add("--robust", action="store_true", help="leave outliers out, and mark them")
     add(

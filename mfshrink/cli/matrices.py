@@ -112,20 +112,19 @@ MATRIX_READERS = {
 
 def table_design(table: "Table", numeric: Sequence[str], categorical: Sequence[str]) -> Design:
     """The numeric predictors, then the categorical ones one-hot."""
-    advice = "; correct it, list the column in --categorical, or leave it out of --predictors"
-    blocks, names = [table.matrix(numeric, advice)] if numeric else [], list(numeric)
+    from mfshrink.cli import columns
+
+    blocks = [table.matrix(numeric, columns.ADVICE)] if numeric else []
+    names, levels = list(numeric), {}
     for name in categorical:
-        codes, levels = table.levels(name)
-        blocks.append(sparse.eye_array(len(levels), format="csr")[codes])
-        names += [f"{name}={level}" for level in levels]
+        codes, spellings, levels[name] = columns.coded(table, name)
+        blocks.append(sparse.eye_array(len(spellings), format="csr")[codes])
+        names += [f"{name}={spelling}" for spelling in spellings]
     X = sparse.hstack(blocks, format="csr") if categorical else blocks[0]
-    return Design(X, names, rule=partial(_table_rule, table, numeric, categorical))
+    return Design(X, names, rule=partial(_table_rule, numeric, levels))
 
 
-def _table_rule(
-    table: "Table", numeric: Sequence[str], categorical: Sequence[str], coef: Array, level: Array
-) -> Any:
-    from mfshrink.cli.columns import levels
+def _table_rule(numeric: Sequence[str], levels: dict[str, Array], coef: Array, level: Array) -> Any:
     from mfshrink.labels import Axis
     from mfshrink.saved.linear import Linear
     from mfshrink.saved.terms import Terms
@@ -134,12 +133,11 @@ def _table_rule(
     from mfshrink.structures.additive.margins import Indicators, Slope
     from mfshrink.structures.series.abscissa import Abscissa
 
-    if not categorical:
+    if not levels:
         return Linear(coef, level, Axis.named(numeric))
     slopes = tuple((Slope(name, Abscissa("f", 0.0)),) for name in numeric)
     bases = [TableBasis("linear", "linear", slopes)]
-    for name in categorical:
-        firsts = np.unique(table.levels(name)[0], return_index=True)[1]
-        known = Levels((plain_values(levels(table, name).take(firsts).astype(object)),))
+    for name, values in levels.items():
+        known = Levels((plain_values(values),))
         bases.append(TableBasis(name, "factor", ((Indicators((name,), known),),)))
     return Terms(tuple(bases), coef, level)

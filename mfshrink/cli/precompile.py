@@ -76,14 +76,17 @@ def _graphs() -> None:
         _ = fit.df
 
 
+_JOBS = {"regressions": _regressions, "series": _series, "grids": _grids, "graphs": _graphs}
+
+
 def compile_all() -> Iterator[str]:
     """Compile the kernels of each family, and say how long that took."""
     patience.kernels_repay(np.inf)
-    for jobs in (_regressions, _series, _grids, _graphs):
+    for name, jobs in _JOBS.items():
         start = time.perf_counter()
         with thread_limit(_THREADS):
             jobs()
-        yield f"{jobs.__name__[1:]}: {time.perf_counter() - start:.1f} s"
+        yield f"{name}: {time.perf_counter() - start:.1f} s"
     if not jit.is_cached(blocks._dots):
         raise OSError("no cache folder is writable: name one in NUMBA_CACHE_DIR")
     yield "The kernels are cached."

@@ -15,7 +15,6 @@ from mfshrink.cli.sources import format_of
 from mfshrink.saved.linear import Linear
 from mfshrink.saved.predictor import Predictor, load
 from mfshrink.saved.terms import Terms
-from mfshrink.structures.additive.formula import MatrixBasis
 from mfshrink.structures.additive.margins import Indicators
 from mfshrink.structures.additive.table import Table as Columns
 
@@ -23,104 +22,151 @@ if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
 
 
-def _needs(args: Namespace, model: Predictor) -> tuple[dict[Any, Any], dict[Any, list[Any]]]:
-    """The model's columns of quantities with their scales, and of levels with those it knows."""
-    rule, scales = model._rule, {}
-    levels: dict[Any, list[Any]] = {}
-    if not isinstance(rule, Linear | Terms):
-        refuse(args, "a curve, whose column --x names", "predictors")
-        return {args.x or model._roles.get("x"): getattr(rule, "abscissa", None)}, {}
-    refuse(args, "a regression", "x", "deriv")
-    if isinstance(rule, Linear) and rule.labels is None:
-        return dict.fromkeys(args.predictors or ()), {}
-    refuse(args, "a model that knows the names of its columns", "predictors")
-    if isinstance(rule, Linear):
-        return dict.fromkeys(rule.labels.index.tolist()), {}  # type: ignore[union-attr]
-    for basis in rule.bases:
-        if isinstance(basis, MatrixBasis):
-            raise ValueError(f"term {basis.name!r} needs a matrix: predict with mfshrink.load")
-        for margin in basis.margins:
-            if not isinstance(margin, Indicators):
-                scales[margin.name] = margin.abscissa
-                continue
-            for name, values in zip(margin.names, margin.levels.values, strict=True):
-                levels.setdefault(name, []).extend(dict.fromkeys(values.tolist()))
-    return scales, {name: known for name, known in levels.items() if name not in scales}
+_KNOWS_NAMES = "a model that knows the names of its columns"
+
+
+def _factors(basis: Any) -> list[Indicators]:
+    return [margin for margin in basis.margins if isinstance(margin, Indicators)]
 
 
 def _quantity(table: "Table", name: str, scale: Any) -> Any:
     if scale is None or scale.kind == "f":
-        return table.numbers(name)
+        return table.matrix([table.find(name)])[:, 0]
     if scale.kind == "i":  # floats would round them
         return np.array(table.frame[table.find(name)].cast("i8"))
     if (times := table.positions(name)).dtype.kind != scale.kind:
-        kind = "dates" if scale.kind == "M" else "durations"
-        raise ValueError(f"{table.path}: column {name!r} must hold {kind}, as it did in the fit")
+        kind, remedy = ("dates", "; see --date-format") if scale.kind == "M" else ("durations", "")
+        raise ValueError(f"{table.path}: column {name!r} must hold {kind}, as in the fit{remedy}")
     return times
 
 
-def _new_levels(model: Predictor, data: Options, path: Path) -> dict[str, int]:
-    """For each term, the number of rows whose level the fit did not see. They are reported."""
-    table, counts = Columns(data), {}
-    for basis in model._rule.bases:
-        margins = [margin for margin in basis.margins if isinstance(margin, Indicators)]
-        is_new = np.any([table.codes(m.names, m.levels) < 0 for m in margins], axis=0)
-        if count := int(np.sum(is_new)):
-            counts[basis.name] = count
-            rows = f"{count:,} row{'s have' if count > 1 else ' has'}"
-            print(f"{path}: {rows} a new level of {basis.name}, with no effect", file=sys.stderr)
-    return counts
+class _Reader:
+    """Reads the new rows of a curve. A subclass reads those of another rule.
+
+    Attributes
+    ----------
+    quantities, levels
+        The columns that it wants of a table: with their scales, and with the levels that it knows.
+    """
+
+    def __init__(self, args: Namespace, model: Predictor) -> None:
+        self.args, self.rule, self.roles = args, model._rule, model._roles
+        self.quantities: dict[Any, Any] = {}
+        self.levels: dict[Any, list[Any]] = {}
+        self.facts: Options = {}
+
+    def find_columns(self) -> None:
+        refuse(self.args, "a curve, whose column --x names", "predictors")
+        if name := self.args.x or self.roles.get("x"):
+            self.quantities[name] = self.rule.abscissa
+
+    def default_columns(self, table: "Table", taken: list[str]) -> dict[Any, Any]:
+        if (name := table.only_column("--x")) == self.roles.get("target"):
+            raise ValueError(f"column {name!r} is what was smoothed: name the new points with --x")
+        return {name: self.rule.abscissa}
+
+    def rows(self, table: "Table") -> Any:
+        [(name, scale)] = self.quantities.items()
+        return _quantity(table, name, scale)
+
+    def array(self) -> Any:
+        return read_npy(self.args.input)
+
+    def from_table(self) -> tuple["Table", Any, Any]:
+        """The table, the new rows as the model takes them, and their offset."""
+        args = self.args
+        self.find_columns()
+        given = {"offset": args.offset, "exposure": args.exposure}
+        given = given if any(given.values()) or args.no_offset else self.roles
+        roles = {role: given[role] for role in ("offset", "exposure") if given.get(role)}
+        wanted = list(map(str, self.quantities | self.levels))
+        table = common.open_table(args, args.input, *wanted, *roles.values())
+        for role, name in roles.items():
+            if not table.has(name):
+                raise ValueError(
+                    f"{args.input} has no column {name!r} for the {role}: name another with "
+                    f"--{role}, or pass --no-offset"
+                )
+        if not wanted:
+            self.quantities = self.default_columns(table, list(map(table.find, roles.values())))
+        needed = [*map(str, self.quantities), *roles.values()]
+        table, self.facts = common.complete_rows(args, table, needed)
+        return table, self.rows(table), common.read_offset(table, roles)
+
+    def from_array(self) -> Any:
+        refuse(self.args, "a matrix", "predictors", "x", "offset", "exposure", "drop-incomplete")
+        if {"offset", "exposure"} & set(self.roles) and not self.args.no_offset:
+            raise ValueError("the model has an offset, which a matrix lacks: pass --no-offset")
+        return self.array()
 
 
-def _from_table(args: Namespace, model: Predictor) -> tuple["Table", Any, Any, Options]:
-    """The table, the new rows as the model takes them, their offset, and facts."""
-    from mfshrink.cli import columns
+class _LinearReader(_Reader):
+    def find_columns(self) -> None:
+        refuse(self.args, "a regression", "x", "deriv")
+        if self.rule.labels is None:
+            self.quantities = dict.fromkeys(self.args.predictors or ())
+        else:
+            refuse(self.args, _KNOWS_NAMES, "predictors")
+            self.quantities = dict.fromkeys(self.rule.labels.index.tolist())
 
-    scales, levels = _needs(args, model)
-    given = {"offset": args.offset, "exposure": args.exposure}
-    given = given if any(given.values()) or args.no_offset else model._roles
-    roles = {role: given[role] for role in ("offset", "exposure") if given.get(role)}
-    names = [str(name) for name in scales if name is not None]
-    table = common.open_table(args, args.input, *names, *map(str, levels), *roles.values())
-    for role, name in roles.items():
-        if not table.has(name):
+    def default_columns(self, table: "Table", taken: list[str]) -> dict[Any, Any]:
+        return dict.fromkeys(table.other_columns(taken))
+
+    def rows(self, table: "Table") -> Any:
+        if (count := len(self.quantities)) != (width := len(self.rule.coef)):
             raise ValueError(
-                f"{args.input} has no column {name!r} for the {role}: name another with "
-                f"--{role}, or pass --no-offset"
-            )
-    is_linear = isinstance(model._rule, Linear)
-    if not names and not levels:
-        names = table.other_columns(list(map(table.find, roles.values()))) if is_linear else []
-        names = names or [table.only_column("--x")]
-    table, facts = common.complete_rows(args, table, [*names, *roles.values()])
-    if is_linear:
-        if len(names) != (width := len(model._rule.coef)):
-            raise ValueError(
-                f"the model has {width} columns without names, but there are {len(names)} here: "
+                f"the model has {width} columns without names, but there are {count} here: "
                 "name them in order with --predictors"
             )
-        new: Any = table.matrix(list(map(table.find, names)))
-    elif isinstance(model._rule, Terms):
-        new = {name: _quantity(table, str(name), scale) for name, scale in scales.items()}
-        new |= {name: columns.as_known(table, str(name), known) for name, known in levels.items()}
-        facts["new_levels"] = _new_levels(model, new, args.input)
-    else:
-        new = _quantity(table, names[0], *scales.values())
-    return table, new, common.read_offset(table, roles), facts
+        return table.matrix([table.find(str(name)) for name in self.quantities])
+
+    def array(self) -> Any:
+        path, first = self.args.input, self.args.first_feature
+        if format_of(path) not in SVMLIGHT:
+            return MATRIX_READERS[format_of(path)](path).X
+        first = self.roles.get("first_feature") if first is None else first
+        return read_features(path, len(self.rule.coef), None if first is None else int(first))
 
 
-def _from_array(args: Namespace, model: Predictor) -> Any:
-    refuse(args, "a matrix", "predictors", "x", "offset", "exposure", "drop-incomplete")
-    if isinstance(rule := model._rule, Terms):
-        raise ValueError(f"the model reads columns by name, so {args.input} must be a table")
-    if {"offset", "exposure"} & set(model._roles) and not args.no_offset:
-        raise ValueError("the model has an offset, which a matrix lacks: pass --no-offset")
-    if not isinstance(rule, Linear):
-        return read_npy(args.input)
-    if format_of(args.input) not in SVMLIGHT:
-        return MATRIX_READERS[format_of(args.input)](args.input).X
-    first = model._roles.get("first_feature") if args.first_feature is None else args.first_feature
-    return read_features(args.input, len(rule.coef), None if first is None else int(first))
+class _TermsReader(_Reader):
+    def find_columns(self) -> None:
+        refuse(self.args, "a regression", "x", "deriv")
+        refuse(self.args, _KNOWS_NAMES, "predictors")
+        for basis in self.rule.bases:
+            if basis.kind == "block":
+                raise ValueError(f"term {basis.name!r} needs a matrix: predict with mfshrink.load")
+            factors = _factors(basis)
+            self.quantities |= {m.name: m.abscissa for m in basis.margins if m not in factors}
+            for margin in factors:
+                for name, values in zip(margin.names, margin.levels.values, strict=True):
+                    self.levels.setdefault(name, []).extend(dict.fromkeys(values.tolist()))
+
+    def rows(self, table: "Table") -> Any:
+        from mfshrink.cli.columns import as_known
+
+        new = {name: _quantity(table, str(name), scale) for name, scale in self.quantities.items()}
+        for name in [name for name in self.levels if name not in new]:
+            new[name] = as_known(table, str(name), self.levels[name])
+        self.facts["new_levels"] = self._count_new_levels(Columns(new))
+        return new
+
+    def _count_new_levels(self, table: Columns) -> dict[str, int]:
+        """For each term, the number of rows whose level the fit did not see. They are reported."""
+        counts = {}
+        for basis in self.rule.bases:
+            is_new = np.any([table.codes(m.names, m.levels) < 0 for m in _factors(basis)], axis=0)
+            if count := int(np.sum(is_new)):
+                counts[basis.name] = count
+                rows = f"{count:,} row{'s have' if count > 1 else ' has'}"
+                said = f"{self.args.input}: {rows} a new level of {basis.name}, with no effect"
+                print(said, file=sys.stderr)
+        return counts
+
+    def array(self) -> Any:
+        raise ValueError(f"the model reads columns by name, so {self.args.input} must be a table")
+
+
+_READERS = {Linear: _LinearReader, Terms: _TermsReader}
 
 
 def _headings(model: Predictor) -> list[str]:
@@ -140,11 +186,9 @@ def predict(args: Namespace, probing: Options) -> Result:
         raise ValueError("the model and the new rows must be two files")
     if (model := load(args.model))._rule is None:
         raise ValueError(f"{args.model} is of {model.description}, which cannot predict")
-    table, offset, facts = None, None, dict[str, Any]()
-    if format_of(args.input) in MATRIX_READERS:
-        new = _from_array(args, model)
-    else:
-        table, new, offset, facts = _from_table(args, model)
+    reader = _READERS.get(type(model._rule), _Reader)(args, model)
+    is_array = format_of(args.input) in MATRIX_READERS
+    table, new, offset = (None, reader.from_array(), None) if is_array else reader.from_table()
     values = model.predict(new, args.deriv or 0, offset=offset)
     if hasattr(values, "dims"):
         values = np.moveaxis(np.asarray(values), model._targets.layout.axes[0], 0)
@@ -165,6 +209,7 @@ def predict(args: Namespace, probing: Options) -> Result:
             return path.read_bytes().decode().removesuffix("\n")
 
     def all_facts() -> Options:
-        return {"rows": len(values), **facts} | ({} if args.output else {"predicted": values})
+        facts = {"rows": len(values), **reader.facts}
+        return facts if args.output else facts | {"predicted": values}
 
     return Result(summary, all_facts, {"output": write})

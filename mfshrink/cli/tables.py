@@ -130,7 +130,13 @@ class Table:
         if len({column.type == cells.TEXT for column in columns}) == 1:
             with suppress(cells.CellError):
                 return self._floats(columns, gaps=False).T
-        return np.array([self.numbers(name, advice=advice) for name in names]).T
+
+        def values(name: str, column: Any) -> Array:
+            if cells.match(text := cells.as_text(column), "true|false").all():
+                return 1.0 * cells.match(text, "true")
+            return self.numbers(name, advice=advice)
+
+        return np.array(list(map(values, names, columns))).T
 
     def _floats(self, columns: list[Any], gaps: bool | Array) -> Array:
         kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)

@@ -1,14 +1,17 @@
 import bz2
 import csv
 import gzip
+import inspect
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import dask
 import matplotlib.image
@@ -25,7 +28,11 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.linear_model import Ridge
 
 import mfshrink as mf
+from mfshrink._kernels import blocks, jit
+from mfshrink.cli import precompile
 from mfshrink.cli.main import main
+from mfshrink.models.base import Model
+from mfshrink.parallel.threads import thread_count
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((30, 3)).round(4)
@@ -313,6 +320,39 @@ def test_a_scheduler_that_is_down(run):
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         assert address in run(f"ridge table.csv --target y --scheduler {address}", 1)
+
+
+def test_compile_runs_each_family_and_needs_a_cache(command, monkeypatch):
+    ran = []
+
+    def job():
+        ran.append(thread_count())
+        blocks.column_dots(np.ones((3, 1)), np.ones((3, 1)))
+
+    monkeypatch.setattr(precompile, "_JOBS", {"one": job, "other": job})
+    assert re.fullmatch(r"one: .* s\nother: .* s\nThe kernels are cached.\n", command("compile"))
+    assert ran == [16, 16] and jit.is_cached(blocks._dots)
+    monkeypatch.setattr(precompile, "_JOBS", {})
+    monkeypatch.setattr(jit, "is_cached", lambda _: False)
+    assert "NUMBA_CACHE_DIR" in command("compile", 1)
+
+
+@pytest.mark.parametrize("family", precompile._JOBS)
+def test_the_jobs_of_compile_are_valid(family, monkeypatch):
+    """Each builds its models and calls their `fit`. Running them would compile for a minute."""
+    calls = []
+
+    def checked(model, y, *lam, **options):
+        inspect.signature(Model.fit).bind(model, y, *lam, **options)
+        calls.append(model._read(y))
+        return mock.MagicMock()
+
+    for model in mf.Ridge, mf.Whittaker, mf.Spline, mf.PSpline, mf.Circulant, mf.Seasonal, mf.Graph:
+        monkeypatch.setattr(model, "fit", checked)
+    for name in "leverage", "logdet", "trace", "Spectrum":
+        monkeypatch.setattr(mf, name, mock.create_autospec(getattr(mf, name)))
+    precompile._JOBS[family]()
+    assert len(calls) >= 3
 
 
 def test_the_process_exits_with_the_code():

@@ -2,6 +2,7 @@
 
 import io
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +124,48 @@ def test_new_and_misspelled_levels(run):
 def test_numbers_that_cannot_be_read_do_not_become_levels(run, spell):
     TABLE.assign(lot=TABLE.lot.sort_values(key=lambda v: v != 2).map(spell).values).to_csv("in.csv")
     assert "is not a number" in run("additive in.csv --target y --predictors lot", 2)
+
+
+SUMMER = pd.to_datetime(["2024-01-01", "2024-02-01", "2024-07-01"]).tz_localize("Europe/Paris")
+CODES = {  # the levels in the fit, and in the new rows
+    "pandas' whole numbers": ([1.0, 2.0, np.nan], ["1", "2", "NA"]),
+    "R's gaps": (["1", "2", "NA"], ["1.0", "2.0", ""]),
+    "fractions": (["0.5", "1", "1.5"], ["0.50", "1.0", "1.5"]),
+    "truths": (["TRUE", "FALSE", "NA"], [True, False, ""]),
+    "large": ([2**62 + 1, 2**62 + 2, 2**62 + 3],) * 2,
+    "typed decimals": (list(map(Decimal, ["1.10", "2.20", "3.30"])), [1.1, 2.2, 3.3]),
+    "typed zones": (SUMMER, SUMMER.tz_convert("UTC")),
+}
+
+
+@pytest.mark.parametrize("name", CODES)
+@pytest.mark.parametrize("model", ["additive", "ridge"])
+def test_levels_are_matched_by_value(command, model, name):
+    old, new = (
+        pd.DataFrame({"g": pd.Series(levels).take([0, 1, 2] * 3), "y": [0.0, 5, 9] * 3})
+        for levels in CODES[name]
+    )
+    source = "in.parquet" if name.startswith("typed") else "in.csv"
+    old.to_parquet(source) if name.startswith("typed") else old.to_csv(source, index=False)
+    new.to_csv("new.csv", index=False)
+    command(f"{model} {source} --target y --categorical g --lam 1e-6 --save m.mfs")
+    assert_allclose(predictions(command("predict m.mfs new.csv")), old.y, atol=1e-4)
+    read = old if name.startswith("typed") else pd.read_csv(source)
+    assert_allclose(mf.load("m.mfs").predict(read), old.y, atol=1e-4)
+
+
+def test_truths_and_events_as_numbers(run):
+    TABLE.assign(code=TABLE.wet + 1.0, one=TABLE.wet * 1).to_csv("in.csv", index=False)
+    line = "ridge in.csv --lam 1 --json --predictors dose"
+    assert run(f"{line} wet --target y") == run(f"{line} one --target y")
+    line += " --family binomial --target"
+    assert run(f"{line} code --event 2") == run(f"{line} one")
+
+
+def test_the_values_of_a_series_are_not_taken_for_new_points(run):
+    TABLE[["y"]].to_csv("in.csv", index=False)
+    run("smooth in.csv --save m.mfs")
+    assert "is what was smoothed" in run("predict m.mfs in.csv", 2)
 
 
 def test_a_date_format_leaves_numbers_alone(run):

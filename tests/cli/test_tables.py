@@ -161,9 +161,20 @@ def test_dates_that_look_like_numbers_or_start_at_midnight(read, style, step):
     assert_array_equal(read(with_days(*times.strftime(style))).positions("day"), times)
 
 
-@pytest.mark.parametrize("cells", [["1.1600", "1.1650", "1.2100"], ["1701110100", "1701110400"]])
+@pytest.mark.parametrize("cells", [["1.1650", "1.1600", "1.2100"], ["1701110100", "1701110400"]])
 def test_numbers_that_only_resemble_dates(read, cells):
     assert_array_equal(read(with_days(*cells)).positions("day"), list(map(float, cells)))
+
+
+def test_quarters_months_of_one_year_and_short_years(read):
+    for days in ("2024Q1", "2024-Q3"), ("01.2024", "07.2024"):
+        times = read(with_days(*days)).positions("day")
+        assert_array_equal(times, np.array(["2024-01", "2024-07"], "M8[M]"))
+    assert np.diff(read(with_days("12/31/99", "01/13/00")).positions("day")) > np.timedelta64(
+        0, "D"
+    )
+    with pytest.raises(ValueError, match=r"row 1.*either century"):
+        read(with_days("12/31/68", "01/13/69")).positions("day")
 
 
 def test_old_months_and_a_category_called_average(read):
