@@ -116,7 +116,10 @@ class Tree:
         is_large = has_block and sizeof(common) * len(leaves) > _WORTH_NARROWING
         if is_large and len(leaves) > 1 and self._chunks.nnz is not None and not self._columns:
             self._survey(leaves)
-        return self._results(step, common, self._branches(leaves))
+        # A relay adds sums up, but would only pile up arrays by row, if those are the larger.
+        rows, columns = self._chunks.shape
+        is_flat = bool(runs[0].by_row or not step.sums) and rows > len(leaves) * columns
+        return self._results(step, common, self._branches(leaves, len(leaves) if is_flat else FAN))
 
     def _survey(self, leaves: list[Branch]) -> None:
         bare = [replace(b, runs=[replace(r, by_row=[], kept=[]) for r in b.runs]) for b in leaves]
@@ -124,13 +127,13 @@ class Tree:
             pairs = zip(leaves, found, strict=True)
             self._columns = {leaf.worker: np.packbits(met) for leaf, (met,) in pairs}
 
-    def _branches(self, leaves: Sequence[Branch]) -> list[Branch]:
+    def _branches(self, leaves: Sequence[Branch], count: int) -> list[Branch]:
         """The first worker of each group leads it."""
         branches = []
-        for group in groups_of(leaves, FAN):
+        for group in groups_of(leaves, count):
             met = [self._columns[leaf.worker] for leaf in group if self._columns]
             mask = mask_of(met, self._chunks.shape[1]) if met else None
-            branches.append(replace(group[0], below=self._branches(group[1:]), mask=mask))
+            branches.append(replace(group[0], below=self._branches(group[1:], FAN), mask=mask))
         return branches
 
     def _results(self, step: Step, common: Common, branches: list[Branch]) -> list[Any] | None:

@@ -247,6 +247,18 @@ def test_a_tree_of_workers_gets_only_the_columns_that_it_meets(direct, monkeypat
         np.testing.assert_allclose(matrix.adjoint_product(rows), out, atol=1e-12)
 
 
+@pytest.mark.parametrize("rows, relays", [(6, 1), (7, 0)])
+def test_long_arrays_by_row_pass_through_no_other_worker(client, monkeypatch, rows, relays):
+    monkeypatch.setattr(tree, "FAN", 1)
+    X, below, ask = np.random.default_rng(0).standard_normal((rows, 3)), [], tree._ask
+    monkeypatch.setattr(tree, "_ask", lambda *args: below.extend(args[-1].below) or ask(*args))
+    with client.as_current():
+        matrix = read_stored(da.from_array(X, (2, 3)))
+        np.testing.assert_allclose(matrix.product(np.eye(3)), X)
+        np.testing.assert_allclose(matrix.adjoint_product(X), X.T @ X)
+    assert len(below) == 2 * relays
+
+
 def test_rounds_keep_the_scheduler_from_idling(client, cluster, eventually, monkeypatch):
     monkeypatch.setattr(tree, "_PULSE_SECONDS", 0)
     with client.as_current():
