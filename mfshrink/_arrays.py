@@ -76,9 +76,10 @@ def scale_by(block: Array, factors: Array | None) -> Array:
     """
     if factors is None:
         return block
+    factors = beside(factors, block)[:, None]
     if type(block) is np.ndarray and len(block) == len(factors):
-        return elementwise(np.multiply, block, factors[:, None], cost=3)
-    return block * beside(factors, block)[:, None]
+        return elementwise(np.multiply, block, factors, cost=3)
+    return block * factors
 
 
 def resident_products(left: Array, right: Array) -> Array:
@@ -101,7 +102,7 @@ def resident_totals(vector: Array | None, block: Array) -> Array:
     # BLAS would wake threads that then spin.
     if vector is None:
         return reduce_rows(np.add, _totals, block, cost=3)
-    return reduce_rows(np.add, _weighted_totals, block, vector, cost=3)
+    return reduce_rows(np.add, _weighted_totals, block, to_host(vector), cost=3)
 
 
 def column_products(left: Array, right: Array) -> Array:
@@ -127,12 +128,12 @@ def _peaks(block: Array) -> Array:
 
 def least_positive(values: Array) -> float:
     """The smallest entry above 0; infinite if there is none."""
-    flat = values.ravel("K") if values.flags.fnc else values
+    flat = values.ravel("K") if type(values) is np.ndarray and values.flags.fnc else values
     return float(reduce_rows(np.minimum, _least_positive, flat, cost=5))
 
 
 def _least_positive(values: Array) -> float:
-    return np.where(values > 0, values, np.inf).min(initial=np.inf)
+    return np.where(values > 0, values, np.inf).min() if values.size else np.inf
 
 
 def quotient(top: Array | float, bottom: Array) -> Array:

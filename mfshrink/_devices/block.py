@@ -90,8 +90,8 @@ class DeviceBlock(NDArrayOperatorsMixin):
         places = (at for at, part in enumerate(parts) if part is not None)
         for at, length in zip(places, self.shape, strict=False):
             if isinstance(part := parts[at], slice):
-                start, stop, _ = part.indices(length)
-                parts[at] = slice(start, stop) if start < stop else slice(0, 0)
+                start, stop, step = part.indices(length)
+                parts[at] = slice(start, stop, step) if start < stop else slice(0, 0)
         return (*parts, ...)
 
     def __getitem__(self, index: Any) -> Any:
@@ -142,6 +142,9 @@ class DeviceBlock(NDArrayOperatorsMixin):
         array = xp.empty(self.shape, dtype=self.array.dtype, device=self.device.place)
         array[...] = self.array
         return DeviceBlock(array, self.device)
+
+    def clip(self, low: Any, high: Any = np.inf) -> Any:
+        return np.minimum(np.maximum(self, low), high)
 
     def take(self, positions: Array, axis: int) -> Any:
         return self[(*[slice(None)] * axis, positions)]
@@ -212,6 +215,9 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.fft.rfftn: lambda _, block, **options: block.extension("fft", "rfftn", **options),
     np.fft.irfftn: partial(_of_complex, "irfftn"),
     np.fft.fftn: partial(_of_complex, "fftn"),
+    np.clip: lambda _, block, low, high: block.clip(low, high),
+    np.count_nonzero: lambda _, block, axis=None: to_host((block != 0).sum(axis)),
+    np.vdot: lambda _, left, right: (left * right).sum(),
     np.einsum: _einsum,
     np.tensordot: lambda own, left, right, axes: own.call("tensordot", left, right, axes=axes),
     np.outer: lambda _, left, right: left[:, None] * right,
@@ -260,7 +266,7 @@ def held_on(constant: Any, device: Device | None) -> Any:
 
 def beside(constant: Any, block: Any) -> Any:
     """The same, where the block is."""
-    return held_on(constant, block.device) if type(block) is DeviceBlock else constant
+    return held_on(constant, block.device) if type(block) is DeviceBlock else to_host(constant)
 
 
 def as_block(array: Any, name: str, device: Device | None = None) -> Any:

@@ -26,7 +26,7 @@ class DeviceSparse:
 
     @classmethod
     def _read(cls, given: Any, device: Device) -> Self:
-        matrix = given.astype(np.float64).tocsr(copy=True)
+        matrix = given.astype(np.float64).tocsr()
         matrix.sum_duplicates()
         return cls(matrix, device)
 
@@ -67,12 +67,18 @@ class DeviceSparse:
         """The same pattern with other values."""
         return self._of_parts((data.array, *self._parts()[1:]), self.shape, self.device)
 
+    def scaled_columns(self, factors: Any) -> Self:
+        spread = self.device.xp.take(factors.array, self._parts()[1])
+        return self.with_data(self.data * DeviceBlock(spread, self.device))
+
     def __add__(self, other: Self) -> Self:
         return type(self)(self.matrix + other.matrix, self.device)
 
     def __matmul__(self, right: Any) -> Any:
         if isinstance(right, DeviceSparse):
             return type(self)(self.matrix @ right.matrix, self.device)
+        if 0 in (*self.shape, *right.shape):  # which the libraries need not take
+            return np.zeros_like(right, shape=(self.shape[0], *right.shape[1:]))
         if right.shape[1:] == (1,):  # the libraries have a quicker routine for a vector
             return (self @ right[:, 0])[:, None]
         return DeviceBlock(self.matrix @ right.array, self.device)

@@ -49,7 +49,7 @@ class LeftOut:
     def __init__(self, problem: "IterativeProblem", lam: float) -> None:
         self.problem, self.lam, self.options = problem, lam, problem.settings.probing
         smoother, size = problem.smoother(lam), len(problem.data.filled)
-        self.weights = np.ones(size) if problem.weights is None else problem.weights
+        self.weights = np.ones(size) if problem.weights is None else to_host(problem.weights)
         self.is_exact, self.exact = self.weights == 0, np.zeros(size)
         self.moments = Moments(2, np.zeros(size), np.zeros(size))
         self.probes = self.drawn = self.solves = self.steps = 0

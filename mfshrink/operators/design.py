@@ -6,7 +6,7 @@ import numpy as np
 
 from mfshrink._arrays import resident_totals, scale_by
 from mfshrink._blocks import finish_gram, scale_rows
-from mfshrink._devices.block import beside, device_of
+from mfshrink._devices.block import beside, device_of, to_host
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
 from mfshrink.operators.matrix import Matrix
@@ -88,16 +88,17 @@ class Design(BlockOperator):
     def formed_gram(self) -> Array:
         """D'D, as an array."""
         gram = self.matrix.dense_gram(self.weights)
-        left = np.ones(self.shape[0]) if self.left is None else self.left
-        if left.any() and self._right.any():
-            weighted = left if self.weights is None else left * self.weights
+        left = 1.0 if self.left is None else self.left
+        if np.any(left) and self._right.any():
+            weighted = left * (np.ones(self.shape[0]) if self.weights is None else self.weights)
+            total = (weighted * left).sum()
             if not self.is_centred:
-                cross = self.matrix.adjoint_product(weighted[:, None])[:, 0]
+                cross = to_host(self.matrix.adjoint_product(weighted[:, None]))[:, 0]
             elif self.left is None:
-                cross = weighted.sum() * self._right
+                cross = total * self._right
             else:
                 cross = gram @ self._scales**2 / (self._scales @ self._scales)
-            update = np.outer(cross - (weighted @ left) / 2 * self._right, self._right)
+            update = np.outer(cross - total / 2 * self._right, self._right)
             gram -= update + update.T
         return gram if self.column_scale is None else gram * np.outer(self._scales, self._scales)
 
@@ -111,5 +112,5 @@ def less_outer(image: Array, left: Array | None, offsets: Array) -> Array:
         def subtract(rows: Array, left: Array | None) -> None:
             rows -= offsets if left is None else np.outer(left, offsets)
 
-        map_rows(subtract, image, left)
+        map_rows(subtract, image, to_host(left))
     return image

@@ -168,7 +168,7 @@ class DeviceSparseMatrix(DeviceMatrix):
         """C'WX."""
         chosen = self._rows(self.array.T, columns)
         if weights is not None:
-            chosen = chosen @ uploaded(sp.diags_array(weights), self.device)
+            chosen = chosen.scaled_columns(beside(weights, chosen.data))
         return (chosen @ self.array).downloaded()
 
     def sparse_gram(self, columns: Array | slice, weights: Array | None) -> Any:

@@ -5,7 +5,7 @@ from scipy.special import polygamma
 
 from mfshrink._arrays import CHUNK_ENTRIES, resident_totals, scale_by, spans, unit_columns
 from mfshrink._blocks import unit_block
-from mfshrink._devices.block import beside
+from mfshrink._devices.block import beside, to_host
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.dense_matrix import DenseMatrix
@@ -101,7 +101,7 @@ class OperatorMatrix(Matrix):
 
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         n, p = self.shape
-        w = np.ones(n) if weights is None else weights
+        w = np.ones(n) if weights is None else to_host(weights)
         sums = self.adjoint_product(w[:, None])[:, 0]
         if self.norms is not None:
             return sums, self.norms**2

@@ -51,4 +51,4 @@ class DecomposedSmoother(RegressionSmoother):
 def intercept_leverage(regression: Regression) -> Array:
     """The part of each leverage that is due to the intercept."""
     weights = np.ones(regression.shape[0]) if regression.weights is None else regression.weights
-    return regression.intercept * weights / regression.total_weight
+    return regression.intercept * to_host(weights) / regression.total_weight

@@ -310,7 +310,7 @@ def _unseen_variance(smoother: RegressionSmoother, rows: Design) -> Array | floa
 
 
 def _fitted_variance(smoother: Any, options: ProbeOptions) -> Array:
-    regression, weights = smoother.regression, smoother.weights
+    regression, weights = smoother.regression, to_host(smoother.weights)
     if isinstance(smoother, DecomposedSmoother) and (weights is None or weights.all()):
         leverages = np.maximum(smoother.exact_diagonal(), 0)
         return leverages if weights is None else leverages / weights
