@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from mfshrink.cli.tables import Table
     from mfshrink.models.fit import Fit
 
-_DRAWN = 10  # series
 _UNITS = (86400, "d"), (3600, "h"), (60, "min"), (1, "s")
 
 
@@ -246,15 +245,17 @@ class _ByGroup:
         return {"groups": self.labels, "columns": self.given.names, **figures, **self.counts}
 
     def draw(self, figure: Any) -> None:
+        from mfshrink.plots._axes import MAX_SERIES, add_legend, set_labels
+
         ax, given, groups, lines, names = figure.subplots(), self.given, self.groups, [], []
-        for group in range(min(_DRAWN, len(groups.sizes))):
+        for group in range(min(MAX_SERIES, len(groups.sizes))):
             rows = groups.order[groups.starts[group] :][: groups.sizes[group]]
             x = np.arange(len(rows)) if given.x is None else given.x[rows]
             lines += ax.plot(x, self.outputs["smooth"][rows, 0])
             ax.plot(x, given.y[rows, 0], ".", color=lines[-1].get_color(), markersize=3, alpha=0.5)
             names.append(", ".join(levels[group] for levels in self.labels.values()))
-        common.plots()._label(ax, self.args.x or "row", given.names[0])
-        common.plots()._legend(ax, lines, names)
+        set_labels(ax, self.args.x or "row", given.names[0])
+        add_legend(ax, lines, names)
 
 
 def smooth(args: Namespace, probing: Options) -> Result:
