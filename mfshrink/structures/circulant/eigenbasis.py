@@ -3,7 +3,7 @@
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.engines.spectral import SignalEigenbasis
+from mfshrink.engines.eigenbasis import SignalEigenbasis
 from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.circulant.penalty import CirculantPenalty
 

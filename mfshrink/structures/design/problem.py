@@ -9,10 +9,11 @@ from mfshrink._arrays import column_products, contiguous, spans
 from mfshrink._devices.block import moved_like, to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.eigenbasis import Coordinates, Eigenbasis
 from mfshrink.engines.problem import Problem, Settings, for_each_lam
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Filter
-from mfshrink.engines.spectral import Coordinates, Eigenbasis, SpectralProblem
+from mfshrink.engines.spectral import SpectralProblem
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.linalg.report import SolveReport
 from mfshrink.structures.design import uncertainty

@@ -12,10 +12,10 @@ from scipy.linalg import lapack
 from mfshrink._arrays import EPS
 from mfshrink._checks import first_position
 from mfshrink._types import Array
+from mfshrink.engines.eigenbasis import SignalEigenbasis
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Filter
-from mfshrink.engines.spectral import SignalEigenbasis
 from mfshrink.linalg.limits import DENSE_SIGNAL, MAX_DENSE_SIGNAL
 
 _LEAST_RCOND = 1e-5

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
-from mfshrink.engines.spectral import SignalEigenbasis
+from mfshrink.engines.eigenbasis import SignalEigenbasis
 from mfshrink.structures.grid.modes import GridModes
 from mfshrink.structures.grid.pencil import TREND_RESIDUE, GridSetup
 
