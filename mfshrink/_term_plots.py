@@ -12,16 +12,27 @@ _MAX_CURVES, _MAX_NAMED = 10, 40
 
 
 def _along(splines: BSplines, count: int) -> Array:
-    """Even points between the bounds, in the column's own units."""
-    points, abscissa = np.linspace(splines.start, splines.stop, count), splines.abscissa
+    """Points between the bounds, spaced as the knots are, in the column's own units."""
+    knots = [splines.start, splines.stop] if splines.knots is None else splines.knots
+    points = np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(knots)), knots)
+    abscissa = splines.abscissa
     if abscissa.kind in "Mm":
         return abscissa.origin + (points * 86_400e6).astype("m8[us]")
     return points + abscissa.origin
 
 
+def _open_out(set_scale: Any, splines: BSplines) -> None:
+    """A logarithmic axis, if half the knots would be squeezed into a tenth of a plain one."""
+    if splines.knots is None or splines.abscissa.kind != "f" or splines.start < 0:
+        return
+    if np.median(splines.knots) < splines.stop / 10:
+        set_scale("log") if splines.start else set_scale("symlog", linthresh=splines.knots[1])
+
+
 def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tuple[Any, Any]:
     *by, splines = margins
     x, lines = _along(splines, _CURVE_POINTS), []
+    _open_out(ax.set_xscale, splines)
     name, levels = None, list[Any]([None])
     if by and isinstance(by[0], Slope):
         name, levels = by[0].name, [1.0]
@@ -43,7 +54,7 @@ def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tupl
 
 
 def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
-    """Of three columns, the last is held in the middle of its range."""
+    """Of three columns, the last is held in the middle of its knots."""
     axes = [
         *(_along(m, _SURFACE_POINTS) for m in margins[:2]),
         *(_along(m, 3)[1:2] for m in margins[2:]),
@@ -54,6 +65,8 @@ def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
     shown = ax.pcolormesh(
         *axes[:2], effect.reshape(_SURFACE_POINTS, -1).T, cmap="RdBu_r", vmin=-most, vmax=most
     )
+    _open_out(ax.set_xscale, margins[0])
+    _open_out(ax.set_yscale, margins[1])
     ax.figure.colorbar(shown, ax=ax)
     return margins[0].name, margins[1].name
 

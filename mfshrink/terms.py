@@ -16,7 +16,7 @@ MAX_KNOTS = 2000  # the eigenvectors of the penalty along one axis take a few se
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A request for a term. Knots, periods and bounds have an entry for each column."""
+    """A request for a term. The options of a spline have an entry for each column."""
 
     kind: str
     name: str
@@ -25,6 +25,7 @@ class Term:
     n_knots: tuple[int | None, ...] = ()
     periodic: tuple[bool, ...] = ()
     bounds: tuple[Any, ...] = field(default=(), repr=False)
+    even: tuple[bool, ...] = ()
     X: Any = field(default=None, repr=False)
     penalty: Any = field(default=None, repr=False)
 
@@ -32,7 +33,7 @@ class Term:
         return f"terms.{self.kind}({self.name!r})"
 
 
-def _term(kind: str, columns: tuple[Any, ...], by: Any, name: str | None, **options: Any) -> Term:
+def _term(kind: str, columns: tuple[Any, ...], by: Any, name: str | None, *options: Any) -> Term:
     named = columns if by is None else (*columns, by)
     if not columns:
         raise ValueError(f"{kind} needs the name of a column")
@@ -42,11 +43,21 @@ def _term(kind: str, columns: tuple[Any, ...], by: Any, name: str | None, **opti
         )
     if len(set(named)) < len(named):
         raise ValueError(f"{kind} names a column twice: {named}")
-    return Term(kind, ":".join(map(str, named)) if name is None else name, columns, by, **options)
+    return Term(kind, ":".join(map(str, named)) if name is None else name, columns, by, *options)
 
 
-def _knots(count: Any) -> int | None:
-    return None if count is None else check_integer(count, "n_knots", 4, MAX_KNOTS)
+def _axis(n_knots: Any, periodic: Any, bounds: Any, even: Any) -> tuple[Any, ...]:
+    """The options of a spline along one column, checked."""
+    if periodic and even is not None and not even:
+        raise ValueError("a periodic spline has even knots: leave out even=False")
+    is_even = bool(periodic) or (n_knots is not None if even is None else bool(even))
+    count = None if n_knots is None else check_integer(n_knots, "n_knots", 4, MAX_KNOTS)
+    return count, bool(periodic), bounds, is_even
+
+
+def _spline(kind: str, columns: tuple[Any, ...], by: Any, name: str | None, *options: Any) -> Term:
+    by_option = zip(*map(_axis, *options), strict=True)
+    return _term(kind, columns, by, name, *by_option)
 
 
 def factor(*columns: Hashable, by: Hashable | None = None, name: str | None = None) -> Term:
@@ -64,10 +75,11 @@ def smooth(
     n_knots: int | None = None,
     periodic: bool = False,
     bounds: Any = None,
+    even: bool | None = None,
     by: Hashable | None = None,
     name: str | None = None,
 ) -> Term:
-    """A curve: cubic B-splines on even knots with second differences, as in `PSpline`.
+    """A curve: cubic B-splines with second differences, as in `PSpline`.
 
     Parameters
     ----------
@@ -79,12 +91,14 @@ def smooth(
         Join the two bounds smoothly; values beyond them wrap round.
     bounds
         The first and last knot: by default, the least and greatest value.
+    even
+        Whether the knots must be even, as by default they are if `n_knots` is given. Otherwise
+        they lie closer wherever a skewed column, such as incomes, is crowded.
     by
         A column of text or categories gives a curve for each level, all with one lam. A numeric
         column is multiplied by the curve, which is then its varying coefficient.
     """
-    options = {"n_knots": (_knots(n_knots),), "periodic": (bool(periodic),), "bounds": (bounds,)}
-    return _term("smooth", (column,), by, name, **options)
+    return _spline("smooth", (column,), by, name, [n_knots], [periodic], [bounds], [even])
 
 
 def tensor(
@@ -92,14 +106,15 @@ def tensor(
     n_knots: Any = None,
     periodic: Any = False,
     bounds: Any = None,
+    even: Any = None,
     name: str | None = None,
 ) -> Term:
     """A surface over two or three columns: products of their B-splines, with a lam for each axis.
 
     It leaves out whatever a `smooth` or a smaller tensor of the same columns holds, and so beside
-    smooths of them all it is their interaction alone. `n_knots` and `periodic` are as in `smooth`,
-    for all the columns or for each; `bounds` has a pair, or None, for each. The default is 10 knots
-    along each of two columns, and 6 along each of three.
+    smooths of them all it is their interaction alone. `n_knots`, `periodic` and `even` are as in
+    `smooth`, for all the columns or for each; `bounds` has a pair, or None, for each. The default
+    is 10 knots along each of two columns, and 6 along each of three.
     """
     if (count := len(columns)) not in (2, 3):
         raise ValueError(f"tensor takes 2 or 3 columns, not {count}")
@@ -110,21 +125,15 @@ def tensor(
             raise ValueError(f"{what} must have an entry for each of {count} columns, not {value}")
         return values
 
-    return _term(
-        "tensor",
-        columns,
-        None,
-        name,
-        n_knots=tuple(map(_knots, each(n_knots, "n_knots"))),
-        periodic=tuple(map(bool, each(periodic, "periodic"))),
-        bounds=each(bounds, "bounds"),
-    )
+    options = {"n_knots": n_knots, "periodic": periodic, "bounds": bounds, "even": even}
+    return _spline("tensor", columns, None, name, *map(each, options.values(), options))
 
 
 def linear(*columns: Hashable, name: str | None = None) -> Term:
     """Unpenalised columns. Text and categories get a contrast of each level with the first.
 
-    A column that the intercept and earlier ones already span gets coefficient 0.
+    A column that the intercept and earlier ones already span gets coefficient 0, with a standard
+    error of NaN.
     """
     return _term("linear", columns, None, name)
 

@@ -35,7 +35,7 @@ class Surface(Additive):
         names = column_names(x)
         columns = list(range(axes) if names is None else names)
         n_knots = next(knots[axes] for most, knots in _KNOTS.items() if n <= most)
-        term = terms.tensor(*columns, n_knots=n_knots, name="surface")
+        term = terms.tensor(*columns, n_knots=n_knots, even=False, name="surface")
         super().__init__(x, [term], weights=weights)
 
 

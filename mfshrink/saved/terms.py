@@ -49,6 +49,8 @@ def _write_margin(margin: Any) -> Document:
     column = {"column": margin.name, "scale": write_scale(margin.abscissa)}
     if isinstance(margin, Slope):
         return {"kind": "slope", **column, "origin": margin.origin}
+    if margin.knots is not None:
+        return {"kind": "knots", **column, "knots": margin.knots}
     knots = {"start": margin.start, "stop": margin.stop, "intervals": margin.intervals}
     return {"kind": "bsplines", **column, **knots, "periodic": margin.periodic}
 
@@ -60,6 +62,10 @@ def _read_margin(fields: Document) -> Margin:
             raise ValueError(f"the levels of {fields['columns']} do not fit together")
         return Indicators(tuple(fields["columns"]), Levels(tuple(values)), int(fields["skipped"]))
     name, abscissa = fields["column"], read_scale(fields["scale"])
+    if fields["kind"] == "knots":
+        knots = numbers(fields, "knots", len(fields["knots"]))
+        positive(np.diff(knots).min(), f"the spacing of the knots of {name!r}")
+        return BSplines(name, abscissa, knots[0], knots[-1], len(knots) - 1, False, knots)
     if {"slope": True, "bsplines": False}[fields["kind"]]:
         return Slope(name, abscissa, float(fields["origin"]))
     start, stop, intervals = fields["start"], fields["stop"], int(fields["intervals"])

@@ -9,6 +9,7 @@ import numpy as np
 from mfshrink import terms
 from mfshrink._checks import check_integer
 from mfshrink.structures.additive.formula import TableBasis
+from mfshrink.structures.additive.knots import spread_knots
 from mfshrink.structures.additive.margins import BSplines, Indicators, Margin, Product, Slope
 from mfshrink.structures.additive.table import Names, Table
 from mfshrink.structures.series.abscissa import Abscissa, check_extent
@@ -62,7 +63,9 @@ def basis_of(term: Term, table: Table, n_rows: int) -> TableBasis:
         products = [(Indicators(term.columns, table.levels(term.columns)), *slope)]
     else:
         default = _TENSOR_KNOTS.get(len(term.columns)) or int(np.clip(4 * n_rows**0.25, 10, 40))
-        options = zip(term.columns, term.n_knots, term.periodic, term.bounds, strict=True)
+        options = zip(
+            term.columns, term.n_knots, term.periodic, term.bounds, term.even, strict=True
+        )
         splines = [_splines(table, name, knots or default, *rest) for name, knots, *rest in options]
         products = [(*(() if term.by is None else (_either(term.by, table),)), *splines)]
     basis = TableBasis(term.name, term.kind, tuple(products))
@@ -89,7 +92,9 @@ def centred(product: Product, table: Table) -> Product:
     return (replace(slope, origin=ends[0] / 2 + ends[1] / 2),)
 
 
-def _splines(table: Table, name: Hashable, n_knots: int, periodic: bool, bounds: Any) -> BSplines:
+def _splines(
+    table: Table, name: Hashable, n_knots: int, periodic: bool, bounds: Any, even: bool
+) -> BSplines:
     abscissa, ends = Abscissa.of(table.extent(name))
     start, stop = ends.tolist()
     if bounds is not None:
@@ -102,4 +107,6 @@ def _splines(table: Table, name: Hashable, n_knots: int, periodic: bool, bounds:
     elif start == stop:  # a constant column, whose curve the intercept spans
         start, stop = start - max(abs(start), 1), stop + max(abs(start), 1)
     check_extent(start, stop, f"column {name!r}")
-    return BSplines(name, abscissa, start, stop, n_knots - 1, periodic)
+    x = None if even else abscissa.read(table.observed(name), f"column {name!r}")
+    knots = None if x is None else spread_knots(x, start, stop, n_knots - 1)
+    return BSplines(name, abscissa, start, stop, n_knots - 1, periodic, knots)

@@ -16,6 +16,8 @@ from mfshrink.structures.additive.levels import Levels
 from mfshrink.structures.additive.margins import Product, design_rows, size_of
 from mfshrink.structures.additive.table import Names, Table
 
+_AT_ONCE = 8  # columns: a block of probes takes as much memory
+
 
 def open_table(data: Any) -> Table:
     """A table to build a model on."""
@@ -47,8 +49,15 @@ def _summary(numeric: list[Hashable], level_sets: list[Names], partition: Any) -
         raise ValueError(f"in a partition of the table, {error}") from None
 
 
+def _numbers(names: list[Hashable], partition: Any) -> Any:
+    return list(map(table.numbers, names)) if (table := Table(partition)).n_rows else None
+
+
 class ChunkedTable(Table):
-    """One pass over the partitions finds every range and set of levels."""
+    """One pass over the partitions finds every range and set of levels.
+
+    Knots that follow a column need all of it, so such columns are fetched, a few at a time.
+    """
 
     def __init__(self, data: Any) -> None:
         from mfshrink.parallel.tables import first_rows, partitions
@@ -64,6 +73,17 @@ class ChunkedTable(Table):
         self.lengths = [summary[0] if summary else 0 for summary in found]
         self.length, parts = sum(self.lengths), list(zip(*filter(None, found), strict=True))[1:]
         self._known = dict(zip([*numeric, *level_sets], parts, strict=False))
+        self._numeric = numeric
+
+    def numbers(self, name: Hashable) -> Array:
+        from mfshrink.parallel.tables import over_partitions
+
+        if name not in self._numbers:
+            names = self._numeric[self._numeric.index(name) :][:_AT_ONCE]
+            found = filter(None, over_partitions(partial(_numbers, names), self.partitions))
+            columns = map(np.concatenate, zip(*found, strict=True))
+            self._numbers = dict(zip(names, columns, strict=True))
+        return self._numbers[name]
 
     def extent(self, name: Hashable) -> Array:
         ends = np.concatenate(self._known[name])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,13 +13,13 @@ import scipy.sparse as sp
 from mfshrink._arrays import spans
 from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
+from mfshrink.structures.additive.knots import cubics, slope_changes
 from mfshrink.structures.additive.levels import Levels
 from mfshrink.structures.additive.table import Names, Table
 from mfshrink.structures.series.abscissa import Abscissa
 
 _PIECE_ENTRIES = 2**18  # of the design, built in the cache at a time
-# The four cubic B-splines over an interval, as polynomials in the share of it covered.
-_CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
+_EVEN_CUBICS = cubics(np.arange(2.0))[..., 0]
 
 Entries = tuple[Array, Array]  # columns and values, each of shape (width, rows)
 
@@ -64,7 +65,10 @@ class Slope:
 
 @dataclass(frozen=True, eq=False)
 class BSplines:
-    """Cubic B-splines on even intervals. Beyond the bounds they wrap round, or go on straight."""
+    """Cubic B-splines, on even intervals unless they have `knots`.
+
+    Beyond the bounds they wrap round, or go on straight.
+    """
 
     name: Hashable
     abscissa: Abscissa
@@ -72,6 +76,7 @@ class BSplines:
     stop: float
     intervals: int
     periodic: bool
+    knots: Array | None = None
     width = 4
 
     @property
@@ -81,10 +86,20 @@ class BSplines:
     def read(self, table: Table) -> Array:
         return self.abscissa.read(table.numbers(self.name), f"column {self.name!r}")
 
-    def entries(self, x: Array) -> Entries:
+    def _position(self, x: Array) -> Array:
+        """In intervals from the start."""
+        if (knots := self.knots) is not None:
+            piece = np.searchsorted(knots[1:-1], x)
+            return piece + (x - knots[piece]) / np.diff(knots)[piece]
         position = (x - self.start) * (self.intervals / (self.stop - self.start))
-        if self.periodic:
-            position %= self.intervals
+        return position % self.intervals if self.periodic else position
+
+    @cached_property
+    def _cubics(self) -> Array | None:
+        return None if self.knots is None else cubics(self.knots)
+
+    def entries(self, x: Array) -> Entries:
+        position = self._position(x)
         inner = position.clip(0, self.intervals)
         piece = np.minimum(inner.astype(np.int32), self.intervals - 1)
         powers = np.ones((4, len(x)))
@@ -94,10 +109,14 @@ class BSplines:
         if (beyond := position - inner).any():
             powers[1:] += beyond * powers[:3] * np.array([[1], [2], [3]])
         columns = piece + np.arange(4, dtype=np.int32)[:, None]
-        return columns % self.size if self.periodic else columns, _CUBICS @ powers
+        if self._cubics is not None:
+            return columns, np.einsum("ijn,jn->in", self._cubics.take(piece, axis=2), powers)
+        return columns % self.size if self.periodic else columns, _EVEN_CUBICS @ powers
 
     def differences(self) -> Array:
         """The second differences, whose squares the penalty sums."""
+        if self.knots is not None:
+            return slope_changes(self.knots)
         units = np.eye(self.size)
         return np.diff(np.vstack([units, units[:2]]) if self.periodic else units, 2, axis=0)
 

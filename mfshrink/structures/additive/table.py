@@ -130,9 +130,13 @@ class Table:
         self.incomplete = is_bad if self.incomplete is None else self.incomplete | is_bad
         return np.where(is_bad, points[np.argmin(is_bad)], points)
 
+    def observed(self, name: Hashable) -> Array:
+        """A column of `numbers`, less the dropped rows."""
+        return self.numbers(name) if self.dropped is None else self.numbers(name)[~self.dropped]
+
     def extent(self, name: Hashable) -> Array:
         """The least and the greatest value of a column of `numbers`."""
-        points = self.numbers(name) if self.dropped is None else self.numbers(name)[~self.dropped]
+        points = self.observed(name)
         return np.array([points.min(), points.max()])
 
     def levels(self, names: Names) -> Levels:

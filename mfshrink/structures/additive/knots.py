@@ -1,0 +1,73 @@
+"""Knots that follow a skewed column, and the cubic B-splines on any knots."""
+
+import numpy as np
+
+from mfshrink._types import Array
+
+# Knots move if an interval holds so many times its even share of the rows, which Normal data do not
+# reach, or that share of them all. One with only so few rows is never split.
+_CROWDING, _MOST_SHARE, _FEW_ROWS = 4, 0.4, 20
+_EMPTY = 0.1  # the claim on the knots of an interval with no rows, beside one that has some
+_MAX_HALVINGS = 150
+
+
+def spread_knots(x: Array, start: float, stop: float, intervals: int) -> Array | None:
+    """Knots that lie closer where x is crowded, or None if even ones will do.
+
+    Intervals are halved until none has over an even share of the rows, and the knots are shared out
+    among them. That grades them geometrically along a tail, which quantiles would leave bare.
+    """
+    x, edges = np.sort(x), np.linspace(start, stop, intervals + 1)
+    distinct = x[np.r_[True, x[1:] > x[:-1]]]
+    share = min(_CROWDING / intervals, _MOST_SHARE)
+    for _ in range(_MAX_HALVINGS):
+        most, share = max(share * len(x), _FEW_ROWS), 1 / intervals
+        is_crowded = (_counts(x, edges) > most) & (_counts(distinct, edges) > 2)
+        if not is_crowded.any():
+            break
+        edges = np.union1d(edges, (edges[:-1] + np.diff(edges) / 2)[is_crowded])
+    if len(edges) == intervals + 1:
+        return None
+    claims = np.r_[0, np.cumsum(np.where(_counts(x, edges) > 0, 1, _EMPTY))]
+    knots = np.interp(np.linspace(0, claims[-1], intervals + 1), claims, edges)
+    return knots if (np.diff(knots) > 0).all() else None
+
+
+def _counts(ascending: Array, edges: Array) -> Array:
+    """Whole numbers often lie on an edge, and must not change sides with their units."""
+    inner = edges[1:-1] - 1e-6 * np.diff(edges[:-1])
+    return np.diff(np.searchsorted(ascending, inner), prepend=0, append=len(ascending))
+
+
+def _padded_widths(knots: Array) -> Array:
+    """Of the intervals, with two more like the outermost at each end."""
+    return np.pad(np.diff(knots), 2, "edge")
+
+
+def cubics(knots: Array) -> Array:
+    """The 4 B-splines over each interval, in powers of the share of it covered: (4, 4, intervals).
+
+    This is the recurrence of Cox and de Boor, on polynomials.
+    """
+    widths = np.lib.stride_tricks.sliding_window_view(_padded_widths(knots), len(knots) - 1)
+    splines = np.eye(4)[:1, :, None] * np.ones(len(knots) - 1)
+    for degree in 1, 2, 3:
+        lower, splines = splines, np.zeros((degree + 1, *splines.shape[1:]))
+        for place, spline in enumerate(lower):
+            first = 3 - degree + place
+            rising = widths[first:2].sum(axis=0) * spline + widths[2] * np.roll(spline, 1, axis=0)
+            rising /= widths[first : first + degree].sum(axis=0)
+            splines[place] += spline - rising
+            splines[place + 1] += rising
+    return splines
+
+
+def slope_changes(knots: Array) -> Array:
+    """Second differences for uneven knots: those of a straight line are still 0.
+
+    Each is a change of slope times the local spacing, so a curve may bend sooner where knots are
+    close, as a logarithm does.
+    """
+    steps = np.convolve(_padded_widths(knots), np.ones(3), "valid")  # of Greville's abscissae
+    slopes = np.diff(np.eye(len(steps) + 1), axis=0) / steps[:, None]
+    return np.diff(slopes, axis=0) * np.minimum(steps[1:], steps[:-1])[:, None]
