@@ -17,8 +17,9 @@ from mfshrink.errors import ConvergenceError
 EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-3, 2e-2  # on a last step in log lam, which is still taken
 _MAX_ROUNDS = 200
 _FIRST_RADIUS, _MOST_RADIUS = np.log(30.0), np.log(1e6)
-_LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
+LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
 _NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
+_SPENT_DF = 0.2  # below it V is all but linear in the variance, so any step towards 0 is trusted
 _NO_NOISE = 1e-4  # of the degrees of freedom
 _NOISE_KEPT = 0.1  # the least share of the noise variance that one step leaves
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
@@ -137,11 +138,13 @@ def minimise(
     start: Array | None = None,
     is_free: Array | None = None,
     tolerance: float = EXACT_TOLERANCE,
+    least: float = LEAST_LAM,
 ) -> Optimum:
     """Minimise V by Newton's method in a trust region, from `start` or else from `typical`.
 
     At its `typical` lam a penalty should about halve the directions that it governs. Lams that are
-    not free keep their `start`, which may be 0 or infinite.
+    not free keep their `start`, which may be 0 or infinite. The others stay above `least` times
+    the typical.
     """
     lams = np.array(typical if start is None else start, float)
     free = np.ones(len(lams), bool) if is_free is None else is_free
@@ -154,10 +157,11 @@ def minimise(
         # A penalty's df falls no faster than 1 / lam, nor than lam where another takes over.
         room = np.log(np.where(score.df > _NO_DF, score.df, _LEAST_DF) / _LEAST_DF)
         top = np.maximum(-height, 0) + room
-        bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(_LEAST_LAM)).clip(0)
+        bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(least)).clip(0)
         if score.interpolates:  # only the ratios are left to find
             bottom[np.argmax(score.df * free)] = 0
-        lower, upper = -np.minimum(radius, bottom) * free, np.minimum(radius, top) * free
+        reach = np.where(score.df < _SPENT_DF, top, np.minimum(radius, top))
+        lower, upper = -np.minimum(radius, bottom) * free, reach * free
         step = _newton_step(score, pairs, lower, upper)
         is_long = np.abs(step) > 0.999 * radius
         errors = np.sqrt(2 / np.maximum(score.information.diagonal(), 1e-300)).clip(1, 10)

@@ -60,12 +60,18 @@ class AdditiveFit(Fit):
         self._lams = dict(self.lam)
 
     def _noise_at(self, lam: Any) -> tuple[Array, Array]:
-        """At REML's optimum, RSS / (n - df) is also this, which needs no probes."""
-        problem = self._problem
-        is_chosen = all(s.optimum is not None and s.optimum.is_free.all() for s in problem.shares)
-        if problem.exact or problem.data.n_targets > 1 or not is_chosen:
+        """REML's own estimate, which needs no probes. At its optimum, that is RSS / (n - df).
+
+        Where it stops short of interpolation, only its own gives the terms their variances.
+        """
+        problem, optima = self._problem, [share.optimum for share in self._problem.shares]
+        chosen = [optimum for optimum in optima if optimum and optimum.is_free.all()]
+        is_cheaper = not problem.exact and problem.data.n_targets == 1
+        if len(chosen) < len(optima) or not (
+            is_cheaper or any(o.score.interpolates for o in chosen)
+        ):
             return super()._noise_at(lam)
-        left_over = np.array([problem.n_observed - problem.n_unit])
+        left_over = np.atleast_1d(problem.n_observed - problem.n_unit)
         whole = self._terms(lam, ("penalised_rss",)).penalised_rss[0]
         return whole / np.where(left_over > 0, left_over, np.nan), left_over
 
@@ -186,9 +192,10 @@ class FittedTerm:
 
     @cached_property
     def coef_stderr(self) -> Any:
-        """Posterior standard errors of `coef`, which allow for bias."""
+        """Posterior standard errors of `coef`, which allow for bias; NaN for an aliased column."""
         fit, problem = self._fit, self._fit._problem
         variance = problem.variance_of(fit._lam, problem.design.of_coefficients(self._places))
+        variance = np.where(problem.aliased[self._places], np.nan, variance)
         return self._labelled(np.sqrt(variance * fit._noise_var))
 
     def effect(self, new: Any = None, return_stderr: bool = False) -> Any:

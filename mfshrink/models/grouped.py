@@ -43,7 +43,8 @@ class GroupedFit(AdditiveFit):
             data = problem.data.with_values(share.response.values)
             return routes.choose(ridge, RIDGE, data, settings).coef_variance(1.0)
 
-        return self._by_predictor(np.sqrt(problem.by_target(variance) * self._noise_var))
+        variances = np.where(problem.aliased, np.nan, problem.by_target(variance))
+        return self._by_predictor(np.sqrt(variances * self._noise_var))
 
 
 class GroupedRidge(SeveralPenalties):

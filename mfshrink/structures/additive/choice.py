@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from mfshrink.structures.additive.system import System
 
 # Probes may move a log lam by this share of its standard error, or by this much if that is more.
 _PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
+_LEAST_EXACT, _LEAST_ROOTED = 1e-11, 1e-14  # over the typical lam, clear of the least shifts
 
 
 def _repeats_noise(system: System) -> Array:
@@ -44,9 +46,10 @@ def choose_lams(
         given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
     is_free, typical = np.isnan(given), system.typical
     tolerance = reml.EXACT_TOLERANCE if system.route.is_exact else reml.PROBED_TOLERANCE
-    descend = partial(
-        reml.minimise, partial(joint_score, scorers), is_free=is_free, tolerance=tolerance
-    )
+    is_fine = system.route.is_exact and scorers[0].noise_var is None
+    least = (_LEAST_ROOTED if system.has_root else _LEAST_EXACT) if is_fine else reml.LEAST_LAM
+    options: Any = {"is_free": is_free, "tolerance": tolerance, "least": least}
+    descend = partial(reml.minimise, partial(joint_score, scorers), **options)
     found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
     if start is None:
         scouts = Scouts(scorers, found)

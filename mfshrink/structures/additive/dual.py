@@ -31,11 +31,11 @@ class DualFactor(Factor):
             covariance += gram / self.row_lams[j]
         self.shifts[is_outer] = (spectra.T @ self.row_lams)[is_outer]
         self.prior = quotient(is_outer, self.shifts)
-        self.covariance = Cholesky(covariance, np.ones(len(covariance), bool))
+        self.covariance = Cholesky.of(covariance, np.ones(len(covariance), bool))
         whitened = scale_by(system.core_columns, self.root_weights)
         self.solved = self.covariance(whitened)
         matrix = whitened.T @ self.solved + np.diag(self.shifts[self.core])
-        self.in_core = Cholesky(matrix, self.live[self.core])
+        self.in_core = Cholesky.of(matrix, self.live[self.core])
 
     def _from_rows(self, whitened: Array) -> Array:
         """inv(S) Z' whitened."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,19 +10,19 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack
 
-from mfshrink._arrays import column_products, quotient, scale_by
+from mfshrink._arrays import column_products, contiguous, quotient, scale_by
+from mfshrink._blocks import scale_rows
 from mfshrink._devices.block import beside, to_device, to_host
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
-from mfshrink.errors import ConvergenceError
 from mfshrink.linalg import cg
 from mfshrink.linalg.report import SolveReport
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive.design import Readout
-from mfshrink.structures.additive.system import Response, System
+from mfshrink.structures.additive.system import Response, System, lower_factor
 
 _ZERO_LAM = 1e-9  # over the typical lam: stands for 0, where columns may be collinear
-LEAST_SHIFT = 1e-12  # of G's diagonal: less would be lost in its rounding
+LEAST_SHIFT, _LEAST_ROOTED = 1e-12, 1e-17  # of G's diagonal: less is lost in G, and in its root
 # Modes above the first eigenvalue soon show in the Ritz values, and rounding hides those below the
 # second. Between them, a mode that does not show may hold so many times the error allowed.
 _SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
@@ -30,18 +31,21 @@ _SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
 class Cholesky:
     """The inverse of a symmetric matrix over its `live` rows and columns, and 0 elsewhere."""
 
-    lower: Array
+    def __init__(self, lower: Array, live: Array) -> None:
+        self.lower, self.live = lower, live
+        self.log_det = 2 * np.log(np.abs(lower.diagonal())).sum()
 
-    def __init__(self, matrix: Array, live: Array) -> None:
+    @classmethod
+    def of(cls, matrix: Array, live: Array) -> "Cholesky":
         if not live.all():
             matrix = np.where(np.outer(live, live), matrix, np.diag(~live))
-        self.live = live
-        self.lower, failed = (
-            lapack.dpotrf(matrix.T, lower=True, clean=True) if len(live) else (matrix, 0)
-        )
-        if failed:
-            raise ConvergenceError("the terms are collinear to rounding at these lams: raise them")
-        self.log_det = 2 * np.log(self.lower.diagonal()).sum()
+        return cls(lower_factor(matrix), live)
+
+    @classmethod
+    def of_root(cls, upper: Array, shifts: Array, live: Array) -> "Cholesky":
+        """Of ``upper' upper + diag(shifts)``, by QR, which squares nothing."""
+        size, roots = len(live), np.diag(np.sqrt(np.where(live, shifts, 1)))
+        return cls(np.triu(lapack.dtpqrt(size, min(size, 32), upper * live, roots)[0]).T, live)
 
     def __call__(self, block: Array) -> Array:
         root = beside(self.root, block)
@@ -50,18 +54,17 @@ class Cholesky:
     @cached_property
     def root(self) -> Array:
         """R, with R R' the inverse."""
-        return (
-            scale_by(lapack.dtrtri(self.lower, lower=True)[0].T, self.live)
-            if self.live.size
-            else self.lower
-        )
+        root = lapack.dtrtri(self.lower, lower=True)[0].T if self.live.size else self.lower
+        return root if self.live.all() else scale_by(root, self.live)
 
     @cached_property
     def inverse(self) -> Array:
-        upper = lapack.dlauum(self.root)[0] if self.live.size else self.root
-        return upper + np.triu(upper, 1).T
+        lower = lapack.dlauum(self.root.T, lower=True)[0] if self.live.size else self.root
+        inverse = np.add(lower, lower.T, order="C")
+        np.fill_diagonal(inverse, lower.diagonal())
+        return inverse
 
-    @property
+    @cached_property
     def diagonal(self) -> Array:
         return np.einsum("ij,ij->i", self.root, self.root)
 
@@ -94,7 +97,8 @@ class Factor(DropsCaches, ABC):
         own = np.repeat(np.where(lams < np.inf, lams, 0), np.diff(spectra.indptr)) * spectra.data
         shares = quotient(own, shifts[spectra.indices])
         self.shares = sp.csr_array((shares, spectra.indices, spectra.indptr), spectra.shape)
-        self.shifts = np.maximum(shifts, LEAST_SHIFT * system.diagonal * (shifts > 0))
+        least = _LEAST_ROOTED if system.has_root else LEAST_SHIFT
+        self.shifts = np.maximum(shifts, least * system.diagonal * (shifts > 0))
         self._asked = shifts[system.route.core]
         self.block_lams = [lams[own] for own in self.design.block_lams]
         self.coupled = [
@@ -135,17 +139,25 @@ class Factor(DropsCaches, ABC):
         return total
 
     def masked(self, block: Array) -> Array:
-        return block if self.live.all() else scale_by(block, self.live)
+        if self.live.all():
+            return block
+        return (scale_by if self.is_exact else scale_rows)(contiguous(block), self._ones)
+
+    @cached_property
+    def _ones(self) -> Array:
+        return self.live.astype(float)
 
     def penalised(self, block: Array) -> Array:
         """S @ block."""
-        product = scale_by(block, self.shifts)
+        product = (scale_by if self.is_exact else scale_rows)(contiguous(block), self.shifts)
         for own, lam in self.coupled:
             product[own.span] = lam * own.penalty.apply(np.ascontiguousarray(block[own.span]))
         return product
 
     def apply(self, block: Array) -> Array:
-        return self.masked(self.system.gram(block)) + self.penalised(block)
+        product = self.penalised(block)
+        product += self.masked(self.system.gram(block))
+        return product
 
     @cached_property
     def _slowest(self) -> float:
@@ -170,40 +182,52 @@ class Factor(DropsCaches, ABC):
             self.apply, self.precondition, context=serial_blas, least=self._slowest, **where
         )
 
+    @property
+    def keeps_to_rows(self) -> bool:
+        """Whether an iteration from 0 that fits rows stays in the range of ``inv(S) X'``.
+
+        It then never meets the slow modes, which the penalty alone holds.
+        """
+        return False
+
+    def _prepared(self, rhs: Array, start: Array | None, of_rows: bool) -> tuple[Any, Any, Any]:
+        """The system, right-hand side and start. One that is `of_rows` is X'W times something."""
+        if of_rows and self.keeps_to_rows:
+            return replace(self.iteration, least=np.inf), self.masked(rhs), None
+        return self.iteration, self.masked(rhs), None if start is None else self.masked(start)
+
     def solve(
-        self, rhs: Array, rtol: float, start: Array | None = None
+        self, rhs: Array, rtol: float, start: Array | None = None, of_rows: bool = False
     ) -> tuple[Array, SolveReport]:
         """H^-1 rhs."""
         if self.is_exact:
             return self.precondition(rhs), SolveReport()
-        rhs, start = self.masked(rhs), None if start is None else self.masked(start)
-        return cg.solve(self.iteration, rhs, rtol=rtol, max_iter=self.max_iter, start=start)
+        system, rhs, start = self._prepared(rhs, start, of_rows)
+        return cg.solve(system, rhs, rtol=rtol, max_iter=self.max_iter, start=start)
 
-    def roughly(self, rhs: Array, allowed: cg.Goal, start: Array | None = None) -> Array:
+    def roughly(
+        self, rhs: Array, allowed: cg.Goal, start: Array | None = None, of_rows: bool = False
+    ) -> Array:
         """H^-1 rhs, to the squared error in the norm of H that is `allowed` of the iterate."""
 
         def goal(state: cg.Iterate) -> Array:
             return cg.ratio_or_zero(state.energy_error, allowed(state))
 
-        rhs, start = self.masked(rhs), None if start is None else self.masked(start)
-        return cg.approximate(
-            self.iteration, rhs, goal, max_iter=self.max_iter, start=start
-        ).solution
+        system, rhs, start = self._prepared(rhs, start, of_rows)
+        return cg.approximate(system, rhs, goal, max_iter=self.max_iter, start=start).solution
 
     def fit(
         self, response: Response, rtol: float, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
         """The coordinates that fit a response."""
-        return self.solve(response.rhs, rtol, start)
+        return self.solve(response.rhs, rtol, start, of_rows=True)
 
     def filtered(self, block: Array, rtol: float) -> Array:
         """H^-1 G block. Its error is `rtol` of its own size, or of the block's in the norm of S."""
         if self.is_exact:
             return self.masked(block) - self.precondition(self.penalised(block))
-        size = column_products(block, self.penalised(block))
-        return self.roughly(
-            self.system.gram(block), lambda state: rtol**2 * np.minimum(state.form, size)
-        )
+        size, rhs = column_products(block, self.penalised(block)), self.system.gram(block)
+        return self.roughly(rhs, lambda state: rtol**2 * np.minimum(state.form, size), of_rows=True)
 
     def exact_variance(self, readout: Readout) -> Array:
         """The diagonal of ``R inv(H) R'``."""

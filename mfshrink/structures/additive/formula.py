@@ -43,6 +43,11 @@ class TableBasis:
         return [margin for product in self.products for margin in product]
 
     @property
+    def may_have_slopes(self) -> bool:
+        """Whether it may be a slope for each level of a factor."""
+        return self.kind == "factor" and len(self.margins) > 1
+
+    @property
     def column_names(self) -> list[Any]:
         """Those of the table that it reads."""
         return [name for m in self.margins for name in getattr(m, "names", None) or [m.name]]
@@ -64,9 +69,13 @@ class TableBasis:
         return axes[0] if len(axes) == 1 else list(combinations(*axes))
 
     def unseen(self, table: Table) -> Array | float:
-        """The variance that rows of a factor's new levels have, over that of a level's effect."""
+        """The variance that rows of a factor's new levels have, over that of a level's effect.
+
+        For another kind of term, whether a row has a new level.
+        """
         if self.kind != "factor":
-            return 0.0
+            sets = (m for m in self.margins if isinstance(m, Indicators))
+            return sum((table.codes(m.names, m.levels) < 0 for m in sets), 0.0)
         levels, *slope = (margin.read(table) for margin in self.margins)
         return (levels < 0) * (slope[0] ** 2 if slope else 1.0)
 
@@ -78,7 +87,7 @@ class MatrixBasis:
     name: str
     size: int
     axis: Axis | None
-    kind = "block"
+    kind, may_have_slopes = "block", True
 
     @property
     def column_names(self) -> list[Any]:

@@ -7,6 +7,7 @@ With more, the traces of the same inverses serve as control variates.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,19 +15,23 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, contiguous, quotient, scale_by, spans
-from mfshrink._devices.block import beside
+from mfshrink._arrays import CHUNK_ENTRIES, contiguous, quotient, scale_by, spans, zeros_like
+from mfshrink._blocks import scale_rows
 from mfshrink._types import Array, BlockMap
-from mfshrink.operators.sparse_matrix import SparseMatrix
+from mfshrink.errors import ConvergenceError
+from mfshrink.linalg.report import SolveReport
+from mfshrink.parallel.threads import serial_blas, side_by_side, thread_limit, threads_for
 from mfshrink.structures.additive.band import BandFactor
-from mfshrink.structures.additive.blocks import Block, Rotations, kronecker_sum
+from mfshrink.structures.additive.blocks import Block, kronecker_sum
+from mfshrink.structures.additive.coupling import Coupling
 from mfshrink.structures.additive.factor import Cholesky, Factor
-from mfshrink.structures.additive.system import System
+from mfshrink.structures.additive.system import Response, System
 
 # A band's Cholesky factor holds the data up to this stiffness, lam P_ii / G_ii, and survives the
 # unpenalised directions that they leave open with this much ridge.
 _STIFFEST, _RIDGE = 1e9, 1e-11
 _FAINT = 10  # a squared length over its shift, from which the penalty is faint
+_ROUNDED = 1e9  # a variance inflation from which G + S holds under 7 digits
 
 
 @dataclass(frozen=True)
@@ -34,24 +39,9 @@ class _Eliminated:
     """A factor's columns, their `coupling` C to the core, 1 / D, and the Schur complement."""
 
     columns: Array
-    coupling: SparseMatrix
-    rotations: Rotations
+    coupling: Coupling
     inverse: Array
     core: Cholesky
-
-    def lifted(self, in_core: Array) -> Array:
-        """-inv(D) C @ in_core: how the factor answers these values of the core."""
-        coef = contiguous(-self.rotations.to_coefficients(in_core))
-        return scale_by(self.coupling.product(coef), self.inverse)
-
-    def solve(self, of_core: Array, own: Array) -> tuple[Array, Array]:
-        own = scale_by(own, self.inverse)
-        in_core = self.core(of_core - self.rotations.adjoint(self.coupling.adjoint_product(own)))
-        return in_core, own + self.lifted(in_core)
-
-
-def _coupled_gram(coupling: SparseMatrix, rotations: Rotations, weights: Array) -> Array:
-    return rotations.congruence(coupling.dense_gram(weights))
 
 
 class PrimalFactor(Factor):
@@ -59,77 +49,122 @@ class PrimalFactor(Factor):
 
     def __init__(self, system: System, lams: Array, max_iter: int | None) -> None:
         super().__init__(system, lams, max_iter)
-        self.core, rotations = system.route.core, system.core_rotations
+        self.core, self.is_rooted = system.route.core, False
         matrix, live = system.core_gram + np.diag(self.shifts[self.core]), self.live[self.core]
-        self.eliminated = []
-        for columns, coupling in zip(system.route.factors, system.factor_couplings, strict=True):
-            if self.live[columns].any():
-                inverse = quotient(self.live[columns], (system.diagonal + self.shifts)[columns])
-                schur = Cholesky(matrix - _coupled_gram(coupling, rotations, inverse), live)
-                self.eliminated.append(_Eliminated(columns, coupling, rotations, inverse, schur))
-        self.surplus = (
-            len(self.eliminated) - 1
-        )  # how often the sum over the factors counts the core
-        self.base = Cholesky(matrix, live) if self.surplus or len(system.iterated) else None
+
+        def eliminated(columns: Array, coupling: Coupling) -> _Eliminated:
+            inverse = quotient(self.live[columns], (system.diagonal + self.shifts)[columns])
+            schur = Cholesky.of(matrix - coupling.gram(inverse), live)
+            return _Eliminated(columns, coupling, inverse, schur)
+
+        pairs = zip(system.route.factors, system.factor_couplings, strict=True)
+        calls: list[Any] = [partial(eliminated, *p) for p in pairs if self.live[p[0]].any()]
+        self.surplus = len(calls) - 1  # how often the sum over the factors counts the core
+        has_base = bool(self.surplus or len(system.iterated))
+        found = self._together(calls + [partial(self._whole_core, matrix, live)] * has_base, 30)
+        self.base: Cholesky | None = found.pop() if has_base else None
+        self.eliminated: list[_Eliminated] = found
+
+    def _together(self, calls: list[Any], cost: float) -> list[Any]:
+        """Calls for the factors, side by side, at about this cost for an entry of a coupling."""
+        if self.is_exact or self.device or len(calls) < 2:
+            return [call() for call in calls]
+        work = cost * sum(coupling.entries for coupling in self.system.factor_couplings)
+        with thread_limit(threads_for(work)), serial_blas:
+            return side_by_side(calls)
+
+    def _whole_core(self, matrix: Array, live: Array) -> Cholesky:
+        """From a root of G, if there is one and G + S has lost too many digits."""
+        if not self.system.has_root:
+            return Cholesky.of(matrix, live)
+        with suppress(ConvergenceError):
+            if ((plain := Cholesky.of(matrix, live)).diagonal * matrix.diagonal() < _ROUNDED).all():
+                return plain
+        self.is_rooted = True
+        return Cholesky.of_root(self.system.gram_root, self.shifts, live)
+
+    def fit(
+        self, response: Response, rtol: float, start: Array | None = None
+    ) -> tuple[Array, SolveReport]:
+        coef, report = super().fit(response, rtol, start)
+        if self.is_rooted:  # X'Wy has lost digits too
+            left = scale_by(response.values - self.design.values(coef), self.system.weights)
+            coef = coef + self.precondition(self.design.adjoint(left) - self.penalised(coef))
+        return coef, report
 
     @property
     def signed_cores(self) -> list[tuple[int, Cholesky]]:
         own = [(1, factor.core) for factor in self.eliminated]
         return [*own, (-self.surplus, self.base)] if self.base and self.surplus else own
 
-    def known_inverse(self, residual: Array) -> Array:
+    def known_inverse(self, residual: Array, onto: Array | None = None) -> Array:
         """The preconditioner's part over the core and the factors, whose traces are known."""
-        solution, of_core = np.zeros_like(residual), residual[self.core]
-        in_core = -self.surplus * self.base(of_core) if self.base else np.zeros_like(of_core)
-        for factor in self.eliminated:
-            part, solution[factor.columns] = factor.solve(of_core, residual[factor.columns])
-            in_core += part
-        solution[self.core] = in_core
+        solution, of_core = zeros_like(residual) if onto is None else onto, residual[self.core]
+
+        def through(factor: _Eliminated) -> Array:
+            own, coupling = residual[factor.columns], factor.coupling
+            in_core = factor.core(of_core - coupling.gathered(own, factor.inverse))
+            solution[factor.columns] = coupling.answer(own, in_core, factor.inverse)
+            return in_core
+
+        calls: list[Any] = [partial(through, factor) for factor in self.eliminated]
+        if (base := self.base) and self.surplus:
+            calls.append(lambda: -self.surplus * base(of_core))
+        first, *others = self._together(calls, 4 + residual.shape[1])
+        solution[self.core] = sum(others, first)
         return solution
 
     def precondition(self, residual: Array) -> Array:
-        solution, system = self.known_inverse(residual), self.system
-        if self.base is None or not len(rest := system.iterated):
-            return solution
+        system = self.system
+        if self.base is None or not len(system.iterated):
+            return self.known_inverse(residual)
         (coupling, rotations), own = system.iterated_coupling, system.core_rotations
-        pushed = contiguous(own.to_coefficients(self.base(residual[self.core])))
-        live = beside(self.live, residual)[rest]
-        left = scale_by(residual[rest] - rotations.adjoint(coupling.product(pushed)), live)
-        step = scale_by(left, self._scaling)
-        for places, inverse in self._local_inverses:
-            step[places] = inverse(left[places])
-        solution[rest] = step = scale_by(step, live)
-        back = coupling.adjoint_product(rotations.to_coefficients(step))
-        solution[self.core] -= self.base(own.adjoint(back))
+        pushed = contiguous(-own.to_coefficients(self.base(residual[self.core])))
+        left = contiguous(rotations.adjoint(coupling.product(pushed)))
+        left += residual
+        step = scale_rows(left, self._scaling)
+        for span, inverse in self._local_inverses:
+            step[span] = scale_by(inverse(scale_by(left[span], self.live[span])), self.live[span])
+        back = own.adjoint(coupling.adjoint_product(rotations.to_coefficients(step)))
+        solution = self.known_inverse(residual, step)
+        solution[self.core] -= self.base(back)
         return solution
 
     @cached_property
-    def _scaling(self) -> Array:
-        """The inverse diagonal over the iterated coordinates.
+    def _faint_ratio(self) -> float:
+        """If the iterated columns with a faint penalty outnumber the rows, its median; or else 0.
 
-        If they outnumber the rows, only the penalty holds many directions, and as it falls Jacobi
-        spreads their eigenvalues towards 0. A multiple of S keeps them in one cluster.
+        Only the penalty then holds many directions, and as it falls Jacobi spreads their
+        eigenvalues towards 0. A multiple of S keeps them in one cluster.
         """
-        rest = self.system.iterated
-        lengths, shifts = self.system.residual_diagonal[rest], self.shifts[rest]
-        ratios = quotient(lengths, shifts)
-        if np.count_nonzero(ratios > _FAINT) > self.system.n_observed:
-            return quotient(1, shifts * np.median(ratios[ratios > _FAINT]))
-        return quotient(1, lengths + shifts)
+        ratios = quotient(self.system.residual_diagonal, self.shifts)[self.system.iterated]
+        ratios = ratios[ratios > _FAINT]
+        return float(np.median(ratios)) if len(ratios) > self.system.n_observed else 0.0
+
+    @property
+    def keeps_to_rows(self) -> bool:
+        return bool(self._faint_ratio and not self.eliminated and not self._local_inverses)
+
+    @cached_property
+    def _scaling(self) -> Array:
+        """The inverse of the preconditioner's diagonal over the iterated coordinates, or else 0."""
+        rest, ratio, scaling = self.system.iterated, self._faint_ratio, np.zeros(self.design.size)
+        diagonal = ratio * self.shifts if ratio else self.system.residual_diagonal + self.shifts
+        scaling[rest] = quotient(self.live, diagonal)[rest]
+        return scaling
 
     @cached_property
     def _local_inverses(self) -> list[tuple[slice, BlockMap]]:
-        """The place among the iterated, and the inverse, of each block that has its own."""
+        """The span and the inverse of each block that has its own."""
         system, inverses = self.system, []
         for i, gram in system.spline_grams.items():
             if self.live[(block := self.design.blocks[i]).span].any():
-                inverses.append((block, self._spline_inverse(block, gram, self.block_lams[i])))
+                inverses.append((block.span, self._spline_inverse(block, gram, self.block_lams[i])))
         for block, lam in self.coupled:
             squares = system.squares[block.span]
             inner = block.penalty.preconditioner(squares + _RIDGE * squares.mean() + 1e-300, lam)
-            inverses.append((block, partial(_projected, inner, block.rotation)))
-        starts = (int(np.searchsorted(system.iterated, block.span.start)) for block, _ in inverses)
-        return [(slice(s, s + b.size), f) for s, (b, f) in zip(starts, inverses, strict=True)]
+            inverses.append((block.span, partial(_projected, inner, block.rotation)))
+        return inverses
 
     def _spline_inverse(self, block: Block, gram: sp.csr_array, lams: Array) -> BlockMap:
         level = float(self.system.squares[block.span].mean())
@@ -141,21 +176,23 @@ class PrimalFactor(Factor):
             + kronecker_sum(block.marginal_penalties or (), held)
         )
         # Past the stiffness that the band holds, a coordinate's inverse falls as its shift grows.
-        scale = np.sqrt((level + held @ block.spectra) / (level + self.shifts[block.span])).clip(
-            0, 1
-        )
+        shares = (level + held @ block.spectra) / (level + self.shifts[block.span])
+        scale = np.sqrt(shares).clip(0, 1)
         back = block.rotation.mapped(np.linalg.inv)  # type: ignore[union-attr]
         return lambda rows: scale_by(back(band(back.T(scale_by(rows, scale)))), scale)
 
     def known_df(self) -> Array:
         core, shifts, influence = self.core, self.shifts, np.zeros(self.design.size)
-        influence[core] = 1 - shifts[core] * sum(n * own.diagonal for n, own in self.signed_cores)
-        for factor in self.eliminated:
+
+        def of_factor(factor: _Eliminated) -> None:
             columns, inverse = factor.columns, factor.inverse
             influence[columns] = self.system.diagonal[columns] * inverse
             # The core takes this from the factor as a whole, which has one lam.
-            taken = _coupled_gram(factor.coupling, factor.rotations, shifts[columns] * inverse**2)
+            taken = factor.coupling.gram(shifts[columns] * inverse**2)
             influence[columns[np.argmax(inverse)]] -= np.vdot(taken, factor.core.inverse)
+
+        self._together([partial(of_factor, factor) for factor in self.eliminated], 30)
+        influence[core] = 1 - shifts[core] * sum(n * own.diagonal for n, own in self.signed_cores)
         return self.shares @ influence
 
     @property
@@ -173,7 +210,7 @@ class PrimalFactor(Factor):
             root = np.zeros((self.design.size, in_core.shape[1]))
             root[self.core] = in_core
             for factor in self.eliminated:
-                root[factor.columns] = factor.lifted(in_core)
+                root[factor.columns] = factor.coupling.answer(None, in_core, factor.inverse)
             return 1, root
 
         live = np.flatnonzero(core.live)

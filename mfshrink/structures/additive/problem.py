@@ -19,12 +19,14 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.reml import Optimum
 from mfshrink.fitting.rescue import rescued
+from mfshrink.linalg.effort import at_most
 from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
 from mfshrink.probing.loop import MIN_PROBES, estimate_mean, gather
 from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.formula import new_table, predicted
+from mfshrink.structures.additive.routes import patience
 from mfshrink.structures.additive.samplers import df_sampler
 from mfshrink.structures.additive.score import Scorer, factorised, solver_error
 from mfshrink.structures.additive.smoother import AdditiveSmoother, posterior_variance, solution_of
@@ -79,6 +81,15 @@ class AdditiveProblem(Problem):
     def coef_labels(self) -> Any:  # type: ignore[override]
         return self.design.labels
 
+    @property
+    def aliased(self) -> Array:
+        """Whether each coefficient is held at 0 since earlier columns span its own: (p, 1 or k)."""
+        design, is_plain = self.design, np.ones(self.design.size, bool)
+        for span, _ in design.rotations.parts:
+            is_plain[span] = False
+        mask = self.by_target(lambda s: (s.response.system.unused & ~design.unused)[:, None])
+        return (mask & is_plain[:, None])[design.coefficient_columns]
+
     def _shared(self, values: Array) -> Any:
         return values if self.data.gaps_differ else values[0].item()
 
@@ -111,7 +122,9 @@ class AdditiveProblem(Problem):
             return [replace(share, lams=given) for share in shares]
         responses, scales = zip(*(_moderated(share.response) for share in shares), strict=True)
         scorers = [Scorer(response, self.settings) for response in responses]
-        optimum = choose_lams(scorers, given)
+        may_give_way = self.settings.may_fall_back and not self.exact
+        with at_most(len(shares) * patience(self.design) if may_give_way else None):
+            optimum = choose_lams(scorers, given)
         return [
             replace(share, lams=optimum.lams, optimum=optimum, start=scorer.coordinates * scale)
             for share, scorer, scale in zip(shares, scorers, scales, strict=True)
@@ -263,7 +276,10 @@ class AdditiveProblem(Problem):
         return predicted((basis,), coef, table)
 
     def variance_in(self, lam: Any, table: Table | None, term: PlacedTerm | None = None) -> Array:
-        """Of the fit or of one term, in new rows or its own. A new level adds its factor's."""
+        """Of the fit or of one term, in new rows or its own.
+
+        A new level adds its factor's, or infinity if no penalty holds it.
+        """
         design = self.design
         if table is not None:
             readout = design.of_new(table, term)
@@ -272,7 +288,9 @@ class AdditiveProblem(Problem):
         variance = self.variance_of(lam, readout)
         for each in design.terms if term is None else [term]:
             unseen = each.unseen if table is None else design.bases[each.basis].unseen(table)
-            if np.any(unseen):
+            if np.any(unseen) and design.bases[each.basis].kind != "factor":
+                variance = np.where(np.reshape(unseen, (-1, 1)), np.inf, variance)
+            elif np.any(unseen):
                 lams = self.by_target(lambda share: self._factor(share, lam).lams[:, None])
                 variance = variance + np.outer(unseen, 1 / lams[each.lams[0]])
         return variance
@@ -289,9 +307,8 @@ def _moderated(response: Response) -> tuple[Response, Any]:
     powers = np.frexp(column_peaks(response.values))[1]
     if np.abs(powers).max() < 100:
         return response, 1.0
-    return Response(response.system, np.ldexp(to_host(response.values), -powers)), np.ldexp(
-        1.0, powers
-    )
+    scaled = np.ldexp(to_host(response.values), -powers)
+    return Response(response.system, scaled), np.ldexp(1.0, powers)
 
 
 def _weight_column(system: System) -> Array:

@@ -4,6 +4,7 @@ Every route holds the unpenalised columns and the small splines in a dense *core
 the core can take all the rest but one factor, or if the rows are few.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ from mfshrink.structures.additive.design import AdditiveDesign
 # Sizes of a dense factor: one that costs less than a few products with a large design, one that
 # takes about half a second for each set of lams, and the most on request.
 SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
+_LEAST_PATIENCE = 400  # steps
+_FEWEST_ITERATED = 1000  # levels besides the largest factor's
 MAX_LAMS = 500  # each costs a solve in every round
 # A column is heavy at so many times its block's median squared length. The second is for sparse
 # rows of up to the third's entries, whose coupling to the core is cheap: those are often codes.
@@ -36,6 +39,11 @@ class Route:
         return self.method.startswith("direct")
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the core holds every coordinate."""
+        return self.is_exact and not self.is_dual and not self.factors
+
+    @property
     def is_dual(self) -> bool:
         return self.method == _DUAL
 
@@ -47,7 +55,9 @@ def choose(design: AdditiveDesign, method: str) -> Route:
     """The exact route where it is small enough, and otherwise conjugate gradients."""
     blocks, (n, size) = design.blocks, design.columns.shape
     in_core, is_spline = ~(design.is_penalised | design.unused), np.zeros(size, bool)
+    is_level = np.zeros(size, bool)
     for block in blocks:
+        is_level[block.columns] = block.is_orthogonal
         if block.rotation is not None:
             is_spline[block.columns] = True
             in_core[block.columns] = block.marginal_penalties is None and block.penalty is None
@@ -63,11 +73,15 @@ def choose(design: AdditiveDesign, method: str) -> Route:
         columns = (
             block.columns[~in_core[block.columns]] for block in blocks if block.is_orthogonal
         )
-        return tuple(sorted(filter(len, columns), key=len))
+        return tuple(sorted(filter(len, columns), key=len, reverse=True))
 
     limit = {"auto": max(DENSE_CORE, in_core.sum()), "direct": MAX_CORE, "iterative": -1}[method]
-    largest = outer_factors()[-1:] if size > SMALL_CORE else ()
-    dense = size - sum(map(len, largest))
+    largest = outer_factors()[:1] if size > SMALL_CORE else ()
+    dense, entries = size - sum(map(len, largest)), _entries(design)
+    if method == "auto" and (in_core | design.unused | is_level).all():
+        # Factors take few steps, so iterating pays sooner: where exact would take twice as long.
+        cheap = np.clip(20 * entries ** (1 / 3), _FEWEST_ITERATED, DENSE_CORE)
+        limit = max(min(cheap, limit), in_core.sum())
     if all(block.penalty is None for block in blocks):
         is_wide = dense - is_spline.sum() > max(n, SMALL_CORE) and is_spline.sum() <= limit
         if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
@@ -81,12 +95,28 @@ def choose(design: AdditiveDesign, method: str) -> Route:
             f"largest factor, and no large block with a general penalty; "
             f"this model is {n:,} x {size:,}"
         )
-    entries = sum(np.inf if part.nnz is None else part.nnz for part in design.columns.parts)
-    if entries <= _SHORT_ROW * n:
+    if entries <= _SHORT_ROW * n and all(part.nnz is not None for part in design.columns.parts):
         in_core[_grown(in_core, design, _HEAVY_CODE, SMALL_CORE)] = True
     else:  # a column of long rows meets nearly all the others, and every step reads those products
         in_core[_grown(in_core, design, HEAVY, int(min(entries / size, SMALL_CORE)))] = True
     return Route(np.flatnonzero(in_core), outer_factors(), "iterative: conjugate gradients")
+
+
+def _entries(design: AdditiveDesign) -> int:
+    return sum(math.prod(p.shape) if p.nnz is None else p.nnz for p in design.columns.parts)
+
+
+def patience(design: AdditiveDesign) -> float:
+    """The steps after which an iterative search has taken as long as an exact one would."""
+    try:
+        exact = choose(design, "direct")
+    except NoSuchRoute:
+        return np.inf
+    size = design.columns.shape[0] if exact.is_dual else len(exact.core)
+    steps = size**3 / (10 * _entries(design) + 300 * design.size)
+    return max(steps, _LEAST_PATIENCE) * (
+        1 + design.spectra.shape[0] // 16
+    )  # each lam is solved for
 
 
 def _grown(in_core: Array, design: AdditiveDesign, heavy: float, most: int) -> Array:

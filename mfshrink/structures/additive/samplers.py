@@ -112,9 +112,10 @@ class RowSampler(InfluenceSampler):
         free = self._unpenalised.precondition(rhs)
         surplus, rhs = column_products(rhs, free) - system.nullity, rhs - system.gram(free)
         # An error that only S holds moves df between the terms, the more so as S is fainter.
-        q = rough_df(factor)
-        allowed = self.allowed * max(1 - np.median(q[q > 0]) if q.any() else 1, 1e-6)
-        solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed))
+        q, allowed = rough_df(factor), self.allowed
+        if q.any() and not factor.keeps_to_rows:
+            allowed *= max(1 - np.median(q[q > 0]), 1e-6)
+        solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed), of_rows=True)
         # What a probe's unpenalised part exceeds its mean by, the others lack as they interpolate.
         lacking = np.outer(factor.shares @ q / max(q.sum(), system.n_observed), surplus)
         return self._by_lam(rhs * solved) + lacking

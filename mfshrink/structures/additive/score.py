@@ -15,6 +15,7 @@ from mfshrink.engines.problem import Settings
 from mfshrink.fitting import reml
 from mfshrink.fitting.reml_score import score_of_fit
 from mfshrink.linalg.cg import Iterate
+from mfshrink.linalg.effort import at_most
 from mfshrink.linalg.limits import ROUNDING_SQUARED
 from mfshrink.probing.loop import MIN_PROBES, gather
 from mfshrink.structures.additive.dual import DualFactor
@@ -89,7 +90,8 @@ class Scorer:
                 score, df=count * factor.known_df(), value=self.value(whole, factor.log_det)
             )
         sampler = df_sampler(factor, solver_error(factor))
-        df = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate("")
+        with at_most(None):
+            df = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate("")
         return replace(score, df=count * df.value.clip(0), df_variance=(count * df.stderr) ** 2)
 
     def _fit(self, factor: Factor) -> Array:
@@ -101,7 +103,7 @@ class Scorer:
             left = np.maximum(response.total - state.form, 1e-14 * response.total)
             return share * (self.noise_var or left / response.system.n_observed) + 0 * left
 
-        return factor.roughly(response.rhs, allowed, self.coordinates)
+        return factor.roughly(response.rhs, allowed, self.coordinates, of_rows=True)
 
 
 def joint_score(scorers: Sequence[Scorer], lams: Array) -> reml.Score:

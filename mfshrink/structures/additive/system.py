@@ -5,19 +5,32 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import lapack
 
-from mfshrink._arrays import column_products, column_totals, scale_by
-from mfshrink._devices.block import to_device
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, column_totals, scale_by, spans
+from mfshrink._devices.block import to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
+from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.rank import orthonormal_in_order
 from mfshrink.operators.device_matrix import PortableMatrix
+from mfshrink.operators.sparse_arrays import scaled_rows
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.blocks import Rotations
+from mfshrink.structures.additive.coupling import Coupling
 from mfshrink.structures.additive.design import AdditiveDesign
 
 _ALIASED = 1e-10  # of a column's squared length: what is left of it off the unpenalised columns
+_FIRST_RIDGE, _SECOND_RIDGE = 1e-11, 1e-8  # each outweighs the rounding of its pass, in `gram_root`
+
+
+def lower_factor(matrix: Array) -> Array:
+    """Cholesky's."""
+    lower, failed = lapack.dpotrf(matrix.T, lower=True, clean=True) if len(matrix) else (matrix, 0)
+    if failed:
+        raise ConvergenceError("the terms are collinear to rounding at these lams: raise them")
+    return lower
 
 
 def _by_method(description: LeastSquares) -> dict[str, "System"]:
@@ -39,6 +52,8 @@ class System:
         The same, off the unpenalised columns.
     unused
         The design's unused coordinates, and unpenalised ones that earlier ones span.
+    has_root
+        Whether `gram_root` may be used: the core is everything, and products are exact.
     """
 
     @classmethod
@@ -65,7 +80,8 @@ class System:
         sums, squares = design.columns.moments(weights) if len(core) < size else np.zeros((2, size))
         squares[core] = gram.diagonal()
         self.squares, self.diagonal = squares, design.rotations.variances(squares).copy()
-        lengths = np.maximum(self.diagonal, 1e-300)
+        self._lengths = lengths = np.maximum(self.diagonal, 1e-300)
+        self.has_root = self.route.is_whole and not design.columns.rounding
         self.diagonal[core] = self.core_gram.diagonal()
         centring = design.intercept * sums**2 / self.total_weight
         self.residual_diagonal = self.diagonal - centring * (self.diagonal == squares)
@@ -105,8 +121,23 @@ class System:
         return None if self.weights is None else np.sqrt(self.weights)
 
     @cached_property
-    def factor_couplings(self) -> list[SparseMatrix]:
-        return [PortableMatrix(self.coupling[rows]) for rows in self.route.factors]
+    def gram_root(self) -> Array:
+        """An upper triangular R with R'R = G, to digits that forming G loses.
+
+        A second pass over the data finds the Gram matrix of the columns that the first has made
+        roughly orthonormal, as in shifted Cholesky QR.
+        """
+        lengths = np.where(self._lengths > 1e-290, self._lengths, 1)
+        first = lower_factor(self.core_gram + _FIRST_RIDGE * np.diag(lengths))
+        whitening = lapack.dtrtri(first, lower=True)[0]
+        groups = spans(len(first), max(8, CHUNK_ENTRIES // self.design.columns.shape[0]))
+        left = whitening @ np.hstack([to_host(self.gram(whitening[g].T)) for g in groups])
+        return (first @ lower_factor((left + left.T) / 2 + _SECOND_RIDGE * np.eye(len(left)))).T
+
+    @cached_property
+    def factor_couplings(self) -> list[Coupling]:
+        kind = self.core_rotations, not self.route.is_exact, self.design.columns.device
+        return [Coupling(self.coupling[rows], *kind) for rows in self.route.factors]
 
     @cached_property
     def iterated(self) -> Array:
@@ -117,8 +148,12 @@ class System:
 
     @cached_property
     def iterated_coupling(self) -> tuple[SparseMatrix, Rotations]:
-        rows = sp.csr_array(self.coupling[self.iterated])
-        return PortableMatrix(rows), Rotations(self.design.blocks, self.iterated)
+        """The `coupling` with the factors' rows empty too; and the iterated blocks' rotations."""
+        design, is_iterated = self.design, np.bincount(self.iterated, minlength=self.design.size)
+        rows = scaled_rows(sp.csr_array(self.coupling), is_iterated).copy()
+        rows.eliminate_zeros()
+        outside = [block for block in design.blocks if is_iterated[block.span.start]]
+        return PortableMatrix(rows), Rotations(outside, np.arange(design.size))
 
     @cached_property
     def spline_grams(self) -> dict[int, Any]:

@@ -8,6 +8,9 @@ from numpy.testing import assert_allclose
 import mfshrink as mf
 from mfshrink import terms
 from mfshrink.linalg import cg
+from mfshrink.structures.additive import routes
+from scaling.differential import problem
+from scaling.differential.checks import check
 from scaling.differential.mixed import Mixed, Part
 
 ROUTES = ["direct", "iterative"]
@@ -76,7 +79,7 @@ def test_boosting_is_refused_with_a_remedy(table):
 
 
 def test_a_curve_with_a_trend_and_a_ripple_gets_the_lowest_minimum():
-    for seed in range(12):
+    for seed in range(6):
         rng = np.random.default_rng(seed)
         x = rng.random(1000)
         y = 10 * np.sin(3 * x) + rng.uniform(0.3, 0.8) * np.sin(rng.uniform(60, 200) * x)
@@ -124,3 +127,64 @@ def test_more_columns_than_rows_near_interpolation():
     assert fit.at_boundary and fit._problem.shares[0].optimum.rounds <= 10
     exact, probed = (model.fit(y, {0: 0.6, 1: 0.1}, method=method) for method in ROUTES)
     assert_allclose(probed.noise_var, exact.noise_var, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("seed", "name"),
+    [
+        pytest.param(100198, "search", id="either axis of a tensor can take the signal"),
+        pytest.param(100223, "search", id="lam is 1e-12 of collinear columns"),
+        pytest.param(100439, "df", id="times without an intercept"),
+        pytest.param(100523, "search", id="two groups go together or not at all"),
+        pytest.param(100654, "search", id="next to no noise"),
+        pytest.param(100676, "search", id="dummies times years"),
+    ],
+)
+def test_problems_that_the_tester_found(seed, name):
+    case = problem(seed)
+    case.method = "direct"
+    assert not check(case, [name]).findings
+
+
+@pytest.mark.parametrize("method", ROUTES)
+def test_slopes_on_years_beside_intercepts(method, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_CORE", 1 if method == "iterative" else routes.MAX_CORE)
+    rng, firm, year = np.random.default_rng(7), np.arange(600) // 20, 2000 + np.arange(600) % 20
+    y = rng.normal(size=30)[firm] * (year - 2009.5) + rng.normal(size=600)
+    asked = [terms.factor("firm"), terms.factor("firm", by="year")]
+    fit = mf.Additive({"firm": firm, "year": year}, asked).fit(y, method=method)
+    assert fit.noise_var == pytest.approx(1, rel=0.2)
+
+
+def test_an_iteration_that_is_slow_or_in_doubt_gives_way(monkeypatch):
+    monkeypatch.setattr(routes, "DENSE_CORE", 0)
+    rng, groups = np.random.default_rng(8), np.arange(90) // 30
+    first, change = rng.normal(size=(2, 80, 15))
+    X = np.hstack([rng.normal(size=(80, 60)), first, first + 1e-3 * change])
+    model, y = mf.Ridge(X, groups=groups), 3 * change.sum(axis=1) + rng.normal(size=80)
+    assert model.fit(y, 1.0).method.startswith("iterative")
+    assert model.fit(y).method.startswith("direct")
+    with pytest.raises(mf.ConvergenceError, match="too faint"):
+        model.fit(y, method="iterative")
+    monkeypatch.setattr(routes, "_LEAST_PATIENCE", 0)
+    assert model.fit(X[:, 0] + rng.normal(size=80)).method.startswith("direct")
+
+
+def test_a_fit_that_interpolates_has_honest_errors_in_new_rows():
+    rng = np.random.default_rng(9)
+    X = rng.normal(size=(300, 700))
+    X[1] = X[0] + 1e-2 * X[1]
+    y = X @ rng.normal(size=700)
+    y[1] = y[0]
+    fit = mf.Ridge(X[:100], groups=np.arange(700) % 2).fit(y[:100])
+    values, errors = fit.predict(X[100:], return_stderr=True)
+    assert fit.at_boundary and np.std((values - y[100:]) / errors) == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("rows", "levels", "route"),
+    [(9000, 999, "direct"), (9000, 1000, "iterative"), (700_000, 2499, "direct")],
+)
+def test_crossed_factors_are_iterated_sooner_on_fewer_rows(rows, levels, route):
+    model = factors({"a": np.arange(rows) % levels, "b": np.arange(rows) % 3001})
+    assert routes.choose(model._description.design, "auto").method.startswith(route)

@@ -64,6 +64,11 @@ def test_linear_terms_are_least_squares_with_contrasts(table):
         [fit.terms["u:g"].coef, fit.terms["u:g"].coef_stderr], [coef[:8], errors[:8]], rtol=1e-5
     )
     assert fit.terms["twice"].coef.item() == 0 and fit.df.value == 9 and fit.lam == {}
+    assert np.isnan(fit.terms["twice"].coef_stderr.item())
+    errors = fit.predict(
+        {"u": [1e9] * 2, "twice": [2e9] * 2, "g": ["a", "new"]}, return_stderr=True
+    )
+    assert np.isinf(errors[1]).tolist() == [False, True]
 
 
 def test_rows_of_weight_zero_count_for_nothing(table):
