@@ -64,6 +64,18 @@ def test_groups_are_smoothed_as_if_alone(command, monkeypatch, line, options, sm
         assert list(out.v[out.v_outlier]) == [50]
 
 
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_repeated_rows_of_one_group_do_not_make_it_interpolate(command, weights):
+    table = TABLE[TABLE.site != "lone"].drop_duplicates(["site", "t"]).dropna()
+    table = pd.concat([table, table[table.site == "b"]], ignore_index=True)
+    table.to_csv("in.csv", index=False)
+    line = "smooth in.csv --column u --x t --by site -o o.csv"
+    command(line + f" --weights {weights}" * bool(weights))
+    for _, rows in table.groupby("site"):
+        alone = mf.smooth(rows.u, x=rows.t, weights=weights and rows.w)
+        assert_allclose(pd.read_csv("o.csv").u_smooth[rows.index], alone.fitted, atol=2e-3)
+
+
 def test_many_groups_take_few_calls(command, monkeypatch):
     calls, smooth = [], mf.smooth
     monkeypatch.setattr(mf, "smooth", lambda y, **k: calls.append(y.size) or smooth(y, **k))

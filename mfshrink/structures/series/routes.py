@@ -39,22 +39,25 @@ def _system(description: LeastSquares, weights: Array | None) -> SeriesSystem:
 
 
 def with_ties_merged(description: LeastSquares, y: Array) -> Array | None:
-    """Weights that merge a spline's ties, if it has any and they never differ in y.
+    """Weights that merge a spline's ties, for each target whose ties never differ in y.
 
     They are then repeated records, and not proof that there is no noise.
     """
     (steps,), given = description.penalties, description.weights
-    if steps.spacing[1:-1].all() or (given is not None and given.ndim > 1):
+    if steps.spacing[1:-1].all():
         return None
-    assert steps.x is not None
-    weights = np.ones(steps.size) if given is None else given
-    order = np.arange(steps.size) if steps.sorter is None else steps.sorter
-    is_seen = (weights[order] > 0) & ~np.isnan(y[order]).all(axis=1)
-    rows, is_first = order[is_seen], np.diff(steps.x[is_seen], prepend=-np.inf) > 0
-    copies = np.flatnonzero(~is_first)
-    pairs = y[rows[copies]], y[rows[copies - 1]]
-    if not (copies.size and np.array_equal(*pairs, equal_nan=True)):
+    weights = steps.sorted(np.ones((len(y), 1)) if given is None else given.reshape(len(y), -1))
+    y = np.where(weights > 0, steps.sorted(y), np.nan)
+    is_new = np.diff(steps.x, prepend=-np.inf) > 0
+    starts, seen = np.flatnonzero(is_new), ~np.isnan(y)
+    differ = (np.fmin.reduceat(y, starts) < np.fmax.reduceat(y, starts)).any(axis=0)
+    if differ.all():
         return None
-    merged = np.zeros(steps.size)
-    merged[rows[is_first]] = np.add.reduceat(weights[rows], np.flatnonzero(is_first))
-    return merged[:, None]
+    points, ranks = np.cumsum(is_new) - 1, np.cumsum(seen, axis=0)
+    is_copy = seen & (ranks - (ranks - seen)[starts][points] > 1) & ~differ
+    if not is_copy.any():
+        return None
+    totals = np.where(differ, weights, np.add.reduceat(weights * seen, starts)[points])
+    merged = np.where(seen & ~is_copy, totals, 0.0)
+    shared = merged.max(axis=1, keepdims=True)
+    return steps.restored(shared if (merged == shared)[seen].all() else merged)
