@@ -101,8 +101,6 @@ def _outputs(args: Namespace, fit: Any, y: Array, weights: Array | None) -> dict
         outputs["lower"], outputs["upper"] = fit.band()
     for period, values in getattr(fit, "components", {}).items():
         outputs["trend" if period == "trend" else f"season_{_period_name(period)}"] = values
-    if args.period:
-        outputs["long_run"] = fit.long_run
     if args.robust:
         is_seen = ~np.isnan(y) & (True if weights is None else weights > 0)
         final = np.broadcast_to(fit.model.weights.reshape(len(y), -1), (len(y), y[0].size))

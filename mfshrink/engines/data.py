@@ -54,6 +54,11 @@ class Layout:
         others = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
         return others[0] if len(others) == 1 else None
 
+    @property
+    def empty(self) -> Array:
+        """Which targets have no results."""
+        return np.zeros(1, bool)
+
     def target_name(self, column: int) -> str:
         """For messages."""
         if (labels := self.target_labels) is not None:

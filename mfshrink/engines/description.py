@@ -36,7 +36,7 @@ class LeastSquares:
     design
         B, in the form that its structure reads; None for the identity.
     penalties
-        The P_k, likewise. Every structure takes exactly one at present.
+        The P_k, likewise.
     weights
         The flat diagonal of W, or None for ones. A series may have a column for each target.
     correlation

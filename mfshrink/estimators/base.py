@@ -15,7 +15,6 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import axis_of, check_aligned, in_order
 from mfshrink.models.fit import Fit
-from mfshrink.models.saving import predictor_of
 from mfshrink.operators.stored import as_stored
 from mfshrink.parallel.calls import dask_array_in
 
@@ -82,13 +81,18 @@ def training_data(
 
 
 def _without_data(value: Any) -> Any:
-    if type(value) in (list, tuple) and value and isinstance(value[0], Fit):
-        return type(value)(map(_without_data, value))
-    return predictor_of(value) if isinstance(value, Fit) else value
+    return value.predictor() if isinstance(value, Fit) else value
 
 
 class KeepsFits(BaseEstimator):
     """In a pickle, each `Fit` gives way to its `Predictor`, which holds no training data."""
+
+    fit_: Fit
+
+    @property
+    def df_(self) -> Estimate:
+        """The degrees of freedom, computed on first use."""
+        return self.fit_.df
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: _without_data(value) for name, value in super().__getstate__().items()}
@@ -108,7 +112,6 @@ class KeepsFits(BaseEstimator):
 class FitRegressor(RegressorMixin, KeepsFits):
     """A regressor that keeps its `Fit`."""
 
-    fit_: Fit
     lam_: Any
     family: Any = "gaussian"
 
@@ -116,11 +119,6 @@ class FitRegressor(RegressorMixin, KeepsFits):
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.family in ("poisson", "gamma")
         return tags
-
-    @property
-    def df_(self) -> Estimate:
-        """The degrees of freedom, computed on first use."""
-        return self.fit_.df
 
     def _predictor(self) -> Any:
         return _without_data(self.fit_)

@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 import mfshrink as mf
 from mfshrink._types import Array
 from mfshrink.errors import Separated
-from mfshrink.estimate import Estimate
 from mfshrink.estimators.additive import read_table, read_weights
 from mfshrink.estimators.base import KeepsFits, is_implicit, seed_of, validated
 from mfshrink.estimators.linear import FORMATS
@@ -20,7 +19,6 @@ from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import read_family
 from mfshrink.labels import axis_of, by_name, check_aligned
 from mfshrink.models.base import Model
-from mfshrink.models.fit import Fit
 from mfshrink.structures.design.reading import times
 
 
@@ -34,7 +32,6 @@ def _softened(y: Array, weights: Array | None) -> Array:
 class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
     """A binomial fit to the second of two classes, or else to each class with its own lam."""
 
-    fit_: Fit
     lam: Any
     rtol: float
     random_state: Any
@@ -86,11 +83,6 @@ class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
             else:
                 self.lam_ = copy(self.fit_.lam)
                 return self
-
-    @property
-    def df_(self) -> Estimate:
-        """The degrees of freedom, computed on first use."""
-        return self.fit_.df
 
     def predict_proba(self, X: Any) -> Array:
         """A column for each of `classes_`. The fits of several classes are scaled to sum to 1."""

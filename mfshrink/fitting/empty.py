@@ -35,6 +35,10 @@ class PartialLayout(Layout):
 
     kept: Array = field(kw_only=True)
 
+    @property
+    def empty(self) -> Array:
+        return ~self.kept
+
     def like_y(self, block: Array) -> Any:
         return super().like_y(_scattered(block, self.kept, np.nan))
 
@@ -45,10 +49,7 @@ class PartialLayout(Layout):
 
 def weight_block(model: Any) -> Array | None:
     """A model's weights as one column, or one for each target."""
-    model = getattr(model, "model", model)  # a boosted model has those of its base
-    weights = getattr(
-        model, "weights", getattr(getattr(model, "regression", None), "weights", None)
-    )
+    weights = model.weights
     return None if weights is None else weights.reshape(len(weights), -1)
 
 
@@ -83,7 +84,7 @@ def determined(model: Any, data: Data, df: Any = None) -> Array:
         seen &= weights > 0
     is_possible = isinstance(df, int | float | np.number) and 1 < df <= len(seen)
     kept = seen.sum(axis=0) >= (math.ceil(df) if is_possible else 1)
-    if (enough := getattr(model, "_enough", lambda _: None)(seen)) is not None:
+    if (enough := model._enough(seen)) is not None:
         return kept & enough
     for group in group_columns(seen):
         kept[group] &= kept[group[0]] and _accepts(model, data, group[:1])

@@ -56,6 +56,11 @@ class Model(Versioned, ABC):
     _takes_devices = False  # y may be on one
     _device: Device | None = None  # where the model's own arrays are
 
+    @property
+    def weights(self) -> Array | None:
+        """The flat precisions of the observations, or None for ones."""
+        return None
+
     @abstractmethod
     def _bind(self, data: Data, settings: Settings) -> Problem:
         """This model with this data. It must be cheap: leave work until it is asked for."""
@@ -79,6 +84,14 @@ class Model(Versioned, ABC):
     def _may_interpolate(self, n_observed: Any) -> bool:
         """Whether GCV could be fooled by a fit that all but interpolates: see `by_guarded_gcv`."""
         return False
+
+    def _enough(self, seen: Array) -> Array | None:
+        """Which columns of the mask fix a fit; None where counting cannot tell."""
+        return None
+
+    def _remarks(self, fit: Fit) -> list[str]:
+        """What a reader of this fit should know."""
+        return []
 
     def _for_gaps(self, data: Data) -> "Model":
         """The model that `_bind` is called on, for targets that share their gaps."""

@@ -3,12 +3,14 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from mfshrink._types import Array
 from mfshrink.engines.boosting import boosted
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.filters import Twicing
 from mfshrink.models.base import Model
-from mfshrink.models.regression import RegressionModel
 
 
 class Boosted(Model):
@@ -48,13 +50,17 @@ class Boosted(Model):
         self.model, self.shape = model, model.shape
         self._fills_gaps, self._observations = model._fills_gaps, model._observations
         self._device = model._device
-        self._misled = RegressionModel._misled if isinstance(model, RegressionModel) else None
         self._filtered = model if self.rounds == 1 else model._boosted(self.rounds)
+        self._misled = (self._filtered or model)._misled
 
     @property
     def regression(self) -> Any:
         """The set-up of a boosted regression."""
         return self.model.regression  # type: ignore[attr-defined]
+
+    @property
+    def weights(self) -> Array | None:
+        return self.model.weights
 
     def _read(self, y: Any) -> Data:
         return self.model._read(y)
@@ -64,7 +70,8 @@ class Boosted(Model):
 
     def _for_search(self, data: Data) -> Model:
         base = self.model._for_search(data)
-        return self if base is self.model else Boosted(base, self.rounds)
+        is_usable = base is not self.model and np.size(base.weights) == self.shape[0]  # one column
+        return Boosted(base, self.rounds) if is_usable else self
 
     def _for_gaps(self, data: Data) -> Model:
         base = self.model._for_gaps(data)

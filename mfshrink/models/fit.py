@@ -17,7 +17,7 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.estimate import Estimate
-from mfshrink.fitting.empty import PartialLayout, weight_block
+from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import axis_of, check_aligned, in_order, label_rows
@@ -323,8 +323,7 @@ class Fit(Saves, Result):
     @property
     def empty(self) -> Any:
         """Whether each target has too few observations to be fitted, and so is NaN."""
-        layout = self._layout
-        return layout.by_target(~layout.kept if isinstance(layout, PartialLayout) else [False])
+        return self._layout.by_target(self._layout.empty)
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -345,7 +344,7 @@ class Fit(Saves, Result):
     @cached_property
     def remarks(self) -> list[str]:
         """What a reader of the results should know, such as that residuals are correlated."""
-        return [*self._notes, *getattr(self._model, "_remarks", lambda _: ())(self._narrow or self)]
+        return [*self._notes, *self._model._remarks(self._narrow or self)]
 
     def _noise_rows(self) -> dict[str, str]:
         return {"noise variance": brief(self.noise_var)}

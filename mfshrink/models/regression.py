@@ -31,11 +31,17 @@ class RegressionModel(Model):
         self._observations = regression.observations
         self._device = regression.design.device
 
+    @property
+    def weights(self) -> Array | None:
+        return self.regression.weights
+
     def _bind(self, data: Data, settings: Settings) -> Problem:
         return routes.choose(self.regression, self.filter, data, settings)
 
     def _boosted(self, rounds: int) -> Model:
-        return replaced(self, filter=Twicing(rounds).of(self.filter))
+        return replaced(
+            self, filter=Twicing(rounds).of(self.filter), _misled=RegressionModel._misled
+        )
 
     def _for_gaps(self, data: Data) -> Self:
         weights = data.weights(self.regression.weights) if data.has_gaps else None

@@ -93,7 +93,6 @@ class SeriesModel(SignalModel):
         return super()._bind(data, settings)
 
     def _enough(self, seen: Array) -> Array | None:
-        """Which columns of the mask fix a fit; None where counting cannot tell."""
         return self._description.design.are_enough(seen) if len(self.shape) == 1 else None
 
     def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any]) -> Any:

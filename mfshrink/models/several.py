@@ -41,8 +41,12 @@ class SeveralPenalties(Model):
     _fit_type = AdditiveFit
 
     def __init__(self, description: LeastSquares) -> None:
-        self._description, self.weights = description, description.weights
+        self._description = description
         self.shape = description.design.columns.shape[:1]
+
+    @property
+    def weights(self) -> Array | None:
+        return self._description.weights
 
     def _bind(self, data: Data, settings: Settings) -> AdditiveProblem:
         return AdditiveProblem(self._description, data, settings)
@@ -63,7 +67,7 @@ class SeveralPenalties(Model):
         by_x = merged_weights(of_x, weights)
         if merged is None or by_x is None or np.count_nonzero(merged) > np.count_nonzero(by_x):
             return None
-        return replaced(self, _description=self._description.reweighted(merged), weights=merged)
+        return replaced(self, _description=self._description.reweighted(merged))
 
     def _blas(self, method: str) -> AbstractContextManager[Any]:
         """For a small core, BLAS's threads would only spin where the kernels need to run."""

@@ -124,8 +124,6 @@ def _outline(values: Array) -> Array:
 def components(fit: Any, x: Any = None, *, level: float | None = 0.95, ax: Any = None) -> Any:
     """A seasonal fit, one panel above another: the data, the trend, each season, and the rest.
 
-    The trend's panel also has `fit.long_run`, where that differs.
-
     Parameters
     ----------
     fit
@@ -164,9 +162,6 @@ def components(fit: Any, x: Any = None, *, level: float | None = 0.95, ax: Any =
     for panel, (name, values) in zip(ax[1:], fit.components.items(), strict=False):
         draw(panel, values, band=level and fit.band(level, component=name), **thin)
         set_labels(panel, "", name if isinstance(name, str) else f"period\n{name}")
-    if not np.array_equal(fit.long_run, fit.components["trend"], equal_nan=True):
-        draw(ax[1], fit.long_run, color="C1", linewidth=1.2)
-        add_legend(ax[1], ax[1].lines[-1:], ["long run"], fontsize="small")
     draw(ax[-1], rest, ".", **dots)
     set_labels(ax[0], "", name_of(fit.fitted) or "data")
     set_labels(ax[-1], name_of(x), "remainder")

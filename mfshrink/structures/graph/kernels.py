@@ -71,7 +71,7 @@ def _hashed(row: Any, column: Any) -> Any:
 def _survey(
     first: int, last: int, starts: Array, indices: Array, values: Array, sums: Array, sizes: Array
 ) -> tuple[float, float, float, float, float]:
-    least, most, weakest, lopsided, band = np.inf, -np.inf, np.inf, 0.0, 0
+    least, most, weakest, lopsided, band = np.inf, -np.inf, np.inf, 0.0, np.int64(0)
     for row in range(first, last):
         total = size = 0.0
         for at in range(starts[row], starts[row + 1]):
@@ -124,7 +124,7 @@ def _strongest(
     first: int, last: int, starts: Array, indices: Array, values: Array, sizes: Array, nodes: Array
 ) -> None:
     for row in range(first, last):
-        size, node = 0.0, row
+        size, node = 0.0, np.int64(row)
         for at in range(starts[row], starts[row + 1]):
             if abs(values[at]) > size and indices[at] != row:
                 size, node = abs(values[at]), np.int64(indices[at])
