@@ -13,11 +13,13 @@ import numpy as np
 from mfshrink._arrays import column_products, column_totals, quotient
 from mfshrink._checks import check_number, real_array
 from mfshrink._types import Array
+from mfshrink.parallel.passes import reduce_rows
 
 _FAR = 200.0  # a weight of exp(-_FAR) is nothing, but its square is still a number
 _PRIOR_COUNT = 3.0  # the events' worth by which a first guess at each mean leans to the average
 _SIGNIFICANT = 3.0  # standard errors
 _CLOSE_FIT = 4.0  # rows to a degree of freedom
+_FEW_DF = 10.0  # are never a close fit
 _RARE = 0.02  # a row that expects fewer events counts for less than one
 
 
@@ -43,6 +45,11 @@ def _seen(weights: Array | None) -> Array | None:
 
 def _y_log(y: Array, ratio: Array) -> Array:
     return y * np.log(np.where(y > 0, ratio, 1))
+
+
+def least_positives(block: Array) -> Array:
+    """Of each column: the smallest entry above 0, or infinity."""
+    return reduce_rows(np.minimum, lambda b: np.where(b > 0, b, np.inf).min(axis=0), block, cost=8)
 
 
 def are_counts(y: Array, weights: Array | None) -> Array:
@@ -232,7 +239,7 @@ class Poisson(_LogLink):
 
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         exposure = np.ones((len(y), 1)) if offset is None else np.exp(offset - offset.max(axis=0))
-        least = np.min(y, axis=0, where=y > 0, initial=1)
+        least = np.minimum(least_positives(y), 1)
         rate = np.maximum(weighted_total(weights, y), 1e-9 * least) / weighted_total(
             weights, exposure
         )
@@ -255,7 +262,7 @@ class Poisson(_LogLink):
         """
         mean, scale = self.mean(eta), 1.0 if weights is None else weights
         rows = weighted_total(_seen(weights), y / np.maximum(mean, 1e-6 * y + 1e-300))
-        event = np.min(y * scale, axis=0, where=y * scale > 0, initial=np.inf)
+        event = least_positives(y * scale)
         live = np.maximum(column_totals(None, np.minimum(mean * scale / (_RARE * event), 1)), rows)
         left = rows * np.maximum(1 - quotient(df, live), 0.1 * (1 - df / _count(weights, y)))
         least = self.dispersion_range(y, eta, weights)[0]
@@ -280,6 +287,20 @@ class Gamma(_LogLink):
 
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         return np.log(y)
+
+    def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
+        """Pearson's estimate, which assumes no law; but for a close fit, one from the deviance.
+
+        At a leverage of h, Pearson's has the mean ``phi / (1 + phi h)``, so a close fit to skewed
+        data would confirm itself. The other is McCullagh and Nelder's (1989, section 8.3).
+        """
+        pearson, count = super().dispersion(y, eta, weights, rss, df), _count(weights, y)
+        if not np.any(share := np.clip(3 * _CLOSE_FIT * (df - _FEW_DF) / count - 0.5, 0, 1)):
+            return pearson
+        mean = quotient(weighted_total(weights, self.deviance(y, eta)), count - df + 0 * rss)
+        skew = mean * (1 + df / count)
+        skew *= 1 if weights is None else column_totals(None, quotient(1, weights)) / count
+        return pearson + share * (mean * (6 + skew) / (6 + 2 * skew) - pearson)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from mfshrink.fitting.families import Expectile, total_weight
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.linalg.weighted import relative_change
+from mfshrink.parallel.passes import elementwise, map_rows
 from mfshrink.parallel.threads import map_ranges
 
 _MAX_ROUNDS, _MAX_HALVINGS = 200, 60
@@ -104,9 +105,7 @@ class Working(ABC):
         """Stale weights are never kept once convergence `is_slow`, as it is if a few have moved."""
         may_be_stale = self.has_dear_set_up and len(weights) > _MANY_ROWS and not is_slow
         weights = self.reweighted(weights, may_be_stale)
-        values = self.likelihood.over(point.score, weights)
-        values += point.predictor
-        return Linearised(self.problem_of(values, rtol), weights)
+        return Linearised(self.problem_of(self.likelihood.response(point, weights), rtol), weights)
 
 
 def _between(start: Solution | None, end: Solution, lengths: Array) -> Solution:
@@ -116,6 +115,22 @@ def _between(start: Solution | None, end: Solution, lengths: Array) -> Solution:
         return None if last is None else first + lengths * (last - first)
 
     return Solution(mixed("fitted"), mixed("coef"), mixed("intercept"), end.report)
+
+
+def _step_sums(
+    move: Array, dual: Array, weights: Array, old: Array, new: Array, curvature: Array, given: Any
+) -> Array:
+    """Fill in the `dual`: the `old` score, less the change that the working weights foretell.
+
+    Returns the move's energy; the slope at its end; the energy of the gradient there; and its sum
+    of squares under the `given` weights.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        change = weights * move
+        excess = new - np.subtract(old, change, out=dual)
+        pairs = [(change, move), (-excess, move), (excess, excess / curvature)]
+        pairs.append((move, move if given is None else move * given))
+        return np.array([column_products(*pair) for pair in pairs])
 
 
 class _Step:
@@ -134,22 +149,20 @@ class _Step:
     ) -> None:
         self.likelihood, self.start = likelihood, start
         end = likelihood.at(likelihood.masked(local.problem.fitted(solution)))
-        self.move = move = end.predictor - start.predictor
-        dual = local.weights * move
-        self._energy = energy = column_products(dual, move)
-        self.dual = np.subtract(start.score, dual, out=dual)
-        self.end = replace(end, solution=solution, dual=dual)
+        self.move = elementwise(np.subtract, end.predictor, start.predictor)
+        self.dual = np.empty_like(self.move)
+        self.end = replace(end, solution=solution, dual=self.dual)
+        blocks = self.dual, local.weights, start.score, end.score, likelihood.divisor(end.curvature)
+        sums = sum(map_rows(_step_sums, self.move, *blocks, likelihood.weights, cost=20))
+        self._energy, self._last_slope, left, squares = sums
         with np.errstate(over="ignore", invalid="ignore"):
-            self._excess = excess = end.score - dual
-            left = column_products(excess, likelihood.over(excess, end.curvature))
-            self.contraction = np.nan_to_num(np.sqrt(left / (energy + 1e-300)), nan=np.inf)
-            self.remainder = np.nan_to_num(self.contraction * self._size(solution), nan=np.inf)
+            self.contraction = np.nan_to_num(np.sqrt(left / (self._energy + 1e-300)), nan=np.inf)
+            size = self._size(solution, squares)
+            self.remainder = np.nan_to_num(self.contraction * size, nan=np.inf)
 
-    def _size(self, solution: Solution) -> Array:
+    def _size(self, solution: Solution, squares: Array) -> Array:
         """The step's length relative to the answer: to the means, and to any coefficients."""
-        move, weights = self.move, self.likelihood.weights
-        squares = column_products(move, move if weights is None else move * weights)
-        size = np.sqrt(squares / total_weight(weights, move))
+        size = np.sqrt(squares / total_weight(self.likelihood.weights, self.move))
         size /= self.likelihood.unit
         if solution.coef is None or self.start.solution is None:
             return size
@@ -175,7 +188,7 @@ class _Step:
 
         A step that falls well short, as when the weights fade, is stretched by a secant.
         """
-        slope, lengths = -column_products(self.move, self._excess), np.ones(len(is_far))
+        slope, lengths = self._last_slope, np.ones(len(is_far))
         whole = self._energy + self._stiffness
         if self.start.dual is not None and (is_short := is_far & (slope < -_SHORT * whole)).any():
             longer = np.where(is_short, whole / np.maximum(whole + slope, whole / 2), 1)

@@ -98,9 +98,11 @@ class _Secant:
         return self.step
 
 
-def choose(working: Working, propose: Proposer) -> tuple[Array, Array, Point]:
+def choose(
+    working: Working, propose: Proposer, start: Point | None = None
+) -> tuple[Array, Array, Point]:
     """The lams that the proposer returns unchanged, which are at a limit, and a point near them."""
-    likelihood, point = working.likelihood, working.likelihood.first_guess()
+    likelihood, point = working.likelihood, start or working.likelihood.first_guess()
     proposal = propose(working.linearised(point, point.curvature, _SOLVE_RTOL), point, None)
     lams, side, size, secant = proposal.lams, proposal.side, np.inf, _Secant(proposal.lams.shape)
     with Progress(working.settings.probing.progress, "choosing lam", "round") as progress:

@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import column_totals
 from mfshrink._checks import check_number, first_position, real_array
 from mfshrink._devices.block import downloaded
 from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.fitting.families import Family, total_weight
+from mfshrink.fitting.families import Family, least_positives
 from mfshrink.labels import axis_of, by_dims, by_name, check_along
+from mfshrink.parallel.passes import elementwise, map_rows
 
 # The most by which a working response may lie from the predictor, on the scale of a link: at the
 # first guess, where a rare event would throw the fit far out, and later. Raising a weight to keep
 # it there moves no solution.
 _FIRST_REACH, _REACH = 5.0, 1e6
 _SQUARABLE = 1e100
-# Under shrinkage, this share of Pearson's bias restores a factor's variance in simulations.
-_BIAS, _MOST_BIAS = 1 / 3, 4.0
+_COST = 30  # operations for each entry of a pass that takes an exponential
 _FEW_EVENTS = 2.0  # so many count for half
 
 
@@ -57,6 +58,14 @@ def with_offset(data: Data, offset: Any) -> Data:
         return data
     shifts = np.where(np.isfinite(block), block, 0) + 0 * data.values
     return replace(data, values=np.hstack([data.values, (data.largest or 1) * shifts]))
+
+
+def _kept(block: Array, is_kept: Array) -> Array:
+    return np.where(is_kept, block, 0)
+
+
+def _stepped(predictor: Array, score: Array, weights: Array) -> Array:
+    return predictor + score / weights
 
 
 def some_targets(block: Any, targets: Any) -> Any:
@@ -191,33 +200,50 @@ class Likelihood:
         """
         if not self.has_changing_weights:
             return 1.0
-        sides = [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]
-        counts = [side if self.weights is None else side * self.weights for side in sides]
-        events = [own.sum(axis=0) / own.min(axis=0, where=own > 0, initial=1) for own in counts]
+        events = []
+        for side in [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]:
+            counts = side if self.weights is None else side * self.weights
+            events.append(column_totals(None, counts) / np.minimum(least_positives(counts), 1))
         return 1 + (_FEW_EVENTS / np.maximum(np.min(events, axis=0), 1)) ** 2
 
     def masked(self, block: Array) -> Array:
-        return block if self.seen is None else np.where(self.seen, block, 0)
+        return block if self.seen is None else elementwise(_kept, block, self.seen)
 
-    def over(self, block: Array, weights: Array) -> Array:
-        """A block that is 0 in the gaps, over working weights."""
-        return block / (weights if self.seen is None else weights + ~self.seen)
+    def divisor(self, weights: Array) -> Array:
+        """Working weights, with 1 in the gaps."""
+        return (
+            weights if self.seen is None else elementwise(lambda w, s: w + ~s, weights, self.seen)
+        )
 
     def eta(self, predictor: Array) -> Array:
-        return predictor if self.offset is None else predictor + self.offset
+        return predictor if self.offset is None else elementwise(np.add, predictor, self.offset)
 
     def at(self, predictor: Array, reach: float = _REACH) -> Point:
         """The derivatives at a masked predictor. They may overflow."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            score, curvature = self.family.derivatives(self.y, self.eta(predictor))
-            if self.family.link != "identity":
-                least = np.abs(score)
-                least *= 1 / reach
-                np.maximum(curvature, least, out=curvature)
-            if self.weights is not None:
-                score *= self.weights
-                curvature *= self.weights
-        return Point(predictor, score, curvature)
+
+        def derive(eta: Array, y: Array, weights: Any, offset: Any, *out: Array) -> None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                score, curvature = self.family.derivatives(
+                    y, eta if offset is None else eta + offset
+                )
+                if self.family.link != "identity":
+                    np.maximum(curvature, np.abs(score) * (1 / reach), out=curvature)
+                for part, whole in zip((score, curvature), out, strict=True):
+                    np.multiply(part, 1.0 if weights is None else weights, out=whole)
+
+        out = np.empty_like(predictor), np.empty_like(predictor)
+        map_rows(derive, predictor, self.y, self.weights, self.offset, *out, cost=_COST)
+        return Point(predictor, *out)
+
+    def bend(self, predictor: Array) -> Array:
+        """`Family.bend` as a block, which has one entry if it is constant."""
+        if self.family.link != "logit":
+            return np.full((1, 1), self.family.bend(predictor))
+        return elementwise(self.family.bend, self.eta(predictor), cost=_COST)
+
+    def response(self, point: Point, weights: Array) -> Array:
+        """The working response: the predictor, plus the score over these working weights."""
+        return elementwise(_stepped, point.predictor, point.score, self.divisor(weights), cost=6)
 
     def first_guess(self) -> Point:
         eta = self.family.start(self.y, self.weights, self.offset)
@@ -248,16 +274,6 @@ class Likelihood:
         if self.dispersion is not None:
             return np.full(self.y.shape[1], self.dispersion)
         return self.family.dispersion(self.y, self.eta(predictor), self.weights, rss, df)
-
-    def dispersion_for_search(self, predictor: Array, rss: Array, df: Array) -> Array:
-        """What the choice of lam divides the fit by."""
-        found = self.dispersion_at(predictor, rss, df)
-        if self.family.name == "gamma" and self.dispersion is None:
-            # Pearson's estimate has the mean phi / (1 + phi h) in a projection of leverage h, so a
-            # close fit to skewed data would confirm itself.
-            rows = total_weight(self.weights, self.y)
-            found = found / np.maximum(1 - _BIAS * found * df / rows, 1 / _MOST_BIAS)
-        return found * self.caution
 
     def dispersion_range(self, predictor: Array) -> tuple[Any, Any]:
         """The least and most that a first search should take it for."""

@@ -1,13 +1,14 @@
 """The working problems of a model with one penalty, and the proposals of its lam."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, column_products, quotient, spans
+from mfshrink._arrays import CACHED_ENTRIES, column_products, column_totals, quotient, spans
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
@@ -16,16 +17,21 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.profile import ExactProfile
 from mfshrink.engines.smoothers.base import Solution
+from mfshrink.errors import ConvergenceError
 from mfshrink.fitting import laplace
 from mfshrink.fitting.irls import Linearised, Working
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.fitting.minimise import minimise
+from mfshrink.fitting.rescue import patience
 from mfshrink.fitting.scoring import RowProbes, Slopes, scoring_step
 from mfshrink.fitting.search import Choice, by_criterion, by_df
 from mfshrink.fitting.split import SplitProblem
+from mfshrink.linalg.effort import at_most
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
+_MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
 _PENALTY_RTOL = 1e-2
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
@@ -37,6 +43,8 @@ class OnePenalty(Working):
         super().__init__(likelihood, settings)
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
+        self.noise = np.ones(1)  # the dispersions that the search last used
+        self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
         self.has_dear_set_up = hasattr(model, "regression") and model.regression.is_small
 
     def targets(self, some: slice) -> Self:
@@ -71,12 +79,16 @@ class OnePenalty(Working):
     def pencils(self, problem: Problem) -> list[Pencil]:
         return [part.pencil for part in self.parts(problem) if not part.exact]
 
+    def may_hide_signal(self) -> bool:
+        """Whether a search by probes may have ended far above the best lam."""
+        return any(own.may_hide_signal(self.noise[j]) for j, own in self._probes.items())
+
     def slopes(self, local: Linearised, point: Point, lams: Array) -> Slopes:
         """Those of a working problem, at the lams that led to its point."""
         likelihood, parts, found = self.likelihood, self.parts(local.problem), []
         bend = np.zeros((1, 1))
         if likelihood.has_changing_weights:
-            bend = np.atleast_2d(likelihood.family.bend(likelihood.eta(point.predictor)))
+            bend = likelihood.bend(point.predictor)
         for j, (model, problem) in enumerate(zip(self.models, parts, strict=True)):
             some = slice(j, j + 1) if parts[1:] else slice(None)
             own_lams, weights, own_bend = (
@@ -120,6 +132,13 @@ def _pencil(problem: Any, lam: float) -> Pencil:
     return pencil
 
 
+def _parts(fitted: Array, y: Array, weights: Array, level: float) -> Array:
+    """The penalty, and the sum of squares that is explained."""
+    centred = fitted - level
+    weighted = weights * centred
+    return np.concatenate([column_products(weighted, v) for v in (y - fitted, centred)])
+
+
 def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> Array:
     """Fitted values from which the penalty can be read, as their product with the residuals.
 
@@ -128,8 +147,10 @@ def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> A
     y, reached = problem.data.values, np.inf
     while True:
         fitted = _seen(weights, problem.fitted(solution))
-        centred = fitted - np.vdot(weights, fitted) / weights.sum()
-        penalty, explained = (abs(np.vdot(weights * centred, v)) for v in (y - fitted, centred))
+        level = column_products(weights, fitted) / column_totals(None, weights)
+        penalty, explained = np.abs(
+            reduce_rows(np.add, _parts, fitted, y, weights, level[0], cost=9)
+        )
         wanted = float(np.clip(_PENALTY_RTOL * penalty / (explained + 1e-300), 1e-13, 1e-2))
         if wanted > reached / 3:
             return fitted
@@ -143,10 +164,16 @@ def _probed_slopes(
 ) -> Slopes:
     y, fitted = problem.data.values, _polished(problem, lam, weights, start)
     rows, pencil = getattr(problem, "_nodes", slice(None)), _pencil(problem, lam)
-    roots, bend = np.sqrt(weights[rows]), bend if len(bend) == 1 else bend[rows]
-    residuals, fitted = roots * (y - fitted)[rows], roots * fitted[rows]
+    roots, bend = (
+        elementwise(np.sqrt, weights[rows], cost=5),
+        bend if len(bend) == 1 else bend[rows],
+    )
+    residuals = elementwise(
+        lambda y, own, root: (y - own) * root, y[rows], fitted[rows], roots, cost=5
+    )
+    fitted = elementwise(np.multiply, fitted[rows], roots)
     df, leverages, fall = probes(pencil, lam, residuals)
-    drift = -column_products(leverages * bend, fall * quotient(1, roots))
+    drift = -column_products(elementwise(np.multiply, leverages, bend), quotient(fall, roots))
     rss, penalty, information = (
         column_products(*pair)
         for pair in ((residuals, residuals), (residuals, fitted), (fall, fitted))
@@ -173,9 +200,13 @@ def _proposal(choice: Choice, local: Linearised, tolerance: float | None = None)
 
 
 def scanned(
-    local: Linearised, scores: Callable[[Terms], Array], per_target: bool, least: float = 0.0
+    local: Linearised,
+    scores: Callable[[Terms], Array],
+    per_target: bool,
+    least: float = 0.0,
+    most: Array | float = np.inf,
 ) -> laplace.Proposal:
-    """The lowest score of an exact problem, over all lams from the `least`."""
+    """The lowest score of an exact problem, over all lams from the `least` to the `most`."""
     profile = local.problem.profile(NEEDS["reml"])
     span = profile.span()
     if least:
@@ -183,20 +214,18 @@ def scanned(
 
     def objective(points: Array) -> Array:
         values = scores(profile.terms(np.exp(points), NEEDS["reml"]))
-        return values if per_target else values.sum(axis=1, keepdims=True)
+        values = values if per_target else values.sum(axis=1, keepdims=True)
+        return np.where(points > np.log(most), np.inf, values)
 
     found = minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
     return _proposal(Choice.of(found, profile), local)
 
 
 def _first_proposal(
-    working: OnePenalty, per_target: bool, local: Linearised, point: Point
+    working: OnePenalty, per_target: bool, is_thorough: bool, local: Linearised, point: Point
 ) -> laplace.Proposal:
+    """The best of all lams for a first point; unless `is_thorough`, only if that is cheap."""
     problem = local.problem
-    if not problem.exact:
-        typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
-        lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
-        return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
     left = np.maximum(problem.n_observed - problem.n_unit, 1)
     least, most = working.likelihood.dispersion_range(point.predictor)
 
@@ -204,26 +233,47 @@ def _first_proposal(
         noise = np.clip(terms.penalised_rss / left, np.maximum(least, 1e-300), most)
         return terms.penalised_rss / noise + left * np.log(noise) + terms.log_det
 
-    return scanned(local, scores, per_target)
+    if problem.exact:
+        return scanned(local, scores, per_target)
+    # For a design, the solves that rule out the small lams would double the time of the whole fit.
+    if is_thorough or not hasattr(working.model, "regression"):
+        with suppress(ConvergenceError), at_most(patience(problem)):
+            return _proposal(by_criterion(problem, "reml", per_target, scores), local)
+    typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
+    lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
+    return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
 
 
 def _by_laplace(
-    working: OnePenalty, per_target: bool, local: Linearised, point: Point, lams: Array | None
+    working: OnePenalty,
+    per_target: bool,
+    is_thorough: bool,
+    local: Linearised,
+    point: Point,
+    lams: Array | None,
 ) -> laplace.Proposal:
     """A scan where every lam is cheap, and otherwise one step of Fisher scoring."""
     if lams is None:
-        return _first_proposal(working, per_target, local, point)
+        return _first_proposal(working, per_target, is_thorough, local, point)
     problem, slopes = local.problem, working.slopes(local, point, lams)
     df = slopes.df + slopes.n_unit
-    noise = working.likelihood.dispersion_for_search(point.predictor, slopes.rss, df)
-    noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
+    noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, df)
+    noise = noise * working.likelihood.caution
+    working.noise = noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
     on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
     if problem.exact:
 
         def scores(terms: Terms) -> Array:
             return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
 
-        return scanned(local, scores, per_target)
+        # A close fit has little weight left, so its working problem makes light of a far higher
+        # lam. The search would go back and forth, and stop at neither minimum.
+        proposal = scanned(local, scores, per_target, most=working.ceiling)
+        is_lower = proposal.lams < lams
+        working.ceiling = np.where(
+            is_lower, np.minimum(_MARGIN * lams, working.ceiling), working.ceiling
+        )
+        return proposal
     ends = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
     found, side = scoring_step(
         lams[0], slopes, on_fit / noise, on_size, (ends[0].max(), ends[1].min())
@@ -231,9 +281,8 @@ def _by_laplace(
     return laplace.Proposal(found[None], side[None], np.inf, laplace.PROBED_TOLERANCE, local)
 
 
-def proposer(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace.Proposer:
+def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace.Proposer:
     """Any rule but Laplace's is applied to each working problem as it stands."""
-    search: Callable[[Problem], Choice]
     if (cutoff := options.get("cutoff")) is not None:
 
         def by_cutoff(local: Linearised, *_: Any) -> laplace.Proposal:
@@ -242,12 +291,18 @@ def proposer(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
 
         return by_cutoff
     if options["df"] is not None:
-        search, tolerance = (
-            partial(by_df, df=check_number(options["df"], "df", 0)),
-            laplace.DF_TOLERANCE,
-        )
-        return lambda local, *_: _proposal(search(local.problem), local, tolerance)
-    if name == "reml":
-        return partial(_by_laplace, working, options["per_target"])
+        df = check_number(options["df"], "df", 0)
+        return lambda local, *_: _proposal(by_df(local.problem, df), local, laplace.DF_TOLERANCE)
     search = partial(by_criterion, criterion=name, per_target=options["per_target"])
     return lambda local, *_: _proposal(search(local.problem), local)
+
+
+def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> tuple[Array, Array, Point]:
+    """As `laplace.choose`, by the criterion of this name or the rule that the options give."""
+    if name != "reml" or options["df"] is not None or options.get("cutoff") is not None:
+        return laplace.choose(working, _by_rule(working, name, options))
+    propose = partial(_by_laplace, working, options["per_target"])
+    found = laplace.choose(working, partial(propose, False))
+    if hasattr(working.model, "regression") and working.may_hide_signal():
+        return laplace.choose(working, partial(propose, True), found[2])
+    return found

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from mfshrink._arrays import column_products, quotient, spans
+from mfshrink._devices.block import to_device
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
 from mfshrink.linalg.cg import Iterate, approximate, ratio_or_zero
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.parallel.passes import elementwise, map_rows
 from mfshrink.probing.probes import Probes
 
 _ENERGY_RTOL, _HIDDEN = 1e-3, 0.3  # as for the rough solves of a search by least squares
@@ -19,6 +21,8 @@ _PROBES_TIMES_SQUARES, _FEWEST, _MOST, _MOST_IF_LONG, _LONG = 2000, 3, 31, 7, 2*
 _LEAP = np.log(30.0)  # the longest step in log lam
 _FAINTEST = 0.02  # the least filter factor that a step allows for
 _NO_DF = 1e-2
+_FEWEST_STEPS, _MOST_STEPS = 6, 200  # of a solve that looks for signal
+_SIGNIFICANT, _DOUBTFUL = 3.0, 0.2  # in standard errors; and as a share of a plain excess
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class RowProbes:
     settings: Settings
     count: int = _FEWEST
     _starts: dict[tuple[bool, int], Array] = field(default_factory=dict)
+    _last: tuple[Pencil, Array, float, float] | None = None  # see `may_hide_signal`
 
     def _smoothed(self, pencil: Pencil, lam: float, block: Array, key: int) -> tuple[Array, Array]:
         """The whitened smoother's images of a block, and their products with it."""
@@ -101,14 +106,51 @@ class RowProbes:
             block = self._penalised(pencil, signs)
             images, forms = self._smoothed(pencil, lam, block, some.start)
             if is_first:
-                image = images[:, :1].copy()
-                images[:, 0] = 0
-            leverages += np.einsum("ij,ij->i", block, images)
-            df, squares = df + forms[is_first:].sum(), squares + np.einsum("ij,ij", images, images)
+                image = elementwise(np.positive, images[:, :1])
+                noise = elementwise(np.subtract, block[:, -1:], images[:, -1:])
+            own = block[:, is_first:], images[:, is_first:]
+            squares += sum(map_rows(_add_products, *own, leverages, cost=4))
+            df += forms[is_first:].sum()
         most = min(_MOST if pencil.rows < _LONG else _MOST_IF_LONG, options.max_probes)
         wanted = _PROBES_TIMES_SQUARES * (columns - 1) / max(squares, 1e-9)
         self.count = max(self.count, int(min(wanted, most)))
+        self._last = pencil, np.hstack([pull, noise]), df / (columns - 1), squares / (columns - 1)
         return df / (columns - 1), leverages[:, None] / (columns - 1), image
+
+    def may_hide_signal(self, dispersion: float) -> bool:
+        """Whether a short solve at the least lam fits more of the last residuals than of noise.
+
+        Columns that nearly repeat each other can hold signal in their differences, and so make
+        another minimum at a far lower lam. It would have to repay about the df.
+        """
+        if self._last is None or self._last[0].is_dual:
+            return False
+        pencil, pair, df, squares = self._last
+
+        def excess(state: Iterate) -> float:
+            """Above 1 if plain. The model's residuals vary more than a probe's, by A - A^2."""
+            expected = state.form[1] + max(df - squares, 0)
+            plain = 2 * _SIGNIFICANT * np.sqrt(expected) + df
+            return float((state.form[0] / dispersion - expected) / (plain + 1e-300))
+
+        def goal(state: Iterate) -> Array:
+            """Until it converges, or is well past the fitted directions and leaves no doubt."""
+            is_far = state.steps >= _FEWEST_STEPS and state.form[1] > df / 2
+            is_clear = not (_DOUBTFUL if is_far else -np.inf) < excess(state) <= 1
+            errors = np.maximum(state.energy_error, pencil.hidden_error(state, least))
+            return np.zeros(2) if is_clear else np.minimum(errors, 2)
+
+        system = pencil.rough_system(least := pencil.lam_range[0])
+        with system.context:
+            state = Iterate(system, to_device(pencil.response_rhs(pair), system.device), None)
+            state.run(goal, _MOST_STEPS)
+        return excess(state) > 1
+
+
+def _add_products(probes: Array, images: Array, totals: Array) -> float:
+    """Add to each row's total; and return the images' sum of squares."""
+    totals += np.einsum("ij,ij->i", probes, images)
+    return np.einsum("ij,ij", images, images)
 
 
 def scoring_step(

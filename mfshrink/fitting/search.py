@@ -112,6 +112,9 @@ class _Criterion:
     def __init__(self, problem: Problem, name: str, per_target: bool) -> None:
         self.problem, self.name, self.per_target = problem, name, per_target
         self.needs, self.least_left = NEEDS[name], np.zeros(1)
+        self.scores: Callable[[Terms], Array] = partial(
+            score, name, n=problem.n_observed, n_unit=problem.n_unit
+        )
 
     def pooled(self, values: Array) -> Array:
         return values if self.per_target else values.mean(axis=1, keepdims=True)
@@ -120,7 +123,7 @@ class _Criterion:
         return self.pooled(terms.left_over(self.problem.n_observed))
 
     def of(self, terms: Terms) -> Array:
-        scores = score(self.name, terms, self.problem.n_observed, self.problem.n_unit)
+        scores = self.scores(terms)
         if not self.per_target and scores.shape[1] > 1:
             # A target with so few observations has no score at any lam, and so no say.
             has_say = self.problem.n_observed - self.problem.n_unit > 2 * (self.name == "aicc")
@@ -169,9 +172,15 @@ class _Criterion:
         return Minimum(point, minimum.value, side), profile
 
 
-def by_criterion(problem: Problem, criterion: str, per_target: bool) -> Choice:
-    """The lam that minimises the criterion."""
+def by_criterion(
+    problem: Problem,
+    criterion: str,
+    per_target: bool,
+    scores: Callable[[Terms], Array] | None = None,
+) -> Choice:
+    """The lam that minimises the criterion; or other `scores`, which rise with the same terms."""
     judge = _Criterion(problem, criterion, per_target)
+    judge.scores = scores or judge.scores
     return Choice.of(*judge.search(problem.profile(judge.needs)))
 
 

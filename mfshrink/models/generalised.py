@@ -17,7 +17,7 @@ from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
 from mfshrink.fitting.likelihood import Likelihood, read_offset, with_offset
-from mfshrink.fitting.one_penalty import OnePenalty, as_given, proposer
+from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.fit import Fit
@@ -37,8 +37,7 @@ def at_convergence(working: Working, data: Data, solution: Solution) -> tuple[Da
     assert solution.fitted is not None
     point = likelihood.at(likelihood.masked(solution.fitted))
     weights = working.reweighted(likelihood.information(point))
-    values = likelihood.over(point.score, weights)
-    values += point.predictor
+    values = likelihood.response(point, weights)
     if data.has_gaps:
         values[np.isnan(data.values)] = np.nan
     return replace(data, values=values, largest=1.0), weights
@@ -81,7 +80,9 @@ def fit_one_penalty(
         working, point, notes = OnePenalty(model, likelihood, settings), None, tuple[str, ...]()
         if lam is None:
             own = for_baseline(working, options["per_target"]) if is_default_series else None
-            lams, ends, point = laplace.choose(working, own or proposer(working, name, options))
+            lams, ends, point = (
+                laplace.choose(working, own) if own else chosen(working, name, options)
+            )
             notes = (BASELINE_NOTE,) * bool(own)
         else:
             lams, ends = np.reshape(lam, (1, -1)), np.zeros((1, 1), bool)

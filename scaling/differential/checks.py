@@ -211,10 +211,34 @@ class Checks:
         if not (error := responses.newton_step(case, family, y, fit.linear_predictor)) <= _RTOL:
             return f"the {family} fit is out by {error:.2g}, {fit.solve.reason}"
 
+    def family_search(self):
+        """The lam chosen for yes or no, or for counts, if there are enough events to trust."""
+        case, mu = self.case, self.dense.mu
+        family, y = responses.draw(case, ("binomial", "poisson"))
+        seen, weights = y.ravel()[self.dense.seen], self.dense.weights
+        if weights.max() > 20:  # such weights claim far more precision than these draws have
+            return None
+        if min(np.sum(seen > 0), np.sum(seen < 1) if family == "binomial" else np.inf) < 15:
+            return None
+        try:
+            lam = case.model().fit(y, family=family, dispersion=1, method=case.method).lam
+        except Separated:
+            return None if responses.is_separated(case.dense, family, y) else "it is not separated"
+        ends = 1e5 * mu[0], 1e-6 * mu[-1]
+        lam = float(np.clip(lam, ends[1], ends[0]))
+        lams = np.sort(np.r_[np.geomspace(*ends, 36), lam])[::-1]
+        values, dfs = responses.laplace_curve(self.dense, family, y, lams)
+        own, best = np.argmax(lams == lam), np.argmin(values)
+        if (excess := values[own] - values[best]) > max(2 * _REML_SLACK, SEARCH_SLACK * len(seen)):
+            return (
+                f"{family}, {excess:.3g} over the minimum: lam {lam:.3g} (df {dfs[own]:.1f}), "
+                f"not {lams[best]:.3g} (df {dfs[best]:.1f})"
+            )
+
     def applies(self, name):
         """Whether the manual offers this result for this problem."""
         case = self.case
-        if name == "family":
+        if name.startswith("family"):
             return case.shrink == Filter()
         if name in ("coef", "coef_stderr", "loe") and case.X is None:
             return False
@@ -255,7 +279,7 @@ class SeveralChecks(Checks):
         return super().df()
 
     def applies(self, name):
-        return name not in ("coef", "coef_stderr", "loe") and super().applies(name)
+        return name not in ("coef", "coef_stderr", "loe", "family_search") and super().applies(name)
 
 
 def _checks(case, max_iter):
@@ -264,7 +288,7 @@ def _checks(case, max_iter):
 
 _CHEAP = ("search", "fit", "coef", "df", "score", "noise_var")
 _DEAR = ("stderr", "coef_stderr", "leverage", "loe", "spectrum")
-CHECKS = (*_CHEAP, *_DEAR, "family")  # the last runs only on request
+CHECKS = (*_CHEAP, *_DEAR, "family", "family_search")  # the last two run only on request
 
 
 def usual_checks(case):
@@ -294,7 +318,7 @@ def check(case, names=None, max_iter=MAX_ITER):
                 verdict = "refusal"
             outcome.findings.append((verdict, name, f"{type(error).__name__}: {error}"[:160]))
             if verdict == "slow" or (
-                name not in ("search", "family") and "_given" not in vars(checks)
+                name not in ("search", *CHECKS[-2:]) and "_given" not in vars(checks)
             ):
                 break
         finally:

@@ -130,6 +130,11 @@ class Dense:
         """The fitted values of the free directions, as columns."""
         return self._rows[:, : self.nullity]
 
+    @property
+    def basis(self):
+        """The observed rows of the free directions, and then of those whose penalty is 1 / mu."""
+        return self._rows[self.seen]
+
     def _ratios(self, lam):
         """mu / lam, with a row for each lam."""
         lams = np.clip(np.atleast_1d(lam), self.mu[-1] / _LIMIT**2, None)

@@ -1,6 +1,7 @@
 """Responses of other families for a problem, and the error of a fit to one."""
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import linprog
 from scipy.special import expit
 
@@ -10,10 +11,10 @@ _FAMILIES = "binomial", "poisson", "gamma", mf.Expectile(0.05)
 _LEAST_CURVATURE = 1e-10  # the reference would take less for rounding error
 
 
-def draw(case):
+def draw(case, families=_FAMILIES):
     """A family, and a response that follows the problem's own and has its gaps."""
     rng = np.random.default_rng([case.seed, 3])
-    family, ranks = _FAMILIES[rng.integers(4)], case.y.ravel().argsort().argsort()
+    family, ranks = families[rng.integers(len(families))], case.y.ravel().argsort().argsort()
     eta = rng.choice([2, 8]) * (ranks / len(ranks) - 0.5) + rng.choice([0, -2, 2])
     if family == "binomial":
         y = rng.random(len(eta)) < expit(eta)
@@ -41,6 +42,35 @@ def newton_step(case, family, y, eta):
     step = case.dense.reweighted(curvature, eta + score / curvature).fitted(case.lam) - eta
     size = max(unit**2, np.average((eta - eta[seen].mean()) ** 2, weights=weights))
     return np.sqrt(np.average(step**2, weights=weights) / size)
+
+
+def laplace_curve(dense, family, y, lams):
+    """Laplace's criterion for a binomial or Poisson y at falling lams, and the df there."""
+    B, y, weights = dense.basis, y.ravel()[dense.seen], dense.weights[dense.seen]
+    free, coef, found = slice(dense.nullity), np.zeros(B.shape[1]), []
+
+    def objective(coef, shifts):
+        eta = B @ coef
+        with np.errstate(over="ignore"):
+            partition = np.logaddexp(0, eta) if family == "binomial" else np.exp(eta)
+        return 2 * weights @ (partition - y * eta) + shifts @ coef**2
+
+    for lam in lams:
+        shifts = np.r_[np.zeros(dense.nullity), lam / dense.mu]
+        for _ in range(100):
+            mean = expit(eta := B @ coef) if family == "binomial" else np.exp(B @ coef)
+            gram = B.T * (weights * mean * (expit(-eta) if family == "binomial" else 1)) @ B
+            factor = cho_factor(gram + np.diag(shifts + 1e-14))
+            step = cho_solve(factor, pull := B.T @ (weights * (y - mean)) - shifts * coef)
+            if step @ pull < 1e-5:
+                break
+            while not objective(coef + step, shifts) <= objective(coef, shifts):
+                step /= 2
+            coef = coef + step
+        log_det = 2 * np.log(factor[0].diagonal()).sum() - np.linalg.slogdet(gram[free, free])[1]
+        value = objective(coef, shifts) + log_det - np.log(shifts[dense.nullity :]).sum()
+        found.append((value, np.trace(cho_solve(factor, gram))))
+    return np.transpose(found)
 
 
 def is_separated(dense, family, y):

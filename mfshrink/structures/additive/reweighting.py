@@ -96,14 +96,17 @@ class LaplaceScorer(Scorer):
         likelihood, factor, coef = self.likelihood, self._factor, self.coordinates
         assert factor is not None and coef is not None and self.noise_var is not None
         df, drift = np.atleast_1d(score.df.sum() + factor.system.nullity), np.zeros(len(score.df))
-        noise = likelihood.dispersion_for_search(self.predictor, self.response.rss(coef), df)[0]
+        noise = likelihood.dispersion_at(self.predictor, self.response.rss(coef), df)
+        noise = (noise * likelihood.caution)[0]
         scale = self.noise_var / noise if noise > 0 else 0.0  # an exact fit is so at every lam
         shares: Any = 1.0
         if likelihood.has_changing_weights and noise > 0:
             eta, solve = likelihood.eta(self.predictor)[:, 0], partial(_solved, factor)
             quadrature = Quadrature(factor, likelihood, eta, noise)
             leverages = _leverages(factor, self.settings.probing.seed) - quadrature.leverages()
-            pull = solve(factor.design.adjoint((leverages * likelihood.family.bend(eta))[:, None]))
+            pull = solve(
+                factor.design.adjoint(leverages[:, None] * likelihood.bend(self.predictor))
+            )
             drift = -(factor.shares @ (pull * factor.penalised(coef)))[:, 0] - _profiled_df(factor)
             if quadrature.factors:
                 gains, shares = quadrature.corrected(coef, solve)
@@ -197,7 +200,7 @@ class AdditiveWorking(Working):
             is_held = least == most or (least > 0 and caution > _FEW)
             return Scorer(response, self.settings, least * caution if is_held else None, **known)
         score = point.score[:, some]
-        pearson = column_products(score, likelihood.over(score, local.weights[:, some]))[0]
+        pearson = column_products(score, score / likelihood.divisor(local.weights[:, some]))[0]
         guess = float(np.clip(pearson / response.system.n_observed, max(least, 1e-200), most))
         return LaplaceScorer(
             response, self.settings, guess, likelihood=likelihood, predictor=predictor, **known

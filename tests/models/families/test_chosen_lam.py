@@ -173,6 +173,26 @@ def test_bands_cover_the_means_and_new_observations(family, level):
         assert low.min() >= 0 and np.mean(high - low) < 4.5 * np.mean(np.std(new, axis=0))
 
 
+def test_a_search_that_nears_separation_does_not_leap_back():
+    y = 1.0 * (np.sin(np.arange(120) / 6) > 0)
+    root, lam = (
+        differences((120,), 2),
+        mf.Whittaker(120, weights=np.full(120, 5)).fit(y, family="binomial").lam,
+    )
+    B = np.repeat(np.eye(120), 5, axis=0)
+    best = least(lambda t: laplace(B, np.exp(t) * root.T @ root, B @ y, "binomial"), lam)[0]
+    assert_allclose(lam, best, 0.1)
+
+
+def test_an_iterative_search_finds_signal_between_columns_that_nearly_repeat():
+    rng = np.random.default_rng(0)
+    common, apart = rng.standard_normal((2, 400, 10))
+    X = np.hstack([common, common + 1e-3 * apart])
+    y = draw("poisson", common.sum(axis=1) / 6 + apart.sum(axis=1) / 4, rng)
+    fits = [mf.Ridge(X).fit(y, family="poisson", method=m) for m in ("direct", "iterative")]
+    assert fits[0].lam < 1e-3 and fits[1].lam == pytest.approx(fits[0].lam, rel=0.3)
+
+
 def test_df_cutoff_and_other_criteria():
     y = draw("poisson", 1 + np.sin(np.arange(200) / 20), np.random.default_rng(6))
     assert_allclose(mf.smooth(y, df=9, family="poisson").df.value, 9, 1e-4)
