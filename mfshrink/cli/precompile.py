@@ -62,7 +62,8 @@ def _series() -> None:
 
 def _grids() -> None:
     for order in (1, 2, 3):
-        mf.Whittaker((40, 40), order=order).fit(_with_gaps(40, 40), 10.0)
+        for lam in (10.0, 1e13):  # in single precision, and in double
+            mf.Whittaker((40, 40), order=order).fit(_with_gaps(40, 40), lam)
 
 
 def _graphs() -> None:

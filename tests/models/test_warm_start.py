@@ -25,7 +25,7 @@ def graph():
 
 # Each model, and the step of its set-up that no weight affects.
 FAMILIES = {
-    "grid": (lambda: mf.Whittaker((SIDE, SIDE), order=1), "grid.pencil.coarsenings"),
+    "grid": (lambda: mf.Whittaker((SIDE, SIDE), order=1), "grid.coarsening._move"),
     "circulant": (
         lambda: mf.Circulant((SIDE, SIDE), order=1),
         "circulant.penalty._line_symbol",

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mfshrink.parallel.threads import thread_limit
+from mfshrink.structures.grid import multigrid
 from mfshrink.structures.grid.modes import axis_modes
 from mfshrink.structures.grid.penalty import GridPenalty
 from mfshrink.structures.grid.pencil import GridPencil, GridSetup
@@ -29,25 +30,58 @@ def test_the_stencil_is_the_square_of_the_differences(shape, order):
     assert penalty.nullity == len(identity) - np.linalg.matrix_rank(root)
 
 
+def in_double(monkeypatch):
+    monkeypatch.setattr(multigrid, "_SINGLE_WEIGHT", 0.0)
+
+
 @orders
 @shapes
 @pytest.mark.parametrize("lam", [1e-2, 1e4])
-def test_the_cycle_is_symmetric_and_positive_definite(shape, order, lam):
+def test_the_cycle_is_symmetric_and_positive_definite(shape, order, lam, monkeypatch):
     penalty, rng = penalty_of(shape, order), np.random.default_rng(0)
     size = penalty.shape[0]
-    weights = rng.lognormal(size=size) * (rng.random(size) < 0.7)
-    cycle = GridPencil(GridSetup(penalty), weights).system(lam).precondition(np.eye(size))
+    pencil = GridPencil(GridSetup(penalty), rng.lognormal(size=size) * (rng.random(size) < 0.7))
+    single = pencil.system(lam).precondition(np.eye(size))
+    in_double(monkeypatch)
+    cycle = pencil.system(lam).precondition(np.eye(size))
     assert_allclose(cycle, cycle.T, atol=1e-9 * np.abs(cycle).max())
     assert np.linalg.eigvalsh(cycle)[0] > 0
+    assert_allclose(single, cycle, atol=1e-5 * np.abs(cycle).max())
 
 
-def test_threads_do_not_change_the_cycle():
+@pytest.mark.parametrize("lam", [1e10, 3e10])  # either side of the limit of single precision
+def test_single_precision_costs_hardly_a_step(lam, monkeypatch):
     rng = np.random.default_rng(0)
-    pencil = GridPencil(GridSetup(penalty_of((501, 450), 2)), rng.random(501 * 450))
+    pencil = GridPencil(
+        GridSetup(GridPenalty((150, 140), 2, (1, 1))), 1.0 * (rng.random(21000) < 0.7)
+    )
+    rhs = pencil.gram(rng.standard_normal((pencil.size, 1)))
+    found, report = pencil.solve(rhs, lam, 1e-6, None)
+    in_double(monkeypatch)
+    expected, reference = pencil.solve(rhs, lam, 1e-6, None)
+    assert report.converged
+    assert report.iterations <= reference.iterations + 1
+    assert_allclose(found, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_the_cycle_is_the_same_in_units_beyond_single_precision(unit):
+    rng, setup = np.random.default_rng(0), GridSetup(penalty_of((40, 50), 2))
+    weights, rhs = rng.random(2000), rng.standard_normal((2000, 2))
+    expected = GridPencil(setup, weights).system(10.0).precondition(rhs)
+    found = GridPencil(setup, unit * weights).system(10.0 * unit).precondition(rhs * [1, unit])
+    assert_allclose(found * [unit, 1], expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("shape", [(501, 450), (50, 90, 60)], ids=str)
+def test_threads_change_neither_the_product_nor_the_cycle(shape):
+    rng = np.random.default_rng(0)
+    pencil = GridPencil(GridSetup(penalty_of(shape, 2)), rng.random(np.prod(shape)))
     rhs, results = rng.standard_normal((pencil.size, 1)), []
     for threads in (1, 3):
         with thread_limit(threads):
-            results.append(pencil.system(10.0).precondition(rhs))
+            system = pencil.system(10.0)
+            results.append([system.apply(rhs), system.precondition(rhs)])
     assert np.array_equal(*results)
 
 

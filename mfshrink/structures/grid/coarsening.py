@@ -8,85 +8,107 @@ again weights plus weighted squared differences. One stencil kernel therefore se
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.structures.grid.fields import NO_CELLS, Axis, Stencil, binomials, over_rows
+from mfshrink.parallel.threads import map_ranges
+from mfshrink.structures.grid.fields import Axis, Stencil, binomials
 
 # An axis with so few differences has no slow wave left but the polynomials.
 _SHORT = 2
 
+Table = tuple[Array, Array, int]  # a sparse matrix: each row's columns and values, and their number
+
+
+def _table(sources: Array, shares: Array) -> Table:
+    """Flat, and with the even number of terms that the kernels take."""
+    if sources.shape[1] % 2:
+        sources, shares = (
+            np.hstack([sources, sources[:, :1]]),
+            np.hstack([shares, 0 * shares[:, :1]]),
+        )
+    return sources.ravel(), shares.ravel(), sources.shape[1]
+
 
 @dataclass(frozen=True)
-class _Mixing:
-    """A sparse matrix as two equally wide tables: each row's column numbers and values."""
+class _Filter:
+    """A matrix of this `shape` in polyphase form, with one row of `offsets` and `taps` a phase.
 
-    sources: Array
-    shares: Array
+    Row ``i * phases + p`` holds ``taps[p]`` in the columns ``i * step + offsets[p]`` that exist.
+    """
 
-    @classmethod
-    def of(cls, rows: Array, columns: Array, values: Array) -> "_Mixing":
-        """The matrix with these entries, which leave no row empty."""
-        counts = np.bincount(rows)[:, None]
-        terms = np.arange(counts.max())
-        starts = np.cumsum(counts, axis=0) - counts
-        entries = np.argsort(rows, kind="stable")[starts + np.minimum(terms, counts - 1)]
-        return cls(columns[entries].astype(np.uint32), values[entries] * (terms < counts))
+    shape: tuple[int, int]
+    offsets: Array
+    taps: Array
+    step: int = 1
 
     @classmethod
-    def dense(cls, matrix: Array) -> "_Mixing":
-        columns = np.arange(matrix.shape[1], dtype=np.uint32)
-        return cls(np.tile(columns, (len(matrix), 1)), np.ascontiguousarray(matrix))
+    def dense(cls, matrix: Array) -> "_Filter":
+        return cls(matrix.shape, np.indices(matrix.shape)[1], matrix)
 
     @classmethod
-    def identity(cls, length: int) -> "_Mixing":
-        return cls(np.arange(length, dtype=np.uint32)[:, None], np.ones((length, 1)))
+    def identity(cls, length: int) -> "_Filter":
+        return cls((length, length), np.zeros((1, 1), np.int64), np.ones((1, 1)))
+
+    @cached_property
+    def rows(self) -> tuple[Array, Array]:
+        """The columns and values of every row."""
+        turns, phases = np.divmod(np.arange(self.shape[0]), len(self.taps))
+        sources = self.step * turns[:, None] + self.offsets[phases]
+        inside = np.minimum(np.maximum(sources, 0), self.shape[1] - 1)
+        return inside, self.taps[phases] * (inside == sources)
 
     def __matmul__(self, values: Array) -> Array:
-        return np.einsum("ij,ij...->i...", self.shares, values[self.sources])
-
-    def kron(self, inner: "_Mixing", inner_length: int) -> "_Mixing":
-        sources = self.sources[:, None, :, None] * inner_length + inner.sources[:, None]
-        shares = self.shares[:, None, :, None] * inner.shares[:, None]
-        rows = len(self.sources) * len(inner.sources)
-        return _Mixing(sources.reshape(rows, -1), shares.reshape(rows, -1))
+        return np.einsum("ij,ij...->i...", self.rows[1], values[self.rows[0]])
 
 
-class _TensorMap:
-    """The Kronecker product of one sparse matrix for each axis, applied to fields."""
+def _kron(outer: _Filter, inner: _Filter) -> Table:
+    (first, left), (second, right) = outer.rows, inner.rows
+    sources = first[:, None, :, None] * inner.shape[1] + second[:, None]
+    shape = len(first) * len(second), -1
+    return _table(sources.reshape(shape), (left[:, None, :, None] * right[:, None]).reshape(shape))
 
-    def __init__(self, matrices: Sequence[_Mixing], source: Stencil) -> None:
-        planes, rows, self._columns = matrices
-        self._rows = planes.kron(rows, source.lengths[1])
 
-    def shrink(self, out: Array, x: Array, between: Array) -> None:
-        """Set the coarse field `out` to the map of the fine field `x`."""
-        from mfshrink.structures.grid.kernels import mix_columns, mix_rows
+class Transfer:
+    """The Kronecker product of a filter for each axis, between fields with these pitches."""
 
-        over_rows(mix_rows, between, x, self._rows.sources, self._rows.shares, NO_CELLS)
-        over_rows(mix_columns, out, between, self._columns.sources, self._columns.shares)
+    def __init__(self, filters: Sequence[_Filter], source_pitch: int, pitch: int) -> None:
+        slabs, rows, columns = filters
+        self._tables = _kron(slabs, rows), _table(columns.offsets, columns.taps)
+        count, source_count = np.multiply(slabs.shape, rows.shape).tolist()
+        along = columns.shape[0], pitch, len(columns.taps), columns.step
+        self._sizes = count, source_count * source_pitch, source_pitch, *along
+        self.size = count * pitch
 
-    def expand(self, out: Array, x: Array, between: Array, scale: Array) -> None:
-        """Add to the fine field `out` the map of the coarse field `x`, times `scale`."""
-        from mfshrink.structures.grid.kernels import mix_columns, mix_rows
+    def __call__(self, out: Array, x: Array) -> Array:
+        from mfshrink.structures.grid.kernels import MARGIN, transfer
 
-        over_rows(mix_columns, between, x, self._columns.sources, self._columns.shares)
-        over_rows(mix_rows, out, between, self._rows.sources, self._rows.shares, scale)
+        room = 2 * self._sizes[2] + 4 * MARGIN
+
+        def piece(start: int, stop: int) -> None:
+            transfer(out, x, *self._tables, self._sizes, np.zeros(room, x.dtype), start, stop)
+
+        map_ranges(piece, out.size // self._sizes[4], x.size + out.size)
+        return out
 
 
 @dataclass(frozen=True)
 class Coarsening:
     """The step from one grid to the next.
 
+    The prolongation is `widen`, along the columns, and then `deepen`, which the smoother applies.
     `pool` carries weights down. `spread` is the ratio of the penalty's largest eigenvalue to the
     least that the coarse grid cannot represent, which is the range left to the smoother.
     """
 
-    coarse: Stencil
-    restrict: _TensorMap
-    prolong: _TensorMap
-    pool: _TensorMap
+    coarse: "Grid"
+    restrict: Transfer
+    widen: Transfer
+    deepen: Table
+    pool: Transfer
     spread: float
 
 
@@ -96,20 +118,20 @@ class _Line:
 
     axis: Axis
     strength: float
-    prolongations: tuple[_Mixing, ...] = ()
+    prolongations: tuple[_Filter, ...] = ()
 
 
 # A coarser line, and the matrices that prolong from it, restrict to it and pool weights on it.
-_Move = tuple[_Line, _Mixing, _Mixing, _Mixing]
+_Move = tuple[_Line, _Filter, _Filter, _Filter]
 
 
 def _halve(line: _Line, order: int) -> _Move:
     """Keep the B-splines at twice the spacing."""
-    fine, tap = np.divmod(np.arange(len(line.axis.mass) * (order + 2)), order + 2)
-    coarse, skipped = np.divmod(fine + tap - 1, 2)
-    fine, coarse, tap = (values[skipped == 0] for values in (fine, coarse, tap))
-    shares = binomials(order + 1)[tap] / 2**order
-    prolongation, restriction = _Mixing.of(fine, coarse, shares), _Mixing.of(coarse, fine, shares)
+    # Coarse cell c has the share taps[t] in fine cell 2 c + 1 - t.
+    taps, length = np.append(binomials(order + 1) / 2**order, 0), len(line.axis.mass)
+    shape, ahead = (length, (length + 1 + order) // 2), np.arange((order + 3) // 2)
+    prolongation = _Filter(shape, np.array([ahead, ahead]), taps[2 * ahead + [[1], [0]]])
+    restriction = _Filter(shape[::-1], 1 - np.arange(order + 2)[None], taps[None, :-1], 2)
     stiffness = line.axis.stiffness
     stiffness = np.add.reduceat(stiffness, np.arange(0, len(stiffness), 2)) / 4**order
     axis = Axis(restriction @ line.axis.mass, stiffness)
@@ -127,32 +149,41 @@ def _collapse(line: _Line, order: int) -> _Move:
     basis = basis @ np.linalg.solve(triangle, rotation)
     pooling = (basis**2 / (line.axis.mass @ basis**2)).T
     collapsed = _Line(Axis(np.ones(order), np.empty(0)), 0.0)
-    return collapsed, _Mixing.dense(basis), _Mixing.dense(basis.T), _Mixing.dense(pooling)
+    return collapsed, _Filter.dense(basis), _Filter.dense(basis.T), _Filter.dense(pooling)
 
 
 def _move(line: _Line, order: int, chosen: bool) -> _Move:
     if not chosen:
-        identity = _Mixing.identity(len(line.axis.mass))
+        identity = _Filter.identity(len(line.axis.mass))
         return line, identity, identity, identity
     return (_collapse if len(line.axis.stiffness) <= _SHORT else _halve)(line, order)
 
 
-def coarsenings(fine: Stencil) -> list[Coarsening]:
-    """Every step from the given grid down to one on which no two cells are coupled.
+class Grid:
+    """One of a series of ever coarser grids, each made when it is first wanted."""
 
-    Each step coarsens only the stiffest axes, so unequal lam is evened out on the way down.
-    """
-    order = fine.order
-    lines = [_Line(axis, axis.stiffness.max(initial=0.0)) for axis in fine.axes]
-    steps = []
-    while (strongest := max(line.strength for line in lines)) > 0:
-        strengths = [line.strength for line in lines]
-        chosen = [strength >= strongest / 2**order for strength in strengths]
-        spread = 2**order * sum(strengths) / min(np.compress(chosen, strengths))
-        moves = (_move(line, order, flag) for line, flag in zip(lines, chosen, strict=True))
-        lines, prolong, restrict, pool = map(list, zip(*moves, strict=True))
+    def __init__(self, stencil: Stencil, lines: Sequence[_Line] = ()) -> None:
+        self.stencil = stencil
+        self._lines = lines or [_Line(a, a.stiffness.max(initial=0.0)) for a in stencil.axes]
+
+    @cached_property
+    def coarsening(self) -> Coarsening | None:
+        """None if no two cells are coupled.
+
+        Only the stiffest axes are coarsened, so unequal lam is evened out on the way down.
+        """
+        fine, order = self.stencil, self.stencil.order
+        strengths = [line.strength for line in self._lines]
+        if not any(strengths):
+            return None
+        chosen = [strength >= max(strengths) / 2**order for strength in strengths]
+        spread = 2**order * sum(strengths) / min(compress(strengths, chosen))
+        moves = (_move(line, order, flag) for line, flag in zip(self._lines, chosen, strict=True))
+        lines, prolong, restrict, pool = zip(*moves, strict=True)
         coarse = Stencil([line.axis for line in lines], order)
-        maps = _TensorMap(restrict, fine), _TensorMap(prolong, coarse), _TensorMap(pool, fine)
-        steps.append(Coarsening(coarse, *maps, spread))
-        fine = coarse
-    return steps
+        wide, narrow = fine.shape[2], coarse.shape[2]
+        pooling = down = Transfer(restrict, wide, narrow)
+        if any(first is not second for first, second in zip(pool, restrict, strict=True)):
+            pooling = Transfer(pool, wide, narrow)
+        widen = Transfer([*map(_Filter.identity, coarse.lengths[:2]), prolong[2]], narrow, wide)
+        return Coarsening(Grid(coarse, lines), down, widen, _kron(*prolong[:2]), pooling, spread)

@@ -1,36 +1,28 @@
-"""Grids in the padded layout of the stencil kernels, and the operators that act on them.
+"""Grids as the stencil kernels see them.
 
-A field has shape (grids, planes, rows, pitch): one grid for each column of a block.
+Every grid has three axes: slabs, rows and columns. In two dimensions a slab is one row. A *block*
+is float64, and is read through three strides: to the next slab, row and column. A *field* has
+the precision of the multigrid cycle and the shape (grids, slabs, rows, pitch), with padded rows.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_zeros
 from mfshrink._types import Array
-from mfshrink.parallel.passes import product
 from mfshrink.parallel.threads import map_ranges
 
-_LANES = 4
-_GUARD = 8
-NO_CELLS = np.empty((0, 0, 0))
-_NO_FIELD = np.empty((0, 0, 0, 0))
+_GAP = 16  # between the axes in a table, which is more than a vector or a stencil reaches
 
 
 def _pitch(length: int) -> int:
     """The padded length of a row. Rows a power of two apart would evict each other from cache."""
-    pitch = -(-length // _LANES) * _LANES
-    return pitch + _LANES * 2 if pitch % 128 == 0 else pitch
-
-
-def new_field(shape: tuple[int, ...]) -> Array:
-    """A zero array with the zero margins that the stencil kernels read past its ends."""
-    store = aligned_zeros((math.prod(shape) + 2 * _GUARD,))
-    return store[_GUARD:-_GUARD].reshape(shape)
+    pitch = -(-length // 8) * 8
+    return pitch + 8 if pitch % 256 == 0 else pitch
 
 
 @dataclass(frozen=True)
@@ -44,69 +36,81 @@ class Axis:
     def plain(cls, length: int, order: int, lam: float) -> "Axis":
         return cls(np.ones(length), np.full(max(0, length - order), lam))
 
-    def row_sums(self, order: int) -> Array:
-        """The absolute row sums of this axis's penalty matrix."""
-        if not len(self.stiffness):
-            return np.zeros(len(self.mass))
-        return np.convolve(self.stiffness, binomials(order)) * 2**order
-
 
 def binomials(order: int) -> Array:
     return np.array([math.comb(order, k) for k in range(order + 1)], dtype=np.float64)
 
 
-class Stencil:
-    """``diag(weights) + lam * P`` on fields, for three axes of which the first may have one cell.
+@cache
+def _band_shares(order: int) -> Array:
+    """What each difference that holds a cell adds to its row of D'D, for a stiffness of 1."""
+    signed, shares = (
+        binomials(order) * (-1) ** np.arange(order + 1),
+        np.zeros((2 * order + 1, order + 1)),
+    )
+    for k in range(order + 1):
+        shares[k : k + order + 1, k] = signed[order - k] * signed
+    return shares
 
-    P sums over the axes the weighted squared differences along each, times the masses across it.
+
+class Stencil:
+    """A penalty P: the weighted squared differences along each axis, times the masses across it.
+
+    `stiffness` and the rows of `table` run over the cells of the three axes in turn. The first has
+    `order` zeros before each axis. The table holds the diagonals of each axis's penalty matrix, and
+    then `masses`: the masses, the absolute row sums, and a 1 for each cell that is not padding.
     """
 
     def __init__(self, axes: Sequence[Axis], order: int) -> None:
         self.axes, self.order = tuple(axes), order
-        planes, rows, columns = self.lengths = tuple(len(axis.mass) for axis in axes)
-        self.shape = (planes, rows, _pitch(columns))
-        self._table = np.zeros((3, 2, max(self.shape) + _GUARD))
-        for table, axis in zip(self._table, axes, strict=True):
-            table[0, order : order + len(axis.stiffness)] = axis.stiffness
-            table[1, : len(axis.mass)] = axis.mass
+        slabs, rows, columns = self.lengths = tuple(len(axis.mass) for axis in axes)
+        pitch, zeros = _pitch(columns), (0, slabs + _GAP, slabs + rows + 2 * _GAP)
+        span = zeros[2] + pitch + _GAP
+        self.shape, self.size = (slabs, rows, pitch), slabs * rows * pitch
+        self.sizes = (*self.lengths, pitch, *zeros[1:], span)
+        self.stiffness, self.table = np.zeros(span + order), np.zeros((2 * order + 4, span))
+        band, self.masses = self.table[:-3], self.table[-3:]
+        for zero, axis in zip(zeros, axes, strict=True):
+            self.stiffness[zero + order :][: len(axis.stiffness)] = axis.stiffness
+            self.masses[0, zero : zero + len(axis.mass)] = axis.mass
+        windows = [self.stiffness[k : k + span] for k in range(order + 1)]
+        np.einsum("dk,ki->di", _band_shares(order), windows, out=band)
+        self.masses[2] = self.masses[0] > 0
+        self.masses[1] = np.abs(band).sum(axis=0) + (1 - self.masses[2])  # padding divides by this
 
-    def table(self, lam: float) -> Array:
-        """The axes as the kernel reads them."""
-        return self._table * np.array([[lam], [1.0]])
+        # The whole vectors around the middle of a row, over which the stencil does not change.
+        row, middle = self.table[:, zeros[2] :], columns // 2
+        is_odd = (row != row[:, middle, None]).any(axis=0)
+        left = np.flatnonzero(is_odd[:middle]).max(initial=-1) // 8 * 8 + 8
+        self.even = int(left), int(max(left, (middle + is_odd[middle:].argmax()) // 8 * 8))
 
-    @cached_property
-    def _bound_factors(self) -> tuple[Array, Array]:
-        planes, rows, columns = self.axes
-        across = np.outer(planes.row_sums(self.order), rows.mass)
-        across += np.outer(planes.mass, rows.row_sums(self.order))
-        left = np.column_stack([across.ravel(), np.outer(planes.mass, rows.mass).ravel()])
-        right = np.zeros((2, self.shape[2]))
-        right[:, : self.lengths[2]] = columns.mass, columns.row_sums(self.order)
-        return left, right
+    def passes(
+        self, kernel: Callable[..., None], table: Array, stages: int, rings: int
+    ) -> Callable[..., None]:
+        """A function of the number of grids and the kernel's own arguments, which runs it.
 
-    def bound(self, lam: float) -> Array:
-        """The absolute row sums of ``lam * P``: a diagonal matrix that is at least as large."""
-        left, right = self._bound_factors
-        return product(left, lam * right).reshape(self.shape)
+        The kernel applies the stencil `stages` times in a pass. Each thread repeats the early
+        stages on the slabs beside its own, so that none waits for another.
+        """
+        from mfshrink.structures.grid.kernels import MARGIN
 
-    def relax(
-        self,
-        out: Array,
-        x: Array,
-        weights: Array,
-        table: Array,
-        rhs: Array = _NO_FIELD,
-        scale: Array = NO_CELLS,
-        keep: float = 0.0,
-        step: float = 1.0,
-    ) -> None:
-        """Set ``out = keep * x + step * scale * (rhs - K x)``, or ``K x`` without `rhs`."""
-        from mfshrink.structures.grid.kernels import relax
+        (slabs, rows, pitch), order = self.shape, self.order
+        depth = min(slabs, (stages + 1) * order + 1)
+        # Where each slab and row lies in a ring, from `order` before the first. The ends repeat.
+        slots = np.concatenate(
+            [
+                np.minimum(np.maximum(np.arange(n + _GAP) - order, 0), n - 1) % period * stride
+                for n, period, stride in ((slabs, depth, rows * pitch), (rows, rows, pitch))
+            ]
+        )
+        fixed = (*self.sizes, depth * rows * pitch), slots, (0,) * order
+        room = (rings * depth * rows + 2) * pitch + 2 * MARGIN
+        work, most = (2 + stages) * self.size, slabs // (3 * stages * order)
 
-        over_rows(relax, out, x, rhs, weights, scale, table, keep, step, (0,) * self.order)
+        def run(grids: int, *arguments: Any) -> None:
+            def piece(start: int, stop: int) -> None:
+                kernel(*arguments, table, grids, *fixed, np.zeros(room, table.dtype), start, stop)
 
+            map_ranges(piece, slabs, grids * work, most)
 
-def over_rows(loop: Callable[..., None], out: Array, *arguments: object) -> None:
-    """Run a stencil kernel on all rows of the field `out`, sharing them among the threads."""
-    rows = out.size // out.shape[-1]
-    map_ranges(lambda start, stop: loop(out, *arguments, start, stop), rows, 5 * out.size)
+        return run

@@ -8,17 +8,18 @@ coarse levels are smoothed more (the variable V-cycle of Bramble and Pasciak, 19
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from mfshrink._arrays import aligned_empty
+from mfshrink._blocks import column_dots
+from mfshrink._kernels.arguments import NOTHING, frozen
 from mfshrink._types import Array
 from mfshrink.linalg.chebyshev import chebyshev_steps
-from mfshrink.parallel.passes import map_rows
-from mfshrink.structures.grid.coarsening import Coarsening
-from mfshrink.structures.grid.fields import Stencil, new_field, over_rows
+from mfshrink.parallel.threads import map_ranges
+from mfshrink.structures.grid.coarsening import Grid
 from mfshrink.structures.grid.penalty import GridPenalty
 
 _SWEEPS = 2
@@ -26,6 +27,10 @@ _MOST_EXTRA_SMOOTHING = 4.0
 # Once the data outweigh the penalty this far in every cell, a few sweeps solve the level.
 _EASY_SPREAD = 4.0
 _EASY_SWEEPS = 4
+# Rounding disturbs a cycle by the precision times the root of the condition number (McCormick,
+# Benzaken and Tamstorf, 2021). Single precision also needs weights that lie well within its range.
+_SINGLE_CONDITION, _SINGLE_WEIGHT = 1e12, 1e18
+_NO_ROWS = np.empty(0, np.int64), np.empty(0), 0
 
 
 def _smoothing_steps(spread: float, order: int, shrinkage: float) -> tuple[float, ...]:
@@ -37,127 +42,89 @@ def _smoothing_steps(spread: float, order: int, shrinkage: float) -> tuple[float
     )
 
 
-@dataclass(frozen=True)
 class _Level:
-    stencil: Stencil
-    table: Array
-    weights: Array
-    inverse: Array  # of a diagonal matrix that bounds the operator from above
-    steps: tuple[float, ...]
-    freedom: Array  # the share of the coarse correction that each cell takes
+    """``W + P`` on one grid, and its smoother.
 
-
-@dataclass(frozen=True)
-class _Scratch:
-    rhs: Array
-    fields: tuple[Array, Array]
-    between: Array
-
-
-def _scalings(weights: Array, bound: Array, stencil: Stencil) -> tuple[Array, Array, float]:
-    """A level's `inverse` and `freedom`, with zeros in the padding, and the least share of a cell's
-    diagonal that its weight makes up. `bound` becomes the weights times their freedom.
+    `cells` holds four fields: W; the inverse of a diagonal matrix that bounds the operator from
+    above; the freedom, which is the share of the coarse correction that each cell takes; and W
+    times that, which is pooled for the next grid. On the finest, W is read from a `block`.
     """
-    inverse, freedom, columns = np.empty(bound.shape), np.empty(bound.shape), stencil.lengths[2]
 
-    def fill(weights: Array, bound: Array, inverse: Array, freedom: Array) -> float:
-        np.add(weights, bound, out=inverse)
-        bound /= 4**stencil.order
-        np.add(weights, bound, out=freedom)
-        inverse[:, columns:] = freedom[:, columns:] = np.inf
-        np.divide(1.0, inverse, out=inverse)
-        np.divide(bound, freedom, out=freedom)
-        np.multiply(weights, freedom, out=bound)
-        return (weights * inverse)[:, :columns].min()
+    def __init__(self, grid: Grid, cells: Array, block: tuple[Any, ...], finest: int) -> None:
+        from mfshrink.structures.grid.kernels import smooth, weigh
 
-    rows = (field.reshape(-1, bound.shape[-1]) for field in (weights, bound, inverse, freedom))
-    return inverse, freedom, min(map_rows(fill, *rows, cost=12))
+        self.stencil = stencil = grid.stencil
+        self.cells, table = cells, stencil.table.astype(cells.dtype)
+        shares = 4.0**-stencil.order, 1 / _EASY_SPREAD
+        fill = partial(weigh, cells, *block, *shares, table[-3:].ravel(), stencil.sizes)
+        is_easy = all(map_ranges(fill, stencil.shape[0], cells.size))
+        self.coarsening = step = None if is_easy else grid.coarsening
+        if step:
+            steps = _smoothing_steps(
+                step.spread, stencil.order, finest / math.prod(stencil.lengths)
+            )
+        else:
+            steps = (
+                chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS) if stencil.stiffness.any() else (1.0,)
+            )
+        self._fixed = step.deepen if step else _NO_ROWS, cells, np.array(steps), stencil.even
+        self._run = stencil.passes(smooth, table.ravel(), len(steps), 3)
+
+    def is_held_by(self, least: float) -> bool:
+        """Whether every weight exceeds `least` times its mass, and so every eigenvalue does."""
+        slabs, rows, columns = (axis.mass for axis in self.stencil.axes)
+        weights = self.cells.reshape(4, *self.stencil.shape)[0, ..., : len(columns)]
+        return bool(((weights / columns).min(axis=2) > least * np.outer(slabs, rows)).all())
+
+    def smooth(self, grids: int, *arguments: Any) -> None:
+        self._run(grids, *arguments, *self._fixed)
 
 
 class Multigrid:
-    """``K = W + lam P`` and an approximate inverse, on blocks of flattened grids.
+    """An approximate inverse of ``W + lam P``, on blocks of flattened grids.
 
-    `weights` is W as one packed grid, and `steps` are the coarsenings of the penalty's stencil.
-    Set-up costs a few passes over the grid.
+    It works in single precision wherever that is enough. Set-up costs about one pass over the grid.
     """
 
-    def __init__(
-        self, penalty: GridPenalty, steps: Sequence[Coarsening], weights: Array, lam: float
-    ) -> None:
-        self._penalty, self._steps = penalty, steps
-        self._levels = list(self._build(weights, lam))
-        self._idle: list[list[_Scratch]] = []
+    def __init__(self, penalty: GridPenalty, grid: Grid, weights: Array, lam: float) -> None:
+        self._penalty, self._lam = penalty, lam
+        if not (weights.max() < _SINGLE_WEIGHT * lam and self._build(grid, weights, np.float32)):
+            self._build(grid, weights, np.float64)
 
-    def _build(self, weights: Array, lam: float) -> Iterator[_Level]:
-        stencil = self._penalty.stencil
-        for step in [*self._steps, None]:
-            table, held = stencil.table(lam), stencil.bound(lam)
-            inverse, freedom, least = _scalings(weights, held, stencil)
-            if step is None or least > 1 / _EASY_SPREAD:
-                steps = (1.0,) if step is None else chebyshev_steps(_EASY_SPREAD, _EASY_SWEEPS)
-                yield _Level(stencil, table, weights, inverse, steps, inverse)
-                return
-            shrinkage = self._penalty.shape[0] / math.prod(stencil.lengths)
-            steps = _smoothing_steps(step.spread, stencil.order, shrinkage)
-            yield _Level(stencil, table, weights, inverse, steps, freedom)
-            pooled = new_field((1, *step.coarse.shape))
-            step.pool.shrink(pooled, held[None], np.empty(self._between(stencil, step.coarse, 1)))
-            stencil, weights = step.coarse, pooled[0]
-
-    @staticmethod
-    def _between(fine: Stencil, coarse: Stencil, grids: int) -> tuple[int, ...]:
-        return (grids, *coarse.shape[:2], fine.shape[2])
-
-    @contextmanager
-    def _scratch(self, grids: int) -> Iterator[list[_Scratch]]:
-        """Work space for each level, which no other thread holds."""
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            scratch = []
-        if not scratch or len(scratch[0].rhs) != grids:
-            scratch = []
-            for level, below in zip(self._levels, [*self._levels[1:], None], strict=True):
-                rhs, first, second = (new_field((grids, *level.stencil.shape)) for _ in range(3))
-                shape = self._between(level.stencil, below.stencil, grids) if below else (0,)
-                scratch.append(_Scratch(rhs, (first, second), np.empty(shape)))
-        yield scratch
-        self._idle.append(scratch)
-
-    def multiply(self, block: Array) -> Array:
-        """``K @ block``."""
-        top = self._levels[0]
-        with self._scratch(block.shape[1]) as scratch:
-            x, product = scratch[0].fields
-            top.stencil.relax(product, self._penalty.pack(block, x), top.weights, top.table)
-            return self._penalty.unpack(product)
+    def _build(self, grid: Grid, weights: Array, dtype: Any) -> bool:
+        """Make the levels of ``W / lam + P``, and tell whether single precision suits them."""
+        count, block = len(weights), (frozen(weights), self._penalty.strides(1), 1 / self._lam)
+        cells = aligned_empty((4 * grid.stencil.size,), dtype)
+        self._levels = levels = [_Level(grid, cells, block, count)]
+        while step := levels[-1].coarsening:
+            cells, faded = aligned_empty((4 * step.pool.size,), dtype), cells[3 * len(cells) // 4 :]
+            step.pool(cells[: step.pool.size], faded)
+            levels.append(_Level(step.coarse, cells, (NOTHING, *block[1:]), count))
+        least = len(self._penalty.grid) * 4**self._penalty.order / _SINGLE_CONDITION
+        return any(level.is_held_by(least) for level in reversed(levels))
 
     def __call__(self, block: Array) -> Array:
-        """One cycle: roughly ``K^-1 @ block``."""
-        with self._scratch(block.shape[1]) as scratch:
-            self._penalty.pack(block, scratch[0].rhs)
-            return self._penalty.unpack(self._cycle(0, scratch))
+        """One cycle."""
+        # Powers of two bring each column into the range of single precision, and round nothing.
+        sizes = np.ldexp(1.0, np.frexp(column_dots(block, block))[1] // 2)
+        units, grids = np.concatenate([1 / sizes, sizes / self._lam]), block.shape[1]
+        result = aligned_empty(block.shape)
+        blocks = result.ravel(), frozen(block).ravel(), self._penalty.strides(grids), units
+        self._cycle(0, grids, blocks, self._levels[0].cells[:0])
+        return result
 
-    def _cycle(self, depth: int, scratch: list[_Scratch]) -> Array:
-        from mfshrink.structures.grid.kernels import scale_cells
+    def _cycle(self, depth: int, grids: int, blocks: tuple[Any, ...], rhs: Array) -> Array:
+        def field(size: int) -> Array:
+            return aligned_empty((grids * size,), rhs.dtype)
 
-        level, here = self._levels[depth], scratch[depth]
-
-        def smooth(x: Array, spare: Array, steps: Sequence[float]) -> tuple[Array, Array]:
-            for step in steps:
-                level.stencil.relax(
-                    spare, x, level.weights, level.table, here.rhs, level.inverse, 1.0, step
-                )
-                x, spare = spare, x
-            return x, spare
-
-        x, spare = here.fields
-        over_rows(scale_cells, x, here.rhs, level.inverse, level.steps[0])
-        x, spare = smooth(x, spare, level.steps[1:])
-        if depth + 1 == len(self._levels):
-            return x
-        transfer = self._steps[depth]
-        level.stencil.relax(spare, x, level.weights, level.table, here.rhs, level.freedom)
-        transfer.restrict.shrink(scratch[depth + 1].rhs, spare, here.between)
-        transfer.prolong.expand(x, self._cycle(depth + 1, scratch), here.between, level.freedom)
-        return smooth(x, spare, level.steps)[0]
+        level, none = self._levels[depth], rhs[:0]
+        x, out, correction = none, field(level.stencil.size), none
+        if step := level.coarsening:
+            x, absent = field(level.stencil.size), (blocks[0], NOTHING, *blocks[2:])
+            level.smooth(grids, *blocks, rhs, x, out, none)
+            coarse = self._cycle(
+                depth + 1, grids, absent, step.restrict(field(step.pool.size), out)
+            )
+            correction = step.widen(field(step.widen.size), coarse)
+        level.smooth(grids, *blocks, rhs, x, out, correction)
+        return out

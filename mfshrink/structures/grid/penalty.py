@@ -1,15 +1,16 @@
 """The difference penalty of a 2-D or 3-D grid, applied without forming it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from mfshrink._arrays import aligned_empty
+from mfshrink._kernels.arguments import NOTHING, frozen
 from mfshrink._types import Array
 from mfshrink.operators.base import BlockOperator
-from mfshrink.parallel.threads import map_ranges
-from mfshrink.structures.grid.fields import Axis, Stencil, binomials, new_field
+from mfshrink.structures.grid.fields import Axis, Stencil, binomials
 
 # The kernels run along rows, and are slow on rows shorter than this.
 _SHORT_ROW = 32
@@ -20,13 +21,6 @@ def along(values: Array, axis: int, ndim: int) -> Array:
     return values.reshape([-1 if other == axis else 1 for other in range(ndim)])
 
 
-def _copy(target: Array, source: Array) -> None:
-    def part(start: int, stop: int) -> None:
-        target[:, :, start:stop] = source[:, :, start:stop]
-
-    map_ranges(part, source.shape[2], 3 * source.size)
-
-
 class GridPenalty(BlockOperator):
     """``P = sum over axes of factor * D'D`` on C-order flattened grids, with free edges.
 
@@ -35,6 +29,7 @@ class GridPenalty(BlockOperator):
     """
 
     symmetric = True
+    _caches = ("stencil", "_multiply")
 
     def __init__(self, grid: Sequence[int], order: int, factors: Sequence[float]) -> None:
         self.grid, self.order = tuple(grid), order
@@ -43,38 +38,35 @@ class GridPenalty(BlockOperator):
             for length, factor in zip(grid, factors, strict=True)
         )
         super().__init__((math.prod(grid), math.prod(grid)))
-        axes = range(len(grid))
-        shuffle = grid[-1] < _SHORT_ROW or min(grid) == 1
-        self._layout = sorted(axes, key=self.grid.__getitem__) if shuffle else list(axes)
+        # The kernels' slabs, rows and columns, as a length, a factor and a stride for each.
+        strides = (math.prod(grid[axis + 1 :]) for axis in range(len(grid)))
+        *others, last = zip(self.grid, self.factors, strides, strict=True)
+        if last[0] < _SHORT_ROW:
+            *others, last = sorted([*others, last])
+        others.sort(key=lambda axis: -axis[0])
+        self._layout = [*others, *[(1, 0.0, 0)] * (3 - len(grid)), last]
 
     @cached_property
     def stencil(self) -> Stencil:
-        """The penalty as it acts on fields."""
-        axes = [Axis.plain(self.grid[a], self.order, self.factors[a]) for a in self._layout]
-        return Stencil([Axis.plain(1, self.order, 0.0)] * (3 - len(axes)) + axes, self.order)
+        """The penalty as the kernels apply it."""
+        return Stencil([Axis.plain(n, self.order, lam) for n, lam, _ in self._layout], self.order)
 
-    def _as_field(self, block: Array) -> Array:
-        grids = block.reshape(*self.grid, -1).transpose(-1, *self._layout)
-        return grids if len(self.grid) == 3 else grids[:, None]
+    def strides(self, columns: int) -> tuple[int, ...]:
+        """Those of a block with so many columns."""
+        return tuple([columns * stride for *_, stride in self._layout])
 
-    def pack(self, block: Array, field: Array | None = None) -> Array:
-        """The columns of a block as a field, written to `field` if that is given."""
-        if field is None:
-            field = new_field((block.size // self.shape[0], *self.stencil.shape))
-        _copy(field[..., : self.stencil.lengths[2]], self._as_field(block))
-        return field
+    @cached_property
+    def _multiply(self) -> Callable[..., None]:
+        from mfshrink.structures.grid.kernels import multiply
 
-    def unpack(self, field: Array) -> Array:
-        """The grids of a field as the columns of a new block."""
-        block = np.empty((self.shape[0], len(field)))
-        _copy(self._as_field(block), field[..., : self.stencil.lengths[2]])
-        return block
+        return self.stencil.passes(multiply, self.stencil.stiffness, 1, 1)
 
-    def apply(self, block: Array) -> Array:
-        field = self.pack(block)
-        product = np.empty_like(field)
-        self.stencil.relax(product, field, np.zeros(self.stencil.shape), self.stencil.table(1.0))
-        return self.unpack(product)
+    def apply(self, block: Array, weights: Array = NOTHING, lam: float = 1.0) -> Array:
+        """``(W + lam P) @ block``, by default without W."""
+        out, columns = aligned_empty(block.shape), block.shape[1]
+        arrays = out.ravel(), frozen(block).ravel(), self.strides(columns), frozen(weights)
+        self._multiply(columns, *arrays, float(lam))
+        return out
 
     @property
     def penalised_axes(self) -> list[int]:

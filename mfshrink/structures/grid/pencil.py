@@ -1,6 +1,6 @@
 """W + lam P on a grid, solved by conjugate gradients with multigrid."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from mfshrink.linalg.cg import System
 from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
 from mfshrink.structures.graph.dense import DensePenalty
-from mfshrink.structures.grid.coarsening import Coarsening, coarsenings
+from mfshrink.structures.grid.coarsening import Grid
 from mfshrink.structures.grid.control import Control
 from mfshrink.structures.grid.modes import ModeStore
 from mfshrink.structures.grid.multigrid import Multigrid
@@ -51,8 +51,8 @@ class GridSetup:
         return DensePenalty(root, penalty.nullity, shape=penalty.grid)
 
     @cached_property
-    def coarsenings(self) -> list[Coarsening]:
-        return coarsenings(self.penalty.stencil)
+    def finest(self) -> Grid:
+        return Grid(self.penalty.stencil)
 
     def lam_range(self, least_weight: float, mean_weight: float) -> tuple[float, float]:
         """The lams at which the smoother is as good as an interpolation, and as the trend."""
@@ -68,7 +68,7 @@ class GridSetup:
 class GridPencil(WeightedPencil):
     """The pencil of a grid with flat `weights`, which may be zero."""
 
-    _caches = ("_packed_weights", "_roots")
+    _caches = ("_roots",)
     _rounding = TREND_RESIDUE
 
     def __init__(self, setup: GridSetup, weights: Array, typical_lam: float | None = None) -> None:
@@ -84,10 +84,6 @@ class GridPencil(WeightedPencil):
             typical_lam = weights.mean() * 10.0**setup.penalty.order
         self.typical_lam = float(np.clip(typical_lam, *self.lam_range))
 
-    @cached_property
-    def _packed_weights(self) -> Array:
-        return self.setup.penalty.pack(self.weights)[0]
-
     def penalty(self, coef: Array) -> Array:
         return self.setup.penalty.apply(coef)
 
@@ -102,8 +98,8 @@ class GridPencil(WeightedPencil):
         return Control(self.setup.penalty, self.setup.store, self.weights, self.solvable(lam))
 
     def system(self, lam: float) -> System:
-        setup = self.setup
-        cycle = Multigrid(
-            setup.penalty, setup.coarsenings, self._packed_weights, self.solvable(lam)
+        penalty, lam = self.setup.penalty, self.solvable(lam)
+        cycle = Multigrid(penalty, self.setup.finest, self.weights, lam)
+        return System(
+            partial(penalty.apply, weights=self.weights, lam=lam), cycle, block=self.block
         )
-        return System(cycle.multiply, cycle, block=self.block)
