@@ -83,13 +83,21 @@ def test_gram_products_without_an_output_for_each_thread(seed, most_slots, monke
     for width in (1, 3, 11):
         block, offsets = rng.standard_normal((p, width)), rng.standard_normal(width)
         T = weights[:, None] * (X.toarray() @ block - np.outer(left, offsets))
-        out, totals = rows.gram(block, weights, left, offsets)
+        out, totals, _ = rows.sweep(block, weights, left, offsets)
         np.testing.assert_allclose(out, X.toarray().T @ T, atol=1e-8)
         np.testing.assert_allclose(totals, left @ T)
         for count in (1, 2, 7):
             with thread_limit(count):
-                twice = rows.gram(block, weights, left, offsets, out.copy())[0]
+                twice = rows.sweep(block, weights, left, offsets, onto=out.copy())[0]
+                back, product = (
+                    rows.sweep(None, data=T)[0],
+                    rows.sweep(block, keeps=True, adds=False),
+                )
+                summed = rows.sweep(block, weights, left, offsets, data=T, keeps=True)[2]
             np.testing.assert_allclose(twice, 2 * out, atol=1e-8)
+            np.testing.assert_allclose(back, out, atol=1e-8)
+            np.testing.assert_allclose(product[2], X @ block, atol=1e-8)
+            np.testing.assert_allclose(summed, T + weights[:, None] * T, atol=1e-8)
     assert 7 in rows._plans
 
 
@@ -97,7 +105,7 @@ def test_the_buffer_does_not_grow_with_the_threads_times_the_columns():
     X = skewed(0, n=9000, p=5000)
     rows = Rows(X)
     with thread_limit(16):
-        rows.gram(np.ones((5000, 8)), None, None, np.zeros(8))
+        rows.sweep(np.ones((5000, 8)))
     assert rows._plans[16].size <= 9000 + X.nnz / 8
 
 

@@ -10,72 +10,73 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import aligned_empty, aligned_zeros, scale_by
+from mfshrink._arrays import aligned_empty, aligned_zeros
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen, row_pieces
 from mfshrink._kernels.jit import kernel
-from mfshrink._kernels.patience import kernels_repay
 from mfshrink._kernels.scatter import Scatter
 from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
 from mfshrink._types import Array
 from mfshrink.parallel.passes import added, copied, reduce_rows
 from mfshrink.parallel.threads import side_by_side, threads_for
 
-_PREFETCH_ABOVE = 2**20  # a larger block is read from memory, so its rows are asked for early
-_ROWS_AHEAD = 4
-_ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
+_PREFETCH_ABOVE = 450_000  # a larger block is read from memory, so its rows are asked for early
+_ROWS_AHEAD = np.uint64(4)
+_ONE, _RUN = np.uint64(1), np.uint64(4)  # loops over a row are unrolled so far
 
 
 @kernel(forceinline=True)
-def _row_times(
-    start: Any, stop: Any, indices: Array, values: Array, block: Array, lanes: Any
-) -> Any:
-    """Two running sums hide the latency of an addition."""
-    width = np.uint64(len(lanes))
-    even, odd, at = splat(0.0, lanes), splat(0.0, lanes), start
+def _row_times(at: Any, stop: Any, indices: Array, values: Array, block: Array, lanes: Any) -> Any:
+    """Each run has a sum of its own, which hides the latency of an addition."""
+    width, total = np.uint64(len(lanes)), splat(0.0, lanes)
     if values.size:
-        while at + _THREE < stop:
+        while at + _RUN <= stop:
             read_ahead(values, at)
             read_ahead(indices, at)
-            first = values[at] * load(block, indices[at] * width, lanes)
-            second = values[at + _ONE] * load(block, indices[at + _ONE] * width, lanes)
-            first += values[at + _TWO] * load(block, indices[at + _TWO] * width, lanes)
-            second += values[at + _THREE] * load(block, indices[at + _THREE] * width, lanes)
-            even, odd, at = even + first, odd + second, at + _TWO + _TWO
+            run = values[at] * load(block, indices[at] * width, lanes)
+            for step in range(_ONE, _RUN):
+                run += values[at + step] * load(block, indices[at + step] * width, lanes)
+            total, at = total + run, at + _RUN
         while at < stop:
-            even += values[at] * load(block, indices[at] * width, lanes)
-            at += _ONE
+            total, at = total + values[at] * load(block, indices[at] * width, lanes), at + _ONE
     else:
-        while at + _ONE < stop:
-            even += load(block, indices[at] * width, lanes)
-            odd += load(block, indices[at + _ONE] * width, lanes)
-            at += _TWO
-        if at < stop:
-            even += load(block, indices[at] * width, lanes)
-    return even + odd
+        while at + _RUN <= stop:
+            run = load(block, indices[at] * width, lanes)
+            for step in range(_ONE, _RUN):
+                run += load(block, indices[at + step] * width, lanes)
+            total, at = total + run, at + _RUN
+        while at < stop:
+            total, at = total + load(block, indices[at] * width, lanes), at + _ONE
+    return total
 
 
 @kernel(forceinline=True)
 def _add_row(
-    start: Any, stop: Any, indices: Array, values: Array, factor: Any, out: Array, lanes: Any
+    at: Any, stop: Any, indices: Array, values: Array, factor: Any, out: Array, lanes: Any
 ) -> None:
     width = np.uint64(len(lanes))
     if values.size:
-        for at in range(start, stop):
-            place = indices[at] * width
-            store(out, place, load(out, place, lanes) + values[at] * factor)
-    else:
-        for at in range(start, stop):
-            place = indices[at] * width
+        for entry in range(at, stop):
+            place = indices[entry] * width
+            store(out, place, load(out, place, lanes) + values[entry] * factor)
+        return
+    while at + _RUN <= stop:
+        for step in range(_RUN):
+            place = indices[at + step] * width
             store(out, place, load(out, place, lanes) + factor)
+        at += _RUN
+    while at < stop:
+        place, at = indices[at] * width, at + _ONE
+        store(out, place, load(out, place, lanes) + factor)
 
 
 @kernel(allocates=False)
-def _gram(
+def _sweep(
     starts: Array,
     indices: Array,
     values: Array,
     weights: Array,
     left: Array,
+    data: Array,
     offsets: Array,
     block: Array,
     targets: Array,
@@ -84,44 +85,37 @@ def _gram(
     totals: Array,
     lanes: Any,
 ) -> None:
-    """Each entry adds to the row of `out` that `targets` names. T goes to `kept`, if given."""
+    """See `Rows.sweep`. Each entry adds to the row of `out` that `targets` names."""
     offset, total = load(offsets, 0, lanes), splat(0.0, lanes)
-    width, is_uncached = np.uint64(len(lanes)), block.size > _PREFETCH_ABOVE
-    for row in range(starts.size - 1):
-        start, stop = starts[row], starts[row + 1]
-        if is_uncached and row + _ROWS_AHEAD + 1 < starts.size:
-            for at in range(starts[row + _ROWS_AHEAD], starts[row + _ROWS_AHEAD + 1]):
+    width, count = np.uint64(len(lanes)), np.uint64(starts.size - 1)
+    is_uncached = max(block.size, out.size) > _PREFETCH_ABOVE
+    if not (is_uncached or left.size or data.size or kept.size):
+        for row in range(count):  # on short rows, the tests below would take a fifth of the time
+            start, stop = starts[row], starts[row + _ONE]
+            product = _row_times(start, stop, indices, values, block, lanes) - offset
+            if weights.size:
+                product = product * weights[row]
+            total += product
+            _add_row(start, stop, targets, values, product, out, lanes)
+        count = np.uint64(0)
+    for row in range(count):
+        start, stop = starts[row], starts[row + _ONE]
+        if is_uncached and row + _ROWS_AHEAD < count:
+            for at in range(starts[row + _ROWS_AHEAD], starts[row + _ROWS_AHEAD + _ONE]):
                 prefetch(block, indices[at] * width)
                 prefetch(out, targets[at] * width)
         share = left[row] if left.size else 1.0
-        product = _row_times(start, stop, indices, values, block, lanes) - share * offset
+        product = load(data, row * width, lanes) if data.size else splat(0.0, lanes)
+        if block.size:
+            product += _row_times(start, stop, indices, values, block, lanes) - share * offset
         if weights.size:
             product = product * weights[row]
         total += share * product
         if kept.size:
-            store(kept, row * len(lanes), product)
-        _add_row(start, stop, targets, values, product, out, lanes)
+            store(kept, row * width, product)
+        if out.size:
+            _add_row(start, stop, targets, values, product, out, lanes)
     store(totals, 0, total)
-
-
-@kernel(allocates=False)
-def _relax(
-    starts: Array,
-    indices: Array,
-    values: Array,
-    inverse_diagonal: Array,
-    rhs: Array,
-    block: Array,
-    solution: Array,
-    out: Array,
-    lanes: Any,
-) -> None:
-    for row in range(starts.size - 1):
-        start, stop = starts[row], starts[row + 1]
-        coupled = _row_times(start, stop, indices, values, block, lanes)
-        relaxed = (load(rhs, row * len(lanes), lanes) - coupled) * inverse_diagonal[row]
-        store(solution, row * len(lanes), relaxed)
-        _add_row(start, stop, indices, values, relaxed, out, lanes)
 
 
 @kernel(allocates=False)
@@ -150,7 +144,7 @@ class Rows:
     """A float64 CSR matrix X in the form that the kernels read."""
 
     def __init__(self, matrix: Any) -> None:
-        self.columns, self.entries, self._matrix = matrix.shape[1], matrix.nnz, matrix
+        self.columns, self.entries = matrix.shape[1], matrix.nnz
         self._cuts: dict[int, list[slice]] = {}
         self._plans: dict[int, Scatter] = {}
         self.starts = copied(matrix.indptr, np.uint64)
@@ -166,7 +160,7 @@ class Rows:
             self._cuts[count] = row_pieces(self.starts, count)
         return self._cuts[count]
 
-    def _arrays(self, rows: slice) -> tuple[Array, ...]:
+    def arrays(self, rows: slice) -> tuple[Array, ...]:
         return self.starts[rows.start : rows.stop + 1], self.indices, self.values
 
     def _work(self, width: int) -> float:
@@ -176,9 +170,10 @@ class Rows:
         """How many threads can each fill a whole output, for about a seventh more work."""
         return self.entries / (self.columns * (2 + 2 * width))
 
-    def _summed(self, task: Callable[[slice], tuple[Array, ...]], width: int) -> Any:
+    def _summed(self, task: Callable[[slice], Any], width: int, adds: bool = True) -> Any:
         """The sums of ``task(rows)`` over groups of rows with equal numbers of entries."""
-        pieces = self._pieces(threads_for(self._work(width), self._most_outputs(width)))
+        most = self._most_outputs(width) if adds else np.inf
+        pieces = self._pieces(threads_for(self._work(width), most))
         if len(pieces) == 1:
             return task(pieces[0])
         parts = side_by_side([partial(task, rows) for rows in pieces])
@@ -195,30 +190,44 @@ class Rows:
             self._plans[count] = Scatter(*arrays, self.columns, self._pieces(count))
         return self._plans[count]
 
-    def gram(
-        self, block: Array, weights: Array | None, left: Array | None, offsets: Array, *onto: Array
+    def sweep(
+        self,
+        block: Array | None,
+        weights: Array | None = None,
+        left: Array | None = None,
+        offsets: Array | None = None,
+        *,
+        data: Array | None = None,
+        onto: Array | None = None,
+        keeps: bool = False,
+        adds: bool = True,
     ) -> tuple[Array, ...]:
-        """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``.
+        """X'T, left'T and T, for ``T = weights * (data + X @ block - outer(left, offsets))``.
 
-        The first is added to any block given as `onto`, which may be overwritten.
+        X'T is made if it `adds`, and is added to any block `onto`, which may be overwritten. T is
+        made if it `keeps`. What is not given, or not made, has no rows.
         """
+        count = len(self.starts) - 1
+        none = np.empty((0, (data if block is None else block).shape[1]))  # type: ignore[union-attr]
+        offsets = np.zeros(none.shape[1]) if offsets is None else offsets
 
-        def group(lanes: tuple[int, ...], block: Array, offsets: Array, *onto: Array) -> Any:
-            shape = self.columns, len(lanes)
+        def group(lanes: tuple[int, ...], *given: Array) -> Any:
+            (block, offsets, data, onto), width = given, len(lanes)
+            shape, kept = (self.columns * adds, width), aligned_empty((count * keeps, width))
 
             def run(rows: slice, targets: Array, out: Array, kept: Array) -> tuple[Array, Array]:
-                by_row, totals = (_rows_of(weights, rows), _rows_of(left, rows)), np.empty(shape[1])
-                outputs = targets, out, kept, totals
-                _gram(*self._arrays(rows), *by_row, offsets, block, *outputs, lanes)
+                by_row = _rows_of(weights, rows), _rows_of(left, rows), frozen(data[rows])
+                outputs = targets, out, kept, (totals := np.empty(width))
+                _sweep(*self.arrays(rows), *by_row, offsets, block, *outputs, lanes)
                 return out, totals
 
             def whole(rows: slice) -> tuple[Array, Array]:
-                out = onto[0] if onto and rows.start == 0 else aligned_zeros(shape)
-                return run(rows, self.indices, out, out[:0])
+                out = onto if len(onto) and rows.start == 0 else aligned_zeros(shape)
+                return run(rows, self.indices, out, kept[rows])
 
-            if (plan := self._plan(len(lanes))) is None:
-                return self._summed(whole, len(lanes))
-            buffer = aligned_empty((plan.size, len(lanes)))
+            if keeps or (plan := self._plan(width)) is None:
+                return *self._summed(whole, width, adds), kept
+            buffer = aligned_empty((plan.size, width))
 
             def planned(rows: slice, slots: slice, kept: slice) -> Array:
                 buffer[slots] = 0
@@ -226,37 +235,18 @@ class Rows:
 
             parts = zip(plan.pieces, plan.slots, plan.kept, strict=True)
             totals = side_by_side([partial(planned, *part) for part in parts])
-            plan.collect(buffer, out := onto[0] if onto else aligned_zeros(shape), lanes)
-            return out, np.sum(totals, axis=0)
+            plan.collect(buffer, out := onto if len(onto) else aligned_zeros(shape), lanes)
+            return out, np.sum(totals, axis=0), kept
 
-        return by_width(group, block, offsets[None, :], *onto)
-
-    def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, ...]:
-        """Z and X'Z, for ``Z = inverse_diagonal * (rhs - X @ block)``."""
-        if not kernels_repay(self._work(rhs.shape[1])):
-            relaxed = scale_by(rhs - self._matrix @ block, inverse_diagonal)
-            return relaxed, self._matrix.T @ relaxed
-
-        def group(lanes: tuple[int, ...], rhs: Array, block: Array) -> Any:
-            solution = aligned_empty(rhs.shape)
-
-            def task(rows: slice) -> Any:
-                out, arrays = aligned_zeros((self.columns, len(lanes))), self._arrays(rows)
-                _relax(
-                    *arrays, inverse_diagonal[rows], rhs[rows], block, solution[rows], out, lanes
-                )
-                return (out,)
-
-            return solution, *self._summed(task, len(lanes))
-
-        return by_width(group, rhs, block)
+        given = block, offsets[None, :], data, onto
+        return by_width(group, *(none if array is None else array for array in given))
 
     def moments(self, weights: Array | None) -> tuple[Array, Array, bool]:
         """Weighted column sums and sums of squares, and whether any row repeats a column."""
 
         def task(rows: slice) -> Any:
             out, last_row = np.zeros((self.columns, 2)), np.full(self.columns, -1)
-            repeated = _moments(*self._arrays(rows), _rows_of(weights, rows), out, last_row)
+            repeated = _moments(*self.arrays(rows), _rows_of(weights, rows), out, last_row)
             return out, np.array([repeated])
 
         out, repeated = self._summed(task, 2)

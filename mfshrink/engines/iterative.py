@@ -29,7 +29,7 @@ from mfshrink.probing.loop import Sampler, within
 from mfshrink.probing.routes import TraceRequest
 from mfshrink.probing.trace import cheapest_mean
 
-_LONG_PROBE = 2**17
+_LONG_PROBE = 2**14
 
 
 class IterativeProblem(DropsCaches, Problem):

@@ -21,7 +21,7 @@ class Ridge(RegressionModel):
     ----------
     X
         A dense or sparse matrix, DataFrame, LinearOperator or dask array. It is never modified.
-        Over 64 MB it is not copied, and a later change to it raises ValueError.
+        Over 16 MB it is not copied, and a later change to it raises ValueError.
     intercept
         Fit an unpenalised intercept, which counts as one degree of freedom.
     standardize

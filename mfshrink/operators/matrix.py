@@ -18,7 +18,7 @@ from mfshrink._devices.device import Device
 from mfshrink._types import Array
 
 KERNEL_ENTRIES = 300_000  # below this, loading the compiled kernels costs more than it saves
-COPIED_BYTES = 2**26  # a larger X is worth a checksum in each call, to save the memory of a copy
+COPIED_BYTES = 2**24  # a larger X gets a checksum in each call, which is far cheaper than a copy
 
 
 class Matrix(ABC):
@@ -87,12 +87,21 @@ class Matrix(ABC):
         self, block: Array, weights: Array | None, left: Array | None, offsets: Array
     ) -> tuple[Array, ...]:
         """X'T and left'T, for ``T = weights * (X @ block - outer(left, offsets))``."""
-        rows = self.product(to_device(block, self.device))
+        parts = self._two_products(None, block, weights, left, offsets)[:2]
+        return tuple(moved_like(part, block) for part in parts)
+
+    def sweep(self, data: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
+        """As `gram`, and then T itself, with `data` added to X @ block."""
+        return tuple(moved_like(part, block) for part in self._two_products(data, block, *terms))
+
+    def _two_products(self, data: Array | None, block: Array, *terms: Any) -> tuple[Array, ...]:
+        (weights, left, offsets), rows = terms, self.product(to_device(block, self.device))
+        if data is not None:
+            rows += moved_like(data, rows)
         if device_of(rows) or offsets.any():
             rows -= offsets if left is None else np.outer(beside(left, rows), offsets)
         rows = scale_by(rows, weights)
-        parts = contiguous(self.adjoint_product(rows)), resident_totals(left, rows)
-        return tuple(moved_like(part, block) for part in parts)
+        return contiguous(self.adjoint_product(rows)), resident_totals(left, rows), rows
 
     def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
         """As `gram`, with X'T added to `onto`, which may be overwritten."""

@@ -17,7 +17,7 @@ _FEW_OPERATIONS = 100_000
 _WORTH_A_KERNEL = 1_000_000  # entries
 
 
-def _assembled(kind: type, shape: tuple[int, int], *arrays: Array) -> Any:
+def assembled(kind: type, shape: tuple[int, int], *arrays: Array) -> Any:
     """Given to the constructor, a small view of a large array would be copied."""
     array = kind(shape)
     array.data, array.indices, array.indptr = arrays
@@ -32,7 +32,7 @@ def lines_of(array: Any, first: int, last: int) -> Any:
     shape = (last - first, p) if array.format == "csr" else (n, last - first)
     entries = slice(starts[0], starts[-1])
     parts = array.data[entries], array.indices[entries], starts - starts[0]
-    return _assembled(type(array), shape, *parts)
+    return assembled(type(array), shape, *parts)
 
 
 def sparse_copy(array: Any) -> Any:

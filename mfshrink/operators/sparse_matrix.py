@@ -17,10 +17,12 @@ from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
 from mfshrink.operators.matrix import COPIED_BYTES, KERNEL_ENTRIES, Matrix
 from mfshrink.operators.sparse_arrays import (
+    assembled,
     lines_of,
     scaled_rows,
     sparse_copy,
     sparse_product,
+    stacked,
     to_csr,
 )
 from mfshrink.parallel.passes import added, reduce_rows
@@ -75,10 +77,24 @@ class SparseMatrix(DropsCaches, Matrix):
     def _is_compiled(self, columns: int) -> bool:
         return kernels_repay((self._array.nnz + 2 * self.shape[0]) * (1 + columns / 2))
 
+    @property
+    def _iterates(self) -> bool:
+        """Whether it is too large to decompose, so that the kernels will be needed anyway."""
+        is_large = self.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+        return is_large and self._is_compiled(self.block)
+
+    def _sweep(self, *terms: Any, **options: Any) -> tuple[Array, ...]:
+        self._watch.check()
+        return self._rows.sweep(*terms, **options)
+
     def product(self, block: Array) -> Array:
+        if block.shape[1] <= self.block and self._iterates:
+            return self._sweep(block, keeps=True, adds=False)[2]
         return sparse_product(self.array, block)
 
     def adjoint_product(self, block: Array) -> Array:
+        if block.shape[1] <= self.block and self._iterates:
+            return self._sweep(None, data=block)[0]
         return sparse_product(self.array.T, block)
 
     def transposed(self) -> Matrix:
@@ -92,8 +108,8 @@ class SparseMatrix(DropsCaches, Matrix):
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         w = np.ones(self.shape[0]) if weights is None else weights
         repeated = True  # entries that share a place are added before squaring
-        is_large = self.array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
-        if is_large and self._is_compiled(self.block):
+        if self._iterates:
+            self._watch.check()
             sums, squares, repeated = self._rows.moments(weights)
         if repeated:
             merged = self.array
@@ -117,18 +133,21 @@ class SparseMatrix(DropsCaches, Matrix):
     ) -> tuple[Array, ...]:
         if not self._is_compiled(block.shape[1]):
             return super().gram(block, weights, left, offsets)
-        self._watch.check()
-        return self._rows.gram(block, weights, left, offsets)
+        return self._sweep(block, weights, left, offsets)[:2]
 
     def add_gram(self, onto: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
         if not self._is_compiled(block.shape[1]):
             return super().add_gram(onto, block, *terms)
-        self._watch.check()
-        return self._rows.gram(block, *terms, onto)
+        return self._sweep(block, *terms, onto=onto)[:2]
+
+    def sweep(self, data: Array, block: Array, *terms: Any) -> tuple[Array, ...]:
+        if not self._is_compiled(block.shape[1]):
+            return super().sweep(data, block, *terms)
+        return self._sweep(block, *terms, data=data, keeps=True)
 
     @property
     def holds_whole_numbers(self) -> bool:
-        values = self.array.data[: self.nnz]
+        values = self._rows.values if self._iterates else self.array.data[: self.nnz]
         return bool(reduce_rows(np.logical_and, lambda v: (np.rint(v) == v).all(), values))
 
     @property
@@ -207,4 +226,6 @@ class SparseMatrix(DropsCaches, Matrix):
             return gram, others @ scaled_rows(csr[:, columns], weights)
         from mfshrink._kernels.coupling import coupling
 
-        return gram, coupling(csr, *self._slotted(columns, weights), count)
+        pieces = coupling(self._rows, *self._slotted(columns, weights), count)
+        shapes = ((len(starts) - 1, count) for *_, starts in pieces)
+        return gram, stacked([assembled(sp.csr_array, next(shapes), *piece) for piece in pieces])

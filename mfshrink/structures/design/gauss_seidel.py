@@ -4,19 +4,17 @@ The heavy columns and the intercept form one dense block that is solved exactly.
 keep their diagonal, and a symmetric block Gauss-Seidel sweep couples the two.
 """
 
-from typing import Any
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse as sp
 
-from mfshrink._arrays import quotient, scale_by
+from mfshrink._arrays import quotient
 from mfshrink._devices.block import beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.weighted import relative_change
 from mfshrink.operators.design import Design
-from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_arrays import scaled_rows
+from mfshrink.operators.sparse_matrix import SparseMatrix
 
 _HEAVY_COLUMNS = 512
 _SAMPLE_ENTRIES = 60_000
@@ -24,24 +22,6 @@ _MAX_SETUP_PASSES = 25  # multiplications to set up, per entry of the design
 _COLLINEAR = 0.05
 _FEWEST_ENTRIES = 4
 _STALE = 0.7
-
-
-def _coupling_beside(matrix: Any, coupling: sp.csr_array) -> Any:
-    if matrix.device is not None:
-        return _DeviceCoupling(matrix.alike(coupling))
-    from mfshrink._kernels.sparse import Rows
-
-    return Rows(coupling)
-
-
-class _DeviceCoupling:
-    def __init__(self, matrix: Matrix) -> None:
-        self.matrix = matrix
-
-    def relax(self, rhs: Array, block: Array, inverse_diagonal: Array) -> tuple[Array, Array]:
-        """As `Rows.relax`."""
-        solution = scale_by(rhs - self.matrix.product(block), inverse_diagonal)
-        return solution, self.matrix.adjoint_product(solution)
 
 
 class BlockGaussSeidel:
@@ -52,16 +32,15 @@ class BlockGaussSeidel:
         self.heavy, self.squared_norms, self.weights = heavy, squares, design.weights
         scale = np.ones(p) if design.column_scale is None else design.column_scale
         block, coupling = design.matrix.cross_products(heavy, design.weights)
-        self.block = block * np.outer(scale[heavy], scale[heavy])
         if design.column_scale is not None:
+            block = block * np.outer(scale[heavy], scale[heavy])
             coupling = scaled_rows(coupling, scale)
             coupling.data *= scale[heavy][coupling.indices]
         total = n if design.weights is None else design.weights.sum()
-        sums = total * design.right * scale
-        if sums.any():
-            coupling = sp.hstack([coupling, sp.csr_array(sums[:, None])], "csr")
-            self.block = np.block([[self.block, sums[heavy, None]], [sums[heavy], total]])
-        self._coupling = _coupling_beside(design.matrix, coupling)
+        self._sums = sums = total * design.right * scale  # the coupling to the intercept
+        self.block = np.block([[block, sums[heavy, None]], [sums[heavy], total]])
+        matrix = design.matrix
+        self._coupling = matrix.alike(coupling) if matrix.device else SparseMatrix(coupling)
 
     @classmethod
     def if_worthwhile(cls, design: Design, uncentred_norms: Array) -> "BlockGaussSeidel | None":
@@ -114,8 +93,9 @@ class BlockGaussSeidel:
         def apply(residual: Array) -> Array:
             own = beside(inverse, residual)
             first = own[:, :count] @ residual[heavy]
-            solution, coupled = self._coupling.relax(residual, first, light)
-            solution[heavy] = first[:count] - own[:count] @ coupled
+            terms = -first[:count], light, self._sums, first[count]
+            coupled, total, solution = self._coupling.sweep(residual, *terms)
+            solution[heavy] = first[:count] - own[:count] @ np.vstack([coupled, total[None]])
             return solution
 
         return apply
