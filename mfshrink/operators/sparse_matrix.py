@@ -80,7 +80,7 @@ class SparseMatrix(DropsCaches, Matrix):
     @property
     def _iterates(self) -> bool:
         """Whether it is too large to decompose, so that the kernels will be needed anyway."""
-        is_large = self.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
+        is_large = self._array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
         return is_large and self._is_compiled(self.block)
 
     def _sweep(self, *terms: Any, **options: Any) -> tuple[Array, ...]:

@@ -96,6 +96,7 @@ def copy_into(out: Array, values: Array | float) -> Array:
         map_rows(
             partial(np.copyto, casting="unsafe"),
             *(array.T if out.flags.fnc else array for array in pair),
+            cost=2 if out.flags.fnc == pair[1].flags.fnc else 8,  # a transposition is slow
         )
     return out
 

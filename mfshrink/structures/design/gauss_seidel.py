@@ -5,6 +5,8 @@ keep their diagonal, and a symmetric block Gauss-Seidel sweep couples the two.
 """
 
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -39,7 +41,7 @@ class BlockGaussSeidel:
         total = n if design.weights is None else design.weights.sum()
         self._sums = sums = total * design.right * scale  # the coupling to the intercept
         self.block = np.block([[block, sums[heavy, None]], [sums[heavy], total]])
-        matrix = design.matrix
+        matrix: Any = design.matrix
         self._coupling = matrix.alike(coupling) if matrix.device else SparseMatrix(coupling)
 
     @classmethod
