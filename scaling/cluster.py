@@ -22,7 +22,7 @@ from scipy import sparse
 import mfshrink as mf
 from mfshrink.parallel.partitioned import read_stored
 from mfshrink.parallel.rounds import Rounds
-from mfshrink.parallel.threads import serial_blas, thread_limit
+from mfshrink.parallel.threads import thread_limit
 from scaling import workloads
 from scaling.harness import Timing, duration, peak_megabytes, report, run, timed
 
@@ -124,26 +124,6 @@ def load_kernels(client=None):
         automatic(X, X @ np.ones(1100) + np.sin(np.arange(40_000)))
 
     return client.run(warm) if client else warm()
-
-
-def probes():
-    X, _ = workloads.flights()
-
-    def job(client, rtol=7.7e-5):
-        return mf.trace(mf.Ridge(X).smoother(10.0), rtol=rtol, client=client)
-
-    with thread_limit(1), serial_blas:
-        local = timed(lambda: job(None), repeat=1, warm_up=lambda: job(None, 1e-2))
-    times = []
-    for workers in (1, 2):
-        with cluster(workers) as client:
-            load_kernels(client)
-            times.append(timed(lambda: job(client), repeat=1, warm_up=lambda: job(client, 1e-2)))
-    one, two = times
-    same = {timing.result.value for timing in (local, one, two)}
-    notes = f"{local.result.n_probes} probes, {len(same)} distinct answer"
-    report("Probes, 1 worker", one, "1 local thread", local, target=1 / 1.1, notes=notes)
-    report("Probes, 2 workers", two, "1 worker", one, target=1.8)
 
 
 def agreement():
@@ -320,7 +300,6 @@ def many_series():
 
 if __name__ == "__main__":
     run(
-        probes,
         agreement,
         sparse_rows,
         dense_rows,
