@@ -1,13 +1,16 @@
 """Knots that follow a skewed column, and the cubic B-splines on any knots."""
 
+from typing import Any
+
 import numpy as np
 
 from mfshrink._types import Array
 
 # Knots move if an interval holds so many times its even share of the rows, which Normal data do not
-# reach, or that share of them all. One with only so few rows is never split.
+# reach, or that share of them all; and more than a few rows.
 _CROWDING, _MOST_SHARE, _FEW_ROWS = 4, 0.4, 20
-_EMPTY = 0.1  # the claim on the knots of an interval with no rows, beside one that has some
+_AT_AN_END = 1 / 8  # of an even share: a logarithm bends ever faster towards a crowded end
+_THIN, _EMPTY = 1 / 4, 0.1  # an interval's claim on the knots falls below one, down to the other
 _MAX_HALVINGS = 150
 
 
@@ -17,18 +20,20 @@ def spread_knots(x: Array, start: float, stop: float, intervals: int) -> Array |
     Intervals are halved until none has over an even share of the rows, and the knots are shared out
     among them. That grades them geometrically along a tail, which quantiles would leave bare.
     """
-    x, edges = np.sort(x), np.linspace(start, stop, intervals + 1)
-    distinct = x[np.r_[True, x[1:] > x[:-1]]]
-    share = min(_CROWDING / intervals, _MOST_SHARE)
+    x, edges, share = np.sort(x), np.linspace(start, stop, intervals + 1), len(x) / intervals
+    distinct, width = x[np.r_[True, x[1:] > x[:-1]]], (stop - start) / intervals
+    most: Any = max(min(_CROWDING * share, _MOST_SHARE * len(x)), _FEW_ROWS)
     for _ in range(_MAX_HALVINGS):
-        most, share = max(share * len(x), _FEW_ROWS), 1 / intervals
         is_crowded = (_counts(x, edges) > most) & (_counts(distinct, edges) > 2)
         if not is_crowded.any():
             break
         edges = np.union1d(edges, (edges[:-1] + np.diff(edges) / 2)[is_crowded])
+        most = np.full(len(edges) - 1, max(share, _FEW_ROWS), float)
+        ends = [end for end in (0, -1) if np.diff(edges)[end] < 0.6 * width]
+        most[ends] = max(_AT_AN_END * share, _FEW_ROWS / 2)
     if len(edges) == intervals + 1:
         return None
-    claims = np.r_[0, np.cumsum(np.where(_counts(x, edges) > 0, 1, _EMPTY))]
+    claims = np.r_[0, np.sqrt(_counts(x, edges) / (_THIN * share)).clip(_EMPTY, 1).cumsum()]
     knots = np.interp(np.linspace(0, claims[-1], intervals + 1), claims, edges)
     return knots if (np.diff(knots) > 0).all() else None
 

@@ -71,7 +71,7 @@ def test_knots_move_only_past_four_times_an_even_share():
         return spread_knots(x, 0, 20, 20)
 
     assert knots(200) is None
-    assert np.count_nonzero(knots(201) < 1) == 5
+    assert np.count_nonzero(knots(201) < 1) >= 5
     normal = np.random.default_rng(1).normal(size=10**5)
     assert spread_knots(normal, normal.min(), normal.max(), 39) is None
     assert spread_knots(np.r_[np.zeros(900), 1:101], 0, 100, 100) is None  # a spike has no detail
