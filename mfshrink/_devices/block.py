@@ -143,6 +143,9 @@ class DeviceBlock(NDArrayOperatorsMixin):
         array[...] = self.array
         return DeviceBlock(array, self.device)
 
+    def astype(self, _: type[np.float64]) -> Any:
+        return 1.0 * self
+
     def clip(self, low: Any, high: Any = np.inf) -> Any:
         return np.minimum(np.maximum(self, low), high)
 
@@ -218,6 +221,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.clip: lambda _, block, low, high: block.clip(low, high),
     np.count_nonzero: lambda _, block, axis=None: to_host((block != 0).sum(axis)),
     np.vdot: lambda _, left, right: (left * right).sum(),
+    np.broadcast_to: lambda own, block, shape: DeviceBlock(
+        own.device.xp.broadcast_to(block.array, shape), own.device
+    ),
+    np.broadcast_arrays: lambda own, *blocks: [
+        np.broadcast_to(to_device(block, own.device), np.broadcast_shapes(*map(np.shape, blocks)))
+        for block in blocks
+    ],
     np.einsum: _einsum,
     np.tensordot: lambda own, left, right, axes: own.call("tensordot", left, right, axes=axes),
     np.outer: lambda _, left, right: left[:, None] * right,

@@ -271,6 +271,13 @@ class Data:
         """`filled`, for a route that takes it wherever it lives."""
         return self.filled
 
+    def beside(self, block: Array) -> Array:
+        """The values, where the block is if they are at hand there."""
+        return self.placed if device_of(block) and not self.has_gaps else self.values
+
+    def targets(self, some: Array) -> "Data":
+        return self.with_values(self.values[:, some])
+
     def weights(self, base: Array | None) -> Array | None:
         """A model's flat weights with zeros in the gaps, for targets that share their gaps."""
         if self.observed is None:

@@ -39,6 +39,18 @@ class DeviceData(Data):
     def n_targets(self) -> int:
         return vars(self)["_given"].shape[1]
 
+    def targets(self, some: Array) -> Data:
+        return (
+            replace(self, values=self.placed[:, some])
+            if device_of(self.placed)
+            else super().targets(some)
+        )
+
+
+def working_data(values: Array, layout: Layout) -> Data:
+    """Values that have no gaps and need no checks, wherever they are."""
+    return (DeviceData if device_of(values) else Data)(values, False, 1.0, layout)
+
 
 def read_anywhere(
     y: Any,

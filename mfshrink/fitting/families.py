@@ -12,6 +12,7 @@ import numpy as np
 
 from mfshrink._arrays import column_products, column_totals, quotient
 from mfshrink._checks import check_number, real_array
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.parallel.passes import reduce_rows
 
@@ -49,13 +50,15 @@ def _y_log(y: Array, ratio: Array) -> Array:
 
 def least_positives(block: Array) -> Array:
     """Of each column: the smallest entry above 0, or infinity."""
-    return reduce_rows(np.minimum, lambda b: np.where(b > 0, b, np.inf).min(axis=0), block, cost=8)
+    return to_host(
+        reduce_rows(np.minimum, lambda b: np.where(b > 0, b, np.inf).min(axis=0), block, cost=8)
+    )
 
 
 def are_counts(y: Array, weights: Array | None) -> Array:
     """For each target, whether y times the weights are whole numbers."""
     counts = y if weights is None else y * weights
-    return (np.abs(counts - np.rint(counts)) <= 1e-6 * counts).all(axis=0)
+    return to_host((np.abs(counts - np.rint(counts)) <= 1e-6 * counts).all(axis=0))
 
 
 class Family:
@@ -106,7 +109,7 @@ class Family:
         """New arrays of the score and the curvature: minus the first, and the second, derivative
         of half the deviance.
         """
-        return y - eta, np.ones(y.shape)
+        return y - eta, np.ones_like(eta)
 
     def cumulant(self, eta: Array) -> tuple[Array, Array]:
         """Under a canonical link: the log partition function, and its derivative, the mean."""
@@ -179,7 +182,7 @@ class Binomial(Family):
         raise ValueError("a binomial response is bounded, so it has no outliers: leave robust off")
 
     def _has_shares(self, y: Array) -> Array:
-        return np.asarray(((y > 0) & (y < 1)).any(axis=0))
+        return np.asarray(to_host(((y > 0) & (y < 1)).any(axis=0)))
 
     def start(self, y: Array, weights: Array | None, offset: Array | None) -> Array:
         total = total_weight(weights, y)

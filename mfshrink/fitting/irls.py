@@ -15,9 +15,11 @@ import numpy as np
 
 from mfshrink._arrays import column_products, quotient, spans
 from mfshrink._checks import first_position
+from mfshrink._devices.block import beside, held_on, to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import replaced
+from mfshrink.engines.device_data import working_data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError, RouteLimit, Separated
@@ -84,7 +86,7 @@ class Working(ABC):
         return replaced(self, likelihood=self.likelihood.targets(some), _weights=None)
 
     def problem_of(self, values: Array, rtol: float) -> Problem:
-        data = Data(values, False, 1.0, self.likelihood.layout)
+        data = working_data(values, self.likelihood.layout)
         return self.bind(data, replace(self.settings, rtol=rtol))
 
     def reweighted(self, weights: Array, may_be_stale: bool = False) -> Array:
@@ -150,10 +152,10 @@ class _Step:
         self.likelihood, self.start = likelihood, start
         end = likelihood.at(likelihood.masked(local.problem.fitted(solution)))
         self.move = elementwise(np.subtract, end.predictor, start.predictor)
-        self.dual = np.empty_like(self.move)
+        self.dual, self._weights = np.empty_like(self.move), beside(likelihood.weights, self.move)
         self.end = replace(end, solution=solution, dual=self.dual)
         blocks = self.dual, local.weights, start.score, end.score, likelihood.divisor(end.curvature)
-        sums = sum(map_rows(_step_sums, self.move, *blocks, likelihood.weights, cost=20))
+        sums = sum(map_rows(_step_sums, self.move, *blocks, self._weights, cost=20))
         self._energy, self._last_slope, left, squares = sums
         with np.errstate(over="ignore", invalid="ignore"):
             self.contraction = np.nan_to_num(np.sqrt(left / (self._energy + 1e-300)), nan=np.inf)
@@ -162,7 +164,7 @@ class _Step:
 
     def _size(self, solution: Solution, squares: Array) -> Array:
         """The step's length relative to the answer: to the means, and to any coefficients."""
-        size = np.sqrt(squares / total_weight(self.likelihood.weights, self.move))
+        size = np.sqrt(squares / total_weight(self._weights, self.move))
         size /= self.likelihood.unit
         if solution.coef is None or self.start.solution is None:
             return size
@@ -263,10 +265,11 @@ def _by_sides(
     """
     likelihood, crossed = working.likelihood, np.inf
     y = likelihood.y if likelihood.offset is None else likelihood.y - likelihood.offset
+    y, given = (held_on(own, likelihood.device) for own in (y, likelihood.weights))
     above = y > (np.inf if start is None else start.predictor)
     for round_ in range(1, _MAX_ROUNDS):
         weights = family.curvature(above)
-        working.reweighted(weights if likelihood.weights is None else weights * likelihood.weights)
+        working.reweighted(weights if given is None else weights * given)
         if not (problem := working.problem_of(y, working.settings.rtol / 2)).exact:
             return start
         solution = working.solve(problem, lams, None)
@@ -300,7 +303,7 @@ def converge(
         is_slow = bool(step.contraction.max() > _SHORT)
         if may_separate and round_ >= 2 and step.contraction.max() > _CRAWL:
             if is_limit.any():
-                _refuse_separation(likelihood, step.move, is_limit)
+                _refuse_separation(likelihood, to_host(step.move), is_limit)
             if round_ >= _SUSPECT_ROUND and not (is_limit.all() or working.is_bounded):
                 check_limit(working, lams)
         point, steps = step.taken(rtol / 2), steps + max(report.iterations, 1)
@@ -345,6 +348,7 @@ def converge_by_groups(
     if errors := [part for part in parts if isinstance(part, Separated)]:
         raise Separated(str(errors[0]), lost)
     solutions = [part for part in parts if isinstance(part, Solution)]
+    solutions = [replace(part, fitted=to_host(part.fitted)) for part in solutions]
     if len(solutions) == 1:
         return solutions[0]
     return Solution.merge(solutions, [np.arange(count)[group] for group in groups])

@@ -8,7 +8,8 @@ import numpy as np
 
 from mfshrink._arrays import column_totals
 from mfshrink._checks import check_number, first_position, real_array
-from mfshrink._devices.block import downloaded
+from mfshrink._devices.block import beside, downloaded, to_device
+from mfshrink._devices.device import Device
 from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
@@ -106,7 +107,8 @@ class Point:
 class Likelihood:
     """Where the weight is 0, y and the offset hold harmless values.
 
-    `weights` and `offset` are None, or have one column, or one for each target.
+    `weights` and `offset` are None, or have one column, or one for each target. They are on the
+    host. Methods work where their predictor is, and the first guess is on the `device`.
     """
 
     family: Family
@@ -115,6 +117,7 @@ class Likelihood:
     offset: Array | None
     dispersion: float | None
     layout: Layout
+    device: Device | None = None
 
     @classmethod
     def read(
@@ -207,16 +210,22 @@ class Likelihood:
         return 1 + (_FEW_EVENTS / np.maximum(np.min(events, axis=0), 1)) ** 2
 
     def masked(self, block: Array) -> Array:
-        return block if self.seen is None else elementwise(_kept, block, self.seen)
+        return block if self.seen is None else elementwise(_kept, block, beside(self.seen, block))
 
     def divisor(self, weights: Array) -> Array:
         """Working weights, with 1 in the gaps."""
         return (
-            weights if self.seen is None else elementwise(lambda w, s: w + ~s, weights, self.seen)
+            weights
+            if self.seen is None
+            else elementwise(lambda w, s: w + ~s, weights, beside(self.seen, weights))
         )
 
     def eta(self, predictor: Array) -> Array:
-        return predictor if self.offset is None else elementwise(np.add, predictor, self.offset)
+        return (
+            predictor
+            if self.offset is None
+            else elementwise(np.add, predictor, beside(self.offset, predictor))
+        )
 
     def at(self, predictor: Array, reach: float = _REACH) -> Point:
         """The derivatives at a masked predictor. They may overflow."""
@@ -232,7 +241,8 @@ class Likelihood:
                     np.multiply(part, 1.0 if weights is None else weights, out=whole)
 
         out = np.empty_like(predictor), np.empty_like(predictor)
-        map_rows(derive, predictor, self.y, self.weights, self.offset, *out, cost=_COST)
+        constants = (beside(own, predictor) for own in (self.y, self.weights, self.offset))
+        map_rows(derive, predictor, *constants, *out, cost=_COST)
         return Point(predictor, *out)
 
     def bend(self, predictor: Array) -> Array:
@@ -247,13 +257,15 @@ class Likelihood:
 
     def first_guess(self) -> Point:
         eta = self.family.start(self.y, self.weights, self.offset)
-        return self.at(self.masked(eta if self.offset is None else eta - self.offset), _FIRST_REACH)
+        predictor = self.masked(eta if self.offset is None else eta - self.offset)
+        return self.at(to_device(predictor, self.device), _FIRST_REACH)
 
     def information(self, point: Point) -> Array:
         """The expected curvature: the weights of the working smoother."""
         if (expected := self.family.expected_curvature) is None:
             return point.curvature
-        return np.full(self.y.shape, expected) * (1.0 if self.weights is None else self.weights)
+        ones = np.ones_like(point.curvature)
+        return expected * (ones if self.weights is None else ones * beside(self.weights, ones))
 
     @property
     def has_changing_weights(self) -> bool:
@@ -269,14 +281,17 @@ class Likelihood:
         """Whether it is given, or is 1 as for yes or no."""
         return bool(np.all(np.equal(*self.dispersion_range(np.zeros(self.y.shape)))))
 
+    def _arguments(self, predictor: Array) -> tuple[Array, Array, Array | None]:
+        return beside(self.y, predictor), self.eta(predictor), beside(self.weights, predictor)
+
     def dispersion_at(self, predictor: Array, rss: Array, df: Array) -> Array:
         """For each target, the one given or else an estimate, from the working RSS."""
         if self.dispersion is not None:
             return np.full(self.y.shape[1], self.dispersion)
-        return self.family.dispersion(self.y, self.eta(predictor), self.weights, rss, df)
+        return self.family.dispersion(*self._arguments(predictor), rss, df)
 
     def dispersion_range(self, predictor: Array) -> tuple[Any, Any]:
         """The least and most that a first search should take it for."""
         if self.dispersion is not None:
             return self.dispersion, self.dispersion
-        return self.family.dispersion_range(self.y, self.eta(predictor), self.weights)
+        return self.family.dispersion_range(*self._arguments(predictor))

@@ -8,7 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import CACHED_ENTRIES, column_products, column_totals, quotient, spans
+from mfshrink._arrays import (
+    CACHED_ENTRIES,
+    column_products,
+    column_totals,
+    contiguous,
+    quotient,
+    spans,
+)
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
@@ -59,7 +66,9 @@ class OnePenalty(Working):
 
     def _reweight(self, weights: Array) -> None:
         count = 1 if self.model._binds_uneven_gaps else weights.shape[1]
-        blocks = [weights] if count == 1 else [weights[:, [j]] for j in range(count)]
+        blocks = (
+            [weights] if count == 1 else [contiguous(weights[:, j : j + 1]) for j in range(count)]
+        )
         self.models = list(map(self.model._under, blocks, self.models or [None] * count))
 
     def bind(self, data: Data, settings: Settings) -> Problem:
@@ -116,7 +125,7 @@ def _exact_slopes(model: Any, problem: Problem, lams: Array, weights: Array, ben
     terms = problem.profile(needs).terms(lams, needs)
     penalty, drift = (terms.penalised_rss - terms.rss)[0], np.zeros(1)
     if bend.any():
-        residuals = _seen(weights, data.values - problem.fitted(problem.solve(lam)))
+        residuals = _seen(weights, data.beside(weights) - problem.fitted(problem.solve(lam)))
         again = model._routed(replace(data, values=residuals), problem.settings)
         fall = again.fitted(again.solve(lam))  # of the predictor, as log lam rises
         excess = problem.variance(lam) - problem.variance(np.inf)
@@ -144,7 +153,7 @@ def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> A
 
     That errs by rtol times the part of y that is explained.
     """
-    y, reached = problem.data.values, np.inf
+    y, reached = problem.data.beside(weights), np.inf
     while True:
         fitted = _seen(weights, problem.fitted(solution))
         level = column_products(weights, fitted) / column_totals(None, weights)
@@ -162,7 +171,7 @@ def _polished(problem: Any, lam: float, weights: Array, solution: Solution) -> A
 def _probed_slopes(
     problem: Any, lam: float, weights: Array, bend: Array, probes: RowProbes, start: Solution
 ) -> Slopes:
-    y, fitted = problem.data.values, _polished(problem, lam, weights, start)
+    y, fitted = problem.data.beside(weights), _polished(problem, lam, weights, start)
     rows, pencil = getattr(problem, "_nodes", slice(None)), _pencil(problem, lam)
     roots, bend = (
         elementwise(np.sqrt, weights[rows], cost=5),

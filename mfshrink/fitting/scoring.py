@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, quotient, spans
-from mfshrink._devices.block import to_device
+from mfshrink._arrays import column_products, contiguous, quotient, spans
+from mfshrink._devices.block import moved_like, to_device
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
 from mfshrink.linalg.cg import Iterate, approximate, ratio_or_zero
@@ -79,7 +79,7 @@ class RowProbes:
             sizes = np.maximum(forms(state), 1e-12 * totals)
             return ratio_or_zero(errors * (lam if pencil.is_dual else 1), sizes)
 
-        sources = np.ascontiguousarray(pencil.response_rhs(block))
+        sources = contiguous(pencil.response_rhs(block))
         start = self._starts.get((pencil.is_dual, key))
         start = start if start is not None and start.shape == sources.shape else None
         system, limit = pencil.rough_system(lam), self.settings.max_iter
@@ -98,11 +98,12 @@ class RowProbes:
         """The penalised df and leverages; and the smoother's image of `pull`, a whitened column."""
         options, width = self.settings.probing, min(pencil.block, 8)
         columns = -(-(self.count + 1) // width) * width
-        leverages, df, squares = np.zeros(pencil.rows), 0.0, 0.0
+        placed = to_device(pull, pencil.device)
+        leverages, df, squares = np.zeros_like(placed[:, 0]), 0.0, 0.0
         for some in spans(columns, width):
-            signs = Probes(options.seed, some.start, width).signs(pencil.rows)
+            signs = Probes(options.seed, some.start, width, pencil.device).signs(pencil.rows)
             if is_first := int(some.start == 0):
-                signs[:, :1] = pull
+                signs[:, :1] = placed
             block = self._penalised(pencil, signs)
             images, forms = self._smoothed(pencil, lam, block, some.start)
             if is_first:
@@ -114,8 +115,12 @@ class RowProbes:
         most = min(_MOST if pencil.rows < _LONG else _MOST_IF_LONG, options.max_probes)
         wanted = _PROBES_TIMES_SQUARES * (columns - 1) / max(squares, 1e-9)
         self.count = max(self.count, int(min(wanted, most)))
-        self._last = pencil, np.hstack([pull, noise]), df / (columns - 1), squares / (columns - 1)
-        return df / (columns - 1), leverages[:, None] / (columns - 1), image
+        self._last = pencil, np.hstack([placed, noise]), df / (columns - 1), squares / (columns - 1)
+        return (
+            df / (columns - 1),
+            moved_like(leverages[:, None] / (columns - 1), pull),
+            moved_like(image, pull),
+        )
 
     def may_hide_signal(self, dispersion: float) -> bool:
         """Whether a short solve at the least lam fits more of the last residuals than of noise.

@@ -33,7 +33,7 @@ class SplitProblem(Problem):
         super().__init__(data, settings)
         self._groups = groups or group_columns(np.asarray(data.observed))
         self._order = np.argsort(np.concatenate(self._groups))
-        given = [data.with_values(data.values[:, group]) for group in self._groups]
+        given = list(map(data.targets, self._groups))
         self._parts = []
         for group, own in zip(self._groups, given, strict=True):
             try:

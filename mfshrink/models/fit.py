@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
-from mfshrink._devices.block import as_users, device_of, downloaded, to_host
+from mfshrink._devices.block import as_users, downloaded, to_host
 from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
@@ -164,8 +164,7 @@ class Fit(Saves, Result):
     @cached_property
     def residuals(self) -> Any:
         """y minus the fitted values; NaN in gaps."""
-        data, fitted = self._problem.data, self._fitted
-        return self._layout.like_y((data.placed if device_of(fitted) else data.values) - fitted)
+        return self._layout.like_y(self._problem.data.beside(self._fitted) - self._fitted)
 
     @cached_property
     def loo_residuals(self) -> Any:

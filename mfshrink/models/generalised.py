@@ -117,6 +117,8 @@ def fit_generalised(
     """What `fit` returns, given the options of a call that has a family, offset or dispersion."""
     family, offset = read_family(options["family"]), read_offset(options["offset"], data)
     likelihood = Likelihood.read(family, data, weight_block(model), offset, options["dispersion"])
+    if hasattr(model, "regression"):
+        likelihood = replace(likelihood, device=model.regression.device)
     presented = partial(kind.of, likelihood=likelihood, data=data, offset=offset)
     if family is GAUSSIAN and likelihood.dispersion is None:
         values = data.values - likelihood.offset

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import replaced
@@ -52,6 +53,8 @@ class RegressionModel(Model):
     def _under(self, weights: Array, last: Any) -> Model:
         if self.filter != RIDGE or type(self)._bind is not RegressionModel._bind:
             return super()._under(weights, last)
+        if self._device and np.count_nonzero(weights) <= self.regression.shape[1]:
+            weights = to_host(weights)  # which sets up the system over the rows
         regression = self.regression.working(weights[:, 0])
         regression.dual_margin = _DUAL_MARGIN
         if isinstance(earlier := last and vars(last.regression).get("primal"), PrimalPencil):

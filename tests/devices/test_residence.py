@@ -166,3 +166,25 @@ def test_the_direct_route(put, traffic, shape):
         assert_close(put, getattr(found, name), getattr(expected, name))
     assert_close(put, mf.loe(found.smoother).value, mf.loe(expected.smoother).value)
     assert max(traffic["download"]) <= 3 * N  # three sums for each predictor
+
+
+@on_strict
+@pytest.mark.parametrize(
+    ("family", "lam", "options"),
+    [
+        ("poisson", None, {}),
+        ("binomial", 3.0, {"groups": np.arange(10) % 2}),
+        (mf.Expectile(0.2), 3.0, {"penalty": np.arange(10.0)}),
+    ],
+)
+def test_families(put, traffic, family, lam, options):
+    X, y = regression(N, 10)
+    y, weights = 1.0 * (y > y.mean()), np.arange(N) % 3
+    ours, theirs = (mf.Ridge(f(X), weights=weights, **options) for f in (put, np.array))
+    options = {"family": family, "method": "iterative" if lam is None else "direct"}
+    placed, expected = put(y), theirs.fit(y, lam, **options)
+    forget(traffic)
+    found = ours.fit(placed, lam, **options)
+    assert count(traffic["download"], N) <= 3  # y, and the last linear predictor
+    assert traffic["upload"].count(N) <= 10
+    assert_close(put, found.fitted, expected.fitted, 1e-2 if lam is None else 1e-5)

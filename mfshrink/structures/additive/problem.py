@@ -315,5 +315,5 @@ def _weight_column(system: System) -> Array:
     return (
         np.ones((system.design.columns.shape[0], 1))
         if system.weights is None
-        else system.weights[:, None]
+        else to_host(system.weights)[:, None]
     )

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mfshrink._arrays import quotient
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.fitting.likelihood import Likelihood
 from mfshrink.parallel.threads import map_ranges
@@ -69,7 +70,7 @@ class _Levels:
         marks, lams = np.zeros((factor.design.size, 2)), factor.shifts[block.columns]
         marks[block.columns, 0], marks[block.columns, 1] = 1, np.arange(block.size)
         slopes, scaled = factor.design.columns.product(marks).T
-        weights = factor.system.weights
+        weights = to_host(factor.system.weights)
         assert weights is not None
         rows = np.flatnonzero(slopes * weights)
         codes = np.rint(scaled[rows] / slopes[rows]).astype(np.intp)
@@ -103,13 +104,14 @@ class Quadrature:
     """The correction for all the factors of one target, at its mode `eta`, a flat array."""
 
     def __init__(self, factor: Factor, likelihood: Likelihood, eta: Array, noise: float) -> None:
-        self.factor, self.family, self.eta, self.noise = factor, likelihood.family, eta, noise
+        self.factor, self.family, self.noise = factor, likelihood.family, noise
         self.y, given = likelihood.y[:, 0], likelihood.weights
         self.weights = np.ones(len(eta)) if given is None else given[:, 0]
         trials = self.family.trials(self.y, self.weights)
         blocks = (block for block in factor.design.blocks if block.is_orthogonal)
         found = (_Levels.of(factor, block, trials, noise) for block in blocks)
         self.factors = [levels for levels in found if len(levels.columns)]
+        self.eta = to_host(eta) if self.factors else eta
 
     def leverages(self) -> Array:
         """The part of each row's leverage for whose effect `corrected` accounts."""
@@ -151,7 +153,7 @@ class Quadrature:
 
         `coef` is the mode, and `solve` the inverse of the Hessian there.
         """
-        factor, mean, weights = self.factor, self.family.mean, self.factor.system.weights
+        factor, mean, weights = self.factor, self.family.mean, to_host(self.factor.system.weights)
         assert weights is not None
         shift, at_mode, last = np.zeros(coef.shape), mean(self.eta), np.inf
         information = sum(own.trust @ (1 - own.lams * own.variance) ** 2 for own in self.factors)

@@ -7,9 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from mfshrink._arrays import column_products, scale_by, spans, unit_columns
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares, replaced
+from mfshrink.engines.device_data import working_data
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.fitting import laplace, reml
@@ -47,7 +49,9 @@ def _leverages(factor: Factor, seed: int) -> Array:
     if factor.is_exact and len(weights) * len(system.route.core) <= _EXACT_LEVERAGES:
         variances = (each.exact_variance(design.of_fitted()) for each in (factor, limit))
         return weights * np.subtract(*variances)
-    signs = scale_by(Probes(seed, 0, MIN_PROBES).signs(len(weights), 1), np.sqrt(weights))
+    signs = scale_by(
+        Probes(seed, 0, MIN_PROBES, factor.device).signs(len(weights), 1), np.sqrt(weights)
+    )
     rhs = design.adjoint(signs)
     images = design.values(_solved(factor, rhs) - limit.precondition(rhs))
     return np.einsum("ij,ij->i", signs, images) / MIN_PROBES
@@ -103,11 +107,15 @@ class LaplaceScorer(Scorer):
         if likelihood.has_changing_weights and noise > 0:
             eta, solve = likelihood.eta(self.predictor)[:, 0], partial(_solved, factor)
             quadrature = Quadrature(factor, likelihood, eta, noise)
-            leverages = _leverages(factor, self.settings.probing.seed) - quadrature.leverages()
+            leverages = _leverages(factor, self.settings.probing.seed)
+            if quadrature.factors:
+                leverages -= quadrature.leverages()
             pull = solve(
                 factor.design.adjoint(leverages[:, None] * likelihood.bend(self.predictor))
             )
-            drift = -(factor.shares @ (pull * factor.penalised(coef)))[:, 0] - _profiled_df(factor)
+            drift = -(factor.shares @ (to_host(pull) * factor.penalised(coef)))[
+                :, 0
+            ] - _profiled_df(factor)
             if quadrature.factors:
                 gains, shares = quadrature.corrected(coef, solve)
                 drift += gains
@@ -119,7 +127,9 @@ class TargetsApart(AdditiveProblem):
     """Each target has its own description, whose weights are 0 in its gaps."""
 
     def __init__(self, descriptions: list[LeastSquares], data: Data, settings: Settings) -> None:
-        columns = (Data(y[:, None], False, 1.0, data.layout) for y in data.filled.T)
+        columns = (
+            working_data(data.placed[:, own], data.layout) for own in spans(data.n_targets, 1)
+        )
         parts = [AdditiveProblem(*own, settings) for own in zip(descriptions, columns, strict=True)]
         shares = [replace(part.shares[0], targets=np.array([j])) for j, part in enumerate(parts)]
         vars(self).update(vars(parts[0]), data=data, shares=shares)

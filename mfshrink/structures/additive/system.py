@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from scipy.linalg import lapack
 
 from mfshrink._arrays import CHUNK_ENTRIES, column_products, column_totals, scale_by, spans
-from mfshrink._devices.block import to_device, to_host
+from mfshrink._devices.block import moved_like, to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
 from mfshrink.errors import ConvergenceError
@@ -65,7 +65,8 @@ class System:
         return known[method]
 
     def __init__(self, design: AdditiveDesign, weights: Array | None, method: str) -> None:
-        self.design, self.weights, self.route = design, weights, routes.choose(design, method)
+        self.design, self.route = design, routes.choose(design, method)
+        self.weights = weights = to_host(weights) if self.route.is_dual else weights
         (n, size), core = design.columns.shape, self.route.core
         self.n_observed = n if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(n if weights is None else weights.sum())
@@ -209,5 +210,5 @@ class Response:
         return self.system.design.values(coordinates) + self.level
 
     def rss(self, coordinates: Array) -> Array:
-        residuals = self.values - self.system.design.values(coordinates)
+        residuals = self.values - self.system.design.values(moved_like(coordinates, self.values))
         return column_products(scale_by(residuals, self.system.weights), residuals)
