@@ -25,7 +25,7 @@ import mfshrink as mf
 from additive_reference import indicators
 from reference import differences
 from routes import Routed
-from seasonal_reference import Process, plain_lams
+from scaling.differential.process import Process, plain_lams
 
 EXAMPLES = int(os.environ.get("MFSHRINK_EXAMPLES", 0))
 drawn = settings(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,14 @@ from mfshrink._arrays import quotient
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_integer, check_number
 from mfshrink._types import Array
-from mfshrink.engines.criteria import NEEDS
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.models.fit import Fit
 from mfshrink.structures.seasonal.future import labels_ahead, skips_dates
+from mfshrink.structures.seasonal.group import Group
 from mfshrink.structures.seasonal.lams import as_lams
 from mfshrink.structures.seasonal.problem import SeasonalProblem
-from mfshrink.structures.seasonal.sources import BEND
 
 
 @computes_later
@@ -31,10 +30,10 @@ class SeasonalFit(Fit):
     ----------
     lam
         The one number that was given, or else a mapping by component. The trend has the lams of
-        its second differences, its steps, and its waves from slow to fast. A season has three rows,
-        with a column for each of its harmonics: the lams of their size, their drift and their
-        swings. Infinity leaves one out. If all but the trend's line grows, ``"growth"`` holds the
-        rate for each step.
+        its second differences, its steps, and its waves from slow to fast, of which the last are
+        the correlated noise. A season has three rows, with a column for each of its harmonics: the
+        lams of their size, their drift and their swings. Infinity leaves one out. If all but the
+        trend's line grows, ``"growth"`` holds the rate for each step.
     """
 
     _problem: SeasonalProblem
@@ -60,24 +59,16 @@ class SeasonalFit(Fit):
             parts = problem.sources, self.model._names, problem.variances, problem.growth
             self.lam = as_lams(*parts, arrange)
 
-    def _sources_of(self, name: Any) -> Array:
-        sources, names = self._problem.sources, self.model._names
-        if name not in (*names, "long_run"):
-            raise ValueError(f"component must be 'long_run' or one of {list(names)}, not {name!r}")
-        if name in names:
-            return sources.parts == names.index(name)
-        return (sources.parts == 0) & ~sources.is_short_run
+    def _part(self, name: Any) -> int:
+        if name not in (names := self.model._names):
+            raise ValueError(f"component must be one of {list(names)}, not {name!r}")
+        return names.index(name)
 
-    def _part(self, chosen: Array) -> Array:
-        """The fit of some sources. Those with the trend's bend are what the others leave."""
-        if chosen[BEND]:
-            return self._fitted - self._part(~chosen)
-        return self._problem.by_row(lambda group: group.system.part(group.smoothed.dual, chosen))
+    def _values_of(self, name: Any) -> Array:
+        return self._problem.by_row(partial(Group.component, part=self._part(name)))
 
-    def _df_of(self, chosen: Array) -> Array:
-        if chosen[BEND]:
-            return np.atleast_1d(self._problem.df(1.0).value) - self._df_of(~chosen)
-        return self._problem.by_target(lambda group: [group.system.part_df(chosen)])
+    def _df_of(self, name: Any) -> Array:
+        return self._problem.by_target(lambda group: [group.component_df(self._part(name))])
 
     @cached_property
     def _stderrs(self) -> dict[Any, Array]:
@@ -85,24 +76,17 @@ class SeasonalFit(Fit):
 
     def _stderr_of(self, name: Any) -> Array:
         if name not in self._stderrs:
-            chosen = self._sources_of(name)
-            variance = self._problem.by_row(lambda group: group.system.variance(chosen))
-            self._stderrs[name] = np.sqrt(variance * self._noise_var)
+            noise_var, read = (
+                self._noise_var,
+                partial(Group.component_variance, part=self._part(name)),
+            )
+            self._stderrs[name] = np.sqrt(self._problem.by_row(read) * noise_var)
         return self._stderrs[name]
-
-    def _seasons(self) -> Array:
-        return self._part(self._problem.sources.parts > 0)
 
     @cached_property
     def components(self) -> dict[Any, Any]:
         """From ``"trend"`` and each period, as it was given, to its part of `fitted`."""
-        names = self.model._names
-        return {name: self._like_fitted(self._part(self._sources_of(name))) for name in names}
-
-    @cached_property
-    def long_run(self) -> Any:
-        """The trend without the departures, such as the weather's, that fade within a period."""
-        return self._like_fitted(self._part(self._sources_of("long_run")))
+        return {name: self._like_fitted(self._values_of(name)) for name in self.model._names}
 
     @cached_property
     def component_stderr(self) -> dict[Any, Any]:
@@ -112,7 +96,7 @@ class SeasonalFit(Fit):
     @cached_property
     def component_df(self) -> dict[Any, Estimate]:
         """The degrees of freedom of each of `components`. They add up to `df`."""
-        every = {name: self._df_of(self._sources_of(name)) for name in self.model._names}
+        every = {name: self._df_of(name) for name in self.model._names}
         return {
             name: Estimate.exact(self._layout.by_target(df) if len(df) > 1 else df[0])
             for name, df in every.items()
@@ -120,31 +104,34 @@ class SeasonalFit(Fit):
 
     @cached_property
     def _noise(self) -> tuple[Array, Array]:
-        """REML's: a trend that follows the data closely leaves too few residuals to measure it."""
+        """The white noise's, to which all the variances are relative."""
+        self._terms(1.0, ())  # which refuses a y that is too large to square
         left_over = np.atleast_1d(self._problem.n_observed) - self._problem.n_unit
-        return self._terms(1.0, NEEDS["reml"][:1]).penalised_rss[0] / left_over, left_over
+        return self._problem.by_target(lambda group: group.white_noise), left_over
 
-    @cached_property
-    def _noise_spreads(self) -> tuple[Array, Array]:
-        """One over the weight of a new observation: in each row, and where none is given."""
-        if (weights := weight_block(self._given_model)) is None:
-            return np.ones(1), np.ones(1)
-        spreads = quotient(1, weights)
-        usual = spreads.mean(axis=0, where=weights > 0)
-        return np.where(weights > 0, spreads, usual), usual
+    @property
+    def noise_var(self) -> Any:
+        """The variance of the noise at weight 1, white and correlated together."""
+        correlated = self._problem.by_target(lambda group: [group.system.correlated_variance])
+        return self._layout.by_target(self._noise_var * (1 + correlated))
 
     @cached_property
     def _prediction_sd(self) -> Array:
-        problem = self._problem
-        scale = problem.by_row(
-            lambda group: np.broadcast_to(group.system.scale, group.system.length)
+        problem, noise_var, noise = self._problem, self._noise_var, np.ones(1)
+        if (weights := weight_block(self._given_model)) is not None:
+            noise = quotient(1, weights)
+            noise = np.where(weights > 0, noise, noise.mean(axis=0, where=weights > 0))
+        # In a gap, the fit's own variance has that of the correlated noise.
+        noise = noise + problem.by_row(
+            lambda g: g.system.correlated_variance * (g.system.weights > 0)
         )
-        return np.sqrt((self._variance + scale**2 * self._noise_spreads[0]) * self._noise_var)
+        noise = noise * problem.by_row(lambda group: group.levels * group.system.scale**2)
+        return np.sqrt((self._variance + noise) * noise_var)
 
     def band(
         self, level: float = 0.95, *, prediction: bool = False, component: Any = None
     ) -> tuple[Any, Any]:
-        """As `Fit.band`; or the band for the `component` of this name, or for ``"long_run"``.
+        """As `Fit.band`; or the band for the `component` of this name.
 
         The quantile is Student's, since a few cycles leave little from which to judge the noise.
         """
@@ -154,8 +141,8 @@ class SeasonalFit(Fit):
         elif prediction:
             raise ValueError("a component is never observed, so it has no band for a prediction")
         else:
-            values, stderr = self._part(self._sources_of(component)), self._stderr_of(component)
-        seasons = self._df_of(self._problem.sources.parts > 0)
+            values, stderr = self._values_of(component), self._stderr_of(component)
+        seasons = sum(map(self._df_of, self.model.periods))
         reach = stdtrit(np.maximum(left_over - seasons, left_over / 3), (1 + level) / 2) * stderr
         return self._like_fitted(values - reach), self._like_fitted(values + reach)
 
@@ -172,10 +159,8 @@ class SeasonalFit(Fit):
         values = arrange(problem.curve(1.0).forecast(steps))
         if not return_stderr:
             return values
-        variance = problem.by_target(lambda group: group.system.variance_ahead(steps)[None])
-        time = np.arange(steps)[:, None] + problem.lattice.length / 2
-        noise = np.exp(2 * problem.growth * time) * self._noise_spreads[1]
-        return values, arrange(np.sqrt((variance + noise) * self._noise_var))
+        variance = self._noise_var * problem.by_target(lambda g: g.variance_ahead(steps, True))
+        return values, arrange(np.sqrt(variance))
 
     def _doubts(self) -> Iterator[str]:
         if self.model.x is None and skips_dates(self._layout.rows):

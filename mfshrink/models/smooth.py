@@ -161,7 +161,7 @@ def _bind(
         if len(shape) > 1 or order != 2 or penalty is not None or ar1 is not None:
             raise ValueError(
                 "with period, give one axis and no order, penalty or ar1: correlated noise is "
-                "always allowed for, and fit.long_run is the trend without it"
+                "always allowed for"
             )
         model = Seasonal(shape[0], period, weights=shared["weights"], x=x)
     elif x is None:

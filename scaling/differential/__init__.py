@@ -10,19 +10,23 @@
     print(check(case).findings)
 """
 
-from scaling.differential import problems, several
+from scaling.differential import problems, seasons, several
 from scaling.differential.checks import check
 
 __all__ = ["FAMILIES", "check", "draw_kind", "problem"]
 
-FAMILIES = [*problems.FAMILIES, *several.FAMILIES]
+FAMILIES = [*problems.FAMILIES, *several.FAMILIES, *seasons.FAMILIES]
+
+
+def _source(seed):
+    return [problems, several, seasons][(seed >= several.FIRST_SEED) + (seed >= seasons.FIRST_SEED)]
 
 
 def draw_kind(seed):
     """The family, criterion and method of a problem, without the cost of building it."""
-    return (problems if seed < several.FIRST_SEED else several).draw_kind(seed)
+    return _source(seed).draw_kind(seed)
 
 
 def problem(seed):
-    """The problem with this seed. From `several.FIRST_SEED` on, it has several penalties."""
-    return (problems if seed < several.FIRST_SEED else several).problem(seed)
+    """This seed's problem. From 100,000 it has several penalties, and from 200,000 seasons."""
+    return _source(seed).problem(seed)

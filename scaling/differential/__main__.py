@@ -34,7 +34,11 @@ def _seeds(text):
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m scaling.differential", description=__doc__)
     add = parser.add_argument
-    usual = [range(2000), range(FIRST_SEED, FIRST_SEED + 400)]
+    usual = [
+        range(2000),
+        range(FIRST_SEED, FIRST_SEED + 400),
+        range(2 * FIRST_SEED, 2 * FIRST_SEED + 400),
+    ]
     add("seeds", nargs="*", type=_seeds, default=usual, help="as 17 or 0:2000")
     add("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     add("--criterion", nargs="+", choices=CRITERIA, default=CRITERIA)

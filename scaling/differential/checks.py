@@ -14,6 +14,7 @@ import mfshrink as mf
 from mfshrink.errors import RouteLimit, Separated
 from scaling.differential import responses
 from scaling.differential.dense import Filter
+from scaling.differential.seasons import SeasonalChecks, SeasonalProblem
 from scaling.differential.several import SeveralProblem
 
 SEARCH_SLACK = 0.01
@@ -283,7 +284,8 @@ class SeveralChecks(Checks):
 
 
 def _checks(case, max_iter):
-    return (SeveralChecks if isinstance(case, SeveralProblem) else Checks)(case, max_iter)
+    kinds = {SeveralProblem: SeveralChecks, SeasonalProblem: SeasonalChecks}
+    return kinds.get(type(case), Checks)(case, max_iter)
 
 
 _CHEAP = ("search", "fit", "coef", "df", "score", "noise_var")

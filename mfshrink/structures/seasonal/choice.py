@@ -6,6 +6,7 @@ stretches of it, which settle all that changes fast enough for them to see.
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -13,8 +14,10 @@ from scipy.special import stdtrit
 
 from mfshrink._arrays import EPS
 from mfshrink._types import Array
-from mfshrink.structures.seasonal.periodogram import FLOOR, Periodogram
+from mfshrink.structures.seasonal.filtering import each_series
+from mfshrink.structures.seasonal.periodogram import Periodogram
 from mfshrink.structures.seasonal.sources import WALK, Sources
+from mfshrink.structures.seasonal.spread import relevance, unseen_phases
 from mfshrink.structures.seasonal.states import States
 from mfshrink.structures.seasonal.stretches import (
     MOST_SERIES,
@@ -22,7 +25,7 @@ from mfshrink.structures.seasonal.stretches import (
     steps_afforded,
     stretches_of,
 )
-from mfshrink.structures.seasonal.system import SHARPEST, System
+from mfshrink.structures.seasonal.system import System
 from mfshrink.structures.seasonal.whittle import Mixture, Whittle
 
 _SPARE_COST = 2e7  # steps times squared states, within which harmonics need no evidence
@@ -34,11 +37,28 @@ _FEW_EDGES = 0.01  # of the observations: long gaps take as much from each patte
 _FIRST_HARMONICS, _MOST_FILLS = 8, 5
 _LEAST_GROWTH, _GROWTH_GAIN = np.log(1.4), 6.0  # over the series; in twice the log likelihood
 _SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
+_AMPLE = 100  # observations. Fewer need less: the season was asked for, and they can prove little
 _MOST_GROWTH, _GROWTH_BLOCKS = np.log(1e4), 16
 
 
 def _is_patchy(weights: Array) -> bool:
     return bool(np.count_nonzero(np.diff(weights)) > _FEW_EDGES * np.count_nonzero(weights))
+
+
+def _usual(weights: Array) -> float:
+    return float(np.average(weights, weights=relevance(weights.ravel()).reshape(weights.shape)))
+
+
+def _filled(states: States, variances: Array, series: tuple[Array, Array]) -> Array:
+    """A season runs straight across phases never seen, where its harmonics could swing wildly."""
+    (y, weights), steps = series, np.arange(len(series[0]))
+    system = System(states, variances, weights)
+    found = system.smooth(y[None])
+    for part, period in enumerate(states.sources.periods, 1):
+        if (unseen := unseen_phases(period, weights > 0, 0) > 0).any():
+            own = system.part(found.dual, states.sources.parts == part)[0]
+            found.fitted[0] += np.interp(steps, steps[~unseen], own[~unseen]) - own
+    return found.fitted
 
 
 def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whittle:
@@ -53,9 +73,9 @@ def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whi
     share, variances[WALK] = np.mean(trust**2), 0.1
     variances[sources.shapes] = 10 * (sources.numbers <= _FIRST_HARMONICS) / sources.numbers**2
     for fills in range(_MOST_FILLS):
-        states, is_filled = States(sources, variances > 0), variances[sources.shapes] > 0
-        pairs = zip(y, weights, strict=True)
-        filled = np.vstack([System(states, variances, w).smooth(v[None]).fitted for v, w in pairs])
+        is_filled = variances[sources.shapes] > 0
+        fill = partial(_filled, States(sources, variances > 0), variances)
+        filled = np.vstack(each_series(fill, list(zip(y, weights, strict=True)), y.shape[1]))
         filled += trust * (y - filled)
         # The fills carry a line's noise on, and have none of their own.
         inflation = np.where(is_filled, share**-2, 1)
@@ -88,7 +108,9 @@ def _in_stretches(
     # Fills weaken a drift: by the share observed if the gaps are long, and by its square if short.
     is_weak = ~is_free & patterns[:, sources.drifts.start :].any(axis=1)
     amounts = mixture.amounts * np.where(is_weak, share**-1.5, 1)
-    found = by_reml(sources, replace(own, amounts=amounts), errors, is_free, stretches, growth)
+    found = by_reml(
+        sources, replace(own, amounts=amounts), errors, is_free, stretches, growth, _usual(weights)
+    )
     return replace(mixture, amounts=found.amounts)
 
 
@@ -96,12 +118,15 @@ def _in_whole(whittle: Whittle, mixture: Mixture, y: Array, weights: Array, grow
     """REML on whole series. A season that adds little to it is left out."""
     sources, errors = whittle.sources, whittle.measures(mixture)[1]
     stretches = stretches_of(y, weights, steps_afforded(sources, mixture))
-    variances = by_reml(sources, mixture, errors, errors > 0, stretches, growth).variances()
+    variances = by_reml(
+        sources, mixture, errors, errors > 0, stretches, growth, _usual(weights)
+    ).variances()
     best = _deviance(sources, y, weights, variances, growth)
+    needed = _SEASON_GAIN * min(np.count_nonzero(weights) / _AMPLE, 1)
     for part in range(1, len(sources.periods) + 1):
         without = variances * ((sources.parts != part) | mixture.patterns[0].astype(bool))
         loss = _deviance(sources, y, weights, without, growth) - best
-        if loss * min(len(y), MOST_SERIES) < _SEASON_GAIN:
+        if loss * min(len(y), MOST_SERIES) < needed:
             variances = without
     return variances
 
@@ -192,7 +217,7 @@ def choose(
     if not is_varied.all():
         y, weights = y[is_varied], weights[is_varied]
     unit = weights.max() if np.ptp(weights) == 0 else np.median(weights[weights > 0])
-    weights, given = np.minimum(weights / unit, SHARPEST * FLOOR), given * unit
+    weights, given = weights / unit, given * unit
     variances = _at_growth(sources, y, weights, given, np.nan_to_num(growth))
     if np.isnan(growth) and (growth := _spread_growth(sources, y, weights)):
         rivals = (variances, 0.0), (_at_growth(sources, y, weights, given, growth), growth)

@@ -41,7 +41,6 @@ class ChunkedSeasons(ChunkedFit):
         return {name: lazy(partial(_entry, attribute, name)) for name in self._model._names}
 
     components = cached_property(lambda self: self._by_component(self._like_y, "components"))
-    long_run = cached_property(lambda self: self._like_y(lambda fit: fit.long_run))
 
     @cached_property
     def component_stderr(self) -> dict[Any, Any]:

@@ -1,6 +1,8 @@
 """A seasonal fit as a function of time, which needs neither the data nor a kernel."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -27,6 +29,17 @@ class SeasonalCurve(Curve):
     states: Array
     growth: Array
     by_target = ("values", "line", "states", "growth")
+
+    def joined(self, curves: list[Self], join: Callable[[list[Array]], Array]) -> Self:
+        """Each may have kept other harmonics, so the states are spread over all of those."""
+        every = np.hstack([curve.motions for curve in curves])
+        (motions, places), spread = np.unique(every, axis=1, return_inverse=True), []
+        ends = np.cumsum([len(curve.states) for curve in curves])[:-1]
+        for curve, own in zip(curves, np.split(places.ravel(), ends), strict=True):
+            states = np.zeros((motions.shape[1], *curve.states.shape[1:]))
+            np.add.at(states, own, curve.states)
+            spread.append(replace(curve, motions=motions, states=states))
+        return Curve.joined(spread[0], spread, join)
 
     def _beyond(self, places: Array) -> Array:
         length, found = len(self.values), np.empty((len(places), self.values.shape[1]))

@@ -1,24 +1,70 @@
-"""The forward pass of the Kalman filter, a piece at a time."""
+"""The passes of the Kalman filter, a piece at a time, and how threads share them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mfshrink._arrays import aligned_copy, aligned_empty
 from mfshrink._types import Array
+from mfshrink.parallel.threads import (
+    map_ranges,
+    serial_blas,
+    side_by_side,
+    thread_count,
+    threads_for,
+)
 
 NOTHING = np.empty((0, 0))
 PIECE_GAINS = 2**18
+_THREADED_FROM = 4096
 
 
 @dataclass(frozen=True)
 class Gains:
-    """For each step, Pz and z'Pz, and P times any other readout; and the last P, packed."""
+    """By step: Pz, z'Pz, the error's precision, and P times any readout. The last P, packed."""
 
     vectors: Array
     spreads: Array
+    precisions: Array
     read: Array
     covariance: Array
+
+
+def in_pieces(task: Callable[[Any], Any], pieces: Sequence[Any], work: float) -> list[Any]:
+    """The task's result for each piece, on threads if so many operations in all repay that."""
+    if threads_for(work, len(pieces)) == 1:
+        return [task(piece) for piece in pieces]
+    with serial_blas:
+        runs = map_ranges(lambda a, b: [task(piece) for piece in pieces[a:b]], len(pieces), work)
+    return [result for run in runs for result in run]
+
+
+def each_series(task: Callable[[Any], Any], items: Sequence[Any], length: int) -> list[Any]:
+    """The same for series of this length. On a short one the work is Python's, so is not shared."""
+    return in_pieces(task, items, 100 * length * len(items) * (length >= _THREADED_FROM))
+
+
+def pipeline(
+    make: Callable[[slice], Gains],
+    use: Callable[[slice, Gains], None],
+    pieces: list[slice],
+    ahead: int,
+) -> None:
+    """Use each piece's gains in turn, while other threads make those of up to so many `ahead`."""
+    ahead, ready = min(ahead, thread_count()), [(pieces[0], make(pieces[0]))]
+
+    def use_ready() -> None:
+        while ready:
+            use(*ready.pop(0))
+
+    for first in range(1, len(pieces), ahead):
+        batch = pieces[first : first + ahead]
+        calls: list[Callable[[], Any]] = [*(partial(make, piece) for piece in batch)]
+        ready.extend(zip(batch, side_by_side([use_ready, *calls])[1:], strict=True))
+    use_ready()
 
 
 @dataclass(frozen=True)
@@ -37,9 +83,10 @@ class Dynamics:
             return 1.0
         return np.exp(self.growth * (np.arange(start, stop) - self.length / 2))
 
-    def line(self, start: int, stop: int) -> Array:
+    def line(self, steps: slice) -> Array:
         """A constant and a slope at these steps, as two rows."""
-        return np.array([np.ones(stop - start), np.arange(start, stop) / self.length - 0.5])
+        times = np.arange(steps.start, steps.stop) / self.length - 0.5
+        return np.array([np.ones(len(times)), times])
 
     def gains(self, before: Array, start: int, weights: Array, readout: Array = NOTHING) -> Gains:
         """From the covariance `before` step `start`, through observations of these weights."""
@@ -47,14 +94,19 @@ class Dynamics:
 
         steps, size = len(weights), self.rows.shape[1]
         read = aligned_empty((steps, size)) if len(readout) else NOTHING
-        found = Gains(aligned_empty((steps + 1, size)), np.empty(steps), read, aligned_copy(before))
+        vectors, spreads, after = (
+            aligned_empty((steps + 1, size)),
+            np.empty(steps),
+            aligned_copy(before),
+        )
         model = self.rows, self.turns[0], self.noise, weights
-        results = found.vectors, found.spreads, readout, read
-        filter_covariance(found.covariance, start, *model, *results, np.zeros((2, size)))
-        return found
+        filter_covariance(
+            after, start, *model, vectors, spreads, readout, read, np.zeros((2, size))
+        )
+        return Gains(vectors, spreads, weights / (1 + weights * spreads), read, after)
 
     def errors(
-        self, states: Array, start: int, gains: Gains, weights: Array, y: Array, back: bool = False
+        self, states: Array, start: int, gains: Gains, y: Array, back: bool = False
     ) -> Array:
         """The errors of predicting each row of y; or going `back`, what later points leave of such.
 
@@ -62,7 +114,7 @@ class Dynamics:
         """
         from mfshrink.structures.seasonal.kernels import filter_means, smooth_means
 
-        errors, precisions = np.array(y, order="C"), weights / (1 + weights * gains.spreads)
-        model = self.rows, self.turns[int(back)], gains.vectors, precisions
+        errors = np.array(y, order="C")
+        model = self.rows, self.turns[int(back)], gains.vectors, gains.precisions
         (smooth_means if back else filter_means)(states, start, *model, errors)
         return errors

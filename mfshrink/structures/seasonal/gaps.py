@@ -15,6 +15,9 @@ def vague_fills(fit: Any, missing: Array) -> Array:
         return vague_fills(fit._model.fit(moderate, fit.lam), missing)
     values = np.where(missing, np.nan, problem.data.values)
     extent = np.nanmax(values, axis=0) - np.nanmin(values, axis=0)
-    bound = problem.by_row(lambda group: group.system.variance_bound()) * fit._noise_var
+    bound = (
+        problem.by_row(lambda group: group.system.variance_bound() + group.unseen())
+        * fit._noise_var
+    )
     doubtful = missing & (4 * bound > extent**2)
     return gaps.vague_fills(fit, doubtful) if doubtful.any() else doubtful

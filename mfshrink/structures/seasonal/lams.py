@@ -7,8 +7,9 @@ import numpy as np
 
 from mfshrink._checks import real_array
 from mfshrink._types import Array
-from mfshrink.structures.seasonal.problem import LEAST_LAM
 from mfshrink.structures.seasonal.sources import Sources
+
+_LEAST_LAM = 1e-100
 
 
 def places_of(sources: Sources, part: int) -> Array:
@@ -55,7 +56,7 @@ def from_lams(
         places, values = places_of(sources, part), real_array(lams[name], f"the lam of {name!r}")
         if (values <= 0).any() or np.isnan(values).all():
             raise ValueError(f"the lam of {name!r} must be positive, not {lams[name]}")
-        variances = 1 / np.maximum(values, LEAST_LAM)
+        variances = 1 / np.maximum(values, _LEAST_LAM)
         if values.ndim == 0:
             variances = sources.plain[places] * variances
             variances[: bool(part)] = np.nan  # a season's shape is still chosen

@@ -53,6 +53,13 @@ class Lattice:
         is_plain = np.array_equal(slots, np.arange(len(slots)))
         return cls(int(counts[-1]) + 1, None if is_plain else slots, abscissa, first, step, jitter)
 
+    def _skips_weekly(self) -> bool:
+        """Whether the dates keep to part of the week, as business days or trading hours do."""
+        if self.slots is None or not 2 <= (week := round(7 / self.step)) <= self.length / 2:
+            return False
+        share = len(np.unique(self.slots % week)) / week
+        return share < 0.9 and len(self.slots) > 0.9 * share * self.length
+
     def steps_in(self, period: Any) -> float:
         """A duration, or a length in the units of a numeric x, or else a number of steps."""
         is_dated = self.abscissa is not None and self.abscissa.kind in "Mm"
@@ -60,6 +67,15 @@ class Lattice:
             steps = check_number(period, "a period", 0, strict=True) / (
                 1 if is_dated else self.step
             )
+            if (
+                is_dated
+                and self._skips_weekly()
+                and not np.isclose(steps * self.step, [1, 7]).any()
+            ):
+                raise ValueError(
+                    f"the dates skip the same times of each week, so {period} could count rows or "
+                    "steps: give it as a duration, such as timedelta(days=7)"
+                )
         elif self.abscissa is None or not is_dated:
             raise TypeError("a period may be a duration only if y's index, or x, holds dates")
         else:

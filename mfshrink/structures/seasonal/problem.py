@@ -1,13 +1,11 @@
 """A seasonal model bound to its data."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
@@ -18,23 +16,16 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.estimate import Estimate
 from mfshrink.structures.seasonal.choice import choose, sampled
 from mfshrink.structures.seasonal.curve import SeasonalCurve
+from mfshrink.structures.seasonal.filtering import each_series
+from mfshrink.structures.seasonal.group import Group
 from mfshrink.structures.seasonal.lattice import Lattice
 from mfshrink.structures.seasonal.smoother import SeasonalSmoother
 from mfshrink.structures.seasonal.sources import Sources
 from mfshrink.structures.seasonal.states import States
-from mfshrink.structures.seasonal.system import Smoothed, System
+from mfshrink.structures.seasonal.system import System
 from mfshrink.structures.series.curves import read_new
 
-LEAST_LAM = 1e-12
-
-
-@dataclass(frozen=True)
-class Group:
-    """Targets that share their weights and variances, and their fit."""
-
-    targets: Array
-    system: System
-    smoothed: Smoothed
+_LEAST_LAM = 1e-12
 
 
 class SeasonalProblem(Problem):
@@ -81,15 +72,12 @@ class SeasonalProblem(Problem):
             groups = (
                 np.arange(count)[:, None] if is_apart else [sampled(count, self.lattice.length)]
             )
-            found = [
-                choose(
-                    self.sources,
-                    *self._rows(own),
-                    given[:, i % given.shape[1]],
-                    growth[i % len(growth)],
-                )
-                for i, own in enumerate(groups)
-            ]
+
+            def chosen_for(i: int) -> tuple[Array, float]:
+                own = given[:, i % given.shape[1]], growth[i % len(growth)]
+                return choose(self.sources, *self._rows(groups[i]), *own)
+
+            found = each_series(chosen_for, range(len(groups)), self.lattice.length)
             given, growth = (np.stack(column, axis=-1) for column in zip(*found, strict=True))
         return replaced(self, variances=given, growth=np.nan_to_num(growth))
 
@@ -97,7 +85,7 @@ class SeasonalProblem(Problem):
         """The problem whose lam of 1 is this one's `lam`."""
         if np.all(lam == 1):
             return self
-        variances = self.variances / np.maximum(np.ravel(lam), LEAST_LAM)
+        variances = self.variances / np.maximum(np.ravel(lam), _LEAST_LAM)
         variances[self.sources.shapes] = self.variances[self.sources.shapes]
         return replaced(self, variances=variances)
 
@@ -122,12 +110,14 @@ class SeasonalProblem(Problem):
 
     @cached_property
     def groups(self) -> list[Group]:
-        pairs = self._systems()
-        return [Group(own, system, system.smooth(self._rows(own)[0])) for own, system in pairs]
+        def fitted(pair: tuple[Array, System]) -> Group:
+            return Group(*pair, pair[1].smooth(self._rows(pair[0])[0]))
+
+        return each_series(fitted, self._systems(), self.lattice.length)
 
     def by_target(self, answer: Callable[[Group], Any]) -> Array:
         """The groups' answers, with their first axis, over its targets or of length 1, put last."""
-        answers = [np.asarray(answer(group)) for group in self.groups]
+        answers = each_series(lambda own: np.asarray(answer(own)), self.groups, self.lattice.length)
         if len(answers) == 1:
             return np.moveaxis(answers[0], 0, -1)
         joined = np.empty((self.data.n_targets, *answers[0].shape[1:]))
@@ -148,19 +138,15 @@ class SeasonalProblem(Problem):
         return SeasonalSmoother(systems[0], self.lattice, lam)
 
     def solve(self, lam: float | Array, start: Solution | None = None) -> Solution:
-        return Solution(self.at(lam).by_row(lambda group: group.smoothed.fitted))
-
-    def _held_out(self, group: Group) -> Array:
-        system = group.system
-        return quotient(1, system.weights * (1 - system.leverages)) * group.smoothed.dual
+        return Solution(self.at(lam).by_row(lambda group: group.fitted))
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         formulas: dict[str, Callable[[Group], Any]] = {
-            "rss": lambda group: group.smoothed.dual**2 @ quotient(1, group.system.weights),
-            "df": lambda group: [group.system.leverages.sum()],
-            "penalised_rss": lambda group: group.smoothed.squares,
+            "rss": Group.rss,
+            "df": lambda group: [group.system.df],
+            "penalised_rss": lambda group: group.smoothed.squares.sum(axis=1),
             "log_det": lambda group: [group.system.log_det],
-            "press": lambda group: self._held_out(group) ** 2 @ group.system.weights,
+            "press": lambda group: group.held_out() ** 2 @ group.system.weights,
         }
         rows = [[own.by_target(formulas[name]) for name in needs] for own in map(self.at, lams)]
         return Terms(**dict(zip(needs, map(np.array, zip(*rows, strict=True)), strict=True)))
@@ -174,10 +160,10 @@ class SeasonalProblem(Problem):
         return Estimate.exact(values if len(values) > 1 else values[0])
 
     def variance(self, lam: float | Array) -> Array:
-        return self.at(lam).by_row(lambda group: group.system.variance())
+        return self.at(lam).by_row(Group.variance)
 
     def loo_residuals(self, lam: float | Array) -> Array:
-        found = self.at(lam).by_row(lambda group: self._held_out(group) * group.system.scale)
+        found = self.at(lam).by_row(lambda group: group.held_out() * group.system.scale)
         plain = self.data.values - self.fitted(self.solve(lam))
         return np.where(self.lattice.gathered(self._weights).T > 0, found, plain)
 
@@ -197,7 +183,7 @@ class SeasonalProblem(Problem):
             lattice.step,
             lattice.jitter,
             self.sources.motions[:, pairs],
-            problem.by_target(lambda group: group.smoothed.fitted),
+            problem.by_target(lambda group: group.fitted),
             problem.by_target(lambda group: group.smoothed.line),
             problem.by_target(states),
             self.growth * np.ones(self.data.n_targets),
@@ -211,7 +197,7 @@ class SeasonalProblem(Problem):
         ahead = max(int(places.max(initial=0)) + 2 - self.lattice.length, 0)
 
         def between(group: Group) -> Array:
-            every = np.append(group.system.variance(), group.system.variance_ahead(ahead))
-            return np.interp(places, np.arange(len(every)), every)[None]
+            every = np.hstack([group.variance(), group.variance_ahead(ahead, False)])
+            return np.array([np.interp(places, np.arange(len(row)), row) for row in every])
 
         return self.at(lam).by_target(between)

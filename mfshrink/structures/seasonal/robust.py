@@ -14,6 +14,7 @@ from scipy.special import ndtri
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.fitting.empty import weight_block
+from mfshrink.structures.seasonal.group import Group
 from mfshrink.structures.seasonal.sources import Sources
 from mfshrink.structures.series import robust
 
@@ -43,12 +44,16 @@ def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
     """The errors of predicting each point from the others that are in, over a robust scale."""
     problem = fit._problem
     scale = problem.by_row(lambda group: group.system.scale * np.ones(group.system.length))
-    shares = weights * fit._variance / scale**2
+    shares = weights * problem.by_row(lambda group: group.system.whole_variance)
     spreads = np.sqrt(np.maximum(np.where(out, 1 + shares, 1 - shares), 1e-15))
-    sizes = np.abs(values - fit._fitted) * np.sqrt(weights) / (scale * spreads)
+    sizes = (
+        np.abs(values - problem.by_row(lambda group: group.smoothed.fitted))
+        * np.sqrt(weights)
+        / (scale * spreads)
+    )
     usual = np.nanmedian(np.where(out, np.nan, sizes), axis=0) / ndtri(0.75)
     # Without noise, the usual error is so small that a peak's rounding would stand out.
-    least = _ROUNDING * np.abs(fit._seasons()).max(axis=0) * np.sqrt(weights) / scale
+    least = _ROUNDING * np.abs(problem.by_row(Group.seasons)).max(axis=0) * np.sqrt(weights) / scale
     return sizes / np.maximum(usual, least + 1e-300)
 
 
@@ -69,7 +74,8 @@ def outliers(
             rest = replace(data, largest=float(np.fmax.reduce(np.abs(values[~out]))))
             own = model.reweighted(weights * ~out) if out.any() else model
             fit, before = own.fit(rest, per_target=per_target), out
-            suspects = before | robust.outliers(model, values - fit._seasons(), given)
+            seasons = fit._problem.by_row(Group.seasons)
+            suspects = before | robust.outliers(model, values - seasons, given)
             out = suspects & (_sizes(fit, values, weights, before) > _LIMIT)
             if (out == before).all():
                 break

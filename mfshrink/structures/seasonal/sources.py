@@ -15,6 +15,7 @@ from mfshrink._types import Array
 BEND, WALK = 0, 1
 MAX_HARMONICS = 512  # of one period
 _FREE = 1e4  # the variance of a shape that is all but unpenalised
+_TURNS = 8  # in the series: a wave with fewer cannot be told from the trend
 _SPACING = 4.0  # between the memories of the trend's waves
 
 
@@ -95,10 +96,12 @@ class Sources:
         return shocks
 
     @property
-    def is_short_run(self) -> Array:
-        """Which sources are waves of the trend that fade within the longest period."""
+    def is_noise(self) -> Array:
+        """The waves that count as correlated noise. They turn within a period, and often."""
         mask = np.zeros(self.size, bool)
-        mask[self.waves] = self.memories <= self.periods.max() / 2
+        mask[self.waves] = 2 * np.pi * self.memories <= min(
+            self.periods.max(), self.length / _TURNS
+        )
         return mask
 
     def densities(self, frequencies: Array, length: int) -> Array:

@@ -1,6 +1,6 @@
 """Exact REML for the amounts of a seasonal model's patterns, on some stretches of its series."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
@@ -57,27 +57,36 @@ def stretches_of(y: Array, weights: Array, steps: int) -> list[Stretch]:
 
 
 class _Likelihood:
-    """That of independent stretches. A lam is one over an amount, and the noise's is among them."""
+    """That of independent stretches. A lam is one over an amount, and the noise's is among them.
 
-    def __init__(self, sources: Sources, mixture: Mixture, growth: float) -> None:
-        self._patterns, self._white, self._growth = mixture.patterns, mixture.white(), growth
+    Given a `usual` weight, the last pattern's noise is that of this weight at every point.
+    """
+
+    def __init__(self, sources: Sources, mixture: Mixture, growth: float, usual: float = 0) -> None:
+        self._patterns, self._growth, self._usual = mixture.patterns, growth, usual
+        self._white, self._is_even = mixture.white(), np.zeros(len(mixture.amounts), bool)
+        if usual:
+            self._white[-1], self._is_even[-1] = 1, True
         self._states = States(sources, mixture.patterns.sum(axis=0) > 0)
         self._covariances = [self._states.covariance(pattern) for pattern in mixture.patterns]
 
     def score(self, stretch: Stretch, amounts: Array) -> Score:
-        patterns, white, noise = self._patterns, self._white, amounts @ self._white
-        system = System(self._states, amounts @ patterns / noise, stretch.weights, self._growth)
+        patterns, seen, noise = self._patterns, stretch.weights > 0, amounts @ self._white
+        spreads, shares = np.outer(self._white, quotient(1, stretch.weights)), amounts / noise
+        spreads[self._is_even] = seen / (self._usual or 1)
+        weights = quotient(1, shares @ spreads)
+        system = System(self._states, shares @ patterns, weights, self._growth)
         middle = stretch.start + (len(stretch.y) - self._states.sources.length) / 2
         found = system.smooth(stretch.y[None] * np.exp(-self._growth * middle))
-        duals, shares = np.vstack([found.dual, system.line_duals]), amounts / noise
+        duals = np.vstack([found.dual, system.line_duals])
         images = np.array([times(duals) for times in self._covariances])
         df = patterns @ system.source_traces() - np.einsum("jkt,kt->j", images[:, 1:], duals[1:])
-        df += white * (system.n_observed - system.leverages.sum())
-        residuals = quotient(duals[0], stretch.weights)
-        working = shares[:, None] * (images[:, 0] + white[:, None] * residuals)
+        df += spreads @ (weights * (1 - system.leverages))
+        working = shares[:, None] * (images[:, 0] + spreads * duals[0])
         penalty, errors = working @ duals[0], system.innovations(working)[0]
         information = errors * system.precisions @ errors.T
-        value = system.log_det + (system.n_observed - 2) * np.log(noise) + found.squares[0] / noise
+        value = system.log_det + np.log(stretch.weights[seen] / weights[seen]).sum()
+        value += (system.n_observed - 2) * np.log(noise) + found.squares.sum() / noise
         return Score(shares * df, penalty / noise, information / noise, value)
 
 
@@ -88,12 +97,27 @@ def by_reml(
     is_free: Array,
     stretches: list[Stretch],
     growth: float,
+    usual: float,
 ) -> Mixture:
-    """With the best of the amounts that are free. Their standard errors are roughly `errors`."""
-    likelihood = _Likelihood(sources, mixture, growth)
+    """With the best of the amounts that are free. Their standard errors are roughly `errors`.
+
+    Weights that are more uneven than the noise would drive the noise to 0, and leave the sources
+    to stand in for it. So a second noise, which is even, takes what they misplace.
+    """
+    weights, count = (
+        np.concatenate([own.weights[own.weights > 0] for own in stretches]),
+        len(errors),
+    )
+    usual = usual if np.ptp(weights) else 0
+    if usual:
+        mixture = mixture.extended(mixture.patterns[:1])
+        mixture.amounts[-1] = 0
+        errors, is_free = np.append(errors, errors[0] * usual), np.append(is_free, True)
+    likelihood = _Likelihood(sources, mixture, growth, usual)
     is_basic = np.append(True, mixture.patterns[1:, [BEND, WALK]].any(axis=1))
     doubt = np.where(mixture.patterns[:, sources.drifts.start :].any(axis=1), _DOUBT, _SHAPE_DOUBT)
     doubt[mixture.patterns[:, sources.waves].any(axis=1)] = _DOUBT
+    doubt[count:], is_basic[count:] = _DOUBT, False
     doubt, caution = doubt * (is_free & ~is_basic), _CAUTION * (is_free & is_basic)
 
     def score_at(lams: Array) -> Score:
@@ -108,4 +132,6 @@ def by_reml(
     with np.errstate(divide="ignore"):
         start = 1 / np.maximum(mixture.amounts, 0.3 * errors * is_free)
     best = minimise(score_at, typical, start=start, is_free=is_free, tolerance=_TOLERANCE)
-    return replace(mixture, amounts=1 / np.where(is_basic, best.tried, best.lams))
+    amounts = 1 / np.where(is_basic, best.tried, best.lams)
+    amounts[0] += amounts[count:].sum()
+    return Mixture(mixture.patterns[:count], amounts[:count])

@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose
 
 import mfshrink as mf
 from mfshrink.structures.seasonal import system
-from seasonal_reference import Process
+from scaling.differential.process import Process
+from scaling.differential.seasons import plain_errors
 
 
 def monthly(count=None, n=96, seed=0):
@@ -24,6 +25,7 @@ def monthly(count=None, n=96, seed=0):
 @pytest.mark.parametrize(
     ("seed", "periods"), [*enumerate([(2,), (12,), (7, 12.5), (24, 6), (4, 6, 30.4)])]
 )
+@plain_errors()
 def test_every_result_is_that_of_the_gaussian_process(seed, periods, monkeypatch):
     if seed % 2:  # as for a long series, whose gains are not kept
         monkeypatch.setattr(system, "_KEPT_GAINS", 0)
@@ -41,17 +43,23 @@ def test_every_result_is_that_of_the_gaussian_process(seed, periods, monkeypatch
     (A, variance), noise_var = process.posterior(), process.reml(y)[0]
     close = {"rtol": 1e-6, "atol": 1e-8}
     assert_allclose(fit.fitted, A[:n] @ y, **close)
-    assert_allclose(fit.noise_var, noise_var, **close)
+    assert_allclose(fit.noise_var, noise_var * (1 + process.correlated), **close)
     assert_allclose(fit.stderr**2, variance[:n] * noise_var, **close)
     assert_allclose(model.smoother(lams).T @ y, A[:n].T @ y, **close)
     assert_allclose(mf.leverage(fit.smoother).value, A.diagonal(), **close)
-    assert_allclose(fit.loo_residuals, (y - A[:n] @ y) / (1 - A.diagonal()), **close)
+    assert_allclose(fit.residuals**2 @ weights, fit.deviance, **close)
+    symmetric = fit.smoother.spectral_form()
+    if symmetric is not None:
+        values = np.linalg.eigvalsh(symmetric.operator @ np.eye(n))
+        assert_allclose(values, np.sort(np.linalg.eigvals(A[:n]).real), atol=1e-6)
+    without = Process(lams, weights * (np.arange(n) != 50)).posterior()[0]
+    assert_allclose(fit.loo_residuals[50], y[50] - without[50] @ y, **close)
     other = lams | {"trend": np.array([5.0, 7, 9, 11]), "growth": 0.02}
     change = Process(other, weights).reml(y)[1] - process.reml(y)[1]
     assert_allclose(model.fit(y, other).score - fit.score, change, atol=1e-5)
 
     values, stderr = fit.forecast(ahead, return_stderr=True)
-    noise = process.scale[n:] ** 2 * np.mean(1 / weights[weights > 0])
+    noise = process.scale[n:] ** 2 * np.mean(1 / weights[weights > 0][-int(2 * max(periods)) :])
     assert_allclose(values, A[n:] @ y, **close)
     assert_allclose(stderr**2, (variance[n:] + noise) * noise_var, **close)
     values, stderr = fit.predict(np.arange(n + ahead), return_stderr=True)
@@ -67,6 +75,7 @@ def test_every_result_is_that_of_the_gaussian_process(seed, periods, monkeypatch
         assert (np.abs(reach - 2.05 * fit.component_stderr[name]) <= 0.05 * reach + 1e-12).all()
 
 
+@plain_errors()
 def test_a_long_gap_keeps_its_values_and_standard_errors():
     y = np.sin(np.arange(2400) / 50)
     y[200:2200] = np.nan
@@ -199,7 +208,7 @@ def test_a_fit_pickles_and_leaves_long_gaps_alone():
         ({"period": 12, "x": np.arange(96) ** 1.1}, "evenly spaced"),
         ({"period": 12, "x": np.arange(96) // 2}, "distinct times"),
         ({"period": 12, "weights": np.arange(96) < 15}, "too few observed"),
-        ({"period": 12, "ar1": "auto"}, "long_run"),
+        ({"period": 12, "ar1": "auto"}, "always allowed"),
         ({"period": 12, "criterion": "gcv"}, "only REML"),
         ({"period": 12, "family": "poisson"}, "no family"),
         ({"period": 12, "lam": {7: 1}}, "components are"),

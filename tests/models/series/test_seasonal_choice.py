@@ -13,7 +13,7 @@ from mfshrink.structures.seasonal.periodogram import Periodogram
 from mfshrink.structures.seasonal.sources import Sources
 from mfshrink.structures.seasonal.stretches import Stretch, _Likelihood
 from mfshrink.structures.seasonal.whittle import Mixture
-from seasonal_reference import Process
+from scaling.differential.process import Process
 
 
 def rms(errors):
@@ -114,7 +114,10 @@ def test_two_cycles_are_told_from_correlated_noise():
     season = wave(t, 365.25) + 0.4 * wave(t, 365.25, 2)
     y = season + t / 1000 + lfilter([0.6], [1, -0.8], noise(800, seed=3))
     fit = mf.smooth(y, period=365.25)
-    assert rms(fit.components[365.25] - season) < 0.12 and rms(fit.long_run - t / 1000) < 0.12
+    assert (
+        rms(fit.components[365.25] - season) < 0.12
+        and rms(fit.components["trend"] - t / 1000) < 0.12
+    )
 
 
 @pytest.mark.parametrize("kind", ["white", "correlated", "growing"])
@@ -162,7 +165,7 @@ def test_fills_that_say_nothing_are_left_out(scale):
 def test_the_trend_of_mauna_loa_is_near_that_of_stl():
     y, year = co2.load_pandas().data.co2, pd.Timedelta(days=365.25)
     fit, peer = mf.smooth(y, period=year), STL(y.interpolate(), 52, trend_jump=4).fit()
-    assert rms(fit.long_run - peer.trend) < 0.1 and rms(fit.components["trend"] - peer.trend) < 0.25
+    assert rms(fit.components["trend"] - peer.trend) < 0.1
     assert rms(fit.components[year] - peer.seasonal) < 0.25
 
 

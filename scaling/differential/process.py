@@ -22,9 +22,9 @@ def plain_lams(periods, n, lam):
     return {"trend": np.array([lam, np.inf])} | seasons
 
 
-def swing_correlations(number, period):
+def swing_correlations(number, period, lags):
     """From the responses of a damped rotation to a shock in each of its two states."""
-    steps = np.arange(int(150 + 20 * period))
+    steps = np.arange(int(lags + 20 * period))
     response = np.exp((2j * np.pi * number - 1) * steps / period)
     seen, hidden = (
         np.correlate(r, r, "full")[len(r) - 1 :] for r in (response.real, response.imag)
@@ -41,14 +41,21 @@ class Process:
         lag, shared = np.abs(t[:, None] - t), np.minimum(t[:, None], t) + 1
         bend, walk, *waves = 1 / lams["trend"]
         ramps = np.maximum(t[:, None] - t, 0)
-        parts = {"trend": bend * (1 + ramps @ ramps.T) + walk * shared}
-        for variance, decay in zip(waves[::-1], np.exp(-(0.25 ** np.arange(20))), strict=False):
-            parts["trend"] += variance * decay**lag * (1 + lag * (1 - decay**2) / (1 + decay**2))
         periods = [name for name in lams if not isinstance(name, str)]
+        parts = {"trend": bend * (1 + ramps @ ramps.T) + walk * shared, "noise": 0.0 * lag}
+        for variance, memory in zip(waves[::-1], 4.0 ** np.arange(20), strict=False):
+            decay, name = (
+                np.exp(-1 / memory),
+                "noise" if 2 * np.pi * memory <= min(max(periods), n / 8) else "trend",
+            )
+            parts[name] += variance * decay**lag * (1 + lag * (1 - decay**2) / (1 + decay**2))
+        self.correlated = parts["noise"][0, 0]
+        sizes = {"trend": self.correlated / 100} | {p: np.sum(1 / lams[p][0]) for p in periods}
+        self._carrier = max(sizes, key=sizes.get)
         for period, numbers in harmonics(periods, n).items():
             parts[period] = sum(
                 np.cos(2 * np.pi * h * lag / period) * (shape + drift * shared)
-                + swing * swing_correlations(h, period)[lag]
+                + swing * swing_correlations(h, period, len(t))[lag]
                 for h, (shape, drift, swing) in zip(numbers, 1 / lams[period].T, strict=True)
             )
         self.scale = np.exp(lams.get("growth", 0) * (t - n / 2))
@@ -60,7 +67,11 @@ class Process:
 
     def posterior(self, name=None):
         """The map from y to a component, or to their sum, and its variance per unit of noise."""
-        K = sum(self.parts.values()) if name is None else self.parts[name]
+        noise = self.parts["noise"]
+        K = sum(self.parts.values()) - noise if name is None else self.parts[name]
+        is_carried = np.full((len(K), 1), name in (None, self._carrier))
+        is_carried[self.seen] = False
+        K = K + is_carried * noise
         cross = np.hstack([K[:, self.seen], self.X * (name in (None, "trend"))])
         solved, A = np.linalg.solve(self._bordered, cross.T).T, np.zeros((len(K), self._n))
         A[:, self.seen] = solved[:, :-2]

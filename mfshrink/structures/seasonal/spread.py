@@ -1,0 +1,95 @@
+"""What the data show of the errors' size beyond the model, for standard errors and bands.
+
+`squares` are those of the standardised errors of prediction, with a series in each row.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from mfshrink._arrays import quotient
+from mfshrink._types import Array
+
+EVIDENCE = 6.0  # in twice the log likelihood: with less, the model's own variance stands
+_FEWEST_HEAVY = 12
+_TIME_WIDTH, _PHASE_WIDTHS = 25, 12  # in steps; and to a period
+_TIME_PRIOR, _PHASE_PRIOR = 4.0, 15.0  # points at the usual level, which join those of a window
+_LEVEL_DOUBT = 1.1  # Student's widening, for a variance from about 25 points
+_UNSEEN, _ROUGHNESS = 4.0, 0.75  # as the errors of real series were, with some phases hidden
+
+
+def relevance(weights: Array) -> Array:
+    """How much each point counts in judging the noise: in full, unless it is light.
+
+    Weights are often made smaller than the noise warrants, to discount the past or an odd spell.
+    Such points seem to have no noise, and would drag the estimate to 0.
+    """
+    shares = weights / weights.max()
+    heaviest = np.partition(shares[shares > 0], -min(_FEWEST_HEAVY, np.count_nonzero(shares)))
+    usual = np.vdot(shares, shares) / shares.sum()
+    return np.minimum(shares / min(usual, heaviest[-_FEWEST_HEAVY:][0]), 1)
+
+
+def understatement(squares: Array, counts: Array) -> Array:
+    """The mean square of the points that count over that of all, where that is clearly more."""
+    total, seen = counts.sum(), np.count_nonzero(counts)
+    ratios = quotient(squares @ counts / total, squares.sum(axis=1) / seen)
+    variance = max(2 * (counts @ counts / total**2 - 1 / seen), 1e-12)
+    return np.where(ratios > 1 + np.sqrt(EVIDENCE * variance), ratios, 1)
+
+
+def _phases(period: float, length: int) -> Array:
+    """Of each step, as one of `round(period)`."""
+    return np.rint(np.arange(length) * (round(period) / period)).astype(int) % round(period)
+
+
+def _nearby(block: Array) -> Array:
+    from scipy.ndimage import uniform_filter1d
+
+    for _ in range(2):
+        block = uniform_filter1d(block, _TIME_WIDTH, mode="constant")
+    return block * _TIME_WIDTH
+
+
+def _in_phase(period: float, phases: Array, block: Array) -> Array:
+    from scipy.ndimage import uniform_filter1d
+
+    count, width = round(period), int(period / _PHASE_WIDTHS) | 1
+    keys = phases + count * np.arange(len(block))[:, None]
+    sums = np.bincount(keys.ravel(), block.ravel(), count * len(block)).reshape(-1, count)
+    return (uniform_filter1d(sums, width, mode="wrap") * width)[:, phases]
+
+
+def _level(pool: Callable[[Array], Array], prior: float, squares: Array, counts: Array) -> Array:
+    """Each point's variance by the others of its pool, in series where that predicts better."""
+    level = (np.maximum(pool(squares) - squares, 0) + prior) / (pool(counts) - counts + prior)
+    gains = (squares - squares / level - counts * np.log(level)).sum(axis=1, keepdims=True)
+    return np.where(gains > EVIDENCE, level, 1.0)
+
+
+def local_levels(squares: Array, counts: Array, periods: Array, ahead: int) -> Array:
+    """The variance at each step over the usual: restless phases, times restless spells."""
+    squares, counts = (np.pad(a, [(0, 0), (0, ahead)]) for a in (squares * counts, counts[None]))
+    pools = [
+        (partial(_in_phase, p, _phases(p, counts.size)), _PHASE_PRIOR) for p in sorted(periods)
+    ]
+    levels = np.ones(squares.shape)
+    for pool, prior in [*pools, (_nearby, _TIME_PRIOR)]:
+        levels *= _level(pool, prior, squares / levels, counts)
+    return levels * np.where((levels != 1).any(axis=1, keepdims=True), _LEVEL_DOUBT, 1)
+
+
+def unseen_phases(period: float, seen: Array, ahead: int) -> Array:
+    """At each step, how far a season of size 1 may stray from its fit, if its phase is never seen.
+
+    No likelihood can tell that. It is taken for a rough curve, which is pinned at the phases on
+    each side, and which is the larger the less of its cycle is known.
+    """
+    count, phases = round(period), _phases(period, len(seen) + ahead)
+    known, every = np.flatnonzero(np.bincount(phases[: len(seen)][seen])), np.arange(count)
+    ring = np.concatenate([known[-1:] - count, known, known[:1] + count])
+    place = ring.searchsorted(every)
+    before, after = (every - ring[place - 1]) / count, (ring[place] - every) / count
+    hole = before + after
+    return (_UNSEEN * (before * after / hole) ** _ROUGHNESS / np.maximum(1 - hole, 1e-6))[phases]
