@@ -1,5 +1,6 @@
-"""A CSR matrix times a block whose rows are SIMD vectors."""
+"""A CSR matrix times a block, without the prefetching that `Rows.sweep` would waste on a band."""
 
+from functools import partial
 from typing import Any
 
 from mfshrink._arrays import aligned_empty
@@ -8,7 +9,7 @@ from mfshrink._kernels.jit import kernel
 from mfshrink._kernels.simd import store
 from mfshrink._kernels.sparse import Rows, _row_times
 from mfshrink._types import Array
-from mfshrink.parallel.threads import map_ranges
+from mfshrink.parallel.threads import side_by_side, threads_for
 
 
 @kernel(allocates=False)
@@ -22,16 +23,11 @@ def _product(
 
 def product(rows: Rows, block: Array) -> Array:
     """X @ block."""
-    starts = rows.starts
 
     def group(lanes: tuple[int, ...], block: Array) -> tuple[Array]:
-        out = aligned_empty((len(starts) - 1, len(lanes)))
-
-        def part(first: int, last: int) -> None:
-            own = starts[first : last + 1]
-            _product(own, rows.indices, rows.values, block, out[first:last], lanes)
-
-        map_ranges(part, len(out), int(starts[-1]) * (1 + len(lanes) / 2))
+        out = aligned_empty((len(rows.starts) - 1, len(lanes)))
+        pieces = rows.pieces(threads_for(rows.entries * (1 + len(lanes) / 2)))
+        side_by_side([partial(_product, *rows.arrays(s), block, out[s], lanes) for s in pieces])
         return (out,)
 
     return by_width(group, block)[0]

@@ -155,7 +155,7 @@ class Rows:
         all_ones = _all_ones(values[:64]) and reduce_rows(np.logical_and, _all_ones, values)
         self.values = NOTHING if all_ones else frozen(values)
 
-    def _pieces(self, count: int) -> list[slice]:
+    def pieces(self, count: int) -> list[slice]:
         if count not in self._cuts:
             self._cuts[count] = row_pieces(self.starts, count)
         return self._cuts[count]
@@ -173,7 +173,7 @@ class Rows:
     def _summed(self, task: Callable[[slice], Any], width: int, adds: bool = True) -> Any:
         """The sums of ``task(rows)`` over groups of rows with equal numbers of entries."""
         most = self._most_outputs(width) if adds else np.inf
-        pieces = self._pieces(threads_for(self._work(width), most))
+        pieces = self.pieces(threads_for(self._work(width), most))
         if len(pieces) == 1:
             return task(pieces[0])
         parts = side_by_side([partial(task, rows) for rows in pieces])
@@ -187,7 +187,7 @@ class Rows:
             return None
         if count not in self._plans:
             arrays = self.starts, self.indices, self.values
-            self._plans[count] = Scatter(*arrays, self.columns, self._pieces(count))
+            self._plans[count] = Scatter(*arrays, self.columns, self.pieces(count))
         return self._plans[count]
 
     def sweep(
