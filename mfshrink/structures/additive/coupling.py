@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import contiguous, scale_by
+from mfshrink._kernels.patience import kernels_repay
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.operators.dense_matrix import DenseMatrix
@@ -25,7 +26,11 @@ class Coupling(DropsCaches):
         is_dense = device is None and rows.nnz > _DENSE * rows.shape[0] * rows.shape[1]
         self.matrix: Any = DenseMatrix(rows.toarray()) if is_dense else PortableMatrix(rows)
         self.rotations, self.entries = rotations, rows.nnz
-        self._is_compiled = is_iterated and device is None and not is_dense
+        self._may_compile = is_iterated and device is None and not is_dense
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self._may_compile and kernels_repay(5 * self.entries)
 
     @cached_property
     def _rows(self) -> Any:
@@ -36,18 +41,17 @@ class Coupling(DropsCaches):
     def gathered(self, own: Array, inverse: Array) -> Array:
         """C' inv(D) own."""
         if self._is_compiled:
-            still = np.zeros((self.matrix.shape[1], own.shape[1]))
-            return self.rotations.adjoint(self._rows.relax(contiguous(own), still, inverse)[1])
+            return self.rotations.adjoint(self._rows.sweep(None, inverse, data=contiguous(own))[0])
         return self.rotations.adjoint(self.matrix.adjoint_product(scale_by(own, inverse)))
 
     def answer(self, own: Array | None, in_core: Array, inverse: Array) -> Array:
         """inv(D) (own - C in_core): how the factor answers these values of the core."""
-        coef = contiguous(self.rotations.to_coefficients(in_core))
+        coef = contiguous(-self.rotations.to_coefficients(in_core))
         if own is None:
-            return scale_by(self.matrix.product(-coef), inverse)
+            return scale_by(self.matrix.product(coef), inverse)
         if self._is_compiled:
-            return self._rows.relax(contiguous(own), coef, inverse)[0]
-        return scale_by(own - self.matrix.product(coef), inverse)
+            return self._rows.sweep(coef, inverse, data=contiguous(own), keeps=True, adds=False)[2]
+        return scale_by(own + self.matrix.product(coef), inverse)
 
     def gram(self, weights: Array) -> Array:
         """C' diag(weights) C."""

@@ -104,3 +104,14 @@ def test_bands_of_terms_cover():
         effect, error = fit.terms[name].effect(return_stderr=True)
         covered.append(np.mean(np.abs(effect - (truth - truth.mean())[:, None]) < 1.96 * error))
     assert min(covered) > 0.92 and max(covered) < 0.98
+
+
+def test_large_factors_that_meet_few_levels_of_the_core():
+    rng, counts = np.random.default_rng(7), {"core": 50, "a": 300, "b": 250}
+    table = {name: rng.integers(count, size=2000) for name, count in counts.items()}
+    y = rng.normal(size=2000) + sum(rng.normal(size=300)[codes] for codes in table.values())
+    exact, probed = (
+        mf.Additive(table, list(map(terms.factor, table))).fit(y, method=m) for m in ROUTES
+    )
+    assert probed.lam == pytest.approx(exact.lam, rel=0.03)
+    assert_allclose(probed.model.fit(y, exact.lam, method="iterative").coef, exact.coef, atol=1e-5)
