@@ -178,6 +178,23 @@ def coverage():
             options = {"function": np.log, "rtol": 0.1, "method": "hutchinson"}
             truth, seeds = np.log(values).sum(), 25 if name == "geometric" else 50
             _covered(f"log, {name}, {condition:.0e}", _rotated(values), truth, seeds, **options)
+        # A sparse matrix of small blocks, whose eigenvectors a few long probes can miss.
+        values = np.r_[
+            np.arange(1, 31) / 30 / condition**0.5, 9 / condition, np.linspace(2, 9, 6113)
+        ]
+        turns = np.linalg.qr(np.random.default_rng(0).normal(size=(768, 8, 8)))[0]
+        blocks = turns * values.reshape(8, -1).T[:, None] @ turns.transpose(0, 2, 1)
+        A = sp.block_diag(list(blocks), "csr")
+        for function, rtol in (np.log, 0.03), (np.reciprocal, 0.3):
+            name = f"{function.__name__}, blocks of 8, {condition:.0e}"
+            _covered(name, A, function(values).sum(), 50, function=function, rtol=rtol)
+        points = np.random.default_rng(0).random((600, 2))
+        A = np.exp(-25 * cdist(points, points, "sqeuclidean"))
+        A += np.linalg.norm(A, 2) / condition * np.eye(600)
+        for function in FUNCTIONS.values():
+            truth = function(np.linalg.eigvalsh(A)).sum()
+            name = f"{function.__name__}, Gaussian kernel, {condition:.0e}"
+            _covered(name, A, truth, 50, function=function, rtol=0.1, max_probes=1000)
     line = 2 - 2 * np.cos(np.pi * np.arange(364) / 364)
     steps = sp.diags_array([1.0, -1.0], offsets=[0, 1], shape=(363, 364))
     for shift, function, rtol in (

@@ -103,6 +103,10 @@ class Lanczos:
         if search is not image:
             combine(search, factors, search, 0.0)
 
+    def _couple(self, diagonal: Array, length: Array) -> None:
+        self._scale = np.maximum(self._scale, np.abs(diagonal) + length)
+        self._coupling = np.where(length > ROUNDING * self._scale, length, 0.0)
+
     def _step(self) -> tuple[Array, Array, Array]:
         """The recurrence alone. It reads no number, and returns those that `_record` takes."""
         basis, search = self.upcoming, self._search
@@ -116,9 +120,7 @@ class Lanczos:
         if self._precondition is not None:
             left, search = quotient(square, self.squares), self._precondition(image)
             square = np.maximum(column_dots(image, search), 0.0)
-        length = np.sqrt(square)
-        self._scale = np.maximum(self._scale, np.abs(diagonal) + length)
-        self._coupling = np.where(length > ROUNDING * self._scale, length, 0.0)
+        self._couple(diagonal, length := np.sqrt(square))
         if self._precondition is not None:  # mark a run that ends on a vector of some length
             is_left = np.where(self._coupling > 0, 0.0, left) > 1e-12 * self._scale**2
             length = np.where(is_left, -1.0, length)

@@ -55,7 +55,7 @@ class Quadratures:
 
     `parts` maps a block of vectors v to the sums of z * v over some groups of rows. Without it, the
     one sum is z' f(A) z, which converges twice as fast. With a preconditioner M, a logarithm is
-    that of AM, and any other function must be the reciprocal.
+    that of AM, and any other function must be the reciprocal. Without either, `run` may be given.
     """
 
     def __init__(
@@ -66,12 +66,13 @@ class Quadratures:
         parts: BlockMap | None = None,
         precondition: BlockMap | None = None,
         keep: int | None = None,
+        run: Lanczos | None = None,
     ) -> None:
         self.integrand, self._parts, self._precondition = integrand, parts, precondition
         self._overlaps: list[Array] = []
         self._scaled = np.empty(0)
         # The run hands each new vector to its preconditioner, so that is where they are met.
-        self.run = Lanczos(apply, block, keep, precondition if parts is None else self._met)
+        self.run = run or Lanczos(apply, block, keep, precondition if parts is None else self._met)
         self._first_lengths = (
             None if parts is None else quotient(self.run.norms, column_peaks(block))
         )
@@ -109,9 +110,10 @@ class Quadratures:
         poles = np.geomspace(low / 8, 8 * top, int(np.log2(64 * top / low)))
         points = np.geomspace(low, top, 8 * len(poles))[:, None]
         values = self.integrand.unchecked(points[:, 0])
-        if not np.isfinite(values).all():
+        if not (np.isfinite(values).all() and values.any()):
             return None
-        sizes = np.abs(values) + np.median(np.abs(values)) + 1e-300
+        values = values / np.abs(values).max()
+        sizes = np.abs(values) + np.median(np.abs(values)) + EPS**2
         terms = (
             np.hstack([poles / (points + poles), (points / top) ** np.arange(3)]) / sizes[:, None]
         )

@@ -126,7 +126,11 @@ def diagonal(
         # Noise adds to the mean square of the estimate.
         square = max(np.mean(estimate.value**2) - np.mean(estimate.stderr**2), 0)
         least = np.sqrt(np.mean(estimate.stderr**2) / len(estimate) ** 0.5)
-        return rms_within(max(atol, rtol * max(square**0.5, least), 1e-300))(estimate)
+        # Where a few entries hold most of the error, it scatters more widely about its mean.
+        shares = (estimate.stderr / (estimate.stderr.max() or 1.0)) ** 2
+        scatter = 2 * np.sqrt(np.sum(shares**2)) / max(shares.sum(), 1)
+        allowed = max(atol, rtol * max(square**0.5, least), 1e-300)
+        return rms_within(allowed)(estimate) * max(1, _MARGIN * (1 + scatter))
 
     found = _users_diagonal(operator, bias, options, excess, n_probes)
     return found.rearranged(

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
-from mfshrink._arrays import EPS, column_products, scale_by
+from mfshrink._arrays import EPS, aligned_copy, column_products, scale_by, zeros_like
 from mfshrink._devices.block import device_of, moved_like, to_host
 from mfshrink._types import Array, BlockMap
 from mfshrink.operators.base import StoredOperator
@@ -20,7 +20,7 @@ _LEAST_LEFT = 1e-9  # of a diagonal entry: the subtraction would leave too few d
 # Times the root of the size: so many dense rows cost as much as ten products with a block.
 _DENSE_PIVOTS, _ROUNDS = 14, 6
 _LEAST_GAIN = 0.03  # in the mean logarithm of the diagonal of S, for a further round
-_SPARSE_PIVOTS = 0.5  # times the root of the number of entries, which adds a quarter to a product
+_SPARSE_PIVOTS = 0.4  # times the root of the number of entries, which adds a fifth to a product
 _HEAVY = 4  # times the mean length of a row
 
 
@@ -50,7 +50,9 @@ class Elimination:
         self.diagonal = diagonal.copy()
         self.diagonal[pivots] = self._own
         _require_digits(self.diagonal, operator.diagonal)
-        self.accuracy = 100 * EPS * float((operator.diagonal / self.diagonal).max())
+        self.accuracy = (
+            100 * EPS * float(np.delete(operator.diagonal / self.diagonal, pivots).max())
+        )
         self._pivots, self._of_pivots, self._of_others = pivots, of_pivots, of_others
         inverse = _inverse(root / root.diagonal())
         self._inverse = moved_like(inverse, operator.matrix)  # of L, in L D L'
@@ -66,7 +68,7 @@ class Elimination:
 
     def _completed(self, block: Array, first: Array) -> Array:
         """E times the block, with `first` in place of its pivots' rows."""
-        block = self._with_pivots(block.copy(), 0 * first)
+        block = self._with_pivots(aligned_copy(block), 0 * first)
         coupled = scale_by(product(self._inverse, self._of_pivots(block)), self._reciprocals)
         return self._with_pivots(block, product(self._inverse.T, first - coupled))
 
@@ -78,7 +80,7 @@ class Elimination:
         """``E' @ block``."""
         first = product(self._inverse, block[self._pivots])
         solved = product(self._inverse.T, scale_by(first, self._reciprocals))
-        image = self._of_others(self._with_pivots(np.zeros_like(block), solved))
+        image = self._of_others(self._with_pivots(zeros_like(block), solved))
         return self._with_pivots(block - image, first)
 
     def apply(self, block: Array) -> Array:
@@ -108,7 +110,7 @@ def _of_dense(operator: StoredOperator, apply: BlockMap) -> Elimination:
     count = max(1, int(min(size / 4, _DENSE_PIVOTS * size**0.5) / _ROUNDS))
     rng, left, is_free = np.random.default_rng(0), diagonal.copy(), np.ones(size, bool)
     pivots, factors, gain = np.empty(0, np.intp), [], np.inf
-    while len(factors) < _ROUNDS and gain > _LEAST_GAIN and is_free.sum() > count:
+    while len(factors) < _ROUNDS and gain > _LEAST_GAIN:
         _require_digits(left[is_free], diagonal[is_free])
         chances = np.where(is_free, left / diagonal, 0)
         new = rng.choice(size, count, replace=False, p=chances / chances.sum())
@@ -146,6 +148,8 @@ def _of_sparse(operator: StoredOperator) -> Elimination | None:
 def eliminated(entries: Entries) -> Elimination | None:
     """None if no rows are worth it, or if they show A not to be safely positive definite."""
     operator = entries.operator
+    if entries.size <= _ROUNDS:
+        return None
     try:
         if entries.count is None:
             return _of_dense(operator, entries.product)

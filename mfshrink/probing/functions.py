@@ -4,6 +4,7 @@ Ubaru, Chen and Saad (2017). The entries of a stored matrix give tr A and tr A^2
 probes need only measure what a quadratic leaves of f. They also give a preconditioner.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.estimate import Estimate
 from mfshrink.linalg.cg import Jacobi
+from mfshrink.linalg.fused_lanczos import FusedLanczos
 from mfshrink.linalg.integrand import Integrand
 from mfshrink.linalg.limits import MAX_BASIS_BYTES, MAX_DENSE_SIDE
 from mfshrink.linalg.spectral_sums import Quadratures, Sums
@@ -57,6 +59,7 @@ class Task:
 
     `entries` are those of A, and `traces` those of its first powers. For `precondition`, see
     `Quadratures`. With an `elimination`, f is the reciprocal and `apply` multiplies by E'AE.
+    `fused` starts a quicker run from a lone vector.
     """
 
     owner: Measurable
@@ -69,6 +72,7 @@ class Task:
     offset: float = 0.0
     traces: tuple[float, ...] = ()
     elimination: Elimination | None = None
+    fused: Callable[[Array], FusedLanczos] | None = None
 
     @property
     def size(self) -> int:
@@ -135,36 +139,26 @@ class FunctionSampler(ProductSampler):
     _caches = ("_pilot",)
     _pilot: Quadratures | None = None  # the run from the first probe, if it is under way
 
-    def __init__(self, task: Task, limit: float, plain: bool, stops_early: bool) -> None:
-        """`stops_early` says that probing ends once the tolerance is met."""
-        self.task, self.limit, self.stops_early = (
-            task if plain else _eased(task),
-            limit,
-            stops_early,
-        )
-        super().__init__(task.owner, task.owner, (1,), self.task.offset, task.groups)
-        if (entries := task.entries) is not None:
-            self.block = self.first_probes = entries.best_block
-            self.concurrent = (
-                not task.is_dense and self.device is None and task.precondition is None
-            )
+    def __init__(self, task: Task, eased: Task, limit: float, stops_early: bool) -> None:
+        """It runs the `eased` form of the task. `stops_early` means at the tolerance."""
+        super().__init__(task.owner, task.owner, (1,), eased.offset, task.groups)
+        self.task, self.limit, self.stops_early = eased, limit, stops_early
+        if task.entries is not None:
+            self.block = self.first_probes = task.entries.best_block
+            self.concurrent = not (task.is_dense or self.device or task.precondition)
 
     def plan(self, first: Probes) -> None:
         """From the first steps of a probe, choose the control variate and the size of a block.
 
-        The control is the nearest polynomial to f whose trace is known. It has so few coefficients
-        that what it owes to this probe is within the allowance for unseen eigenvalues.
+        The control has so few coefficients that what it owes to this probe is within the allowance
+        for unseen eigenvalues.
         """
         task, runs = self.task, self._quadratures(self._vectors(first))
         runs.run.advance(runs.first_degree)
         nodes, weights = runs.run.gauss_rule(0)
-        values, order = task.integrand.unchecked(nodes), len(task.traces)
-        is_spread = len(nodes) > order and np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
-        choices = [(task.integrand, 0.0)]
-        if is_spread and np.isfinite([*values, *task.traces]).all():
-            control = Polynomial.fit(nodes, values, order, w=np.sqrt(weights)).convert()
-            known = control.coef @ np.array([task.size, *task.traces])[: len(control.coef)]
-            choices.insert(0, (replace(task.integrand, control=control), known))
+        values, choices = task.integrand.unchecked(nodes), [(task.integrand, 0.0)]
+        if control := _control(nodes, weights, values, (task.size, *task.traces)):
+            choices.insert(0, (replace(task.integrand, control=control[0]), control[1]))
         tolerance = self._tolerance(np.array([weights @ values]))
 
         def is_enough(choice: tuple[Integrand, float]) -> bool:
@@ -183,6 +177,8 @@ class FunctionSampler(ProductSampler):
             parts = partial(self._group_sums, task.groups, vectors)
         elif task.precondition is not None and task.integrand.is_log:
             parts = partial(_whole_sum, vectors)
+        if task.fused and vectors.shape[1] == 1 and not parts and keep is None:
+            return Quadratures(task.apply, vectors, task.integrand, run=task.fused(vectors))
         start = vectors if task.elimination is None else task.elimination.reduced(vectors)
         return Quadratures(task.apply, start, task.integrand, parts, task.precondition, keep)
 
@@ -232,14 +228,10 @@ class FunctionSampler(ProductSampler):
         def allowed(means: Array, sums: Sums) -> Array:
             tolerance, moments = self._tolerance(means), self._moments(sums)
             count = max(moments.count, _long_probes(moments.variance, tolerance))
+            most, least = _MOST_SHARE * tolerance, _LEAST_SHARE * tolerance
             if self.stops_early and count < MIN_PROBES:
-                return (
-                    _MOST_SHARE * tolerance - _NORMAL_QUANTILE * (moments.variance / count) ** 0.5
-                )
-            unused, least = (
-                _MOST_SHARE * tolerance - moments.estimate("").half_width,
-                _LEAST_SHARE * tolerance,
-            )
+                return most - _NORMAL_QUANTILE * np.sqrt(moments.variance / count)
+            unused = most - moments.estimate("").half_width
             is_last = self.stops_early and not probes.start and moments.count >= MIN_PROBES
             return unused if is_last and (unused >= least).all() else least
 
@@ -249,6 +241,19 @@ class FunctionSampler(ProductSampler):
         moments = self._moments(sums)
         bias = moments.bias + sums.errors.mean(axis=1)
         return replace(moments, bias=bias, degree=runs.run.degree, is_converged=is_converged)
+
+
+@np.errstate(all="ignore")
+def _control(
+    nodes: Array, weights: Array, values: Array, traces: tuple[float, ...]
+) -> tuple[Polynomial, float] | None:
+    """The nearest polynomial under a Gauss rule, and its trace, given those of the first powers."""
+    is_spread = len(nodes) >= len(traces) and np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
+    if not (is_spread and np.isfinite(values).all()):
+        return None
+    control = Polynomial.fit(nodes, values, len(traces) - 1, w=np.sqrt(weights)).convert()
+    known = control.coef @ np.array(traces)[: len(control.coef)]
+    return (control, known) if np.isfinite(known) else None
 
 
 def _long_probes(variance: float, tolerance: Array) -> float:
@@ -271,7 +276,10 @@ def function_trace(
     budget = _products_to_decompose(task) if is_free and task.precondition is None else np.inf
     if (limit := budget / (2 * MIN_PROBES)) < _FEWEST_STEPS:
         return _by_decomposition(task)
-    sampler = FunctionSampler(task, limit, plain, n_probes is None)
+    eased = task if plain or task.precondition else _eased(task, budget < np.inf)
+    if eased is None:
+        return _by_decomposition(task)
+    sampler = FunctionSampler(task, eased, limit, n_probes is None)
     if sampler.task.traces:
         sampler.plan(Probes(options.seed, 0, 1, sampler.device))
     sampler.limit *= max(1, MIN_PROBES / sampler.block / 4)  # a lone vector costs a quarter block
@@ -315,24 +323,31 @@ def _blurred(moments: Any, method: str) -> Estimate:
     return _widened(moments.estimate(method), moments.blur)
 
 
-def _eased(task: Task) -> Task:
-    """The same trace, made quicker to converge and less noisy by the entries of a stored A."""
-    if (entries := task.entries) is None or task.precondition is not None:
+def _eased(task: Task, may_decompose: bool) -> Task | None:
+    """The same trace, made quicker to converge and less noisy by the entries of a stored A.
+
+    None for a dense determinant that may be 0, which a decomposition would show and probes not.
+    """
+    if (entries := task.entries) is None:
         return task
-    stored, integrand, task = entries.operator, task.integrand, replace(task, entries=None)
+    stored, integrand = entries.operator, task.integrand
     is_dense, is_even = entries.count is None, entries.scaling is None
     # Between proven bounds a few plain probes of the reciprocal beat a preconditioned block.
     is_solved = integrand.is_reciprocal and not (entries.is_definite and is_even)
     if (is_solved or (is_dense and task.is_determinant)) and (rows := eliminated(entries)):
         integrand = replace(integrand, accuracy=max(rows.accuracy, integrand.accuracy))
-        task = replace(task, apply=rows.apply, integrand=integrand)
+        task = replace(task, apply=rows.apply, integrand=integrand, entries=None)
         if is_solved:
             return replace(task, precondition=Jacobi(rows.diagonal), elimination=rows)
         return replace(task.scaled(1 / rows.diagonal), traces=(task.size,))
+    if is_dense and task.is_determinant and may_decompose:
+        return None
     if not is_even and is_solved:
         return replace(task, precondition=Jacobi(stored.diagonal))
     if entries.scaling is not None:
         task = task.scaled(entries.scaling)
+    if stored.is_compiled(1):
+        task = replace(task, fused=partial(FusedLanczos, stored, entries.scaling is not None))
     traces = () if task.groups else entries.traces
     return replace(task, integrand=replace(integrand, bounds=entries.bounds), traces=traces)
 

@@ -135,7 +135,8 @@ def with_deflation(
     # A smoother's eigenvalues that matter number about df, and at most 2 mean^2 / variance.
     dominant = min(max(mean, 1), 2 * mean**2 / max(variance, 1e-100))
     rank = max(FIRST_RANK, 8 * int(np.ceil(dominant / 4)))
-    largest = min(MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, options.max_probes / 2)
+    most = min(candidate.size, options.max_probes) / 2
+    largest = min(MAX_BASIS_BYTES // (8 * candidate.size), exact_cost / 3, most)
     while rank <= largest and (needed := probes_needed(moments, excess)) > max(
         moments.count, 4 * (rank - candidate.rank)
     ):

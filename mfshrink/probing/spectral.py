@@ -147,6 +147,8 @@ def _inner(of_inverse: Callable[[TraceRequest], Estimate], request: TraceRequest
         return of_inverse(request)
     except ConvergenceError as error:  # whose estimate is not of A
         raise ConvergenceError(f"for the log determinant of the preconditioner, {error}") from None
+    except NotPositiveDefinite:
+        raise NotPositiveDefinite("preconditioner must be positive definite") from None
 
 
 def _less_inverse(

@@ -39,6 +39,20 @@ def test_the_control_variate_helps_a_projection_and_spares_a_lopsided_matrix():
         assert (found.method == "control variate") == np.allclose(M, M.T)
 
 
+@pytest.mark.parametrize("scale", [1, 1e100])
+def test_long_probes_are_multiplied_a_few_at_a_time(monkeypatch, scale):
+    monkeypatch.setattr("mfshrink.probing.probes._BLOCK_ENTRIES", 2**18)
+    entries, widths = np.linspace(1, 2, 70_000), []
+
+    def times(block):
+        widths.append(block.shape[1])
+        return scale * (entries[:, None] * block + np.roll(block, 1, 0) + np.roll(block, -1, 0))
+
+    found = mf.diagonal(mf.operator(times, 70_000), n_probes=19)
+    assert found.method == "control variate" and max(widths) <= 3
+    assert_honest(found, scale * entries)
+
+
 def test_a_tight_tolerance_turns_exact_or_raises():
     M = np.random.default_rng(0).standard_normal((300, 300))
     assert_allclose(mf.leverage(aslinearoperator(M)), M.diagonal())

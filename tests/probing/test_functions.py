@@ -133,6 +133,89 @@ def test_a_few_long_probes_give_an_honest_interval():
     assert found.n_probes < 8 and is_near(found, np.sum(1 / values), 3e-2)
 
 
+def test_a_dense_matrix_that_is_nearly_singular_is_decomposed():
+    points = np.repeat(np.random.default_rng(0).random(1300), 2)[:, None]
+    matrix = np.exp(-50 * np.abs(points - points.T)) + 1e-10 * np.eye(2600)
+    found = mf.logdet(matrix)
+    assert found.method == "exact" and covers(found, np.linalg.slogdet(matrix)[1])
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(200) % 2])
+def test_the_reciprocal_of_a_badly_scaled_matrix(groups):
+    A, scale = Rotated(np.linspace(1, 9, 200)), np.geomspace(1e-9, 1e9, 200)
+    diagonal = A.dense(np.reciprocal).diagonal() / scale**2
+    truth = diagonal.sum() if groups is None else np.bincount(groups, diagonal)
+    for options in {}, {"n_probes": 16}:
+        matrix = scale[:, None] * A.dense() * scale
+        found = mf.trace(matrix, function=np.reciprocal, groups=groups, **options)
+        assert is_near(found, truth, 0.5 if options else 1e-9)
+
+
+@pytest.mark.parametrize("lam", [1, 1e-6])
+def test_the_longest_rows_of_a_gram_matrix_are_eliminated(lam):
+    """Each factor's columns have the same sum, so lam alone holds two directions."""
+    codes = np.random.default_rng(0).integers([4, 12, 500], size=(6000, 3)) + np.array([0, 4, 16])
+    X = sp.csr_array((np.ones(codes.size), codes.ravel(), np.arange(0, codes.size + 1, 3)))
+    matrix, labels = X.T @ X + lam * sp.eye_array(516), np.arange(516) < 16
+    diagonal = np.linalg.inv(matrix.toarray()).diagonal()
+    found = mf.trace(matrix, function=np.reciprocal, max_probes=500)
+    assert found.n_probes and is_near(found, diagonal.sum(), 1e-2)
+    found = mf.trace(matrix, function=np.reciprocal, groups=labels, n_probes=32)
+    assert is_near(found, np.bincount(labels, diagonal), 1)
+
+
+def test_the_compiled_pass_over_a_sparse_matrix():
+    matrix, values = grid_precision(450, 0.5)  # just over a million entries
+    truth, scale = np.log(values).sum(), np.exp(np.random.default_rng(0).normal(0, 3, 450**2))
+    halves = np.repeat(matrix.data / 2, 2), np.repeat(matrix.indices, 2), 2 * matrix.indptr
+    for form in matrix.tocsc(), sp.csr_array(halves):
+        found = mf.logdet(form, rtol=1e-3)
+        assert found.n_probes == 1 and is_near(found, truth, 1e-3)
+    scaled = sp.diags_array(scale) @ matrix @ sp.diags_array(scale)
+    assert is_near(mf.logdet(scaled, rtol=1e-3), truth + 2 * np.log(scale).sum(), 1e-3)
+    # Its rows and columns have the same sums, and its largest block is symmetric.
+    cycle = 3 * sp.eye_array(9000) + sp.eye_array(9000, k=1) + sp.eye_array(9000, k=-8999)
+    with pytest.raises(ValueError, match="must be symmetric"):
+        mf.logdet(sp.block_diag([1e12 * matrix, cycle], "csr"))
+
+
+@pytest.mark.parametrize(
+    ("function", "count"), [(lambda x: abs(x - 3.1) < 0.15, 183), (lambda x: x < 0, 2)]
+)
+def test_eigenvalues_between_the_nodes_and_beyond_them_are_counted(function, count):
+    A = Rotated(np.r_[-0.03, -0.02, np.linspace(0.01, 9, 5500)])
+    assert function(A.values).sum() == count
+    found = mf.trace(A.operator, function=function, n_probes=8, rtol=1)
+    assert found.value > 0 and covers(found, count)
+
+
+def test_an_eigenvalue_of_the_reciprocal_is_found_at_any_condition_number():
+    A = Rotated(np.r_[1, 1e-12, np.linspace(1, 9, 5998)])
+    assert mf.trace(A.operator, function=np.reciprocal, n_probes=8, rtol=0.5).value > 1e11
+
+
+@pytest.mark.parametrize("function", [np.log, np.reciprocal])
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_tiny_matrices_may_be_probed(function, size):
+    A = Rotated(np.linspace(2, 9, size))
+    found = mf.trace(A.dense(), function=function, rtol=0.1, max_probes=900)
+    assert is_near(found, function(A.values).sum(), 0.1)
+
+
+def test_slight_asymmetry_widens_the_interval():
+    matrix = 1e3 + np.eye(50) + 1e-3 * np.triu(np.ones((50, 50)))
+    assert covers(mf.logdet(matrix), np.linalg.slogdet(matrix)[1])
+
+
+@pytest.mark.parametrize("function", [np.log, np.reciprocal])
+@pytest.mark.parametrize("fault", [0, -1])
+def test_a_preconditioner_must_be_positive_definite(function, fault):
+    A = Rotated(np.linspace(1, 9, 600))
+    M = Rotated(np.where(np.arange(600) % 7 == 1, fault, 1) / A.values)
+    with pytest.raises(ValueError, match="preconditioner must be positive definite"):
+        mf.trace(A.operator, function=function, preconditioner=M.operator)
+
+
 def test_a_diagonal_preconditioner_in_any_form():
     A, scale = Rotated(np.linspace(1, 9, 6000)), np.geomspace(1, 1e5, 6000)
     scaled = mf.operator(lambda block: scale[:, None] * A.times(scale[:, None] * block), 6000)
@@ -256,6 +339,8 @@ def test_bad_operators_are_named(size):
         mf.logdet(mf.operator(lambda v: 3 * v + np.roll(v, 1, 0), size))
     with pytest.raises(ValueError, match="finite over the range"):
         mf.trace(Rotated(np.linspace(-1, 9, size)).operator, function=np.sqrt)
+    with pytest.raises(ValueError, match="too small to square"):
+        mf.logdet(Rotated(1e-170 * np.linspace(1, 9, size)).operator, n_probes=8)
     with pytest.raises(ValueError, match="diagonal entry 0"):
         mf.logdet(-sp.eye_array(size))
 
