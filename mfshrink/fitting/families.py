@@ -195,14 +195,18 @@ class Binomial(Family):
         return eta if offset is None else eta + (offset - weighted_total(weights, offset) / total)
 
     def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
-        return 1.0, np.where(self._has_shares(y), np.inf, 1.0)
+        has_shares = self._has_shares(y)
+        if not has_shares.any():
+            return 1.0, np.ones(has_shares.shape)
+        return 1.0 * (~has_shares | are_counts(y, weights)), np.where(has_shares, np.inf, 1.0)
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
-        """1, unless shares are plainly overdispersed. The change is continuous."""
+        """1, unless shares are plainly overdispersed, or are not counts over their trials."""
         left = np.maximum(_count(weights, y) - df, 1e-9)
         pearson, plain = rss / left, 1 + _SIGNIFICANT * np.sqrt(2 / left)
         ramp = np.minimum(pearson, 1 + _SIGNIFICANT * (pearson - plain))
-        return np.where(self._has_shares(y), np.maximum(ramp, 1), 1.0)
+        least, most = self.dispersion_range(y, eta, weights)
+        return np.where(least > 0, np.clip(ramp, 1, most), pearson)
 
 
 class _LogLink(Family):

@@ -39,6 +39,7 @@ from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
 _MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
+_CLOSE = 0.2  # the df over the effective number of rows, from which a fit may follow noise
 _PENALTY_RTOL = 1e-2
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
@@ -50,7 +51,9 @@ class OnePenalty(Working):
         super().__init__(likelihood, settings)
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
-        self.noise = np.ones(1)  # the dispersions that the search last used
+        self.noise = self.df = np.ones(
+            1
+        )  # each target's dispersion and df, as the search left them
         self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
         self.has_dear_set_up = hasattr(model, "regression") and model.regression.is_small
 
@@ -265,7 +268,7 @@ def _by_laplace(
     if lams is None:
         return _first_proposal(working, per_target, is_thorough, local, point)
     problem, slopes = local.problem, working.slopes(local, point, lams)
-    df = slopes.df + slopes.n_unit
+    working.df = df = slopes.df + slopes.n_unit
     noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, df)
     noise = noise * working.likelihood.caution
     working.noise = noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
@@ -304,6 +307,29 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
         return lambda local, *_: _proposal(by_df(local.problem, df), local, laplace.DF_TOLERANCE)
     search = partial(by_criterion, criterion=name, per_target=options["per_target"])
     return lambda local, *_: _proposal(search(local.problem), local)
+
+
+def left_out_lams(working: OnePenalty, lams: Array, point: Point) -> Array | None:
+    """Higher lams, where a close fit to counts or shares predicts what is left out worse.
+
+    Real counts vary more than in proportion to their mean. One dispersion is then too small for
+    the large ones, so the fit follows their noise, and that lowers the dispersion further.
+    """
+    likelihood, weights = working.likelihood, point.curvature
+    if likelihood.knows_dispersion or not likelihood.has_changing_weights:
+        return None
+    rows = column_totals(None, weights) ** 2 / column_products(weights, weights)
+    is_close = working.df > _CLOSE * rows
+    is_close = is_close if lams.size > 1 else np.mean(is_close) >= 0.5
+    if not is_close.any():
+        return None
+    problem = working.linearised(point, weights, _PENALTY_RTOL).problem
+    if problem.exact or not hasattr(working.model, "regression"):  # a design's leverages are dear
+        with suppress(ConvergenceError), at_most(patience(problem)):
+            rival = by_criterion(problem, "loo", lams.size > 1)
+            if (wins := is_close & (rival.lam > _MARGIN * lams) & np.isfinite(rival.score)).any():
+                return np.where(wins, rival.lam, lams)
+    return None
 
 
 def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> tuple[Array, Array, Point]:

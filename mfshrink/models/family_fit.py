@@ -133,7 +133,16 @@ class FamilyFit(Fit):
         else:
             reach = -ndtri(tail) * (self._prediction_sd if prediction else self._stderr)
             low, high = self._mean(self._fitted - reach), self._mean(self._fitted + reach)
+            if self._likelihood.family.name == "poisson":
+                high = np.fmin(high, self._most_count(tail))
         return self._like_fitted(low), self._like_fitted(high)
+
+    def _most_count(self, tail: float) -> Array:
+        """A mean that a count rules out by itself. In a run of zeros the link sets no limit."""
+        weights = 1.0 if self._likelihood.weights is None else self._likelihood.weights
+        with np.errstate(divide="ignore", invalid="ignore"):
+            event = self._noise_var / weights
+            return event * (np.sqrt(self._mean(self._fitted) / event + 1) - ndtri(tail)) ** 2
 
     def _predictive(self, tail: float) -> tuple[Array, Array]:
         """Quantiles of the beta or gamma law with a new observation's mean and variance."""

@@ -11,19 +11,20 @@ from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.errors import ConvergenceError
+from mfshrink.errors import ConvergenceError, Separated
 from mfshrink.fitting import laplace
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
 from mfshrink.fitting.likelihood import Likelihood, read_offset, with_offset
-from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen
+from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen, left_out_lams
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.fit import Fit
 from mfshrink.structures.series.baseline import BASELINE_NOTE, for_baseline
 from mfshrink.structures.series.flattening import unflattened
 
+_LEFT_OUT_NOTE = "lam is by leave-one-out error: REML followed the noise of the larger counts"
 _SETTINGS = "rtol", "max_iter", "method", "rng", "max_probes", "client", "progress"
 
 
@@ -62,7 +63,8 @@ def fit_one_penalty(
 
     is_series = "cutoff" in options and len(model.shape) == 1
     is_by_criterion = lam is None and options["df"] is None and options.get("cutoff") is None
-    is_default_series = is_series and is_by_criterion and options["criterion"] is None
+    is_default = is_by_criterion and options["criterion"] is None
+    is_default_series = is_series and is_default
 
     def at_lam_of(other: Fit) -> Fit:
         lam = np.reshape(other._lam, data.layout.targets) if np.ndim(other._lam) else other._lam
@@ -84,6 +86,9 @@ def fit_one_penalty(
                 laplace.choose(working, own) if own else chosen(working, name, options)
             )
             notes = (BASELINE_NOTE,) * bool(own)
+            if is_default and (higher := left_out_lams(working, lams, point)) is not None:
+                ends = np.where(higher > lams, np.isinf(higher), ends)
+                lams, point, notes = higher, None, (_LEFT_OUT_NOTE,)
         else:
             lams, ends = np.reshape(lam, (1, -1)), np.zeros((1, 1), bool)
         solution = converge_by_groups(working, lams, point, model._binds_uneven_gaps)
@@ -103,7 +108,12 @@ def fit_one_penalty(
         return fit
     # An estimated dispersion can swallow a plain signal, as REML's noise variance can.
     rival = unflattened(fit._with(model=fit._model))
-    return at_lam_of(rival) if rival._notes else fit
+    if rival._notes in ((), fit._notes):
+        return fit
+    try:
+        return at_lam_of(rival)
+    except Separated:  # GCV would interpolate, and no finite fit does that to a count of 0
+        return fit
 
 
 def fit_generalised(

@@ -156,6 +156,33 @@ def test_overdispersed_counts_and_shares_are_not_undersmoothed():
     assert fit.df.value < 15 and fit.noise_var > 5
 
 
+def test_counts_whose_variance_grows_as_their_square_are_not_interpolated():
+    rng, mean = np.random.default_rng(0), 1e4 * np.exp(-(((np.arange(200) - 100) / 20) ** 2))
+    Y = rng.poisson(rng.gamma([[30], [1e9]], mean / np.array([[30], [1e9]])))
+    fit = mf.smooth(Y, axis=1, family="poisson", per_target=True)
+    assert (np.abs(fit.fitted - mean).max(axis=1) < [900, 100]).all() and fit.df.value[0] < 15
+    assert "leave-one-out" in fit.remarks[0]
+    assert fit.band()[1][1, :20].max() < 20  # where every count is 0
+
+
+def test_closed_weekends_are_not_separation():
+    days = np.arange(300)
+    y = np.random.default_rng(0).poisson(50 + 30 * np.sin(days / 30)) * (days % 7 < 5)
+    assert np.isfinite(mf.smooth(y, family="poisson").linear_predictor).all()
+
+
+def test_shares_without_trials_have_their_own_dispersion():
+    y = np.random.default_rng(0).beta(40 + 20 * np.sin(np.arange(300) / 30), 50)
+    assert_allclose(mf.smooth(y, family="binomial").noise_var, 1 / 90, 0.2)
+
+
+def test_a_close_fit_does_not_shrink_the_dispersion_of_gamma():
+    rng, g = np.random.default_rng(0), np.arange(3000) // 2
+    y = rng.gamma(2, np.exp(rng.standard_normal(1500)[g]) / 2)
+    fit = mf.Additive({"g": g}, [terms.factor("g")]).fit(y, family="gamma")
+    assert_allclose([fit.noise_var, fit.terms["g"].variance.value], [0.5, 1], 0.1)
+
+
 def test_a_short_season_is_not_taken_for_overdispersion():
     mean = 50 * np.exp(0.3 * np.sin(np.arange(240) * np.pi / 3))
     fit = mf.smooth(np.random.default_rng(4).poisson(mean), family="poisson")
