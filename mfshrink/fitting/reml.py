@@ -21,6 +21,7 @@ LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
 _NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
 _SPENT_DF = 0.2  # below it V is all but linear in the variance, so any step towards 0 is trusted
 _NO_NOISE = 1e-4  # of the degrees of freedom
+_NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _NOISE_KEPT = 0.1  # the least share of the noise variance that one step leaves
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
 
@@ -74,6 +75,12 @@ class Score:
         return bool(self.df.sum() > (1 - _NO_NOISE) * self.left_over)
 
     @property
+    def lacks_noise(self) -> bool:
+        """Whether the residuals have degrees of freedom, but next to nothing of their due size."""
+        due, found = self.left_over - self.df.sum(), self.left_over - self.penalty.sum()
+        return bool(found < _NOISELESS * due) and not self.interpolates
+
+    @property
     def damping(self) -> float:
         """Keeps still the difference between identical terms, against probes or rounding."""
         return 1e-2 if np.any(self.df_variance) else 1e-7
@@ -109,6 +116,16 @@ class Optimum:
     at_boundary: Array
     score: Score
     rounds: int
+
+    @property
+    def is_least(self) -> Array:
+        """Whether each ended at its lower limit."""
+        return self.at_boundary & np.isfinite(self.lams)
+
+    @property
+    def has_free_scale(self) -> bool:
+        """Whether every lam that counts was chosen."""
+        return bool((self.is_free | np.isinf(self.lams)).all())
 
     @property
     def covariance(self) -> Array:

@@ -21,7 +21,7 @@ def score_of_fit(
     penalised: BlockMap,
     filtered: Callable[[Array], Array],
     noise: Array,
-    left_over: int | None,
+    left_over: float | None,
     columns: int,
 ) -> Score:
     """The `penalty` and the `information`, summed over targets; `df` is left at 0.

@@ -60,20 +60,24 @@ class AdditiveFit(Fit):
         self._lams = dict(self.lam)
 
     def _noise_at(self, lam: Any) -> tuple[Array, Array]:
-        """REML's own estimate, which needs no probes. At its optimum, that is RSS / (n - df).
+        """At REML's optimum, RSS / (n - df) is also the penalised RSS over n less the nullity.
 
-        Where it stops short of interpolation, only its own gives the terms their variances.
+        That needs no probes. It is also the penalties over their df, and where there is next to no
+        noise, only that gives the terms their variances.
         """
         problem, optima = self._problem, [share.optimum for share in self._problem.shares]
-        chosen = [optimum for optimum in optima if optimum and optimum.is_free.all()]
+        chosen = [optimum for optimum in optima if optimum and optimum.has_free_scale]
+        is_noiseless = [o.is_least.any() or o.score.interpolates for o in chosen]
         is_cheaper = not problem.exact and problem.data.n_targets == 1
-        if len(chosen) < len(optima) or not (
-            is_cheaper or any(o.score.interpolates for o in chosen)
-        ):
+        if len(chosen) < len(optima) or not (is_cheaper or any(is_noiseless)):
             return super()._noise_at(lam)
-        left_over = np.atleast_1d(problem.n_observed - problem.n_unit)
-        whole = self._terms(lam, ("penalised_rss",)).penalised_rss[0]
-        return whole / np.where(left_over > 0, left_over, np.nan), left_over
+        terms = self._terms(lam, ("rss", "penalised_rss"))
+        whole, count = terms.penalised_rss[0], np.atleast_1d(problem.n_observed - problem.n_unit)
+        if any(is_noiseless):
+            is_own = problem.by_target(dict(zip(problem.shares, is_noiseless, strict=True)).get)
+            count = np.where(is_own, problem.term_df(lam).value[-1] - problem.n_unit, count)
+            whole = whole - is_own * terms.rss[0]
+        return whole / np.where(count > 0, count, np.nan), count
 
     @cached_property
     def _fitted_terms(self) -> dict[Any, "FittedTerm"]:

@@ -1,6 +1,7 @@
 """The lams of an additive model that minimise REML."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from mfshrink.structures.additive.system import System
 # Probes may move a log lam by this share of its standard error, or by this much if that is more.
 _PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
 _LEAST_EXACT, _LEAST_ROOTED = 1e-11, 1e-14  # over the typical lam, clear of the least shifts
+_CLEAR = 100  # times the lams at their limit, so that the ratios can move
 
 
 def _repeats_noise(system: System) -> Array:
@@ -31,6 +33,21 @@ def _repeats_noise(system: System) -> Array:
             is_alike = len(sizes) == system.n_observed and np.ptp(sizes) <= ROUNDING * sizes[0]
         answers += [is_alike] * len(block.spectra)
     return np.array(answers, bool)
+
+
+def _without_noise(
+    scorers: Sequence[Scorer], descend: Any, typical: Array, start: Array
+) -> reml.Optimum:
+    """A descent in the ratios of the lams, for data that the terms fit exactly with rows to spare.
+
+    Those drive every lam to its limit. The likelihood within the columns' span leaves them out.
+    """
+    dfs, is_free = [scorer(start).df for scorer in scorers], descend.keywords["is_free"]
+    for scorer, df in zip(scorers, dfs, strict=True):
+        scorer.rank = max(df.sum() / len(scorer.response.total), 1)
+    is_held = np.arange(len(start)) == np.argmax(sum(dfs))
+    found = descend(typical, start=start, is_free=is_free & ~is_held)
+    return replace(found, is_free=is_free, at_boundary=found.at_boundary | is_held)
 
 
 def choose_lams(
@@ -49,13 +66,17 @@ def choose_lams(
     is_fine = system.route.is_exact and scorers[0].noise_var is None
     least = (_LEAST_ROOTED if system.has_root else _LEAST_EXACT) if is_fine else reml.LEAST_LAM
     options: Any = {"is_free": is_free, "tolerance": tolerance, "least": least}
-    descend = partial(reml.minimise, partial(joint_score, scorers), **options)
+    descend: Any = partial(reml.minimise, partial(joint_score, scorers), **options)
     found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
     if start is None:
         scouts = Scouts(scorers, found)
         scouts.search()
         if scouts.best is not found:
             found = descend(typical := scouts.typical, start=scouts.best.tried)
+    if found.score.lacks_noise and found.has_free_scale:
+        descend, typical = partial(_without_noise, scorers, descend), system.typical
+        depth = np.clip(np.max(least * typical / found.tried), 1, 1e3)
+        found = descend(typical, start=found.tried * np.where(is_free, _CLEAR * depth, 1))
     while (used := scorers[0].n_probes) < (most := min(_MAX_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
         allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)

@@ -41,7 +41,8 @@ def solver_error(factor: Factor) -> float:
 class Scorer:
     """The `Score` of some targets that share their weights. Each solve starts from the last.
 
-    Without a `noise_var`, each target has its own, which is estimated.
+    Without a `noise_var`, each target has its own, which is estimated. Data with no noise may
+    be given the `rank` of the space that they lie in, beyond the unpenalised columns.
     """
 
     response: Response
@@ -49,10 +50,12 @@ class Scorer:
     noise_var: float | None = None
     n_probes: int = MIN_PROBES
     coordinates: Array | None = None
+    rank: float | None = None
 
     @property
-    def left_over(self) -> int:
-        return max(self.response.system.n_observed - self.response.system.nullity, 1)
+    def left_over(self) -> float:
+        system = self.response.system
+        return self.rank or max(system.n_observed - system.nullity, 1)
 
     def fitted(self, factor: Factor) -> tuple[Array, Array]:
         """The coordinates, and each target's penalised RSS."""

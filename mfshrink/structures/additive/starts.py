@@ -253,8 +253,7 @@ class Scouts:
         best, score = self.best, self.best.score
         if self.system.route.is_exact or score.interpolates or score.left_over == np.inf:
             return False
-        is_least = best.at_boundary & np.isfinite(best.lams)
-        return bool(is_least.any() and score.penalty.sum() < 0.99 * score.left_over)
+        return bool(best.is_least.any() and not score.lacks_noise)
 
     def search(self) -> None:
         with suppress(ConvergenceError):

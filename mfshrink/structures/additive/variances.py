@@ -45,15 +45,18 @@ def variance_parts(share: Share, number: int, noise_var: Array) -> Array:
     spread, q, finite = 2 / left_over, 1.0, lam
     if optimum is not None and optimum.is_free[number]:
         score, finite = optimum.score, optimum.tried[number]
+        if optimum.is_least.any():
+            spread = 2 / (left_over := max(score.df.sum() / len(noise_var), 1))
         if np.isinf(lam):  # the expected information, since an estimate near 0 has next to none
             q = max(score.df[number] / len(noise_var) / (count := _levels(system, number)), 1e-100)
             spread = 2 / (count * len(noise_var) * q**2)
         else:
             # How the log variance moves with the log lams, through the noise variance too.
             slope = score.penalty / (left_over * len(noise_var)) * ~optimum.at_boundary
-            slope[number] -= 1
-            q = score.filter_factors[number]
-            spread += slope @ optimum.covariance @ slope + optimum.probe_variance[number]
+            if not optimum.is_least[number]:
+                slope[number] -= 1
+                q, spread = score.filter_factors[number], spread + optimum.probe_variance[number]
+            spread += slope @ optimum.covariance @ slope
     with np.errstate(all="ignore"):
         value, total = noise_var / lam, noise_var / finite / q
         dof = max(2 / (spread * q**2), 1.0)

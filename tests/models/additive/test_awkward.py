@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import mfshrink as mf
 from mfshrink import terms
@@ -188,3 +189,16 @@ def test_a_fit_that_interpolates_has_honest_errors_in_new_rows():
 def test_crossed_factors_are_iterated_sooner_on_fewer_rows(rows, levels, route):
     model = factors({"a": np.arange(rows) % levels, "b": np.arange(rows) % 3001})
     assert routes.choose(model._description.design, "auto").method.startswith(route)
+
+
+@pytest.mark.parametrize("method", ROUTES)
+def test_terms_that_fit_exactly_keep_their_variances(method):
+    rng, a, b = np.random.default_rng(10), np.arange(600) // 15, np.arange(600) % 15
+    effects = {"a": 5 * rng.normal(size=40), "b": rng.normal(size=15)}
+    model = factors({"a": a, "b": b, "row": np.arange(600)})
+    fit = model.fit(effects["a"][a] + effects["b"][b], method=method)
+    for name, own in effects.items():
+        variance, ends = fit.terms[name].variance, stats.chi2(len(own) - 1).ppf([0.975, 0.025])
+        assert variance.value == pytest.approx(own.var(ddof=1), rel=0.08)
+        assert_allclose(variance.interval, len(own) * own.var() / ends, rtol=0.25)
+    assert fit.at_boundary and fit.noise_var < 1e-3
