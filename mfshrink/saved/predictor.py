@@ -15,6 +15,8 @@ from mfshrink._checks import check_integer
 from mfshrink._devices.block import downloaded
 from mfshrink._files import replacing
 from mfshrink._pickling import Versioned
+from mfshrink._types import Array
+from mfshrink.engines.data import Layout
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.families import Expectile, on_scale_of_y, read_family
 from mfshrink.fitting.summary import brief, summary_text
@@ -84,6 +86,20 @@ class Predictor(Versioned):
         if not hasattr(self._rule, "forecast"):
             raise TypeError(f"only a seasonal fit has a forecast: {self.description} has predict")
         return self._targets.layout.by_target(self._rule.forecast(check_integer(steps, "steps")))
+
+    def _joined(
+        self, parts: "list[tuple[Predictor, Array]]", layout: Layout, *figures: Any
+    ) -> "Predictor":
+        """Curves like this one, each at its places among the targets, with the whole's figures."""
+
+        def scattered(arrays: list[Array]) -> Array:
+            whole = np.full((*arrays[0].shape[:-1], math.prod(layout.targets)), np.nan)
+            for array, (_, places) in zip(arrays, parts, strict=True):
+                whole[..., places] = array
+            return whole
+
+        rule = self._rule.joined([part._rule for part, _ in parts], scattered)
+        return Predictor(rule, Targets.of(layout), self.description, self.family, *figures)
 
     def save(self, path: Any) -> None:
         """Write a file for `load`, whole or not at all. `path` may also be an open binary file."""

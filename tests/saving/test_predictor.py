@@ -27,7 +27,8 @@ X = pd.DataFrame(rng.standard_normal((40, 4)), columns=list("abcd"))
 Y = pd.DataFrame(X.to_numpy()[:, :2] + rng.standard_normal((40, 2)), columns=["u", "v"])
 y, x = Y["u"], np.round(rng.uniform(0, 9, 40), 1)
 GAPPY = Y.mask(rng.random(Y.shape) < 0.2)
-DAYS = np.datetime64("2024-03-01") + np.arange(0, 80, 2)
+DAYS = np.datetime64("2024-03-01") + np.arange(0, 80, 2).astype("m8[D]")
+MONTH = np.timedelta64(31, "D")
 CUBE = xr.DataArray(rng.random((2, 40, 3)), {"site": ["p", "q"], "t": x}, ("site", "t", "z"), "sst")
 ROWS, POINTS = X.iloc[5:9, ::-1], np.array([-3, 0, 0.5, x[0], 8.25, 39, 45.5])
 TABLE = X.assign(
@@ -58,7 +59,7 @@ CASES = {
     "baseline": (lambda: mf.smooth(GAPPY, 9.0, axis=0, family=mf.Expectile(0.2)), POINTS),
     "gamma": (lambda: mf.Additive(TABLE, TERMS).fit(np.exp(y), 2.0, family="gamma"), NEW_TABLE),
     "surface": (lambda: mf.smooth(y, 1.0, x=X.to_numpy()[:, :2]), ROWS.to_numpy()[:, :2]),
-    "seasons": (lambda: mf.smooth(WAVES, x=DAYS, axis=0, period=EIGHT_DAYS), DAYS[::5] + 31),
+    "seasons": (lambda: mf.smooth(WAVES, x=DAYS, axis=0, period=EIGHT_DAYS), DAYS[::5] + MONTH),
     "groups": (lambda: mf.Ridge(X, groups=[1, 1, 2, 2]).fit(y), ROWS),
     "ridge": (lambda: mf.Ridge(X, standardize=True).fit(y), ROWS),
     "sparse": (lambda: mf.Ridge(sparse.csr_array(X)).fit(y, np.inf), sparse.coo_array(ROWS)),
@@ -110,6 +111,26 @@ def test_a_predictor_answers_as_its_fit_does(name):
             assert_same(getattr(predictor, attribute), getattr(fit, attribute))
         assert_equal(vars(predictor.df), vars(fit.df))
         assert repr(fit.model) in predictor.summary()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"x": x, "per_target": True},
+        {"period": 4, "lam": 9.0},
+        {"period": 4, "per_target": True},
+    ],
+    ids=["shared lam", "spline", "seasons", "own seasons"],
+)
+def test_a_lazy_batch_is_saved_as_one_in_memory_is(options):
+    cube = CUBE.copy(data=CUBE.data + np.tile([[9], [0], [3], [1]], (10, 1)) * [0, 1, 2])
+    cube[0, :, 2] = np.nan  # a whole chunk
+    lazy = mf.smooth(cube.chunk(site=1, z=2), axis="t", **options)
+    ours, new = reloaded(lazy), np.abs(POINTS)
+    xr.testing.assert_allclose(ours.predict(new), lazy.predict(new).compute())
+    assert_equal((ours.df.value, ours.noise_var), (lazy.df.compute(), lazy.noise_var.compute()))
+    assert np.isnan(ours.df.value).sum() == 1
 
 
 def test_a_saved_seasonal_fit_forecasts():

@@ -3,22 +3,23 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from mfshrink._checks import check_number, real_array
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
-from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Problem, Settings
+from mfshrink.engines.data import Data, Layout
+from mfshrink.engines.problem import Problem, Settings, group_equal
 from mfshrink.engines.profile import Profile, Span
 from mfshrink.errors import Separated
+from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import determined, restricted
 from mfshrink.fitting.families import is_plain
 from mfshrink.fitting.search import Choice, by_score, pooled
 from mfshrink.fitting.summary import brief, summary_text
-from mfshrink.labels import Labels
+from mfshrink.labels import Labels, all_axes
 from mfshrink.parallel.arrays import aligned, computed, per_chunk, reduced, whole_series
 from mfshrink.parallel.calls import dask_array_in, on_one_thread
 from mfshrink.probing.probes import ProbeOptions
@@ -27,6 +28,7 @@ from mfshrink.structures.series.abscissa import as_points
 
 if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
+    from mfshrink.saved.predictor import Predictor
 
 # From a chunk of y and its weights to the model and data that `smooth` would fit.
 Bind = Callable[[Any, Any], tuple[Any, Data]]
@@ -39,6 +41,18 @@ class _Blank:
     """In place of a fit, for a chunk in which no series has enough observations."""
 
     shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {
+            "empty": int(np.prod(np.delete(self.shape, self.axes))),
+            "unfilled": 0,
+            "dropped": 0,
+        }
+
+    def predictor(self) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -62,17 +76,18 @@ class _Job:
         return self.bind(y, self.weights if weights is None else weights)
 
     def fit(self, y: Any, weights: Any, lams: Any) -> "Fit | _Blank":
+        blank = _Blank(y.shape, self.axes)
         if (bound := self.bound(y, weights)) is None:
-            return _Blank(y.shape)
+            return blank
         lam = self.lam if lams is None else np.squeeze(lams, self.axes)
         try:
             return self.fitter(*bound, lam, self.options)
         except Separated:
-            return _Blank(y.shape)
+            return blank
         except ValueError:
             if determined(*bound, self.options.get("df")).any():
                 raise
-            return _Blank(y.shape)
+            return blank
 
 
 @dataclass(frozen=True)
@@ -198,10 +213,12 @@ def _predicted(points: Array, deriv: int, is_stderr: bool, axis: int, fit: "Fit"
     return np.moveaxis(found[1] if is_stderr else found, 0, axis)
 
 
-def _counts(axes: tuple[int, ...], fit: "Fit | _Blank") -> dict[str, int]:
-    if isinstance(fit, _Blank):
-        return {"empty": int(np.prod(np.delete(fit.shape, axes))), "unfilled": 0, "dropped": 0}
+def _counts(fit: "Fit | _Blank") -> dict[str, int]:
     return on_one_thread(lambda: fit.counts)
+
+
+def _predictor(fit: "Fit | _Blank") -> "Predictor | None":
+    return on_one_thread(fit.predictor)
 
 
 def _totals(parts: list[dict[str, int]]) -> dict[str, int]:
@@ -214,6 +231,8 @@ class ChunkedFit:
     It has the attributes of a `Fit` that run over points or over series, with `df` as plain
     values. Compute those you need together, so that each chunk is fitted once.
     """
+
+    _summarised: ClassVar = {"lam": "lam", "df": "df", "noise_var": "noise variance"}
 
     def __init__(
         self, fits: Any, axes: tuple[int, ...], labels: Labels, known: dict[str, Any]
@@ -257,7 +276,7 @@ class ChunkedFit:
     def counts(self) -> Any:
         """A delayed `Fit.counts`, for the whole array."""
         fits = self._fits.to_delayed(optimize_graph=False).ravel()
-        return reduced(partial(_counts, self._axes), _totals, fits)
+        return reduced(_counts, _totals, fits)
 
     def band(self, level: float = 0.95, *, prediction: bool = False) -> tuple[Any, Any]:
         """As `Fit.band`."""
@@ -279,10 +298,29 @@ class ChunkedFit:
 
         return (lazy(False), lazy(True)) if return_stderr else lazy(False)
 
+    def predictor(self) -> "Predictor":
+        """As `Fit.predictor`. This fits every chunk, and holds every fitted value in memory."""
+        fits, axes, like_y = self._fits, self._axes, self.fitted
+        each = reduced(_predictor, list, fits.to_delayed(optimize_graph=False).ravel())
+        parts, lam, df, noise_var = computed(each, self.lam, self.df, self.noise_var)
+        chunks = [sizes for axis, sizes in enumerate(fits.chunks) if axis not in axes]
+        owners = np.arange(len(parts)).reshape(list(map(len, chunks)))
+        for axis, sizes in enumerate(chunks):
+            owners = np.repeat(owners, sizes, axis)
+        places = group_equal(owners.ravel())[1]
+        if not (found := [pair for pair in zip(parts, places, strict=True) if pair[0]]):
+            raise ValueError("no series of y has enough observed values to be fitted")
+        layout = Layout((0,), owners.shape, axes, Labels.of(like_y), all_axes(like_y))
+        return found[0][0]._joined(found, layout, lam, Estimate.exact(df), noise_var)
+
+    def save(self, path: Any) -> None:
+        """As `Fit.save`."""
+        self.predictor().save(path)
+
     def summary(self) -> str:
         """A few lines for a person to read. This fits every chunk."""
-        *values, counts = computed(self.lam, self.df, self.noise_var, self.counts)
-        rows = dict(zip(("lam", "df", "noise variance"), map(brief, values), strict=True))
+        *values, counts = computed(*(getattr(self, name) for name in self._summarised), self.counts)
+        rows = dict(zip(self._summarised.values(), map(brief, values), strict=True))
         return summary_text(repr(self), rows, counts, [])
 
     def __repr__(self) -> str:
