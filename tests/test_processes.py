@@ -126,6 +126,9 @@ def test_a_first_small_job_compiles_nothing_and_a_longer_session_does(tmp_path):
         fit = mf.Ridge(X, weights=w).fit(y)
         slope = X.T @ (w * (y - fit.fitted)) - fit.lam * fit.coef
         print(np.linalg.norm(slope) < 1e-6 * fit.lam * np.linalg.norm(fit.coef))
+        X = sp.random_array((40_000, 8_000), density=1e-3, format="csr", rng=rng)  # the manual's
+        patience._spent = 0.0
+        mf.Ridge(X).fit(X @ rng.standard_normal(8_000) + rng.standard_normal(40_000)).df
         print(jit.any_is_loaded(), patience.kernels_repay(1.0))
         print(any(patience.kernels_repay(1e6) for _ in range(400)))
     """

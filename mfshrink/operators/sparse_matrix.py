@@ -77,23 +77,22 @@ class SparseMatrix(DropsCaches, Matrix):
     def _is_compiled(self, columns: int) -> bool:
         return kernels_repay((self._array.nnz + 2 * self.shape[0]) * (1 + columns / 2))
 
-    @property
-    def _iterates(self) -> bool:
+    def _iterates(self, columns: int) -> bool:
         """Whether it is too large to decompose, so that the kernels will be needed anyway."""
         is_large = self._array.nnz >= KERNEL_ENTRIES and min(self.shape) > self.exact_limit
-        return is_large and self._is_compiled(self.block)
+        return is_large and self._is_compiled(columns)
 
     def _sweep(self, *terms: Any, **options: Any) -> tuple[Array, ...]:
         self._watch.check()
         return self._rows.sweep(*terms, **options)
 
     def product(self, block: Array) -> Array:
-        if block.shape[1] <= self.block and self._iterates:
+        if block.shape[1] <= self.block and self._iterates(block.shape[1]):
             return self._sweep(block, keeps=True, adds=False)[2]
         return sparse_product(self.array, block)
 
     def adjoint_product(self, block: Array) -> Array:
-        if block.shape[1] <= self.block and self._iterates:
+        if block.shape[1] <= self.block and self._iterates(block.shape[1]):
             return self._sweep(None, data=block)[0]
         return sparse_product(self.array.T, block)
 
@@ -108,7 +107,7 @@ class SparseMatrix(DropsCaches, Matrix):
     def moments(self, weights: Array | None) -> tuple[Array, Array]:
         w = np.ones(self.shape[0]) if weights is None else weights
         repeated = True  # entries that share a place are added before squaring
-        if self._iterates:
+        if self._iterates(self.block):
             self._watch.check()
             sums, squares, repeated = self._rows.moments(weights)
         if repeated:
@@ -147,7 +146,7 @@ class SparseMatrix(DropsCaches, Matrix):
 
     @property
     def holds_whole_numbers(self) -> bool:
-        values = self._rows.values if self._iterates else self.array.data[: self.nnz]
+        values = self._rows.values if self._iterates(self.block) else self.array.data[: self.nnz]
         return bool(reduce_rows(np.logical_and, lambda v: (np.rint(v) == v).all(), values))
 
     @property
