@@ -195,7 +195,7 @@ def _einsum(own: DeviceBlock, subscripts: str, *operands: Any) -> Any:
     """For operands whose letters are in one order, which the result keeps."""
     given, _, kept = subscripts.partition("->")
     letters = list(dict.fromkeys(given.replace(",", "")))
-    product = math.prod(
+    product: Any = math.prod(
         to_device(operand, own.device)[tuple(slice(None) if c in has else None for c in letters)]
         for operand, has in zip(operands, given.split(","), strict=True)
     )

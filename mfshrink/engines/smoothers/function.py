@@ -175,6 +175,7 @@ class FunctionSmoother(Smoother):
         def apply(vectors: Array) -> Array:
             solution = fit(vectors)
             reports.append(solution.report)
+            assert solution.fitted is not None
             return contiguous(solution.fitted)
 
         placed, report = to_device(block, self.device), SolveReport()
