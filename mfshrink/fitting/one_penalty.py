@@ -39,7 +39,6 @@ from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
 _MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
-_CLOSE = 0.2  # the df over the effective number of rows, from which a fit may follow noise
 _PENALTY_RTOL = 1e-2
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
@@ -55,7 +54,8 @@ class OnePenalty(Working):
             1
         )  # each target's dispersion and df, as the search left them
         self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
-        self.has_dear_set_up = hasattr(model, "regression") and model.regression.is_small
+        self.is_design = hasattr(model, "regression")
+        self.has_dear_set_up = self.is_design and model.regression.is_small
 
     def targets(self, some: slice) -> Self:
         models = [] if self.model._binds_uneven_gaps else self.models[some]
@@ -248,7 +248,7 @@ def _first_proposal(
     if problem.exact:
         return scanned(local, scores, per_target)
     # For a design, the solves that rule out the small lams would double the time of the whole fit.
-    if is_thorough or not hasattr(working.model, "regression"):
+    if is_thorough or not working.is_design:
         with suppress(ConvergenceError), at_most(patience(problem)):
             return _proposal(by_criterion(problem, "reml", per_target, scores), local)
     typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
@@ -309,35 +309,12 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
     return lambda local, *_: _proposal(search(local.problem), local)
 
 
-def left_out_lams(working: OnePenalty, lams: Array, point: Point) -> Array | None:
-    """Higher lams, where a close fit to counts or shares predicts what is left out worse.
-
-    Real counts vary more than in proportion to their mean. One dispersion is then too small for
-    the large ones, so the fit follows their noise, and that lowers the dispersion further.
-    """
-    likelihood, weights = working.likelihood, point.curvature
-    if likelihood.knows_dispersion or not likelihood.has_changing_weights:
-        return None
-    rows = column_totals(None, weights) ** 2 / column_products(weights, weights)
-    is_close = working.df > _CLOSE * rows
-    is_close = is_close if lams.size > 1 else np.mean(is_close) >= 0.5
-    if not is_close.any():
-        return None
-    problem = working.linearised(point, weights, _PENALTY_RTOL).problem
-    if problem.exact or not hasattr(working.model, "regression"):  # a design's leverages are dear
-        with suppress(ConvergenceError), at_most(patience(problem)):
-            rival = by_criterion(problem, "loo", lams.size > 1)
-            if (wins := is_close & (rival.lam > _MARGIN * lams) & np.isfinite(rival.score)).any():
-                return np.where(wins, rival.lam, lams)
-    return None
-
-
 def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> tuple[Array, Array, Point]:
     """As `laplace.choose`, by the criterion of this name or the rule that the options give."""
     if name != "reml" or options["df"] is not None or options.get("cutoff") is not None:
         return laplace.choose(working, _by_rule(working, name, options))
     propose = partial(_by_laplace, working, options["per_target"])
     found = laplace.choose(working, partial(propose, False))
-    if hasattr(working.model, "regression") and working.may_hide_signal():
+    if working.is_design and working.may_hide_signal():
         return laplace.choose(working, partial(propose, True), found[2])
     return found

@@ -16,15 +16,15 @@ from mfshrink.fitting import laplace
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
+from mfshrink.fitting.left_out import LEFT_OUT_NOTE, left_out_lams
 from mfshrink.fitting.likelihood import Likelihood, read_offset, with_offset
-from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen, left_out_lams
+from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.fit import Fit
 from mfshrink.structures.series.baseline import BASELINE_NOTE, for_baseline
 from mfshrink.structures.series.flattening import unflattened
 
-_LEFT_OUT_NOTE = "lam is by leave-one-out error: REML followed the noise of the larger counts"
 _SETTINGS = "rtol", "max_iter", "method", "rng", "max_probes", "client", "progress"
 
 
@@ -88,7 +88,7 @@ def fit_one_penalty(
             notes = (BASELINE_NOTE,) * bool(own)
             if is_default and (higher := left_out_lams(working, lams, point)) is not None:
                 ends = np.where(higher > lams, np.isinf(higher), ends)
-                lams, point, notes = higher, None, (_LEFT_OUT_NOTE,)
+                lams, point, notes = higher, None, (LEFT_OUT_NOTE,)
         else:
             lams, ends = np.reshape(lam, (1, -1)), np.zeros((1, 1), bool)
         solution = converge_by_groups(working, lams, point, model._binds_uneven_gaps)

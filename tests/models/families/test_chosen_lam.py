@@ -161,8 +161,14 @@ def test_counts_whose_variance_grows_as_their_square_are_not_interpolated():
     Y = rng.poisson(rng.gamma([[30], [1e9]], mean / np.array([[30], [1e9]])))
     fit = mf.smooth(Y, axis=1, family="poisson", per_target=True)
     assert (np.abs(fit.fitted - mean).max(axis=1) < [900, 100]).all() and fit.df.value[0] < 15
-    assert "leave-one-out" in fit.remarks[0]
+    assert "held-out" in fit.remarks[0]
     assert fit.band()[1][1, :20].max() < 20  # where every count is 0
+    mean = np.outer(mean[60:140:4], mean[60:140:4]) / 1e5
+    y = rng.poisson(rng.gamma(5, mean / 5))
+    assert (
+        np.std(mf.Whittaker(y.shape).fit(y, family="poisson", method="iterative").fitted - mean)
+        < 40
+    )
 
 
 def test_closed_weekends_are_not_separation():
