@@ -220,6 +220,8 @@ class Fit(Saves, Result):
         """The noise variance, and its degrees of freedom."""
         terms = self._terms(lam, ("rss", "df"))
         left_over = terms.left_over(self._problem.n_observed)
+        # At lam = 0 it is a whole number, which an iterative route gives only to rounding.
+        left_over = np.where((lam == 0) & (left_over < 1e-6), 0.0, left_over)
         return (terms.rss / np.where(left_over > 0, left_over, np.nan))[0], left_over[0]
 
     @cached_property

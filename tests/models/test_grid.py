@@ -109,6 +109,7 @@ def test_limits_of_lam(route):
     basis = np.stack([i * 0 + 1, i, j, i * j], axis=-1)
     assert_allclose(trend.fitted, basis @ np.linalg.lstsq(basis[seen], y[seen])[0], atol=1e-10)
     assert_allclose([interpolant.df.value, trend.df.value], [seen.sum(), 4])
+    assert np.isnan(interpolant.noise_var)
 
 
 @pytest.mark.parametrize("lam", [1e-7, 1e-3])
