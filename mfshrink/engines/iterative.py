@@ -205,8 +205,8 @@ class SignalProblem(PencilProblem):
     def _solve_targets(
         self, lam: float, targets: Array, start: Array | None
     ) -> tuple[Solution, Array]:
-        y = contiguous(self.response[:, targets])
-        solution = self.smoother(lam).solve(y, start)
+        y = self.response if len(targets) == self.data.n_targets else self.response[:, targets]
+        solution = self.smoother(lam).solve(contiguous(y), start)
         return solution, self.fitted(solution)
 
     def _path_sampler(self, lams: Array, request: TraceRequest) -> Sampler:

@@ -39,7 +39,7 @@ def _aggregates(coupling: Coupling) -> Any:
     strong, neighbours = coupling.strong_edges(_STRONG)
     groups = sp.csr_array(standard_aggregation(strong)[0])
     if groups.nnz == coupling.size:  # no node is left over
-        return groups.astype(np.float64)
+        return sp.csr_array((np.ones(groups.nnz), groups.indices, groups.indptr), groups.shape)
     labels = np.full(coupling.size, -1, np.int32)
     labels[np.diff(groups.indptr) > 0] = groups.indices[: groups.nnz]
     # The others follow their strongest edges, which lead to a strong one.

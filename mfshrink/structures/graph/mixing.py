@@ -7,6 +7,7 @@ import numpy as np
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.linalg.cg import Iterate, Jacobi, NotPositiveDefinite, System, ratio_or_zero
+from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.graph.coupling import Coupling
 
 # Jacobi needs about ten times the root of the stiffness, lam * P_ii / w_i, or three times the
@@ -17,13 +18,17 @@ _WEAK_EDGE = 1e-3
 _FAINTEST = 1e-3  # of a usual share of the pilot's noise: few modes get less
 
 
+def _share(own: Array, weights: Array, stiffness: Array) -> Array:
+    whole = weights + stiffness
+    return np.divide(own, whole, out=np.ones(whole.shape), where=whole > 0)
+
+
 def is_soft(
     coupling: Coupling, weights: Array, stiffness: Array, lam: float, is_laplacian: bool
 ) -> bool:
     """Whether a walk from any node is soon absorbed by the weights. `stiffness` is lam * P_ii."""
     own = weights if coupling.balanced else weights + lam * coupling.excess.clip(0)
-    whole = weights + stiffness
-    caught = shares = np.divide(own, whole, out=np.ones(coupling.size), where=whole > 0)
+    caught = shares = elementwise(_share, own, weights, stiffness, cost=8)
     # Only the stiff nodes walk on. The others keep the share that they catch at once.
     is_walking = shares < 1 / _SOFT
     if not is_walking.any() or shares.mean() < 1 / _SOFT:

@@ -8,12 +8,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import spans
+from mfshrink._devices.block import device_of
 from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.cg import Iterate, NotPositiveDefinite, System, approximate, ratio_or_zero
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, inverse_root, require_determined
+from mfshrink.operators.sparse_arrays import sparse_product
 from mfshrink.structures.graph.coupling import Coupling
 
 _MAX_DIFFERENCE_ORDER = 8
@@ -108,6 +110,8 @@ class FreeFit:
     def solve(self, rhs: Array) -> Array:
         if not self.dimension:
             return np.zeros_like(rhs)
+        if device_of(rhs) is None:
+            return sparse_product(self.basis, self.inverse @ sparse_product(self.basis.T, rhs))
         basis, inverse = sparse_beside(self.basis, rhs), sparse_beside(self.inverse, rhs)
         return basis @ (inverse @ (basis.T @ rhs))
 

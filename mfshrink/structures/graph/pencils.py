@@ -9,13 +9,14 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import least_positive
+from mfshrink._arrays import column_peaks, least_positive
 from mfshrink._blocks import column_dots
 from mfshrink._types import Array, BlockMap
 from mfshrink.linalg.cg import Goal, Iterate, System, ratio_or_zero
 from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.report import SolveReport
 from mfshrink.linalg.weighted import Iteration, NullSpacePencil, WeightedPencil
+from mfshrink.operators.sparse_arrays import sparse_product
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.graph.coarse_modes import CoarseModes
 from mfshrink.structures.graph.dense import undetermined
@@ -121,7 +122,7 @@ class PenaltyPencil(NullSpacePencil):
         That part counts for no more than a hundredth of the size of the `rest` of the data, so an
         offset in y cannot loosen the tolerance.
         """
-        scale = np.maximum(np.abs(rest).max(), 1e-300)
+        scale = np.maximum(column_peaks(rest).max(), 1e-300)
         kept, rest, heaviest = kept / scale, rest / scale, self.diagonal.max()
         sizes = np.maximum(column_dots(rest, rest), 1e-300)
         with np.errstate(over="ignore"):
@@ -175,7 +176,7 @@ class SignalPencil(PenaltyPencil, WeightedPencil):
         null_space = null_space or matrix.null_space
         self.knows_null_space, basis = null_space.complete, null_space.basis
         if null_space.disjoint:
-            totals = basis.T @ weights
+            totals = sparse_product(basis.T, weights[:, None])[:, 0]
             require_observed(basis, totals)
             self.free = FreeFit(basis, sp.diags_array(1 / totals, format="csr"))
         else:

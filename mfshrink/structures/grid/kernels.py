@@ -167,7 +167,7 @@ def _relax(
     From `left` to `right` it does not change, and so stays in registers.
     """
     (keep, step, scale), order = rule, len(orders)
-    new, at, given, cell, span, left, right, pitch = row
+    new, at, given, cell, span, left, right, columns = row
     keep, step = keep.as_float(rings.kind), step.as_float(rings.kind)
 
     def band(axis: Any) -> list[Any]:
@@ -192,9 +192,9 @@ def _relax(
             image = (cells[cell + j] + _total(own)) * centre + _total(parts)
             rings[new + j] = keep * centre + step * cells[scale + j] * (rings[given + j] - image)
 
+    run(0, left, None)
     run(left, right, band(first + left))
-    for is_right in each(0, 0 * left + 2):
-        run(is_right * right, left + is_right * (pitch - left), None)
+    run(right, columns, None)
 
 
 @kernel(allocates=False)
@@ -262,7 +262,7 @@ def smooth(
                         else:
                             _move(x, at, rings, old, pitch)
                             rule = 0.0, 1.0, 2 * size + cell
-                        here = new, old, given, cell, span, even[0], even[1], pitch
+                        here = new, old, given, cell, span, even[0], even[1], columns
                         axes, plane = (slab, row_zero + row, column_zero), (slab, column_zero)
                         if rows > 1:
                             _relax(rings, rule, cells, table, slots, here, axes, orders)

@@ -18,6 +18,7 @@ from mfshrink._blocks import column_dots
 from mfshrink._kernels.arguments import NOTHING, frozen
 from mfshrink._types import Array
 from mfshrink.linalg.chebyshev import chebyshev_steps
+from mfshrink.parallel.passes import reduce_rows
 from mfshrink.parallel.threads import map_ranges
 from mfshrink.structures.grid.coarsening import Grid
 from mfshrink.structures.grid.penalty import GridPenalty
@@ -76,6 +77,12 @@ class _Level:
         weights = self.cells.reshape(4, *self.stencil.shape)[0, ..., : len(columns)]
         return bool(((weights / columns).min(axis=2) > least * np.outer(slabs, rows)).all())
 
+    def work_space(self, grids: int) -> list[Array]:
+        """Fields for the output, the smoothed x, the next right-hand side and the correction."""
+        size, step = self.stencil.size, self.coarsening
+        sizes = (size, size, step.restrict.size, step.widen.size) if step else (size, 0, 0, 0)
+        return [aligned_empty((grids * size,), self.cells.dtype) for size in sizes]
+
     def smooth(self, grids: int, *arguments: Any) -> None:
         self._run(grids, *arguments, *self._fixed)
 
@@ -88,7 +95,9 @@ class Multigrid:
 
     def __init__(self, penalty: GridPenalty, grid: Grid, weights: Array, lam: float) -> None:
         self._penalty, self._lam = penalty, lam
-        if not (weights.max() < _SINGLE_WEIGHT * lam and self._build(grid, weights, np.float32)):
+        self._idle: list[tuple[int, Any]] = []  # work spaces that no thread is using
+        heaviest = reduce_rows(np.maximum, np.max, weights)
+        if not (heaviest < _SINGLE_WEIGHT * lam and self._build(grid, weights, np.float32)):
             self._build(grid, weights, np.float64)
 
     def _build(self, grid: Grid, weights: Array, dtype: Any) -> bool:
@@ -110,21 +119,22 @@ class Multigrid:
         units, grids = np.concatenate([1 / sizes, sizes / self._lam]), block.shape[1]
         result = aligned_empty(block.shape)
         blocks = result.ravel(), frozen(block).ravel(), self._penalty.strides(grids), units
-        self._cycle(0, grids, blocks, self._levels[0].cells[:0])
+        try:
+            count, spaces = self._idle.pop()
+        except IndexError:
+            count = 0
+        if count != grids:
+            spaces = [level.work_space(grids) for level in self._levels]
+        self._cycle(0, grids, blocks, spaces, self._levels[0].cells[:0])
+        self._idle.append((grids, spaces))
         return result
 
-    def _cycle(self, depth: int, grids: int, blocks: tuple[Any, ...], rhs: Array) -> Array:
-        def field(size: int) -> Array:
-            return aligned_empty((grids * size,), rhs.dtype)
-
-        level, none = self._levels[depth], rhs[:0]
-        x, out, correction = none, field(level.stencil.size), none
+    def _cycle(self, depth: int, grids: int, blocks: Any, spaces: Any, rhs: Array) -> Array:
+        level, (out, x, below, correction) = self._levels[depth], spaces[depth]
         if step := level.coarsening:
-            x, absent = field(level.stencil.size), (blocks[0], NOTHING, *blocks[2:])
-            level.smooth(grids, *blocks, rhs, x, out, none)
-            coarse = self._cycle(
-                depth + 1, grids, absent, step.restrict(field(step.pool.size), out)
-            )
-            correction = step.widen(field(step.widen.size), coarse)
+            level.smooth(grids, *blocks, rhs, x, out, correction[:0])
+            absent = blocks[0], NOTHING, *blocks[2:]
+            coarse = self._cycle(depth + 1, grids, absent, spaces, step.restrict(below, out))
+            step.widen(correction, coarse)
         level.smooth(grids, *blocks, rhs, x, out, correction)
         return out

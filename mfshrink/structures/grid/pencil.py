@@ -10,6 +10,7 @@ from mfshrink._types import Array
 from mfshrink.linalg.cg import System
 from mfshrink.linalg.limits import NEAR_LIMIT
 from mfshrink.linalg.weighted import WeightedPencil, block_for
+from mfshrink.parallel.passes import reduce_rows
 from mfshrink.structures.graph.dense import DensePenalty
 from mfshrink.structures.grid.coarsening import Grid
 from mfshrink.structures.grid.control import Control
@@ -78,10 +79,11 @@ class GridPencil(WeightedPencil):
         self.nullity, self.root_rows = self.free.dimension, setup.penalty.root_rows
         self.block = block_for(self.size)
         self.concurrent = self.size <= _MOST_CELLS_SIDE_BY_SIDE
-        self.lam_range = setup.lam_range(least_positive(weights), weights.mean())
+        mean = reduce_rows(np.add, np.sum, weights) / self.size
+        self.lam_range = setup.lam_range(least_positive(weights), mean)
         self.lam_limits = self.lam_range[0] * NEAR_LIMIT**2, self.lam_range[1] / NEAR_LIMIT**3
         if typical_lam is None:  # here the smoother averages about 10 cells along each axis
-            typical_lam = weights.mean() * 10.0**setup.penalty.order
+            typical_lam = mean * 10.0**setup.penalty.order
         self.typical_lam = float(np.clip(typical_lam, *self.lam_range))
 
     def penalty(self, coef: Array) -> Array:

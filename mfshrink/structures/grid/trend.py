@@ -40,11 +40,12 @@ class Trend:
         self._axes = penalty.penalised_axes
         grid_weights = weights.reshape(self._grid)
         self._bases: list[Array | None] = [None] * len(self._grid)
-        for axis in self._axes:
-            others = tuple(other for other in range(len(self._grid)) if other != axis)
-            self._bases[axis] = _polynomials(grid_weights.sum(others), self._order)
         self._terms = self._order ** len(self._axes)
         with serial_blas:
+            for axis in self._axes:
+                sums = [None if a == axis else np.ones((1, n)) for a, n in enumerate(self._grid)]
+                margin = map_axes(grid_weights[None], sums).ravel()
+                self._bases[axis] = _polynomials(margin, self._order)
             moments = map_axes(grid_weights[None], self._transposed(self._products()))
         self._moment_shape = self._slices_first(moments).shape
         self._inverse = self._invert(self._pairs_apart(self._slices_first(moments)))
