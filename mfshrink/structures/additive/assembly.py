@@ -63,7 +63,8 @@ class _Assembly:
 
     def add_scaled(self, regression: Regression, columns: slice, chosen: Any) -> range:
         """Some columns of a regression with a diagonal penalty, under a lam of their own."""
-        scale = regression.scale[chosen]
+        # A constant column keeps its prior, for new rows in which it varies.
+        scale = (regression.scale + regression.constant_scale)[chosen]
         factors = np.divide(1, scale**2, out=np.ones(len(scale)), where=scale > 0)
         if regression.penalty is not None:
             factors *= regression.penalty[chosen]

@@ -73,7 +73,7 @@ def _along_blocks(scorer: Scorer, lams: Array, blocks: list[tuple[Block, slice]]
 def _hidden_signal(scorer: Scorer, lams: Array, low: Array) -> Array | None:
     """Lams to suit a short solve at the `low` ones, if that fits more than it could of noise."""
     factor, left = scorer.factor(low), scorer.left_over
-    counts = factor.shares.sum(axis=1) * (low < lams)
+    counts = factor.shares @ (factor.system.residual_diagonal > 0) * (low < lams)
     if not 0 < (count := counts.sum()) < 0.9 * left:
         return None
     coef, whole = scorer.fitted(scorer.factor(lams))
@@ -184,7 +184,8 @@ class Scouts:
 
         That can be had only from fewer columns than rows, so terms are looked at in batches.
         """
-        first, sizes = self.best.tried, np.diff(self.system.design.spectra.indptr)
+        first, spectra = self.best.tried, self.system.design.spectra
+        sizes = spectra.sign() @ (self.system.residual_diagonal > 0)
         numbers = np.flatnonzero((lowest < first) & (sizes < (room := 0.9 * self._left_over)))
         numbers = numbers[np.argsort(sizes[numbers], kind="stable")]
         # The direct route is the quicker way to such signal, and the only sure one across batches.

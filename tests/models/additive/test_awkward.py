@@ -98,11 +98,13 @@ def test_an_iteration_finds_signal_between_near_copies():
     assert fit.noise_var == pytest.approx(1, rel=0.2)
 
 
-def test_empty_columns_are_not_counted_as_unpenalised():
+def test_empty_columns_are_penalised_and_count_in_new_rows():
     rng = np.random.default_rng(4)
     X, y = sp.random_array((60, 20_000), density=2e-4, rng=rng, format="csr"), rng.normal(size=60)
     fit = mf.Ridge(X, groups=np.arange(20_000) % 2).fit(y, 0.5)
-    assert_allclose(fit.coef, mf.Ridge(X).fit(y, 0.5).coef, atol=1e-8)
+    plain, new = mf.Ridge(X).fit(y, 0.5), X[:, ::-1]
+    assert_allclose(fit.coef, plain.coef, atol=1e-8)
+    assert_allclose(*(own.predict(new, return_stderr=True)[1] for own in (fit, plain)))
 
 
 def test_the_spectrum_of_a_large_iterative_fit():
