@@ -320,9 +320,50 @@ def families(_: list[str], seeds: int = MOST_SEEDS) -> None:
         print(f"| {label} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
 
 
+def groups(_: list[str]) -> None:
+    """Two groups of Normal columns. New rows are to lie within their prediction intervals."""
+    print("| X | Route | Variances | New rows |\n|---|---|---|---|")
+    for n, p, method in (400, 100, "direct"), (400, 100, "iterative"), (150, 700, "direct"):
+        rng, labels, variances = np.random.default_rng(0), np.arange(p) % 2, np.array([4, 1]) / p
+        X = rng.standard_normal((2 * n, p)) * np.geomspace(3, 0.3, p)
+        coef = rng.standard_normal((p, MOST_SEEDS)) * np.sqrt(variances)[labels, None]
+        y = X @ coef + rng.standard_normal((2 * n, MOST_SEEDS))
+        fit = mf.Ridge(X[:n], groups=labels).fit(y[:n], per_target=True, method=method)
+        ends = np.array([term.variance.interval for term in fit.terms.values()])
+        covered = (ends[:, 0] <= variances[:, None]) & (variances[:, None] <= ends[:, 1])
+        values, errors = fit.predict(X[n:], return_stderr=True)
+        inside = np.abs(values - y[n:]) < 1.96 * np.sqrt(errors**2 + fit.noise_var)
+        shares = covered.mean(axis=1).min(), inside.mean()
+        print(f"| {n} x {p} | {method} | {shares[0]:.0%} | {shares[1]:.0%} |", flush=True)
+
+
+def bands(_: list[str]) -> None:
+    """A term beside a factor, with its coverage averaged over the rows."""
+    rng, n, count = np.random.default_rng(0), 1000, 40
+    x, z, size, level = *rng.random((2, n)), rng.lognormal(8, 2, n), rng.integers(50, size=n)
+    table = {"x": x, "z": z, "size": size, "level": level}
+    cases = {
+        "A wave": (mf.terms.smooth("x"), np.sin(7 * x)),
+        "The logarithm of a skewed column": (mf.terms.smooth("size"), np.log(size) / 2),
+        "A surface": (mf.terms.tensor("x", "z"), np.sin(5 * x * z)),
+    }
+    print("| Term | Direct | Iterative |\n|---|---|---|")
+    for title, (term, truth) in cases.items():
+        noise = rng.normal(0, 0.5, (n, count)) + rng.standard_normal((50, count))[level]
+        model, cells = mf.Additive(table, [term, mf.terms.factor("level")]), []
+        for method in "direct", "iterative":
+            fit = model.fit(truth[:, None] + noise, per_target=True, method=method)
+            effect, error = fit.terms[term.name].effect(return_stderr=True)
+            misses = np.abs(effect - (truth - truth.mean())[:, None])
+            cells.append(f"{np.mean(misses < 1.96 * error):.0%}")
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+
+
 TABLES = {
     "families": families,
     "terms": terms,
+    "groups": groups,
+    "bands": bands,
     "defaults": defaults,
     "trace": partial(table, trace_trial),
     "spectrum": partial(table, spectrum_trial),

@@ -23,6 +23,7 @@ _SPENT_DF = 0.2  # below it V is all but linear in the variance, so any step tow
 _NO_NOISE = 1e-4  # of the degrees of freedom
 _NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _NOISE_KEPT = 0.1  # the least share of the noise variance that one step leaves
+_FREE_TURNS = 3  # of a lam's direction; each further one halves its longest step
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
 
 
@@ -167,7 +168,7 @@ def minimise(
     free = np.ones(len(lams), bool) if is_free is None else is_free
     radius, last_step = np.full(len(lams), _FIRST_RADIUS), np.zeros(len(lams))
     pairs: list[tuple[Array, Array]] = []
-    score, rounds = score_at(lams), 1
+    score, rounds, turns = score_at(lams), 1, np.zeros(len(lams))
     while rounds < _MAX_ROUNDS:
         with np.errstate(divide="ignore"):
             height = np.log(np.where(free, lams, typical) / typical)
@@ -177,7 +178,9 @@ def minimise(
         bottom = np.minimum(np.maximum(height, 0) + room, height - np.log(least)).clip(0)
         if score.interpolates:  # only the ratios are left to find
             bottom[np.argmax(score.df * free)] = 0
-        reach = np.where(score.df < _SPENT_DF, top, np.minimum(radius, top))
+        reach = np.where(
+            (score.df < _SPENT_DF) & (turns < _FREE_TURNS), top, np.minimum(radius, top)
+        )
         lower, upper = -np.minimum(radius, bottom) * free, reach * free
         step = _newton_step(score, pairs, lower, upper)
         is_long = np.abs(step) > 0.999 * radius
@@ -201,6 +204,9 @@ def minimise(
         is_back = step * last_step < -0.5 * last_step**2
         radius = np.where(is_long & ~is_back, np.minimum(2 * radius, _MOST_RADIUS), radius)
         radius = np.where(is_back, np.maximum(np.abs(step) / 2, radius / 4), radius)
+        # Where V is flat, noise in its gradient could swing a lam to and fro for ever.
+        turns += (step * last_step < 0) & (is_long | (np.abs(step) > 1))
+        radius = np.minimum(radius, _MOST_RADIUS / 2 ** (turns - _FREE_TURNS))
         lams, score, last_step = lams * np.exp(step), trial, step
     else:
         raise ConvergenceError(f"REML did not settle in {rounds} rounds: fix some of the lams")

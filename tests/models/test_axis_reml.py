@@ -5,6 +5,7 @@ import pytest
 
 import mfshrink as mf
 from additive_reference import Dense
+from mfshrink.structures.grid import axis_modes
 
 
 @pytest.mark.parametrize("periodic", [False, True])
@@ -27,3 +28,15 @@ def test_the_lams_of_the_axes_are_the_dense_optimum(periodic, gaps, shape):
     lams = model.fit(y, criterion="reml", per_axis=True).lam
     nearby = [dense.reml(y, 1.25**step * lams) for step in np.vstack([np.eye(2), -np.eye(2)])]
     assert dense.reml(y, lams) < min(nearby)
+
+
+def test_an_axis_too_long_for_its_modes_gets_the_same_lams(monkeypatch):
+    shapes = (3000, 5), (3001, 5), (4096, 200), (8192, 8192), (8193, 8193)
+    assert list(map(axis_modes._are_cheap, shapes)) == [True, False, True, True, False]
+    rows, columns = np.indices((20, 12))
+    y = np.sin(rows / 5) * np.cos(columns) + 0.3 * np.random.default_rng(1).normal(size=rows.shape)
+    lams = mf.Whittaker(y.shape).fit(y, criterion="reml", per_axis=True).lam
+    monkeypatch.setattr(axis_modes, "_LONGEST_AXIS", 19)
+    assert mf.Whittaker(y.shape).fit(y, criterion="reml", per_axis=True).lam == pytest.approx(
+        lams, 0.2
+    )

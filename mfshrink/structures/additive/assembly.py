@@ -173,7 +173,8 @@ def describe_terms(data: Any, given: Any, weights: Any) -> tuple[LeastSquares, O
     table = open_table({} if data is None else data)
     listed = read_terms(given, table)
     in_table = [term for term in listed if term.kind != "block"]
-    table.survey(*needs(in_table, table))
+    numeric, level_sets = needs(in_table, table)
+    table.survey(numeric, level_sets)
     regressions = {term.name: _read_block(term, weights) for term in listed if term.kind == "block"}
     rows = table.rows
     for name, regression in regressions.items():
@@ -185,6 +186,8 @@ def describe_terms(data: Any, given: Any, weights: Any) -> tuple[LeastSquares, O
     dropped = table.dropped = None if weights is None or weights.all() else weights == 0
     n_observed = table.n_rows if dropped is None else int((~dropped).sum())
 
+    if not isinstance(table, ChunkedTable):  # whose survey found them
+        table.find_levels(level_sets)
     assembly = _Assembly()
     bases: dict[str, Basis] = {term.name: basis_of(term, table, n_observed) for term in in_table}
     placed = _add_table(assembly, table, list(bases.values()), weights)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """A user's table, read a column at a time."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from mfshrink._checks import first_position, real_array
 from mfshrink._frames import column_names, in_memory, is_a, is_frame, is_table, wrapped
 from mfshrink._types import Array
 from mfshrink.labels import Axis, axis_of, check_same_order
+from mfshrink.parallel.threads import side_by_side, thread_limit, threads_for
 from mfshrink.structures.additive.levels import Levels
 from mfshrink.structures.series.abscissa import as_points
 
@@ -63,6 +65,11 @@ class Table:
         """Make ready for questions about these columns."""
         for name in [*numeric, *(name for names in level_sets for name in names)]:
             self.column(name)
+
+    def find_levels(self, level_sets: list[Names]) -> None:
+        """Of all these sets of surveyed columns, side by side."""
+        with thread_limit(threads_for(20 * self.n_rows * len(level_sets))):
+            side_by_side([partial(self.levels, names) for names in level_sets])
 
     def column(self, name: Hashable) -> Any:
         if name not in self._columns:

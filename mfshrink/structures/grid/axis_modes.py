@@ -1,5 +1,6 @@
 """A grid's modes, with the eigenvalue of each axis's penalty apart."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,19 @@ from mfshrink.fitting.axis_reml import AxisModes
 from mfshrink.structures.grid.modes import GridModes
 from mfshrink.structures.grid.penalty import along
 
-_LONGEST_AXIS = 2048  # the modes of a longer one take longer to find than the ratios do to try
+# An axis's modes cost the cube of its length, and trying ratios in their place about so much for
+# each cell, or at least for so many. The longest axis has modes of 512 MiB.
+_RATIO_COST, _FEWEST_CELLS, _LONGEST_AXIS = 1e5, 270_000, 8192
+
+
+def _are_cheap(grid: tuple[int, ...]) -> bool:
+    budget = _RATIO_COST * max(math.prod(grid), _FEWEST_CELLS)
+    return max(grid) <= _LONGEST_AXIS and max(grid) ** 3 <= budget
 
 
 def axis_modes(setup: Any) -> AxisModes | None:
     penalty, grid = setup.penalty, setup.penalty.grid
-    if max(grid) > _LONGEST_AXIS:
+    if not _are_cheap(grid):
         return None
     modes, spectra = GridModes(penalty, grid, setup.store), np.zeros((len(grid), *grid))
     for axis in penalty.penalised_axes:

@@ -8,6 +8,7 @@ from scipy import stats
 
 import mfshrink as mf
 from mfshrink import terms
+from mfshrink.fitting import reml
 from mfshrink.linalg import cg
 from mfshrink.structures.additive import routes
 from scaling.differential import problem
@@ -204,3 +205,13 @@ def test_terms_that_fit_exactly_keep_their_variances(method):
         assert variance.value == pytest.approx(own.var(ddof=1), rel=0.08)
         assert_allclose(variance.interval, len(own) * own.var() / ends, rtol=0.25)
     assert fit.at_boundary and fit.noise_var < 1e-3
+
+
+def test_noise_in_a_flat_gradient_does_not_keep_a_lam_swinging():
+    def score_at(lams):
+        """The penalty is just over the df while those are few, and otherwise just under."""
+        df = 1 / lams
+        return reml.Score(df, df * np.where(df < 0.5, 1.5, 0.7), np.diag(1e-2 * df**2), None, 1.0)
+
+    found = reml.minimise(score_at, np.ones(1), tolerance=reml.PROBED_TOLERANCE)
+    assert found.rounds < 40 and found.lams[0] > 0.5
