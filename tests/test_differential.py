@@ -14,6 +14,7 @@ from scaling.differential.dense import Dense, Filter, split_root
 # Quick problems of every family, criterion and route.
 SLICE = [2, 4, 10, 13, 15, 18, 23, 27, 29, 33, 38, 48, 52, 57, 59, 60, 65, 66, 79, 82, 85, 100, 148]
 SLICE += [100_002, 100_003, 100_004, 100_005, 100_007, 100_008]
+SLICE += [200_000, 200_001, 200_041]
 # Each of these once missed.
 MISSED = [
     (7, "auto", "df"),  # free columns: a rough solve stopped on its Ritz values

@@ -22,7 +22,7 @@ from mfshrink.models.seasonal_fit import SeasonalFit
 from mfshrink.models.series import SeriesModel
 from mfshrink.observations import read_weights
 from mfshrink.parallel.calls import takes_client
-from mfshrink.structures.seasonal.future import dates_of
+from mfshrink.structures.seasonal.future import dates_of, lacks_rows
 from mfshrink.structures.seasonal.gaps import vague_fills
 from mfshrink.structures.seasonal.lams import from_lams
 from mfshrink.structures.seasonal.lattice import Lattice, is_duration
@@ -43,9 +43,10 @@ def _listed(periods: Any) -> tuple[Any, ...]:
 
 
 def times_of(y: Any, axes: tuple[int, ...], x: Any, periods: Any) -> Any:
-    """x; or if there is none and a period is a duration, any dates that label y."""
-    is_needed = x is None and any(map(is_duration, _listed(periods)))
-    return dates_of(axis_of(y, axes[0])) if is_needed else x
+    """x; or else any dates that label y, if a period is a duration or some rows are absent."""
+    rows = axis_of(y, axes[0])
+    is_needed = x is None and (any(map(is_duration, _listed(periods))) or lacks_rows(rows))
+    return dates_of(rows) if is_needed else x
 
 
 class Seasonal(SeriesModel):

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from mfshrink._arrays import quotient
 from mfshrink._borrowed import computes_later
@@ -128,29 +128,30 @@ class SeasonalFit(Fit):
         noise = noise * problem.by_row(lambda group: group.levels * group.system.scale**2)
         return np.sqrt((self._variance + noise) * noise_var)
 
+    def _quantile(self, level: float) -> Array:
+        """Student's, since a few cycles leave little from which to judge the noise."""
+        left_over, seasons = self._noise[1], sum(map(self._df_of, self.model.periods))
+        return stdtrit(np.maximum(left_over - seasons, left_over / 3), (1 + level) / 2)
+
     def band(
         self, level: float = 0.95, *, prediction: bool = False, component: Any = None
     ) -> tuple[Any, Any]:
-        """As `Fit.band`; or the band for the `component` of this name.
-
-        The quantile is Student's, since a few cycles leave little from which to judge the noise.
-        """
-        level, left_over = check_number(level, "level", 0, 1, strict=True), self._noise[1]
+        """As `Fit.band`, with Student's quantile; or the band for the `component` of this name."""
+        level = check_number(level, "level", 0, 1, strict=True)
         if component is None:
             values, stderr = self._fitted, self._prediction_sd if prediction else self._stderr
         elif prediction:
             raise ValueError("a component is never observed, so it has no band for a prediction")
         else:
             values, stderr = self._values_of(component), self._stderr_of(component)
-        seasons = sum(map(self._df_of, self.model.periods))
-        reach = stdtrit(np.maximum(left_over - seasons, left_over / 3), (1 + level) / 2) * stderr
+        reach = self._quantile(level) * stderr
         return self._like_fitted(values - reach), self._like_fitted(values + reach)
 
     def forecast(self, steps: int, return_stderr: bool = False) -> Any:
         """The next `steps` values, laid out as y is, and with its index continued.
 
         With `return_stderr`, a pair: the values, and the standard errors of the future observations
-        about them, which include the noise.
+        about them, which include the noise. They are widened so that 1.96 of them make a 95% band.
         """
         steps, problem, layout = check_integer(steps, "steps"), self._problem, self._layout
         is_timed = self.model.x is not None
@@ -160,7 +161,7 @@ class SeasonalFit(Fit):
         if not return_stderr:
             return values
         variance = self._noise_var * problem.by_target(lambda g: g.variance_ahead(steps, True))
-        return values, arrange(np.sqrt(variance))
+        return values, arrange(np.sqrt(variance) * self._quantile(0.95) / ndtri(0.975))
 
     def _doubts(self) -> Iterator[str]:
         if self.model.x is None and skips_dates(self._layout.rows):

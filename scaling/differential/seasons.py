@@ -130,6 +130,22 @@ def standard_errors(case, fit):
     return gaps[np.isnan(case.y) & ~np.isnan(gaps)], (case.observations[n:] - values) / stderr
 
 
+def coverage(_=None):
+    """Print how often 95% bands hold the truth. Each problem counts equally."""
+    print("| Cycles | Problems | Signal | Gaps | Forecasts |\n|---|---|---|---|---|")
+    shares = {"under 4": [], "4 or more": []}
+    for case in map(problem, range(FIRST_SEED + 10_000, FIRST_SEED + 10_250)):
+        if (n := len(case.y)) <= _MOST_DENSE:
+            (low, high), signal = (fit := case.fit()).band(), case.signal[:n]
+            inside = [((low <= signal) & (signal <= high))[~np.isnan(low)]]
+            inside += [np.abs(errors) < 1.96 for errors in standard_errors(case, fit)]
+            own = [each.mean() if len(each) else np.nan for each in inside]
+            shares["under 4" if n < 4 * max(case.periods) else "4 or more"].append(own)
+    for label, rows in shares.items():
+        cells = " | ".join(f"{share:.0%}" for share in np.nanmean(rows, axis=0))
+        print(f"| {label} | {len(rows)} | {cells} |", flush=True)
+
+
 class SeasonalChecks:
     """As `Checks`."""
 
@@ -155,7 +171,9 @@ class SeasonalChecks:
             np.average(own[:n][seen] ** 2, weights=weights) ** 0.5
             for own in (fit.fitted - case.signal[:n], case.observations - case.signal)
         )
-        if not error < max((1.1 + 3 / seen.sum() ** 0.5) * noise, 0.1 * _rms(case.seasons)):
+        # A few points cannot tell noise from signal, and then it is enough for the fit to say so.
+        stated = 2 * _rms(fit.stderr[seen]) * (n < 50)
+        if not error < max((1.1 + 3 / seen.sum() ** 0.5) * noise, 0.1 * _rms(case.seasons), stated):
             return f"the fit is out by {error / noise:.2g} times the noise"
         for name, errors in zip(("fills", "forecasts"), standard_errors(case, fit), strict=True):
             if np.count_nonzero(~(np.abs(errors) < _FAR)) > 2 + 0.25 * len(errors):

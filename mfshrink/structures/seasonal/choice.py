@@ -155,8 +155,19 @@ def _at_growth(sources: Sources, y: Array, weights: Array, given: Array, growth:
     return variances
 
 
+def _slope(times: list[Array], logs: list[Array]) -> tuple[float, float]:
+    """That which some series share, and the reach of its 98% interval."""
+    time, log = (np.concatenate([own - np.mean(own) for own in each]) for each in (times, logs))
+    if (left := len(time) - len(times) - 1) < 1:
+        return 0.0, np.inf
+    rate = log @ time / (time @ time)
+    return rate, stdtrit(left, 0.99) * np.sqrt(
+        np.sum((log - rate * time) ** 2) / (left * time @ time)
+    )
+
+
 def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
-    """The rate at which the series' moves grow, if it is clear and large; or else 0."""
+    """The rate at which the series' moves grow, if it is clear, large and lasts; or else 0."""
     longest = sources.periods.max()
     width = longest * np.ceil(sources.length / longest / _GROWTH_BLOCKS)
     times, logs = [], []
@@ -166,15 +177,15 @@ def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
         blocks = [seen[a:b] for a, b in pairwise(edges) if b - a > 2]
         spreads = np.array([np.diff(y[row, block]).std() for block in blocks])
         if len(blocks) > 2 and spreads.all():
-            times.append([block.mean() for block in blocks])
+            times.append(np.array([block.mean() for block in blocks]))
             logs.append(np.log(spreads))
     if not logs:
         return 0.0
-    time, log = (np.concatenate([own - np.mean(own) for own in each]) for each in (times, logs))
-    rate, left = log @ time / (time @ time), len(time) - len(times) - 1
-    error = np.sqrt(np.sum((log - rate * time) ** 2) / (left * (time @ time)))
-    is_clear = rate > max(stdtrit(left, 0.99) * error, _LEAST_GROWTH / sources.length)
-    return min(rate, _MOST_GROWTH / sources.length) if is_clear else 0.0
+    rate, reach = _slope(times, logs)
+    latest = [[own[-(len(own) * 2 // 5 + 1) :] for own in each] for each in (times, logs)]
+    lasts = sum(_slope(*latest)) > rate / 2  # a step from a quiet start is no growth
+    is_clear = rate > max(reach, _LEAST_GROWTH / sources.length)
+    return min(rate, _MOST_GROWTH / sources.length) if is_clear and lasts else 0.0
 
 
 def _deviance(sources: Sources, y: Array, weights: Array, variances: Array, growth: float) -> float:

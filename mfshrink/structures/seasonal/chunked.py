@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from mfshrink._checks import check_integer, real_array
 from mfshrink._types import Array
-from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import Axis, axis_of
 from mfshrink.parallel.arrays import aligned, computed
 from mfshrink.parallel.calls import dask_array_in
@@ -36,6 +35,7 @@ class ChunkedSeasons(ChunkedFit):
 
     _model: Any
     _rows: Axis | None
+    _summarised: ClassVar = {"df": "df", "noise_var": "noise variance"}
 
     def _by_component(self, lazy: Callable[..., Any], attribute: str) -> dict[Any, Any]:
         return {name: lazy(partial(_entry, attribute, name)) for name in self._model._names}
@@ -87,12 +87,6 @@ class ChunkedSeasons(ChunkedFit):
             return labels.attach(self._along(partial(_forecast, steps, is_stderr), steps))
 
         return (lazy(False), lazy(True)) if return_stderr else lazy(False)
-
-    def summary(self) -> str:
-        """A few lines for a person to read. This fits every chunk."""
-        *values, counts = computed(self.df, self.noise_var, self.counts)
-        rows = dict(zip(("df", "noise variance"), map(brief, values), strict=True))
-        return summary_text(repr(self), rows, counts, [])
 
 
 def _shared_lams(

@@ -10,6 +10,7 @@ from mfshrink.structures.seasonal.lattice import Lattice
 from mfshrink.structures.series.abscissa import as_points
 
 _LATEST = 24  # labels, from which a calendar's rule is read
+_MOST_STRAY = 0.25  # of the dates. More may be absent by design, as if only summers are recorded
 
 
 def _calendar_rule(dates: Any) -> Any:
@@ -67,14 +68,29 @@ def dates_of(rows: Axis | None) -> Any:
     return rows.index if rows and is_dated else None
 
 
+def _follows_rows(dates: Any) -> bool:
+    points = as_points(dates)
+    return bool((points[1:] > points[:-1]).all() and _calendar_rule(dates))
+
+
+def _lattice_of(dates: Any) -> Lattice | None:
+    try:
+        return Lattice.of(as_points(dates))
+    except ValueError:
+        return None
+
+
+def lacks_rows(rows: Axis | None) -> bool:
+    """Whether the labels are even dates, but for a stray few that are absent, or their order."""
+    if (dates := dates_of(rows)) is None or _follows_rows(dates):
+        return False
+    if (lattice := _lattice_of(dates)) is None or lattice.slots is None:
+        return False
+    return lattice.absent < _MOST_STRAY and not lattice.skips_weekly()
+
+
 def skips_dates(rows: Axis | None) -> bool:
     """Whether the labels are dates that follow no rule, or do not rise."""
-    if (dates := dates_of(rows)) is None:
+    if (dates := dates_of(rows)) is None or _follows_rows(dates):
         return False
-    points = as_points(dates)
-    if (is_disordered := (points[1:] < points[:-1]).any()) or _calendar_rule(dates):
-        return bool(is_disordered)
-    try:
-        return Lattice.of(points).length > len(dates)
-    except ValueError:
-        return True
+    return (lattice := _lattice_of(dates)) is None or lattice.slots is not None

@@ -53,12 +53,16 @@ class Lattice:
         is_plain = np.array_equal(slots, np.arange(len(slots)))
         return cls(int(counts[-1]) + 1, None if is_plain else slots, abscissa, first, step, jitter)
 
-    def _skips_weekly(self) -> bool:
-        """Whether the dates keep to part of the week, as business days or trading hours do."""
-        if self.slots is None or not 2 <= (week := round(7 / self.step)) <= self.length / 2:
+    @property
+    def absent(self) -> float:
+        """The share of the steps that have no row."""
+        return 0.0 if self.slots is None else 1 - len(self.slots) / self.length
+
+    def skips_weekly(self) -> bool:
+        """Whether most absent dates are at fixed times of the week, as with business days."""
+        if self.slots is None or not 2 <= (week := round(7 / self.step)) <= self.length / 3:
             return False
-        share = len(np.unique(self.slots % week)) / week
-        return share < 0.9 and len(self.slots) > 0.9 * share * self.length
+        return 1 - len(np.unique(self.slots % week)) / week > self.absent / 2
 
     def steps_in(self, period: Any) -> float:
         """A duration, or a length in the units of a numeric x, or else a number of steps."""
@@ -67,11 +71,7 @@ class Lattice:
             steps = check_number(period, "a period", 0, strict=True) / (
                 1 if is_dated else self.step
             )
-            if (
-                is_dated
-                and self._skips_weekly()
-                and not np.isclose(steps * self.step, [1, 7]).any()
-            ):
+            if is_dated and self.skips_weekly() and not np.isclose(steps * self.step, [1, 7]).any():
                 raise ValueError(
                     f"the dates skip the same times of each week, so {period} could count rows or "
                     "steps: give it as a duration, such as timedelta(days=7)"

@@ -201,7 +201,8 @@ class System(DropsCaches):
             return np.abs(own).max(axis=1, keepdims=True)
 
         def square(p: slice) -> None:
-            squares[:, p] = (rest[:, p] * unit) ** 2 * self.precisions[p]
+            with np.errstate(over="ignore"):  # what reads them refuses so large a y
+                squares[:, p] = (rest[:, p] * np.sqrt(self.precisions[p]) * unit) ** 2
 
         def finish(p: slice) -> None:
             residuals = rest[:, p] * self._shares(p) * unit

@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+from mfshrink.parallel import threads
 from mfshrink.structures.seasonal import system
 from scaling.differential.process import Process
 from scaling.differential.seasons import plain_errors
@@ -61,7 +62,8 @@ def test_every_result_is_that_of_the_gaussian_process(seed, periods, monkeypatch
     values, stderr = fit.forecast(ahead, return_stderr=True)
     noise = process.scale[n:] ** 2 * np.mean(1 / weights[weights > 0][-int(2 * max(periods)) :])
     assert_allclose(values, A[n:] @ y, **close)
-    assert_allclose(stderr**2, (variance[n:] + noise) * noise_var, **close)
+    widening = (fit.band()[1] - fit.fitted)[0] / fit.stderr[0] / 1.959964
+    assert_allclose(stderr**2, (variance[n:] + noise) * noise_var * widening**2, **close)
     values, stderr = fit.predict(np.arange(n + ahead), return_stderr=True)
     assert_allclose([values, stderr**2], [A @ y, variance * noise_var], **close)
 
@@ -126,6 +128,17 @@ def test_a_forecast_is_labelled_by_the_steps_that_it_takes():
     assert_allclose(future := fit.forecast(9), fit.predict(future.index))
     backwards = mf.smooth(y[::-1], 300, period=5)
     assert list(backwards.forecast(2).index) == [96, 97] and "order" in backwards.remarks[0]
+    with pytest.raises(ValueError, match="could count rows or steps"):
+        mf.smooth(y, 300, x=y.index, period=5)
+
+
+@pytest.mark.parametrize(("absent", "goes_by_dates"), [(1, True), (23, True), (24, False)])
+def test_a_count_goes_by_the_dates_if_a_stray_few_are_absent(absent, goes_by_dates):
+    y = pd.Series(monthly(), pd.date_range("2001-01-01", periods=96, freq="MS"))
+    y.iloc[30 : 30 + absent] = np.nan
+    fit, rows = mf.smooth(y.dropna(), 300, period=12), y if goes_by_dates else y.dropna()
+    assert_allclose(fit.fitted, mf.smooth(rows.to_numpy(), 300, period=12).fitted[rows == rows])
+    assert bool(fit.remarks) != goes_by_dates
 
 
 def test_components_scale_with_y():
@@ -153,7 +166,6 @@ def test_absent_rows_are_gaps():
     assert_allclose(fit.fitted, whole.fitted[short.index])
     pd.testing.assert_series_equal(fit.forecast(5), whole.forecast(5), check_freq=False)
     assert_allclose(fit.predict(y.index[[3, 40]]), whole.fitted.iloc[[3, 40]])
-    assert "each period counts rows" in mf.smooth(y.dropna(), period=12).summary()
     assert not whole.remarks
 
 
@@ -183,6 +195,26 @@ def test_many_series_in_memory_and_in_chunks(per_target):
     assert_allclose(mf.smooth(y, fit.lam, **options).fitted, fit.fitted)
     alone = mf.smooth(values[0, 1], None if per_target else fit.lam, period=12)
     assert_allclose(fit.components[12][0, :, 1], alone.components[12], atol=1e-7)
+
+
+@pytest.mark.parametrize("shape", [(1, 6000), (3, 4096), (400, 200)])
+def test_threads_change_nothing(shape, monkeypatch):
+    if shape[0] == 1:  # as for a very long series
+        monkeypatch.setattr(system, "_KEPT_GAINS", 0)
+        monkeypatch.setattr(system, "PIECE_GAINS", 4000)
+    monkeypatch.setattr(threads, "_HANDOVER", 100)
+    y, found = monthly(*shape), []
+    y[np.arange(3) % len(y) if len(y) < 4 else slice(None), [5, 50, 150]] = np.nan
+    for count in 1, 3:
+        with threads.thread_limit(count):
+            fit = mf.smooth(y, 300, period=12, axis=1)
+            found.append([fit.fitted, fit.stderr, fit.component_stderr[12]])
+    assert_allclose(*found, rtol=1e-9, atol=1e-12)
+    assert_allclose(fit.fitted[-1], mf.smooth(y[-1], 300, period=12).fitted, atol=1e-9)
+
+
+def test_a_period_has_at_most_512_harmonics():
+    assert [mf.Seasonal(2100, p).harmonics[p].max() for p in (1022, 1024, 1026)] == [511, 512, 512]
 
 
 def test_a_fit_pickles_and_leaves_long_gaps_alone():

@@ -137,6 +137,60 @@ def test_bands_cover_gaps_and_the_future(kind):
     assert (np.mean(fit.lam.get("growth", 0)) > 0.01) == (kind == "growing")
 
 
+def test_correlated_noise_stays_out_of_the_trend_and_is_carried_into_gaps():
+    t, errors = np.arange(1500), lfilter([0.45], [1, -0.9], noise(1500, 1))
+    y = t / 1000 + 3 * wave(t, 100) + errors
+    fit = mf.smooth(np.where(gaps := t % 23 == 7, np.nan, y), period=100)
+    assert (
+        rms(fit.components["trend"] - t / 1000) < 0.3
+        and rms(np.diff(fit.components["trend"])) < 0.02
+    )
+    assert rms((fit.fitted - y)[gaps]) < 0.45 and fit.noise_var == pytest.approx(1, rel=0.3)
+    assert_allclose(sum(fit.components.values()), fit.fitted)
+
+
+@pytest.mark.parametrize("phases", [1, 2, 12, 23])
+def test_phases_that_are_never_seen_are_in_doubt(phases):
+    t = np.arange(504)
+    signal, seen = 2 * wave(t, 24) + wave(t, 24, 2), t[:480] % 24 < phases
+    fit = mf.smooth(np.where(seen, signal[:480] + noise(480), np.nan), period=24)
+    values, stderr = fit.predict(t, return_stderr=True)
+    assert (np.abs(values - signal) < 3 * stderr)[t % 24 >= phases].all() and stderr[:480][
+        seen
+    ].max() < 0.3
+    assert phases not in (1, 23) or fit.counts["unfilled"] == (460 if phases == 1 else 0)
+
+
+@pytest.mark.parametrize("decay", [0.98, 0.9])
+def test_weights_that_discount_the_past_do_not_make_it_interpolate(decay):
+    t = np.arange(240)
+    fit = mf.smooth(2 * wave(t, 12) + noise(240), period=12, weights=decay ** t[::-1])
+    assert fit.df.value < 15 and rms((fit.fitted - 2 * wave(t, 12))[-24:]) < 0.25
+    assert 0.2 < fit.forecast(1, True)[1][0] < 0.7
+
+
+@pytest.mark.parametrize("shape", [[1, -1], [2, -1, -1], [1, 2, 0, -3]])
+def test_two_short_cycles_keep_their_season(shape):
+    y = np.tile(shape, 2)[:, None] + noise((2 * len(shape), 3), 0.1)
+    fit = mf.smooth(y, period=len(shape), axis=0, per_target=True)
+    assert np.abs(fit.forecast(len(shape)).T - shape).max() < 0.5
+
+
+def test_bands_follow_restless_phases():
+    t = np.arange(3000)
+    is_restless, gaps = t % 50 < 10, np.random.default_rng(1).random(3000) < 0.2
+    y = wave(t, 50) + noise(3000) * np.where(is_restless, 3, 1)
+    low, high = mf.smooth(np.where(gaps, np.nan, y), period=50).band(prediction=True)
+    for part in is_restless, ~is_restless:
+        assert 0.89 < ((low < y) & (y < high))[gaps & part].mean() < 0.99
+
+
+def test_a_step_from_a_quiet_start_is_not_growth():
+    t = np.arange(228)
+    fit = mf.smooth((5 + wave(t, 12) + noise(228, 0.1)) * (t > 120), period=12)
+    assert "growth" not in fit.lam and fit.forecast(12, True)[1].max() < 2
+
+
 def test_a_season_that_one_series_of_many_has_is_kept():
     y, season = noise((96, 300)), 2 * wave(np.arange(96), 12, 3)
     y[:, 101] += season
