@@ -76,7 +76,9 @@ def levels(table: Table, name: str) -> Any:
     if not cells.is_text(column):
         return pd.Categorical(column.to_pandas(integer_object_nulls=True))
     codes, names = table.levels(name)
-    return pd.Categorical(np.array(_typed(names), object)).take(codes)
+    firsts = np.unique(codes, return_index=True)[1]
+    values = column.take(firsts).to_pylist() if table.is_typed else _typed(names)
+    return pd.Categorical(np.array(values, object)).take(codes)
 
 
 def coded(table: Table, name: str) -> tuple[Array, list[str], Array]:

@@ -25,6 +25,7 @@ with needs_extra("cli"):
 
     from mfshrink.cli import cells, delimited
 
+_NANOSECONDS = r"[1-8]\d{18}"  # since 1970, which floats would round
 _TOTAL = r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?"
 # A field such as 1,5 in quotes or beside a space: like semicolons, a sign that 1.234 may be 1234.
 _DECIMAL_COMMA = re.compile(r'(?:["\t|]|[^,] )-?[\d.]+,\d+["\s|]')
@@ -52,6 +53,7 @@ class Table:
     frame: Any
     spelling: Spelling
     commas_expected: bool = False
+    is_typed: bool = False  # so that its text is meant as text
     decimal: str = "."  # the mark that the table's numbers turned out to have
     kept: Array | None = None  # the file's rows that it holds, if some are dropped
 
@@ -167,6 +169,8 @@ class Table:
             if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
                 return column.to_numpy()
             text = cells.as_text(column)
+            if cells.match(text[:1], _NANOSECONDS)[0] and cells.match(text, _NANOSECONDS).all():
+                return np.array(text.cast("i8"))
             for row in np.flatnonzero(cells.are_missing(text))[:1]:
                 raise cells.CellError(row, cells.IS_MISSING)
             times = cells.dates(text, self.spelling.date_format)
@@ -263,7 +267,7 @@ def read_table(path: Path, spelling: Spelling, wanted: Sequence[str] = ()) -> Ta
         frame = _read_parquet(path)
     if not len(frame):
         raise ValueError(f"{path} has no rows of data")
-    return Table(path, frame, spelling)
+    return Table(path, frame, spelling, is_typed=True)
 
 
 def write_table(path: Path, added: Mapping[str, Any], source: Table | None = None) -> None:

@@ -134,6 +134,8 @@ CODES = {  # the levels in the fit, and in the new rows
     "truths": (["TRUE", "FALSE", "NA"], [True, False, ""]),
     "large": ([2**62 + 1, 2**62 + 2, 2**62 + 3],) * 2,
     "typed decimals": (list(map(Decimal, ["1.10", "2.20", "3.30"])), [1.1, 2.2, 3.3]),
+    "typed padding": (["N  ", "SW ", "007"], ["N", "SW", "007"]),
+    "typed digits": (["1", "2", "3"], [1, 2, 3]),
     "typed zones": (SUMMER, SUMMER.tz_convert("UTC")),
 }
 
@@ -160,6 +162,14 @@ def test_truths_and_events_as_numbers(run):
     assert run(f"{line} wet --target y") == run(f"{line} one --target y")
     line += " --family binomial --target"
     assert run(f"{line} code --event 2") == run(f"{line} one")
+
+
+def test_nanoseconds_keep_their_digits(run):
+    steps = np.arange(20)
+    pd.DataFrame({"t": 17 * 10**17 + 100 * steps, "y": steps}).to_csv("in.csv", index=False)
+    for line in "smooth in.csv --column y --x t", "additive in.csv --target y":
+        run(f"{line} --lam 1 --save m.mfs")
+        assert_allclose(predictions(run("predict m.mfs in.csv")), steps, atol=1e-6)
 
 
 def test_the_values_of_a_series_are_not_taken_for_new_points(run):
