@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mfshrink._types import Array
 from mfshrink.engines.boosting import boosted
 from mfshrink.engines.data import Data
@@ -70,8 +68,8 @@ class Boosted(Model):
 
     def _for_search(self, data: Data) -> Model:
         base = self.model._for_search(data)
-        is_usable = base is not self.model and np.size(base.weights) == self.shape[0]  # one column
-        return Boosted(base, self.rounds) if is_usable else self
+        is_shared = base.weights is None or base.weights.ndim == 1
+        return Boosted(base, self.rounds) if base is not self.model and is_shared else self
 
     def _for_gaps(self, data: Data) -> Model:
         base = self.model._for_gaps(data)

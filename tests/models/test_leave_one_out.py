@@ -118,3 +118,10 @@ def test_a_plateau_down_to_light_columns_shares_its_probes(monkeypatch):
     found, expected = (model.path(y, lams, criterion="loo").score for model in (large, exact))
     assert_allclose(found[:-8], expected[:-8], 0.005)
     assert counts.count(32) < 10  # the knots, of 19, that went on to more probes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_y_gives_no_warning():
+    X = np.random.default_rng(0).random((30, 3))
+    fit = mf.Ridge(X).fit(np.full(30, 3.0), criterion="loo", method="iterative")
+    assert fit.fitted == pytest.approx(3)
