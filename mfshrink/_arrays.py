@@ -19,11 +19,6 @@ _NARROW = 32  # columns
 _products, _totals = partial(np.einsum, "ij,ij->j"), partial(np.einsum, "ij->j")
 _weighted_totals = partial(np.einsum, "ij,i->j")
 
-# glibc gives freed memory back to the system beyond twice the largest block that it has unmapped,
-# up to 32 MiB. Blocks of a few MB would then be paged in anew for each fit, which can take a third
-# of its time. This one is never touched, and is freed at once.
-np.empty(31 * 2**20, np.uint8)
-
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
     """An array that starts on a cache line, so that a row of 8 doubles never straddles two."""
