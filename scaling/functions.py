@@ -5,8 +5,8 @@ truncation error and 95% sampling error together meet the tolerance, knowing the
 degree. Short runs give their time for a step, which is scaled up, so their set-up is not counted.
 Ours is given only the tolerance.
 
-Times are wall time, and each library has as many threads as mfshrink. The rows `grid kernel
-flights` take about a minute, and `coverage` two.
+Times are wall time, and imate is given as many threads as mfshrink. The rows `grid kernel flights`
+take about a minute, and `coverage` three.
 """
 
 from functools import cache, partial

@@ -1,5 +1,7 @@
 """One pass over a square CSR matrix, for all that its entries tell of its spectrum."""
 
+from typing import Any
+
 import numpy as np
 
 from mfshrink._kernels.arguments import NOTHING, frozen
@@ -13,8 +15,9 @@ _ONE, _ODD = np.uint64(1), np.uint64(0x9E3779B97F4A7C15)  # the second is for Fi
 
 @kernel(allocates=False)
 def _survey(
-    starts: Array, indices: Array, values: Array, scaling: Array, first: int, last: int, out: Array
+    matrix: Any, scaling: Array, diagonals: Array, first: int, last: int, out: Array
 ) -> None:
+    starts, indices, values = matrix
     trace, squares, skew, disorder = 0.0, 0.0, 0.0, 0
     lower = least = np.inf
     upper = greatest = -np.inf
@@ -35,22 +38,24 @@ def _survey(
         centre, radius = own * diagonal, own * (length - abs(diagonal))
         trace, squares, skew = trace + centre, squares + square, skew + twist
         lower, upper = min(lower, centre - radius), max(upper, centre + radius)
+        diagonals[row] = diagonal
         least, greatest = min(least, diagonal), max(greatest, diagonal)
     out[0], out[1], out[2], out[3] = trace, squares, skew / 2.0**62, disorder
     out[4], out[5], out[6], out[7] = lower, least, upper, greatest
 
 
-def survey(rows: Rows, scaling: Array | None) -> tuple[float, ...]:
+def survey(rows: Rows, scaling: Array | None, diagonal: Array) -> tuple[float, ...]:
     """Of ``diag(scaling) A``: the sums, then the least values, then the greatest.
 
     The sums are its trace, that of its square, a random combination of the entries of A - A', and
     the count of entries that are not in ascending order. The extremes are those of Gershgorin's
-    discs, and of the diagonal of A itself.
+    discs, and of the diagonal of A itself, which is written to `diagonal`.
     """
-    arrays = rows.starts, rows.indices, rows.values, NOTHING if scaling is None else frozen(scaling)
+    matrix = rows.starts, rows.indices, rows.values
+    factors = NOTHING if scaling is None else frozen(scaling)
 
     def part(first: int, last: int) -> Array:
-        _survey(*arrays, first, last, out := np.empty(8))
+        _survey(matrix, factors, diagonal, first, last, out := np.empty(8))
         return out
 
     parts = np.array(map_ranges(part, len(rows.starts) - 1, 4 * rows.entries))

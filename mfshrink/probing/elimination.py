@@ -11,6 +11,8 @@ import scipy.sparse as sp
 from mfshrink._arrays import EPS, aligned_copy, column_products, scale_by, zeros_like
 from mfshrink._devices.block import device_of, moved_like, to_host
 from mfshrink._types import Array, BlockMap
+from mfshrink.linalg.cg import NotPositiveDefinite
+from mfshrink.linalg.limits import ROUNDING
 from mfshrink.operators.base import StoredOperator
 from mfshrink.parallel.passes import product
 from mfshrink.parallel.threads import serial_blas
@@ -22,6 +24,7 @@ _DENSE_PIVOTS, _ROUNDS = 14, 6
 _LEAST_GAIN = 0.03  # in the mean logarithm of the diagonal of S, for a further round
 _SPARSE_PIVOTS = 0.4  # times the root of the number of entries, which adds a fifth to a product
 _HEAVY = 4  # times the mean length of a row
+_SINGULAR = 10 * ROUNDING  # of a diagonal entry: what rounding leaves of a pivot of 0
 
 
 class Elimination:
@@ -127,7 +130,7 @@ def _of_dense(operator: StoredOperator, apply: BlockMap) -> Elimination:
     return Elimination(operator, pivots, root, left, StoredOperator(matrix[pivots]).apply, apply)
 
 
-def _of_sparse(operator: StoredOperator) -> Elimination | None:
+def _of_sparse(operator: StoredOperator, must_be_definite: bool) -> Elimination | None:
     """The longest rows, if they stand out. The small eigenvalues of a Gram matrix lie in them."""
     matrix, size = operator.matrix, operator.shape[0]
     lengths = np.diff(matrix.indptr)
@@ -141,11 +144,21 @@ def _of_sparse(operator: StoredOperator) -> Elimination | None:
     others = sp.csr_array((others.data, others.indices, starts), matrix.shape)
     products = StoredOperator(rows).apply, StoredOperator(others).apply
     with serial_blas:  # or its threads spin beside the kernels
-        root = scipy.linalg.cholesky(rows[:, pivots].toarray(), lower=True, check_finite=False)
+        root, failure = scipy.linalg.lapack.dpotrf(rows[:, pivots].toarray(), lower=True)
+    is_singular = (
+        failure or (root.diagonal() ** 2 < 10 * ROUNDING * operator.diagonal[pivots]).any()
+    )
+    if is_singular and must_be_definite:
+        raise NotPositiveDefinite(
+            "a log determinant needs a positive definite matrix, but this one has an eigenvalue of "
+            "0 or less, to rounding: add a multiple of the identity"
+        )
+    if is_singular:
+        return None
     return Elimination(operator, pivots, root, operator.diagonal, *products)
 
 
-def eliminated(entries: Entries) -> Elimination | None:
+def eliminated(entries: Entries, must_be_definite: bool) -> Elimination | None:
     """None if no rows are worth it, or if they show A not to be safely positive definite."""
     operator = entries.operator
     if entries.size <= _ROUNDS:
@@ -153,6 +166,6 @@ def eliminated(entries: Entries) -> Elimination | None:
     try:
         if entries.count is None:
             return _of_dense(operator, entries.product)
-        return _of_sparse(operator) if operator.device is None else None
+        return _of_sparse(operator, must_be_definite) if operator.device is None else None
     except np.linalg.LinAlgError:
         return None

@@ -59,8 +59,9 @@ class Entries:
         """All the facts from one pass. Returns the extremes of the diagonal."""
         from mfshrink._kernels.survey import survey
 
-        rows = self.operator.rows
-        trace, squares, skew, disorder, lower, least, upper, greatest = survey(rows, self.scaling)
+        found = survey(self.operator.rows, self.scaling, diagonal := np.empty(self.size))
+        trace, squares, skew, disorder, lower, least, upper, greatest = found
+        self.operator.diagonal = diagonal
         self._bound(lower, upper)
         self.is_symmetric = abs(skew) < _SYMMETRIC * np.sqrt(squares) < np.inf
         # Entries that share a place must be added before they are squared.

@@ -220,7 +220,7 @@ class FunctionSampler(ProductSampler):
         values = sums.values + self._on_basis[0][:, None] + self.offset
         return FunctionMoments(
             **vars(Moments.of(values, self._on_basis[1])),
-            blur=sums.blur.mean(axis=1) + 8 * EPS * abs(self.offset),
+            blur=sums.blur.mean(axis=1) + self.size * EPS * abs(self.offset),  # a sum over rows
             variance=np.inf if self.rank else float(sums.variances.mean()),
         )
 
@@ -248,7 +248,7 @@ def _control(
     nodes: Array, weights: Array, values: Array, traces: tuple[float, ...]
 ) -> tuple[Polynomial, float] | None:
     """The nearest polynomial under a Gauss rule, and its trace, given those of the first powers."""
-    is_spread = len(nodes) >= len(traces) and np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
+    is_spread = len(nodes) >= len(traces) > 1 and np.ptp(nodes) > 1e-2 * np.abs(nodes).max()
     if not (is_spread and np.isfinite(values).all()):
         return None
     control = Polynomial.fit(nodes, values, len(traces) - 1, w=np.sqrt(weights)).convert()
@@ -280,7 +280,7 @@ def function_trace(
     if eased is None:
         return _by_decomposition(task)
     sampler = FunctionSampler(task, eased, limit, n_probes is None)
-    if sampler.task.traces:
+    if task.entries and not (plain or task.groups or eased.precondition):
         sampler.plan(Probes(options.seed, 0, 1, sampler.device))
     sampler.limit *= max(1, MIN_PROBES / sampler.block / 4)  # a lone vector costs a quarter block
     if n_probes is not None:
@@ -334,13 +334,14 @@ def _eased(task: Task, may_decompose: bool) -> Task | None:
     is_dense, is_even = entries.count is None, entries.scaling is None
     # Between proven bounds a few plain probes of the reciprocal beat a preconditioned block.
     is_solved = integrand.is_reciprocal and not (entries.is_definite and is_even)
-    if (is_solved or (is_dense and task.is_determinant)) and (rows := eliminated(entries)):
+    is_unbounded = task.is_determinant and not entries.is_definite
+    if (is_solved or is_unbounded) and (rows := eliminated(entries, is_unbounded)):
         integrand = replace(integrand, accuracy=max(rows.accuracy, integrand.accuracy))
         task = replace(task, apply=rows.apply, integrand=integrand, entries=None)
         if is_solved:
             return replace(task, precondition=Jacobi(rows.diagonal), elimination=rows)
-        return replace(task.scaled(1 / rows.diagonal), traces=(task.size,))
-    if is_dense and task.is_determinant and may_decompose:
+        return replace(task.scaled(1 / rows.diagonal), traces=(task.size,) if is_dense else ())
+    if is_dense and is_unbounded and may_decompose:
         return None
     if not is_even and is_solved:
         return replace(task, precondition=Jacobi(stored.diagonal))

@@ -162,6 +162,9 @@ def test_the_longest_rows_of_a_gram_matrix_are_eliminated(lam):
     assert found.n_probes and is_near(found, diagonal.sum(), 1e-2)
     found = mf.trace(matrix, function=np.reciprocal, groups=labels, n_probes=32)
     assert is_near(found, np.bincount(labels, diagonal), 1)
+    assert is_near(mf.logdet(matrix, max_probes=500), np.linalg.slogdet(matrix.toarray())[1], 1e-2)
+    with pytest.raises(ValueError, match="eigenvalue of 0"):
+        mf.logdet(X.T @ X, n_probes=1, rtol=0.5)
 
 
 def test_the_compiled_pass_over_a_sparse_matrix():
