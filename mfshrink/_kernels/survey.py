@@ -22,7 +22,7 @@ def _survey(
     lower = least = np.inf
     upper = greatest = -np.inf
     for row in range(np.uint64(first), np.uint64(last)):
-        own, key, previous = scaling[row] if scaling.size else 1.0, row * row * _ODD, -1
+        own, key, previous = scaling[row] if scaling.size else 1.0, row * row * _ODD, np.int64(-1)
         diagonal = length = square = twist = 0.0
         for at in range(starts[row], starts[row + _ONE]):
             column, value = np.uint64(indices[at]), values[at] if values.size else 1.0
@@ -33,7 +33,7 @@ def _survey(
             # A random weight that changes sign with the order of the row and the column.
             weight = np.int64(column * column * _ODD - key)
             twist += value * (min(own, other) if scaling.size else 1.0) * weight
-            disorder += np.int64(column) <= previous
+            disorder += int(np.int64(column) <= previous)
             previous = np.int64(column)
         centre, radius = own * diagonal, own * (length - abs(diagonal))
         trace, squares, skew = trace + centre, squares + square, skew + twist

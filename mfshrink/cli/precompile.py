@@ -44,7 +44,7 @@ def _regressions() -> None:
     A = mf.Ridge(_codes(5000, (1500, 1500), np.int32), standardize=True).smoother(1.0)
     mf.leverage(A, n_probes=8)
     band = sp.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(400_000,) * 2)
-    mf.logdet(band), mf.trace(band, n_probes=8)
+    mf.logdet(band), mf.logdet(band, method="hutchinson"), mf.trace(band, n_probes=8)
     mf.Spectrum.from_eigenvalues(np.linspace(0.1, 0.9, 40_000)).cdf(20_000)
 
 

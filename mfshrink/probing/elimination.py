@@ -112,7 +112,8 @@ def _of_dense(operator: StoredOperator, apply: BlockMap) -> Elimination:
     matrix, diagonal, size = operator.matrix, operator.diagonal, operator.shape[0]
     count = max(1, int(min(size / 4, _DENSE_PIVOTS * size**0.5) / _ROUNDS))
     rng, left, is_free = np.random.default_rng(0), diagonal.copy(), np.ones(size, bool)
-    pivots, factors, gain = np.empty(0, np.intp), [], np.inf
+    pivots, gain = np.empty(0, np.intp), np.inf
+    factors: list[Array] = []
     while len(factors) < _ROUNDS and gain > _LEAST_GAIN:
         _require_digits(left[is_free], diagonal[is_free])
         chances = np.where(is_free, left / diagonal, 0)

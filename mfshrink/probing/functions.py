@@ -303,7 +303,7 @@ def function_trace(
                 _blurred(moments, sampler.method),
             )
     if not plain and not (task.integrand.is_log and task.precondition):
-        total = np.sqrt(moments.mean.sum() ** 2 + moments.squares.sum() / moments.count)
+        total = np.hypot(moments.mean.sum(), np.sqrt(moments.squares.sum() / moments.count))
         sampler.task = replace(sampler.task, integrand=replace(sampler.task.integrand, total=total))
         best, moments = with_deflation(
             sampler, sampler, moments, options, excess, budget / moments.degree

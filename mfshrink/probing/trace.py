@@ -147,7 +147,7 @@ def logdet(
     """The log determinant of a symmetric positive definite A, which is tr log(A).
 
     The interval covers the truncation of the quadrature: Gauss and Gauss-Radau rules bracket each
-    probe's value, up to a condition number of 1e9. A stored matrix is scaled to a unit diagonal.
+    probe's value, at any condition number. A stored matrix is preconditioned by its own entries.
 
     Parameters
     ----------
