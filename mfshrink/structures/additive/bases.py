@@ -109,4 +109,5 @@ def _splines(
     check_extent(start, stop, f"column {name!r}")
     x = None if even else abscissa.read(table.observed(name), f"column {name!r}")
     knots = None if x is None else spread_knots(x, start, stop, n_knots - 1)
-    return BSplines(name, abscissa, start, stop, n_knots - 1, periodic, knots)
+    intervals = (n_knots if knots is None else len(knots)) - 1
+    return BSplines(name, abscissa, start, stop, intervals, periodic, knots)

@@ -11,7 +11,7 @@ from mfshrink._types import Array
 _CROWDING, _MOST_SHARE, _FEW_ROWS = 4, 0.4, 20
 _AT_AN_END = 1 / 8  # of an even share: a logarithm bends ever faster towards a crowded end
 _THIN, _EMPTY = 1 / 4, 0.1  # an interval's claim on the knots falls below one, down to the other
-_MAX_HALVINGS = 150
+_LEAST_ROWS, _MAX_HALVINGS = 8, 150
 
 
 def spread_knots(x: Array, start: float, stop: float, intervals: int) -> Array | None:
@@ -35,7 +35,17 @@ def spread_knots(x: Array, start: float, stop: float, intervals: int) -> Array |
         return None
     claims = np.r_[0, np.sqrt(_counts(x, edges) / (_THIN * share)).clip(_EMPTY, 1).cumsum()]
     knots = np.interp(np.linspace(0, claims[-1], intervals + 1), claims, edges)
-    return knots if (np.diff(knots) > 0).all() else None
+    return _supported(x, knots)
+
+
+def _supported(x: Array, knots: Array) -> Array:
+    """Less the knots that too few rows lie between: a curve could swing freely there."""
+    kept, seen = [knots[0]], 0
+    for knot, below in zip(knots[1:-1], _counts(x, knots).cumsum(), strict=False):
+        if min(below - seen, len(x) - below) >= _LEAST_ROWS and kept[-1] < knot < knots[-1]:
+            kept.append(knot)
+            seen = below
+    return np.array([*kept, knots[-1]])
 
 
 def _counts(ascending: Array, edges: Array) -> Array:

@@ -19,7 +19,7 @@ from mfshrink.structures.additive.design import AdditiveDesign
 # takes about half a second for each set of lams, and the most on request.
 SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
 _LEAST_PATIENCE = 400  # steps
-_FEWEST_ITERATED = 1000  # levels besides the largest factor's
+_FEWEST_ITERATED, _REPLICATES = 1000, 5  # levels besides the largest factor's, and rows a level
 MAX_LAMS = 500  # each costs a solve in every round
 # A column is heavy at so many times its block's median squared length. The second is for sparse
 # rows of up to the third's entries, whose coupling to the core is cheap: those are often codes.
@@ -78,8 +78,8 @@ def choose(design: AdditiveDesign, method: str) -> Route:
     limit = {"auto": max(DENSE_CORE, in_core.sum()), "direct": MAX_CORE, "iterative": -1}[method]
     largest = outer_factors()[:1] if size > SMALL_CORE else ()
     dense, entries = size - sum(map(len, largest)), _entries(design)
-    if method == "auto" and (in_core | design.unused | is_level).all():
-        # Factors take few steps, so iterating pays sooner: where exact would take twice as long.
+    if method == "auto" and (in_core | design.unused | is_level).all() and n >= _REPLICATES * size:
+        # Such factors take few steps, so iterating pays sooner.
         cheap = np.clip(20 * entries ** (1 / 3), _FEWEST_ITERATED, DENSE_CORE)
         limit = max(min(cheap, limit), in_core.sum())
     if all(block.penalty is None for block in blocks):

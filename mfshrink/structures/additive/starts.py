@@ -36,7 +36,7 @@ _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of
 _FAR = 0.9  # the share of a slope's squared length that lies along its level's indicator
 _BATCHES = 4  # of such looks
 _TILT, _HOPEFUL = (300, 0.01), 3  # a tilt that raises V by less is followed
-_DROPPED = 1e12  # a multiple of a lam
+_DROPPED, _DEPTHS = 1e12, (1e-3, 1e-6)  # multiples of lams
 
 
 def _tilts(count: int) -> Array:
@@ -232,6 +232,14 @@ class Scouts:
                 self._descend(low)
             if (lowest != first).any():
                 self._look_below(np.minimum(low, lowest))
+        if (
+            scales
+            and route.is_exact
+            and self._is_cheap
+            and 2 * self.system.design.size > self._left_over
+        ):
+            for depth in _DEPTHS:  # so many columns leave minima between the extremes
+                self._descend(np.where(self.best.is_free, depth * self.system.typical, first))
         if (high != first).any() and not self.is_in_doubt:
             self._descend(high)
         numbers = sorted(scales, key=lambda j: scales[j].min() / scales[j].max())[:_SCANNED]

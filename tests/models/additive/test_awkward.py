@@ -141,6 +141,7 @@ def test_more_columns_than_rows_near_interpolation():
         pytest.param(100439, "df", id="times without an intercept"),
         pytest.param(100523, "search", id="two groups go together or not at all"),
         pytest.param(100654, "search", id="next to no noise"),
+        pytest.param(100900, "search", id="all the lams fall together"),
         pytest.param(100676, "search", id="dummies times years"),
     ],
 )
@@ -187,7 +188,12 @@ def test_a_fit_that_interpolates_has_honest_errors_in_new_rows():
 
 @pytest.mark.parametrize(
     ("rows", "levels", "route"),
-    [(9000, 999, "direct"), (9000, 1000, "iterative"), (700_000, 2499, "direct")],
+    [
+        (20_010, 999, "direct"),
+        (20_010, 1000, "iterative"),
+        (20_009, 1000, "direct"),
+        (700_000, 2499, "direct"),
+    ],
 )
 def test_crossed_factors_are_iterated_sooner_on_fewer_rows(rows, levels, route):
     model = factors({"a": np.arange(rows) % levels, "b": np.arange(rows) % 3001})

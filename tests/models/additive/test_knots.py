@@ -57,6 +57,11 @@ def test_one_wild_value_spoils_nothing(towns):
     assert np.std(fit.fitted[1:] - truth[1:]) < 0.04
 
 
+def test_no_knots_lie_among_the_last_few_rows(towns):
+    knots = spread_knots(size := towns["size"].to_numpy(), size.min(), size.max(), 39)
+    assert np.histogram(size, knots)[0].min() >= 8 and len(knots) > 30
+
+
 def test_units_partitions_and_files_change_nothing(towns, tmp_path):
     fit = mf.Additive(table := towns[["z", "size"]]).fit(towns.y)
     for other in dd.from_pandas(table, npartitions=3), table * 1e-6 + 5:
