@@ -6,8 +6,9 @@ from typing import Any
 from mfshrink._arrays import aligned_empty
 from mfshrink._kernels.arguments import by_width
 from mfshrink._kernels.jit import kernel
+from mfshrink._kernels.row_loops import row_times
 from mfshrink._kernels.simd import store
-from mfshrink._kernels.sparse import Rows, _row_times
+from mfshrink._kernels.sparse import Rows
 from mfshrink._types import Array
 from mfshrink.parallel.threads import side_by_side, threads_for
 
@@ -17,7 +18,7 @@ def _product(
     starts: Array, indices: Array, values: Array, block: Array, out: Array, lanes: Any
 ) -> None:
     for row in range(starts.size - 1):
-        product = _row_times(starts[row], starts[row + 1], indices, values, block, lanes)
+        product = row_times(starts[row], starts[row + 1], indices, values, block, lanes)
         store(out, row * len(lanes), product)
 
 

@@ -85,27 +85,23 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return types.void(array, offset, vector), generate
 
 
-def _prefetching(ahead: int) -> Any:
-    @intrinsic
-    def fetch(_: Any, array: Any, offset: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-            kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-            entry = _address(context, builder, signature, args, Vector(array.dtype, 1))
-            address = builder.bitcast(builder.gep(entry, [number(ahead)]), pointer)
-            # For reading, into the second level of the data cache.
-            builder.call(function, [address, number(0), number(2), number(1)])
-            return context.get_dummy_value()
-
-        return types.void(array, offset), generate
-
-    return fetch
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Ask for an address, to be read, in the second level of the data cache."""
+    pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, pointer), number(0), number(2), number(1)])
 
 
-# ``prefetch(array, offset)`` starts to bring that entry into the cache. `read_ahead` asks for what
-# a pass over the array will soon reach, which the processor does too late.
-prefetch, read_ahead = _prefetching(0), _prefetching(512)
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring the entry at flat index `offset` into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit_prefetch(builder, _address(context, builder, signature, args, Vector(array.dtype, 1)))
+        return context.get_dummy_value()
+
+    return types.void(array, offset), generate
 
 
 @intrinsic(prefer_literal=True)

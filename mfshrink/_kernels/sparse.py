@@ -13,60 +13,17 @@ import numpy as np
 from mfshrink._arrays import aligned_empty, aligned_zeros
 from mfshrink._kernels.arguments import NOTHING, by_width, frozen, row_pieces
 from mfshrink._kernels.jit import kernel
+from mfshrink._kernels.row_loops import add_row, row_times
 from mfshrink._kernels.scatter import Scatter
-from mfshrink._kernels.simd import load, prefetch, read_ahead, splat, store
+from mfshrink._kernels.simd import load, prefetch, splat, store
 from mfshrink._types import Array
 from mfshrink.parallel.passes import added, copied, reduce_rows
 from mfshrink.parallel.threads import side_by_side, threads_for
 
 _PREFETCH_ABOVE = 450_000  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = np.uint64(4)
-_ONE, _RUN = np.uint64(1), np.uint64(4)  # loops over a row are unrolled so far
-
-
-@kernel(forceinline=True)
-def _row_times(at: Any, stop: Any, indices: Array, values: Array, block: Array, lanes: Any) -> Any:
-    """Each run has a sum of its own, which hides the latency of an addition."""
-    width, total = np.uint64(len(lanes)), splat(0.0, lanes)
-    if values.size:
-        while at + _RUN <= stop:
-            read_ahead(values, at)
-            read_ahead(indices, at)
-            run = values[at] * load(block, indices[at] * width, lanes)
-            for step in range(_ONE, _RUN):
-                run += values[at + step] * load(block, indices[at + step] * width, lanes)
-            total, at = total + run, at + _RUN
-        while at < stop:
-            total, at = total + values[at] * load(block, indices[at] * width, lanes), at + _ONE
-    else:
-        while at + _RUN <= stop:
-            run = load(block, indices[at] * width, lanes)
-            for step in range(_ONE, _RUN):
-                run += load(block, indices[at + step] * width, lanes)
-            total, at = total + run, at + _RUN
-        while at < stop:
-            total, at = total + load(block, indices[at] * width, lanes), at + _ONE
-    return total
-
-
-@kernel(forceinline=True)
-def _add_row(
-    at: Any, stop: Any, indices: Array, values: Array, factor: Any, out: Array, lanes: Any
-) -> None:
-    width = np.uint64(len(lanes))
-    if values.size:
-        for entry in range(at, stop):
-            place = indices[entry] * width
-            store(out, place, load(out, place, lanes) + values[entry] * factor)
-        return
-    while at + _RUN <= stop:
-        for step in range(_RUN):
-            place = indices[at + step] * width
-            store(out, place, load(out, place, lanes) + factor)
-        at += _RUN
-    while at < stop:
-        place, at = indices[at] * width, at + _ONE
-        store(out, place, load(out, place, lanes) + factor)
+_row_times = row_times
+_ONE, _AHEAD = np.uint64(1), np.uint64(512)
 
 
 @kernel(allocates=False)
@@ -92,11 +49,11 @@ def _sweep(
     if not (is_uncached or left.size or data.size or kept.size):
         for row in range(count):  # on short rows, the tests below would take a fifth of the time
             start, stop = starts[row], starts[row + _ONE]
-            product = _row_times(start, stop, indices, values, block, lanes) - offset
+            product = row_times(start, stop, indices, values, block, lanes) - offset
             if weights.size:
                 product = product * weights[row]
             total += product
-            _add_row(start, stop, targets, values, product, out, lanes)
+            add_row(start, stop, targets, values, out, product)
         count = np.uint64(0)
     for row in range(count):
         start, stop = starts[row], starts[row + _ONE]
@@ -107,14 +64,14 @@ def _sweep(
         share = left[row] if left.size else 1.0
         product = load(data, row * width, lanes) if data.size else splat(0.0, lanes)
         if block.size:
-            product += _row_times(start, stop, indices, values, block, lanes) - share * offset
+            product += row_times(start, stop, indices, values, block, lanes) - share * offset
         if weights.size:
             product = product * weights[row]
         total += share * product
         if kept.size:
             store(kept, row * width, product)
         if out.size:
-            _add_row(start, stop, targets, values, product, out, lanes)
+            add_row(start, stop, targets, values, out, product)
     store(totals, 0, total)
 
 
@@ -127,7 +84,7 @@ def _moments(
         weight = weights[row] if weights.size else 1.0
         for at in range(starts[row], starts[row + 1]):
             if values.size:
-                read_ahead(values, at)
+                prefetch(values, at + _AHEAD)
             column, value = indices[at], values[at] if values.size else 1.0
             out[column, 0] += weight * value
             out[column, 1] += weight * value * value
