@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from mfshrink._kernels.jit import kernel
+from mfshrink._kernels.row_loops import row_times
 from mfshrink._kernels.simd import load, splat, store
-from mfshrink._kernels.sparse import Rows, _row_times
+from mfshrink._kernels.sparse import Rows
 from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
 
@@ -25,7 +26,7 @@ def _recur(
     for start in range(rows[0], rows[1], _RUN):
         total = splat(0.0, lanes)
         for row in range(np.uint64(start), np.uint64(min(start + _RUN, rows[1]))):
-            product = _row_times(starts[row], starts[row + _ONE], indices, values, basis, lanes)
+            product = row_times(starts[row], starts[row + _ONE], indices, values, basis, lanes)
             weight, share = (
                 (diagonal[row], scale / diagonal[row]) if diagonal.size else (1.0, scale)
             )

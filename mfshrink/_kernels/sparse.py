@@ -22,7 +22,6 @@ from mfshrink.parallel.threads import side_by_side, threads_for
 
 _PREFETCH_ABOVE = 450_000  # a larger block is read from memory, so its rows are asked for early
 _ROWS_AHEAD = np.uint64(4)
-_row_times = row_times
 _ONE, _AHEAD = np.uint64(1), np.uint64(512)
 
 
