@@ -28,7 +28,8 @@ class Mixed:
     def __init__(self, parts, weights, y, intercept):
         self.parts, self.weights, self.y = parts, weights, y
         M = np.hstack([part.columns for part in parts])
-        M = M - intercept * np.average(M, axis=0, weights=weights)
+        is_constant = intercept & (np.ptp(M, axis=0) == 0)  # centring would leave it its rounding
+        M = (M - intercept * np.average(M, axis=0, weights=weights)) * ~is_constant
         self.M = np.hstack([M, np.ones((len(y), int(intercept)))])
         spectra = [part.spectra for part in parts]
         self.spectra = scipy.linalg.block_diag(*spectra, np.zeros((0, int(intercept))))

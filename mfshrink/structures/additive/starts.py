@@ -13,6 +13,7 @@ from functools import partial
 from itertools import combinations
 
 import numpy as np
+from scipy.special import betaincinv
 
 from mfshrink._arrays import quotient
 from mfshrink._devices.block import to_host
@@ -33,8 +34,8 @@ _MULTIPLES = np.exp(np.arange(-60, 41) / 2)[:, None]  # of a curve's lam: roundi
 _TOLERANCE = 0.1  # of a descent from another start, and the least gain that counts
 _NEAR = 0.15  # in every df: the descent is then on its way to the same minimum
 _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of one that follows it
+_BATCHES, _CHANCE = 4, 1e-6  # the most looks, and how often noise alone would pass for signal
 _FAR = 0.9  # the share of a slope's squared length that lies along its level's indicator
-_BATCHES = 4  # of such looks
 _TILT, _HOPEFUL = (300, 0.01), 3  # a tilt that raises V by less is followed
 _DROPPED, _DEPTHS = 1e12, (1e-3, 1e-6)  # multiples of lams
 
@@ -82,7 +83,7 @@ def _hidden_signal(scorer: Scorer, lams: Array, low: Array) -> Array | None:
         state.run(lambda state: state.energy_error * left / whole, _LOOK_STEPS)
     penalties = to_host(state.solution * factor.penalised(state.solution))
     found = scorer.response.rss(state.solution) + penalties.sum(axis=0)
-    if (found * left >= (left - count - 5 * np.sqrt(2 * count * (1 - count / left))) * whole).all():
+    if (found >= betaincinv((left - count) / 2, count / 2, _CHANCE) * whole).all():
         return None
     sizes = factor.shares @ (penalties / np.maximum(found, _NEAR_COPY * whole)).mean(axis=1)
     return np.where(low < lams, low * np.maximum(quotient(counts, sizes * (left - count)), 1), lams)

@@ -41,8 +41,9 @@ def variance_parts(share: Share, number: int, noise_var: Array) -> Array:
     for a balanced factor, however few its levels, and an upper end when the estimate is 0.
     """
     system, lam, optimum = share.response.system, share.lams[number], share.optimum
-    left_over = max(system.n_observed - system.nullity, 1)
-    spread, q, finite = 2 / left_over, 1.0, lam
+    left_over: float = max(system.n_observed - system.nullity, 1)
+    spread: Any = 2 / left_over
+    q, finite = 1.0, lam
     if optimum is not None and optimum.is_free[number]:
         score, finite = optimum.score, optimum.tried[number]
         if optimum.is_least.any():
