@@ -17,6 +17,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import mfshrink as mf
 from mfshrink._types import Array
+from scaling.differential import seasons
 
 Case = tuple[LinearOperator, Array]  # a smoother and its eigenvalues
 
@@ -364,6 +365,7 @@ TABLES = {
     "terms": terms,
     "groups": groups,
     "bands": bands,
+    "seasons": seasons.coverage,
     "defaults": defaults,
     "trace": partial(table, trace_trial),
     "spectrum": partial(table, spectrum_trial),

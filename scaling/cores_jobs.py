@@ -113,3 +113,11 @@ def seasons():
 
     _, y = hourly(10**6)
     return lambda: mf.smooth(y, period=(24, 168)).fitted
+
+
+@job("The same in 32 series of 50,000, with lams for each")
+def seasons_batch():
+    from scaling.seasons import hourly
+
+    y = hourly(32 * 50_000)[1].reshape(32, -1)
+    return lambda: mf.smooth(y, period=(24, 168), axis=1, per_target=True).fitted

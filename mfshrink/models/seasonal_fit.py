@@ -16,6 +16,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.models.fit import Fit
+from mfshrink.structures.seasonal.filtering import each_series
 from mfshrink.structures.seasonal.future import labels_ahead, skips_dates
 from mfshrink.structures.seasonal.group import Group
 from mfshrink.structures.seasonal.lams import as_lams
@@ -64,8 +65,15 @@ class SeasonalFit(Fit):
             raise ValueError(f"component must be one of {list(names)}, not {name!r}")
         return names.index(name)
 
-    def _values_of(self, name: Any) -> Array:
-        return self._problem.by_row(partial(Group.component, part=self._part(name)))
+    def _values(self) -> list[Array]:
+        """Of each component. The trend is what the seasons leave."""
+        problem, parts = self._problem, range(1, len(self.model._names))
+
+        def season(part: int) -> Array:
+            return problem.by_row(partial(Group.season, part=part))
+
+        seasons = each_series(season, parts, problem.lattice.length)
+        return [self._fitted - sum(seasons), *seasons]
 
     def _df_of(self, name: Any) -> Array:
         return self._problem.by_target(lambda group: [group.component_df(self._part(name))])
@@ -86,7 +94,7 @@ class SeasonalFit(Fit):
     @cached_property
     def components(self) -> dict[Any, Any]:
         """From ``"trend"`` and each period, as it was given, to its part of `fitted`."""
-        return {name: self._like_fitted(self._values_of(name)) for name in self.model._names}
+        return dict(zip(self.model._names, map(self._like_fitted, self._values()), strict=True))
 
     @cached_property
     def component_stderr(self) -> dict[Any, Any]:
@@ -143,7 +151,7 @@ class SeasonalFit(Fit):
         elif prediction:
             raise ValueError("a component is never observed, so it has no band for a prediction")
         else:
-            values, stderr = self._values_of(component), self._stderr_of(component)
+            values, stderr = self._values()[self._part(component)], self._stderr_of(component)
         reach = self._quantile(level) * stderr
         return self._like_fitted(values - reach), self._like_fitted(values + reach)
 

@@ -38,7 +38,7 @@ _FIRST_HARMONICS, _MOST_FILLS = 8, 5
 _LEAST_GROWTH, _GROWTH_GAIN = np.log(1.4), 6.0  # over the series; in twice the log likelihood
 _SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
 _AMPLE = 100  # observations. Fewer need less: the season was asked for, and they can prove little
-_MOST_GROWTH, _GROWTH_BLOCKS = np.log(1e4), 16
+_MOST_GROWTH, _FEWEST_BLOCKS, _GROWTH_BLOCKS = np.log(1e4), 6, 16
 
 
 def _is_patchy(weights: Array) -> bool:
@@ -168,8 +168,10 @@ def _slope(times: list[Array], logs: list[Array]) -> tuple[float, float]:
 
 def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
     """The rate at which the series' moves grow, if it is clear, large and lasts; or else 0."""
-    longest = sources.periods.max()
-    width = longest * np.ceil(sources.length / longest / _GROWTH_BLOCKS)
+    # Blocks are whole cycles of the longest period that leaves enough of them to compare.
+    fewest = sources.length / _FEWEST_BLOCKS
+    cycle = max(sources.periods[sources.periods <= fewest], default=fewest)
+    width = cycle * np.ceil(sources.length / cycle / _GROWTH_BLOCKS)
     times, logs = [], []
     for row in range(0, len(y), -(-len(y) // MOST_SERIES)):
         seen = np.flatnonzero(weights[row])

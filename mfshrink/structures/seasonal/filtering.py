@@ -63,7 +63,8 @@ def pipeline(
     for first in range(1, len(pieces), ahead):
         batch = pieces[first : first + ahead]
         calls: list[Callable[[], Any]] = [*(partial(make, piece) for piece in batch)]
-        ready.extend(zip(batch, side_by_side([use_ready, *calls])[1:], strict=True))
+        made: list[Any] = side_by_side([use_ready, *calls])[1:]
+        ready.extend(zip(batch, made, strict=True))
     use_ready()
 
 

@@ -54,11 +54,9 @@ class Group:
         """Their sum, without any noise."""
         return self.system.part(self.smoothed.dual, self.system.sources.parts > 0)
 
-    def component(self, part: int) -> Array:
+    def season(self, part: int) -> Array:
         fit = partial(self.system.part, self.smoothed.dual)
-        if part:
-            return self._carrying(fit, self._sources_of(part), part == self._carrier)
-        return self.fitted - self._carrying(fit, self.system.sources.parts > 0, self._carrier > 0)
+        return self._carrying(fit, self._sources_of(part), part == self._carrier)
 
     def component_df(self, part: int) -> float:
         if part:

@@ -26,9 +26,10 @@ def relevance(weights: Array) -> Array:
     Such points seem to have no noise, and would drag the estimate to 0.
     """
     shares = weights / weights.max()
-    heaviest = np.partition(shares[shares > 0], -min(_FEWEST_HEAVY, np.count_nonzero(shares)))
-    usual = np.vdot(shares, shares) / shares.sum()
-    return np.minimum(shares / min(usual, heaviest[-_FEWEST_HEAVY:][0]), 1)
+    seen = shares[shares > 0]
+    rank = max(len(seen) - _FEWEST_HEAVY, 0)
+    usual = min(seen @ seen / seen.sum(), np.partition(seen, rank)[rank])
+    return np.minimum(shares / usual, 1)
 
 
 def understatement(squares: Array, counts: Array) -> Array:
@@ -71,7 +72,7 @@ def _level(pool: Callable[[Array], Array], prior: float, squares: Array, counts:
 def local_levels(squares: Array, counts: Array, periods: Array, ahead: int) -> Array:
     """The variance at each step over the usual: restless phases, times restless spells."""
     squares, counts = (np.pad(a, [(0, 0), (0, ahead)]) for a in (squares * counts, counts[None]))
-    pools = [
+    pools: list[tuple[Callable[[Array], Array], float]] = [
         (partial(_in_phase, p, _phases(p, counts.size)), _PHASE_PRIOR) for p in sorted(periods)
     ]
     levels = np.ones(squares.shape)

@@ -185,6 +185,12 @@ def test_bands_follow_restless_phases():
         assert 0.89 < ((low < y) & (y < high))[gaps & part].mean() < 0.99
 
 
+def test_growth_is_found_in_three_cycles():
+    t = np.arange(180)
+    y = (8 + wave(t, 60) + wave(t, 7) + noise(180, 0.1)) * np.exp(t / 90)
+    assert mf.smooth(y, period=(7, 60)).lam["growth"] == pytest.approx(1 / 90, rel=0.2)
+
+
 def test_a_step_from_a_quiet_start_is_not_growth():
     t = np.arange(228)
     fit = mf.smooth((5 + wave(t, 12) + noise(228, 0.1)) * (t > 120), period=12)
