@@ -102,8 +102,8 @@ def each(start: Value | int, stop: Value, width: int = 1, step: int = 0) -> Iter
 def _stand_in(context: Any, builder: Any, code: Any, kind: Any) -> Any:
     if isinstance(kind, types.Array):
         return Memory(context.make_array(kind)(context, builder, code).data, kind)
-    if isinstance(kind, types.BaseTuple):
-        parts = zip(cgutils.unpack_tuple(builder, code), kind, strict=True)
+    if isinstance(kind, types.Tuple | types.UniTuple):
+        parts = zip(cgutils.unpack_tuple(builder, code), kind.types, strict=True)
         return [_stand_in(context, builder, *part) for part in parts]
     return Value(builder, code)
 

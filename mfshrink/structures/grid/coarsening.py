@@ -130,7 +130,7 @@ def _halve(line: _Line, order: int) -> _Move:
     # Coarse cell c has the share taps[t] in fine cell 2 c + 1 - t.
     taps, length = np.append(binomials(order + 1) / 2**order, 0), len(line.axis.mass)
     shape, ahead = (length, (length + 1 + order) // 2), np.arange((order + 3) // 2)
-    prolongation = _Filter(shape, np.array([ahead, ahead]), taps[2 * ahead + [[1], [0]]])
+    prolongation = _Filter(shape, np.array([ahead, ahead]), taps.take([2 * ahead + 1, 2 * ahead]))
     restriction = _Filter(shape[::-1], 1 - np.arange(order + 2)[None], taps[None, :-1], 2)
     stiffness = line.axis.stiffness
     stiffness = np.add.reduceat(stiffness, np.arange(0, len(stiffness), 2)) / 4**order
