@@ -290,7 +290,7 @@ def _factors_of(count: int) -> dict[str, dict[str, Array]]:
     }
 
 
-def families(_: list[str], seeds: int = MOST_SEEDS) -> None:
+def families(_: list[str], seeds: int = 25) -> None:
     """Variances of 1: the first's median estimate and coverage. Then the coverage of bands."""
     names, t = ("binomial", "poisson", "gamma"), np.linspace(0, 1, 1200)
     print(f"| Model | {' | '.join(names)} |\n|---|---|---|---|")

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from mfshrink._types import Array
+from mfshrink.engines.criteria import NEEDS
 from mfshrink.engines.data import Data
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.errors import ConvergenceError, Separated
+from mfshrink.errors import ConvergenceError
 from mfshrink.fitting import laplace
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
@@ -110,10 +111,21 @@ def fit_one_penalty(
     rival = unflattened(fit._with(model=fit._model))
     if rival._notes in ((), fit._notes):
         return fit
-    try:
+    if not likelihood.has_changing_weights:
         return at_lam_of(rival)
-    except Separated:  # GCV would interpolate, and no finite fit does that to a count of 0
-        return fit
+    lams = rival._lam
+    if not np.all(lams):  # counts have noise, and no finite fit interpolates a count of 0
+        known = replace(likelihood, dispersion=1.0)
+        lams = np.where(lams, lams, fit_one_penalty(model, known, data, None, name, options)._lam)
+    # Uneven weights can fool GCV, so leave-one-out error must agree.
+    errors = fit._problem.terms(np.reshape([lams, fit._lam], (2, -1)), NEEDS["loo"]).press
+    wins = np.less(*(errors if np.ndim(lams) else errors.sum(axis=1)))
+    ends = fit._at_boundary & ~wins
+    return (
+        at_lam_of(rival._with(_lam=np.where(wins, lams, fit._lam), _at_boundary=ends))
+        if wins.any()
+        else fit
+    )
 
 
 def fit_generalised(

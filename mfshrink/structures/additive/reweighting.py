@@ -123,6 +123,14 @@ class LaplaceScorer(Scorer):
         return shares * scale * on_fit, shares * on_size
 
 
+def _with_estimated_noise(optimum: reml.Optimum, left_over: int) -> reml.Optimum:
+    """The search held the dispersion fixed, but the intervals must allow for its error."""
+    score = optimum.score
+    information = score.information - np.outer(score.penalty, score.penalty) / left_over
+    np.fill_diagonal(information, np.abs(information.diagonal()))
+    return replace(optimum, score=replace(score, information=information))
+
+
 class TargetsApart(AdditiveProblem):
     """Each target has its own description, whose weights are 0 in its gaps."""
 
@@ -226,6 +234,8 @@ class AdditiveWorking(Working):
             scorers = list(map(partial(self._scorer, local, point, lams is None), group))
             start = None if lams is None else lams[:, column]
             found.append(optimum := choose_lams(scorers, given[:, column], start))
+            if not (self.likelihood.knows_dispersion or self.likelihood.has_changing_weights):
+                optimum = _with_estimated_noise(optimum, sum(own.left_over for own in scorers))
             for j, scorer in zip(group, scorers, strict=True):
                 self._latest[j].update(
                     optimum=optimum, n_probes=scorer.n_probes, coordinates=scorer.coordinates

@@ -171,6 +171,12 @@ def test_counts_whose_variance_grows_as_their_square_are_not_interpolated():
     )
 
 
+def test_uneven_weights_do_not_let_gcv_take_noise_for_a_season():
+    mean = 4000 * np.exp(2 * np.sin(np.arange(300) / 30))
+    Y = np.random.default_rng(0).poisson(np.random.default_rng(1).gamma(10, mean / 10, (64, 300)))
+    assert mf.smooth(Y, axis=1, family="poisson", per_target=True).df.value.max() < 80
+
+
 def test_closed_weekends_are_not_separation():
     days = np.arange(300)
     y = np.random.default_rng(0).poisson(50 + 30 * np.sin(days / 30)) * (days % 7 < 5)

@@ -18,6 +18,7 @@ from sklearn.linear_model import LogisticRegression
 import mfshrink as mf
 from family_reference import draw, newton, parts
 from mfshrink import terms
+from mfshrink.fitting import irls
 from reference import differences, error
 
 FAMILIES = ["gaussian", "binomial", "poisson", "gamma", mf.Expectile(0.1)]
@@ -118,6 +119,18 @@ def test_rtol_bounds_the_error_of_the_coefficients(family, rtol):
     penalty = block_diag(0, 0.2 * np.eye(design.shape[1]))
     exact = newton(np.column_stack([np.ones(1500), design]), penalty, y, family)[0]
     assert error(fit.coef, exact[1:]) <= rtol and fit.solve.error <= rtol
+
+
+def test_a_gram_matrix_that_is_kept_on_many_rows_does_not_change_the_fit():
+    rng = np.random.default_rng(2)
+    design = rng.standard_normal((irls._MANY_ROWS + 1, 3))
+    y = draw("binomial", 3 * design[:, 0] - 4, rng)
+    B = np.c_[np.ones(len(y)), design]
+    exact, _, weights = newton(B, penalty := np.diag([0, 2, 2, 2]), y, "binomial")
+    df = np.trace(np.linalg.solve((gram := B.T * weights @ B) + penalty, gram))
+    for model in mf.Ridge(design), mf.Ridge(design, groups=[0, 0, 1]):
+        fit = model.fit(y, 2, family="binomial")
+        assert_allclose([*fit.coef, fit.df.value], [*exact[1:], df], 1e-5)
 
 
 def test_lam_is_one_over_scikit_learns_c():
