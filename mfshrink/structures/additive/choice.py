@@ -12,6 +12,7 @@ from mfshrink._types import Array
 from mfshrink.fitting import reml
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.probing.loop import MIN_PROBES
+from mfshrink.structures.additive.dual import least_lams
 from mfshrink.structures.additive.score import Scorer, joint_score
 from mfshrink.structures.additive.starts import Scouts
 from mfshrink.structures.additive.system import System
@@ -86,4 +87,6 @@ def choose_lams(
         for scorer in scorers:
             scorer.n_probes = min(most, MIN_PROBES * int(np.ceil(used * excess / MIN_PROBES)))
         found = descend(typical, start=found.tried)
+    if system.route.is_dual:  # report the lams that the fit uses
+        found = replace(found, lams=np.maximum(found.lams, least_lams(system) * is_free))
     return found

@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import scipy.sparse as sp
 
 from mfshrink._arrays import contiguous, scale_by
@@ -26,7 +25,7 @@ class Coupling(DropsCaches):
         is_dense = device is None and rows.nnz > _DENSE * rows.shape[0] * rows.shape[1]
         self.matrix: Any = DenseMatrix(rows.toarray()) if is_dense else PortableMatrix(rows)
         self.rotations, self.entries = rotations, rows.nnz
-        self._may_compile = is_iterated and device is None and not is_dense
+        self._may_compile = is_iterated and device is None and not is_dense and rows.nnz > 0
 
     @property
     def _is_compiled(self) -> bool:

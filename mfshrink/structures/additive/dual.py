@@ -18,6 +18,14 @@ from mfshrink.structures.additive.factor import LEAST_SHIFT, Cholesky, Factor
 from mfshrink.structures.additive.system import Response, System
 
 
+def least_lams(system: System) -> Array:
+    """Below these, the identity in V is lost in the rounding of a term's part."""
+    least = np.zeros(len(system.typical))
+    for j, gram in system.row_grams.items():
+        least[j] = LEAST_SHIFT * gram.diagonal().max()
+    return least
+
+
 class DualFactor(Factor):
     def __init__(self, system: System, lams: Array, max_iter: int | None) -> None:
         super().__init__(system, lams, max_iter)
@@ -25,9 +33,8 @@ class DualFactor(Factor):
         self.root_weights = system.root_weights
         covariance, is_outer = np.eye(len(system.core_columns)), self.live.copy()
         is_outer[self.core] = False
-        self.row_lams = self.lams.copy()
+        self.row_lams = np.maximum(self.lams, least_lams(system))
         for j, gram in system.row_grams.items():
-            self.row_lams[j] = max(self.lams[j], LEAST_SHIFT * gram.diagonal().max())
             covariance += gram / self.row_lams[j]
         self.shifts[is_outer] = (spectra.T @ self.row_lams)[is_outer]
         self.prior = quotient(is_outer, self.shifts)

@@ -221,3 +221,10 @@ def test_noise_in_a_flat_gradient_does_not_keep_a_lam_swinging():
 
     found = reml.minimise(score_at, np.ones(1), tolerance=reml.PROBED_TOLERANCE)
     assert found.rounds < 40 and found.lams[0] > 0.5
+
+
+def test_factors_with_no_core_to_couple_to():
+    rng = np.random.default_rng(11)
+    X = sp.hstack([sp.eye_array(40, format="csr")[rng.integers(40, size=300)] for _ in "ab"])
+    model, y = mf.Ridge(X, groups=np.arange(80) // 40, intercept=False), rng.normal(size=300)
+    assert_allclose(*(model.fit(y, 2.0, method=method).coef for method in ROUTES), atol=1e-5)
