@@ -155,7 +155,7 @@ class _Step:
         self.dual, self._weights = np.empty_like(self.move), beside(likelihood.weights, self.move)
         self.end = replace(end, solution=solution, dual=self.dual)
         blocks = self.dual, local.weights, start.score, end.score, likelihood.divisor(end.curvature)
-        sums = sum(map_rows(_step_sums, self.move, *blocks, self._weights, cost=20))
+        sums: Any = sum(map_rows(_step_sums, self.move, *blocks, self._weights, cost=20))
         self._energy, self._last_slope, left, squares = sums
         with np.errstate(over="ignore", invalid="ignore"):
             self.contraction = np.nan_to_num(np.sqrt(left / (self._energy + 1e-300)), nan=np.inf)

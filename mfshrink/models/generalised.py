@@ -75,8 +75,8 @@ def fit_one_penalty(
     # To an estimate of the dispersion, a repeated row is proof that there is no noise.
     if is_by_criterion and not likelihood.knows_dispersion:
         judge = model._for_search(with_offset(data, options["offset"]))
-        if judge is not model:
-            merged = likelihood.pooled(weight_block(judge))
+        if judge is not model and (weights := weight_block(judge)) is not None:
+            merged = likelihood.pooled(weights)
             return at_lam_of(fit_one_penalty(judge, merged, data, None, name, options))
 
     def solved(settings: Settings) -> Fit:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mfshrink._arrays import quotient
+from mfshrink._arrays import quotient, scale_by
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.fitting.likelihood import Likelihood
@@ -82,7 +82,7 @@ class _Levels:
         is_kept = trust > 0
         rows, codes = rows[is_kept[codes]], (np.cumsum(is_kept) - 1)[codes[is_kept[codes]]]
         variance = quotient(1, lams + squares)
-        of_levels = (each[is_kept] for each in (block.columns, trust, lams, variance))
+        of_levels = block.columns[is_kept], trust[is_kept], lams[is_kept], variance[is_kept]
         return cls(*of_levels, rows, codes, slopes[rows], squares * variance)
 
     def information_share(self, scores: Array, residuals: Array, rest: Array) -> float:
@@ -118,7 +118,7 @@ class Quadrature:
         found = np.zeros(len(self.eta))
         for own in self.factors:
             found[own.rows] += own.slopes**2 * (own.trust * own.variance)[own.codes]
-        return found * self.factor.system.weights
+        return scale_by(found[:, None], self.factor.system.weights)[:, 0]
 
     def _moments(self, own: _Levels, eta: Array, shifts: Array) -> tuple[Array, Array, Array]:
         """Each level's mean and variance, and each row's mean response.
@@ -144,7 +144,7 @@ class Quadrature:
             return powers, means
 
         parts = map_ranges(summed, count, 30 * count * len(eta), most=4)
-        (total, first, second), means = map(sum, zip(*parts, strict=True))
+        (total, first, second), means = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
         variance = (second / total - (first / total) ** 2) * spread**2
         return first / total * spread, variance, means / total[own.codes]
 

@@ -123,7 +123,7 @@ class LaplaceScorer(Scorer):
         return shares * scale * on_fit, shares * on_size
 
 
-def _with_estimated_noise(optimum: reml.Optimum, left_over: int) -> reml.Optimum:
+def _with_estimated_noise(optimum: reml.Optimum, left_over: float) -> reml.Optimum:
     """The search held the dispersion fixed, but the intervals must allow for its error."""
     score = optimum.score
     information = score.information - np.outer(score.penalty, score.penalty) / left_over
