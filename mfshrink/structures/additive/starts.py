@@ -113,7 +113,8 @@ class Scouts:
     def _new_score(self, lams: Array) -> reml.Score:
         score, known = joint_score(self.scorers, lams), self.best.score.df
         targets = sum(len(scorer.response.total) for scorer in self.scorers)
-        if (np.abs(score.df - known) < _NEAR * (known + targets)).all():
+        is_lower = (score.value or 0) < (self.best.score.value or 0) - _TOLERANCE
+        if not is_lower and (np.abs(score.df - known) < _NEAR * (known + targets)).all():
             raise _Merged
         return score
 
@@ -233,12 +234,8 @@ class Scouts:
                 self._descend(low)
             if (lowest != first).any():
                 self._look_below(np.minimum(low, lowest))
-        if (
-            scales
-            and route.is_exact
-            and self._is_cheap
-            and 2 * self.system.design.size > self._left_over
-        ):
+        is_crowded = 2 * self.system.design.size > self._left_over
+        if scales and route.is_exact and self._is_cheap and is_crowded:
             for depth in _DEPTHS:  # so many columns leave minima between the extremes
                 self._descend(np.where(self.best.is_free, depth * self.system.typical, first))
         if (high != first).any() and not self.is_in_doubt:

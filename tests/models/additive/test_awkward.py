@@ -142,6 +142,7 @@ def test_more_columns_than_rows_near_interpolation():
         pytest.param(100523, "search", id="two groups go together or not at all"),
         pytest.param(100654, "search", id="next to no noise"),
         pytest.param(100900, "search", id="all the lams fall together"),
+        pytest.param(101330, "search", id="a lower minimum with much the same df"),
         pytest.param(100676, "search", id="dummies times years"),
     ],
 )
