@@ -4,7 +4,6 @@ The heavy columns and the intercept form one dense block that is solved exactly.
 keep their diagonal, and a symmetric block Gauss-Seidel sweep couples the two.
 """
 
-
 from typing import Any
 
 import numpy as np
