@@ -1,5 +1,6 @@
 """Putting arrays in the few forms that kernels are compiled for."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from mfshrink._types import Array
 from mfshrink.parallel.passes import copy_into
 
 _WIDTHS = (1, 4, 8)
+_ENTRIES_PER_ROW = 12  # what a row's mispredicted branches cost
 
 
 def frozen(array: Array) -> Array:
@@ -23,10 +25,15 @@ NOTHING = frozen(np.empty(0))
 
 
 def row_pieces(starts: Array, count: int) -> list[slice]:
-    """Up to `count` groups of the rows of a CSR matrix, with about equal numbers of entries."""
-    shares = np.linspace(0, starts[-1], count + 1)[1:-1].astype(starts.dtype)
-    cuts = sorted({*np.searchsorted(starts, shares).tolist()} - {0, len(starts) - 1})
-    return list(map(slice, [0, *cuts], [*cuts, len(starts) - 1]))
+    """Up to `count` groups of the rows of a CSR matrix, with about equal work."""
+
+    def work_before(row: int) -> int:
+        return int(starts[row]) + _ENTRIES_PER_ROW * row
+
+    size = len(starts) - 1
+    shares = (work_before(size) * piece / count for piece in range(1, count))
+    cuts = sorted({bisect_left(range(size), work, key=work_before) for work in shares} - {0, size})
+    return list(map(slice, [0, *cuts], [*cuts, size]))
 
 
 def _padded(block: Array, width: int) -> Array:

@@ -87,6 +87,20 @@ def test_a_response_that_follows_many_columns_of_unix_times(name, count):
     Dense(name, X, y).assert_minimised_by(build(name, X).fit(y))
 
 
+@pytest.mark.parametrize(("levels", "multiple"), [(1, 1000), (300, 1)])
+def test_signal_in_the_one_row_by_which_a_heavy_column_differs_from_light_ones(levels, multiple):
+    rng, n = np.random.default_rng(0), 12_000
+    codes = rng.integers([3, 10, 130, 400], size=(n, 4)) + np.array([0, 3, 13, 143])
+    X = sp.csr_array((np.ones(codes.size), codes.ravel(), np.arange(0, codes.size + 1, 4)))
+    nested = multiple * (codes[:, 3] < 143 + levels).astype(float)
+    y = rng.standard_normal(n)
+    nested[0], y[0] = nested[0] + 1, 60
+    X = sp.hstack([X, nested[:, None]], "csr")
+    direct, iterative = (mf.Ridge(X).fit(y, method=method) for method in ("direct", "iterative"))
+    assert abs(direct.residuals[0]) < 6
+    assert iterative.score == pytest.approx(direct.score, rel=0.01)
+
+
 def test_a_best_lam_far_below_every_column_norm():
     rows, rng = 400, np.random.default_rng(2)
     quotes = rng.lognormal(5, 0.5, (rows, 1)) + 0.01 * rng.standard_normal((rows, 30))
