@@ -207,7 +207,7 @@ class ReducedBasis(Surrogate):
         if np.abs(gaps).min() > np.log(_NEAR) or lam == floor < solved.min():
             lowest = min(self.probed)
             return float(np.clip(lam, lowest / self._stride(lowest), end * _LEAP))
-        for side in (1, -1):
+        for side in (-1, 1):  # a lower solve will be needed anyway, and may move the minimum
             flank = float(np.clip(lam * (1.5 * _NEAR) ** side, floor, most))
             others = side * np.log(np.array(self.probed) / lam)
             covered = (others > np.log(1.2)) & (others < np.log(1.5 * _STRIDE))
