@@ -24,7 +24,7 @@ _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
 _SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
 _LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"
-_PLAIN_NUMBER = r"-?(?:0|[1-9]\d{0,18})(?:\.\d+)?"  # 007 is a code
+_PLAIN_NUMBER = r"-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:e[-+]\d\d)?"  # 007 and 2e5 are codes
 _TRUTHS = {"true": True, "yes": True, "y": True, "t": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "n": False, "f": False, "0": False}
 
@@ -136,8 +136,9 @@ def _as_numbers(table: Table, name: str, known: Sequence[Any]) -> Any:
 
 
 def _as_words(table: Table, name: str, present: Sequence[Any]) -> Array:
-    coded = cells.as_text(table.frame[name]).dictionary_encode()
-    rows, spellings = np.array(coded.indices), coded.dictionary.to_pylist()
+    coded = cells.joined([table.frame[name]]).dictionary_encode()
+    rows, padded = np.array(coded.indices), coded.dictionary.to_pylist()
+    spellings, verbatim = [word.strip() for word in padded], set(present)
     exact = {unicodedata.normalize("NFC", str(level).strip()): level for level in present}
     alike = {delimited.key(spelling): level for spelling, level in exact.items()}
     if all(type(level) is bool for level in present):
@@ -151,7 +152,8 @@ def _as_words(table: Table, name: str, present: Sequence[Any]) -> Array:
                 row = int(np.argmax(rows == code))
                 raise cells.CellError(row, f"{problem}; pass --level-case ignore or keep")
         new = None if word.lower() in cells.MISSING else word
-        values[code] = exact.get(word, new if near is None else near)
+        level = exact.get(word, new if near is None else near)
+        values[code] = padded[code] if padded[code] in verbatim else level
     return values[rows]
 
 

@@ -135,6 +135,9 @@ CODES = {  # the levels in the fit, and in the new rows
     "large": ([2**62 + 1, 2**62 + 2, 2**62 + 3],) * 2,
     "typed decimals": (list(map(Decimal, ["1.10", "2.20", "3.30"])), [1.1, 2.2, 3.3]),
     "typed padding": (["N  ", "SW ", "007"], ["N", "SW", "007"]),
+    "padding": ([" N", "SW ", " "], ["N", " SW", ""]),
+    "exponents": ([1e-5, 2.5e-7, 1e22], ["0.00001", "2.5e-07", "1e+22"]),
+    "typed singles": (np.float32([0.1, 0.2, 1 / 3]),) * 2,
     "typed digits": (["1", "2", "3"], [1, 2, 3]),
     "typed zones": (SUMMER, SUMMER.tz_convert("UTC")),
 }
@@ -154,6 +157,17 @@ def test_levels_are_matched_by_value(command, model, name):
     assert_allclose(predictions(command("predict m.mfs new.csv")), old.y, atol=1e-4)
     read = old if name.startswith("typed") else pd.read_csv(source)
     assert_allclose(mf.load("m.mfs").predict(read), old.y, atol=1e-4)
+
+
+def test_levels_that_differ_only_in_spaces_or_last_digits_stay_apart(command):
+    table = pd.DataFrame(
+        {"g": ["a", " a", "b"], "id": [2.0**27, 2.0**27 + 16, 0.1], "y": [0, 5, 9]}
+    )
+    table.to_csv("new.csv", index=False)
+    mf.Additive(table, [terms.factor("g")]).fit(table.y, 1e-6).save("m.mfs")
+    assert_allclose(predictions(command("predict m.mfs new.csv")), table.y, atol=1e-4)
+    fit = mf.Additive(table, [terms.factor("id")]).fit(table.y, 1e-6)
+    assert_allclose(fit.predict({"id": [134217730.0, 0.10000001]}), fit.intercept)
 
 
 def test_truths_and_events_as_numbers(run):

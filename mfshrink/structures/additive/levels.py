@@ -1,6 +1,7 @@
 """The levels of a factor: the distinct values of a column, or combinations of several."""
 
 import sys
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +36,19 @@ def _order(value: Any) -> tuple[bool, bool, Any]:
     return value is None, isinstance(value, str), 0 if value is None else value
 
 
+def _as_filed(value: Any) -> Any:
+    """What a text file keeps of a level: no spaces around it, and no more digits than it shows."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_filed, value))
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip()) or None
+    # Beyond this size, a float32 that is written short would pass for another whole number.
+    is_single = (
+        isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value
+    )
+    return float(str(np.float32(value))) if is_single else value
+
+
 def _factorised(column: Any) -> tuple[Array, Array]:
     """Each row's code, and the distinct values in order. Categories keep their own order."""
     if is_frame(column) and not is_a(column, "pandas", "Series", "Index"):
@@ -58,7 +72,7 @@ class Levels(DropsCaches):
     """`values` has an array for each column, with an entry for each level."""
 
     values: tuple[Array, ...]
-    _caches = ("_places",)
+    _caches = ("_places", "_places_as_filed")
 
     @classmethod
     def of(cls, columns: Sequence[Any]) -> "tuple[Levels, Array]":
@@ -86,13 +100,24 @@ class Levels(DropsCaches):
     def _places(self) -> dict[Any, int]:
         return {key: place for place, key in enumerate(self.keys())}
 
+    @cached_property
+    def _places_as_filed(self) -> dict[Any, int]:
+        """With -1 for a value that several levels would have."""
+        places: dict[Any, int] = {}
+        for place, key in enumerate(map(_as_filed, self._places)):
+            places[key] = -1 if key in places else place
+        return places
+
     def codes(self, columns: Sequence[Any], names: Sequence[Any]) -> Array:
         """The level of each row of these columns, or -1 for one that is not known."""
         if len(columns[0]) <= _FEW_ROWS:
             found, codes = Levels(tuple(map(plain_values, columns))), np.arange(len(columns[0]))
         else:
             found, codes = Levels.of(columns)
-        places = np.array([self._places.get(key, -1) for key in found.keys()], np.intp)  # noqa: SIM118
+        keys = found.keys()
+        places = np.array([self._places.get(key, -1) for key in keys], np.intp)
+        for at in np.flatnonzero(places < 0).tolist():
+            places[at] = self._places_as_filed.get(_as_filed(keys[at]), -1)
         if (places < 0).all():
             for name, known, given in zip(names, self.values, found.values, strict=True):
                 _require_same_kind(name, known, given)
