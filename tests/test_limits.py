@@ -85,6 +85,15 @@ def test_a_response_whose_squares_are_out_of_range_has_a_fit_but_no_variance(sca
         fit.band()
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_such_a_response_has_residuals_left_out_and_a_lam_for_a_given_df(scale):
+    design, response = thin[:50, :3], y[:50]
+    model = mf.Ridge(design, penalty=np.eye(3) + 0.5)
+    for options in {"lam": 1.0}, {"df": 3, "method": "iterative"}:
+        found, expected = (model.fit(own * response, **options) for own in (scale, 1))
+        np.testing.assert_allclose(found.loo_residuals / scale, expected.loo_residuals, 1e-3)
+
+
 def test_an_undetermined_cell_of_a_small_grid_is_named_by_its_axes():
     image = np.full((5, 6), np.nan)
     image[0] = 1

@@ -14,6 +14,7 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
+from mfshrink.engines.description import replaced
 from mfshrink.engines.left_out import NO_ROOM, LeftOut, Reference
 from mfshrink.engines.profile import Span
 from mfshrink.engines.smoothers.filters import RIDGE
@@ -46,6 +47,8 @@ def _solvable(problem: "IterativeProblem", lams: Array) -> Array:
 
 def loo_residuals(problem: "IterativeProblem", lam: float | Array) -> Array:
     """Each observation minus its prediction from the others, to about 2% as a vector."""
+    if (moderate := problem.data.moderated()) is not problem.data:
+        return problem.data.largest * loo_residuals(replaced(problem, data=moderate), lam)
     residuals = np.empty(problem.data.filled.shape)
     lams = _solvable(problem, np.broadcast_to(lam, problem.data.n_targets))
     for value in np.unique(lams):

@@ -196,8 +196,10 @@ class Model(Versioned, ABC):
         return problem.after(choice.profile) if is_same else problem, choice
 
     def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:
-        problem = self._problem(data, settings)
+        problem = self._problem(moderate := data.moderated(), settings)
         choice = by_df(problem, check_number(df, "df", 0))
+        if moderate is not data:
+            return self._problem(data, settings), choice
         return problem if choice.profile is None else problem.after(choice.profile), choice
 
     def _choose_axis_factors(

@@ -146,9 +146,7 @@ def _of_sparse(operator: StoredOperator, must_be_definite: bool) -> Elimination 
     products = StoredOperator(rows).apply, StoredOperator(others).apply
     with serial_blas:  # or its threads spin beside the kernels
         root, failure = scipy.linalg.lapack.dpotrf(rows[:, pivots].toarray(), lower=True)
-    is_singular = (
-        failure or (root.diagonal() ** 2 < 10 * ROUNDING * operator.diagonal[pivots]).any()
-    )
+    is_singular = failure or (root.diagonal() ** 2 < _SINGULAR * operator.diagonal[pivots]).any()
     if is_singular and must_be_definite:
         raise NotPositiveDefinite(
             "a log determinant needs a positive definite matrix, but this one has an eigenvalue of "

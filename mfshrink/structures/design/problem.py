@@ -112,10 +112,15 @@ class PrincipalComponents(Eigenbasis):
         whitened, level = self.regression.whiten(y)
         amounts = self.regression.decomposition.project(whitened)
         left = whitened - self.regression.decomposition.expand(amounts)
-        noise = ROUNDING_SQUARED * column_products(whitened, whitened)
-        noise += 1e-31 * self.regression.total_weight * level**2
-        left *= (column_products(left, left) > noise) & (self.n_outside[0] > 0)
-        return Coordinates(to_host(amounts), level, left)
+        amounts = to_host(amounts)
+        # In these units no square is out of range, but for that of a part far beyond rounding.
+        unit = np.maximum(np.abs(amounts).max(axis=0, initial=1e-300), np.abs(level))
+        noise = ROUNDING_SQUARED * ((amounts / unit) ** 2).sum(axis=0)
+        noise += 1e-31 * self.regression.total_weight * (level / unit) ** 2
+        with np.errstate(over="ignore"):
+            is_real = column_products(scaled := left / unit, scaled) > noise
+        left *= is_real & (self.n_outside[0] > 0)
+        return Coordinates(amounts, level, left)
 
     def power(self, coordinates: Coordinates) -> Array:
         return coordinates.amounts**2
