@@ -34,7 +34,7 @@ class Block:
 
     def laid_out(self, values: Array, blank: float) -> Array:
         """From the table's (rows, columns) to (places, groups, columns)."""
-        block = np.full((self.places.max() + 1, len(self.groups), values.shape[1]), blank)
+        block = np.full((self.places.max() + 1, len(self.groups), values.shape[1]), float(blank))
         block[self.places, self.members] = values[self.rows]
         return block
 

@@ -152,7 +152,8 @@ class _ByGroup:
         self.outputs: dict[str, Array] = {}
         self.figures: dict[str, Array] = defaultdict(lambda: np.full(enough.shape, np.nan))
         self.counts = Counter(empty=0, unfilled=0, dropped=0)
-        for block in groups.blocks(np.flatnonzero(enough.any(axis=1)), pads=not args.period):
+        pads = not (args.period or args.robust)  # both count rows, whether observed or not
+        for block in groups.blocks(np.flatnonzero(enough.any(axis=1)), pads):
             self._fit(block)
         if not self.outputs:
             raise ValueError(f"no group of {', '.join(args.by)} has enough values to smooth")

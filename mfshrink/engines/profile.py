@@ -36,6 +36,10 @@ class Profile(ABC):
     def span(self) -> Span:
         """The range that `terms` can be asked about."""
 
+    def starts(self) -> Array | None:
+        """If `terms` takes any lam: where the scan of each target would start if it were alone."""
+        return None
+
     @abstractmethod
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         """The named terms, for `lams` of shape (lams, 1), or (lams, targets) if targets differ.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -49,20 +50,20 @@ def minimise(
     step: float,
     tolerance: float = _LOG_TOLERANCE,
     is_lower: Comparison | None = None,
+    unit: float = 0.0,
 ) -> Minimum:
     """Scan the range, and close in on its lowest point.
 
-    With `is_lower`, do so too in each other dip of the scan that could hide a lower one.
+    With `is_lower`, do so too in each other dip of the scan that could hide a lower one. Values
+    are rounded as if they were at least `unit` in size, as logarithms are.
     """
     count = max(2, math.ceil((high - low) / step - 1e-9))
     grid = np.arange(count + 1) * ((high - low) / count) + low  # `linspace`, without its overhead
     grid[-1] = high
     values = objective(grid[:, None])
     lowest = values.argmin(axis=0)
-    best, searches = (
-        _minimum_near(objective, grid, values, lowest, tolerance),
-        np.arange(len(lowest)),
-    )
+    near = partial(_minimum_near, objective, grid, values, tolerance, unit)
+    best, searches = near(lowest), np.arange(len(lowest))
     if is_lower is None:
         return best
     hopes, inner = np.full(values.shape, np.inf), values[1:-1]
@@ -74,14 +75,14 @@ def minimise(
     hopes[lowest, searches] = np.inf
     while (is_open := is_lower(hopes.min(axis=0), best.value)).any():
         dip = np.where(is_open, np.argmin(hopes, axis=0), lowest)
-        hopes[dip, searches], rival = np.inf, _minimum_near(objective, grid, values, dip, tolerance)
+        hopes[dip, searches], rival = np.inf, near(dip)
         pairs = zip(vars(rival).values(), vars(best).values(), strict=True)
         best = Minimum(*(np.where(is_open & (rival.value < best.value), *pair) for pair in pairs))
     return best
 
 
 def _minimum_near(
-    objective: Objective, grid: Array, values: Array, index: Array, tolerance: float
+    objective: Objective, grid: Array, values: Array, tolerance: float, unit: float, index: Array
 ) -> Minimum:
     """Interpolate around one point of each search's scan.
 
@@ -100,7 +101,7 @@ def _minimum_near(
         (offsets, lowest), least = _in_groups(_interpolated_minima, values), values.min(axis=0)
         # The lower degrees err about ten times as much as the interpolant does.
         resolved = radius * (offsets.max(0) - offsets.min(0)) < 4 * tolerance
-        best, side = values.argmin(axis=0), _side(ends, least)
+        best, side = values.argmin(axis=0), _side(ends, least, unit)
         if (resolved | (side != 0) | (radius < 2 * tolerance)).all():
             break
         bracket = _inside(best, len(_NODES)) + np.array([[-1], [1]]), searches
@@ -119,9 +120,9 @@ def _inside(index: Array, length: int) -> Array:
     return np.minimum(np.maximum(index, 1), length - 2)
 
 
-def _side(ends: tuple[Array, Array], least: Array) -> Array:
+def _side(ends: tuple[Array, Array], least: Array, unit: float) -> Array:
     """Which end of the range is as low as `least`: on a plateau, rounding is no minimum."""
-    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least), 0)
+    level = least + 1e-11 * np.where(np.isfinite(least), np.abs(least) + unit, 0)
     return np.where(ends[1] <= level, 1, np.where(ends[0] <= level, -1, 0))
 
 

@@ -16,12 +16,13 @@ from mfshrink.engines.criteria import NEEDS, Terms, score
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.profile import Profile, Span
 from mfshrink.errors import ConvergenceError
-from mfshrink.fitting.minimise import Comparison, Minimum, Objective, crossing, minimise
+from mfshrink.fitting.minimise import Minimum, Objective, crossing, minimise
 
 _MAX_REFINEMENTS = 200
 # The minimum is promised to 1%. The rest of that is for rough solves, and dips between two looks.
 _CLOSE_ENOUGH, _LOOKS_PER_STEP = 6e-3, 4
 _LEVEL = 1e-7
+_LOGARITHMIC = "reml", "aicc"
 # The n - df down to which GCV is believed outright: a share of n, a smaller one for the jagged
 # curve over whole numbers of components, and a number of rows.
 _BELIEVED_SHARE, _BELIEVED_SHARE_OF_COUNTS, _BELIEVED_ROWS = 0.25, 0.1, 5
@@ -54,7 +55,7 @@ def pooled(criterion: str, scores: Array) -> tuple[Array, int]:
     """
     # A target says nothing about lam if it has too few points for a score, or is fitted exactly.
     informative = ~np.isposinf(scores).all(axis=0)
-    if criterion in ("reml", "aicc"):
+    if criterion in _LOGARITHMIC:
         scores = np.where(np.isneginf(scores), -1e300 / scores.size, scores)
         informative &= ~(scores < -1e200).all(axis=0)
     count = int(informative.sum())
@@ -99,11 +100,19 @@ def _best_member(objective: Objective, lams: Array) -> Minimum:
     return Minimum(point, values.min(axis=0), np.sign(point).astype(int) * np.isinf(point))
 
 
-def _least_over(objective: Objective, span: Span, is_lower: Comparison | None) -> Minimum:
+def _least_over(
+    objective: Objective, span: Span, starts: Array | None = None, **options: Any
+) -> Minimum:
+    """With `starts`, each search scans from its own in whole steps, whatever the others are."""
     if span.members is not None:
         return _best_member(objective, span.members)
-    low, high = np.log([span.low, span.high])
-    return minimise(objective, low, high, span.step * np.log(10), is_lower=is_lower)
+    (low, high), step = np.log([span.low, span.high]), span.step * np.log(10)
+    if starts is None:
+        return minimise(objective, low, high, step, **options)
+    lows = np.log(starts)
+    reach = step * np.ceil((high - lows.min()) / step)
+    found = minimise(lambda points: objective(points + lows), 0.0, reach, step, **options)
+    return replace(found, point=found.point + lows)
 
 
 class _Criterion:
@@ -138,10 +147,11 @@ class _Criterion:
 
     def is_lower(self, values: Array, best: Array, share: float = _CLOSE_ENOUGH) -> Array:
         """By more than this share, on the scale of a variance."""
-        if self.name in ("gcv", "loo"):
+        if self.name not in _LOGARITHMIC:
             return values < (1 - share) * best
         count = self.problem.n_observed - self.problem.n_unit if self.name == "reml" else 1
-        return values < best - share * (count if isinstance(count, int) else np.mean(count))
+        is_own = self.per_target or isinstance(count, int)
+        return values < best - share * (count if is_own else np.mean(count))
 
     def doubts(self, profile: Profile, minimum: Minimum) -> Array:
         """The lams at which bounds do not rule out a lower value."""
@@ -153,7 +163,9 @@ class _Criterion:
         return lams[self.is_lower(least, minimum.value).any(axis=1)]
 
     def _attempt(self, profile: Profile) -> Minimum:
-        return _least_over(partial(self.at, profile), profile.span(), self.is_lower)
+        starts = profile.starts() if self.per_target or self.problem.data.n_targets == 1 else None
+        objective, unit = partial(self.at, profile), float(self.name in _LOGARITHMIC)
+        return _least_over(objective, profile.span(), starts, is_lower=self.is_lower, unit=unit)
 
     def search(self, profile: Profile) -> tuple[Minimum, Profile]:
         settings = self.problem.settings
@@ -234,7 +246,7 @@ def by_score(
     """The lam that minimises ``scores(profile, log(lam))``, which reads the terms in `needs`."""
 
     def attempt(profile: Profile) -> Minimum:
-        return _least_over(partial(scores, profile), profile.span(), None)
+        return _least_over(partial(scores, profile), profile.span())
 
     return Choice.of(*_until_accurate(profile, settings, needs, attempt))
 

@@ -18,7 +18,7 @@ TABLE = pd.concat(
     for site, size in SIZES.items()
 ).sort_values("step", kind="stable", ignore_index=True)
 TABLE["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(TABLE.t, "D")
-TABLE["w"] = rng.integers(1, 4, len(TABLE))
+TABLE["w"] = rng.integers(1, 4, len(TABLE)) / 2
 for name, noise in ("u", 0.2), ("v", 0.5):
     waves = np.sin(TABLE.t / 9) + np.sin(TABLE.step / 7)
     TABLE[name] = (waves + noise * rng.standard_normal(len(TABLE))).round(4)
@@ -74,6 +74,20 @@ def test_repeated_rows_of_one_group_do_not_make_it_interpolate(command, weights)
     for _, rows in table.groupby("site"):
         alone = mf.smooth(rows.u, x=rows.t, weights=weights and rows.w)
         assert_allclose(pd.read_csv("o.csv").u_smooth[rows.index], alone.fitted, atol=2e-3)
+
+
+@pytest.mark.parametrize(("option", "count"), [({}, 150), ({"robust": True}, 30)], ids=str)
+def test_short_groups_on_scales_of_their_own_get_the_lam_they_would_alone(command, option, count):
+    own = np.random.default_rng(0)
+    ids = np.repeat(np.arange(count), own.integers(4, 14, count))
+    u, scales = own.random(len(ids)), 10.0 ** own.integers(-3, 4, (2, count))[:, ids]
+    y = np.sin(5 * u + ids) + own.choice([0.02, 0.3], count)[ids] * own.standard_t(2, len(ids))
+    table = pd.DataFrame({"g": ids, "x": u * scales[0], "w": (0.5 + u) * scales[1], "y": y})
+    table.to_parquet("in.parquet")
+    line = "smooth in.parquet --column y --x x --weights w --by g -o o.parquet"
+    command(line + " --robust" * bool(option))
+    alone = [mf.smooth(t.y, x=t.x, weights=t.w, **option).fitted for _, t in table.groupby("g")]
+    assert_allclose(pd.read_parquet("o.parquet").y_smooth, pd.concat(alone), atol=2e-3)
 
 
 def test_many_groups_take_few_calls(command, monkeypatch):

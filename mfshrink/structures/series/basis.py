@@ -29,7 +29,7 @@ from mfshrink.structures.series.chain import (
 from mfshrink.structures.series.curves import Curve
 from mfshrink.structures.series.kernels.chain import CONSTRAINT, DATA, compress
 from mfshrink.structures.series.kernels.factor import VAGUE
-from mfshrink.structures.series.system import SeriesSystem
+from mfshrink.structures.series.system import Reach, SeriesSystem
 
 _triangle = cache(np.tril_indices)
 _JOINED = 1e150  # of the rows that join the ends of a periodic spline: they hold exactly
@@ -195,7 +195,7 @@ class Basis(SeriesSystem):
         """Where the data leave coefficients free, a smaller lam would let rounding set them."""
         return (1e-40 if self._real.all() else 1e-12 * self._density), 1e100
 
-    def reach(self, wide: bool) -> tuple[float, float, float]:
+    def reach(self, wide: bool, seen: Array | None = None) -> Reach:
         knots, share = self.knots, self.size / self.knots.intervals * self.unit / self.weight_unit
         positive = knots.penalty[knots.penalty > 0]
         softest = max(1e-30, positive.min() / positive.max()) if positive.size else 1.0

@@ -25,7 +25,7 @@ from mfshrink.structures.series.filtering import Filtering
 from mfshrink.structures.series.kernels.chain import CONSTRAINT, DATA
 from mfshrink.structures.series.kernels.correlated import likelihood
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import Curve, SeriesSystem, log_determinant
+from mfshrink.structures.series.system import Curve, Reach, SeriesSystem, log_determinant
 
 _CONSTRAINT_WEIGHT = 1e40
 _CURVE, _NOISE, _EARLIER_NOISE = 0, 1, 2
@@ -65,11 +65,11 @@ class Correlated(SeriesSystem):
     def for_target(self, target: int) -> "Correlated":
         return self._targets[target] if self._targets else self
 
-    def reach(self, wide: bool) -> tuple[float, float, float]:
-        low, high, step = self.steps.reach(wide)
+    def reach(self, wide: bool, seen: Array | None = None) -> Reach:
+        low, high, step = self.steps.reach(wide, seen)
         ratio = (1 + abs(self.rho)) / (1 - abs(self.rho))
         # n - df is found by subtraction, so it is unreliable closer to interpolation.
-        return max(low, 1e-4 * self.steps.reach(False)[0]) / ratio, high * ratio, step
+        return np.maximum(low, 1e-4 * self.steps.reach(False, seen)[0]) / ratio, high * ratio, step
 
     def prepare(self, y: Array) -> Array:
         return self.steps.sorted(y)

@@ -15,7 +15,7 @@ from mfshrink.structures.series import between, halves
 from mfshrink.structures.series.curves import Curve, EvenValues, NaturalSpline, margins
 from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
 from mfshrink.structures.series.steps import Steps
-from mfshrink.structures.series.system import SeriesSystem, log_determinant, repeated
+from mfshrink.structures.series.system import Reach, SeriesSystem, log_determinant, repeated
 
 _BLOCK = 2048
 # The threads to a group of lanes from which halves gain: in one pass, and where they add a pass.
@@ -40,8 +40,8 @@ class Filtering(SeriesSystem):
         alone.weight_unit, alone.unit = self.weight_unit, self.unit
         return alone
 
-    def reach(self, wide: bool) -> tuple[float, float, float]:
-        return self.steps.reach(wide)
+    def reach(self, wide: bool, seen: Array | None = None) -> Reach:
+        return self.steps.reach(wide, seen)
 
     def prepare(self, y: Array) -> Array:
         return self.steps.sorted(y)

@@ -1,8 +1,8 @@
 """The Problem of every model that is solved directly along one axis."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from mfshrink.engines.criteria import Terms, is_for_df
 from mfshrink.engines.data import Data
 from mfshrink.engines.direct import SUMS_OF_SQUARES, DirectProblem, DirectSmoother, widened
 from mfshrink.engines.problem import Settings
-from mfshrink.engines.profile import ExactProfile, Profile, Span
+from mfshrink.engines.profile import Profile, Span
 from mfshrink.parallel.passes import elementwise, reduce_rows
 from mfshrink.structures.series.curves import Curve, read_new
 from mfshrink.structures.series.points import Points
-from mfshrink.structures.series.system import SeriesSystem
+from mfshrink.structures.series.system import MANY_POINTS, SeriesSystem
 
 _TIE_MARGIN = 1e9  # the wide range goes this much further below the least gap than a score needs
 
@@ -66,22 +66,7 @@ class SeriesProblem(DirectProblem):
         return DirectSmoother(system, lam, int(np.ravel(self.n_unit)[0]))
 
     def profile(self, needs: Collection[str]) -> Profile:
-        span = self.system.span()
-        if self.settings.is_criterion_named and self._points.abscissa is not None:
-            # Nearly tied points can hold a minimum of their own, which the default leaves alone.
-            span = replace(span, low=min(span.low, _TIE_MARGIN * self.system.span(wide=True).low))
-        return ExactProfile(span, self._search_terms, partial(self._wider, span))
-
-    def _wider(self, span: Span, lams: Array, needs: Collection[str]) -> Profile | None:
-        """Look much further, once, if a search ends on an end of the usual range.
-
-        Beyond that range only an exact df can lie, or the best lam for nearly tied points.
-        """
-        for_df = is_for_df(needs)
-        is_low = (for_df or self._points.abscissa is not None) and lams.min() < span.low * 1.001
-        if is_low or (for_df and lams.max() > span.high / 1.001):
-            return ExactProfile(self.system.span(wide=True), self._search_terms)
-        return None
+        return _SeriesProfile(self)
 
     @cached_property
     def _centred(self) -> tuple[Array, Array]:
@@ -149,3 +134,60 @@ class SeriesProblem(DirectProblem):
     def prediction_variance(self, lam: float | Array, new: Any, deriv: int = 0, **_: Any) -> Array:
         x = read_new(self._points.abscissa, new)
         return self._for_targets(self.system.prediction_variance, lam, x, deriv, shared=True)
+
+
+@dataclass(frozen=True)
+class _SeriesProfile(Profile):
+    """It looks much further, once, for the searches that end on an end of the usual range.
+
+    Beyond that range only an exact df can lie, or the best lam for nearly tied points.
+    """
+
+    problem: SeriesProblem
+    widened: Array | None = None  # which searches
+
+    def _least(self, low: Callable[[bool], Any]) -> Any:
+        problem = self.problem
+        if not problem.settings.is_criterion_named or problem._points.abscissa is None:
+            return low(False)
+        # Nearly tied points can hold a minimum of their own, which the default leaves alone.
+        return np.minimum(low(False), _TIE_MARGIN * low(True))
+
+    @cached_property
+    def _span(self) -> Span:
+        span = cache(self.problem.system.span)
+        if self.widened is not None:
+            return span(True)
+        return replace(span(False), low=self._least(lambda wide: span(wide).low))
+
+    def span(self) -> Span:
+        return self._span
+
+    @cached_property
+    def _starts(self) -> Array:
+        problem, system = self.problem, self.problem.system
+        is_even = problem._points.abscissa is None and system.weights is None
+        weights = problem._weights
+
+        def low(wide: bool) -> Any:
+            if weights is None or is_even or np.min(problem.n_observed) > MANY_POINTS:
+                return system.span(wide).low
+            return system.least_lams(wide, weights)
+
+        usual = self._least(low)
+        return usual if self.widened is None else np.where(self.widened, low(True), usual)
+
+    def starts(self) -> Array:
+        return self._starts
+
+    def terms(self, lams: Array, needs: Collection[str]) -> Terms:
+        return self.problem._search_terms(lams, needs)
+
+    def refined(self, near: Array, needs: Collection[str]) -> Profile | None:
+        problem, span, for_df = self.problem, self._span, is_for_df(needs)
+        if self.widened is not None or not (for_df or problem._points.abscissa is not None):
+            return None
+        is_apart = not for_df and near.size == problem.data.n_targets
+        is_beyond = near < (self._starts if is_apart else span.low) * 1.001
+        is_beyond |= for_df & (near > span.high / 1.001)
+        return replace(self, widened=is_beyond) if is_beyond.any() else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from mfshrink._arrays import least_positive
 from mfshrink._types import Array
-from mfshrink.structures.series.system import repeated
+from mfshrink.structures.series.system import MANY_POINTS, Reach, repeated
 
 
 @dataclass(frozen=True)
@@ -98,16 +98,26 @@ class Steps:
         back[:, 0, 2], back[:, 0, 3] = np.sqrt(h**3 / 4), np.sqrt(h**3 / 12)
         return back
 
-    def reach(self, wide: bool) -> tuple[float, float, float]:
+    def _gap(self, is_least: bool, seen: Array | None) -> Array:
+        """The least or median step of a spline: of all its points, or of each column's `seen`."""
+        if seen is None:
+            gaps = self.spacing[None, :: 1 if is_least else 1 + self.size // MANY_POINTS]
+        else:
+            assert self.x is not None
+            seen = np.ascontiguousarray(self.sorted(seen).T)
+            rows = np.where(seen, np.arange(self.size), seen.argmax(axis=1, keepdims=True))
+            gaps = np.diff(self.x[np.maximum.accumulate(rows, axis=1)]) / self.length
+        counts = np.count_nonzero(gaps, axis=1)
+        found = np.sort(gaps)[np.arange(len(gaps)), -counts if is_least else -counts // 2]
+        return np.where(counts, found, 1.0).squeeze()
+
+    def reach(self, wide: bool, seen: Array | None = None) -> Reach:
         """As a system's. The penalty's eigenvalues run from (pi / n)^(2 order) to 4^order."""
         softest = 1.0
         if self.stiffness.strides[0]:
             softest = max(1e-30, min(least_positive(self.stiffness), 1.0))
         low, high = 4.0**-self.order, (self.size / np.pi) ** (2 * self.order) / softest
         if self.x is not None:
-            gaps = self.spacing if wide else self.spacing[:: 1 + self.size // 1000]
-            gaps = np.sort(np.concatenate([gaps[gaps > 0], [1.0]]))
-            median = (gaps[len(gaps) // 2] + gaps[(len(gaps) - 1) // 2]) / 2
-            low = max(1e-25, float(gaps[0] if wide else median) ** 3) / 48
+            low = np.maximum(1e-25, self._gap(wide, seen) ** 3) / 48
         margin = 1e12 if wide else 1e3
         return low / margin * self.unit, high * margin * self.unit, self.order / 2

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from mfshrink._types import Array
 from mfshrink.engines.direct import System
 from mfshrink.engines.profile import Span
 from mfshrink.structures.series.curves import Curve
+
+MANY_POINTS = 1000  # from which a sample of the gaps will do to place the search for lam
+Reach = tuple[Any, float, float]
 
 
 class SeriesSystem(System):
@@ -51,8 +55,16 @@ class SeriesSystem(System):
         return self
 
     @abstractmethod
-    def reach(self, wide: bool) -> tuple[float, float, float]:
-        """The lams worth searching at weight 1, or all that differ if `wide`; decades per step."""
+    def reach(self, wide: bool, seen: Array | None = None) -> Reach:
+        """The lams worth searching at weight 1, or all that differ if `wide`; decades per step.
+
+        With a mask of the points `seen`, the least may be an array, with that of each column.
+        """
+
+    def least_lams(self, wide: bool, weights: Array) -> Array:
+        """The low end of the `span` that each column of weights would have on its own points."""
+        least = np.where(seen := weights > 0, weights, np.inf).min(axis=0)
+        return self.reach(wide, seen)[0] * np.maximum(least, 1e-16 * weights.max(axis=0))
 
     def span(self, wide: bool = False) -> Span:
         low, high, step = self.reach(wide)

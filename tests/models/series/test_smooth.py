@@ -145,3 +145,9 @@ def test_bad_input_is_explained(options, message):
     y = np.array([[1, 2, 3, 5], [np.nan, 2, np.nan, np.nan], [1, 2, 3, 7]])
     with pytest.raises(ValueError, match=message):
         mf.smooth(y, **options)
+
+
+@pytest.mark.parametrize("x", [None, [0, 1, 2]])
+def test_a_criterion_that_is_zero_at_every_lam_gives_the_line(x):
+    for y in [0, 0, 1], [0.1, 0.4, 1.7]:
+        assert mf.smooth(y, x=x).lam == np.inf
