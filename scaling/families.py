@@ -52,7 +52,7 @@ cat(seconds, -mean(log(ifelse(test$y > 0, p, 1 - p))))
 """
 
 
-def _in_r(script, table, *arguments, X=None):
+def in_r(script, table, *arguments, X=None):
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(Path(folder, "data.csv"), index=False)
         if X is not None:
@@ -108,7 +108,7 @@ def _chosen_lam(name, *decades):
     train = X[~held]
     ours = timed(lambda: mf.Ridge(train).fit(y[~held], family="binomial"), repeat=2)
     loss = _log_loss(ours.result.predict(X[held]), y[held])
-    seconds, theirs = _in_r(R_GLMNET, pd.DataFrame({"y": y, "held": 1 * held}), *decades, X=X)
+    seconds, theirs = in_r(R_GLMNET, pd.DataFrame({"y": y, "held": 1 * held}), *decades, X=X)
     notes = f"lam {ours.result.lam:.3g}; held-out log loss {loss:.4f}, and glmnet's {theirs:.4f}"
     report(f"{name}, logistic with lam chosen", ours, "`cv.glmnet`", seconds, target=5, notes=notes)
 
@@ -148,7 +148,7 @@ def mixed():
 def glmer():
     table = tables.flights_small()
     ours = timed(partial(_mixed, table, tables.SMALL_FACTORS, "binomial"))
-    seconds, *theirs = _in_r(R_GLMER, table.assign(y=1 * (table["arr_delay"] > LATE)))
+    seconds, *theirs = in_r(R_GLMER, table.assign(y=1 * (table["arr_delay"] > LATE)))
     notes = _excess(ours.result, theirs)
     report("flights-small, logistic, 4 factors", ours, "`glmer(nAGQ=0)`", seconds, notes=notes)
 
@@ -168,7 +168,7 @@ def curves():
     )
     loss = _log_loss(ours.result.predict(test), test["y"])
     threads = os.environ.get("MFSHRINK_THREADS", os.cpu_count())
-    seconds, theirs = _in_r(R_BAM, table.assign(held=1 * table.index.isin(test.index)), threads)
+    seconds, theirs = in_r(R_BAM, table.assign(held=1 * table.index.isin(test.index)), threads)
     notes = f"held-out log loss {loss:.4f}, and bam's {theirs:.4f}"
     report(
         "flights, logistic, curves and factors", ours, "mgcv `bam`", seconds, target=2, notes=notes

@@ -40,9 +40,10 @@ def newton(X, S, y, family, w=1.0, offset=0.0):
     raise AssertionError("the reference did not converge")
 
 
-def laplace(X, S, y, family, *, profiled=False):
+def laplace(X, S, y, family, *, profiled=False, caution=1.0):
     """The criterion at dispersion 1. With `profiled`, only penalised directions are integrated."""
     _, least, weights = newton(X, S, y, family)
+    least /= caution
     values, vectors = np.linalg.eigh(S)
     is_free, gram = values < 1e-11 * values.max(), vectors.T @ (X.T * weights @ X) @ vectors
 
@@ -54,6 +55,11 @@ def laplace(X, S, y, family, *, profiled=False):
         return least + log_det(hessian, ~is_free) - np.log(values[~is_free]).sum()
     whole = np.linalg.slogdet(hessian)[1]
     return least + whole - log_det(gram, is_free) - np.log(values[~is_free]).sum()
+
+
+def caution_at(X, S, y, family):
+    """What the search divides the penalised deviance by, near this penalty."""
+    return 1 + (3 / max(newton(X, S, y, family)[2].sum(), 1)) ** 4
 
 
 def marginal_variance(X, z, y, family, rows):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_totals
 from mfshrink._checks import check_number, first_position, real_array
 from mfshrink._devices.block import beside, downloaded, to_device
 from mfshrink._devices.device import Device
@@ -24,7 +23,7 @@ from mfshrink.parallel.passes import elementwise, map_rows
 _FIRST_REACH, _REACH = 5.0, 1e6
 _SQUARABLE = 1e100
 _COST = 30  # operations for each entry of a pass that takes an exponential
-_FEW_EVENTS = 2.0  # so many count for half
+_FEW_EVENTS = 3.0  # so many count for half
 
 
 def read_offset(offset: Any, data: Data) -> Array | None:
@@ -196,18 +195,24 @@ class Likelihood:
         return np.maximum(spread, 1e-6 * np.abs(high) + 1e-300)
 
     @cached_property
-    def caution(self) -> Any:
-        """For each target, the factor by which the choice of lam discounts the fit.
+    def _event(self) -> Array:
+        """For each target, what one event or non-event weighs, if that is under 1."""
+        sides = [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]
+        least = np.min([least_positives(self.masked(side)) for side in sides], axis=0)
+        if (weights := self.weights) is not None:  # one light row is not the measure of the rest
+            counts = np.min([least_positives(side * weights) for side in sides], axis=0)
+            least = np.maximum(counts, least * weights.sum(axis=0) / (weights > 0).sum(axis=0))
+        return np.minimum(least, 1)
 
-        A curve can isolate one or two events, and the marginal likelihood rewards it for that.
+    def caution(self, total_weight: Any) -> Any:
+        """For each target, the factor by which the choice of lam discounts a fit.
+
+        The total of its working weights counts the events that it leaves in doubt. Where those are
+        few it isolates rare events or separates the classes, which the marginal likelihood rewards.
         """
         if not self.has_changing_weights:
             return 1.0
-        events = []
-        for side in [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]:
-            counts = side if self.weights is None else side * self.weights
-            events.append(column_totals(None, counts) / np.minimum(least_positives(counts), 1))
-        return 1 + (_FEW_EVENTS / np.maximum(np.min(events, axis=0), 1)) ** 2
+        return 1 + (_FEW_EVENTS / np.maximum(total_weight / self._event, 1)) ** 4
 
     def masked(self, block: Array) -> Array:
         return block if self.seen is None else elementwise(_kept, block, beside(self.seen, block))

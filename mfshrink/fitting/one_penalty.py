@@ -270,7 +270,7 @@ def _by_laplace(
     problem, slopes = local.problem, working.slopes(local, point, lams)
     working.df = df = slopes.df + slopes.n_unit
     noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, df)
-    noise = noise * working.likelihood.caution
+    noise = noise * working.likelihood.caution(column_totals(None, local.weights))
     working.noise = noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
     on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
     if problem.exact:

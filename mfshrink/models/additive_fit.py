@@ -14,7 +14,7 @@ from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import Axis, check_aligned, label_rows
 from mfshrink.models.fit import Fit
-from mfshrink.structures.additive.design import PlacedTerm
+from mfshrink.structures.additive.design import LINES, PlacedTerm
 from mfshrink.structures.additive.problem import AdditiveProblem
 from mfshrink.structures.additive.table import Table
 from mfshrink.structures.additive.variances import Variance, variance_parts
@@ -28,6 +28,7 @@ class AdditiveFit(Fit):
     ----------
     lam
         A mapping from the name of each penalised term to its lam; for a tensor, to a tuple.
+        If the curves' straight lines share a ridge, its lam is under "(lines)".
     terms
         A mapping from the name of each term to its `FittedTerm`.
     coef
@@ -51,11 +52,8 @@ class AdditiveFit(Fit):
         each = [self._layout.by_target(row) if per_target else float(row[0]) for row in lams]
         self.at_boundary = self._layout.by_target(ends) if per_target else bool(ends[0])
         self.lam = {
-            term.name: each[term.lams[0]]
-            if len(term.lams) == 1
-            else tuple(each[j] for j in term.lams)
-            for term in problem.design.terms
-            if term.lams
+            name: each[own[0]] if len(own) == 1 else tuple(each[j] for j in own)
+            for name, own in problem.design.named_lams.items()
         }
         self._lams = dict(self.lam)
 
@@ -134,6 +132,7 @@ class AdditiveFit(Fit):
         rows = {
             "observations": brief(self._problem.n_observed),
             "df": self.df.summary(),
+            **({"lam of lines": brief(self.lam[LINES])} if LINES in self.lam else {}),
             **self._noise_rows(),
             "solve": f"{self.method}; {self.solve.reason}",
         }

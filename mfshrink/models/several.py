@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
-from mfshrink.fitting.families import is_plain
+from mfshrink.fitting.families import is_plain, read_family
 from mfshrink.fitting.likelihood import with_offset
 from mfshrink.fitting.rescue import rescued
 from mfshrink.fitting.search import by_df
@@ -23,6 +23,8 @@ from mfshrink.models.base import Model, options_for
 from mfshrink.parallel.calls import takes_client
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive import routes
+from mfshrink.structures.additive.design import LINES
+from mfshrink.structures.additive.lines import with_lines_penalised
 from mfshrink.structures.additive.problem import AdditiveProblem
 
 
@@ -69,6 +71,19 @@ class SeveralPenalties(Model):
             return None
         return replaced(self, _description=self._description.reweighted(merged))
 
+    def _with_lines_penalised(self, lam: Any, family: Any, layout: Layout) -> Self | None:
+        """If `lam` names the lines, or under a link leaves the lam of some curve to be chosen."""
+        design = self._description.design
+        if design.lines or not design.curves:
+            return None
+        if not (hasattr(lam, "keys") and LINES in list(lam.keys())):
+            numbers = [j for term in design.curves for j in term.lams]
+            is_chosen = np.isnan(self._given_lams(lam, layout)[numbers]).any()
+            if not is_chosen or read_family(family).link == "identity":
+                return None
+        description = self._description.set_up(with_lines_penalised)
+        return None if description is None else replaced(self, _description=description)
+
     def _blas(self, method: str) -> AbstractContextManager[Any]:
         """For a small core, BLAS's threads would only spin where the kernels need to run."""
         design = self._description.design
@@ -80,7 +95,7 @@ class SeveralPenalties(Model):
     def _given_lams(self, lam: Any, layout: Layout) -> Array:
         """The lams, of shape (lams, 1 or targets), with NaN for each that is to be chosen."""
         design = self._description.design
-        terms = {term.name: term.lams for term in design.terms if term.lams}
+        terms = design.named_lams
         if not (
             isinstance(lam, Mapping) or (hasattr(lam, "items") and set(lam.keys()) <= set(terms))
         ):
@@ -167,7 +182,8 @@ class SeveralPenalties(Model):
         lam
             A mapping from the names of some terms to their lams, or one number for them all. A
             tensor takes a tuple with one for each axis. Infinity leaves only a term's unpenalised
-            part.
+            part. Under a logit or log link, a choice of any curve's lam includes "(lines)": a
+            ridge that the straight lines of three or more curves share.
         df
             The degrees of freedom wanted, from one lam for all the terms.
         criterion
@@ -178,6 +194,8 @@ class SeveralPenalties(Model):
         if lam is not None and df is not None:
             raise ValueError("give lam or df, not both")
         options, data = options_for(Model.fit, locals()), self._read(y)
+        if df is None and (lined := self._with_lines_penalised(lam, family, data.layout)):
+            return cast(AdditiveFit, lined.fit(data, lam, **options)._with(model=self))
         is_chosen = df is None and np.isnan(self._given_lams(lam, data.layout)).any()
         if is_chosen and (merged := self._with_repeats_merged(with_offset(data, offset))):
             found = merged.fit(data, lam, **options)

@@ -45,7 +45,10 @@ def newton_step(case, family, y, eta):
 
 
 def laplace_curve(dense, family, y, lams):
-    """Laplace's criterion for a binomial or Poisson y at falling lams, and the df there."""
+    """Laplace's criterion for a binomial or Poisson y at falling lams, and the df there.
+
+    As the manual says, a gain in fit is discounted where few events are left in doubt.
+    """
     B, y, weights = dense.basis, y.ravel()[dense.seen], dense.weights[dense.seen]
     free, coef, found = slice(dense.nullity), np.zeros(B.shape[1]), []
 
@@ -59,7 +62,8 @@ def laplace_curve(dense, family, y, lams):
         shifts = np.r_[np.zeros(dense.nullity), lam / dense.mu]
         for _ in range(100):
             mean = expit(eta := B @ coef) if family == "binomial" else np.exp(B @ coef)
-            gram = B.T * (weights * mean * (expit(-eta) if family == "binomial" else 1)) @ B
+            working = weights * mean * (expit(-eta) if family == "binomial" else 1)
+            gram = B.T * working @ B
             factor = cho_factor(gram + np.diag(shifts + 1e-14))
             step = cho_solve(factor, pull := B.T @ (weights * (y - mean)) - shifts * coef)
             if step @ pull < 1e-5:
@@ -68,9 +72,13 @@ def laplace_curve(dense, family, y, lams):
                 step /= 2
             coef = coef + step
         log_det = 2 * np.log(factor[0].diagonal()).sum() - np.linalg.slogdet(gram[free, free])[1]
-        value = objective(coef, shifts) + log_det - np.log(shifts[dense.nullity :]).sum()
-        found.append((value, np.trace(cho_solve(factor, gram))))
-    return np.transpose(found)
+        log_det -= np.log(shifts[dense.nullity :]).sum()
+        df = np.trace(cho_solve(factor, gram))
+        found.append((objective(coef, shifts), log_det, df, working.sum()))
+    losses, log_dets, dfs, events = np.transpose(found)
+    counted = 1 / (1 + (3 / np.maximum(events / min(weights.mean(), 1), 1)) ** 4)
+    gains = np.diff(losses) * (counted[1:] + counted[:-1]) / 2
+    return np.r_[0, np.cumsum(gains)] + log_dets, dfs
 
 
 def is_separated(dense, family, y):

@@ -18,6 +18,8 @@ from mfshrink.structures.additive.columns import Columns
 from mfshrink.structures.additive.formula import Basis, split_coefficients
 from mfshrink.structures.additive.table import Table
 
+LINES = "(lines)"  # the name of the lam that the curves' straight lines may share
+
 
 @dataclass(frozen=True, eq=False)
 class Placement:
@@ -75,7 +77,10 @@ class Readout:
 
 @dataclass(frozen=True, eq=False)
 class AdditiveDesign:
-    """The intercept, if there is one, is the first column. Lams are numbered block by block."""
+    """The intercept, if there is one, is the first column. Lams are numbered block by block.
+
+    `lines`, if there is one, is the last block. It penalises coordinates that curves leave free.
+    """
 
     columns: Columns
     blocks: tuple[Block, ...]
@@ -84,6 +89,7 @@ class AdditiveDesign:
     terms: tuple[PlacedTerm, ...]
     intercept: bool
     is_one_matrix: bool = False
+    lines: Block | None = None
 
     @property
     def size(self) -> int:
@@ -108,6 +114,17 @@ class AdditiveDesign:
         """The numbers of each block's lams."""
         ends = np.cumsum([0, *(len(block.spectra) for block in self.blocks)]).tolist()
         return list(map(slice, ends, ends[1:]))
+
+    @cached_property
+    def named_lams(self) -> dict[Any, range]:
+        """The numbers of the lams, by the names that a user knows."""
+        named, count = {t.name: t.lams for t in self.terms if t.lams}, self.spectra.shape[0]
+        return named | ({LINES: range(count - 1, count)} if self.lines else {})
+
+    @property
+    def curves(self) -> list[PlacedTerm]:
+        """The terms that are curves or surfaces."""
+        return [t for t in self.terms if self.bases[t.basis].kind in ("smooth", "tensor")]
 
     @cached_property
     def unused(self) -> Array:

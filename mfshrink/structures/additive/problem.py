@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -170,15 +170,22 @@ class AdditiveProblem(Problem):
         value, stderr, low, high = self.by_target(lambda share: parts[share][..., None])
         return replace(found[self.shares[0]], value=value, stderr=stderr, interval=(low, high))
 
-    @cached_property
-    def _term_lams(self) -> Any:
+    def _term_lams(self, factor: Factor) -> Array:
         """Adds up the df of the lams: for each term, and then for them all."""
-        every = range(self.design.spectra.shape[0])
-        owned = [*(term.lams for term in self.design.terms), every]
-        return np.array([[j in own for j in every] for own in owned], float)
+        design, every = self.design, range(self.design.spectra.shape[0])
+        owned = [*(term.lams for term in design.terms), every]
+        read = np.array([[j in own for j in every] for own in owned], float)
+        if design.lines:  # each term has its own lines' part
+            lines, influence = design.lines.columns, np.zeros(design.size)
+            inverse = np.sum([sign * core.diagonal for sign, core in factor.signed_cores], axis=0)
+            own = factor.shifts[lines] * inverse[np.searchsorted(factor.system.route.core, lines)]
+            influence[lines] = (1 - own).clip(0) * factor.live[lines]
+            parts = np.array([influence[design.coordinates_of(t)].sum() for t in design.terms])
+            read[:-1, -1] = parts / (parts.sum() or 1)
+        return read
 
     def _term_df(self, factor: Factor) -> Estimate:
-        system, design, read = factor.system, self.design, self._term_lams
+        system, design, read = factor.system, self.design, self._term_lams(factor)
         free = [system.is_free[design.coordinates_of(term)].sum() for term in design.terms]
         offsets = np.array([*free, system.nullity], float)
         if factor.is_exact or not factor.shifts.any():

@@ -101,7 +101,7 @@ class LaplaceScorer(Scorer):
         assert factor is not None and coef is not None and self.noise_var is not None
         df, drift = np.atleast_1d(score.df.sum() + factor.system.nullity), np.zeros(len(score.df))
         noise = likelihood.dispersion_at(self.predictor, self.response.rss(coef), df)
-        noise = (noise * likelihood.caution)[0]
+        noise = (noise * likelihood.caution(factor.system.total_weight))[0]
         scale = self.noise_var / noise if noise > 0 else 0.0  # an exact fit is so at every lam
         shares: Any = 1.0
         if likelihood.has_changing_weights and noise > 0:
@@ -214,7 +214,7 @@ class AdditiveWorking(Working):
         known = {name: latest[name] for name in ("n_probes", "coordinates") if name in latest}
         least, most = (float(np.max(end)) for end in likelihood.dispersion_range(predictor))
         if is_first:
-            caution = float(np.max(likelihood.caution))
+            caution = float(np.max(likelihood.caution(response.system.total_weight)))
             is_held = least == most or (least > 0 and caution > _FEW)
             return Scorer(response, self.settings, least * caution if is_held else None, **known)
         score = point.score[:, some]

@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 from scipy.special import expit
 
 import mfshrink as mf
-from family_reference import draw, laplace, marginal_variance
+from family_reference import caution_at, draw, laplace, marginal_variance
 from mfshrink import terms
 from mfshrink.fitting.laplace import _Secant
 from reference import differences
@@ -40,13 +40,15 @@ def test_lam_minimises_laplaces_criterion(kind, family):
         P, eta = block_diag(0, np.diag(factors)), X @ rng.standard_normal(p) / (1.3 * p**0.5)
     y = draw(family, eta, rng)
 
-    def criterion(point):
-        return laplace(B, np.exp(point) * P, y.ravel(), family)
-
     fit = model.fit(y, family=family, dispersion=1)
+    caution = caution_at(B, fit.lam * P, y.ravel(), family)
+
+    def criterion(point):
+        return laplace(B, np.exp(point) * P, y.ravel(), family, caution=caution)
+
     best, lowest = least(criterion, fit.lam)
     assert_allclose(fit.lam, best, 0.02)
-    assert_allclose(fit.score, lowest, atol=1e-3)
+    assert_allclose(fit.score, laplace(B, fit.lam * P, y.ravel(), family), atol=1e-3)
     if kind != "series":  # a rise of 1 is one standard error
         probed = model.fit(y, family=family, dispersion=1, method="iterative")
         assert criterion(np.log(probed.lam)) < lowest + 0.3
@@ -219,8 +221,10 @@ def test_a_search_that_nears_separation_does_not_leap_back():
         mf.Whittaker(120, weights=np.full(120, 5)).fit(y, family="binomial").lam,
     )
     B = np.repeat(np.eye(120), 5, axis=0)
-    best = least(lambda t: laplace(B, np.exp(t) * root.T @ root, B @ y, "binomial"), lam)[0]
-    assert_allclose(lam, best, 0.1)
+    P, rows = root.T @ root, B @ y
+    caution = caution_at(B, lam * P, rows, "binomial")
+    best = least(lambda t: laplace(B, np.exp(t) * P, rows, "binomial", caution=caution), lam)[0]
+    assert caution > 1.1 and lam == pytest.approx(best[0], rel=0.1)
 
 
 def test_an_iterative_search_finds_signal_between_columns_that_nearly_repeat():

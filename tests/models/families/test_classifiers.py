@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.metrics import log_loss
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.utils import estimator_checks
 
-from family_reference import draw
+import mfshrink as mf
+from family_reference import draw, laplace, newton
 from mfshrink import estimators as est
 
 
@@ -51,6 +53,41 @@ def test_a_class_that_an_unpenalised_term_separates_gets_finite_chances():
     model = pickle.loads(pickle.dumps(est.AdditiveClassifier().fit(table, y)))
     assert (model.predict(table) == y).all()
     assert 1e-6 < model.predict_proba(table).min() < 0.05
+
+
+def test_a_sample_that_can_be_separated_predicts_as_well_as_a_fixed_ridge():
+    X, y = load_breast_cancer(return_X_y=True)
+    X, is_held = X[:, -10:] / X[:, -10:].std(axis=0), np.arange(len(y)) % 5 > 0
+    *ours, ridge = (
+        log_loss(y[is_held], model.fit(X[~is_held], y[~is_held]).predict_proba(X[is_held]))
+        for model in (est.AdditiveClassifier(), est.RidgeLogisticClassifier(), LogisticRegression())
+    )
+    assert max(ours) < 1.2 * ridge
+
+
+@pytest.mark.parametrize("method", ["auto", "iterative"])
+def test_the_lines_of_three_curves_share_a_ridge_on_their_standard_slopes(method):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((150, 3)) @ [[1, 90, 0], [0, 40, 0.01], [0, 0, 0.01]]
+    B = np.c_[np.ones(150), X / X.std(axis=0)]
+    y, model = draw("binomial", B @ [0.5, 1, 0.5, -1], rng), mf.Additive(X)
+    options = {"family": "binomial", "method": method}
+    fit = model.fit(y, dict.fromkeys("012", np.inf) | {"(lines)": None}, **options)
+    S = fit.lam["(lines)"] * np.diag([0.0, 1, 1, 1])
+    assert np.argmin([laplace(B, t * S, y, "binomial") for t in (0.9, 1, 1.1)]) == 1
+    coef, _, weights = newton(B, S, y, "binomial")
+    assert_allclose(fit.linear_predictor, B @ coef, atol=1e-4)
+    dfs = np.linalg.solve(B.T * weights @ B + S, B.T * weights @ B).diagonal()
+    assert_allclose([term.df.value for term in fit.terms.values()], dfs[1:], 1e-3)
+    chosen = model.fit(y, **options)
+    assert chosen.model is model and "(lines)" in chosen.lam
+    assert_allclose(model.fit(y, chosen.lam, **options).fitted, chosen.fitted, atol=1e-5)
+    for other in (
+        model.fit(y, 1.0, **options),
+        model.fit(y),
+        mf.Additive(X[:, 1:]).fit(y, **options),
+    ):
+        assert "(lines)" not in other.lam
 
 
 def test_regressors_take_a_family():
