@@ -1,17 +1,21 @@
 """Principal component regression, with a sharp or a soft cut."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mfshrink._checks import check_integer
 from mfshrink.engines.data import Data
-from mfshrink.engines.problem import Settings
+from mfshrink.engines.description import replaced
+from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import RIDGE, SHARP, Bernstein
+from mfshrink.fitting.search import Choice
 from mfshrink.models.base import Model, options_for
 from mfshrink.models.fit import Fit
 from mfshrink.models.regression import RegressionModel
+from mfshrink.models.ridge import Ridge
 from mfshrink.structures.design import routes
 from mfshrink.structures.design.regression import read_regression
 
@@ -52,6 +56,24 @@ class PCR(RegressionModel):
         regression = read_regression(X, intercept=intercept, standardize=standardize, **options)
         super().__init__(regression, shrink)
         self.degree = degree
+
+    def _searched(
+        self, data: Data, criterion: str | None, per_target: bool, settings: Settings
+    ) -> tuple[Problem, Choice]:
+        """On few rows GCV's count is noisy. So unless it scores better than ridge, it moves halfway
+        to the count above ridge's lam, which is the best cut under ridge's prior.
+        """
+        problem, choice = super()._searched(data, criterion, per_target, settings)
+        assert choice.profile is not None
+        span, is_wide = choice.profile.span(), self._may_interpolate(problem.n_observed)
+        if criterion is not None or span.members is None or span.whole or not is_wide:
+            return problem, choice
+        ridge = replaced(self, filter=RIDGE, _misled=Ridge._misled)
+        rival = ridge._searched(data, None, per_target, problem.settings)[1]
+        own, other = (np.sum(span.members[:, None] > c.lam, axis=0) for c in (choice, rival))
+        place = np.where(choice.score < rival.score, own, (own + other) // 2)
+        lam = span.members[np.minimum(place, len(span.members) - 1)]
+        return problem, replace(choice, lam=lam, at_boundary=(lam == 0) | np.isinf(lam))
 
     def _read_count(
         self, data: Data, lam: Any, n_components: Any, options: dict[str, Any]

@@ -258,6 +258,20 @@ def test_rows_that_nearly_repeat_do_not_lead_the_default_to_interpolate(name):
     assert np.mean((held - default.predict(new)) ** 2) < np.mean((held - named.predict(new)) ** 2)
 
 
+def test_a_sharp_cut_keeps_few_components_only_where_they_hold_the_signal():
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(20):
+        X = rng.standard_normal((250, 600)) / np.arange(1, 601) ** 0.7
+        y = X @ rng.standard_normal(600) + 0.2 * rng.standard_normal(250)
+        model = mf.PCR(X[:50])
+        fits = model.fit(y[:50]), model.fit(y[:50], 0)
+        ratios.append(np.divide(*(np.mean((y[50:] - f.predict(X[50:])) ** 2) for f in fits)))
+    assert np.mean(ratios) < 1.09  # GCV alone has 1.12
+    X = weak_and_wide(0)[0]
+    y = np.linalg.svd(X - X.mean(axis=0))[0][:, :2].sum(axis=1) + 0.02 * rng.standard_normal(50)
+    assert mf.PCR(X).fit(y).df.value < 8
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_default_predicts_a_weak_signal_in_wide_data_about_as_well_as_the_best_lam(name):
     ratios = []
