@@ -1,6 +1,7 @@
 """The diagonal of an operator: for a smoother, the leverages."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -40,6 +41,7 @@ _VARIANCE_RTOL = 0.125
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
 _CONTROLLED_BLOCK = 16
+_CONTROL_COST = 2.5  # in plain probes: a second product, and the fit of its coefficient
 
 
 @takes_client
@@ -228,16 +230,23 @@ def _probed(
     if n_probes is None and size <= ALWAYS_EXACT_SIZE:
         return _by_coordinates(operator, options)
     sampler = diagonal_sampler(operator, atol)
-    if n_probes is not None or np.isinf(size):
+    if n_probes is not None:
         return estimate_mean(sampler, options, excess, n_probes=n_probes)
 
-    def dearer_than_exact(moments: Moments, needed: int) -> bool:
-        return moments.count >= 32 and needed > size
+    def needing_more_than(count: float) -> Callable[[Moments, int], bool]:
+        return lambda moments, needed: moments.count >= 32 and needed > count
 
-    moments = gather(sampler, options, excess, give_up=dearer_than_exact)
-    if probes_needed(moments, excess) > moments.count:
+    moments = gather(sampler, options, excess, give_up=needing_more_than(ALWAYS_EXACT_SIZE))
+    if moments.count < probes_needed(moments, excess) <= size:
+        if isinstance(sampler, SquareSampler):
+            sampler = sampler.or_plain(options, excess)
+        if np.isfinite(size):
+            moments = gather(
+                sampler, options, excess, so_far=moments, give_up=needing_more_than(size)
+            )
+    if np.isfinite(size) and probes_needed(moments, excess) > moments.count:
         return _by_coordinates(operator, options)
-    return moments.estimate(sampler.method)
+    return estimate_mean(sampler, options, excess, so_far=moments)
 
 
 def diagonal_sampler(operator: Measurable, atol: float) -> Sampler:
@@ -276,18 +285,26 @@ class SquareSampler(_PlainSampler):
     """
 
     method = "control variate"
+    _is_controlled = True
 
     def __init__(self, operator: Measurable, weights: Array | None) -> None:
         super().__init__(operator)
         self.block = _CONTROLLED_BLOCK
         self._whitened = whitening(operator.apply, None if weights is None else np.sqrt(weights))
 
+    def or_plain(self, options: ProbeOptions, excess: Excess) -> "SquareSampler":
+        """Itself; or without the control, if a trial shows that it does not repay its product."""
+        plain, trial = copy(self), Probes(options.seed, 0, self.block, self.device)
+        plain._is_controlled, plain.method = False, Sampler.method
+        own, other = (probes_needed(sampler(trial), excess) for sampler in (self, plain))
+        return self if _CONTROL_COST * own < other else plain
+
     def __call__(self, probes: Probes) -> Moments:
         groups = spans(probes.count, fitting_block(self.operator.shape[0], probes.count))
         parts = (
             replace(probes, start=probes.start + g.start, count=g.stop - g.start) for g in groups
         )
-        has_control = probes.count > _LEAST_OTHERS
+        has_control = self._is_controlled and probes.count > _LEAST_OTHERS
         terms = [term for part in parts for term in self._terms(part, has_control)]
         # The fit has a dozen temporaries, so it takes a few rows at a time.
         pieces = map_rows(self._controlled if has_control else self._joined, *terms, cost=40)

@@ -39,6 +39,21 @@ def test_the_control_variate_helps_a_projection_and_spares_a_lopsided_matrix():
         assert (found.method == "control variate") == np.allclose(M, M.T)
 
 
+def test_a_long_run_keeps_the_control_variate_only_if_it_repays_its_product():
+    rng, size = np.random.default_rng(0), 2000
+    Q = np.linalg.qr(rng.standard_normal((size, 6)))[0]
+    band = sp.diags_array([1.0, 3.0, 1.0], offsets=[-1, 0, 1], shape=(size, size))
+    projection = aslinearoperator(Q) @ aslinearoperator(Q.T)
+    for A, truth, rtol, method in (
+        (projection, (Q**2).sum(axis=1), 0.08, "control variate"),
+        (aslinearoperator(band) ** 2, (band @ band).diagonal(), 0.04, "hutchinson"),
+    ):
+        found = mf.diagonal(A, rtol=rtol)
+        assert found.n_probes > 256 and found.method == method
+        assert np.linalg.norm(found.value - truth) < rtol * np.linalg.norm(truth)
+        assert_honest(found, truth)
+
+
 @pytest.mark.parametrize("scale", [1, 1e100])
 def test_long_probes_are_multiplied_a_few_at_a_time(monkeypatch, scale):
     monkeypatch.setattr("mfshrink.probing.probes._BLOCK_ENTRIES", 2**18)
