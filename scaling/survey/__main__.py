@@ -9,7 +9,7 @@ from pathlib import Path
 from scaling.harness import duration, timed
 from scaling.workloads import CACHE
 
-AREAS = ("ridge", "filters", "signals", "functions", "interfaces")
+AREAS = ("ridge", "filters", "signals", "functions", "extensions", "interfaces")
 SLACK, NOISE = 1.25, 1e-3  # a job may take this multiple of its baseline, and so many seconds more
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import mfshrink as mf
 from scaling.harness import duration, timed
 from scaling.survey.designs import even_sparse
+from scaling.survey.extensions import response, seasonal, shifted_laplacian, table
 from scaling.survey.signals import small_world, walk
 
 
@@ -48,6 +49,39 @@ def _graph(scale):
     return lambda: mf.Graph(edges).fit(y, 10).df
 
 
+def _additive(family):
+    def job(scale):
+        frame, signal = table(30_000 * scale)
+        y = response(signal, family)
+        return lambda: mf.Additive(frame).fit(y, family=family).df
+
+    return job
+
+
+def _counts(model, shape_at):
+    def job(scale):
+        y = response(walk(shape_at(scale)), "poisson")
+        return lambda: model(y.shape).fit(y, family="poisson").df
+
+    return job
+
+
+def _logistic(scale):
+    X, signal = even_sparse(50_000 * scale, 10_000 * scale, 10)
+    y = response(signal, "binomial")
+    return lambda: mf.Ridge(X).fit(y, family="binomial").df
+
+
+def _seasons(scale):
+    y = seasonal(100_000 * scale, (24, 168), 0.1)
+    return lambda: mf.smooth(y, period=(24, 168)).df
+
+
+def _log_determinant(scale):
+    A = shifted_laplacian(300_000 * scale)
+    return lambda: mf.logdet(A)
+
+
 JOBS = {
     "Ridge, lam chosen": _regression(mf.Ridge),
     "GradientFlow, lam chosen": _regression(mf.GradientFlow),
@@ -62,6 +96,13 @@ JOBS = {
     "Spline, lam chosen": _spline(mf.Spline),
     "PSpline, lam chosen": _spline(mf.PSpline),
     "Graph": _graph,
+    "Additive": _additive("gaussian"),
+    "Additive, binomial": _additive("binomial"),
+    "Logistic ridge, lam chosen": _logistic,
+    "Poisson series, lam chosen": _counts(mf.Whittaker, lambda scale: 100_000 * scale),
+    "Poisson grid, lam chosen": _counts(mf.Whittaker, lambda scale: (100 * scale, 600)),
+    "Two seasons, with gaps": _seasons,
+    "logdet of a graph": _log_determinant,
 }
 
 
