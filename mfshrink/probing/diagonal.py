@@ -29,6 +29,7 @@ from mfshrink.probing.loop import (
     finished,
     gather,
     probes_needed,
+    squarable,
 )
 from mfshrink.probing.probes import ProbeOptions, Probes, fitting_block
 from mfshrink.probing.routes import Measurable, as_measurable
@@ -126,7 +127,7 @@ def diagonal(
 
     def excess(estimate: Estimate) -> float:
         # Noise adds to the mean square of the estimate.
-        square = max(np.mean(estimate.value**2) - np.mean(estimate.stderr**2), 0)
+        square = max(np.mean(squarable(estimate).value ** 2) - np.mean(estimate.stderr**2), 0)
         least = np.sqrt(np.mean(estimate.stderr**2) / len(estimate) ** 0.5)
         # Where a few entries hold most of the error, it scatters more widely about its mean.
         shares = (estimate.stderr / (estimate.stderr.max() or 1.0)) ** 2

@@ -59,6 +59,8 @@ class Groups:
             raise ValueError(
                 f"groups must have a label for each of {size} rows, not {values.shape}"
             )
+        if values.dtype.kind == "U" and isinstance(given, list | tuple):
+            values = np.array(given, object) if set(map(type, given)) - {str, np.str_} else values
         try:
             labels, self.codes = np.unique(values, return_inverse=True)
         except TypeError:

@@ -26,6 +26,7 @@ MIN_PROBES = 8
 # Quadratic forms can be as skewed as a chi-square with one degree of freedom. Student's interval
 # needs widening by about 1 + _SKEW_ALLOWANCE / n to cover them, and to allow for stopping early.
 _SKEW_ALLOWANCE = 6
+_SQUARABLE = 1e145
 
 
 def _widening(count: int) -> float:
@@ -231,6 +232,17 @@ def estimate_mean(
             f"tolerance, which needs about {probes_needed(moments, excess)}: raise max_probes "
             f"(now {options.max_probes}), rtol or atol",
             estimate,
+        )
+    return estimate
+
+
+def squarable(estimate: Estimate) -> Estimate:
+    """Refuse a mean of probes whose variance would have vanished, or overflowed."""
+    size = np.abs(estimate.value).max()
+    if estimate.n_probes and size and not 1 / _SQUARABLE < size < _SQUARABLE:
+        raise ValueError(
+            f"the estimate, about {size:.2g}, is too small or large to square, so its error is "
+            "unknown: rescale A or the function"
         )
     return estimate
 

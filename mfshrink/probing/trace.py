@@ -21,6 +21,7 @@ from mfshrink.probing.loop import (
     finished,
     gather,
     probes_needed,
+    squarable,
     within,
 )
 from mfshrink.probing.probes import ProbeOptions, UnitProbes
@@ -109,10 +110,10 @@ def trace(
     options = ProbeOptions.read(rng, max_probes, client, progress)
 
     def unpack(estimate: Estimate) -> Estimate | tuple[Estimate, ...]:
-        each = [estimate[i] for i in range(len(powers))]
-        if parts is not None:
-            rows = (estimate[own] for own in spans(len(estimate), len(parts)))
-            each = [parts.labelled(row, operator.result_device) for row in rows]
+        rows = [estimate[own] for own in spans(len(estimate), len(parts or [0]))]
+        if function is not None or isinstance(operator, Opaque):  # a df of 1e-200 is simply 0
+            rows = list(map(squarable, rows))
+        each = [parts.labelled(row, operator.result_device) if parts else row[0] for row in rows]
         return tuple(each) if several else each[0]
 
     asked = {"request": request, "options": options, "n_probes": n_probes, "plain": plain}

@@ -370,3 +370,21 @@ def test_too_few_probes_carry_the_estimate():
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mf.trace(np.eye(3), **options)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_probes_whose_squares_are_out_of_range_are_refused(scale):
+    A = sp.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(600, 600))
+    with pytest.raises(ValueError, match="to square"):
+        mf.trace(A, function=lambda x: scale * np.exp(-x), method="hutchinson")
+    with pytest.raises(ValueError, match="to square"):
+        mf.trace(scale * A, n_probes=8)
+    with pytest.raises(ValueError, match=r"to square|infinity"):
+        mf.diagonal(mf.operator((scale * A).dot, 600))
+
+
+@pytest.mark.parametrize("groups", [["a", np.nan, "b"], [1, "1", 2]])
+def test_labels_in_a_list_are_not_turned_into_text(groups):
+    with pytest.raises(TypeError, match="one type"):
+        mf.trace(np.eye(3), groups=groups)
