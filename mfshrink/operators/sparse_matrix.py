@@ -186,6 +186,11 @@ class SparseMatrix(DropsCaches, Matrix):
     def _pairs_are_compiled(self) -> bool:
         return self._pairs >= _FEW_PAIRS and kernels_repay(self._pairs)
 
+    def _are_few_in_long_rows(self, columns: Array) -> bool:
+        """Whether SciPy is quicker to couple these than a kernel that visits every pair."""
+        entries = self.csr.nnz
+        return self._pairs > 64 * entries and 8 * self.csr[:, columns].nnz < entries
+
     def _slotted(self, columns: Array, weights: Array | None) -> tuple[Array, Array]:
         """The weights, and each chosen column's new number, with -1 for the others."""
         slots = np.full(self.shape[1], -1, np.int32)
@@ -219,7 +224,7 @@ class SparseMatrix(DropsCaches, Matrix):
         gram = self.dense_gram(weights) if count == p else self._chosen_gram(columns, weights)
         if count == p:
             return gram, sp.csr_array((p, count))
-        if not self._pairs_are_compiled:
+        if self._are_few_in_long_rows(columns) or not self._pairs_are_compiled:
             others = scaled_rows(csr.T.tocsr(), np.bincount(columns, minlength=p) == 0)
             others.eliminate_zeros()
             return gram, others @ scaled_rows(csr[:, columns], weights)
