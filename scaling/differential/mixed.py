@@ -28,7 +28,8 @@ class Mixed:
     def __init__(self, parts, weights, y, intercept):
         self.parts, self.weights, self.y = parts, weights, y
         M = np.hstack([part.columns for part in parts])
-        is_constant = intercept & (np.ptp(M, axis=0) == 0)  # centring would leave it its rounding
+        # Centring would leave a constant its rounding, as it would a computed null vector.
+        is_constant = intercept & (np.ptp(M, axis=0) <= 1e-11 * np.abs(M).max(axis=0))
         M = (M - intercept * np.average(M, axis=0, weights=weights)) * ~is_constant
         self.M = np.hstack([M, np.ones((len(y), int(intercept)))])
         spectra = [part.spectra for part in parts]
