@@ -14,8 +14,11 @@ from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
 from mfshrink._devices.block import beside, to_device
 from mfshrink._types import Array
 from mfshrink.linalg.report import SolveReport
+from mfshrink.structures.additive.design import Readout
 from mfshrink.structures.additive.factor import LEAST_SHIFT, Cholesky, Factor
 from mfshrink.structures.additive.system import Response, System
+
+_LEAST_LEVERAGE = 1e-6  # that is found by subtracting from 1
 
 
 def least_lams(system: System) -> Array:
@@ -81,6 +84,18 @@ class DualFactor(Factor):
     @property
     def log_det(self) -> float:
         return self.covariance.log_det + self._core_log_det(self.in_core)
+
+    def exact_variance(self, readout: Readout) -> Array:
+        """The leverages are those of I - R, which loses fewer digits than the prior less a part."""
+        if readout != self.design.of_fitted():
+            return super().exact_variance(readout)
+        turned, weights = self.solved @ self.in_core.root, self.system.weights
+        leverages = 1 - self.covariance.diagonal + np.einsum("ij,ij->i", turned, turned)
+        found = leverages if weights is None else quotient(leverages, weights)
+        is_clear = leverages > _LEAST_LEVERAGE
+        return (
+            found if is_clear.all() else np.where(is_clear, found, super().exact_variance(readout))
+        )
 
     def inverse_parts(self) -> tuple[Array, Iterator[tuple[int, Array]]]:
         step = max(8, CHUNK_ENTRIES // self.design.size)
