@@ -34,7 +34,8 @@ from mfshrink.structures.additive.system import Response, System
 from mfshrink.structures.additive.table import Table
 
 _DF_RTOL, _DF_ATOL = 1e-2, 0.25
-# Times the root of a term's df, which about 100 probes always meet. Its lam is far less certain.
+# Times the root of a term's df, which about 200 probes always meet. Its lam is far less certain.
+# One direction's samples are skewed, and a looser error would stop on a run of small ones.
 _TERM_DF_ERROR = 0.2
 _DF_ALLOWED = _DF_RTOL * _DF_ATOL  # a solver error that takes a quarter of that at most
 
@@ -304,7 +305,7 @@ class AdditiveProblem(Problem):
 
 
 def _df_excess(df: Estimate) -> float:
-    floors = np.maximum(_DF_ATOL, _TERM_DF_ERROR * np.sqrt(np.abs(df.value)))
+    floors = _TERM_DF_ERROR * np.sqrt(np.maximum(df.value, _DF_ATOL))
     floors[-1] = _DF_ATOL
     return float(np.max(df.half_width / np.maximum(floors, _DF_RTOL * np.abs(df.value))))
 
