@@ -7,7 +7,7 @@ and Cullis 1995) stands in for its Hessian. A model supplies those as a `Score`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,8 +20,8 @@ _FIRST_RADIUS, _MOST_RADIUS = np.log(30.0), np.log(1e6)
 LEAST_LAM = 1e-8  # over the typical lam: the fit interpolates to as many digits
 _NO_DF, _LEAST_DF = 1e-4, 1e-6  # a penalty's df counts as none; and is never driven lower
 _SPENT_DF = 0.2  # below it V is all but linear in the variance, so any step towards 0 is trusted
+_SURE_DF = 10  # from which a variance is known well enough to measure the others against
 _NO_NOISE = 1e-4  # of the degrees of freedom
-_NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _NOISE_KEPT = 0.1  # the least share of the noise variance that one step leaves
 _FREE_TURNS = 3  # of a lam's direction; each further one halves its longest step
 _SECANT_REACH, _SECANT_PAIRS = 0.7, 3
@@ -47,6 +47,8 @@ class Score:
         The sampling variance of `df`, if probes measured it.
     left_over
         ``n - nullity``, summed over responses, if steps should allow for the noise variance.
+    is_precise
+        Whether the information is exact, so that the noise's own can be had by subtraction.
     """
 
     df: Array
@@ -55,6 +57,7 @@ class Score:
     value: float | None = None
     df_variance: Array | float = 0.0
     left_over: float = np.inf
+    is_precise: bool = False
 
     def __add__(self, other: "Score") -> "Score":
         return Score(
@@ -64,6 +67,7 @@ class Score:
             None if self.value is None or other.value is None else self.value + other.value,
             (np.sqrt(self.df_variance) + np.sqrt(other.df_variance)) ** 2,  # shared probes
             self.left_over + other.left_over,
+            self.is_precise and other.is_precise,
         )
 
     @property
@@ -76,10 +80,11 @@ class Score:
         return bool(self.df.sum() > (1 - _NO_NOISE) * self.left_over)
 
     @property
-    def lacks_noise(self) -> bool:
-        """Whether the residuals have degrees of freedom, but next to nothing of their due size."""
-        due, found = self.left_over - self.df.sum(), self.left_over - self.penalty.sum()
-        return bool(found < _NOISELESS * due) and not self.interpolates
+    def noise_found(self) -> float:
+        """The RSS over what the noise variance calls for: 1 at an optimum within the limits."""
+        if self.interpolates or self.left_over == np.inf:
+            return 1.0
+        return (self.left_over - self.penalty.sum()) / (self.left_over - self.df.sum())
 
     @property
     def damping(self) -> float:
@@ -156,7 +161,7 @@ def minimise(
     start: Array | None = None,
     is_free: Array | None = None,
     tolerance: float = EXACT_TOLERANCE,
-    least: float = LEAST_LAM,
+    least: Array | float = LEAST_LAM,
 ) -> Optimum:
     """Minimise V by Newton's method in a trust region, from `start` or else from `typical`.
 
@@ -182,7 +187,9 @@ def minimise(
             (score.df < _SPENT_DF) & (turns < _FREE_TURNS), top, np.minimum(radius, top)
         )
         lower, upper = -np.minimum(radius, bottom) * free, reach * free
-        step = _newton_step(score, pairs, lower, upper)
+        step = _step_beside_noise(score, pairs, lower, upper).clip(-bottom * free, top * free)
+        if not score.gradient @ step < 0:
+            step = _newton_step(score, pairs, lower, upper)
         is_long = np.abs(step) > 0.999 * radius
         errors = np.sqrt(2 / np.maximum(score.information.diagonal(), 1e-300)).clip(1, 10)
         is_flat = score.gradient @ np.expm1(-step) < (5 * tolerance) ** 2
@@ -251,6 +258,31 @@ def _equilibrated(information: Array, damping: float) -> tuple[Array, Array]:
     np.fill_diagonal(scaled, 1)
     values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
     return vectors * (np.abs(values) + damping) @ vectors.T, scale
+
+
+def _step_beside_noise(
+    score: Score, pairs: list[tuple[Array, Array]], lower: Array, upper: Array
+) -> Array:
+    """Newton's step with the noise as one more variance, if a term has more df; or else 0.
+
+    The lams measure each variance against the noise. Near interpolation its fall or rise is then a
+    valley along them all, too flat to follow. So that term and the noise change places.
+    """
+    j, df, left = np.argmax(score.df), score.df, score.left_over - score.df.sum()
+    is_known = score.is_precise and not score.interpolates  # or rounding hides the noise's part
+    if not is_known or df[j] < max(left, _SURE_DF) or ((lower == upper) & (df > _NO_DF)).any():
+        return np.zeros(len(df))
+    swap, own = np.eye(len(df)), np.arange(len(df)) == j
+    swap[:, j] = -1  # this is its own inverse
+    swapped = replace(
+        score,
+        df=df @ swap + score.left_over * own,
+        penalty=(score.penalty @ swap + score.left_over * own).clip(0),
+        information=swap.T @ score.information @ swap,
+    )
+    pairs = [(swap @ step, change @ swap) for step, change in pairs]
+    ends = np.where(own, -upper, lower), np.where(own, -lower, upper)
+    return swap @ _newton_step(swapped, pairs, *ends)
 
 
 def _newton_step(

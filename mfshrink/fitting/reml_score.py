@@ -12,7 +12,7 @@ from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array, BlockMap
 from mfshrink.fitting.reml import Score
 
-_MIXTURES = 8  # random sums of the targets, which stand for them all in the information
+MIXTURES = 8  # random sums of the targets, which stand for them all in the information
 
 
 def score_of_fit(
@@ -38,8 +38,8 @@ def score_of_fit(
     coef, shares = coef / np.sqrt(noise), sparse_beside(shares, coef)
     penalties = to_host(shares @ (coef * penalised(coef)))
     (size, count), total = coef.shape, penalties.sum(axis=1)
-    if count > _MIXTURES:
-        coef = coef @ np.random.default_rng(0).standard_normal((count, _MIXTURES))
+    if count > MIXTURES:
+        coef = coef @ np.random.default_rng(0).standard_normal((count, MIXTURES))
     forces, information = penalised(coef), np.zeros((len(total),) * 2)
     for some in spans(len(total), columns // coef.shape[1]):
         own = shares.T @ unit_block(len(total), some, device_of(coef))

@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.fitting import reml
+from mfshrink.fitting.reml import Optimum
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.probing.loop import MIN_PROBES
-from mfshrink.structures.additive.dual import least_lams
 from mfshrink.structures.additive.score import Scorer, joint_score
-from mfshrink.structures.additive.starts import Scouts
+from mfshrink.structures.additive.starts import Scouts, least_share
 from mfshrink.structures.additive.system import System
 
 # Probes may move a log lam by this share of its standard error, or by this much if that is more.
 _PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
-_LEAST_EXACT, _LEAST_ROOTED = 1e-11, 1e-14  # over the typical lam, clear of the least shifts
+_NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _CLEAR = 100  # times the lams at their limit, so that the ratios can move
 
 
@@ -36,24 +35,31 @@ def _repeats_noise(system: System) -> Array:
     return np.array(answers, bool)
 
 
+def _descend(scorers: Sequence[Scorer], is_free: Array, typical: Array, start: Array) -> Optimum:
+    is_exact, least = scorers[0].response.system.route.is_exact, least_share(scorers[0], typical)
+    tolerance = reml.EXACT_TOLERANCE if is_exact else reml.PROBED_TOLERANCE
+    score_at = partial(joint_score, scorers)
+    return reml.minimise(
+        score_at, typical, start=start, is_free=is_free, tolerance=tolerance, least=least
+    )
+
+
 def _without_noise(
-    scorers: Sequence[Scorer], descend: Any, typical: Array, start: Array
-) -> reml.Optimum:
+    scorers: Sequence[Scorer], is_free: Array, typical: Array, start: Array
+) -> Optimum:
     """A descent in the ratios of the lams, for data that the terms fit exactly with rows to spare.
 
     Those drive every lam to its limit. The likelihood within the columns' span leaves them out.
     """
-    dfs, is_free = [scorer(start).df for scorer in scorers], descend.keywords["is_free"]
+    dfs = [scorer(start).df for scorer in scorers]
     for scorer, df in zip(scorers, dfs, strict=True):
         scorer.rank = max(df.sum() / len(scorer.response.total), 1)
     is_held = np.arange(len(start)) == np.argmax(sum(dfs))
-    found = descend(typical, start=start, is_free=is_free & ~is_held)
+    found = _descend(scorers, is_free & ~is_held, typical, start)
     return replace(found, is_free=is_free, at_boundary=found.at_boundary | is_held)
 
 
-def choose_lams(
-    scorers: Sequence[Scorer], given: Array, start: Array | None = None
-) -> reml.Optimum:
+def choose_lams(scorers: Sequence[Scorer], given: Array, start: Array | None = None) -> Optimum:
     """The lams, shared by all these responses, that minimise REML. NaN marks those to choose.
 
     Without a `start`, several are tried. Probes are added until they move no lam by more than a
@@ -63,20 +69,16 @@ def choose_lams(
     if scorers[0].noise_var is None:
         given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
     is_free, typical = np.isnan(given), system.typical
-    tolerance = reml.EXACT_TOLERANCE if system.route.is_exact else reml.PROBED_TOLERANCE
-    is_fine = system.route.is_exact and scorers[0].noise_var is None
-    least = (_LEAST_ROOTED if system.has_root else _LEAST_EXACT) if is_fine else reml.LEAST_LAM
-    options: Any = {"is_free": is_free, "tolerance": tolerance, "least": least}
-    descend: Any = partial(reml.minimise, partial(joint_score, scorers), **options)
+    descend = partial(_descend, scorers, is_free)
     found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
     if start is None:
         scouts = Scouts(scorers, found)
         scouts.search()
         if scouts.best is not found:
             found = descend(typical := scouts.typical, start=scouts.best.tried)
-    if found.score.lacks_noise and found.has_free_scale:
-        descend, typical = partial(_without_noise, scorers, descend), system.typical
-        depth = np.clip(np.max(least * typical / found.tried), 1, 1e3)
+    if found.score.noise_found < _NOISELESS and found.has_free_scale:
+        descend, typical = partial(_without_noise, scorers, is_free), system.typical
+        depth = np.clip(np.max(least_share(scorers[0], typical) * typical / found.tried), 1, 1e3)
         found = descend(typical, start=found.tried * np.where(is_free, _CLEAR * depth, 1))
     while (used := scorers[0].n_probes) < (most := min(_MAX_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
@@ -87,6 +89,4 @@ def choose_lams(
         for scorer in scorers:
             scorer.n_probes = min(most, MIN_PROBES * int(np.ceil(used * excess / MIN_PROBES)))
         found = descend(typical, start=found.tried)
-    if system.route.is_dual:  # report the lams that the fit uses
-        found = replace(found, lams=np.maximum(found.lams, least_lams(system) * is_free))
     return found

@@ -133,7 +133,8 @@ class Factor(DropsCaches, ABC):
         """The core's part of `log_det`. A shift that was raised counts as the one asked for."""
         shifts = self.shifts[self.system.route.core]
         total = core.log_det - np.log(shifts[shifts > 0]).sum()
-        if (is_raised := shifts > self._asked).any():
+        if self.is_raised:
+            is_raised = shifts > self._asked
             influence = (1 - shifts * core.diagonal)[is_raised]
             total += influence @ np.log(shifts[is_raised] / self._asked[is_raised])
         return total
@@ -153,6 +154,19 @@ class Factor(DropsCaches, ABC):
         for own, lam in self.coupled:
             product[own.span] = lam * own.penalty.apply(np.ascontiguousarray(block[own.span]))
         return product
+
+    @cached_property
+    def is_raised(self) -> bool:
+        """Whether an exact route had to raise a shift in the core, to keep H definite."""
+        return self.is_exact and bool((self.shifts[self.system.route.core] > self._asked).any())
+
+    def charged(self, block: Array) -> Array:
+        """S @ block as the criterion counts it: as in `log_det`, with the shifts asked for."""
+        if not self.is_raised:
+            return self.penalised(block)
+        shifts = self.shifts.copy()
+        shifts[self.system.route.core] = self._asked
+        return scale_by(block, shifts)
 
     def apply(self, block: Array) -> Array:
         product = self.penalised(block)
@@ -183,17 +197,17 @@ class Factor(DropsCaches, ABC):
         )
 
     @property
-    def keeps_to_rows(self) -> bool:
-        """Whether an iteration from 0 that fits rows stays in the range of ``inv(S) X'``.
-
-        It then never meets the slow modes, which the penalty alone holds.
+    def slowest_of_rows(self) -> float:
+        """If an iteration from 0 that fits rows keeps to the range of ``inv(S) X'``, a lower bound
+        on its eigenvalues, which only rows that nearly repeat come close to; or else 0.
         """
-        return False
+        return 0.0
 
     def _prepared(self, rhs: Array, start: Array | None, of_rows: bool) -> tuple[Any, Any, Any]:
         """The system, right-hand side and start. One that is `of_rows` is X'W times something."""
-        if of_rows and self.keeps_to_rows:
-            return replace(self.iteration, least=np.inf), self.masked(rhs), None
+        if of_rows and self.slowest_of_rows:
+            least = max(_UNSEEN_ERROR * self.slowest_of_rows, _LEAST_RITZ)
+            return replace(self.iteration, least=least), self.masked(rhs), None
         return self.iteration, self.masked(rhs), None if start is None else self.masked(start)
 
     def solve(

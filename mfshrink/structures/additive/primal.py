@@ -142,8 +142,9 @@ class PrimalFactor(Factor):
         return float(np.median(ratios)) if len(ratios) > self.system.n_observed else 0.0
 
     @property
-    def keeps_to_rows(self) -> bool:
-        return bool(self._faint_ratio and not self.eliminated and not self._local_inverses)
+    def slowest_of_rows(self) -> float:
+        keeps_to_rows = self._faint_ratio and not self.eliminated and not self._local_inverses
+        return 1 / self._faint_ratio if keeps_to_rows else 0.0
 
     @cached_property
     def _scaling(self) -> Array:

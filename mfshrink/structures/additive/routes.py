@@ -19,7 +19,8 @@ from mfshrink.structures.additive.design import AdditiveDesign
 # takes about half a second for each set of lams, and the most on request.
 SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
 _LEAST_PATIENCE = 400  # steps
-_FEWEST_ITERATED, _REPLICATES = 1000, 5  # levels besides the largest factor's, and rows a level
+_OVERHEAD = 1.5e7  # Python's, for each set of lams on an exact route, in multiplications
+_FEWEST_ITERATED = 1000  # levels besides the largest factor's
 MAX_LAMS = 500  # each costs a solve in every round
 # A column is heavy at so many times its block's median squared length. The second is for sparse
 # rows of up to the third's entries, whose coupling to the core is cheap: those are often codes.
@@ -78,7 +79,7 @@ def choose(design: AdditiveDesign, method: str) -> Route:
     limit = {"auto": max(DENSE_CORE, in_core.sum()), "direct": MAX_CORE, "iterative": -1}[method]
     largest = outer_factors()[:1] if size > SMALL_CORE else ()
     dense, entries = size - sum(map(len, largest)), _entries(design)
-    if method == "auto" and (in_core | design.unused | is_level).all() and n >= _REPLICATES * size:
+    if method == "auto" and (in_core | design.unused | is_level).all():
         # Such factors take few steps, so iterating pays sooner.
         cheap = np.clip(20 * entries ** (1 / 3), _FEWEST_ITERATED, DENSE_CORE)
         limit = max(min(cheap, limit), in_core.sum())
@@ -106,6 +107,19 @@ def _entries(design: AdditiveDesign) -> int:
     return sum(math.prod(p.shape) if p.nnz is None else p.nnz for p in design.columns.parts)
 
 
+def _step_work(design: AdditiveDesign) -> float:
+    return 10 * _entries(design) + 300 * design.size
+
+
+def round_work(design: AdditiveDesign, route: Route) -> float:
+    """About the time that REML takes for each set of lams, in multiplications."""
+    if not route.is_exact:
+        return _LEAST_PATIENCE * (_step_work(design) + _OVERHEAD / 30)
+    if route.is_dual:
+        return design.columns.shape[0] ** 3 + 3 * _step_work(design) + _OVERHEAD
+    return (len(route.core) ** 2 + 300) * design.size + _OVERHEAD
+
+
 def patience(design: AdditiveDesign) -> float:
     """The steps after which an iterative search has taken as long as an exact one would."""
     try:
@@ -113,7 +127,7 @@ def patience(design: AdditiveDesign) -> float:
     except NoSuchRoute:
         return np.inf
     size = design.columns.shape[0] if exact.is_dual else len(exact.core)
-    steps = size**3 / (10 * _entries(design) + 300 * design.size)
+    steps = size**3 / _step_work(design)
     return max(steps, _LEAST_PATIENCE) * (
         1 + design.spectra.shape[0] // 16
     )  # each lam is solved for

@@ -113,7 +113,7 @@ class RowSampler(InfluenceSampler):
         surplus, rhs = column_products(rhs, free) - system.nullity, rhs - system.gram(free)
         # An error that only S holds moves df between the terms, the more so as S is fainter.
         q, allowed = rough_df(factor), self.allowed
-        if q.any() and not factor.keeps_to_rows:
+        if q.any() and not factor.slowest_of_rows:
             allowed *= max(1 - np.median(q[q > 0]), 1e-6)
         solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed), of_rows=True)
         # What a probe's unpenalised part exceeds its mean by, the others lack as they interpolate.

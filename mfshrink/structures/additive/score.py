@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, quotient
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
 from mfshrink.fitting import reml
-from mfshrink.fitting.reml_score import score_of_fit
+from mfshrink.fitting.reml_score import MIXTURES, score_of_fit
 from mfshrink.linalg.cg import Iterate
 from mfshrink.linalg.effort import at_most
 from mfshrink.linalg.limits import ROUNDING_SQUARED
@@ -57,13 +57,19 @@ class Scorer:
         system = self.response.system
         return self.rank or max(system.n_observed - system.nullity, 1)
 
+    @property
+    def unexplained(self) -> Array:
+        """Each target's penalised RSS at the last lams, as a share of its total."""
+        response, coef = self.response, cast(Array, self.coordinates)
+        return 1 - quotient(column_products(coef, to_host(response.rhs)), response.total)
+
     def fitted(self, factor: Factor) -> tuple[Array, Array]:
         """The coordinates, and each target's penalised RSS."""
         response = self.response
         self.coordinates = to_host(coef := self._fit(factor))
         whole = response.total - column_products(coef, response.rhs)
-        if not factor.is_exact or (whole < _SUBTRACTED * response.total).any():
-            whole = response.rss(coef) + column_products(coef, factor.penalised(coef))
+        if not factor.is_exact or factor.is_raised or (whole < _SUBTRACTED * response.total).any():
+            whole = response.rss(coef) + column_products(coef, factor.charged(coef))
         return coef, np.maximum(whole, 1e6 * ROUNDING_SQUARED * response.total + 1e-300)
 
     def value(self, whole: Array, log_det: Any) -> Any:
@@ -81,7 +87,7 @@ class Scorer:
         score = score_of_fit(
             factor.shares,
             coef,
-            factor.penalised,
+            factor.charged,
             partial(factor.filtered, rtol=_INFORMATION_RTOL),
             np.full(count, self.noise_var) if is_known else whole / self.left_over,
             None if is_known else self.left_over,
@@ -89,13 +95,17 @@ class Scorer:
         )
         score = score if is_known else replace(score, left_over=count * self.left_over)
         if factor.is_exact:
-            return replace(
-                score, df=count * factor.known_df(), value=self.value(whole, factor.log_det)
-            )
+            df, value = count * factor.known_df(), self.value(whole, factor.log_det)
+            is_precise = count <= MIXTURES and self.rank is None
+            return replace(score, df=df, value=value, is_precise=is_precise)
         sampler = df_sampler(factor, solver_error(factor))
         with at_most(None):
-            df = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate("")
-        return replace(score, df=count * df.value.clip(0), df_variance=(count * df.stderr) ** 2)
+            found = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate(
+                ""
+            )
+        return replace(
+            score, df=count * found.value.clip(0), df_variance=(count * found.stderr) ** 2
+        )
 
     def _fit(self, factor: Factor) -> Array:
         response, share = self.response, solver_error(factor)

@@ -1,16 +1,17 @@
 """Where else REML may have a minimum: there is one for each scale at which a term holds signal.
 
 A curve may have a trend and a ripple. A user's matrix can hold directions of very different
-lengths, from its units or from columns that nearly repeat. Fisher scoring climbs from tiny lams to
-the lowest minimum, and falls from huge ones to the highest. Scans of one term find those between.
-A tensor may have one for each axis that takes up the signal.
+lengths, from its units or from columns that nearly repeat. Under little noise, any of several terms
+may hold the same signal alone, as may either axis of a tensor. Fisher scoring climbs from tiny lams
+to the lowest minimum, and falls from huge ones to the highest. Mixed starts find those between.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, product
+from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv
@@ -24,12 +25,19 @@ from mfshrink.linalg.cg import Iterate
 from mfshrink.linalg.effort import spend
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive.blocks import Block
-from mfshrink.structures.additive.routes import HEAVY, SMALL_CORE, patience
+from mfshrink.structures.additive.dual import least_lams
+from mfshrink.structures.additive.routes import HEAVY, SMALL_CORE, patience, round_work
 from mfshrink.structures.additive.score import Scorer, joint_score
 
 _NEAR_COPY = 1e-8  # the share of a column's squared length that a near copy of it adds
+_LEAST_EXACT, _LEAST_ROOTED = 1e-11, 1e-14  # over the typical lam, clear of the least shifts
 _UNEVEN = 1e3  # a ratio of squared lengths within which minima seldom part
-_SCANNED, _STRIDE = 8, 3.0  # the most matrices that are scanned, and the step in log lam
+_LITTLE_NOISE = 0.05  # of the variance of y
+_NO_NOISE = 1e-4  # of the RSS that the noise variance calls for: a rough solve leaves nearly that
+# Mixed starts, at the work of one round each, may add up to the first: they then take a second or
+# so. Once the first minimum is beaten, there are never fewer than the second.
+_WORK, _FEWEST = 1e9, 8
+_MOVE = 10  # the least change of a lam that makes another start
 _MULTIPLES = np.exp(np.arange(-60, 41) / 2)[:, None]  # of a curve's lam: rounding allows no less
 _TOLERANCE = 0.1  # of a descent from another start, and the least gain that counts
 _NEAR = 0.15  # in every df: the descent is then on its way to the same minimum
@@ -37,7 +45,14 @@ _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of
 _BATCHES, _CHANCE = 4, 1e-6  # the most looks, and how often noise alone would pass for signal
 _FAR = 0.9  # the share of a slope's squared length that lies along its level's indicator
 _TILT, _HOPEFUL = (300, 0.01), 3  # a tilt that raises V by less is followed
-_DROPPED, _DEPTHS = 1e12, (1e-3, 1e-6)  # multiples of lams
+
+
+def least_share(scorer: Scorer, typical: Array) -> Array | float:
+    """The least lams that the route resolves, over the typical ones."""
+    system, least = scorer.response.system, reml.LEAST_LAM
+    if system.route.is_exact and scorer.noise_var is None:
+        least = _LEAST_ROOTED if system.has_root else _LEAST_EXACT
+    return np.maximum(least, least_lams(system) / typical) if system.route.is_dual else least
 
 
 def _tilts(count: int) -> Array:
@@ -90,7 +105,7 @@ def _hidden_signal(scorer: Scorer, lams: Array, low: Array) -> Array | None:
 
 
 class _Merged(Exception):
-    """A descent has come to the minimum that is known."""
+    """A descent has come to a minimum that is known."""
 
 
 class Scouts:
@@ -103,35 +118,42 @@ class Scouts:
         self.scorers = [replace(scorer, settings=settings) for scorer in scorers]
         self.system, self.best, self.has_others = scorers[0].response.system, found, False
         self.typical, self._left_over = self.system.typical, scorers[0].left_over
-        self.is_in_doubt, route = False, self.system.route
-        self._is_cheap = max(len(route.core), self.system.n_observed * route.is_dual) <= SMALL_CORE
+        self.is_in_doubt, self._minima, self._gain = False, [found.score], 0.0
+        self._low, self._high = _NEAR_COPY * self.system.halving.least, self.system.halving.total
+        self._started: set[bytes] = set()
 
     @property
     def _has_direct(self) -> bool:
         return patience(self.system.design) < np.inf
 
     def _new_score(self, lams: Array) -> reml.Score:
-        score, known = joint_score(self.scorers, lams), self.best.score.df
+        score = joint_score(self.scorers, lams)
         targets = sum(len(scorer.response.total) for scorer in self.scorers)
-        is_lower = (score.value or 0) < (self.best.score.value or 0) - _TOLERANCE
-        if not is_lower and (np.abs(score.df - known) < _NEAR * (known + targets)).all():
-            raise _Merged
+        for known in self._minima:
+            is_lower = (score.value or 0) < (known.value or 0) - _TOLERANCE
+            if not is_lower and (np.abs(score.df - known.df) < _NEAR * (known.df + targets)).all():
+                raise _Merged
         return score
 
     def _descend(self, start: Array) -> bool:
         """False if rounding or slow solves rule out so extreme a start."""
-        score_at, is_free = partial(joint_score, self.scorers), self.best.is_free
+        is_free = self.best.is_free
         typical = np.minimum(np.where(is_free, start, np.inf), self.typical)
+        least = least_share(self.scorers[0], typical)
+        start = np.where(is_free, np.maximum(start, least * typical), self.best.tried)
+        if (key := start.tobytes()) in self._started:
+            return True
+        self._started.add(key)
+        options: Any = {"is_free": is_free, "tolerance": _TOLERANCE, "least": least}
         try:
-            other = reml.minimise(
-                self._new_score, typical, start=start, is_free=is_free, tolerance=_TOLERANCE
-            )
-            rise = reml.rise(score_at, self.best, other)
+            other = reml.minimise(self._new_score, typical, start=start, **options)
+            rise = reml.rise(partial(joint_score, self.scorers), self.best, other)
         except (ConvergenceError, _Merged) as end:
             return isinstance(end, _Merged)
+        self._minima.append(other.score)
         self.has_others |= abs(rise) > 1
         if rise < -_TOLERANCE:
-            self.best, self.typical = other, typical
+            self.best, self.typical, self._gain = other, typical, self._gain - rise
         return True
 
     def _blocks(self, *kinds: str) -> Iterator[tuple[Block, slice]]:
@@ -160,26 +182,8 @@ class Scouts:
             if tilted.min(initial=np.inf) < level + _HOPEFUL and self.best.score.df[own].sum() > 1:
                 starts.append(first.copy())
                 starts[-1][own] *= _tilts(len(block.spectra))[tilted.argmin()]
-        for each in [start] * (start != first).any().item() + starts[:_SCANNED]:
+        for each in [start] * (start != first).any().item() + starts[:_FEWEST]:
             self._descend(each)
-
-    def _value(self, lams: Array) -> float:
-        try:
-            pairs = ((scorer, scorer.factor(lams)) for scorer in self.scorers)
-            return sum(s.value(s.fitted(factor)[1], factor.log_det) for s, factor in pairs)
-        except ConvergenceError:
-            return np.inf
-
-    def _scan_matrix(self, j: int, lams: Array) -> None:
-        """Descend from the lowest dip along one lam, other than the one that holds the best."""
-        logs = np.arange(np.log(_NEAR_COPY * lams.min()), np.log(lams.sum()) + 2 * _STRIDE, _STRIDE)
-        points = np.tile(self.best.tried, (len(logs), 1))
-        points[:, j] = np.exp(logs)
-        values = np.array([np.inf, *map(self._value, points), np.inf])
-        is_dip = (values[1:-1] < values[:-2]) & (values[1:-1] <= values[2:])
-        is_dip &= np.abs(logs - np.log(self.best.tried[j]).clip(logs[0], logs[-1])) > _STRIDE
-        if is_dip.any():
-            self._descend(points[is_dip][np.argmin(values[1:-1][is_dip])])
 
     def _look_below(self, lowest: Array) -> None:
         """Outside the core a descent from tiny lams is dear, so it needs a sign that it may pay.
@@ -212,47 +216,48 @@ class Scouts:
         least = 0 if system.design.is_one_matrix else _FAR * system.total_weight
         return any(shares[block.columns].sum() > least for block in blocks)
 
-    def _search_matrices(self) -> None:
-        route, first, scales = self.system.route, self.best.tried, {}
-        low, lowest, high = np.tile(first, (3, 1))
-        if self._has_far_slopes():
-            for block, own in self._blocks("block", "factor"):
-                if block.is_orthogonal:
-                    (low if route.is_exact else lowest)[own] = _NEAR_COPY * self.system.typical[own]
-        for block, own in self._blocks("block"):
-            lengths, spectrum = self.system.residual_diagonal[block.columns], block.spectra[0]
-            if block.is_orthogonal or not (is_seen := (lengths > 0) & (spectrum > 0)).any():
-                continue
-            scales[own.start] = lams = lengths[is_seen] / spectrum[is_seen]
-            is_exact = route.is_exact or np.isin(block.columns[is_seen], route.core).all()
-            if block.penalty is None:
-                (low if is_exact else lowest)[own] = _NEAR_COPY * lams.min()
-            if is_exact or lams.max() > HEAVY * np.median(lams):
-                high[own] = lams.sum()
-        if not self.best.score.interpolates:
-            if (low != first).any():
-                self._descend(low)
-            if (lowest != first).any():
-                self._look_below(np.minimum(low, lowest))
+    def _search_extremes(self) -> bool:
+        """Descend from each end of the lams that may have several minima. True if any is uneven."""
+        route, halving, first = self.system.route, self.system.halving, self.best.tried
+        is_low, is_exact, is_high, is_matrix = np.zeros((4, len(first)), bool)
+        has_far_slopes, is_exact[:] = self._has_far_slopes(), route.is_exact
+        for block, own in self._blocks("block", "factor"):
+            is_low[own] = has_far_slopes if block.is_orthogonal else block.penalty is None
+            if not block.is_orthogonal:
+                seen = block.columns[self.system.residual_diagonal[block.columns] > 0]
+                is_exact[own] |= np.isin(seen, route.core).all()
+                is_matrix[own] = True
+        if is_low.any() and not self.best.score.interpolates:
+            if (is_low & is_exact).any():
+                self._descend(np.where(is_low & is_exact, self._low, first))
+            if (is_low & ~is_exact).any():
+                self._look_below(np.where(is_low, self._low, first))
+        is_high = is_matrix & (is_exact | (halving.most > HEAVY * halving.median))
+        if is_high.any() and not self.is_in_doubt:
+            self._descend(np.where(is_high, self._high, first))
         is_crowded = 2 * self.system.design.size > self._left_over
-        if scales and route.is_exact and self._is_cheap and is_crowded:
-            for depth in _DEPTHS:  # so many columns leave minima between the extremes
-                self._descend(np.where(self.best.is_free, depth * self.system.typical, first))
-        if (high != first).any() and not self.is_in_doubt:
-            self._descend(high)
-        numbers = sorted(scales, key=lambda j: scales[j].min() / scales[j].max())[:_SCANNED]
-        for j in numbers:
-            is_uneven = self._is_cheap and scales[j].max() > _UNEVEN * scales[j].min()
-            if route.is_exact and (self.has_others or is_uneven):
-                self._scan_matrix(j, scales[j])
-        if route.is_exact and self.has_others and self._is_cheap:
-            self._drop_pairs(numbers)
+        return bool((is_matrix & (is_crowded | (halving.most > _UNEVEN * halving.least))).any())
 
-    def _drop_pairs(self, numbers: list[int]) -> None:
-        """Near copies in two groups are of use only together, so only together can they go."""
-        pairs = [np.isin(np.arange(len(self.typical)), p) for p in combinations(numbers, 2)]
-        starts = [np.where(pair, _DROPPED, 1) * self.best.tried for pair in pairs]
-        if starts and self._value(start := min(starts, key=self._value)) < self.best.score.value:  # type: ignore[operator]
+    def _moved(self, lams: Array) -> Iterator[Array]:
+        """These lams with one in turn sent to an end, or to where its shortest column counts."""
+        ends = self._low, self._high, self.system.halving.least
+        for j, end in product(np.argsort(self._low / self._high), ends):
+            if self.best.is_free[j] and not 1 / _MOVE < end[j] / min(lams[j], ends[1][j]) < _MOVE:
+                yield np.where(np.arange(len(lams)) == j, end, lams)
+
+    def _mixed_starts(self) -> Iterator[Array]:
+        yield from (self._low, self._high)
+        yield from self._moved((before := self.best).tried)
+        if self.has_others:
+            yield from chain(self._moved(self._high), self._moved(self._low))
+        while before is not self.best:
+            yield from self._moved((before := self.best).tried)
+
+    def _search_mixed(self) -> None:
+        work = round_work(self.system.design, self.system.route)
+        for count, start in enumerate(self._mixed_starts(), 1):
+            if self.is_in_doubt or (count * work > _WORK and count > _FEWEST * (self._gain > 1)):
+                break
             self._descend(start)
 
     def _ends_too_soon(self) -> bool:
@@ -260,11 +265,14 @@ class Scouts:
         best, score = self.best, self.best.score
         if self.system.route.is_exact or score.interpolates or score.left_over == np.inf:
             return False
-        return bool(best.is_least.any() and not score.lacks_noise)
+        return bool(best.is_least.any() and score.noise_found > _NO_NOISE)
 
     def search(self) -> None:
+        is_quiet = any(scorer.unexplained.min() < _LITTLE_NOISE for scorer in self.scorers)
         with suppress(ConvergenceError):
-            self._search_matrices()
+            is_uneven = self._search_extremes()
+            if is_quiet or is_uneven or self.has_others:
+                self._search_mixed()
             self._scan_curves()
         spend(0)  # a limit on the whole search is not to be suppressed
         if (self.is_in_doubt or self._ends_too_soon()) and self._has_direct:

@@ -1,7 +1,7 @@
 """The set-up of an additive model on one route: all that depends on the weights but not on lam."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,6 +31,15 @@ def lower_factor(matrix: Array) -> Array:
     if failed:
         raise ConvergenceError("the terms are collinear to rounding at these lams: raise them")
     return lower
+
+
+class Halving(NamedTuple):
+    """For each penalty, a summary of the lams that would halve each of its coordinates alone."""
+
+    least: Array
+    median: Array
+    most: Array
+    total: Array
 
 
 def _by_method(description: LeastSquares) -> dict[str, "System"]:
@@ -91,7 +100,10 @@ class System:
         self.residual_diagonal *= self.residual_diagonal > _ALIASED * lengths
         self.is_free = ~(design.is_penalised | self.unused)
         self.nullity = int(self.is_free.sum())
-        self.typical = self._typical_lams(lengths)
+        self.halving = self._halving_lams(lengths)
+        # Where the columns outnumber the rows, few directions hold all their length.
+        crowding = np.count_nonzero(self.residual_diagonal) / self.n_observed
+        self.typical = self.halving.median * max(1.0, crowding)
 
     def _drop_aliased(self, lengths: Array) -> None:
         core, design = self.route.core, self.design
@@ -104,18 +116,15 @@ class System:
         self.residual_diagonal[core] = self.diagonal[core] - column_products(spanned, spanned)
         self.residual_diagonal *= np.count_nonzero(basis.diagonal()) < self.n_observed
 
-    def _typical_lams(self, lengths: Array) -> Array:
-        """For each penalty, the lam that halves the median direction that it governs."""
-        spectra, typical = self.design.spectra, []
-        for row in map(slice, spectra.indptr, spectra.indptr[1:]):
+    def _halving_lams(self, lengths: Array) -> Halving:
+        spectra, found = self.design.spectra, np.ones((4, self.design.spectra.shape[0]))
+        for j, row in enumerate(map(slice, spectra.indptr, spectra.indptr[1:])):
             own, values = spectra.indices[row], spectra.data[row]
-            ratios = (self.residual_diagonal[own] / values)[~self.unused[own]]
-            ratios = ratios[ratios > 0] if ratios.any() else lengths[own] / values
-            middle = np.partition(ratios, len(ratios) // 2)[len(ratios) // 2] if len(ratios) else 1
-            typical.append(middle if middle > 1e-290 else 1.0)
-        # Where the columns outnumber the rows, few directions hold all their length.
-        crowding = np.count_nonzero(self.residual_diagonal) / self.n_observed
-        return np.array(typical) * max(1.0, crowding)
+            lams = (self.residual_diagonal[own] / values)[~self.unused[own]]
+            lams = lams[lams > 0] if lams.any() else lengths[own] / values
+            if len(lams) and (middle := np.partition(lams, half := len(lams) // 2)[half]) > 1e-290:
+                found[:, j] = lams.min(), middle, lams.max(), lams.sum()
+        return Halving(*found)
 
     @cached_property
     def root_weights(self) -> Array | None:

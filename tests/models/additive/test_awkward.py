@@ -144,6 +144,13 @@ def test_more_columns_than_rows_near_interpolation():
         pytest.param(100900, "search", id="all the lams fall together"),
         pytest.param(101330, "search", id="a lower minimum with much the same df"),
         pytest.param(100676, "search", id="dummies times years"),
+        pytest.param(101181, "search", id="a dropped group can stand in for another"),
+        pytest.param(101265, "leverage", id="lam is 1e-11 of the rows' lengths"),
+        pytest.param(101377, "search", id="slopes can stand in for intercepts"),
+        pytest.param(102048, "search", id="two groups must change places"),
+        pytest.param(102164, "search", id="steep slopes where a level's column is short"),
+        pytest.param(102782, "search", id="a group with three scales"),
+        pytest.param(103230, "search", id="lam is lost beside the squares of times"),
     ],
 )
 def test_problems_that_the_tester_found(seed, name):
@@ -192,7 +199,7 @@ def test_a_fit_that_interpolates_has_honest_errors_in_new_rows():
     [
         (20_010, 999, "direct"),
         (20_010, 1000, "iterative"),
-        (20_009, 1000, "direct"),
+        (3001, 1000, "iterative"),
         (700_000, 2499, "direct"),
     ],
 )
@@ -229,3 +236,31 @@ def test_factors_with_no_core_to_couple_to():
     X = sp.hstack([sp.eye_array(40, format="csr")[rng.integers(40, size=300)] for _ in "ab"])
     model, y = mf.Ridge(X, groups=np.arange(80) // 40, intercept=False), rng.normal(size=300)
     assert_allclose(*(model.fit(y, 2.0, method=method).coef for method in ROUTES), atol=1e-5)
+
+
+def test_a_search_does_not_overshoot_into_interpolation():
+    rng, groups = np.random.default_rng(20), np.arange(900) // 300
+    X = rng.normal(size=(200, 900))
+    y = X @ (rng.normal(size=900) * (1 + groups)) + 10 * rng.normal(size=200)
+    mixed = Mixed(
+        [Part(g, X[:, groups == g], np.ones((1, 300))) for g in range(3)], np.ones(200), y, True
+    )
+    fit = mf.Ridge(X, groups=groups).fit(y)
+    _, df, penalty = mixed.measures(np.array(list(fit.lam.values())))
+    assert_allclose(penalty, df, atol=0.01)
+    assert fit._problem.shares[0].optimum.rounds <= 8
+
+
+def test_an_iteration_counts_the_faint_directions_of_a_wide_design():
+    rng = np.random.default_rng(13)
+    X = rng.normal(size=(40, 3)) @ rng.normal(size=(3, 200)) + 1e-4 * rng.normal(size=(40, 200))
+    squares = np.linalg.svd(X - X.mean(axis=0), compute_uv=False) ** 2
+    fit = mf.Ridge(X, groups=np.zeros(200)).fit(X[:, 0], 2e-6, method="iterative")
+    assert fit.df.value == pytest.approx(1 + np.sum(squares / (squares + 2e-6)), rel=0.03)
+
+
+def test_an_iteration_does_not_take_faint_noise_for_none(monkeypatch):
+    monkeypatch.setattr(routes, "DENSE_CORE", 0)
+    case = problem(101128)
+    case.method = "auto"
+    assert not check(case, ["search"]).findings
