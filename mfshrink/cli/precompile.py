@@ -44,17 +44,22 @@ def _regressions() -> None:
     A = mf.Ridge(_codes(5000, (1500, 1500), np.int32), standardize=True).smoother(1.0)
     mf.leverage(A, n_probes=8)
     band = sp.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(400_000,) * 2)
-    mf.logdet(band), mf.logdet(band, method="hutchinson"), mf.trace(band, n_probes=8)
+    band = band.tocsr()
+    for index_type in (np.int32, np.int64):
+        band.indices, band.indptr = band.indices.astype(index_type), band.indptr.astype(index_type)
+        mf.logdet(band), mf.logdet(band, method="hutchinson"), mf.trace(band, n_probes=8)
     mf.Spectrum.from_eigenvalues(np.linspace(0.1, 0.9, 40_000)).cdf(20_000)
 
 
 def _series() -> None:
     x = np.cumsum(1 + np.abs(_noise(1000)))
     models: list[Any] = [mf.Whittaker(len(x), order=order) for order in (1, 2, 3)]
-    models += [mf.Whittaker(len(x), ar1=0.5), mf.Spline(x), mf.PSpline(x, n_knots=600)]
+    models += [mf.Spline(x), mf.PSpline(x, n_knots=600)]
+    models += [mf.Whittaker(len(x), ar1=0.5), mf.Spline(x, ar1=0.5)]
     for model, _ in product(models, range(_LOOP)):
         y = np.sin(x / 100) + _with_gaps(len(x))
-        _ = model.fit(y).stderr, model.fit(y, criterion="gcv").df
+        fit = model.fit(y)
+        _ = fit.stderr, fit.score, model.fit(y, criterion="gcv").df, mf.spectrum(fit.smoother)
         model.fit(np.column_stack([y, y[::-1]]), 10.0)
     _ = mf.Circulant(len(x)).fit(_with_gaps(len(x)), 10.0).stderr
     _ = mf.Seasonal(len(x), 12).fit(_with_gaps(len(x))).component_stderr

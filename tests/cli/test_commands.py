@@ -349,7 +349,7 @@ def test_the_jobs_of_compile_are_valid(family, monkeypatch):
 
     for model in mf.Ridge, mf.Whittaker, mf.Spline, mf.PSpline, mf.Circulant, mf.Seasonal, mf.Graph:
         monkeypatch.setattr(model, "fit", checked)
-    for name in "leverage", "logdet", "trace", "Spectrum":
+    for name in "leverage", "logdet", "trace", "spectrum", "Spectrum":
         monkeypatch.setattr(mf, name, mock.create_autospec(getattr(mf, name)))
     precompile._JOBS[family]()
     assert len(calls) >= 3

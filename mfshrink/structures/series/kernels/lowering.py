@@ -193,7 +193,8 @@ def _filled(context: Any, builder: Any, call: Any, args: Any) -> Any:
 
 @_compiles(if_observed, lambda y, value: value)
 def _if_observed(context: Any, builder: Any, call: Any, args: Any) -> Any:
-    observed = builder.fcmp_ordered("ord", args[0], args[0])
+    y = builder.extract_value(args[0], 0) if isinstance(call.args[0], types.Complex) else args[0]
+    observed = builder.fcmp_ordered("ord", y, y)
     return builder.select(observed, args[1], args[1].type(None))
 
 
