@@ -349,3 +349,11 @@ def test_a_parquet_folder_is_read_in_order_with_every_column(tmp_path):
     assert_array_equal(table.numbers("month"), months)
     assert_array_equal(table.numbers("level"), months + 0.5 * (months > 6))
     assert_array_equal(table.numbers("rain", gaps=True), np.where(months > 6, 1, np.nan))
+
+
+@pytest.mark.parametrize("above", [0, 999])
+def test_rows_run_on_past_the_lines_that_are_searched_for_the_header(read, above):
+    rows = "".join(f'"a\r\nb",{level}\r\n' for level in range(501))
+    table = read("# note\r\n" * above + "site,level\r\n" + rows)
+    assert_array_equal(table.numbers("level"), range(501))
+    assert table.levels("site")[1] == ["a\r\nb"]

@@ -107,6 +107,7 @@ def test_compiled_kernels_match_dense_algebra(ref, monkeypatch):
     assert_allclose(fit.fitted, exact.fitted)
     assert_allclose(fit.stderr, exact.stderr)
     assert_allclose(fit.smoother.T @ x, exact.matrix.T @ x, atol=1e-12)
+    assert_allclose(mf.spectrum(fit.smoother).var(), exact.eigenvalues @ (1 - exact.eigenvalues))
 
 
 def test_cutoff_halves_that_period():

@@ -151,3 +151,25 @@ def test_bad_input_is_explained(options, message):
 def test_a_criterion_that_is_zero_at_every_lam_gives_the_line(x):
     for y in [0, 0, 1], [0.1, 0.4, 1.7]:
         assert mf.smooth(y, x=x).lam == np.inf
+
+
+@pytest.mark.parametrize("seen", [1000, 1001])
+def test_a_spline_that_starts_late_gets_the_lam_of_its_observed_points(ref, seen):
+    """Only 64 rows are counted at first, and the scan of over 1,000 starts from all the rows."""
+    x, y = np.sort(np.random.default_rng(0).random(seen + 65)), ref.noisy_wave(seen + 65)
+    y[:65] = np.nan
+    assert mf.smooth(y, x=x).lam == pytest.approx(mf.smooth(y[65:], x=x[65:]).lam, 5e-3)
+
+
+def test_the_last_of_257_searches_is_as_it_would_be_alone(ref):
+    y = np.column_stack([ref.noisy_wave(30, seed) for seed in range(257)])
+    lams = mf.smooth(y, axis=0, per_target=True).lam
+    assert_allclose(lams[-2:], [mf.smooth(own).lam for own in y.T[-2:]], 5e-3)
+
+
+def test_series_too_long_for_lanes_are_filtered_one_by_one(ref, monkeypatch):
+    monkeypatch.setattr(launch, "PATIENCE", 0)
+    monkeypatch.setattr(launch, "_MOST_CELLS", 0)
+    y = np.column_stack([ref.noisy_wave(30, seed, 0.2) for seed in range(3)])
+    exact = [ref.precise_whittaker(own, 5.0, 2) for own in y.T]
+    assert_allclose(mf.smooth(y, 5.0, axis=0).fitted.T, exact)
