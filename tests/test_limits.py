@@ -83,6 +83,8 @@ def test_a_response_whose_squares_are_out_of_range_has_a_fit_but_no_variance(sca
     np.testing.assert_allclose(fit.fitted / scale, mf.smooth(y[:50], 10.0).fitted)
     with pytest.raises(ValueError, match="rescale y"):
         fit.band()
+    with pytest.raises(ValueError, match="rescale y"):
+        _ = fit.model.path(scale * y[:50], [10.0]).score
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

@@ -26,6 +26,7 @@ from mfshrink.observations import Observations
 from mfshrink.parallel.passes import copy_into, elementwise, map_rows, reduce_rows
 
 _NOTHING_KNOWN = Observations()
+_SQUARABLE = 1e152  # sums of squares of larger values overflow
 
 
 @dataclass(frozen=True)
@@ -291,6 +292,13 @@ class Data:
     def with_values(self, values: Array) -> "Data":
         """The same layout for other values, such as some of the targets."""
         return replace(self, values=values, has_gaps=bool(np.isnan(values).any()))
+
+    def require_squarable(self) -> None:
+        if self.largest and not 1 / _SQUARABLE < self.largest < _SQUARABLE:
+            raise ValueError(
+                f"y reaches {self.largest:.3g}, whose square is out of range: rescale y to get a "
+                "score, a noise variance or standard errors"
+            )
 
     def moderated(self) -> "Data":
         """The values at a scale where sums of squares neither overflow nor vanish."""

@@ -23,6 +23,7 @@ from mfshrink.engines.surrogate import (
     MOST_PROBES,
     NEGLIGIBLE_DOUBT,
     Surrogate,
+    leeway,
     left_reach,
     log_det_reach,
     probes_for_score,
@@ -40,17 +41,6 @@ _NEAR, _STRIDE, _LEAP = 2.0, 10.0, 100.0
 _FLAT = 0.02  # the distance of the slope of log(n - df) from 0 or 1
 _INTERPOLATES = 1e-3  # in n - df
 _UNDER_THE_FLOOR = 1e-20
-
-
-def leeway(solved: Collection[float], lams: Array) -> Array:
-    """The most by which two Stieltjes functions can differ, as a factor, at each of `lams`.
-
-    They share their values and slopes at the `solved` lams. In s = sqrt(lam) such a function gives
-    one with a positive real part, so the Schwarz-Pick lemma bounds it by a Blaschke product.
-    """
-    poles, roots = np.sqrt(list(solved))[:, None], np.sqrt(lams)
-    product = np.prod(((roots - poles) / (roots + poles)) ** 2, axis=0)
-    return ((1 + product) / np.maximum(1 - product, 1e-30)) ** 2
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the profiles of the iterative engine share: their hooks, and the errors of their probes."""
+"""What the profiles of the iterative engine share: their hooks, and the bounds on their errors."""
 
 from abc import abstractmethod
 from collections.abc import Collection
@@ -51,6 +51,17 @@ class Surrogate(Profile):
     def start(self, lam: float, targets: Array) -> Array | None:
         """A starting point for the solve of some targets."""
         return None
+
+
+def leeway(solved: Collection[float], lams: Array) -> Array:
+    """The most by which two Stieltjes functions can differ, as a factor, at each of `lams`.
+
+    They share their values and slopes at the `solved` lams. In s = sqrt(lam) such a function gives
+    one with a positive real part, so the Schwarz-Pick lemma bounds it by a Blaschke product.
+    """
+    poles, roots = np.sqrt(list(solved))[:, None], np.sqrt(lams)
+    product = np.prod(((roots - poles) / (roots + poles)) ** 2, axis=0)
+    return ((1 + product) / np.maximum(1 - product, 1e-30)) ** 2
 
 
 def probes_for_slope(spread: float) -> float:

@@ -7,10 +7,9 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 import mfshrink as mf
-from mfshrink._checks import real_array
 from mfshrink._frames import is_table
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, seed_of
+from mfshrink.estimators.base import FitRegressor, read_weights, seed_of
 
 
 def read_table(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
@@ -20,15 +19,6 @@ def read_table(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool)
     validate_data(estimator, X, y, reset=reset, skip_check_array=True)
     names = None if is_table(X) else getattr(estimator, "feature_names_in_", None)
     return X if names is None else dict(zip(names, X.T, strict=True))
-
-
-def read_weights(sample_weight: Any, y: Any) -> Any:
-    """Labels stay, for the model to check."""
-    if sample_weight is None or np.shape(weights := real_array(sample_weight, "sample_weight")):
-        return (
-            sample_weight if sample_weight is None or hasattr(sample_weight, "index") else weights
-        )
-    return np.full(len(y), weights)
 
 
 class AdditiveRegressor(MultiOutputMixin, FitRegressor):

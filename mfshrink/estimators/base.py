@@ -64,6 +64,15 @@ def validated(
     return (check_X_y if y else check_array)(matrix.array, *y, estimator=estimator, **checks)
 
 
+def read_weights(sample_weight: Any, y: Any) -> Any:
+    """One for each row. Labels stay, for the model to check."""
+    if sample_weight is None:
+        return None
+    if not (weights := real_array(sample_weight, "sample_weight")).ndim:
+        return np.full(len(y), weights)
+    return sample_weight if hasattr(sample_weight, "index") else weights
+
+
 def training_data(
     estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any
 ) -> tuple[Any, Array, Array | None]:
@@ -73,11 +82,8 @@ def training_data(
     check_aligned(rows, sample_weight, "sample_weight")
     y = real_array(y, "y") if is_frame(y) else y
     X, y = validated(estimator, X, y, y_numeric=True, **checks)
-    y = np.asarray(y)
-    if sample_weight is None:
-        return X, y, None
-    weights = real_array(sample_weight, "sample_weight")
-    return X, y, np.full(len(y), weights) if weights.ndim == 0 else weights
+    weights = read_weights(sample_weight, y := np.asarray(y))
+    return X, y, None if weights is None else real_array(weights, "sample_weight")
 
 
 def _without_data(value: Any) -> Any:

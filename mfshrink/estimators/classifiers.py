@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 import mfshrink as mf
 from mfshrink._types import Array
 from mfshrink.errors import Separated
-from mfshrink.estimators.additive import read_table, read_weights
-from mfshrink.estimators.base import KeepsFits, is_implicit, seed_of, validated
+from mfshrink.estimators.additive import read_table
+from mfshrink.estimators.base import KeepsFits, is_implicit, read_weights, seed_of, validated
 from mfshrink.estimators.linear import FORMATS
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import read_family

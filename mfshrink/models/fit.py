@@ -24,7 +24,6 @@ from mfshrink.labels import axis_of, check_aligned, in_order, label_rows
 from mfshrink.models.saving import Saves
 
 _EAGER_TARGETS = 16
-_SQUARABLE = 1e152  # sums of squares of larger values overflow
 
 
 @computes_later
@@ -193,11 +192,7 @@ class Fit(Saves, Result):
         return df.rearranged(self._layout.by_target) if np.ndim(df.value) else df
 
     def _terms(self, lam: Any, needs: tuple[str, ...]) -> Terms:
-        if (largest := self._problem.data.largest) and not 1 / _SQUARABLE < largest < _SQUARABLE:
-            raise ValueError(
-                f"y reaches {largest:.3g}, whose square is out of range: rescale y to get a score, "
-                "a noise variance or standard errors"
-            )
+        self._problem.data.require_squarable()
         return self._problem.terms(np.reshape(lam, (1, -1)), needs)
 
     @cached_property

@@ -66,7 +66,7 @@ class Path(Result):
     def __init__(
         self, problem: Problem, lams: Array, solutions: list[Solution], criterion: str
     ) -> None:
-        self.lams, self.criterion, self.method = lams, criterion, problem.method
+        self.criterion, self.method = criterion, problem.method
         self.solve = SolveReport.worst(solution.report for solution in solutions)
         self._problem, self._solutions, self._layout = problem, solutions, problem.data.layout
         self._lams, self.lams = lams, lams.copy()
@@ -115,6 +115,7 @@ class Path(Result):
     def score(self) -> Array:
         """The criterion: lower is better, and undefined is infinite."""
         problem = self._problem
+        problem.data.require_squarable()
         terms = problem.terms(self._lams[:, None], NEEDS[self.criterion])
         return self._layout.by_target(
             score(self.criterion, terms, problem.n_observed, problem.n_unit)
