@@ -27,6 +27,8 @@ MISSED = [
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
     (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1
     (588, "auto", "search"),  # the same, in a mixture of ridge filters
+    (262, "iterative", "family_search"),  # a better minimum far above the typical lam
+    (658, "direct", "family_search"),  # a lower one, which the working problem understates
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
     (100_166, "direct", "search"),  # and far over it

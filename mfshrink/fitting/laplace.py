@@ -62,6 +62,7 @@ class Proposal:
 
 # From a working problem, its point, and the lams that gave that point if there were any.
 Proposer = Callable[[Linearised, Point, Array | None], Proposal]
+Found = tuple[Array, Array, Point]  # lams, which of them are at a limit, and a point near them
 
 
 def drift_factors(drift: Array, penalty: Array, df: Array) -> tuple[Array, Array]:
@@ -98,10 +99,8 @@ class _Secant:
         return self.step
 
 
-def choose(
-    working: Working, propose: Proposer, start: Point | None = None
-) -> tuple[Array, Array, Point]:
-    """The lams that the proposer returns unchanged, which are at a limit, and a point near them."""
+def choose(working: Working, propose: Proposer, start: Point | None = None) -> Found:
+    """Where the proposer returns its own lams."""
     likelihood, point = working.likelihood, start or working.likelihood.first_guess()
     proposal = propose(working.linearised(point, point.curvature, _SOLVE_RTOL), point, None)
     lams, side, size, secant = proposal.lams, proposal.side, np.inf, _Secant(proposal.lams.shape)

@@ -17,6 +17,7 @@ from mfshrink._arrays import (
     spans,
 )
 from mfshrink._checks import check_number
+from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
 from mfshrink.engines.data import Data
@@ -27,6 +28,7 @@ from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError
 from mfshrink.fitting import laplace
 from mfshrink.fitting.irls import Linearised, Working
+from mfshrink.fitting.laplace import Found
 from mfshrink.fitting.likelihood import Likelihood, Point
 from mfshrink.fitting.minimise import minimise
 from mfshrink.fitting.rescue import patience
@@ -39,7 +41,7 @@ from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
 _MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
-_PENALTY_RTOL = 1e-2
+_PENALTY_RTOL, _LEAST_DIP = 1e-2, 0.1  # the latter in twice the log likelihood
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
 
@@ -50,9 +52,9 @@ class OnePenalty(Working):
         super().__init__(likelihood, settings)
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
-        self.noise = self.df = np.ones(
-            1
-        )  # each target's dispersion and df, as the search left them
+        self.noise = self.df = np.ones(1)  # for each target, as the search left them
+        self.curve: tuple[Array, Array] | None = None  # lams, and a design's first scores there
+        self.latest: tuple[Problem, Point, Array]  # the last round, with its lams
         self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
         self.is_design = hasattr(model, "regression")
         self.has_dear_set_up = self.is_design and model.regression.is_small
@@ -90,6 +92,12 @@ class OnePenalty(Working):
 
     def pencils(self, problem: Problem) -> list[Pencil]:
         return [part.pencil for part in self.parts(problem) if not part.exact]
+
+    def criterion(self, noise: Array, problem: Problem, point: Point, lams: Array) -> Array:
+        """Laplace's, for each target, from the working problem of the fit at these lams."""
+        terms = problem.terms(lams, ("rss", *NEEDS["reml"]))
+        loss = self.likelihood.deviance(to_host(point.predictor)) + terms.penalised_rss - terms.rss
+        return loss / noise + terms.log_det
 
     def may_hide_signal(self) -> bool:
         """Whether a search by probes may have ended far above the best lam."""
@@ -245,13 +253,23 @@ def _first_proposal(
         noise = np.clip(terms.penalised_rss / left, np.maximum(least, 1e-300), most)
         return terms.penalised_rss / noise + left * np.log(noise) + terms.log_det
 
+    def noted(found: laplace.Proposal) -> laplace.Proposal:
+        if working.is_design:
+            span = (profile := found.local.problem.profile(NEEDS["reml"])).span()
+            lams = 10 ** np.arange(*np.log10([span.low, span.high]), span.step)[:, None]
+            working.curve = lams, scores(profile.terms(lams, NEEDS["reml"]))
+        return found
+
     if problem.exact:
-        return scanned(local, scores, per_target)
+        return noted(scanned(local, scores, per_target))
+    typical = float(np.median([pencil.typical_lam for pencil in working.pencils(problem)]))
     # For a design, the solves that rule out the small lams would double the time of the whole fit.
-    if is_thorough or not working.is_design:
-        with suppress(ConvergenceError), at_most(patience(problem)):
-            return _proposal(by_criterion(problem, "reml", per_target, scores), local)
-    typical = np.median([pencil.typical_lam for pencil in working.pencils(problem)])
+    floor = typical if working.is_design and not is_thorough else 0.0
+    with suppress(() if working.is_design else ConvergenceError), at_most(patience(problem)):
+        found = _proposal(by_criterion(problem, "reml", per_target, scores, floor), local)
+        is_floored = (found.side < 0) & (floor > 0)
+        lams = np.where(is_floored, floor, found.lams)
+        return noted(replace(found, lams=lams, side=found.side * ~is_floored))
     lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
     return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
 
@@ -268,6 +286,7 @@ def _by_laplace(
     if lams is None:
         return _first_proposal(working, per_target, is_thorough, local, point)
     problem, slopes = local.problem, working.slopes(local, point, lams)
+    working.latest = problem, point, lams
     working.df = df = slopes.df + slopes.n_unit
     noise = working.likelihood.dispersion_at(point.predictor, slopes.rss, df)
     noise = noise * working.likelihood.caution(column_totals(None, local.weights))
@@ -309,12 +328,43 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
     return lambda local, *_: _proposal(search(local.problem), local)
 
 
-def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> tuple[Array, Array, Point]:
+def _or_lower(working: OnePenalty, propose: laplace.Proposer, found: Found) -> Found:
+    """The better of a minimum and one at a lower lam, whose gain a working problem understates."""
+    assert working.curve is not None
+    (grid, scores), first, noise = working.curve, working.latest, working.noise
+
+    def pooled(values: Array) -> Array:
+        return values if found[0].size > 1 else values.sum(axis=1, keepdims=True)
+
+    values = pooled(scores)
+    ridges = np.maximum.accumulate(np.where(grid < found[0], values, -np.inf)[::-1])[::-1]
+    values = np.where(values < ridges - _LEAST_DIP, values, np.inf)
+    if not (has_dip := values.min(axis=0) < np.inf).any():
+        return found
+    dips = np.where(has_dip, grid[values.argmin(axis=0), 0], first[2])
+
+    def from_dips(local: Linearised, point: Point, lams: Array | None) -> laplace.Proposal:
+        if lams is not None:
+            return propose(local, point, lams)
+        return laplace.Proposal(dips, np.zeros(dips.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+
+    working.ceiling = _MARGIN * dips
+    with suppress(ConvergenceError):
+        lams, ends, _ = laplace.choose(working, from_dips, found[2])
+        criterion = partial(working.criterion, np.maximum(noise, working.noise))
+        wins = pooled(criterion(*working.latest) - criterion(*first)) < 0
+        return np.where(wins, lams, found[0]), np.where(wins, ends, found[1]), found[2]
+    return found
+
+
+def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> Found:
     """As `laplace.choose`, by the criterion of this name or the rule that the options give."""
     if name != "reml" or options["df"] is not None or options.get("cutoff") is not None:
         return laplace.choose(working, _by_rule(working, name, options))
     propose = partial(_by_laplace, working, options["per_target"])
     found = laplace.choose(working, partial(propose, False))
-    if working.is_design and working.may_hide_signal():
-        return laplace.choose(working, partial(propose, True), found[2])
-    return found
+    if not working.is_design:
+        return found
+    if working.may_hide_signal():
+        found = laplace.choose(working, partial(propose, True), found[2])
+    return _or_lower(working, partial(propose, False), found)

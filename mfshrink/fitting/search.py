@@ -120,7 +120,7 @@ class _Criterion:
 
     def __init__(self, problem: Problem, name: str, per_target: bool) -> None:
         self.problem, self.name, self.per_target = problem, name, per_target
-        self.needs, self.least_left = NEEDS[name], np.zeros(1)
+        self.needs, self.least_left, self.least_lam = NEEDS[name], np.zeros(1), 0.0
         self.scores: Callable[[Terms], Array] = partial(
             score, name, n=problem.n_observed, n_unit=problem.n_unit
         )
@@ -160,12 +160,13 @@ class _Criterion:
         decades = np.log10(span.whole[1] / span.whole[0])
         lams = np.geomspace(*span.whole, int(_LOOKS_PER_STEP * decades / span.step) + 2)
         least = self.of(profile.bounds(lams, np.exp(minimum.point), self.needs))
-        return lams[self.is_lower(least, minimum.value).any(axis=1)]
+        return lams[self.is_lower(least, minimum.value).any(axis=1) & (lams >= self.least_lam)]
 
     def _attempt(self, profile: Profile) -> Minimum:
         starts = profile.starts() if self.per_target or self.problem.data.n_targets == 1 else None
         objective, unit = partial(self.at, profile), float(self.name in _LOGARITHMIC)
-        return _least_over(objective, profile.span(), starts, is_lower=self.is_lower, unit=unit)
+        span = replace(span := profile.span(), low=max(span.low, self.least_lam))
+        return _least_over(objective, span, starts, is_lower=self.is_lower, unit=unit)
 
     def search(self, profile: Profile) -> tuple[Minimum, Profile]:
         settings = self.problem.settings
@@ -189,10 +190,14 @@ def by_criterion(
     criterion: str,
     per_target: bool,
     scores: Callable[[Terms], Array] | None = None,
+    least: float = 0.0,
 ) -> Choice:
-    """The lam that minimises the criterion; or other `scores`, which rise with the same terms."""
+    """The lam that minimises the criterion; or other `scores`, which rise with the same terms.
+
+    An iterative search tries no lam under `least`, and reports a minimum there as at the lower end.
+    """
     judge = _Criterion(problem, criterion, per_target)
-    judge.scores = scores or judge.scores
+    judge.scores, judge.least_lam = scores or judge.scores, least
     return Choice.of(*judge.search(problem.profile(judge.needs)))
 
 

@@ -18,7 +18,7 @@ from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
 from mfshrink.fitting.left_out import LEFT_OUT_NOTE, left_out_lams
-from mfshrink.fitting.likelihood import Likelihood, read_offset, with_offset
+from mfshrink.fitting.likelihood import Likelihood, Point, read_offset, with_offset
 from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
@@ -79,22 +79,24 @@ def fit_one_penalty(
             merged = likelihood.pooled(weights)
             return at_lam_of(fit_one_penalty(judge, merged, data, None, name, options))
 
+    def searched(settings: Settings) -> tuple[OnePenalty, Array, Array, Point | None, Any]:
+        working = OnePenalty(model, likelihood, settings)
+        if lam is not None:
+            return working, np.reshape(lam, (1, -1)), np.zeros((1, 1), bool), None, ()
+        own = for_baseline(working, options["per_target"]) if is_default_series else None
+        lams, ends, point = laplace.choose(working, own) if own else chosen(working, name, options)
+        if is_default and (higher := left_out_lams(working, lams, point)) is not None:
+            ends = np.where(higher > lams, np.isinf(higher), ends)
+            return working, higher, ends, None, (LEFT_OUT_NOTE,)
+        return working, lams, ends, point, (BASELINE_NOTE,) * bool(own)
+
     def solved(settings: Settings) -> Fit:
-        working, point, notes = OnePenalty(model, likelihood, settings), None, tuple[str, ...]()
-        if lam is None:
-            own = for_baseline(working, options["per_target"]) if is_default_series else None
-            lams, ends, point = (
-                laplace.choose(working, own) if own else chosen(working, name, options)
-            )
-            notes = (BASELINE_NOTE,) * bool(own)
-            if is_default and (higher := left_out_lams(working, lams, point)) is not None:
-                ends = np.where(higher > lams, np.isinf(higher), ends)
-                lams, point, notes = higher, None, (LEFT_OUT_NOTE,)
-        else:
-            lams, ends = np.reshape(lam, (1, -1)), np.zeros((1, 1), bool)
+        working, lams, ends, point, notes = rescued(searched, settings, always=True)
+        if settings.method == "iterative" and working.settings is not settings:
+            working, point = OnePenalty(model, likelihood, settings), None
         solution = converge_by_groups(working, lams, point, model._binds_uneven_gaps)
         last, weights = at_convergence(working, data, solution)
-        problem = working.bind(last, settings)
+        problem = working.bind(last, working.settings)
         if len(working.models) == 1:
             problem = working.models[0]._held(problem, last)
         fit = Fit(given, problem, as_given(lams), solution, name, ends[0], factors)

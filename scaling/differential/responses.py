@@ -64,7 +64,7 @@ def laplace_curve(dense, family, y, lams):
             mean = expit(eta := B @ coef) if family == "binomial" else np.exp(B @ coef)
             working = weights * mean * (expit(-eta) if family == "binomial" else 1)
             gram = B.T * working @ B
-            factor = cho_factor(gram + np.diag(shifts + 1e-14))
+            factor = cho_factor(gram + np.diag(shifts + 1e-13 * gram.diagonal() + 1e-14))
             step = cho_solve(factor, pull := B.T @ (weights * (y - mean)) - shifts * coef)
             if step @ pull < 1e-5:
                 break

@@ -227,13 +227,17 @@ def test_a_search_that_nears_separation_does_not_leap_back():
     assert caution > 1.1 and lam == pytest.approx(best[0], rel=0.1)
 
 
-def test_an_iterative_search_finds_signal_between_columns_that_nearly_repeat():
+@pytest.mark.parametrize("steps", [None, 1])
+def test_an_iterative_search_finds_signal_between_columns_that_nearly_repeat(steps, monkeypatch):
+    """If it takes too many steps, the direct route chooses lam."""
+    monkeypatch.setattr("mfshrink.fitting.one_penalty.patience", lambda problem: steps)
     rng = np.random.default_rng(0)
     common, apart = rng.standard_normal((2, 400, 10))
     X = np.hstack([common, common + 1e-3 * apart])
     y = draw("poisson", common.sum(axis=1) / 6 + apart.sum(axis=1) / 4, rng)
     fits = [mf.Ridge(X).fit(y, family="poisson", method=m) for m in ("direct", "iterative")]
     assert fits[0].lam < 1e-3 and fits[1].lam == pytest.approx(fits[0].lam, rel=0.3)
+    assert fits[1].method.startswith("iterative")
 
 
 def test_df_cutoff_and_other_criteria():
