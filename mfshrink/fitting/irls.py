@@ -201,7 +201,7 @@ class _Step:
             if not (is_open := is_open & ~(middle + slope < 0)).any():
                 break
             lengths, slope = np.where(is_open, lengths / 2, lengths), middle
-        return lengths
+        return lengths * ~is_open  # a step that rounding has ruined is not taken
 
     def taken(self, rtol: float) -> Point:
         """The end of the step, or a better point on its line."""

@@ -41,7 +41,8 @@ from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
 _MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
-_PENALTY_RTOL, _LEAST_DIP = 1e-2, 0.1  # the latter in twice the log likelihood
+_PENALTY_RTOL = 1e-2
+_LEAST_DIP, _SPENT = 0.1, 1e-3  # in the criterion: a minimum, and what counts as its limit
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
 
@@ -53,7 +54,7 @@ class OnePenalty(Working):
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
         self.noise = self.df = np.ones(1)  # for each target, as the search left them
-        self.curve: tuple[Array, Array] | None = None  # lams, and a design's first scores there
+        self.curve: tuple[Array, Array] | None = None  # lams, and the first scores there
         self.latest: tuple[Problem, Point, Array]  # the last round, with its lams
         self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
         self.is_design = hasattr(model, "regression")
@@ -219,6 +220,10 @@ def _proposal(choice: Choice, local: Linearised, tolerance: float | None = None)
     return laplace.Proposal(lams[None], side[None], span.above, tolerance, local)
 
 
+def _start(lams: Array, local: Linearised) -> laplace.Proposal:
+    return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+
+
 def scanned(
     local: Linearised,
     scores: Callable[[Terms], Array],
@@ -253,25 +258,33 @@ def _first_proposal(
         noise = np.clip(terms.penalised_rss / left, np.maximum(least, 1e-300), most)
         return terms.penalised_rss / noise + left * np.log(noise) + terms.log_det
 
-    def noted(found: laplace.Proposal) -> laplace.Proposal:
-        if working.is_design:
-            span = (profile := found.local.problem.profile(NEEDS["reml"])).span()
-            lams = 10 ** np.arange(*np.log10([span.low, span.high]), span.step)[:, None]
-            working.curve = lams, scores(profile.terms(lams, NEEDS["reml"]))
-        return found
-
+    floor = 0.0
     if problem.exact:
-        return noted(scanned(local, scores, per_target))
-    typical = float(np.median([pencil.typical_lam for pencil in working.pencils(problem)]))
-    # For a design, the solves that rule out the small lams would double the time of the whole fit.
-    floor = typical if working.is_design and not is_thorough else 0.0
-    with suppress(() if working.is_design else ConvergenceError), at_most(patience(problem)):
-        found = _proposal(by_criterion(problem, "reml", per_target, scores, floor), local)
-        is_floored = (found.side < 0) & (floor > 0)
-        lams = np.where(is_floored, floor, found.lams)
-        return noted(replace(found, lams=lams, side=found.side * ~is_floored))
-    lams = np.full((1, problem.data.n_targets if per_target else 1), typical)
-    return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+        found = scanned(local, scores, per_target)
+        if not working.is_design:
+            return found
+    else:
+        typical = float(np.median([pencil.typical_lam for pencil in working.pencils(problem)]))
+        # For a design, the solves that rule out the small lams would double the time of the fit.
+        floor = typical if working.is_design and not is_thorough else 0.0
+        try:
+            with at_most(patience(problem)):
+                found = _proposal(by_criterion(problem, "reml", per_target, scores, floor), local)
+        except ConvergenceError:
+            if working.is_design:  # its spectrum can have gaps, and so its criterion many minima
+                raise
+            return _start(np.full((1, problem.data.n_targets if per_target else 1), typical), local)
+    span = (profile := found.local.problem.profile(NEEDS["reml"])).span()
+    grid = 10 ** np.arange(np.log10(span.high), np.log10(span.low), -span.step)[::-1, None]
+    terms = profile.terms(grid, NEEDS["reml"])
+    working.curve = grid, scores(terms)
+    if problem.exact:
+        return found
+    # Rounding can defeat an iteration at the generous top of its range.
+    top = grid[np.argmax((terms.log_det - terms.log_det[-1]).max(axis=1) < _SPENT)]
+    is_floored = (found.side < 0) & (floor > 0)
+    lams = np.where(is_floored, floor, np.where(found.side > 0, top, found.lams))
+    return replace(found, lams=lams, side=found.side * ~is_floored)
 
 
 def _by_laplace(
@@ -344,9 +357,7 @@ def _or_lower(working: OnePenalty, propose: laplace.Proposer, found: Found) -> F
     dips = np.where(has_dip, grid[values.argmin(axis=0), 0], first[2])
 
     def from_dips(local: Linearised, point: Point, lams: Array | None) -> laplace.Proposal:
-        if lams is not None:
-            return propose(local, point, lams)
-        return laplace.Proposal(dips, np.zeros(dips.shape), np.inf, laplace.PROBED_TOLERANCE, local)
+        return _start(dips, local) if lams is None else propose(local, point, lams)
 
     working.ceiling = _MARGIN * dips
     with suppress(ConvergenceError):

@@ -12,6 +12,7 @@ from family_reference import caution_at, draw, laplace, marginal_variance
 from mfshrink import terms
 from mfshrink.fitting.laplace import _Secant
 from reference import differences
+from scaling.differential import problem, responses
 
 
 def least(criterion, lams):
@@ -266,6 +267,14 @@ def test_no_signal_ends_at_infinity(method):
         fit = model.fit(y, family="binomial", method=method)
         assert fit.at_boundary and fit.df.value == 1
         assert_allclose(fit.fitted, 0.75, 1e-6)
+
+
+def test_an_iteration_with_no_signal_does_not_solve_at_the_top_of_its_range():
+    case = problem(7007)  # a normalised Laplacian, whose null space holds only to rounding
+    family, y = responses.draw(case)
+    assert responses.is_separated(case.dense, family, y)
+    with pytest.raises(ValueError, match="separated"):
+        case.model().fit(y, family=family, method="iterative")
 
 
 def test_the_secant_closes_in_on_a_jump_and_still_travels_after_turning_back():
