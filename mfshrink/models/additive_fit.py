@@ -15,6 +15,7 @@ from mfshrink.fitting.summary import brief, summary_text
 from mfshrink.labels import Axis, check_aligned, label_rows
 from mfshrink.models.fit import Fit
 from mfshrink.structures.additive.design import LINES, PlacedTerm
+from mfshrink.structures.additive.formula import new_table
 from mfshrink.structures.additive.problem import AdditiveProblem
 from mfshrink.structures.additive.table import Table
 from mfshrink.structures.additive.variances import Variance, variance_parts
@@ -219,7 +220,7 @@ class FittedTerm:
     def _table(self, new: Any) -> Table:
         names = self._basis.column_names
         is_table = isinstance(new, Mapping) or (self.kind != "block" and len(np.shape(new)) == 2)
-        return Table(new if is_table or len(names) > 1 else {names[0]: new})
+        return new_table((self._basis,), new if is_table or len(names) > 1 else {names[0]: new})
 
     @property
     def has_variance(self) -> bool:

@@ -25,6 +25,16 @@ def open_table(data: Any) -> Table:
     return ChunkedTable(data) if is_lazy else Table(data)
 
 
+def fetched(data: Any, names: Sequence[Hashable]) -> Any:
+    """These columns of a dask frame, joined here and not on one worker."""
+    import pandas as pd
+
+    from mfshrink.parallel.tables import first_rows, over_partitions, partitions
+
+    Table(first_rows(data)).survey(list(names), [])  # refuses a name that it lacks
+    return pd.concat(over_partitions(pd.DataFrame, partitions(data[list(dict.fromkeys(names))])))
+
+
 def design_of(products: Sequence[Product], table: Table) -> Matrix:
     """The products' columns, side by side, held as the table is."""
     if not isinstance(table, ChunkedTable):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from mfshrink._frames import is_a
 from mfshrink._types import Array
 from mfshrink.labels import Axis, axis_of, in_order
 from mfshrink.operators.base import as_operator
@@ -15,7 +16,7 @@ from mfshrink.operators.matrix import Matrix
 from mfshrink.operators.sparse_matrix import SparseMatrix
 from mfshrink.operators.stored import is_operator
 from mfshrink.parallel.partitioned import read_stored
-from mfshrink.structures.additive.chunked import design_of
+from mfshrink.structures.additive.chunked import design_of, fetched
 from mfshrink.structures.additive.margins import (
     BSplines,
     Indicators,
@@ -129,9 +130,12 @@ def split_coefficients(bases: tuple[Basis, ...]) -> list[slice]:
 
 def new_table(bases: tuple[Basis, ...], new: Any) -> Table:
     """New rows. For a model of one tensor, a plain array may hold its columns in order."""
-    names = bases[0].column_names
+    names = [name for basis in bases for name in basis.column_names]
+    if is_a(new, "dask.dataframe", "DataFrame"):
+        return Table(fetched(new, names))
     is_plain = isinstance(new, np.ndarray | list) and np.shape(new)[1:] == (len(names),)
-    if is_plain and len(bases) == 1 and bases[0].kind == "tensor":
+    has_them = set(names) == set(range(len(names)))  # so it is laid out as the model's own table
+    if is_plain and not has_them and len(bases) == 1 and bases[0].kind == "tensor":
         return Table(dict(zip(names, np.asarray(new).T, strict=True)))
     return Table(new)
 

@@ -90,6 +90,23 @@ def test_dask_arrays_as_a_table_and_as_groups(table):
     assert_allclose(fits[0].coef, fits[1].coef)
 
 
+def test_new_rows_of_a_dask_frame_are_fetched_without_its_other_columns(table, tmp_path):
+    table.to_parquet(path := tmp_path / "table.parquet", row_group_size=80)
+    fit, lazy = mf.Additive(table, ASKED).fit(table.y, 1), dd.read_parquet(path, blocksize=1)
+    lazy["dear"] = lazy.z.map(lambda _: 1 / 0, meta=("z", float))
+    pd.testing.assert_series_equal(fit.predict(lazy), fit.fitted, check_names=False)
+    assert_allclose(fit.terms["x"].effect(lazy), fit.terms["x"].effect())
+    with pytest.raises(ValueError, match="no column named 'u': its columns are 'x', 'z', 'g'"):
+        fit.predict(lazy.drop(columns="u"))
+
+
+def test_a_tensor_finds_the_columns_of_an_array_in_any_order(table):
+    array = table[["x", "z", "u"]].to_numpy()
+    for own, columns, new in (array[:, :2], (1, 0), array[:, :2]), (array, (2, 0), array[:, ::-2]):
+        fit = mf.Additive(own, [terms.tensor(*columns)]).fit(table.y.to_numpy(), 1)
+        assert_allclose(fit.predict(new), fit.fitted)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
