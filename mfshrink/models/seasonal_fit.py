@@ -138,8 +138,9 @@ class SeasonalFit(Fit):
 
     def _quantile(self, level: float) -> Array:
         """Student's, since a few cycles leave little from which to judge the noise."""
-        left_over, seasons = self._noise[1], sum(map(self._df_of, self.model.periods))
-        return stdtrit(np.maximum(left_over - seasons, left_over / 3), (1 + level) / 2)
+        left_over = self._noise[1]
+        spent = self._problem.by_target(lambda group: [group.system.leverages.sum() - 2])
+        return stdtrit(np.maximum(left_over - spent, left_over / 3), (1 + level) / 2)
 
     def band(
         self, level: float = 0.95, *, prediction: bool = False, component: Any = None

@@ -44,10 +44,8 @@ class Process:
         periods = [name for name in lams if not isinstance(name, str)]
         parts = {"trend": bend * (1 + ramps @ ramps.T) + walk * shared, "noise": 0.0 * lag}
         for variance, memory in zip(waves[::-1], 4.0 ** np.arange(20), strict=False):
-            decay, name = (
-                np.exp(-1 / memory),
-                "noise" if 2 * np.pi * memory <= min(max(periods), n / 8) else "trend",
-            )
+            is_noise = memory == 1 or 2 * np.pi * memory <= min(max(periods), n / 8)
+            decay, name = np.exp(-1 / memory), "noise" if is_noise else "trend"
             parts[name] += variance * decay**lag * (1 + lag * (1 - decay**2) / (1 + decay**2))
         self.correlated = parts["noise"][0, 0]
         sizes = {"trend": self.correlated / 100} | {p: np.sum(1 / lams[p][0]) for p in periods}

@@ -49,7 +49,7 @@ _GAPS = {
 
 def plain_errors():
     """A context in which standard errors are the Gaussian process's alone."""
-    return mock.patch.multiple(spread, EVIDENCE=np.inf, _UNSEEN=0)
+    return mock.patch.multiple(spread, _EVIDENCE=np.inf, _LEVEL_PRICE=np.inf, _UNSEEN=0)
 
 
 @dataclass(repr=False)
@@ -171,9 +171,11 @@ class SeasonalChecks:
             np.average(own[:n][seen] ** 2, weights=weights) ** 0.5
             for own in (fit.fitted - case.signal[:n], case.observations - case.signal)
         )
-        # A few points cannot tell noise from signal, and then it is enough for the fit to say so.
-        stated = 2 * _rms(fit.stderr[seen]) * (n < 50)
-        if not error < max((1.1 + 3 / seen.sum() ** 0.5) * noise, 0.1 * _rms(case.seasons), stated):
+        # Few points cannot tell noise from signal, nor many tell faint noise from a rough trend.
+        # Then it is enough for the fit to state its error.
+        is_hard = n < 50 or error < 0.1 * _rms(case.seasons)
+        stated = 2 * _rms(fit.stderr[seen]) * is_hard
+        if not error < max((1.1 + 3 / seen.sum() ** 0.5) * noise, stated):
             return f"the fit is out by {error / noise:.2g} times the noise"
         for name, errors in zip(("fills", "forecasts"), standard_errors(case, fit), strict=True):
             if np.count_nonzero(~(np.abs(errors) < _FAR)) > 2 + 0.25 * len(errors):

@@ -7,14 +7,13 @@ stretches of it, which settle all that changes fast enough for them to see.
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
-from scipy.special import stdtrit
 
 from mfshrink._arrays import EPS
 from mfshrink._types import Array
 from mfshrink.structures.seasonal.filtering import each_series
+from mfshrink.structures.seasonal.growth import with_growth
 from mfshrink.structures.seasonal.periodogram import Periodogram
 from mfshrink.structures.seasonal.sources import WALK, Sources
 from mfshrink.structures.seasonal.spread import relevance, unseen_phases
@@ -22,6 +21,7 @@ from mfshrink.structures.seasonal.states import States
 from mfshrink.structures.seasonal.stretches import (
     MOST_SERIES,
     by_reml,
+    deviances,
     steps_afforded,
     stretches_of,
 )
@@ -35,10 +35,8 @@ _FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_POINTS = 4, 4096, 2**20
 _SEEN_DF = 100.0
 _FEW_EDGES = 0.01  # of the observations: long gaps take as much from each pattern, and bias no lam
 _FIRST_HARMONICS, _MOST_FILLS = 8, 5
-_LEAST_GROWTH, _GROWTH_GAIN = np.log(1.4), 6.0  # over the series; in twice the log likelihood
 _SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
 _AMPLE = 100  # observations. Fewer need less: the season was asked for, and they can prove little
-_MOST_GROWTH, _FEWEST_BLOCKS, _GROWTH_BLOCKS = np.log(1e4), 6, 16
 
 
 def _is_patchy(weights: Array) -> bool:
@@ -121,11 +119,11 @@ def _in_whole(whittle: Whittle, mixture: Mixture, y: Array, weights: Array, grow
     variances = by_reml(
         sources, mixture, errors, errors > 0, stretches, growth, _usual(weights)
     ).variances()
-    best = _deviance(sources, y, weights, variances, growth)
+    best = deviances(sources, y, weights, variances, growth)[0]
     needed = _SEASON_GAIN * min(np.count_nonzero(weights) / _AMPLE, 1)
     for part in range(1, len(sources.periods) + 1):
         without = variances * ((sources.parts != part) | mixture.patterns[0].astype(bool))
-        loss = _deviance(sources, y, weights, without, growth) - best
+        loss = deviances(sources, y, weights, without, growth)[0] - best
         if loss * min(len(y), MOST_SERIES) < needed:
             variances = without
     return variances
@@ -153,51 +151,6 @@ def _at_growth(sources: Sources, y: Array, weights: Array, given: Array, growth:
         needed = whittle.strong * gram.peaks / (gram.gain * whittle.mixture.noise)
         variances[sources.shapes] = np.maximum(variances[sources.shapes], needed)
     return variances
-
-
-def _slope(times: list[Array], logs: list[Array]) -> tuple[float, float]:
-    """That which some series share, and the reach of its 98% interval."""
-    time, log = (np.concatenate([own - np.mean(own) for own in each]) for each in (times, logs))
-    if (left := len(time) - len(times) - 1) < 1:
-        return 0.0, np.inf
-    rate = log @ time / (time @ time)
-    return rate, stdtrit(left, 0.99) * np.sqrt(
-        np.sum((log - rate * time) ** 2) / (left * time @ time)
-    )
-
-
-def _spread_growth(sources: Sources, y: Array, weights: Array) -> float:
-    """The rate at which the series' moves grow, if it is clear, large and lasts; or else 0."""
-    # Blocks are whole cycles of the longest period that leaves enough of them to compare.
-    fewest = sources.length / _FEWEST_BLOCKS
-    cycle = max(sources.periods[sources.periods <= fewest], default=fewest)
-    width = cycle * np.ceil(sources.length / cycle / _GROWTH_BLOCKS)
-    times, logs = [], []
-    for row in range(0, len(y), -(-len(y) // MOST_SERIES)):
-        seen = np.flatnonzero(weights[row])
-        edges = seen.searchsorted(np.arange(seen[-1] + 1, seen[0] - 1, -width)[::-1])
-        blocks = [seen[a:b] for a, b in pairwise(edges) if b - a > 2]
-        spreads = np.array([np.diff(y[row, block]).std() for block in blocks])
-        if len(blocks) > 2 and spreads.all():
-            times.append(np.array([block.mean() for block in blocks]))
-            logs.append(np.log(spreads))
-    if not logs:
-        return 0.0
-    rate, reach = _slope(times, logs)
-    latest = [[own[-(len(own) * 2 // 5 + 1) :] for own in each] for each in (times, logs)]
-    lasts = sum(_slope(*latest)) > rate / 2  # a step from a quiet start is no growth
-    is_clear = rate > max(reach, _LEAST_GROWTH / sources.length)
-    return min(rate, _MOST_GROWTH / sources.length) if is_clear and lasts else 0.0
-
-
-def _deviance(sources: Sources, y: Array, weights: Array, variances: Array, growth: float) -> float:
-    """REML's criterion, for a typical series."""
-    states, values = States(sources, variances > 0), []
-    for row in range(0, len(y), -(-len(y) // MOST_SERIES)):
-        system = System(states, variances, weights[row], growth)
-        squares = system.innovations(y[row : row + 1] / system.scale)[0][0] ** 2 @ system.precisions
-        values.append(system.log_det + (system.n_observed - 2) * np.log(squares))
-    return float(np.mean(values))
 
 
 def _without_lines(y: Array, weights: Array) -> tuple[Array, Array]:
@@ -231,9 +184,8 @@ def choose(
         y, weights = y[is_varied], weights[is_varied]
     unit = weights.max() if np.ptp(weights) == 0 else np.median(weights[weights > 0])
     weights, given = weights / unit, given * unit
-    variances = _at_growth(sources, y, weights, given, np.nan_to_num(growth))
-    if np.isnan(growth) and (growth := _spread_growth(sources, y, weights)):
-        rivals = (variances, 0.0), (_at_growth(sources, y, weights, given, growth), growth)
-        plain, growing = (_deviance(sources, y, weights, *rival) for rival in rivals)
-        variances, growth = rivals[plain - growing > _GROWTH_GAIN]
+    at = partial(_at_growth, sources, y, weights, given)
+    variances, growth = (
+        with_growth(at, sources, y, weights) if np.isnan(growth) else (at(growth), growth)
+    )
     return np.where(np.isnan(given), variances, given) / unit, growth

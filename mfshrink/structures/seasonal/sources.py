@@ -97,11 +97,9 @@ class Sources:
 
     @property
     def is_noise(self) -> Array:
-        """The waves that count as correlated noise. They turn within a period, and often."""
-        mask = np.zeros(self.size, bool)
-        mask[self.waves] = 2 * np.pi * self.memories <= min(
-            self.periods.max(), self.length / _TURNS
-        )
+        """The waves that are correlated noise: the fastest, and all that turn within a period."""
+        mask, turn = np.zeros(self.size, bool), min(self.periods.max(), self.length / _TURNS)
+        mask[self.waves] = self.memories <= max(turn / (2 * np.pi), 1)
         return mask
 
     def densities(self, frequencies: Array, length: int) -> Array:

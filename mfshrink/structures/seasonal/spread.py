@@ -7,11 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from scipy.special import expit
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
 
-EVIDENCE = 6.0  # in twice the log likelihood: with less, the model's own variance stands
+# In twice the log likelihood: what a larger noise must gain; and what gives a level even odds.
+_EVIDENCE, _LEVEL_PRICE = 6.0, 2.0
 _FEWEST_HEAVY = 12
 _TIME_WIDTH, _PHASE_WIDTHS = 25, 12  # in steps; and to a period
 _TIME_PRIOR, _PHASE_PRIOR = 4.0, 15.0  # points at the usual level, which join those of a window
@@ -37,7 +39,7 @@ def understatement(squares: Array, counts: Array) -> Array:
     total, seen = counts.sum(), np.count_nonzero(counts)
     ratios = quotient(squares @ counts / total, squares.sum(axis=1) / seen)
     variance = max(2 * (counts @ counts / total**2 - 1 / seen), 1e-12)
-    return np.where(ratios > 1 + np.sqrt(EVIDENCE * variance), ratios, 1)
+    return np.where(ratios > 1 + np.sqrt(_EVIDENCE * variance), ratios, 1)
 
 
 def _phases(period: float, length: int) -> Array:
@@ -56,29 +58,37 @@ def _nearby(block: Array) -> Array:
 def _in_phase(period: float, phases: Array, block: Array) -> Array:
     from scipy.ndimage import uniform_filter1d
 
-    count, width = round(period), int(period / _PHASE_WIDTHS) | 1
+    share = min(max(1 / _PHASE_WIDTHS, _TIME_WIDTH / len(phases)), 0.5)  # enough points to tell
+    count, width = round(period), int(period * share) | 1
     keys = phases + count * np.arange(len(block))[:, None]
     sums = np.bincount(keys.ravel(), block.ravel(), count * len(block)).reshape(-1, count)
     return (uniform_filter1d(sums, width, mode="wrap") * width)[:, phases]
 
 
-def _level(pool: Callable[[Array], Array], prior: float, squares: Array, counts: Array) -> Array:
-    """Each point's variance by the others of its pool, in series where that predicts better."""
+def _level(
+    pool: Callable[[Array], Array], prior: float, squares: Array, counts: Array
+) -> tuple[Array, Array]:
+    """Each point's variance by the others of its pool, and the chance that it so varies."""
     level = (np.maximum(pool(squares) - squares, 0) + prior) / (pool(counts) - counts + prior)
     gains = (squares - squares / level - counts * np.log(level)).sum(axis=1, keepdims=True)
-    return np.where(gains > EVIDENCE, level, 1.0)
+    chance = expit((gains - _LEVEL_PRICE) / 2)
+    return 1 + chance * (level - 1), chance
 
 
 def local_levels(squares: Array, counts: Array, periods: Array, ahead: int) -> Array:
     """The variance at each step over the usual: restless phases, times restless spells."""
+    end = len(counts) - (counts[::-1] > 0).argmax()
     squares, counts = (np.pad(a, [(0, 0), (0, ahead)]) for a in (squares * counts, counts[None]))
     pools: list[tuple[Callable[[Array], Array], float]] = [
         (partial(_in_phase, p, _phases(p, counts.size)), _PHASE_PRIOR) for p in sorted(periods)
     ]
-    levels = np.ones(squares.shape)
+    levels, is_even = np.ones(squares.shape), np.ones(1)
     for pool, prior in [*pools, (_nearby, _TIME_PRIOR)]:
-        levels *= _level(pool, prior, squares / levels, counts)
-    return levels * np.where((levels != 1).any(axis=1, keepdims=True), _LEVEL_DOUBT, 1)
+        level, chance = _level(pool, prior, squares / levels, counts)
+        if pool is _nearby:  # a restless end spoils the states from which every forecast starts
+            level[:, end:] = np.maximum(level[:, end:], level[:, end : end + 1])
+        levels, is_even = levels * level, is_even * (1 - chance)
+    return levels * (is_even + (1 - is_even) * _LEVEL_DOUBT)
 
 
 def unseen_phases(period: float, seen: Array, ahead: int) -> Array:

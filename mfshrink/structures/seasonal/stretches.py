@@ -20,8 +20,9 @@ _FEWEST_STEPS, _MOST_PARTS = 2048, 8
 MOST_SERIES = 16
 _TOLERANCE = 0.05  # in a log variance: no fit tells such values apart
 # Priors, in df. The first holds what is optional at 0 until the data ask for it. The second keeps
-# the noise and the trend from 0, where a short series would leave the bands too narrow.
-_DOUBT, _CAUTION = 2.5, 0.3
+# the trend and each kind of noise from 0: bands must allow for what a short series cannot
+# rule out.
+_DOUBT, _CAUTION = 2.5, 0.4
 _SHAPE_DOUBT = 1.0
 
 
@@ -54,6 +55,25 @@ def stretches_of(y: Array, weights: Array, steps: int) -> list[Stretch]:
         own = slice(part[0], part[-1] + 1)
         found.append(Stretch(own.start, y[row, own], weights[row, own]))
     return found
+
+
+def some_rows(y: Array) -> range:
+    """Those that stand for all the series."""
+    return range(0, len(y), -(-len(y) // MOST_SERIES))
+
+
+def deviances(sources: Sources, y: Array, weights: Array, variances: Array, growth: float) -> Array:
+    """REML's criterion for a typical series; and for its first three quarters, and last half."""
+    states, values = States(sources, variances > 0), []
+    for row in some_rows(y):
+        system, seen = System(states, variances, weights[row], growth), weights[row] > 0
+        errors = system.innovations(y[row : row + 1] / system.scale)[0][0]
+        squares = (errors**2 * system.precisions)[seen] + 1e-300
+        logs, count = np.log((system.precisions / system.scale**2)[seen]), len(squares)
+        parts = slice(count - count // 4), slice(count // 2, None)
+        whole = system.log_det + (count - 2) * np.log(squares.sum())
+        values.append([whole, *(np.sum(np.log(squares[p].mean()) - logs[p]) for p in parts)])
+    return np.mean(values, axis=0)
 
 
 class _Likelihood:
@@ -114,8 +134,10 @@ def by_reml(
         mixture.amounts[-1] = 0
         errors, is_free = np.append(errors, errors[0] * usual), np.append(is_free, True)
     likelihood = _Likelihood(sources, mixture, growth, usual)
-    is_basic = np.append(True, mixture.patterns[1:, [BEND, WALK]].any(axis=1))
-    doubt = np.where(mixture.patterns[:, sources.drifts.start :].any(axis=1), _DOUBT, _SHAPE_DOUBT)
+    basic = [BEND, WALK, *np.flatnonzero(sources.is_noise)]
+    is_basic = np.append(True, mixture.patterns[1:, basic].any(axis=1))
+    doubt = _SHAPE_DOUBT * mixture.patterns[:, sources.shapes].any(axis=1)
+    doubt[mixture.patterns[:, sources.drifts.start :].any(axis=1)] = _DOUBT
     doubt[mixture.patterns[:, sources.waves].any(axis=1)] = _DOUBT
     doubt[count:], is_basic[count:] = _DOUBT, False
     doubt, caution = doubt * (is_free & ~is_basic), _CAUTION * (is_free & is_basic)

@@ -16,8 +16,7 @@ from mfshrink.structures.seasonal.sources import Sources
 
 _TOLERANCE = 0.01
 _SCAN = 10.0 ** np.arange(11)  # times the least amount of a new pattern that would show
-# In fewer cycles, changes in many weak harmonics would pass for any correlated noise.
-_DRIFT_CYCLES, _SWING_CYCLES = 5, 12
+_SWING_CYCLES = 12  # in fewer, swings of many weak harmonics would pass for any correlated noise
 _FALSE_LINES = 0.01  # the chance that noise passes for a strong harmonic
 _CLEAR_GAIN = 5.0  # in twice the log likelihood
 
@@ -89,8 +88,7 @@ class Whittle:
         flat, falling, steep = (sources.numbers**-power for power in (0.0, 2.0, 4.0))
         mixture = mixture.extended(
             _over_harmonics(sources, sources.shapes, [own, flat, falling, steep]),
-            _over_harmonics(sources, sources.drifts, [own]),
-            _over_harmonics(sources, sources.drifts, [flat, falling], _DRIFT_CYCLES),
+            _over_harmonics(sources, sources.drifts, [own, flat, falling]),
         )
         # Swings come last, or they might cover a drift's peak and leave it no way in.
         laws = [own, falling, sources.numbers == 1]

@@ -151,6 +151,22 @@ def test_two_periods_may_fall_short_by_part_of_a_step():
     assert_allclose(mf.smooth(wave[:104], period=52.18).forecast(6), wave[104:], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("enough", "too_few"), [([0, 5, 9, 17], [0, 5, 9, 16]), ([0, 5, 9, 23], [0, 9, 23])]
+)
+def test_four_points_over_one_and_a_half_periods_are_the_least(enough, too_few):
+    y, t = monthly(n=24), np.arange(24)
+    assert mf.Seasonal(24, 12, weights=np.isin(t, enough)).fit(y).df.value > 1.99
+    with pytest.raises(ValueError, match="too few observed"):
+        mf.Seasonal(24, 12, weights=np.isin(t, too_few)).fit(y)
+
+
+def test_times_may_skip_100_steps_for_each_row():
+    assert mf.Seasonal(5, 12, x=[0, 1, 2, 3, 500]).shape == (5,)
+    with pytest.raises(ValueError, match="evenly spaced"):
+        mf.Seasonal(5, 12, x=[0, 1, 2, 3, 501])
+
+
 def test_a_robust_fit_keeps_an_exact_peak():
     y = 1.0 * (np.arange(48) % 12 == 5)
     assert_allclose(mf.smooth(y, period=12, robust=True).fitted, y, atol=1e-6)

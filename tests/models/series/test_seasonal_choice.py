@@ -191,6 +191,59 @@ def test_growth_is_found_in_three_cycles():
     assert mf.smooth(y, period=(7, 60)).lam["growth"] == pytest.approx(1 / 90, rel=0.2)
 
 
+@pytest.mark.parametrize(("n", "period"), [(24, 12), (25, 12), (36, 12), (70, 7), (120, 24)])
+def test_growth_is_found_in_few_cycles_with_gaps(n, period):
+    t = np.arange(n + period // 2)
+    y = (8 + wave(t, period) + noise(len(t), 0.02)) * np.exp(2 * t / n)
+    fit = mf.smooth(np.where(t % 5 == 2, np.nan, y)[:n], period=period)
+    values, stderr = fit.forecast(period // 2, True)
+    assert fit.lam["growth"] == pytest.approx(2 / n, rel=0.25)
+    assert (np.abs(values - y[n:]) < 3 * stderr).all()
+
+
+@pytest.mark.parametrize("n", [72, 228])
+@pytest.mark.parametrize("event", [[5, 0, 0, 0], [-3, -4, -3.5, -2, -2.5, -1], [5] * 14])
+def test_a_wild_end_is_not_growth(n, event):
+    y = wave(np.arange(n), 12) + noise(n, 0.15)
+    y[-len(event) :] += event
+    assert "growth" not in mf.smooth(y, period=12).lam
+
+
+def test_one_wild_reading_is_not_growth():
+    y = wave(np.arange(1400), 24) + lfilter([1], [1, -0.8], noise(1400))
+    y[1000] = 100
+    assert "growth" not in mf.smooth(y, period=24).lam
+
+
+def test_a_restless_end_widens_the_whole_forecast():
+    t = np.arange(400)
+    y = wave(t, 10) + noise(400) * np.where(t < 370, 1, 4)
+    assert mf.smooth(y, {"growth": 0}, period=10).forecast(100, True)[1].min() > 2 * 0.3
+
+
+@pytest.mark.parametrize("period", [4, 12])
+def test_bands_for_the_signal_allow_for_noise_that_may_be_correlated(period):
+    t = np.arange(60)[:, None]
+    signal = t / 20 + wave(t, period)
+    y = signal + lfilter([1], [1, -0.5], noise((60, 12)), axis=0)
+    low, high = mf.smooth(y, period=period, axis=0, per_target=True).band()
+    assert 0.9 < ((low < signal) & (signal < high)).mean() < 0.995
+
+
+@pytest.mark.parametrize("n", [59, 143, 144])  # swings may join at 12 cycles
+def test_a_drifting_season_is_followed_in_few_cycles_or_many(n):
+    t = np.arange(n)
+    season = (1 + 0.5 * np.sin(4 * t / n)) * wave(t, 12) + np.cos(3 * t / n) * wave(t, 12, 2)
+    assert rms(mf.smooth(season + noise(n, 0.1), period=12).fitted - season) < 0.1
+
+
+@pytest.mark.parametrize("count", [16, 17, 4097])  # REML reads 16 series, and Whittle 4,096
+def test_shared_lams_suit_series_that_are_not_read(count):
+    signal = wave(np.arange(48), 12)[:, None] * np.linspace(1, 2, count)
+    fit = mf.smooth(signal + noise((48, count)), period=12, axis=0)
+    assert rms(fit.fitted - signal) < 0.11
+
+
 def test_a_step_from_a_quiet_start_is_not_growth():
     t = np.arange(228)
     fit = mf.smooth((5 + wave(t, 12) + noise(228, 0.1)) * (t > 120), period=12)
