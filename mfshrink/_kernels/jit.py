@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.types import unliteral
 
 from mfshrink import __version__
 
@@ -30,6 +31,13 @@ def _stamp(source: Path) -> str:
             if (callee := Path(__file__).with_name(f"{module}.py")) not in files:
                 files.append(callee)
     return sha256(b"".join([__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()[:12]
+
+
+def _for_any_constant(dispatcher: Any) -> Any:
+    """Otherwise a kernel is compiled again for each constant that another kernel passes it."""
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(unliteral, args)), kws)
+    return dispatcher
 
 
 def kernel(
@@ -54,13 +62,13 @@ def kernel(
     options |= {"nogil": True, "error_model": "numpy", "_nrt": allocates, "no_cfunc_wrapper": True}
     if options.get("forceinline"):  # only other kernels call it, and their caches hold its code
         options |= {"no_cpython_wrapper": True, "_nrt": False}
-        return numba.njit(**options)(function)
+        return _for_any_constant(numba.njit(**options)(function))
     try:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no cache directory is writable
         dispatcher = numba.njit(**options)(function)
     _dispatchers.append(dispatcher)
-    return dispatcher
+    return _for_any_constant(dispatcher)
 
 
 def any_is_loaded() -> bool:

@@ -43,7 +43,7 @@ def _totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return a(a, b, c, d), generate
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _four(array: Array, at: int, step: int) -> Any:
     """Four numbers, `step` apart."""
     first, second = _total(load(array, at, 1)), _total(load(array, at + step, 1))
@@ -51,18 +51,18 @@ def _four(array: Array, at: int, step: int) -> Any:
     return first, second, third, fourth
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _tile(array: Array, at: int) -> Any:
     first, second = load(array, at, 4), load(array, at + 4, 4)
     return first, second, load(array, at + 8, 4), load(array, at + 12, 4)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _mix(tile: Any, x: Any) -> Any:
     return (tile[0] * x[0] + tile[1] * x[1]) + (tile[2] * x[2] + tile[3] * x[3])
 
 
-@kernel(allocates=False)
+@kernel(forceinline=True)
 def _dot(a: Array, a_at: int, b: Array, b_at: int, size: int) -> float:
     sums = splat(0.0, 4)
     for i in range(0, size, 4):
@@ -70,7 +70,7 @@ def _dot(a: Array, a_at: int, b: Array, b_at: int, size: int) -> float:
     return _total(sums)
 
 
-@kernel(allocates=False)
+@kernel(forceinline=True)
 def _blend(a: Array, a_at: int, keep: float, b: Array, b_at: int, add: float, size: int) -> None:
     for i in range(0, size, 4):
         store(a, a_at + i, load(a, a_at + i, 4) * keep + load(b, b_at + i, 4) * add)
@@ -100,7 +100,7 @@ def _turn_matrix(packed: Array, tiles: Array) -> None:
             at += 16
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _update_and_multiply(
     packed: Array, ab: Array, is_pair: bool, x: Array, x_at: int, out: Array, out_at: int
 ) -> None:
@@ -138,7 +138,7 @@ def _after_pair(packed: Array, ab: Array, x: Array, x_at: int, out: Array) -> No
     _update_and_multiply(packed, ab, True, x, x_at, out, 0)
 
 
-@kernel(inline="always")
+@kernel(forceinline=True)
 def _diagonal_tile(i: int) -> int:
     return i * (i + 12) // 2
 

@@ -39,27 +39,14 @@ def compile_for(function: Callable[..., None], example: Sequence[Any]) -> Any:
     with _lock:
         while new_steps:
             step = new_steps.pop()
-            infer_global(step, _Step(_dispatcher(step, forceinline=True)))
+            # `register_jitable` would compile a step again for each kind of caller.
+            infer_global(step, types.Dispatcher(_dispatcher(step, forceinline=True)))
         return _dispatcher(function).compile(tuple(map(_loose_type, example)))
 
 
 @cache  # which also keeps it alive: numba's types refer to it weakly
 def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
     return kernel(function, allocates=False, **options)
-
-
-class _Step(types.Dispatcher):
-    """A step is compiled once for each kind of number.
-
-    A plain dispatcher would be compiled for each constant argument too, and `register_jitable` for
-    each kind of caller.
-    """
-
-    def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
-        return super().get_call_type(context, tuple(map(types.unliteral, args)), kws)
-
-
-register_model(_Step)(models.OpaqueModel)
 
 
 def _loose_type(value: Any) -> Any:
