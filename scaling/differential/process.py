@@ -4,19 +4,25 @@ import numpy as np
 
 
 def harmonics(periods, n):
-    """For each period, the numbers of the harmonics that no shorter one has."""
+    """For each period, the numbers of the harmonics that no shorter one has; and then aliases."""
     found, taken = {}, []
     for period in sorted(periods):
         every = np.arange(1, int(period // 2) + 1)
         found[period] = [h for h in every if all(abs(h / period - f) > 0.5 / n for f in taken)]
         taken += [h / period for h in found[period]]
+    for period in sorted(periods):
+        for h in range(int(period // 2) + 1, min(int(2 * period), 128) + 1):
+            alias = np.arccos(np.cos(2 * np.pi * h / period)) / (2 * np.pi)
+            if all(abs(alias - f) > 3.0001 / n for f in [0, *taken]):
+                found[period].append(h)
+                taken.append(alias)
     return {period: np.array(found[period]) for period in periods}
 
 
 def plain_lams(periods, n, lam):
     """What one number stands for."""
     seasons = {
-        period: np.array([np.full(len(h), 1e-4), lam * h**2, np.full(len(h), np.inf)])
+        period: np.where(2 * h > period, np.inf, [1e-4 + 0 * h, lam * h**2, np.inf * h])
         for period, h in harmonics(periods, n).items()
     }
     return {"trend": np.array([lam, np.inf])} | seasons
@@ -31,6 +37,13 @@ def swing_correlations(number, period, lags):
     )
     covariances = np.sin(np.pi * number / period) ** 4 * seen + hidden
     return covariances / covariances[0]
+
+
+def drift_covariances(number, period, lag, shared):
+    """Those of a rotation whose two states have had the same shocks for `shared` steps."""
+    angle, rough = 2 * np.pi * number / period, np.sin(np.pi * number / period) ** 4
+    turns = np.exp(2j * angle * np.arange(len(lag))).cumsum()[shared - 1]
+    return (np.exp(1j * angle * lag[0])[lag] * (shared + (rough - 1) / (rough + 1) * turns)).real
 
 
 class Process:
@@ -52,7 +65,8 @@ class Process:
         self._carrier = max(sizes, key=sizes.get)
         for period, numbers in harmonics(periods, n).items():
             parts[period] = sum(
-                np.cos(2 * np.pi * h * lag / period) * (shape + drift * shared)
+                shape * np.cos(2 * np.pi * h * t / period)[lag]
+                + drift * drift_covariances(h, period, lag, shared)
                 + swing * swing_correlations(h, period, len(t))[lag]
                 for h, (shape, drift, swing) in zip(numbers, 1 / lams[period].T, strict=True)
             )

@@ -69,7 +69,8 @@ def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whi
         return Whittle(sources, Periodogram(sources, y.copy()), given, np.ones(1))
     trust, variances = np.sqrt(np.minimum(weights, 1)), np.zeros(sources.size)
     share, variances[WALK] = np.mean(trust**2), 0.1
-    variances[sources.shapes] = 10 * (sources.numbers <= _FIRST_HARMONICS) / sources.numbers**2
+    is_first = sources.is_slow & (sources.numbers <= _FIRST_HARMONICS)
+    variances[sources.shapes] = 10 * is_first / sources.numbers**2
     for fills in range(_MOST_FILLS):
         is_filled = variances[sources.shapes] > 0
         fill = partial(_filled, States(sources, variances > 0), variances)

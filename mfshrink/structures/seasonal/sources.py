@@ -14,6 +14,9 @@ from mfshrink._types import Array
 
 BEND, WALK = 0, 1
 MAX_HARMONICS = 512  # of one period
+# Of harmonics faster than two steps: the last; and how many cycles in the series must part each
+# from all the others, so that some of the spectrum is left to show the noise.
+_MOST_ALIASED, _CLEARANCE = 128, 3.0001
 _FREE = 1e4  # the variance of a shape that is all but unpenalised
 _TURNS = 8  # in the series: a wave with fewer cannot be told from the trend
 _SPACING = 4.0  # between the memories of the trend's waves
@@ -27,6 +30,8 @@ class Sources:
     frequencies, numbers, seasons
         For each harmonic: cycles per step, cycles per period, and the place of its period. One
         that two periods share belongs to the shorter.
+    is_slow
+        Which harmonics take two steps or more. The others are aliased, and need clear evidence.
     memories
         Those of the trend's waves, in steps, from long to short.
     waves, shapes, drifts, swings
@@ -41,6 +46,9 @@ class Sources:
         self.seasons = np.empty(0, int)
         for season in np.argsort(self.periods):
             self._add_harmonics(season)
+        for season in np.argsort(self.periods):
+            self._add_aliases(season)
+        self.is_slow = 2 * self.numbers <= self.periods[self.seasons] + 1e-8
         count = int(np.log(max(length / 8, 1)) / np.log(_SPACING)) + 1
         self.memories = _SPACING ** np.arange(count)[::-1]
         edges = np.cumsum([2, count, *[len(self.numbers)] * 3]).tolist()
@@ -61,8 +69,8 @@ class Sources:
     def plain(self) -> Array:
         """The variances at a lam of 1 for everything: a bend, free shapes, and smooth drifts."""
         variances = np.zeros(self.size)
-        variances[BEND], variances[self.shapes] = 1, _FREE
-        variances[self.drifts] = 1 / self.numbers**2
+        variances[BEND], variances[self.shapes] = 1, _FREE * self.is_slow
+        variances[self.drifts] = self.is_slow / self.numbers**2
         return variances
 
     def _add_harmonics(self, season: int) -> None:
@@ -75,16 +83,29 @@ class Sources:
                 f"{self.length} points cannot tell the period {period:g} from the next shorter: "
                 "give only one of them"
             )
-        self.numbers = np.append(self.numbers, numbers[is_own])
-        self.frequencies = np.append(self.frequencies, numbers[is_own] / period)
-        self.seasons = np.append(self.seasons, np.full(is_own.sum(), season))
+        self._append(season, numbers[is_own])
+
+    def _add_aliases(self, season: int) -> None:
+        """Steps fall at ever new phases of a fractional period, and so show finer detail."""
+        period = self.periods[season]
+        last = min(int(2 * period), _MOST_ALIASED) if period % 1 else 0
+        for number in range(int(period / 2) + 1, last + 1):
+            folded = abs((number / period + 0.5) % 1 - 0.5)
+            if np.abs(folded - self.frequencies).min(initial=folded) * self.length > _CLEARANCE:
+                self._append(season, np.array([number]))
+
+    def _append(self, season: int, numbers: Array) -> None:
+        cycles = numbers / self.periods[season]
+        self.numbers = np.append(self.numbers, numbers)
+        self.frequencies = np.append(self.frequencies, np.abs(cycles - np.rint(cycles)))
+        self.seasons = np.append(self.seasons, np.full(len(numbers), season))
 
     @property
     def shocks(self) -> Array:
         """For each source but the walk and the shapes, the variances of its two states' shocks.
 
-        What fades gets a variance of 1. A slow swing is shocked only in its hidden state, so that
-        it is smooth: otherwise the fastest changes of a smooth series would rule it out.
+        What fades gets a variance of 1. A slow drift or swing is shocked only in its hidden state,
+        so that it is smooth: otherwise the fastest changes of a smooth series would rule it out.
         """
         shocks, square = np.ones((2, self.size)), self.wave_decays**2
         shocks[0, : self.waves.stop] = 0
@@ -92,6 +113,7 @@ class Sources:
         square, rough = self.swing_decays**2, np.sin(np.pi * self.frequencies) ** 4
         turning = (rough - 1) / (1 - square * np.exp(4j * np.pi * self.frequencies))
         shocks[0, self.swings] = rough
+        shocks[:, self.drifts] = np.array([rough, np.ones(len(rough))]) * 2 / (1 + rough)
         shocks[:, self.swings] *= 2 / ((rough + 1) / (1 - square) + turning.real)
         return shocks
 
@@ -117,12 +139,13 @@ class Sources:
         decays, shocks = self.wave_decays, self.shocks
         block[:, self.waves] = shocks[1, self.waves] * (decays / squared_gain(column, decays)) ** 2
         decays, angles = self.swing_decays, 2 * np.pi * self.frequencies
-        seen, hidden = shocks[:, self.swings]
-        block[:, self.swings] = seen * squared_gain(column, decays * np.cos(angles))
-        block[:, self.swings] += hidden * (decays * np.sin(angles)) ** 2
+        for kind, decay in (self.drifts, 1.0), (self.swings, decays):
+            seen, hidden = shocks[:, kind]
+            block[:, kind] = seen * squared_gain(column, decay * np.cos(angles))
+            block[:, kind] += hidden * (decay * np.sin(angles)) ** 2
         finest = squared_gain(np.array(1 / length), 1.0)
         for side in -1, 1:
             gains = squared_gain(column + side * self.frequencies, 1.0)
-            block[:, self.drifts] += 0.5 / np.maximum(gains, finest)
+            block[:, self.drifts] /= np.maximum(gains, finest)
             block[:, self.swings] /= (1 - decays) ** 2 + decays * gains
         return block

@@ -85,7 +85,9 @@ class Whittle:
         limit = np.log(len(sources.numbers) * gram.n_series**2 / _FALSE_LINES) * inflation
         self.strong = gram.peaks > limit * (noise[gram.lines] @ mixture.amounts)
         self.strengths = own = gram.power[gram.lines] / gram.gain * self.strong
-        flat, falling, steep = (sources.numbers**-power for power in (0.0, 2.0, 4.0))
+        flat, falling, steep = (
+            sources.is_slow / sources.numbers**power for power in (0.0, 2.0, 4.0)
+        )
         mixture = mixture.extended(
             _over_harmonics(sources, sources.shapes, [own, flat, falling, steep]),
             _over_harmonics(sources, sources.drifts, [own, flat, falling]),
@@ -149,7 +151,7 @@ class Whittle:
         )
         shaped = self.strong | drifting | (gains[sources.shapes] > _CLEAR_GAIN)
         # The slowest harmonics come first among those that seem to hold nothing.
-        promise = df[sources.shapes] + df[sources.drifts] + 0.5 / sources.numbers
+        promise = df[sources.shapes] + df[sources.drifts] + 0.5 * sources.is_slow / sources.numbers
         spare, wider = int(max(n_pairs - shaped.sum() - swinging.sum(), 0)), shaped.copy()
         wider[np.argsort(np.where(shaped, np.inf, -promise), kind="stable")[:spare]] = True
         trend = np.ones(sources.waves.stop, bool)

@@ -109,6 +109,14 @@ def test_a_sharp_shape_keeps_its_edge():
     assert np.abs(mf.smooth(y, period=100).fitted - t % 100 / 50).max() < 0.06
 
 
+@pytest.mark.parametrize("period", [5.12, 30.4])
+def test_a_fractional_period_shows_detail_finer_than_a_step(period):
+    t = np.arange(2000)
+    signal = wave(t, period) + wave(t, period, int(0.7 * period)) + wave(t, period, int(period) + 2)
+    fit = mf.smooth(signal[:1900] + noise(1900, 0.1), period=period)
+    assert rms(np.append(fit.fitted, fit.forecast(100)) - signal) < 0.02
+
+
 def test_two_cycles_are_told_from_correlated_noise():
     t = np.arange(800)
     season = wave(t, 365.25) + 0.4 * wave(t, 365.25, 2)
