@@ -34,7 +34,7 @@ _FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_POINTS = 4, 4096, 2**20
 # this many of its df, over that share.
 _SEEN_DF = 100.0
 _FEW_EDGES = 0.01  # of the observations: long gaps take as much from each pattern, and bias no lam
-_FIRST_HARMONICS, _MOST_FILLS = 8, 5
+_FIRST_HARMONICS, _FIRST_SERIES, _MOST_FILLS = 8, 64, 5
 _SEASON_GAIN = 8.0  # noise alone gives a season that much about once in a hundred
 _AMPLE = 100  # observations. Fewer need less: the season was asked for, and they can prove little
 
@@ -74,8 +74,10 @@ def _by_whittle(sources: Sources, y: Array, weights: Array, given: Array) -> Whi
     for fills in range(_MOST_FILLS):
         is_filled = variances[sources.shapes] > 0
         fill = partial(_filled, States(sources, variances > 0), variances)
-        filled = np.vstack(each_series(fill, list(zip(y, weights, strict=True)), y.shape[1]))
-        filled += trust * (y - filled)
+        rows = slice(None, None, 1 if fills else -(-len(y) // _FIRST_SERIES))
+        series = list(zip(y[rows], weights[rows], strict=True))
+        filled = np.vstack(each_series(fill, series, y.shape[1]))
+        filled += trust[rows] * (y[rows] - filled)
         # The fills carry a line's noise on, and have none of their own.
         inflation = np.where(is_filled, share**-2, 1)
         found = Whittle(sources, Periodogram(sources, filled), given, inflation)

@@ -99,6 +99,8 @@ def unseen_phases(period: float, seen: Array, ahead: int) -> Array:
     """
     count, phases = round(period), _phases(period, len(seen) + ahead)
     known, every = np.flatnonzero(np.bincount(phases[: len(seen)][seen])), np.arange(count)
+    if len(known) == count:
+        return np.zeros(len(phases))
     ring = np.concatenate([known[-1:] - count, known, known[:1] + count])
     place = ring.searchsorted(every)
     before, after = (every - ring[place - 1]) / count, (ring[place] - every) / count

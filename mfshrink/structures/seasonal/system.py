@@ -55,6 +55,13 @@ class Smoothed:
     states: Array
 
 
+def _inverse_root(gram: Any) -> Array:
+    """The inverse of a 2 x 2 matrix's Cholesky factor. LAPACK's overhead would rule a batch."""
+    a, _, b, c = gram.ravel().tolist()
+    last = max(c - b / a * b, 1e-15 * c) ** -0.5
+    return np.array([[a**-0.5, 0], [-b / a * last, last]])
+
+
 class System(DropsCaches):
     """`variances` are relative to the noise at weight 1. A weight of 0 is a gap.
 
@@ -110,8 +117,7 @@ class System(DropsCaches):
         pipeline(advance, follow, self._pieces, 1)
         root = step = np.eye(2)
         for _ in range(2):  # the second round restores the digits that the Gram matrix loses
-            gram = np.sum(self._by_pieces(partial(gram_after, step)), axis=0)
-            step = np.linalg.inv(np.linalg.cholesky(gram + 1e-15 * np.diag(gram.diagonal())))
+            step = _inverse_root(sum(self._by_pieces(partial(gram_after, step))))
             root = step @ root
         self._by_pieces(partial(gram_after, step))
         found = covariances, kept[0] if kept else None, spreads, precisions, line
