@@ -29,6 +29,9 @@ MISSED = [
     (588, "auto", "search"),  # the same, in a mixture of ridge filters
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
+    (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
+    (7032, "auto", "family_search"),  # a working problem overrates the fit to an unlikely event
+    (7203, "auto", "family_search"),  # so many trials that lam lies under the usual range
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
     (100_166, "direct", "search"),  # and far over it

@@ -33,6 +33,7 @@ _SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
 _MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
 _FREE_TURNS = 2  # after more, only an ever longer run lets steps grow, so that no cycle lasts
 _NO_DF = 1e-6
+NEAREST = np.log(4.0)  # in log lam: wider than a scan's step, and than a rough fit's error
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,30 @@ def drift_factors(drift: Array, penalty: Array, df: Array) -> tuple[Array, Array
     """
     rise, fall = np.maximum(drift, 0), np.maximum(-drift, 0)
     return 1 + rise / (np.maximum(penalty, 0) + _NO_DF), 1 + fall / (np.maximum(df, 0) + _NO_DF)
+
+
+class TrustRegion:
+    """How far in log lam a scan may look. Each turn back halves the leap that led to it.
+
+    A working problem misjudges distant lams. A close fit has little weight left, and makes light of
+    a far higher lam; a smooth one overrates the gain of fitting an unlikely event. The search would
+    go back and forth, and stop at no minimum.
+    """
+
+    def __init__(self, reach: Array | float = np.inf) -> None:
+        self.reach, self.gap = reach, np.zeros(1)
+
+    def __call__(self, scan: Callable[[tuple[Array, Array]], Proposal], lams: Array) -> Proposal:
+        """The best proposal that is trusted, from a `scan` between two log lams."""
+        here = np.log(lams)
+        while True:
+            proposal = scan((here - self.reach, here + self.reach))
+            gap, before = np.log(proposal.lams) - here, self.reach
+            narrowed = np.clip(np.abs(self.gap) / 2, NEAREST, before)
+            self.reach = np.where(gap * self.gap < 0, narrowed, before)
+            if not ((np.abs(gap) > self.reach) & (self.reach < before)).any():
+                self.gap = gap
+                return proposal
 
 
 class _Secant:

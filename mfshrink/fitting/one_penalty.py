@@ -40,8 +40,7 @@ from mfshrink.linalg.pencil import Pencil
 from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
-_MARGIN = 4.0  # a ratio of lams that is wider than a scan's step, and than a rough fit's error
-_PENALTY_RTOL = 1e-2
+_PENALTY_RTOL, _DEEPER = 1e-2, 1e-8
 _LEAST_DIP, _SPENT = 0.1, 1e-3  # in the criterion: a minimum, and what counts as its limit
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
@@ -56,7 +55,7 @@ class OnePenalty(Working):
         self.noise = self.df = np.ones(1)  # for each target, as the search left them
         self.curve: tuple[Array, Array] | None = None  # lams, and the first scores there
         self.latest: tuple[Problem, Point, Array]  # the last round, with its lams
-        self.ceiling: Array | float = np.inf  # on lam: from just under it, the search went down
+        self.region, self.least = laplace.TrustRegion(), 0.0  # where a scan may look
         self.is_design = hasattr(model, "regression")
         self.has_dear_set_up = self.is_design and model.regression.is_small
 
@@ -229,9 +228,9 @@ def scanned(
     scores: Callable[[Terms], Array],
     per_target: bool,
     least: float = 0.0,
-    most: Array | float = np.inf,
+    window: tuple[Any, Any] = (-np.inf, np.inf),
 ) -> laplace.Proposal:
-    """The lowest score of an exact problem, over all lams from the `least` to the `most`."""
+    """The lowest score of an exact problem, for lams from the `least` with logs in a `window`."""
     profile = local.problem.profile(NEEDS["reml"])
     span = profile.span()
     if least:
@@ -240,7 +239,7 @@ def scanned(
     def objective(points: Array) -> Array:
         values = scores(profile.terms(np.exp(points), NEEDS["reml"]))
         values = values if per_target else values.sum(axis=1, keepdims=True)
-        return np.where(points > np.log(most), np.inf, values)
+        return np.where((points < window[0]) | (points > window[1]), np.inf, values)
 
     found = minimise(objective, np.log(span.low), np.log(span.high), span.step * np.log(10))
     return _proposal(Choice.of(found, profile), local)
@@ -310,14 +309,15 @@ def _by_laplace(
         def scores(terms: Terms) -> Array:
             return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
 
-        # A close fit has little weight left, so its working problem makes light of a far higher
-        # lam. The search would go back and forth, and stop at neither minimum.
-        proposal = scanned(local, scores, per_target, most=working.ceiling)
-        is_lower = proposal.lams < lams
-        working.ceiling = np.where(
-            is_lower, np.minimum(_MARGIN * lams, working.ceiling), working.ceiling
-        )
-        return proposal
+        scan = partial(scanned, local, scores, per_target)
+        proposal = working.region(partial(scan, working.least), lams)
+        if working.least or not (proposal.side < 0).any():
+            return proposal
+        if not np.all(working.likelihood.dispersion_range(point.predictor)[0]):
+            return proposal
+        # For least squares the end stands for 0. With sure noise there is a minimum beyond it.
+        working.least = _DEEPER * proposal.lams.min()
+        return working.region(partial(scan, working.least), lams)
     ends = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
     found, side = scoring_step(
         lams[0], slopes, on_fit / noise, on_size, (ends[0].max(), ends[1].min())
@@ -359,7 +359,7 @@ def _or_lower(working: OnePenalty, propose: laplace.Proposer, found: Found) -> F
     def from_dips(local: Linearised, point: Point, lams: Array | None) -> laplace.Proposal:
         return _start(dips, local) if lams is None else propose(local, point, lams)
 
-    working.ceiling = _MARGIN * dips
+    working.region = laplace.TrustRegion(laplace.NEAREST)
     with suppress(ConvergenceError):
         lams, ends, _ = laplace.choose(working, from_dips, found[2])
         criterion = partial(working.criterion, np.maximum(noise, working.noise))
@@ -377,5 +377,5 @@ def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> Found:
     if not working.is_design:
         return found
     if working.may_hide_signal():
-        found = laplace.choose(working, partial(propose, True), found[2])
+        found = laplace.choose(working, partial(propose, True))
     return _or_lower(working, partial(propose, False), found)

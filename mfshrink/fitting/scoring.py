@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, contiguous, quotient, spans
+from mfshrink._arrays import column_products, contiguous, quotient
 from mfshrink._devices.block import moved_like, to_device
 from mfshrink._types import Array
 from mfshrink.engines.problem import Settings
@@ -97,24 +97,26 @@ class RowProbes:
     def __call__(self, pencil: Pencil, lam: float, pull: Array) -> tuple[float, Array, Array]:
         """The penalised df and leverages; and the smoother's image of `pull`, a whitened column."""
         options, width = self.settings.probing, min(pencil.block, 8)
-        columns = -(-(self.count + 1) // width) * width
+        most = min(_MOST if pencil.rows < _LONG else _MOST_IF_LONG, options.max_probes)
         placed = to_device(pull, pencil.device)
         leverages, df, squares = np.zeros_like(placed[:, 0]), 0.0, 0.0
-        for some in spans(columns, width):
-            signs = Probes(options.seed, some.start, width, pencil.device).signs(pencil.rows)
-            if is_first := int(some.start == 0):
+        columns = 0
+        while (
+            columns <= self.count
+        ):  # at once, or the few probes of a first round could end a search
+            signs = Probes(options.seed, columns, width, pencil.device).signs(pencil.rows)
+            if is_first := int(columns == 0):
                 signs[:, :1] = placed
             block = self._penalised(pencil, signs)
-            images, forms = self._smoothed(pencil, lam, block, some.start)
+            images, forms = self._smoothed(pencil, lam, block, columns)
             if is_first:
                 image = elementwise(np.positive, images[:, :1])
                 noise = elementwise(np.subtract, block[:, -1:], images[:, -1:])
             own = block[:, is_first:], images[:, is_first:]
             squares += sum(map_rows(_add_products, *own, leverages, cost=4))
-            df += forms[is_first:].sum()
-        most = min(_MOST if pencil.rows < _LONG else _MOST_IF_LONG, options.max_probes)
-        wanted = _PROBES_TIMES_SQUARES * (columns - 1) / max(squares, 1e-9)
-        self.count = max(self.count, int(min(wanted, most)))
+            df, columns = df + forms[is_first:].sum(), columns + width
+            wanted = _PROBES_TIMES_SQUARES * (columns - 1) / max(squares, 1e-9)
+            self.count = max(self.count, int(min(wanted, most)))
         self._last = pencil, np.hstack([placed, noise]), df / (columns - 1), squares / (columns - 1)
         return (
             df / (columns - 1),

@@ -105,7 +105,10 @@ def fit_one_penalty(
             fit._model = fit._given_model = model._under(weights, None)
         return solution.report.require(fit)
 
-    fit = rescued(solved, read_settings(options))
+    settings = read_settings(options)
+    if is_by_criterion and settings.may_fall_back:
+        settings = replace(settings, method=model._search_method(name))
+    fit = rescued(solved, settings)
     is_expectile = isinstance(likelihood.family, Expectile)
     if not is_default_series or likelihood.knows_dispersion or is_expectile:
         return fit

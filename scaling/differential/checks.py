@@ -215,10 +215,8 @@ class Checks:
     def family_search(self):
         """The lam chosen for yes or no, or for counts, if there are enough events to trust."""
         case, mu = self.case, self.dense.mu
-        family, y = responses.draw(case, ("binomial", "poisson"))
-        seen, weights = y.ravel()[self.dense.seen], self.dense.weights
-        if weights.max() > 20:  # such weights claim far more precision than these draws have
-            return None
+        family, y = responses.draw_events(case)
+        seen = y.ravel()[self.dense.seen]
         if min(np.sum(seen > 0), np.sum(seen < 1) if family == "binomial" else np.inf) < 15:
             return None
         try:

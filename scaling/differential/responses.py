@@ -11,18 +11,29 @@ _FAMILIES = "binomial", "poisson", "gamma", mf.Expectile(0.05)
 _LEAST_CURVATURE = 1e-10  # the reference would take less for rounding error
 
 
-def draw(case, families=_FAMILIES):
-    """A family, and a response that follows the problem's own and has its gaps."""
+def draw(case, families=_FAMILIES, trials=1):
+    """A family, and a response that follows the problem's own and has its gaps.
+
+    A binomial or Poisson y is the mean of so many `trials`.
+    """
     rng = np.random.default_rng([case.seed, 3])
     family, ranks = families[rng.integers(len(families))], case.y.ravel().argsort().argsort()
     eta = rng.choice([2, 8]) * (ranks / len(ranks) - 0.5) + rng.choice([0, -2, 2])
     if family == "binomial":
         y = rng.random(len(eta)) < expit(eta)
+        y = y if np.max(trials) == 1 else rng.binomial(trials, expit(eta)) / trials
     elif family == "poisson":
-        y = rng.poisson(np.exp(eta))
+        y = rng.poisson(trials * np.exp(eta)) / trials
     else:
         y = rng.gamma(2, np.exp(eta)) if family == "gamma" else case.y
     return family, np.where(np.isnan(case.y), np.nan, y.reshape(case.y.shape))
+
+
+def draw_events(case):
+    """Shares or counts. Weights that are whole numbers count the trials."""
+    weights = case.dense.weights
+    trials = 1 if (weights % 1).any() else np.maximum(weights, 1).astype(int)
+    return draw(case, ("binomial", "poisson"), trials)
 
 
 def newton_step(case, family, y, eta):
