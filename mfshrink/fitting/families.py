@@ -10,11 +10,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mfshrink._arrays import column_products, column_totals, quotient
+from mfshrink._arrays import column_totals, quotient
 from mfshrink._checks import check_number, real_array
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
-from mfshrink.parallel.passes import reduce_rows
+from mfshrink.fitting.totals import (
+    least_positives,
+    seen_count,
+    seen_rows,
+    total_weight,
+    weighted_total,
+)
 
 _FAR = 200.0  # a weight of exp(-_FAR) is nothing, but its square is still a number
 _PRIOR_COUNT = 3.0  # the events' worth by which a first guess at each mean leans to the average
@@ -24,35 +30,8 @@ _FEW_DF = 10.0  # are never a close fit
 _RARE = 0.02  # a row that expects fewer events counts for less than one
 
 
-def weighted_total(weights: Array | None, block: Array) -> Array:
-    """Of each column. The weights, or the block, may have one column for all."""
-    if weights is None:
-        return column_totals(None, block)
-    return column_products(*np.broadcast_arrays(weights, block))
-
-
-def _count(weights: Array | None, block: Array) -> Any:
-    return len(block) if weights is None else np.count_nonzero(weights, axis=0)
-
-
-def total_weight(weights: Array | None, block: Array) -> Any:
-    """Of each column of the block."""
-    return len(block) if weights is None else column_totals(None, weights)
-
-
-def _seen(weights: Array | None) -> Array | None:
-    return None if weights is None else np.sign(weights)
-
-
 def _y_log(y: Array, ratio: Array) -> Array:
     return y * np.log(np.where(y > 0, ratio, 1))
-
-
-def least_positives(block: Array) -> Array:
-    """Of each column: the smallest entry above 0, or infinity."""
-    return to_host(
-        reduce_rows(np.minimum, lambda b: np.where(b > 0, b, np.inf).min(axis=0), block, cost=8)
-    )
 
 
 def are_counts(y: Array, weights: Array | None) -> Array:
@@ -133,7 +112,7 @@ class Family:
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """The variance of the score over the curvature, from Pearson's statistic `rss`."""
-        return quotient(rss, _count(weights, y) - df + 0 * rss)
+        return quotient(rss, seen_count(weights, y) - df + 0 * rss)
 
 
 class Binomial(Family):
@@ -202,7 +181,7 @@ class Binomial(Family):
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """1, unless shares are plainly overdispersed, or are not counts over their trials."""
-        left = np.maximum(_count(weights, y) - df, 1e-9)
+        left = np.maximum(seen_count(weights, y) - df, 1e-9)
         pearson, plain = rss / left, 1 + _SIGNIFICANT * np.sqrt(2 / left)
         ramp = np.minimum(pearson, 1 + _SIGNIFICANT * (pearson - plain))
         least, most = self.dispersion_range(y, eta, weights)
@@ -259,7 +238,7 @@ class Poisson(_LogLink):
         mean = mean if weights is None else mean * weights
         fraction = mean % 1
         least = column_totals(None, quotient(fraction * (1 - fraction), mean))
-        return least / _count(weights, y) * are_counts(y, weights), np.inf
+        return least / seen_count(weights, y) * are_counts(y, weights), np.inf
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """Fletcher's (2012) form, in which ``sum(y / mean)`` counts the rows.
@@ -268,13 +247,13 @@ class Poisson(_LogLink):
         Nor do they bear any of the df.
         """
         mean, scale = self.mean(eta), 1.0 if weights is None else weights
-        rows = weighted_total(_seen(weights), y / np.maximum(mean, 1e-6 * y + 1e-300))
+        rows = weighted_total(seen_rows(weights), y / np.maximum(mean, 1e-6 * y + 1e-300))
         event = least_positives(y * scale)
         live = np.maximum(column_totals(None, np.minimum(mean * scale / (_RARE * event), 1)), rows)
-        left = rows * np.maximum(1 - quotient(df, live), 0.1 * (1 - df / _count(weights, y)))
+        left = rows * np.maximum(1 - quotient(df, live), 0.1 * (1 - df / seen_count(weights, y)))
         least = self.dispersion_range(y, eta, weights)[0]
         # Where the fit follows the counts closely, their residuals are no proof of less noise.
-        doubt = np.minimum(_CLOSE_FIT * df / _count(weights, y), 1) * are_counts(y, weights)
+        doubt = np.minimum(_CLOSE_FIT * df / seen_count(weights, y), 1) * are_counts(y, weights)
         return np.maximum(quotient(rss, left), np.maximum(least, doubt))
 
 
@@ -301,7 +280,7 @@ class Gamma(_LogLink):
         At a leverage of h, Pearson's has the mean ``phi / (1 + phi h)``, so a close fit to skewed
         data would confirm itself. The other is McCullagh and Nelder's (1989, section 8.3).
         """
-        pearson, count = super().dispersion(y, eta, weights, rss, df), _count(weights, y)
+        pearson, count = super().dispersion(y, eta, weights, rss, df), seen_count(weights, y)
         if not np.any(share := np.clip(3 * _CLOSE_FIT * (df - _FEW_DF) / count - 0.5, 0, 1)):
             return pearson
         mean = quotient(weighted_total(weights, self.deviance(y, eta)), count - df + 0 * rss)
@@ -352,7 +331,7 @@ class Expectile(Family):
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """The sandwich estimate. The df are spent on the few points that have most weight."""
-        (score, curvature), seen = self.derivatives(y, eta), _seen(weights)
+        (score, curvature), seen = self.derivatives(y, eta), seen_rows(weights)
         total = weighted_total(seen, curvature)
         rows = total**2 / weighted_total(seen, curvature**2)
         return weighted_total(weights, score**2) / total * rows / np.maximum(rows - df, 0.05 * rows)

@@ -23,8 +23,9 @@ from mfshrink.engines.device_data import working_data
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.errors import ConvergenceError, RouteLimit, Separated
-from mfshrink.fitting.families import Expectile, total_weight
+from mfshrink.fitting.families import Expectile
 from mfshrink.fitting.likelihood import Likelihood, Point
+from mfshrink.fitting.totals import total_weight
 from mfshrink.linalg.report import SolveReport, StopReason
 from mfshrink.linalg.weighted import relative_change
 from mfshrink.parallel.passes import elementwise, map_rows

@@ -13,7 +13,8 @@ from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.smoothers.base import Solution
-from mfshrink.fitting.families import Family, least_positives
+from mfshrink.fitting.families import Family
+from mfshrink.fitting.totals import least_positives
 from mfshrink.labels import axis_of, by_dims, by_name, check_along
 from mfshrink.parallel.passes import elementwise, map_rows
 

@@ -81,7 +81,7 @@ def test_named_terms_with_an_exposure(run):
 def test_outcomes_in_words(run):
     line = "ridge in.csv --predictors dose --categorical site lot --family binomial --lam 2"
     X = pd.get_dummies(TABLE[["dose", "site", "lot"]].fillna(""), columns=["site", "lot"])
-    right = LogisticRegression(C=0.5, tol=1e-10).fit(X, TABLE.ill).predict_proba(X)
+    right = LogisticRegression(tol=1e-10).fit(X, TABLE.ill, sample_weight=0.5).predict_proba(X)
     for event, column in ("", 1), ("--event no", 0):
         run(f"{line} --target ill {event} --save m.mfs --plot p.png")
         assert_allclose(predictions(run("predict m.mfs in.csv")), right[:, column], atol=1e-4)

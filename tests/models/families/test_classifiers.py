@@ -43,8 +43,9 @@ def test_scikit_learn_checks_of_the_additive_classifier(name):
 def test_several_classes_go_one_against_the_rest():
     X, y = load_iris(return_X_y=True)
     ours = est.RidgeLogisticClassifier(2.0).fit(X, y)
-    theirs = OneVsRestClassifier(LogisticRegression(C=0.5, solver="newton-cholesky", tol=1e-12))
-    assert_allclose(ours.predict_proba(X), theirs.fit(X, y).predict_proba(X), atol=1e-6)
+    theirs = OneVsRestClassifier(LogisticRegression(solver="newton-cholesky", tol=1e-12))
+    Z = X / np.sqrt(2)  # as C=0.5, a name that scikit-learn 1.10 deprecates
+    assert_allclose(ours.predict_proba(X), theirs.fit(Z, y).predict_proba(Z), atol=1e-6)
 
 
 def test_a_class_that_an_unpenalised_term_separates_gets_finite_chances():

@@ -135,7 +135,8 @@ def test_a_gram_matrix_that_is_kept_on_many_rows_does_not_change_the_fit():
 
 def test_lam_is_one_over_scikit_learns_c():
     y = draw("binomial", X[:, 0], np.random.default_rng(3))
-    theirs = LogisticRegression(C=0.25, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    theirs.fit(X, y, sample_weight=0.25)  # as C=0.25, a name that scikit-learn 1.10 deprecates
     fit = mf.Ridge(X).fit(y > 0, 4, family="binomial")
     assert_allclose(fit.coef, theirs.coef_[0], 1e-6)
     assert_allclose(fit.predict(X[:5] + 1), theirs.predict_proba(X[:5] + 1)[:, 1], 1e-6)
