@@ -1,4 +1,4 @@
-"""Whether a seasonal series' seasons and noise grow together, and at what rate."""
+"""Whether a seasonal series' seasons and noise grow or shrink together, and at what rate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,8 @@ from mfshrink._types import Array
 from mfshrink.structures.seasonal.sources import Sources
 from mfshrink.structures.seasonal.stretches import deviances, some_rows
 
-_LEAST, _MOST, _PROBE = np.log([1.4, 1e4, 1.3])  # over the whole series
+# Over the whole series. A decay must be the larger, since a false one narrows the forecast's band.
+_DECAY, _LEAST, _MOST, _PROBE = np.log([1 / 3, 1.4, 1e4, 1.3])
 _GAIN = 6.0  # in twice the log likelihood
 _BLOCKS, _FEWEST_MOVES = 16, 3
 
@@ -32,19 +33,21 @@ def with_growth(
 ) -> tuple[Array, float]:
     """The best variances and rate of growth, which is 0 unless REML clearly prefers another."""
     plain, period = variances_at(0.0), sources.periods.max()
-    least, most, probe = np.array([_LEAST, _MOST, _PROBE]) / sources.length
-    rate = min(np.mean([_spread_rate(period, y[row], weights[row]) for row in some_rows(y)]), most)
-    if rate < least:
+    decay, least, most, probe = np.array([_DECAY, _LEAST, _MOST, _PROBE]) / sources.length
+    rates = [_spread_rate(period, y[row], weights[row]) for row in some_rows(y)]
+    if decay < (rate := np.clip(np.mean(rates), -most, most)) < least:
         return plain, 0.0
-    score, variances = partial(deviances, sources, y, weights), variances_at(rate)
+    score = partial(deviances, sources, y, weights, way=int(np.sign(rate)))
+    variances = variances_at(rate)
     below, at, above = (score(variances, rate + side * probe)[0] for side in (-1, 0, 1))
     slope, curvature = (above - below) / 2, below - 2 * at + above
     if slope**2 > 2 * curvature > 0:  # a Newton step would gain 1 or more
-        rate = np.clip(rate - probe * slope / curvature, rate / 2, min(2 * rate, most))
+        rate *= np.clip(1 - probe * slope / (curvature * rate), 0.5, min(2, most / abs(rate)))
         variances = variances_at(rate)
     growing = score(variances, rate)
     whole, _, late = score(plain, 0.0) - growing
     early = (score(variances, 0.0) - growing)[1]
     # A wild spell near the end gains nothing early, and a quiet start loses as much late.
+    # A decay is judged in the same way, from the end.
     is_growing = whole > _GAIN and early > whole / 10 and late > -whole / 2
     return (variances, rate) if is_growing else (plain, 0.0)

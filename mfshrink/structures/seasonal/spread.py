@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtri, stdtrit
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
@@ -105,4 +105,5 @@ def unseen_phases(period: float, seen: Array, ahead: int) -> Array:
     place = ring.searchsorted(every)
     before, after = (every - ring[place - 1]) / count, (ring[place] - every) / count
     hole = before + after
-    return (_UNSEEN * (before * after / hole) ** _ROUGHNESS / np.maximum(1 - hole, 1e-6))[phases]
+    doubt = _UNSEEN * stdtrit(len(known), 0.975) / ndtri(0.975)  # few phases hardly show its size
+    return (doubt * (before * after / hole) ** _ROUGHNESS / np.maximum(1 - hole, 1e-6))[phases]

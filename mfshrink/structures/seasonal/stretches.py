@@ -62,14 +62,19 @@ def some_rows(y: Array) -> range:
     return range(0, len(y), -(-len(y) // MOST_SERIES))
 
 
-def deviances(sources: Sources, y: Array, weights: Array, variances: Array, growth: float) -> Array:
-    """REML's criterion for a typical series; and for its first three quarters, and last half."""
+def deviances(
+    sources: Sources, y: Array, weights: Array, variances: Array, growth: float, way: int = 1
+) -> Array:
+    """REML's criterion for a typical series; and for its first three quarters, and last half.
+
+    Those count from its end if `way` is -1.
+    """
     states, values = States(sources, variances > 0), []
     for row in some_rows(y):
         system, seen = System(states, variances, weights[row], growth), weights[row] > 0
         errors = system.innovations(y[row : row + 1] / system.scale)[0][0]
-        squares = (errors**2 * system.precisions)[seen] + 1e-300
-        logs, count = np.log((system.precisions / system.scale**2)[seen]), len(squares)
+        squares = (errors**2 * system.precisions)[seen][::way] + 1e-300
+        logs, count = np.log((system.precisions / system.scale**2)[seen][::way]), len(squares)
         parts = slice(count - count // 4), slice(count // 2, None)
         whole = system.log_det + (count - 2) * np.log(squares.sum())
         values.append([whole, *(np.sum(np.log(squares[p].mean()) - logs[p]) for p in parts)])

@@ -214,7 +214,17 @@ def test_growth_is_found_in_few_cycles_with_gaps(n, period):
 def test_a_wild_end_is_not_growth(n, event):
     y = wave(np.arange(n), 12) + noise(n, 0.15)
     y[-len(event) :] += event
-    assert "growth" not in mf.smooth(y, period=12).lam
+    assert "growth" not in mf.smooth(y, period=12).lam | mf.smooth(y[::-1], period=12).lam
+
+
+@pytest.mark.parametrize("rate", [-1.3, -4])
+def test_a_shrinking_series_gets_the_band_of_its_end(rate):
+    t = np.arange(132)
+    y = (8 + wave(t, 12) + noise(132, 0.1)) * (size := np.exp(rate * t / 120))
+    fit = mf.smooth(y[:120], period=12)
+    values, stderr = fit.forecast(12, True)
+    assert fit.lam["growth"] == pytest.approx(rate / 120, rel=0.2)
+    assert (np.abs(values - y[120:]) < 3 * stderr).all() and stderr[0] < 0.25 * size[120]
 
 
 def test_one_wild_reading_is_not_growth():
