@@ -49,7 +49,7 @@ _GAPS = {
 
 def plain_errors():
     """A context in which standard errors are the Gaussian process's alone."""
-    return mock.patch.multiple(spread, _EVIDENCE=np.inf, _LEVEL_PRICE=np.inf, _UNSEEN=0)
+    return mock.patch.multiple(spread, _EVIDENCE=np.inf, _LEVEL_PRICE=np.inf, _UNSEEN=0, _FAINT=0)
 
 
 @dataclass(repr=False)

@@ -81,7 +81,15 @@ class Group:
         return self._levels(0)
 
     def unseen(self, part: int | None = None, ahead: int = 0) -> Array | float:
-        """The variance that a component, or their sum, gains from phases that are never seen."""
+        """The variance that a component, or their sum, gains from what the data cannot show."""
+        system, parts = self.system, self.system.sources.parts
+        is_absent = (np.bincount(parts, system.variances) == 0) & (np.arange(parts.max() + 1) > 0)
+        count = is_absent.sum() if part is None else is_absent[part]
+        faint = count and count * spread.faint_season(system.weights, system.correlated_variance)
+        scale = system.dynamics.scale(0, system.length + ahead)
+        return (faint + self._unseen_phases(part, ahead)) * scale**2
+
+    def _unseen_phases(self, part: int | None, ahead: int) -> Array | float:
         system, seen = self.system, self.system.weights > 0
         if seen.all():
             return 0.0
@@ -95,7 +103,7 @@ class Group:
             shares = strays[part - 1] ** 2 + means[part - 1] if part else means.sum()
         sizes = quotient((self.seasons() / system.scale)[:, seen].var(axis=1), self.white_noise)
         sizes += system.correlated_variance + 1 / system.weights.max()
-        return sizes[:, None] * shares * system.dynamics.scale(0, system.length + ahead) ** 2
+        return sizes[:, None] * shares
 
     def variance(self) -> Array:
         """That of `fitted`."""

@@ -19,6 +19,7 @@ _TIME_WIDTH, _PHASE_WIDTHS = 25, 12  # in steps; and to a period
 _TIME_PRIOR, _PHASE_PRIOR = 4.0, 15.0  # points at the usual level, which join those of a window
 _LEVEL_DOUBT = 1.1  # Student's widening, for a variance from about 25 points
 _UNSEEN, _ROUGHNESS = 4.0, 0.75  # as the errors of real series were, with some phases hidden
+_FAINT = 6.0  # the df of noise beside which a season may go unnoticed
 
 
 def relevance(weights: Array) -> Array:
@@ -89,6 +90,11 @@ def local_levels(squares: Array, counts: Array, periods: Array, ahead: int) -> A
             level[:, end:] = np.maximum(level[:, end:], level[:, end : end + 1])
         levels, is_even = levels * level, is_even * (1 - chance)
     return levels * (is_even + (1 - is_even) * _LEVEL_DOUBT)
+
+
+def faint_season(weights: Array, correlated: float) -> float:
+    """The variance of a season that so many points could miss. No fit can say that it is 0."""
+    return float(_FAINT * (1 / weights.sum() + correlated / np.count_nonzero(weights)))
 
 
 def unseen_phases(period: float, seen: Array, ahead: int) -> Array:

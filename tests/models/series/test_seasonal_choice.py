@@ -262,6 +262,14 @@ def test_shared_lams_suit_series_that_are_not_read(count):
     assert rms(fit.fitted - signal) < 0.11
 
 
+def test_the_band_of_a_season_that_is_left_out_holds_a_faint_one():
+    season = 0.1 * wave(np.arange(48), 12)
+    fit = mf.smooth(season + noise(48), period=12)
+    low, high = fit.band(component=12)
+    assert not fit.components[12].any()
+    assert (low < season).all() and (season < high).all() and high.max() < 0.3
+
+
 def test_a_step_from_a_quiet_start_is_not_growth():
     t = np.arange(228)
     fit = mf.smooth((5 + wave(t, 12) + noise(228, 0.1)) * (t > 120), period=12)
