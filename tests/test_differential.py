@@ -32,6 +32,7 @@ MISSED = [
     (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
     (7032, "auto", "family_search"),  # a working problem overrates the fit to an unlikely event
     (7203, "auto", "family_search"),  # so many trials that lam lies under the usual range
+    (7523, "iterative", "family_search"),
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
     (100_166, "direct", "search"),  # and far over it

@@ -37,6 +37,7 @@ from mfshrink.fitting.search import Choice, by_criterion, by_df
 from mfshrink.fitting.split import SplitProblem
 from mfshrink.linalg.effort import at_most
 from mfshrink.linalg.pencil import Pencil
+from mfshrink.linalg.report import StopReason
 from mfshrink.parallel.passes import elementwise, reduce_rows
 
 _LANES = 8  # series that the filters take together
@@ -84,6 +85,10 @@ class OnePenalty(Working):
 
     def solve(self, problem: Problem, lams: Array, start: Solution | None) -> Solution:
         solution = problem.solve(as_given(lams), start)
+        is_odd = self.is_design and not problem.exact and solution.report.reason == StopReason.EXACT
+        if is_odd and self.settings.may_fall_back and vars(self.models[0].regression).get("direct"):
+            # An iteration has handed over, and those of the later rounds would fail too.
+            self.settings = replace(self.settings, method="direct")
         return replace(solution, fitted=problem.fitted(solution))
 
     def parts(self, problem: Problem) -> list[Any]:
@@ -304,25 +309,25 @@ def _by_laplace(
     noise = noise * working.likelihood.caution(column_totals(None, local.weights))
     working.noise = noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
     on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
-    if problem.exact:
 
-        def scores(terms: Terms) -> Array:
-            return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
+    def scores(terms: Terms) -> Array:
+        return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
 
-        scan = partial(scanned, local, scores, per_target)
-        proposal = working.region(partial(scan, working.least), lams)
-        if working.least or not (proposal.side < 0).any():
-            return proposal
-        if not np.all(working.likelihood.dispersion_range(point.predictor)[0]):
-            return proposal
-        # For least squares the end stands for 0. With sure noise there is a minimum beyond it.
-        working.least = _DEEPER * proposal.lams.min()
-        return working.region(partial(scan, working.least), lams)
-    ends = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
-    found, side = scoring_step(
-        lams[0], slopes, on_fit / noise, on_size, (ends[0].max(), ends[1].min())
-    )
-    return laplace.Proposal(found[None], side[None], np.inf, laplace.PROBED_TOLERANCE, local)
+    def proposed() -> laplace.Proposal:
+        if problem.exact:
+            return working.region(partial(scanned, local, scores, per_target, working.least), lams)
+        lows, highs = np.array([pencil.lam_range for pencil in working.pencils(problem)]).T
+        ends = working.least or lows.max(), highs.min()
+        found, side = scoring_step(lams[0], slopes, on_fit / noise, on_size, ends)
+        return laplace.Proposal(found[None], side[None], np.inf, laplace.PROBED_TOLERANCE, local)
+
+    proposal = proposed()
+    is_at_end = (proposal.side < 0).any() and not working.least
+    if not (is_at_end and np.all(working.likelihood.dispersion_range(point.predictor)[0])):
+        return proposal
+    # For least squares the end stands for 0. With sure noise there is a minimum beyond it.
+    working.least = _DEEPER * proposal.lams.min()
+    return proposed()
 
 
 def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace.Proposer:

@@ -19,6 +19,7 @@ import mfshrink as mf
 from family_reference import draw, newton, parts
 from mfshrink import terms
 from mfshrink.fitting import irls
+from mfshrink.linalg.report import SolveReport, StopReason
 from reference import differences, error
 
 FAMILIES = ["gaussian", "binomial", "poisson", "gamma", mf.Expectile(0.1)]
@@ -215,3 +216,19 @@ def test_leave_one_out_is_near_real_refits():
     found = model.fit(y, 5, family="poisson").loo_residuals[:3]
     refits = (mf.Ridge(X, weights=1 - EYE[i]).fit(y, 5, family="poisson") for i in range(3))
     assert_allclose(found, [fit.residuals[i] for i, fit in enumerate(refits)], atol=0.02)
+
+
+def test_after_one_iteration_has_handed_over_no_later_round_tries_one(monkeypatch):
+    tried = []
+
+    def stalled(self, sources, start=None):
+        tried.append(self.lam)
+        return 0 * sources, SolveReport(1, 1.0, StopReason.STALLED)
+
+    monkeypatch.setattr("mfshrink.structures.design.ridge.RidgeSmoother.solve_rhs", stalled)
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((400, 270))
+    y = draw("poisson", X[:, 0], rng)
+    fit = mf.Ridge(aslinearoperator(X)).fit(y, 30, family="poisson")
+    assert len(tried) == 1
+    assert_allclose(fit.coef, mf.Ridge(X).fit(y, 30, family="poisson").coef, atol=1e-6)
