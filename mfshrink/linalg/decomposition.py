@@ -12,7 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 import scipy.sparse
 
-from mfshrink._arrays import CHUNK_ENTRIES, EPS, scale_by, spans, unit_columns
+from mfshrink._arrays import CHUNK_ENTRIES, EPS, resident_products, scale_by, spans, unit_columns
 from mfshrink._blocks import unit_block
 from mfshrink._devices.block import beside, to_device, to_host
 from mfshrink._devices.device import Device
@@ -22,6 +22,8 @@ from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import Design
+
+_STEEP = 1e12  # a ratio of eigenvalues over which one refinement is not enough
 
 
 def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
@@ -91,7 +93,7 @@ class Decomposition(ABC):
     ) -> None:
         self.design, self.eigenvalues, self._stored = design, eigenvalues, stored
         # The side that is not stored loses digits in proportion; refinement brings them back.
-        self._refinements = 0 if spread < 1e4 else 1 if spread < 1e12 else 3
+        self._refinements = 0 if spread < 1e4 else 1 if spread < _STEEP else 3
 
     @property
     def rank(self) -> int:
@@ -185,13 +187,23 @@ class _ByRows(Decomposition):
             self.expand(coordinates / beside(self.eigenvalues, coordinates)[:, None])
         )
 
+    def _missed(self, coordinates: Array, coef: Array) -> Array:
+        """Without mere rounding: lifted along a weak direction, it would swamp a strong one."""
+        missed = coordinates - self.project(self.design.apply(coef))
+        missed *= np.abs(missed) > 16 * EPS * np.abs(coordinates).max(axis=0)
+        if self._refinements > 1:  # heavy columns may cancel, which random signs prevent
+            signs = np.random.default_rng(0).choice([-1.0, 1.0], len(coef))
+            terms = self.design.apply(scale_by(coef, signs))
+            missed *= missed**2 > (32 * EPS) ** 2 * resident_products(terms, terms) / len(terms)
+        return missed
+
     def lift(self, coordinates: Array) -> Array:
-        coef = self._rough_lift(coordinates)
+        coef, mu = self._rough_lift(coordinates), self.eigenvalues
         for _ in range(self._refinements):
-            missed = coordinates - self.project(self.design.apply(coef))
-            # Lifted along a weak direction, mere rounding would swamp a strong one's small entries.
-            missed *= np.abs(missed) > 16 * EPS * np.abs(coordinates).max(axis=0)
-            coef += self._rough_lift(missed)
+            coef += self._rough_lift(self._missed(coordinates, coef))
+        if self._refinements > 1:  # mending a weak direction spoils the strong ones again
+            missed = self._missed(coordinates, coef)
+            coef += self._rough_lift(scale_by(missed, 1.0 * (mu > mu[0] / _STEEP)))
         return coef
 
     def _rough_lift_adjoint(self, block: Array) -> Array:
