@@ -40,12 +40,13 @@ _MOST_SCORE_PROBES = 64
 
 @dataclass(frozen=True)
 class QuadratureProfile(Surrogate):
-    """Runs that resolve every lam from `low` to `high`, each by the view that serves it."""
+    """Runs that resolve every lam from `low` to `high`, and `others`, each by its own view."""
 
     problem: "FilterProblem"
     n_probes: int
     low: float = np.inf
     high: float = 0.0
+    others: frozenset[float] = frozenset()
     runs: dict[float | None, Runs] = field(default_factory=dict)
     uses_gram: bool = True
     least_rss: Array | None = None
@@ -101,13 +102,17 @@ class QuadratureProfile(Surrogate):
         return {key: np.flatnonzero([own == key for own in keys]) for key in dict.fromkeys(keys)}
 
     def covering(self, lams: Array) -> Self:
+        return replace(self, others=self.others.union(lams.flat))._deep_at(lams)
+
+    def _deep_at(self, lams: Array) -> Self:
         # Rules can agree on a steep filter by chance, but not also at these neighbours.
         nearby = np.clip(np.outer(np.unique(lams), [1, 1.1, 1.25]).ravel(), *self._whole)
         runs, shrink = dict(self.runs), self.problem.filter
         for key, rows in self._by_view(nearby).items():
             run = self._resolving(runs.get(key) or self._started(key), nearby[rows])
             if run.is_swamped(shrink, nearby[rows].min()):
-                return replace(self, uses_gram=False)._over(self.low, self.high).covering(lams)
+                afresh = replace(self, uses_gram=False, low=np.inf)._over(self.low, self.high)
+                return afresh._deep_at(np.append(lams, [*self.others]))
             runs[key] = run
         return replace(self, runs=runs)
 
@@ -120,11 +125,13 @@ class QuadratureProfile(Surrogate):
             high = self._whole[1]
         lattice = np.geomspace(low, high, int(8 * np.log10(high / low)) + 2)
         is_known = (lattice >= self.low) & (lattice <= self.high) & bool(self.runs)
-        # The first look may show that the Gram matrix will not serve, and so change the range.
-        covered = replace(self, low=np.inf).covering(lattice[:1])
+        # A look may show that the Gram matrix will not serve, and so change the range.
+        covered = replace(self, low=np.inf)._deep_at(lattice[:1])
+        if covered.uses_gram == self.uses_gram:
+            covered = covered._deep_at(np.append(lattice[~is_known], high))
         if covered.uses_gram != self.uses_gram:
             return covered._over(low, min(high, max(self.high, _STRIDE**2 * low)))
-        return replace(covered.covering(np.append(lattice[~is_known], high)), low=low, high=high)
+        return replace(covered, low=low, high=high)
 
     def started(self) -> Self:
         middle = self.problem.pencil.typical_lam / transition(self.problem.filter, 0.5)[0]
