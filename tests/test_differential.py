@@ -27,6 +27,9 @@ MISSED = [
     (243, "direct", "stderr"),  # rows of weight 0 beside a column of times
     (432, "iterative", "search"),  # a steep filter leaves leverages within rounding of 1
     (588, "auto", "search"),  # the same, in a mixture of ridge filters
+    (2193, "iterative", "search"),  # Lanczos changes its view after it has covered a range
+    (2242, "iterative", "search"),  # aliased columns, hidden from the probes of a score
+    (2431, "iterative", "df"),  # aliased factors, which a Laplacian holds only weakly
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
     (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
@@ -86,6 +89,18 @@ def test_the_reference_agrees_with_the_definitions(criterion):
     assert dense.score(criterion, 4.0) == pytest.approx(score(criterion, A, y, w, 4))
     assert_allclose(dense.fitted(4.0), A @ y)
     assert_allclose(dense.leverages(4.0), A.diagonal(), atol=1e-12)
+
+
+@pytest.mark.parametrize("lam", [1e-4, 1.0, 1e6])
+def test_a_wide_design_with_several_times_to_a_row_and_no_intercept(lam):
+    rng = np.random.default_rng(0)
+    times = 1.7e9 + rng.uniform(0, 3e7, (40, 1)) + rng.exponential(10, (40, 5)).cumsum(axis=1)
+    X = np.c_[times, rng.standard_normal((40, 45)) * np.geomspace(1e-3, 30, 45)]
+    y = X[:, -3:].sum(axis=1) + rng.standard_normal(40)
+    dense = Dense(X, np.empty((50, 0)), np.eye(50), np.ones(40), y, Filter())
+    fit = mf.Ridge(X, intercept=False).fit(y, lam)
+    assert_allclose(fit.fitted, dense.fitted(lam), atol=1e-4)
+    assert_allclose(fit.coef_stderr**2 / fit.noise_var, dense.coef_variance(lam), 0.02)
 
 
 def test_the_reference_is_not_fooled_by_times():

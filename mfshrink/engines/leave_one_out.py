@@ -41,7 +41,8 @@ _RESIDUAL_ERROR = 0.02  # the relative error of the residuals themselves, as a v
 def _solvable(problem: "IterativeProblem", lams: Array) -> Array:
     """A limit of lam, where the residuals may be 0/0, gives way to the end of the range."""
     pencil = problem.pencil
-    is_limit = (lams >= 0) & (lams <= pencil.floor_lam) & pencil.fits_any_data
+    is_wide = pencil.fits_any_data and pencil.size + problem.n_removed >= problem.n_observed
+    is_limit = (lams >= 0) & (lams <= pencil.floor_lam) & is_wide
     return np.where(is_limit, pencil.lam_range[0], lams)
 
 

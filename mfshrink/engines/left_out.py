@@ -98,7 +98,9 @@ class LeftOut:
 
     def _solve_rows(self, rows: Array) -> None:
         room = self.room[rows] / self._doubt[rows]
-        smoother = self._with_rtol(max(1e-3 * room.min(), 1e-12)).smoother(self.lam)
+        # With no lam to bound its error, a loose solve stops before it meets a faint direction.
+        loosest = 1.0 if self.lam > 0 else self.problem.settings.rtol
+        smoother = self._with_rtol(max(min(1e-3 * room.min(), loosest), 1e-12)).smoother(self.lam)
 
         def product(units: Array) -> Array:
             return self._fitted(smoother.smoothed(units))

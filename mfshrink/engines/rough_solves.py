@@ -21,7 +21,7 @@ from mfshrink.probing.probes import Probes
 # Relative errors of the RSS near a minimum, and of df and of the RSS elsewhere.
 FINE, ROUGH = 1e-5, 1e-3
 # What may hide from the Ritz values is bounded by the residual: to this share of the RSS or of df.
-_HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.3
+_HIDDEN_RSS, _HIDDEN_DF = 3e-3, 0.03
 _CANCELLATION = 1e-12  # the share of its starting value down to which a run can track a sum
 _MAX_PASSES = 4
 _KEPT_UNKNOWNS = 2**20
@@ -158,8 +158,10 @@ class Columns:
             return np.maximum(found, _CANCELLATION * dropped + ROUNDING_SQUARED * totals)
 
         def goal(state: Iterate) -> Array:
-            excess = state.energy_error / rtols
-            excess = np.maximum(excess, pencil.hidden_error(state, lam) / hidden)
+            # A probe through the penalty reaches aliased columns too, which only lam holds.
+            proven = state.residual_square / pencil.hold(lam)
+            unseen = np.where(is_data | is_target, pencil.hidden_error(state, lam), proven)
+            excess = np.maximum(state.energy_error / rtols, unseen / hidden)
             return ratio_or_zero(scale * excess, sizes(state))
 
         state = approximate(system, residual, goal, max_iter=max_iter)

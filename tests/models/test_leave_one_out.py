@@ -77,6 +77,16 @@ def test_limits_of_lam():
     assert large.fit(X[:, 0], criterion="loo").lam < 1e-3
 
 
+def test_lam_0_under_a_general_penalty_keeps_a_faint_direction():
+    X, y = uneven(60, 6)
+    X[:, 1] = X[:, 0] + 1e-4 * y
+    D = np.diff(np.eye(6), axis=0)
+    y, Q = y + np.cos(np.arange(60)), np.linalg.qr(np.c_[np.ones(60), X])[0]
+    fit = mf.Ridge(X, penalty=sp.csr_array(D.T @ D)).fit(y, 0, method="iterative", criterion="loo")
+    expected = (y - Q @ (Q.T @ y)) / (1 - np.sum(Q**2, axis=1))
+    assert_allclose(fit.score, np.mean(expected**2), 0.01)
+
+
 def test_too_few_probes_raise():
     X, y = uneven(400, 200)
     fit = both_routes(X)[1].fit(y, 1, criterion="loo", max_probes=40)

@@ -417,3 +417,15 @@ def test_a_missed_tolerance_raises_with_the_best_fit():
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         mf.Ridge(**{"X": np.eye(2), **options})
+
+
+@pytest.mark.parametrize("lam", [1e-8, 1e-11])
+def test_aliased_columns_add_nothing_to_the_df_of_a_noise_variance(lam):
+    rng, n = np.random.default_rng(0), 900
+    finest = rng.integers(0, 300, n)
+    factors = finest, finest // 3, finest // 30, rng.integers(0, 120, n)
+    X = sp.hstack([sp.csr_array((np.ones(n), (np.arange(n), f))) for f in factors], "csr")
+    y = X @ rng.standard_normal(X.shape[1]) + rng.standard_normal(n)
+    coef, _, rank, _ = np.linalg.lstsq(X.toarray(), y, 1e-10)
+    fit = mf.Ridge(X).fit(y, lam, method="iterative")
+    assert fit.noise_var == pytest.approx(np.sum((y - X @ coef) ** 2) / (n - rank), 0.04)

@@ -20,6 +20,7 @@ from mfshrink.structures.graph.penalty import Penalty
 from mfshrink.structures.graph.pencils import PenaltyPencil, Preconditioner, SignalPencil
 
 _FEW_ROWS = 500
+_SMOOTH = 1e-2  # of P's diagonal: the cost of an aliased direction that is level over a factor
 _WOODBURY_SHIFT = 1e-10  # of the trace of D'D: a smaller one would cancel too many digits
 
 
@@ -71,7 +72,7 @@ class DesignPencil(PenaltyPencil):
         return part
 
     def hold(self, lam: float) -> float:
-        return max(lam, self.floor_lam) * (float(self.matrix.diagonal.mean()) or 1.0)
+        return max(lam, self.floor_lam) * _SMOOTH * (float(self.matrix.diagonal.mean()) or 1.0)
 
     def is_limit(self, lam: float) -> bool:
         # A ridge smoother asks for the end of the range in place of infinity.
