@@ -114,6 +114,8 @@ class Optimum:
         The derivatives there.
     rounds
         The number of scores that it took.
+    is_raised
+        Whether REML chose only their ratios, and another criterion their scale.
     """
 
     lams: Array
@@ -122,6 +124,7 @@ class Optimum:
     at_boundary: Array
     score: Score
     rounds: int
+    is_raised: bool = False
 
     @property
     def is_least(self) -> Array:
@@ -130,8 +133,8 @@ class Optimum:
 
     @property
     def has_free_scale(self) -> bool:
-        """Whether every lam that counts was chosen."""
-        return bool((self.is_free | np.isinf(self.lams)).all())
+        """Whether every lam that counts was chosen by REML."""
+        return bool((self.is_free | np.isinf(self.lams)).all()) and not self.is_raised
 
     @property
     def covariance(self) -> Array:

@@ -56,6 +56,10 @@ class SeveralPenalties(Model):
     def _boosted(self, rounds: int) -> Model:
         raise TypeError(f"{self!r} cannot be boosted: use twice(fit.smoother, rounds)")
 
+    def _remarks(self, fit: Any) -> list[str]:
+        is_raised = any(s.optimum and s.optimum.is_raised for s in fit._problem.shares)
+        return ["GCV raised the lams together: at REML's, a matrix followed the noise"] * is_raised
+
     def _with_repeats_merged(self, data: Data) -> Self | None:
         """The same fits from fewer rows, if the design is wide and its replicates all agree."""
         columns, weights = self._description.design.columns, self.weights
@@ -188,6 +192,7 @@ class SeveralPenalties(Model):
             The degrees of freedom wanted, from one lam for all the terms.
         criterion
             Only REML chooses several lams. With all of them given, any criterion gives `score`.
+            Unless "reml" is named, GCV may raise them all where a matrix would follow the noise.
 
         The other parameters are those of `Ridge.fit`. A tensor always has a lam for each axis.
         """
@@ -212,7 +217,7 @@ class SeveralPenalties(Model):
             problem = self._bind(data, settings)
             if np.isnan(given := self._asked(problem, lam, df)).any():
                 self._require_reml(name)
-            problem = problem.with_lams(given, per_target)
+            problem = problem.with_lams(given, per_target, may_raise=criterion is None)
             fit = self._fit_type(self, problem, name, per_target or given.shape[1] > 1)
             return fit.solve.require(fit)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from mfshrink.structures.additive.system import System
 _PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
 _NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _CLEAR = 100  # times the lams at their limit, so that the ratios can move
+_LEAST_LEFT = 0.02  # the noise's share of the degrees of freedom, for rough solves to tell GCV
+_LEAST_GAIN, _STRIDE, _MOST_STRIDES = 0.02, 2.0, 30  # in log GCV, and of the lams that look for it
 
 
 def _repeats_noise(system: System) -> Array:
@@ -59,11 +62,43 @@ def _without_noise(
     return replace(found, is_free=is_free, at_boundary=found.at_boundary | is_held)
 
 
-def choose_lams(scorers: Sequence[Scorer], given: Array, start: Array | None = None) -> Optimum:
+def _raised(scorers: Sequence[Scorer], found: Optimum) -> Optimum | None:
+    """All the lams raised together to GCV's first minimum, if that is clearly lower.
+
+    REML gives all of a matrix's directions one variance. Where the long ones hold more signal than
+    that, as with topics or pathways, it rises to suit them, and the short ones then fit the noise.
+    """
+    design, score = scorers[0].response.system.design, found.score
+    margin = max(_LEAST_GAIN, 0.5 / np.sqrt(scorers[0].left_over))
+    pairs = zip(design.blocks, design.block_lams, strict=True)
+    df = sum(score.df[own].sum() for b, own in pairs if b.rotation is None and not b.is_orthogonal)
+    if not found.has_free_scale or 2 * df < margin * score.left_over:  # it could gain no more
+        return None
+    scorers, times = [replace(scorer) for scorer in scorers], 1.0
+    falling: list[tuple[float, float, reml.Score]] = []
+    for _ in range(_MOST_STRIDES):
+        if (left := 1 - score.df.sum() / score.left_over) > _LEAST_LEFT:
+            rss = np.hstack([scorer.response.rss(scorer.coordinates) for scorer in scorers])
+            value = np.log(rss / left**2 + 1e-300).mean()
+            if falling and value >= falling[-1][0]:
+                break
+            falling.append((value, times, score))
+        times *= _STRIDE * max(1, _LEAST_LEFT / max(left, 1e-4))
+        score = joint_score(scorers, times * found.tried)
+    if not falling or falling[0][0] - falling[-1][0] < margin:
+        return None
+    _, times, score = falling[-1]
+    changes: Any = {"lams": times * found.lams, "tried": times * found.tried, "score": score}
+    return replace(found, at_boundary=np.isinf(found.lams), is_raised=True, **changes)
+
+
+def choose_lams(
+    scorers: Sequence[Scorer], given: Array, start: Array | None = None, may_raise: bool = False
+) -> Optimum:
     """The lams, shared by all these responses, that minimise REML. NaN marks those to choose.
 
     Without a `start`, several are tried. Probes are added until they move no lam by more than a
-    small part of its standard error.
+    small part of its standard error. With `may_raise`, GCV may overrule their scale.
     """
     system, settings = scorers[0].response.system, scorers[0].settings
     if scorers[0].noise_var is None:
@@ -76,6 +111,8 @@ def choose_lams(scorers: Sequence[Scorer], given: Array, start: Array | None = N
         scouts.search()
         if scouts.best is not found:
             found = descend(typical := scouts.typical, start=scouts.best.tried)
+    if may_raise and (raised := _raised(scorers, found)):
+        return raised
     if found.score.noise_found < _NOISELESS and found.has_free_scale:
         descend, typical = partial(_without_noise, scorers, is_free), system.typical
         depth = np.clip(np.max(least_share(scorers[0], typical) * typical / found.tried), 1, 1e3)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -104,8 +104,9 @@ class AdditiveProblem(Problem):
             whole[..., share.targets] = part
         return whole
 
-    def with_lams(self, given: Array, per_target: bool) -> "AdditiveProblem":
+    def with_lams(self, given: Array, per_target: bool, may_raise: bool = False) -> Self:
         """At these lams, of shape (lams, 1 or targets), with REML's choice in place of each NaN."""
+        chosen = partial(self._chosen, may_raise=may_raise)
         if per_target or given.shape[1] > 1:
             given = np.broadcast_to(given, (len(given), self.data.n_targets))
             singles = [
@@ -113,19 +114,19 @@ class AdditiveProblem(Problem):
                 for share in self.shares
                 for place, target in enumerate(share.targets)
             ]
-            shares = [self._chosen([share], given[:, share.targets[0]])[0] for share in singles]
+            shares = [chosen([share], given[:, share.targets[0]])[0] for share in singles]
         else:
-            shares = self._chosen(self.shares, given[:, 0])
+            shares = chosen(self.shares, given[:, 0])
         return self.changed(shares=shares)
 
-    def _chosen(self, shares: list[Share], given: Array) -> list[Share]:
+    def _chosen(self, shares: list[Share], given: Array, may_raise: bool) -> list[Share]:
         if not np.isnan(given).any():
             return [replace(share, lams=given) for share in shares]
         responses, scales = zip(*(_moderated(share.response) for share in shares), strict=True)
         scorers = [Scorer(response, self.settings) for response in responses]
         may_give_way = self.settings.may_fall_back and not self.exact
         with at_most(len(shares) * patience(self.design) if may_give_way else None):
-            optimum = choose_lams(scorers, given)
+            optimum = choose_lams(scorers, given, may_raise=may_raise)
         return [
             replace(share, lams=optimum.lams, optimum=optimum, start=scorer.coordinates * scale)
             for share, scorer, scale in zip(shares, scorers, scales, strict=True)

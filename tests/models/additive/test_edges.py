@@ -84,3 +84,18 @@ def test_an_unobserved_component_of_a_graph_is_refused(table):
     X = np.eye(4)[table.h % 2]
     with pytest.raises(ValueError, match="observe each component"):
         mf.Additive(table, [terms.block(X, name="region", penalty=np.kron(np.eye(2), pair))])
+
+
+@pytest.mark.parametrize(("p", "method"), [(150, "direct"), (700, "direct"), (300, "iterative")])
+def test_signal_in_a_few_long_directions_does_not_make_the_others_fit_noise(p, method):
+    rng, groups = np.random.default_rng(4), np.arange(p) % 2
+    topics = rng.normal(size=(1200, 5))
+    X = rng.normal(size=(1200, p)) + topics @ rng.normal(size=(5, p))
+    y = 30 * topics.sum(axis=1) + rng.normal(size=1200)
+    model, X, new, y, truth = mf.Ridge(X[:200], groups=groups), X[:200], X[200:], y[:200], y[200:]
+    fit, reml = model.fit(y, method=method), model.fit(y, criterion="reml")
+    along = mf.Ridge(X, penalty=np.array(list(reml.lam.values()))[groups]).fit(y, criterion="gcv")
+    ours, theirs, best = (np.mean((each.predict(new) - truth) ** 2) for each in (fit, reml, along))
+    assert ours < 1.03 * best < 0.95 * theirs
+    assert fit.noise_var == pytest.approx(along.noise_var, rel=0.25)
+    assert fit.remarks and not reml.remarks
