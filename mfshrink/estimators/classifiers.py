@@ -17,14 +17,15 @@ from mfshrink.estimators.base import KeepsFits, is_implicit, read_weights, seed_
 from mfshrink.estimators.linear import FORMATS
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import read_family
+from mfshrink.fitting.totals import design_effect
 from mfshrink.labels import axis_of, by_name, check_aligned
 from mfshrink.models.base import Model
 from mfshrink.structures.design.reading import times
 
 
-def _softened(y: Array, weights: Array | None) -> Array:
+def _softened(y: Array, weights: Array | None, dispersion: float) -> Array:
     """Platt's (1999) targets: each label as if one more of each kind had been seen."""
-    weights = np.ones((len(y), 1)) if weights is None else weights
+    weights = np.ones((len(y), 1)) if weights is None else weights / dispersion
     ones, zeros = (weights * y).sum(axis=0), (weights * (1 - y)).sum(axis=0)
     return np.where(y > 0, (ones + 1) / (ones + 2), 1 / (zeros + 2))
 
@@ -44,7 +45,7 @@ class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
         """The prediction of each binomial fit."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the classes. A weight counts as so many copies of its row."""
+        """Fit the classes. Whole weights count copies of the rows, and others are relative."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
@@ -68,14 +69,15 @@ class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
             "per_target": not is_binary,
         }
         is_soft = np.zeros(targets.shape[1], bool)
+        dispersion = float(np.mean(design_effect(targets, weights)))
         while True:
-            values = np.where(is_soft, _softened(targets, weights), targets)
+            values = np.where(is_soft, _softened(targets, weights, dispersion), targets)
             try:
                 self.fit_ = model.fit(
                     values[:, 0] if is_binary else values,
                     self.lam,
                     family="binomial",
-                    dispersion=1.0,
+                    dispersion=dispersion if is_soft.any() else None,
                     **options,
                 )
             except Separated as error:  # only once for each class, as soft targets have no bounds
@@ -143,7 +145,7 @@ class RidgeLogisticClassifier(LogisticClassifier):
         )
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the classes. A weight counts as so many copies of its row."""
+        """Fit the classes. Whole weights count copies of the rows, and others are relative."""
         fit = super().fit(X, y, sample_weight).fit_
         self.coef_ = np.array(np.asarray(fit.coef).T, ndmin=2)
         self.intercept_ = np.array(fit.intercept, ndmin=1)

@@ -15,6 +15,8 @@ from mfshrink._checks import check_number, real_array
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.fitting.totals import (
+    are_whole,
+    design_effect,
     least_positives,
     seen_count,
     seen_rows,
@@ -36,8 +38,7 @@ def _y_log(y: Array, ratio: Array) -> Array:
 
 def are_counts(y: Array, weights: Array | None) -> Array:
     """For each target, whether y times the weights are whole numbers."""
-    counts = y if weights is None else y * weights
-    return to_host((np.abs(counts - np.rint(counts)) <= 1e-6 * counts).all(axis=0))
+    return are_whole(y if weights is None else y * weights)
 
 
 class Family:
@@ -174,10 +175,9 @@ class Binomial(Family):
         return eta if offset is None else eta + (offset - weighted_total(weights, offset) / total)
 
     def dispersion_range(self, y: Array, eta: Array, weights: Array | None) -> tuple[Any, Any]:
-        has_shares = self._has_shares(y)
-        if not has_shares.any():
-            return 1.0, np.ones(has_shares.shape)
-        return 1.0 * (~has_shares | are_counts(y, weights)), np.where(has_shares, np.inf, 1.0)
+        has_shares, plain = self._has_shares(y), design_effect(y, weights)
+        least = np.where(has_shares, are_counts(y, weights), plain) if has_shares.any() else plain
+        return least, np.where(has_shares, np.inf, plain)
 
     def dispersion(self, y: Array, eta: Array, weights: Array | None, rss: Array, df: Any) -> Array:
         """1, unless shares are plainly overdispersed, or are not counts over their trials."""
@@ -185,7 +185,7 @@ class Binomial(Family):
         pearson, plain = rss / left, 1 + _SIGNIFICANT * np.sqrt(2 / left)
         ramp = np.minimum(pearson, 1 + _SIGNIFICANT * (pearson - plain))
         least, most = self.dispersion_range(y, eta, weights)
-        return np.where(least > 0, np.clip(ramp, 1, most), pearson)
+        return np.where(least > 0, np.clip(ramp, least, most), pearson)
 
 
 class _LogLink(Family):

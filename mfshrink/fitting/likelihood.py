@@ -197,13 +197,13 @@ class Likelihood:
 
     @cached_property
     def _event(self) -> Array:
-        """For each target, what one event or non-event weighs, if that is under 1."""
+        """For each target, what one event or non-event weighs: at most 1, or a known dispersion."""
         sides = [self.y] if self.family.name == "poisson" else [self.y, 1 - self.y]
         least = np.min([least_positives(self.masked(side)) for side in sides], axis=0)
         if (weights := self.weights) is not None:  # one light row is not the measure of the rest
             counts = np.min([least_positives(side * weights) for side in sides], axis=0)
             least = np.maximum(counts, least * weights.sum(axis=0) / (weights > 0).sum(axis=0))
-        return np.minimum(least, 1)
+        return np.minimum(least, np.maximum(self.dispersion_range(np.zeros(self.y.shape))[0], 1))
 
     def caution(self, total_weight: Any) -> Any:
         """For each target, the factor by which the choice of lam discounts a fit.
@@ -284,7 +284,7 @@ class Likelihood:
 
     @cached_property
     def knows_dispersion(self) -> bool:
-        """Whether it is given, or is 1 as for yes or no."""
+        """Whether it is given, or is fixed as for yes or no."""
         return bool(np.all(np.equal(*self.dispersion_range(np.zeros(self.y.shape)))))
 
     def _arguments(self, predictor: Array) -> tuple[Array, Array, Array | None]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, column_totals
+from mfshrink._arrays import column_products, column_totals, quotient
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.parallel.passes import reduce_rows
@@ -35,3 +35,20 @@ def least_positives(block: Array) -> Array:
     return to_host(
         reduce_rows(np.minimum, lambda b: np.where(b > 0, b, np.inf).min(axis=0), block, cost=8)
     )
+
+
+def are_whole(block: Array) -> Array:
+    return to_host((np.abs(block - np.rint(block)) <= 1e-6 * block).all(axis=0))
+
+
+def design_effect(y: Array, weights: Array | None) -> Any:
+    """The dispersion of yes or no: 1, unless the weights are not whole and so count no repeats.
+
+    It is then the variance of the score over the curvature, at a constant fit. That grows with
+    the weights, so their scale does not matter.
+    """
+    if weights is None or (are_repeats := are_whole(weights)).all():
+        return 1.0
+    squares = weights * (y - weighted_total(weights, y) / total_weight(weights, y)) ** 2
+    effect = quotient(weighted_total(weights, squares), column_totals(None, squares))
+    return np.where(are_repeats | (effect == 0), 1, effect)

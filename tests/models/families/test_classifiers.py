@@ -102,3 +102,21 @@ def test_regressors_take_a_family():
         found = kind(family="poisson").fit(X, y).predict(X)
         assert np.std(np.log(found) - X[:, 1]) < 0.15
         assert_allclose(found.sum(), y.sum(), 1e-6)
+
+
+@pytest.mark.parametrize("kind", [est.RidgeLogisticClassifier, est.AdditiveClassifier])
+def test_the_scale_of_weights_that_are_not_whole_does_not_matter(kind):
+    X, y = load_iris(return_X_y=True)
+    X = X[:, :2]  # these separate one class, whose labels are then softened
+    plain = kind().fit(X, y).predict_proba(X)
+    for weight in 1 / len(y), 1234.5:
+        chances = kind().fit(X, y, sample_weight=np.full(len(y), weight)).predict_proba(X)
+        assert_allclose(chances, plain, atol=5e-3)
+
+
+def test_survey_weights_give_standard_errors_that_match_the_spread_of_the_estimates():
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal((800, 1)), rng.lognormal(7, 0.7, 800)
+    y = rng.random((800, 200)) < 0.3
+    fit = mf.Ridge(x, weights=weights).fit(y, 0, family="binomial")
+    assert np.median(fit.coef_stderr) == pytest.approx(fit.coef.std(), rel=0.15)
