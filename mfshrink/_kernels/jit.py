@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.types import unliteral
+from numba.core.types.misc import unliteral
 
 from mfshrink import __version__
 

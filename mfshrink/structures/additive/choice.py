@@ -78,7 +78,7 @@ def _raised(scorers: Sequence[Scorer], found: Optimum) -> Optimum | None:
     falling: list[tuple[float, float, reml.Score]] = []
     for _ in range(_MOST_STRIDES):
         if (left := 1 - score.df.sum() / score.left_over) > _LEAST_LEFT:
-            rss = np.hstack([scorer.response.rss(scorer.coordinates) for scorer in scorers])
+            rss = np.hstack([scorer.rss for scorer in scorers])
             value = np.log(rss / left**2 + 1e-300).mean()
             if falling and value >= falling[-1][0]:
                 break

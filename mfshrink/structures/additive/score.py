@@ -58,6 +58,11 @@ class Scorer:
         return self.rank or max(system.n_observed - system.nullity, 1)
 
     @property
+    def rss(self) -> Array:
+        """Each target's RSS at the last lams."""
+        return self.response.rss(cast(Array, self.coordinates))
+
+    @property
     def unexplained(self) -> Array:
         """Each target's penalised RSS at the last lams, as a share of its total."""
         response, coef = self.response, cast(Array, self.coordinates)

@@ -141,7 +141,7 @@ def by_reml(
     likelihood = _Likelihood(sources, mixture, growth, usual)
     basic = [BEND, WALK, *np.flatnonzero(sources.is_noise)]
     is_basic = np.append(True, mixture.patterns[1:, basic].any(axis=1))
-    doubt = _SHAPE_DOUBT * mixture.patterns[:, sources.shapes].any(axis=1)
+    doubt = np.where(mixture.patterns[:, sources.shapes].any(axis=1), _SHAPE_DOUBT, 0.0)
     doubt[mixture.patterns[:, sources.drifts.start :].any(axis=1)] = _DOUBT
     doubt[mixture.patterns[:, sources.waves].any(axis=1)] = _DOUBT
     doubt[count:], is_basic[count:] = _DOUBT, False
