@@ -39,6 +39,7 @@ ALWAYS_EXACT_SIZE = 256  # about the number of probes that any other estimate wo
 # The error of an estimate scatters about its standard error, so aim a little under the tolerance.
 _MARGIN = 0.85
 _VARIANCE_RTOL = 0.125
+_LARGE_VARIANCE = 2  # times the median
 VARIANCE_BIAS = 1e-2  # the `atol` that keeps solver error out of sight in a variance
 _LEAST_OTHERS = 6  # probes from which to fit the coefficient of a control variate
 _CONTROLLED_BLOCK = 16
@@ -169,7 +170,10 @@ def rms_within(atol: float) -> Excess:
 
 
 def variances_resolved(estimate: Estimate) -> float:
-    """The `Excess` for variances: all but 1% must give standard errors good to about 6%."""
+    """The `Excess` for variances: all but 1% must give standard errors good to about 6%.
+
+    So must all but 1% of the large ones, or a small hole in a large grid would go unresolved.
+    """
     if estimate.n_probes < 2:
         return np.inf
     uncertain = estimate.stderr > 0
@@ -177,7 +181,8 @@ def variances_resolved(estimate: Estimate) -> float:
         return 0.0
     sizes = np.maximum(estimate.value[uncertain], 1e-14 * np.abs(estimate.value).max())
     shares = estimate.stderr[uncertain] / np.maximum(sizes, estimate.stderr[uncertain] / 4)
-    return float(np.quantile(shares, 0.99)) / _VARIANCE_RTOL
+    large = shares[sizes > _LARGE_VARIANCE * np.median(sizes)]
+    return max(float(np.quantile(s, 0.99)) for s in (shares, large) if s.size) / _VARIANCE_RTOL
 
 
 @dataclass(frozen=True)

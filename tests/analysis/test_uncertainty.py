@@ -105,3 +105,12 @@ def test_ridgeless_variance_beside_a_column_of_times():
     X[:, 2], new[:, 2] = 1.7e9 + 1e7 * X[:, 2], 1.7e9 + 1e7 * new[:, 2]
     errors = mf.Ridge(X).fit(y, 0).predict(np.vstack([X, new]), return_stderr=True)[1]
     assert np.array_equal(np.isinf(errors), np.arange(34) >= 30)
+
+
+def test_sampled_coefficient_errors_at_a_tiny_lam_on_columns_of_mixed_scales():
+    rng = np.random.default_rng(0)
+    base, scales = rng.standard_normal((400, 40)), np.logspace(-4, 4, 40)
+    fit = mf.Ridge(base * scales).fit(rng.standard_normal(400), 1e-14, method="iterative")
+    centred = base - base.mean(axis=0)
+    expected = np.sqrt(np.linalg.inv(centred.T @ centred).diagonal() * fit.noise_var) / scales
+    assert_allclose(fit.coef_stderr, expected, rtol=1e-3)

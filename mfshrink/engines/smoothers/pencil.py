@@ -115,10 +115,21 @@ class PencilSmoother(Smoother):
         control = self.pencil.control(self.lam / widening)
         return None if control is None else partial(_in_shares, control, self.lam)
 
+    def nearby_variance(self, options: ProbeOptions) -> tuple[float, Array]:
+        """The nearest lam at which the variances can be found, and the variances there."""
+        lam = max(self.lam, self.pencil.lam_range[0])
+        nearby = PencilSmoother(self.pencil, lam, self.weights, self.accuracy, self.max_iter)
+        return lam, signal_variance(nearby, options)
+
     def variance(self, options: ProbeOptions) -> Array:
         if self.pencil.is_limit(self.lam):
             return self.pencil.limit.variance()
-        return signal_variance(self, options)
+        used, variance = self.nearby_variance(options)
+        if used <= self.lam:
+            return variance
+        # As lam vanishes, only the variances in the gaps still change.
+        in_gaps = variance * used / self.lam if self.lam else np.inf
+        return np.where(self.pencil.weights > 0, variance, in_gaps)
 
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         if self.pencil.has_root_at(self.lam):

@@ -83,6 +83,10 @@ class RidgeSmoother(IteratedSmoother):
     def _keeps_nothing(self) -> bool:
         return self.lam == np.inf and self.regression.penalty is None
 
+    @property
+    def _has_full_rank(self) -> bool:
+        return isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank
+
     @cached_property
     def decomposed(self) -> DecomposedSmoother | None:
         """The same smoother on the exact route, where CG could have no preconditioner."""
@@ -134,7 +138,7 @@ class RidgeSmoother(IteratedSmoother):
             return self.decomposed.coefficients_adjoint(block)
         if self.pencil.is_dual:
             return self.inverse(design.apply(block))
-        if self.regression.penalty is None and self.is_projection:
+        if self.regression.penalty is None and self.is_projection and not self._has_full_rank:
             # The block may lie outside the row space, where the primal system has no solution.
             return design.apply(self.inverse(self.inverse(design.gram(block))))
         return design.apply(self.inverse(block))
@@ -142,7 +146,7 @@ class RidgeSmoother(IteratedSmoother):
     def exact_trace(self, power: int) -> float | None:
         if self._keeps_nothing:
             return self.n_unit
-        if self.lam == 0 and isinstance(self.pencil, PrimalPencil) and self.pencil.has_full_rank:
+        if self.lam == 0 and self._has_full_rank:
             return self.regression.intercept + int(np.count_nonzero(self.regression.squared_norms))
         return super().exact_trace(power)
 

@@ -7,7 +7,6 @@ from scipy.special import ndtri
 
 from mfshrink._arrays import scale_by
 from mfshrink._types import Array
-from mfshrink.engines.smoothers.diagonals import signal_variance
 from mfshrink.engines.smoothers.pencil import PencilSampler, PencilSmoother
 from mfshrink.estimate import Estimate
 from mfshrink.probing.loop import MIN_PROBES, Moments, Sampler
@@ -88,15 +87,7 @@ class PenalizedSmoother(PencilSmoother):
                 return sampler
         return super().trace_sampler(request)
 
-    def variance(self, options: ProbeOptions) -> Array:
-        pencil, used = self.pencil, self.pencil.solvable(self.lam)
+    def nearby_variance(self, options: ProbeOptions) -> tuple[float, Array]:
         if (variance := self._exact_variance) is None:
-            used = max(used, pencil.lam_range[0])
-            nearby = PenalizedSmoother(pencil, used, self.weights, self.accuracy, self.max_iter)
-            variance = signal_variance(nearby, options)
-        if used <= self.lam:
-            return variance
-        # As lam vanishes, only the variances in the gaps still change.
-        return np.where(
-            pencil.diagonal > 0, variance, variance * used / self.lam if self.lam else np.inf
-        )
+            return super().nearby_variance(options)
+        return self.pencil.solvable(self.lam), variance

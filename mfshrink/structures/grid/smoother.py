@@ -18,8 +18,6 @@ class GridSmoother(PencilSmoother):
     def diagonal_sampler(self, atol: float) -> Sampler | None:
         return VarianceSampler(self.pencil, self.lam, atol, self.max_iter, self.pencil.weights)
 
-    def variance(self, options: ProbeOptions) -> Array:
-        if self.pencil.is_limit(self.lam):
-            return super().variance(options)
+    def nearby_variance(self, options: ProbeOptions) -> tuple[float, Array]:
         sampler = VarianceSampler(self.pencil, self.lam, VARIANCE_BIAS, self.max_iter)
-        return estimate_mean(sampler, options, variances_resolved).value
+        return sampler.lam, estimate_mean(sampler, options, variances_resolved).value

@@ -1,0 +1,34 @@
+"""Standard errors inside a hole, where they are sampled, against a sparse factorisation."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+from scipy.sparse.linalg import splu
+
+import mfshrink as mf
+
+
+def with_hole(side, width):
+    y = np.random.default_rng(0).standard_normal((side, side))
+    y[10 : 10 + width, 10 : 10 + width] = np.nan
+    return y
+
+
+@pytest.mark.parametrize("lam", [1e-8, 1e-20])
+@pytest.mark.parametrize("kind", [mf.Whittaker, mf.Circulant])
+def test_they_keep_their_size_as_lam_vanishes(kind, lam):
+    y = with_hole(30, 6)
+    found, exact = (kind(y.shape).fit(y, lam, method=m).stderr for m in ("iterative", "direct"))
+    assert_allclose(found, exact, rtol=0.25)
+
+
+def test_a_hole_of_under_one_cell_in_a_hundred_is_resolved():
+    side, y = 150, with_hole(150, 12)
+    steps, eye = sp.csr_array(np.diff(np.eye(side), 2, axis=0)), sp.identity(side)
+    system = sp.diags(1.0 * np.isfinite(y).ravel()) + sp.kron(steps.T @ steps, eye)
+    factor, hole = splu((system + sp.kron(eye, steps.T @ steps)).tocsc()), np.isnan(y).ravel()
+    variances = factor.solve(sp.identity(y.size, format="csc")[:, hole].toarray())[hole].diagonal()
+    fit = mf.Whittaker(y.shape).fit(y, 1.0, method="iterative")
+    errors = fit.stderr.ravel()[hole] / np.sqrt(variances * fit.noise_var) - 1
+    assert np.sqrt(np.mean(errors**2)) < 0.07
