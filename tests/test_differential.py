@@ -34,6 +34,7 @@ MISSED = [
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
     (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
     (7032, "auto", "family_search"),  # a working problem overrates the fit to an unlikely event
+    (7101, "iterative", "family_search"),  # a start hides its error at a tiny lam
     (7203, "auto", "family_search"),  # so many trials that lam lies under the usual range
     (7523, "iterative", "family_search"),
     (100_026, "direct", "search"),  # groups whose signal lies between near copies

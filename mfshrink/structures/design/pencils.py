@@ -319,9 +319,10 @@ class PrimalPencil(GramPencil):
     def solve(
         self, rhs: Array, lam: float, rtol: float, max_iter: int | None, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        if not 0 <= lam < self.lam_range[0] or self.has_full_rank:
-            coef, report = super().solve(rhs, lam, rtol, max_iter, start)
-            if report.converged and 0 <= lam < self.lam_range[0] and self.metric is not None:
+        if not (is_ridgeless := 0 <= lam < self.lam_range[0]) or self.has_full_rank:
+            # A start errs along short directions, which the few steps that it needs cannot see.
+            coef, report = super().solve(rhs, lam, rtol, max_iter, None if is_ridgeless else start)
+            if report.converged and is_ridgeless and self.metric is not None:
                 # So small a lam proves nothing, and such columns hide short directions.
                 coef = coef + self._overlooked(coef, rhs, lam, rtol, report)[0]
             # With badly scaled columns, an iteration without a preconditioner would do worse.
