@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse.linalg import splu
 
 import mfshrink as mf
+from mfshrink.probing.diagonal import variances_resolved
 
 
 def with_hole(side, width):
@@ -32,3 +33,11 @@ def test_a_hole_of_under_one_cell_in_a_hundred_is_resolved():
     fit = mf.Whittaker(y.shape).fit(y, 1.0, method="iterative")
     errors = fit.stderr.ravel()[hole] / np.sqrt(variances * fit.noise_var) - 1
     assert np.sqrt(np.mean(errors**2)) < 0.07
+
+
+@pytest.mark.parametrize(("size", "is_excused"), [(1.99, True), (2.01, False)])
+def test_a_few_rough_variances_are_excused_only_up_to_twice_the_median(size, is_excused):
+    values, errors = np.ones(1000), np.full(1000, 0.01)
+    values[:5], errors[:5] = size, 0.4 * size
+    estimate = mf.Estimate(values, errors, (values - errors, values + errors), 8, "projection")
+    assert (variances_resolved(estimate) <= 1) == is_excused
