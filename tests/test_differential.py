@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+from mfshrink.structures.additive import routes
 from reference import boosted, differences, score
-from scaling.differential import check, problem
+from scaling.differential import check, designs, problem
 from scaling.differential.checks import CHECKS
 from scaling.differential.dense import Dense, Filter, split_root
 
@@ -30,6 +31,8 @@ MISSED = [
     (2193, "iterative", "search"),  # Lanczos changes its view after it has covered a range
     (2242, "iterative", "search"),  # aliased columns, hidden from the probes of a score
     (2431, "iterative", "df"),  # aliased factors, which a Laplacian holds only weakly
+    (2666, "iterative", "coef_stderr"),  # columns that lam swamps
+    (3067, "iterative", "search"),  # a view that no measured lam has started
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
     (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
@@ -41,6 +44,8 @@ MISSED = [
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
     (100_166, "direct", "search"),  # and far over it
     (100_244, "direct", "search"),  # a minimum that only a scan along one lam finds
+    (103_037, "iterative", "search"),  # one that only the nineteenth start finds
+    (103_234, "iterative", "fit"),  # times that are most of their group
 ]
 
 
@@ -59,6 +64,20 @@ def test_earlier_misses(seed, method, name):
     case = problem(seed)
     case.method = method
     assert check(case, [name], max_iter=None).findings == []
+
+
+def test_probes_do_not_choose_a_far_minimum_by_chance():
+    verdicts = [finding[0] for finding in check(problem(103_154), ["search"]).findings]
+    assert verdicts in ([], ["refusal"])
+
+
+@pytest.mark.parametrize("seed", [104_049, 104_071, 104_139, 104_170])
+def test_close_times_on_the_exact_routes_of_larger_models(seed, monkeypatch):
+    monkeypatch.setattr(designs, "MEAN_WAIT", 10)
+    monkeypatch.setattr(routes, "WHOLE_CORE", 0)
+    case = problem(seed)
+    case.method = "direct"
+    assert check(case).findings == []
 
 
 @pytest.mark.parametrize("seed", [781, 875])

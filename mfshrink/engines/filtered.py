@@ -156,7 +156,10 @@ class QuadratureProfile(Surrogate):
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         lams = np.clip(lams, *self._whole)
-        if len(groups := self._by_view(lams.ravel())) == 1:
+        groups = self._by_view(lams.ravel())
+        if not groups.keys() <= self.runs.keys():  # between two lams that it covers
+            return self._deep_at(lams.ravel()).terms(lams, needs)
+        if len(groups) == 1:
             return self._measurable(self.runs[next(iter(groups))], lams, needs)
         each = self._each(lams.ravel(), lambda run, own: self._measurable(run, own[:, None], needs))
         return each if lams.shape[1] == 1 else each.per_target(lams.shape)

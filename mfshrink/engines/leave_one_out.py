@@ -219,7 +219,8 @@ class PressProfile(Surrogate):
         share = np.select(
             [gaps <= 1, (gaps == 2) & (above > 0) & (above < len(knots))], [1, 1 - _DECADE_ERROR]
         )
-        curve = self.terms(np.clip(lams, *knots[[0, -1]])[:, None], needs).press
+        served = np.where(share > 0, np.clip(lams, *knots[[0, -1]]), knots[0])
+        curve = self.terms(served[:, None], needs).press
         least = np.fmax(least, share[:, None] * np.where(share[:, None] > 0, curve, 0))
         is_undefined = np.isnan(press).all()  # a row that cannot be predicted at any lam
         return Terms(press=np.full(least.shape, np.inf) if is_undefined else least)

@@ -18,18 +18,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mfshrink._arrays import column_totals
 from mfshrink._progress import Progress
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
 from mfshrink.fitting.irls import Linearised, Working, converge
-from mfshrink.fitting.likelihood import Point
+from mfshrink.fitting.likelihood import Likelihood, Point
 
 # On a last step in log lam, which is still taken.
 EXACT_TOLERANCE, PROBED_TOLERANCE = 1e-2, 5e-2
 DF_TOLERANCE = 1e-5  # for a df or a cutoff, which is to be met exactly
 _MAX_ROUNDS = 80
 _WOBBLE = 0.1  # what is tolerated after half of those, where the criterion must be all but flat
-_SOLVE_RTOL, _ROUGHEST_FIT = 1e-2, 0.1
+_SOLVE_RTOL, _ROUGHEST_FIT, _FINEST_FIT, _SHARE_OF_NOISE = 1e-2, 0.1, 1e-5, 0.1
 _MOST_STRETCH, _BLIND_STRETCH, _LONGEST_STRETCHED = 10.0, 3.0, np.log(10.0)
 _FREE_TURNS = 2  # after more, only an ever longer run lets steps grow, so that no cycle lasts
 _NO_DF = 1e-6
@@ -124,6 +125,14 @@ class _Secant:
         return self.step
 
 
+def _unnoticed(likelihood: Likelihood, point: Point) -> float:
+    """An error of the predictor that is lost in the noise of one row, though its count be large."""
+    if not likelihood.has_changing_weights:
+        return np.inf
+    precision = column_totals(None, point.curvature).max() / len(point.curvature)
+    return max(_SHARE_OF_NOISE * np.sqrt((likelihood.dispersion or 1) / precision), _FINEST_FIT)
+
+
 def choose(working: Working, propose: Proposer, start: Point | None = None) -> Found:
     """Where the proposer returns its own lams."""
     likelihood, point = working.likelihood, start or working.likelihood.first_guess()
@@ -131,7 +140,7 @@ def choose(working: Working, propose: Proposer, start: Point | None = None) -> F
     lams, side, size, secant = proposal.lams, proposal.side, np.inf, _Secant(proposal.lams.shape)
     with Progress(working.settings.probing.progress, "choosing lam", "round") as progress:
         for round_ in range(_MAX_ROUNDS):
-            least = float(np.min(proposal.tolerance)) / 2
+            least = min(float(np.min(proposal.tolerance)) / 2, _unnoticed(likelihood, point))
             rtol = min(max(size / 20, least), _ROUGHEST_FIT)
             point, report = converge(working, lams, replace(point, dual=None), rtol, proposal.local)
             report.require(None)

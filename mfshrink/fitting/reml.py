@@ -226,16 +226,21 @@ def minimise(
     return Optimum(best, lams, free, at_boundary, score, rounds)
 
 
-def rise(score_at: Callable[[Array], Score], first: Optimum, second: Optimum) -> float:
-    """V at the second less V at the first: if it is not known, the integral of its gradient."""
+def rise(score_at: Callable[[Array, Array], Score], first: Optimum, second: Optimum) -> Array:
+    """V at the second less V at the first, and the standard error of that.
+
+    If V is not known, it is the integral of its gradient, along which the same probes err alike.
+    `score_at` is given the way in log lam too, and its `df_variance` is that of ``df @ way``.
+    """
     if first.score.value is not None and second.score.value is not None:
-        return second.score.value - first.score.value
+        return np.array([second.score.value - first.score.value, 0])
     way = np.log(
         np.divide(second.tried, first.tried, out=np.ones(len(first.lams)), where=first.is_free)
     )
     nodes, weights = np.polynomial.legendre.leggauss(2 + int(np.abs(way).max() / 2))
-    slopes = [score_at(first.tried * np.exp(way * (1 + t) / 2)).gradient @ way for t in nodes]
-    return float(weights @ slopes / 2)
+    scores = (score_at(first.tried * np.exp(way * (1 + t) / 2), way) for t in nodes)
+    slopes = [(own.gradient @ way, np.sqrt(own.df_variance)) for own in scores]
+    return weights @ slopes / 2
 
 
 def _is_worse(trial: Score, score: Score, step: Array) -> bool:

@@ -13,7 +13,8 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from scaling.differential import FAMILIES, draw_kind, problem
+from mfshrink.structures.additive import routes
+from scaling.differential import FAMILIES, designs, draw_kind, problem
 from scaling.differential.checks import CHECKS, MAX_ITER, check, usual_checks
 from scaling.differential.problems import CRITERIA
 from scaling.differential.several import FIRST_SEED
@@ -50,6 +51,12 @@ def _arguments():
         type=int,
         default=MAX_ITER,
         help="for a forced iteration at a given lam; 0 for none",
+    )
+    add("--wait", type=float, default=designs.MEAN_WAIT, help="seconds between a row's times")
+    add(
+        "--as-large",
+        action="store_true",
+        help="several penalties take a larger model's exact route",
     )
     add("--workers", type=int, default=1, help="the number of processes")
     add("--slow", type=float, default=10, help="list a problem that takes this many seconds")
@@ -88,6 +95,8 @@ def _outcomes(arguments, seeds):
 
 def main():
     arguments, start = _arguments(), time.perf_counter()
+    designs.MEAN_WAIT = arguments.wait
+    routes.WHOLE_CORE *= not arguments.as_large
     kinds = {seed: draw_kind(seed) for group in arguments.seeds for seed in group}
     seeds = [
         seed

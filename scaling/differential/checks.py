@@ -273,7 +273,8 @@ class SeveralChecks(Checks):
         free = case.model().fit(case.y, np.inf).terms
         for name, parts in truths.items():
             found, truth = self._given.terms[name].df, np.sum(parts) + free[name].df.value
-            if not abs(found.value - truth) <= _CHANCE * found.half_width + _EXACT * max(truth, 1):
+            reach = max(found.half_width, 2 * found.stderr)  # the interval is cut off at 0
+            if not abs(found.value - truth) <= _CHANCE * reach + _EXACT * max(truth, 1):
                 return f"that of {name} is {truth:.6g}, not {found.summary()}"
         return super().df()
 

@@ -6,6 +6,7 @@ their weakest directions, where a search for lam is least likely to look.
 
 import numpy as np
 
+MEAN_WAIT = 3600.0  # in seconds
 UNIX_TIME = 1.7e9
 
 
@@ -104,7 +105,7 @@ def prices(rng, n, p):
 def times(rng, n, p):
     if rng.random() < 0.5:
         return _any_effect(rng, UNIX_TIME + rng.uniform(0, 3e7, (n, p)))
-    waits = np.round(rng.exponential(3600, (n, p)))  # the stages of an order
+    waits = np.round(rng.exponential(MEAN_WAIT, (n, p)))  # the stages of an order
     X = UNIX_TIME + rng.integers(0, 3e7, (n, 1)) + np.cumsum(waits, axis=1)
     return X, _any_effect(rng, waits)[1]
 

@@ -14,11 +14,11 @@ from mfshrink.fitting.reml import Optimum
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.probing.loop import MIN_PROBES
 from mfshrink.structures.additive.score import Scorer, joint_score
-from mfshrink.structures.additive.starts import Scouts, least_share
+from mfshrink.structures.additive.starts import MOST_PROBES, Scouts, least_share
 from mfshrink.structures.additive.system import System
 
 # Probes may move a log lam by this share of its standard error, or by this much if that is more.
-_PROBE_SHARE, _PROBE_ERROR, _MAX_PROBES = 0.15, 0.01, 128
+_PROBE_SHARE, _PROBE_ERROR = 0.15, 0.01
 _NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _CLEAR = 100  # times the lams at their limit, so that the ratios can move
 _LEAST_LEFT = 0.02  # the noise's share of the degrees of freedom, for rough solves to tell GCV
@@ -117,7 +117,7 @@ def choose_lams(
         descend, typical = partial(_without_noise, scorers, is_free), system.typical
         depth = np.clip(np.max(least_share(scorers[0], typical) * typical / found.tried), 1, 1e3)
         found = descend(typical, start=found.tried * np.where(is_free, _CLEAR * depth, 1))
-    while (used := scorers[0].n_probes) < (most := min(_MAX_PROBES, settings.probing.max_probes)):
+    while (used := scorers[0].n_probes) < (most := min(MOST_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
         allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)
         errors = quotient(found.score.df_variance, allowed)

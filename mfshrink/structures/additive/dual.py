@@ -14,8 +14,9 @@ from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
 from mfshrink._devices.block import beside, to_device
 from mfshrink._types import Array
 from mfshrink.linalg.report import SolveReport
+from mfshrink.structures.additive.cholesky import LEAST_SHIFT, Cholesky
 from mfshrink.structures.additive.design import Readout
-from mfshrink.structures.additive.factor import LEAST_SHIFT, Cholesky, Factor
+from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.system import Response, System
 
 _LEAST_LEVERAGE = 1e-6  # that is found by subtracting from 1
@@ -44,8 +45,11 @@ class DualFactor(Factor):
         self.covariance = Cholesky.of(covariance, np.ones(len(covariance), bool))
         whitened = scale_by(system.core_columns, self.root_weights)
         self.solved = self.covariance(whitened)
-        matrix = whitened.T @ self.solved + np.diag(self.shifts[self.core])
-        self.in_core = Cholesky.of(matrix, self.live[self.core])
+        shifts, live = self.shifts[self.core], self.live[self.core]
+        if system.near_copies:
+            self.in_core = Cholesky.of_root(self.covariance.root.T @ whitened, shifts, live)
+        else:
+            self.in_core = Cholesky.of(whitened.T @ self.solved + np.diag(shifts), live)
 
     def _from_rows(self, whitened: Array) -> Array:
         """inv(S) Z' whitened."""
@@ -67,7 +71,15 @@ class DualFactor(Factor):
     def fit(
         self, response: Response, rtol: float, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        return self._kriged(scale_by(response.values, self.root_weights), 0.0), SolveReport()
+        values = response.values
+        solution = self._kriged(scale_by(values, self.root_weights), 0.0)
+        if self.system.near_copies:  # their large coefficients magnify the rounding of `solved`
+            first = solution[self.core]
+            left = values - beside(self.system.core_columns, first) @ first
+            pull = -scale_by(first, self.shifts[self.core])
+            solution = self._kriged(scale_by(left, self.root_weights), pull)
+            solution[self.core] += first
+        return solution, SolveReport()
 
     def known_df(self) -> Array:
         influence, turned = np.zeros(self.design.size), self.solved @ self.in_core.root

@@ -8,65 +8,25 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from mfshrink._arrays import column_products, contiguous, quotient, scale_by
 from mfshrink._blocks import scale_rows
-from mfshrink._devices.block import beside, to_device, to_host
+from mfshrink._devices.block import to_device, to_host
 from mfshrink._pickling import DropsCaches
 from mfshrink._types import Array
 from mfshrink.linalg import cg
 from mfshrink.linalg.report import SolveReport
 from mfshrink.parallel.threads import serial_blas
+from mfshrink.structures.additive.cholesky import Cholesky
 from mfshrink.structures.additive.design import Readout
-from mfshrink.structures.additive.system import Response, System, lower_factor
+from mfshrink.structures.additive.system import Response, System
 
-_ZERO_LAM = 1e-9  # over the typical lam: stands for 0, where columns may be collinear
-LEAST_SHIFT, _LEAST_ROOTED = 1e-12, 1e-17  # of G's diagonal: less is lost in G, and in its root
+# Over the typical lam, and over the least that halves a coordinate: the smaller stands for 0, where
+# columns may be collinear.
+_ZERO_LAM = 1e-9, 1e-6
 # Modes above the first eigenvalue soon show in the Ritz values, and rounding hides those below the
 # second. Between them, a mode that does not show may hold so many times the error allowed.
 _SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
-
-
-class Cholesky:
-    """The inverse of a symmetric matrix over its `live` rows and columns, and 0 elsewhere."""
-
-    def __init__(self, lower: Array, live: Array) -> None:
-        self.lower, self.live = lower, live
-        self.log_det = 2 * np.log(np.abs(lower.diagonal())).sum()
-
-    @classmethod
-    def of(cls, matrix: Array, live: Array) -> "Cholesky":
-        if not live.all():
-            matrix = np.where(np.outer(live, live), matrix, np.diag(~live))
-        return cls(lower_factor(matrix), live)
-
-    @classmethod
-    def of_root(cls, upper: Array, shifts: Array, live: Array) -> "Cholesky":
-        """Of ``upper' upper + diag(shifts)``, by QR, which squares nothing."""
-        size, roots = len(live), np.diag(np.sqrt(np.where(live, shifts, 1)))
-        return cls(np.triu(lapack.dtpqrt(size, min(size, 32), upper * live, roots)[0]).T, live)
-
-    def __call__(self, block: Array) -> Array:
-        root = beside(self.root, block)
-        return root @ (root.T @ block)
-
-    @cached_property
-    def root(self) -> Array:
-        """R, with R R' the inverse."""
-        root = lapack.dtrtri(self.lower, lower=True)[0].T if self.live.size else self.lower
-        return root if self.live.all() else scale_by(root, self.live)
-
-    @cached_property
-    def inverse(self) -> Array:
-        lower = lapack.dlauum(self.root.T, lower=True)[0] if self.live.size else self.root
-        inverse = np.add(lower, lower.T, order="C")
-        np.fill_diagonal(inverse, lower.diagonal())
-        return inverse
-
-    @cached_property
-    def diagonal(self) -> Array:
-        return np.einsum("ij,ij->i", self.root, self.root)
 
 
 class Factor(DropsCaches, ABC):
@@ -87,7 +47,8 @@ class Factor(DropsCaches, ABC):
         self.device = system.design.columns.device
         self.memo: dict[str, Any] = {}
         self.is_exact, spectra = system.route.is_exact, system.design.spectra
-        self.lams = lams = np.where(lams > 0, lams, _ZERO_LAM * system.typical)
+        zeros = np.minimum(_ZERO_LAM[0] * system.typical, _ZERO_LAM[1] * system.halving.least)
+        self.lams = lams = np.where(lams > 0, lams, zeros)
         with np.errstate(over="ignore"):
             shifts = spectra.T @ lams
             self.live = (
@@ -97,8 +58,7 @@ class Factor(DropsCaches, ABC):
         own = np.repeat(np.where(lams < np.inf, lams, 0), np.diff(spectra.indptr)) * spectra.data
         shares = quotient(own, shifts[spectra.indices])
         self.shares = sp.csr_array((shares, spectra.indices, spectra.indptr), spectra.shape)
-        least = _LEAST_ROOTED if system.has_root else LEAST_SHIFT
-        self.shifts = np.maximum(shifts, least * system.diagonal * (shifts > 0))
+        self.shifts = np.maximum(shifts, system.least_shifts * (shifts > 0))
         self._asked = shifts[system.route.core]
         self.block_lams = [lams[own] for own in self.design.block_lams]
         self.coupled = [
@@ -157,16 +117,15 @@ class Factor(DropsCaches, ABC):
 
     @cached_property
     def is_raised(self) -> bool:
-        """Whether an exact route had to raise a shift in the core, to keep H definite."""
-        return self.is_exact and bool((self.shifts[self.system.route.core] > self._asked).any())
+        """Whether a shift in the core had to be raised, to keep H definite."""
+        return bool((self.shifts[self.system.route.core] > self._asked).any())
 
     def charged(self, block: Array) -> Array:
         """S @ block as the criterion counts it: as in `log_det`, with the shifts asked for."""
-        if not self.is_raised:
-            return self.penalised(block)
-        shifts = self.shifts.copy()
-        shifts[self.system.route.core] = self._asked
-        return scale_by(block, shifts)
+        product, core = self.penalised(block), self.system.route.core
+        if self.is_raised:
+            product[core] = scale_by(block[core], self._asked)
+        return product
 
     def apply(self, block: Array) -> Array:
         product = self.penalised(block)

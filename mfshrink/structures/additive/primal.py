@@ -23,8 +23,10 @@ from mfshrink.linalg.report import SolveReport
 from mfshrink.parallel.threads import serial_blas, side_by_side, thread_limit, threads_for
 from mfshrink.structures.additive.band import BandFactor
 from mfshrink.structures.additive.blocks import Block, kronecker_sum
+from mfshrink.structures.additive.cholesky import Cholesky
 from mfshrink.structures.additive.coupling import Coupling
-from mfshrink.structures.additive.factor import Cholesky, Factor
+from mfshrink.structures.additive.factor import Factor
+from mfshrink.structures.additive.near_copies import Whitening
 from mfshrink.structures.additive.system import Response, System
 
 # A band's Cholesky factor holds the data up to this stiffness, lam P_ii / G_ii, and survives the
@@ -36,12 +38,16 @@ _ROUNDED = 1e9  # a variance inflation from which G + S holds under 7 digits
 
 @dataclass(frozen=True)
 class _Eliminated:
-    """A factor's columns, their `coupling` C to the core, 1 / D, and the Schur complement."""
+    """A factor's columns, their `coupling` C to the core, 1 / D, and the Schur complement.
+
+    That is over the `core`, and `turned` by the whitening.
+    """
 
     columns: Array
     coupling: Coupling
     inverse: Array
     core: Cholesky
+    turned: Cholesky
 
 
 class PrimalFactor(Factor):
@@ -49,13 +55,15 @@ class PrimalFactor(Factor):
 
     def __init__(self, system: System, lams: Array, max_iter: int | None) -> None:
         super().__init__(system, lams, max_iter)
-        self.core, self.is_rooted = system.route.core, False
-        matrix, live = system.core_gram + np.diag(self.shifts[self.core]), self.live[self.core]
+        self.core, self.is_rooted = system.route.core, self.is_exact and bool(system.near_copies)
+        shifts, live = self.shifts[self.core], self.live[self.core]
+        self.whitening = whitening = Whitening(system.near_copies, shifts, live)
+        matrix = whitening.turned(system.core_gram + np.diag(shifts))
 
         def eliminated(columns: Array, coupling: Coupling) -> _Eliminated:
             inverse = quotient(self.live[columns], (system.diagonal + self.shifts)[columns])
-            schur = Cholesky.of(matrix - coupling.gram(inverse), live)
-            return _Eliminated(columns, coupling, inverse, schur)
+            schur = Cholesky.of(matrix - whitening.gram(coupling, inverse), live)
+            return _Eliminated(columns, coupling, inverse, whitening.restored(schur), schur)
 
         pairs = zip(system.route.factors, system.factor_couplings, strict=True)
         calls: list[Any] = [partial(eliminated, *p) for p in pairs if self.live[p[0]].any()]
@@ -76,12 +84,12 @@ class PrimalFactor(Factor):
     def _whole_core(self, matrix: Array, live: Array) -> Cholesky:
         """From a root of G, if there is one and G + S has lost too many digits."""
         if not self.system.has_root:
-            return Cholesky.of(matrix, live)
+            return self.whitening.restored(Cholesky.of(matrix, live))
         with suppress(ConvergenceError):
             if ((plain := Cholesky.of(matrix, live)).diagonal * matrix.diagonal() < _ROUNDED).all():
-                return plain
+                return self.whitening.restored(plain)
         self.is_rooted = True
-        return Cholesky.of_root(self.system.gram_root, self.shifts, live)
+        return Cholesky.of_root(self.system.gram_root, self.shifts, live, len(live))
 
     def fit(
         self, response: Response, rtol: float, start: Array | None = None
@@ -189,8 +197,8 @@ class PrimalFactor(Factor):
             columns, inverse = factor.columns, factor.inverse
             influence[columns] = self.system.diagonal[columns] * inverse
             # The core takes this from the factor as a whole, which has one lam.
-            taken = factor.coupling.gram(shifts[columns] * inverse**2)
-            influence[columns[np.argmax(inverse)]] -= np.vdot(taken, factor.core.inverse)
+            taken = self.whitening.gram(factor.coupling, shifts[columns] * inverse**2)
+            influence[columns[np.argmax(inverse)]] -= np.vdot(taken, factor.turned.inverse)
 
         self._together([partial(of_factor, factor) for factor in self.eliminated], 30)
         influence[core] = 1 - shifts[core] * sum(n * own.diagonal for n, own in self.signed_cores)

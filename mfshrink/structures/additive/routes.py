@@ -13,11 +13,13 @@ from mfshrink._arrays import quotient
 from mfshrink._types import Array
 from mfshrink.errors import NoSuchRoute
 from mfshrink.linalg.limits import MAX_REQUIRED_BASIS_BYTES
+from mfshrink.structures.additive.blocks import Block
 from mfshrink.structures.additive.design import AdditiveDesign
 
 # Sizes of a dense factor: one that costs less than a few products with a large design, one that
 # takes about half a second for each set of lams, and the most on request.
 SMALL_CORE, DENSE_CORE, MAX_CORE = 600, 2500, 8000
+WHOLE_CORE = SMALL_CORE  # the most columns for which an exact route puts them all in the core
 _LEAST_PATIENCE = 400  # steps
 _OVERHEAD = 1.5e7  # Python's, for each set of lams on an exact route, in multiplications
 _FEWEST_ITERATED = 1000  # levels besides the largest factor's
@@ -77,14 +79,14 @@ def choose(design: AdditiveDesign, method: str) -> Route:
         return tuple(sorted(filter(len, columns), key=len, reverse=True))
 
     limit = {"auto": max(DENSE_CORE, in_core.sum()), "direct": MAX_CORE, "iterative": -1}[method]
-    largest = outer_factors()[:1] if size > SMALL_CORE else ()
+    largest = outer_factors()[:1] if size > WHOLE_CORE else ()
     dense, entries = size - sum(map(len, largest)), _entries(design)
     if method == "auto" and (in_core | design.unused | is_level).all():
         # Such factors take few steps, so iterating pays sooner.
         cheap = np.clip(20 * entries ** (1 / 3), _FEWEST_ITERATED, DENSE_CORE)
         limit = max(min(cheap, limit), in_core.sum())
     if all(block.penalty is None for block in blocks):
-        is_wide = dense - is_spline.sum() > max(n, SMALL_CORE) and is_spline.sum() <= limit
+        is_wide = dense - is_spline.sum() > max(n, WHOLE_CORE) and is_spline.sum() <= limit
         if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
             return Route(_grown(in_core | is_spline, design, HEAVY, SMALL_CORE), (), _DUAL)
         if dense <= limit:
@@ -147,10 +149,19 @@ def _grown(in_core: Array, design: AdditiveDesign, heavy: float, most: int) -> A
         elif not block.is_orthogonal:
             left.append(block)
     if left:
-        squares, ratios = design.columns.moments(None)[1], np.zeros(design.size)
-        for block in left:
-            if (own := quotient(squares[block.columns], block.spectra[0])).any():
-                ratios[block.columns] = own / np.median(own[own > 0])
-        columns = np.flatnonzero((ratios > heavy) & ~in_core)
-        in_core[columns[np.argsort(-ratios[columns])[: min(most, SMALL_CORE // 2)]]] = True
+        in_core[_heaviest(design, left, heavy, min(most, SMALL_CORE // 2))] = True
     return np.flatnonzero(in_core)
+
+
+def _heaviest(design: AdditiveDesign, blocks: list[Block], heavy: float, most: int) -> Array:
+    """Columns over `heavy` times their block's median, or far over the others of every block."""
+    squares, (sizes, ratios) = design.columns.moments(None)[1], np.zeros((2, design.size))
+    for block in blocks:
+        sizes[block.columns] = own = quotient(squares[block.columns], block.spectra[0])
+        if own.any():
+            ratios[block.columns] = own / np.median(own[own > 0])
+    top = np.sort(sizes[sizes > 0])[-most - 1 :]
+    if (gaps := np.flatnonzero(top[1:] > HEAVY * top[:-1])).size:
+        ratios[sizes > top[gaps[0]]] = np.inf
+    columns = np.flatnonzero(ratios > heavy)
+    return columns[np.argsort(-ratios[columns])[:most]]

@@ -51,6 +51,7 @@ class Scorer:
     n_probes: int = MIN_PROBES
     coordinates: Array | None = None
     rank: float | None = None
+    way: Array | None = None  # if there is one, `df_variance` is that of ``df @ way``
 
     @property
     def left_over(self) -> float:
@@ -73,7 +74,8 @@ class Scorer:
         response = self.response
         self.coordinates = to_host(coef := self._fit(factor))
         whole = response.total - column_products(coef, response.rhs)
-        if not factor.is_exact or factor.is_raised or (whole < _SUBTRACTED * response.total).any():
+        is_rounded = factor.is_raised or bool(factor.system.near_copies)
+        if not factor.is_exact or is_rounded or (whole < _SUBTRACTED * response.total).any():
             whole = response.rss(coef) + column_products(coef, factor.charged(coef))
         return coef, np.maximum(whole, 1e6 * ROUNDING_SQUARED * response.total + 1e-300)
 
@@ -103,14 +105,13 @@ class Scorer:
             df, value = count * factor.known_df(), self.value(whole, factor.log_det)
             is_precise = count <= MIXTURES and self.rank is None
             return replace(score, df=df, value=value, is_precise=is_precise)
-        sampler = df_sampler(factor, solver_error(factor))
+        read = None if self.way is None else np.vstack([np.eye(len(lams)), self.way])
+        sampler = df_sampler(factor, solver_error(factor), read)
         with at_most(None):
-            found = gather(sampler, self.settings.probing, None, n_probes=self.n_probes).estimate(
-                ""
-            )
-        return replace(
-            score, df=count * found.value.clip(0), df_variance=(count * found.stderr) ** 2
-        )
+            moments = gather(sampler, self.settings.probing, None, n_probes=self.n_probes)
+        found = moments.estimate("")
+        df, stderr = found.value[: len(lams)], found.stderr if read is None else found.stderr[-1]
+        return replace(score, df=count * df.clip(0), df_variance=(count * stderr) ** 2)
 
     def _fit(self, factor: Factor) -> Array:
         response, share = self.response, solver_error(factor)

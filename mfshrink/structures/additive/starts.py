@@ -35,8 +35,12 @@ _UNEVEN = 1e3  # a ratio of squared lengths within which minima seldom part
 _LITTLE_NOISE = 0.05  # of the variance of y
 _NO_NOISE = 1e-4  # of the RSS that the noise variance calls for: a rough solve leaves nearly that
 # Mixed starts, at the work of one round each, may add up to the first: they then take a second or
-# so. Once the first minimum is beaten, there are never fewer than the second.
-_WORK, _FEWEST = 1e9, 8
+# so. Once the first minimum is beaten, there are never fewer than the second, which is all that
+# four lams can have.
+_WORK, _FEWEST = 1e9, 64
+_MOST_TILTS = 8
+MOST_PROBES = 128
+_SURE, _SLACK = 2.5, 0.01  # standard errors; and the rise in V, for each row, that does not matter
 _MOVE = 10  # the least change of a lam that makes another start
 _MULTIPLES = np.exp(np.arange(-60, 41) / 2)[:, None]  # of a curve's lam: rounding allows no less
 _TOLERANCE = 0.1  # of a descent from another start, and the least gain that counts
@@ -135,6 +139,25 @@ class Scouts:
                 raise _Merged
         return score
 
+    def _rise(self, other: reml.Optimum) -> float:
+        """From the best minimum to another. A far one may need more probes, or the direct route."""
+        scorers, probing = (
+            [replace(each) for each in self.scorers],
+            self.scorers[0].settings.probing,
+        )
+
+        def score_at(count: int, lams: Array, way: Array) -> reml.Score:
+            for scorer in scorers:
+                scorer.n_probes, scorer.way = count, way
+            return joint_score(scorers, lams)
+
+        for count in dict.fromkeys([scorers[0].n_probes, min(MOST_PROBES, probing.max_probes)]):
+            rise, error = reml.rise(partial(score_at, count), self.best, other)
+            if _SURE * error < abs(rise) + max(1, _SLACK * self._left_over * len(scorers)):
+                return rise
+        self.is_in_doubt |= self._has_direct
+        return rise
+
     def _descend(self, start: Array) -> bool:
         """False if rounding or slow solves rule out so extreme a start."""
         is_free = self.best.is_free
@@ -147,7 +170,7 @@ class Scouts:
         options: Any = {"is_free": is_free, "tolerance": _TOLERANCE, "least": least}
         try:
             other = reml.minimise(self._new_score, typical, start=start, **options)
-            rise = reml.rise(partial(joint_score, self.scorers), self.best, other)
+            rise = self._rise(other)
         except (ConvergenceError, _Merged) as end:
             return isinstance(end, _Merged)
         self._minima.append(other.score)
@@ -182,7 +205,7 @@ class Scouts:
             if tilted.min(initial=np.inf) < level + _HOPEFUL and self.best.score.df[own].sum() > 1:
                 starts.append(first.copy())
                 starts[-1][own] *= _tilts(len(block.spectra))[tilted.argmin()]
-        for each in [start] * (start != first).any().item() + starts[:_FEWEST]:
+        for each in [start] * (start != first).any().item() + starts[:_MOST_TILTS]:
             self._descend(each)
 
     def _look_below(self, lowest: Array) -> None:

@@ -5,32 +5,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products, column_totals, scale_by, spans
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, column_totals, scale_by
 from mfshrink._devices.block import moved_like, to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
-from mfshrink.errors import ConvergenceError
 from mfshrink.linalg.rank import orthonormal_in_order
 from mfshrink.operators.device_matrix import PortableMatrix
 from mfshrink.operators.sparse_arrays import scaled_rows
 from mfshrink.operators.sparse_matrix import SparseMatrix
+from mfshrink.probing.probes import Probes
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.blocks import Rotations
+from mfshrink.structures.additive.cholesky import LEAST_ROOTED, LEAST_SHIFT
 from mfshrink.structures.additive.coupling import Coupling
 from mfshrink.structures.additive.design import AdditiveDesign
+from mfshrink.structures.additive.near_copies import (
+    LEAST_APART,
+    NearCopies,
+    Whitening,
+    are_near_copies,
+    gram_root,
+)
 
-_ALIASED = 1e-10  # of a column's squared length: what is left of it off the unpenalised columns
-_FIRST_RIDGE, _SECOND_RIDGE = 1e-11, 1e-8  # each outweighs the rounding of its pass, in `gram_root`
-
-
-def lower_factor(matrix: Array) -> Array:
-    """Cholesky's."""
-    lower, failed = lapack.dpotrf(matrix.T, lower=True, clean=True) if len(matrix) else (matrix, 0)
-    if failed:
-        raise ConvergenceError("the terms are collinear to rounding at these lams: raise them")
-    return lower
+# Of a column's squared length: what is left of it off the unpenalised columns. The second is for
+# near copies, and takes in the rounding of data that were stored in single precision.
+_ALIASED, _ALIASED_COPY = 1e-10, 1e-14
 
 
 class Halving(NamedTuple):
@@ -63,6 +63,8 @@ class System:
         The design's unused coordinates, and unpenalised ones that earlier ones span.
     has_root
         Whether `gram_root` may be used: the core is everything, and products are exact.
+    least_shifts
+        Below these, rounding would outweigh a penalty.
     """
 
     @classmethod
@@ -95,6 +97,10 @@ class System:
         self.diagonal[core] = self.core_gram.diagonal()
         centring = design.intercept * sums**2 / self.total_weight
         self.residual_diagonal = self.diagonal - centring * (self.diagonal == squares)
+        self.near_copies = self._near_copies()
+        self.least_shifts = (LEAST_ROOTED if self.has_root else LEAST_SHIFT) * self.diagonal
+        rooted = core[self.near_copies.places]
+        self.least_shifts[rooted] = LEAST_APART * self.diagonal[rooted]
         self.unused = design.unused.copy()
         self._drop_aliased(lengths)
         self.residual_diagonal *= self.residual_diagonal > _ALIASED * lengths
@@ -105,25 +111,70 @@ class System:
         crowding = np.count_nonzero(self.residual_diagonal) / self.n_observed
         self.typical = self.halving.median * max(1.0, crowding)
 
+    def _near_copies(self) -> NearCopies:
+        """Factors and curves are passed over: their columns are of one scale, as their lams are."""
+        design, core = self.design, self.route.core
+        is_open = ~design.unused & (self._lengths > 1e-290) & (not design.columns.rounding)
+        for block in design.blocks:
+            is_open[block.columns] &= not block.is_orthogonal
+        for term in design.curves:
+            is_open[design.coordinates_of(term)] = False
+        places = np.flatnonzero(is_open[core])
+
+        def of_noise() -> Array:
+            signs = Probes(0, 0, 4, design.columns.device).signs(design.columns.shape[0])
+            return to_host(design.adjoint(scale_by(signs, self.root_weights)))[core[places]]
+
+        gram = self.core_gram[np.ix_(places, places)]
+        places = places[are_near_copies(gram, self._lengths[core[places]], of_noise)]
+        return NearCopies(places, self._root(places, 2) if len(places) else np.empty((0, 0)))
+
+    def _root(self, places: Array, passes: int) -> Array:
+        own = self.route.core[places]
+
+        def product(block: Array) -> Array:
+            whole = np.zeros((self.design.size, block.shape[1]))
+            whole[own] = block
+            return to_host(self.gram(whole))[own]
+
+        width = max(8, CHUNK_ENTRIES // max(self.design.columns.shape))
+        return gram_root(
+            self.core_gram[np.ix_(places, places)], self._lengths[own], product, width, passes
+        )
+
     def _drop_aliased(self, lengths: Array) -> None:
-        core, design = self.route.core, self.design
-        free = np.flatnonzero(~(design.is_penalised | design.unused)[core])
-        scale = lengths[core[free]] ** -0.5
-        rows = self.core_gram[free] * scale[:, None]
+        core, design, gram = self.route.core, self.design, self.core_gram
+        is_free, lengths = ~(design.is_penalised | design.unused)[core], lengths[core]
+        if copies := self.near_copies.among(is_free):  # their root can tell them apart for longer
+            whitening = Whitening(copies, _ALIASED_COPY / _ALIASED * lengths, is_free)
+            images = copies.root @ whitening.own.root
+            gram, lengths[copies.places] = whitening.turned(gram, images.T @ images), 1
+        free = np.flatnonzero(is_free)
+        scale = lengths[free] ** -0.5
+        rows = gram[free] * scale[:, None]
         basis = orthonormal_in_order(rows[:, free] * scale, _ALIASED)
         self.unused[core[free]] = basis.diagonal() == 0
         spanned = basis.T @ rows
-        self.residual_diagonal[core] = self.diagonal[core] - column_products(spanned, spanned)
+        left = gram.diagonal() - column_products(spanned, spanned)
+        self.residual_diagonal[core] = np.where(is_free, 0, left)
         self.residual_diagonal *= np.count_nonzero(basis.diagonal()) < self.n_observed
 
     def _halving_lams(self, lengths: Array) -> Halving:
         spectra, found = self.design.spectra, np.ones((4, self.design.spectra.shape[0]))
+        apart = np.full(self.design.size, np.inf)
+        if copies := self.near_copies:
+            apart[self.route.core[copies.places]] = copies.residuals()
         for j, row in enumerate(map(slice, spectra.indptr, spectra.indptr[1:])):
             own, values = spectra.indices[row], spectra.data[row]
             lams = (self.residual_diagonal[own] / values)[~self.unused[own]]
             lams = lams[lams > 0] if lams.any() else lengths[own] / values
             if len(lams) and (middle := np.partition(lams, half := len(lams) // 2)[half]) > 1e-290:
-                found[:, j] = lams.min(), middle, lams.max(), lams.sum()
+                found[:, j] = (
+                    min(lams.min(), (apart[own] / values).min()),
+                    middle,
+                    lams.max(),
+                    lams.sum(),
+                )
         return Halving(*found)
 
     @cached_property
@@ -132,17 +183,7 @@ class System:
 
     @cached_property
     def gram_root(self) -> Array:
-        """An upper triangular R with R'R = G, to digits that forming G loses.
-
-        A second pass over the data finds the Gram matrix of the columns that the first has made
-        roughly orthonormal, as in shifted Cholesky QR.
-        """
-        lengths = np.where(self._lengths > 1e-290, self._lengths, 1)
-        first = lower_factor(self.core_gram + _FIRST_RIDGE * np.diag(lengths))
-        whitening = lapack.dtrtri(first, lower=True)[0]
-        groups = spans(len(first), max(8, CHUNK_ENTRIES // self.design.columns.shape[0]))
-        left = whitening @ np.hstack([to_host(self.gram(whitening[g].T)) for g in groups])
-        return (first @ lower_factor((left + left.T) / 2 + _SECOND_RIDGE * np.eye(len(left)))).T
+        return self._root(np.arange(len(self.route.core)), 2 if self.near_copies else 1)
 
     @cached_property
     def factor_couplings(self) -> list[Coupling]:

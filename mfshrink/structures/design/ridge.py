@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import zeros_like
+from mfshrink._arrays import scale_by, zeros_like
 from mfshrink._types import Array
 from mfshrink.engines.description import replaced
 from mfshrink.engines.smoothers.filters import RIDGE
@@ -141,7 +141,14 @@ class RidgeSmoother(IteratedSmoother):
         if self.regression.penalty is None and self.is_projection and not self._has_full_rank:
             # The block may lie outside the row space, where the primal system has no solution.
             return design.apply(self.inverse(self.inverse(design.gram(block))))
-        return design.apply(self.inverse(block))
+        if self.regression.has_general_penalty or not 0 < self.lam < np.inf:
+            return design.apply(self.inverse(block))
+        # A column that lam swamps moves the fit too little for the solve's tolerance to notice.
+        # So its own part, block / lam, is taken out first.
+        is_swamped = self.regression.squared_norms < self.lam
+        is_swamped &= True if self.regression.penalty is None else self.regression.penalty > 0
+        own = scale_by(block, is_swamped / self.lam)
+        return design.apply(own + self.inverse(scale_by(block, ~is_swamped) - design.gram(own)))
 
     def exact_trace(self, power: int) -> float | None:
         if self._keeps_nothing:

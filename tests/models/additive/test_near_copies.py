@@ -1,0 +1,72 @@
+"""Times of one event, whose differences hold the signal and are lost in X'X."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import qr
+
+import mfshrink as mf
+from mfshrink import terms
+
+# The levels of each factor, the other columns, the method, and a word of the route that it gives.
+ROUTES = [
+    ([20], 0, "auto", "dense"),
+    ([700], 0, "auto", "eliminated"),
+    ([150, 100], 0, "iterative", "conjugate"),
+    ([], 650, "auto", "rows"),
+]
+
+
+def stages(rng, n, wait):
+    return 1.7e9 + rng.uniform(0, 3e7, (n, 1)) + rng.exponential(wait, (n, 3)).cumsum(axis=1)
+
+
+@pytest.mark.parametrize("wait", [10, 0.01])
+@pytest.mark.parametrize(("levels", "width", "method", "route"), ROUTES)
+def test_a_block_of_times(levels, width, method, route, wait):
+    rng, n = np.random.default_rng(0), 300 if width else 1800
+    times, others = stages(rng, n, wait), rng.standard_normal((n, width))
+    table = {f"f{i}": rng.permutation(np.arange(n) % count) for i, count in enumerate(levels)}
+    blocks = {"times": times} | ({"others": others} if width else {})
+    y = 3 * (times[:, 2] - times[:, 1]) / wait + rng.standard_normal(n)
+    y += sum(rng.standard_normal(n)[codes] for codes in table.values())
+    listed = [*map(terms.factor, table), *(terms.block(X, name=key) for key, X in blocks.items())]
+    fit = mf.Additive(table, listed).fit(y, method=method)
+    assert route in fit.method
+    assert 0.6 < fit.noise_var < 1.3
+
+    parts = {key: np.eye(codes.max() + 1)[codes] for key, codes in table.items()}
+    parts |= {key: X - X.mean(axis=0) for key, X in blocks.items()}
+    shifts = np.hstack([0, *([min(fit.lam[key], 1e30)] * X.shape[1] for key, X in parts.items())])
+    design = np.hstack([np.ones((n, 1)), *parts.values()])
+    basis = qr(np.vstack([design, np.diag(shifts**0.5)]), mode="economic")[0][:n]
+    assert_allclose(fit.fitted, basis @ (basis.T @ y), atol=1e-4 if wait > 1 else 1e-3)
+    assert fit.df.value == pytest.approx(np.sum(basis**2), abs=1e-3 + 2 * fit.df.half_width)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("levels", [20, 700])
+def test_linear_terms_of_close_times_are_not_taken_for_copies(levels, family):
+    rng, n = np.random.default_rng(1), 3000
+    start, end, _ = stages(rng, n, 10).T
+    table = {"start": start, "end": end, "length": end - start, "site": np.arange(n) % levels}
+    y = rng.poisson(np.exp(table["length"] / 30 + rng.normal(0, 0.3, levels)[table["site"]]))
+
+    def fit(*columns):
+        model = mf.Additive(table, [terms.linear(*columns, name="x"), terms.factor("site")])
+        return model.fit(y, lam=10, family=family)
+
+    found, plain = fit("start", "end"), fit("start", "length")
+    assert_allclose(found.fitted, plain.fitted, rtol=1e-5, atol=1e-5)
+    assert_allclose(fit("start", "end", "length").fitted, plain.fitted, rtol=1e-5, atol=1e-5)
+    stderr = found.terms["x"].coef_stderr["end"]
+    assert stderr == pytest.approx(plain.terms["x"].coef_stderr["length"], rel=1e-3)
+
+
+def test_lam_zero_is_least_squares():
+    rng = np.random.default_rng(2)
+    X = np.c_[stages(rng, 200, 10), rng.standard_normal((200, 2))]
+    y = X[:, 1] - X[:, 0] + X[:, 3] + rng.standard_normal(200)
+    plain = np.c_[np.ones(200), (X[:, 0] - 1.7e9) / 1e7, np.diff(X[:, :3]), X[:, 3:]]
+    fit = mf.Ridge(X, groups=[0, 0, 0, 1, 1]).fit(y, 0)
+    assert_allclose(fit.fitted, plain @ np.linalg.lstsq(plain, y)[0], atol=1e-4)
