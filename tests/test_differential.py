@@ -80,6 +80,22 @@ def test_close_times_on_the_exact_routes_of_larger_models(seed, monkeypatch):
     assert check(case).findings == []
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        3287,  # an operator whose sketched rows are all lost to centring
+        3159,  # leave-one-out error at interpolation, under a Laplacian
+        *(10_970, 11_403, 11_879, 12_917),  # a penalty, on columns 13 digits apart
+        *(3187, 11_230, 11_456, 11_967, 12_651),  # a wide design with some far longer columns
+    ],
+)
+def test_close_times_under_one_penalty(seed, monkeypatch):
+    monkeypatch.setattr(designs, "MEAN_WAIT", 10)
+    case = problem(seed)
+    case.method = "auto"
+    assert check(case).findings == []
+
+
 @pytest.mark.parametrize("seed", [781, 875])
 def test_a_named_criterion_is_minimised_among_the_nearly_tied_points_of_a_spline(seed):
     case = problem(seed)

@@ -1,8 +1,6 @@
 """The exact route: a singular value decomposition of a design with one small side.
 
-It goes through the Gram matrix of the small side, so the design is never made dense. Squaring
-loses the small singular values of a badly scaled or collinear design; those are found again, a
-few decades at a time, from products with the design itself.
+It goes through the Gram matrix of the small side, so the design is never made dense.
 """
 
 from abc import ABC, abstractmethod
@@ -10,74 +8,21 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
-import scipy.sparse
+from scipy.linalg import solve_triangular
 
-from mfshrink._arrays import CHUNK_ENTRIES, EPS, resident_products, scale_by, spans, unit_columns
+from mfshrink._arrays import EPS, resident_products, scale_by, spans, unit_columns
 from mfshrink._blocks import unit_block
-from mfshrink._devices.block import beside, to_device, to_host
+from mfshrink._devices.block import beside, to_device
 from mfshrink._devices.device import Device
-from mfshrink._types import Array, BlockMap
-from mfshrink.linalg.limits import MAX_DENSE_ENTRIES, RESOLVED_EIGENVALUE
+from mfshrink._types import Array
+from mfshrink.linalg.eigenpairs import HEAVY, eigenpairs, in_chunks, penalised_pairs
+from mfshrink.linalg.limits import MAX_DENSE_ENTRIES
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import Design
 
 _STEEP = 1e12  # a ratio of eigenvalues over which one refinement is not enough
-
-
-def _in_chunks(product: BlockMap, block: Array, length: int) -> Array:
-    groups = spans(block.shape[1], CHUNK_ENTRIES // length)
-    return np.hstack([product(np.ascontiguousarray(block[:, group])) for group in groups])
-
-
-def _eigenpairs(
-    design: BlockOperator, gram: Array, uncentred_norms: Array, first: int = 0
-) -> tuple[Array, Array]:
-    """The positive eigenvalues of D'D, largest first, and their vectors.
-
-    `uncentred_norms` are the columns' sums of squares before centring, which set their rounding.
-    The `first` eigenvalues are known to be 0.
-    """
-
-    def through_design(block: Array) -> Array:
-        def product(part: Array) -> Array:
-            return to_host(design.apply_adjoint(design.apply(to_device(part, design.device))))
-
-        return _in_chunks(product, block, design.shape[0])
-
-    live = uncentred_norms > 0
-    values, found = np.empty(0), np.empty((len(gram), 0))
-    if not live.any():
-        return values, found
-    mu, vectors = np.linalg.eigh(gram if live.all() else gram[np.ix_(live, live)])
-    if (
-        live.all()
-        and first < len(mu)
-        and mu[first] > RESOLVED_EIGENVALUE * max(mu[-1], uncentred_norms.max())
-    ):
-        return mu[first:][::-1].copy(), vectors[:, first:][:, ::-1].copy()
-    rest = np.zeros((len(gram), len(mu)))
-    rest[live] = vectors
-    product: BlockMap = gram.__matmul__
-    rank_share = (4 * EPS * max(*design.shape, 64)) ** 2
-    while True:
-        noise = uncentred_norms @ rest**2
-        if product is through_design:
-            settled = (mu > RESOLVED_EIGENVALUE * mu.max()) | (mu.max() <= rank_share * noise.min())
-            keep = settled & (mu > rank_share * noise)
-        else:
-            settled = keep = mu > RESOLVED_EIGENVALUE * max(mu.max(), noise.max())
-            if not keep.any():
-                product = through_design
-        values, found = np.concatenate([values, mu[keep]]), np.hstack([found, rest[:, keep]])
-        rest = rest[:, ~settled]
-        if not rest.size:
-            order = np.argsort(-values)
-            return values[order], found[:, order]
-        rest = rest - found @ (found.T @ product(rest) / values[:, None])
-        mu, rotation = np.linalg.eigh(rest.T @ product(rest))
-        rest = rest @ rotation
 
 
 class Decomposition(ABC):
@@ -118,10 +63,6 @@ class Decomposition(ABC):
     def lifted(self, group: slice, device: Device | None = None) -> Array:
         """Some columns of L, as a new array."""
         return self.lift(unit_block(self.rank, group, device))
-
-    def reduced(self) -> Array:
-        """U'D, under the identity penalty."""
-        return self.lift(np.diag(self.eigenvalues)).T
 
     def _expanded(self, group: slice) -> Array:
         """Some columns of U, which may be on the design's device."""
@@ -178,10 +119,6 @@ class _ByRows(Decomposition):
     def _expanded(self, group: slice) -> Array:
         return self._stored[:, group]
 
-    def reduced(self) -> Array:
-        # A refined lift makes up for the rounding in U, and so would belong to another U.
-        return self.design.apply_adjoint(np.ascontiguousarray(self._stored)).T
-
     def _rough_lift(self, coordinates: Array) -> Array:
         return self.design.apply_adjoint(
             self.expand(coordinates / beside(self.eigenvalues, coordinates)[:, None])
@@ -227,7 +164,7 @@ class _BesideFree(_ByRows):
         mu = np.concatenate([np.full(len(free), np.inf), rest.eigenvalues])
         super().__init__(design, mu, np.hstack([basis, rest._stored]), 1.0)
         self._free, self._inverse, self._rest = free, inverse, rest
-        self._overlap = _in_chunks(
+        self._overlap = in_chunks(
             lambda part: rest.lift_adjoint(design.apply_adjoint(part)), basis, design.shape[1]
         )
 
@@ -240,6 +177,38 @@ class _BesideFree(_ByRows):
     def lift_adjoint(self, block: Array) -> Array:
         own = self._inverse.T @ block[self._free]
         return np.vstack([own, self._rest.lift_adjoint(block) - self._overlap @ own])
+
+
+class _Joined(_ByRows):
+    """A `few` heavy or free columns, beside the decomposition by rows of all the others.
+
+    That leaves a small design, whose columns keep their own scales.
+    """
+
+    def __init__(self, design: Design, norms: Array, few: Array, is_free: Array) -> None:
+        others, is_centred = _without(design, few), int(design.is_centred)
+        mu, vectors = eigenpairs(others.transposed(), *_row_gram(others), is_centred)
+        self._few, self._rest = few, _ByRows(others, mu, vectors, _spread(mu))
+        columns = design_columns(design, design.matrix, few).apply(np.eye(len(few)))
+        small = np.hstack([columns, vectors * np.sqrt(mu)])
+        norms = np.append(norms[few], np.full(len(mu), 100 * mu.max(initial=0)))
+        operator = FromProducts(small.shape, small.__matmul__, small.T.__matmul__)
+        penalty, rank = np.append(~is_free[few], np.ones(len(mu))), len(small) - is_centred
+        values, lift = penalised_pairs(operator, small.T @ small, norms, penalty, rank)
+        basis, upper = np.linalg.qr(small @ lift)
+        self._lift = solve_triangular(upper, lift.T, "T").T
+        self._lift[len(few) :] *= np.sqrt(mu)[:, None]
+        super().__init__(design, values, basis, 1.0)
+
+    def lift(self, coordinates: Array) -> Array:
+        both = beside(self._lift, coordinates) @ coordinates
+        coef = self._rest.lift(both[len(self._few) :])
+        coef[self._few] = both[: len(self._few)]
+        return coef
+
+    def lift_adjoint(self, block: Array) -> Array:
+        both = np.vstack([block[self._few], self._rest.lift_adjoint(block)])
+        return beside(self._lift, both).T @ both
 
 
 def _row_gram(design: Design) -> tuple[Array, Array]:
@@ -259,14 +228,33 @@ def decompose(
     `uncentred_norms` are D's before centring.
     """
     is_wide = design.shape[1] > design.shape[0]
-    if is_wide and penalty is not None and penalty.ndim == 1:
-        return _beside_free(design, penalty)
+    if is_wide and (penalty is None or penalty.ndim == 1):
+        is_free = np.zeros(design.shape[1], bool) if penalty is None else penalty == 0
+        if (is_heavy := _are_heavy(uncentred_norms, design.shape[0])).any():
+            return _Joined(design, uncentred_norms, np.flatnonzero(is_heavy | is_free), is_free)
+        if penalty is not None:
+            return _beside_free(design, penalty)
+    if penalty is not None:
+        rank = design.shape[0] - design.is_centred
+        mu, lift = penalised_pairs(design, design.formed_gram, uncentred_norms, penalty, rank)
+        return _ByColumns(design, mu, lift, np.max(uncentred_norms @ lift**2, initial=1e4))
     if is_wide:  # centring ties the rows together, so one of their eigenvalues is 0
-        mu, vectors = _eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
+        mu, vectors = eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
     else:
-        mu, vectors = _eigenpairs(design, design.formed_gram, uncentred_norms)
-    plain = from_eigenpairs(design, mu, vectors, of_rows=is_wide)
-    return plain if penalty is None else _with_penalty(plain, penalty)
+        mu, vectors = eigenpairs(design, design.formed_gram, uncentred_norms)
+    return from_eigenpairs(design, mu, vectors, of_rows=is_wide)
+
+
+def _are_heavy(norms: Array, n_rows: int) -> Array:
+    """Beside the lower quartile. So many that they could span the rows count as none."""
+    is_heavy = norms > HEAVY * np.quantile(norms[norms > 0], 0.25) if norms.any() else norms > 0
+    return is_heavy & (is_heavy.sum() <= n_rows)
+
+
+def _without(design: Design, columns: Array) -> Design:
+    scale = np.ones(design.shape[1]) if design.column_scale is None else design.column_scale.copy()
+    scale[columns] = 0
+    return Design(design.matrix, design.row_scale, scale, None, design.right, design.is_centred)
 
 
 def _off(basis: Array, block: Array) -> Array:
@@ -288,16 +276,14 @@ def _beside_free(design: Design, penalised: Array) -> Decomposition:
     require_determined(len(free), min(len(free), design.shape[0]), BESIDES_INTERCEPT)
     columns = design_columns(design, design.matrix, free).apply(np.eye(len(free)))
     basis, inverse = _least_squares(columns, np.linalg.norm(columns, axis=0))
-    scale = penalised if design.column_scale is None else penalised * design.column_scale
-    others = Design(design.matrix, design.row_scale, scale, None, design.right, design.is_centred)
-    gram, squares = _row_gram(others)
+    gram, squares = _row_gram(others := _without(design, free))
     # The projection spreads the rounding of what it takes out over the rows that it touches.
     squares += (basis**2).sum(axis=1) * np.abs(np.vdot(basis, gram @ basis))
     products = (partial(product, basis, others) for product in (_left_of, _left_of_adjoint))
     left = FromProducts(design.shape, *products)
     left.device = design.device
     gram, n_null = _off(basis, _off(basis, gram).T), len(free) + design.is_centred
-    mu, vectors = _eigenpairs(left.T, gram, squares, n_null)
+    mu, vectors = eigenpairs(left.T, gram, squares, n_null)
     return _BesideFree(design, free, basis, inverse, _ByRows(left, mu, vectors, _spread(mu)))
 
 
@@ -317,36 +303,3 @@ def from_eigenpairs(design: Design, mu: Array, vectors: Array, *, of_rows: bool)
 
 def _spread(mu: Array) -> float:
     return mu[0] / mu[-1] if mu.size else 1.0
-
-
-def _with_penalty(plain: Decomposition, penalty: Array) -> Decomposition:
-    """From the decomposition under the identity, by dense algebra over all the columns."""
-    p = plain.design.shape[1]
-    # D = U @ reduced, so the small matrix stands for the design from here on.
-    reduced = plain.reduced() if plain.rank else np.zeros((1, p))
-    if penalty.ndim == 1:
-        costs, axes = penalty, scipy.sparse.eye_array(p, format="csc")
-    else:
-        balance = 1 / np.sqrt(np.where(penalty.diagonal() > 0, penalty.diagonal(), 1))
-        costs, axes = np.linalg.eigh(penalty * np.outer(balance, balance))
-        axes *= balance[:, None]
-        if costs[0] < -1e-10 * costs[-1]:
-            raise ValueError(
-                "the penalty must be positive semidefinite: it has a negative eigenvalue"
-            )
-    is_free = costs <= 16 * EPS * costs.max()
-    free, costly = axes[:, is_free], axes[:, ~is_free] / np.sqrt(costs[~is_free])
-    on_free, on_costly = reduced @ free, reduced @ costly
-
-    # Unpenalised directions are fitted by least squares, and taken out of the others.
-    basis, inverse = _least_squares(on_free, np.linalg.norm(np.abs(reduced) @ abs(free), axis=0))
-    free_lift = free @ inverse
-    overlap = basis.T @ on_costly
-    _, singular, right = np.linalg.svd(on_costly - basis @ overlap, full_matrices=False)
-    noise = np.abs(right) @ np.linalg.norm(on_costly, axis=0)
-    keep = singular > 4 * EPS * max(p, 64) * noise
-    keep[plain.rank - free.shape[1] :] = False
-    steps = right[keep].T / singular[keep]
-    lift = np.hstack([free_lift, costly @ steps - free_lift @ (overlap @ steps)])
-    mu = np.concatenate([np.full(free.shape[1], np.inf), singular[keep] ** 2])
-    return _ByColumns(plain.design, mu, lift, max(1e4, _spread(plain.eigenvalues)))

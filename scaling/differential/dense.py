@@ -13,6 +13,7 @@ import scipy.linalg
 from scipy.special import betainc, logsumexp
 
 _NULL = 1e-12  # a singular value this far under the columns that make it is rounding error
+_NO_ROOM = 1e-16  # one minus a leverage that is only the rounding of a nearly singular design
 _EVEN = 1e4  # within this ratio of column norms, the usual SVD is accurate enough
 _LIMIT = 1e7  # this far outside the spectrum, lam is as good as 0 or infinite
 TIED = 1e-5  # a sharp cut cannot part eigenvalues that are this close
@@ -117,8 +118,9 @@ class Dense:
             self._y += (more := self._U.T @ rest)
             rest = rest - self._U @ more
         self._spare = self.n - self._U.shape[1]
-        room = 1 - np.sum(self._U**2, axis=1)
-        self._room = room * (room > _NULL) * (self._spare > 0)
+        outside = np.linalg.qr(self._U, "complete")[0][:, self._U.shape[1] :]
+        room = np.sum(outside**2, axis=1)
+        self._room = room * (room > _NO_ROOM)
         self._rest = rest * (self._room > 0)
 
     def reweighted(self, factors, y):

@@ -360,17 +360,23 @@ class PrimalPencil(GramPencil):
 
 
 class DualPencil(GramPencil):
-    """Over the rows: `design` is D', and the solution is the residual divided by lam."""
+    """Over the rows: `design` is D', and the solution is the residual divided by lam.
+
+    `total` is the design's sum of squares.
+    """
 
     is_dual = True
 
-    def __init__(self, design: Design, centre: BlockMap, forms: bool) -> None:
+    def __init__(self, design: Design, total: float, centre: BlockMap, forms: bool) -> None:
         assert design.left is not None
         means = design.left if design.weights is None else design.left * design.weights
         squares = design.matrix.moments(design.weights)[1] + np.einsum("i,i", means, design.left)
         squares -= 2 * design.matrix.adjoint_product(means[:, None])[:, 0]
         scale = 1 if design.column_scale is None else design.column_scale**2
-        super().__init__(design, scale * np.maximum(squares, 0), centre, forms)
+        squares = scale * np.maximum(squares, 0)
+        if not design.matrix.is_stored:  # centring can take more than a sketch has found
+            squares[(squares == 0) & (scale > 0)] = total / len(squares)
+        super().__init__(design, squares, centre, forms)
         self.rows = self.size
 
     def probe_rhs(self, probes: Array) -> tuple[Array, Array]:

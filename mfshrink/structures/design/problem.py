@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import column_products, contiguous, spans
-from mfshrink._devices.block import moved_like, to_host
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, contiguous, spans, unit_columns
+from mfshrink._devices.block import moved_like, to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.eigenbasis import Coordinates, Eigenbasis
@@ -23,6 +23,8 @@ from mfshrink.structures.design.formed import Cholesky, steps_before_forming
 from mfshrink.structures.design.reading import times
 from mfshrink.structures.design.regression import Regression
 
+# Of one minus a leverage: the least found by subtracting; the least at all, and over its rounding.
+_SUBTRACTED, _LEAST_SPARE, _CLEAR = 1e-6, 1e-18, 1e3
 _EXACT = 1e-8  # the estimate of a Cholesky factor's error is cautious, so this leaves ten digits
 
 
@@ -131,11 +133,32 @@ class PrincipalComponents(Eigenbasis):
 
     @cached_property
     def _spare_leverage(self) -> Array:
-        """One minus the least-squares leverages."""
+        """One minus the least-squares leverages.
+
+        Subtracting cannot tell a small one from 0, so residuals of noise do. The length of a row's
+        own residual then gives it.
+        """
+        if not self.n_outside[0]:
+            return np.zeros(self.size) if self.weights is None else 1.0 * (self.weights == 0)
         spare = 1 - intercept_leverage(self.regression)
         for _, vectors in self.regression.decomposition.left_vectors():
             spare -= to_host(np.einsum("ij,ij->i", vectors, vectors))
-        return np.where(spare > 1e-10, spare, 0)
+        if not (is_small := spare < _SUBTRACTED).any():
+            return spare
+        noise = np.random.default_rng(0).standard_normal((self.size, 4))
+        left = self._unfitted(noise)
+        rounding = max(_CLEAR * (self._unfitted(noise - left) ** 2).max(), _LEAST_SPARE)
+        rows, spare[is_small] = np.flatnonzero(is_small & (left**2 > rounding).any(axis=1)), 0
+        for group in spans(len(rows), CHUNK_ENTRIES // max(self.regression.shape)):
+            spare[rows[group]] = (self._unfitted(unit_columns(self.size, rows[group])) ** 2).sum(0)
+        return spare
+
+    def _unfitted(self, block: Array) -> Array:
+        decomposition = self.regression.decomposition
+        block = self.regression.centre(to_device(block, self.regression.device))
+        for _ in range(2):
+            block = block - decomposition.expand(decomposition.project(block))
+        return to_host(block)
 
     def left_out(self, coordinates: Coordinates, dropped: Array) -> Array:
         assert coordinates.unfitted is not None

@@ -123,7 +123,9 @@ class Regression(StandardForm):
     @cached_property
     def dual(self) -> DualPencil:
         """The pencil over the rows, for the identity penalty."""
-        return DualPencil(self.design.transposed(), self.centre, self._forms)
+        return DualPencil(
+            self.design.transposed(), self.squared_norms.sum(), self.centre, self._forms
+        )
 
     @property
     def _forms(self) -> bool:
