@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from mfshrink._arrays import EPS, resident_products, scale_by, spans, unit_columns
+from mfshrink._arrays import EPS, resident_products, resident_totals, scale_by, spans, unit_columns
 from mfshrink._blocks import unit_block
 from mfshrink._devices.block import beside, to_device
 from mfshrink._devices.device import Device
@@ -20,7 +20,7 @@ from mfshrink.linalg.limits import MAX_DENSE_ENTRIES
 from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.columns import design_columns
-from mfshrink.operators.design import Design
+from mfshrink.operators.design import Design, less_outer
 
 _STEEP = 1e12  # a ratio of eigenvalues over which one refinement is not enough
 
@@ -84,6 +84,8 @@ class Decomposition(ABC):
 class _ByColumns(Decomposition):
     """L is stored."""
 
+    design: Design
+
     def project(self, whitened: Array) -> Array:
         coordinates = self.lift_adjoint(self.design.apply_adjoint(whitened))
         for _ in range(self._refinements):
@@ -104,7 +106,20 @@ class _ByColumns(Decomposition):
         return to_device(self._stored[:, group].copy(), device)
 
     def _expanded(self, group: slice) -> Array:
-        return self.design.apply(self.lifted(group, self.design.device))
+        design = self.design
+        vectors = design.apply(self.lifted(group, design.device))
+        if self._refinements < 2:
+            return vectors
+        # A row that strong directions alone fit has a tiny residual. The weak ones' rounding would
+        # drown it, so that is taken out where it lies along a stronger one, or the intercept.
+        is_stronger = np.arange(self.rank)[:, None] < np.arange(self.rank)[group]
+        overlaps = self.lift_adjoint(design.apply_adjoint(vectors))
+        vectors -= self.expand(overlaps * beside(is_stronger, overlaps))
+        if not design.is_centred:
+            return vectors
+        total = design.shape[0] if design.weights is None else float(design.weights.sum())
+        root = design.row_scale
+        return less_outer(vectors, root, resident_totals(root, vectors) / total)
 
 
 class _ByRows(Decomposition):
@@ -237,7 +252,8 @@ def decompose(
     if penalty is not None:
         rank = design.shape[0] - design.is_centred
         mu, lift = penalised_pairs(design, design.formed_gram, uncentred_norms, penalty, rank)
-        return _ByColumns(design, mu, lift, np.max(uncentred_norms @ lift**2, initial=1e4))
+        cancelled = np.max(uncentred_norms @ lift**2, initial=1e4)
+        return _ByColumns(design, mu, lift, max(cancelled, _spread(mu[mu < np.inf])))
     if is_wide:  # centring ties the rows together, so one of their eigenvalues is 0
         mu, vectors = eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
     else:

@@ -104,7 +104,8 @@ class Dense:
         real = np.flatnonzero(is_real)[: self.n - self.nullity]
         U, s, V = U[:, real], s[real], V[:, real] * whitened.any(axis=0)[:, None]
 
-        self.mu, self._U = s**2, np.hstack([Q, U])
+        U, upper = np.linalg.qr(np.hstack([Q, U]))  # to rounding, which leave-one-out error needs
+        self.mu, self._U = s**2, U * np.sign(upper.diagonal())
         self._coefs = np.hstack([Z, coefs @ V / s])
         self._rows = np.hstack([free, rows @ V / s])
         self._rows[self.seen] = self._U / root
@@ -200,9 +201,13 @@ class Dense:
         levels = shares[:, :-1] @ kept / np.maximum(shares.sum(axis=1), 1)
         return np.where(self._is_free, 1.0, levels)
 
+    def _least(self, criterion):
+        """With rows to spare, REML's lam falls with the noise, whatever the spectrum."""
+        return self.mu[-1] / _LIMIT ** (2 if criterion == "reml" and self._spare else 1)
+
     def score(self, criterion, lam):
         """The criterion at each lam, with its limit where the fit interpolates."""
-        lams = np.clip(np.atleast_1d(lam), self.mu[-1] / _LIMIT, None)
+        lams = np.clip(np.atleast_1d(lam), self._least(criterion), None)
         logs, n = self.filter.log_dropped(self._ratios(lams)), self.n
         y, rest = self._y[self.nullity :], self._rest @ self._rest
         with np.errstate(all="ignore"):
@@ -236,7 +241,7 @@ class Dense:
         if self.filter.kind == "sharp":
             lams = self.cuts()
         else:
-            ends = np.log10([self.mu[-1] / _LIMIT, self.mu[0] * _LIMIT])
+            ends = np.log10([self._least(criterion), self.mu[0] * _LIMIT])
             lams = 10 ** np.arange(*ends, 0.04)
         lams = np.append(lams, np.inf)
         scores = self.score(criterion, lams)

@@ -266,7 +266,8 @@ def _graph(rng, family, size):
             root = np.vstack([root, np.eye(size)[7:] - np.eye(size)[:-7]])
         penalty = f"{penalty} of order {order}"
     build = partial(mf.Penalized, FORMS[form](root.T @ root))
-    return _signal(rng, build, (size,), points, *split_root(root), [f"{form} P", penalty])
+    case = _signal(rng, build, (size,), points, *split_root(root), [f"{form} P", penalty])
+    return replace(case, intercept="normalised" not in penalty)  # which penalises a constant
 
 
 _SIGNALS = {
