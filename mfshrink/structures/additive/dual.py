@@ -55,31 +55,28 @@ class DualFactor(Factor):
         """inv(S) Z' whitened."""
         return scale_by(self.design.adjoint(scale_by(whitened, self.root_weights)), self.prior)
 
-    def _kriged(self, whitened: Array, on_core: Array | float) -> Array:
-        """H^-1 (X'W^(1/2) whitened + on_core), for a vector `on_core` over the core."""
+    def _kriged(self, whitened: Array, on_core: Array | float) -> tuple[Array, Array]:
+        """H^-1 (X'W^(1/2) whitened + on_core), for `on_core` over the core; and the residuals."""
         solved = beside(self.solved, whitened)
         in_core = self.in_core(solved.T @ whitened + on_core)
-        solution = self._from_rows(self.covariance(whitened) - solved @ in_core)
+        solution = self._from_rows(residuals := self.covariance(whitened) - solved @ in_core)
         solution[self.core] = in_core
-        return solution
+        return solution, residuals
 
     def precondition(self, residual: Array) -> Array:
         first = scale_by(residual, self.prior)
         whitened = scale_by(self.design.values(first), self.root_weights)
-        return first + self._kriged(-whitened, residual[self.core])
+        return first + self._kriged(-whitened, residual[self.core])[0]
 
     def fit(
         self, response: Response, rtol: float, start: Array | None = None
     ) -> tuple[Array, SolveReport]:
-        values = response.values
-        solution = self._kriged(scale_by(values, self.root_weights), 0.0)
-        if self.system.near_copies:  # their large coefficients magnify the rounding of `solved`
-            first = solution[self.core]
-            left = values - beside(self.system.core_columns, first) @ first
-            pull = -scale_by(first, self.shifts[self.core])
-            solution = self._kriged(scale_by(left, self.root_weights), pull)
-            solution[self.core] += first
-        return solution, SolveReport()
+        """One refinement restores the digits that a small lam or near copies have cost."""
+        values, roots, core = response.values, self.root_weights, self.core
+        coef, residuals = self._kriged(scale_by(values, roots), 0.0)
+        missed = scale_by(values - self.design.values(coef), roots) - residuals
+        pull = beside(self.system.core_columns, coef).T @ scale_by(residuals, roots)
+        return coef + self._kriged(missed, pull - self.penalised(coef)[core])[0], SolveReport()
 
     def known_df(self) -> Array:
         influence, turned = np.zeros(self.design.size), self.solved @ self.in_core.root
