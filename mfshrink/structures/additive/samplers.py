@@ -97,41 +97,39 @@ class InfluenceSampler(_FactorSampler):
         return Moments.of(samples + np.reshape(self.offsets, (-1, 1)), bias)
 
 
-class RowSampler(InfluenceSampler):
-    """The same from fits to probes of the rows, for a design with more columns than rows.
+class DrawSampler(InfluenceSampler):
+    """The same from fits to data drawn from the model, for a design with more columns than rows.
 
-    Near interpolation REML rests on n - df, and only here does the noise fall with that.
+    A penalty's mean size is then its df (Garcia-Cortes and others 1992). Dividing by the draw's
+    own variance leaves that unbiased, and makes the noise in n - df fall with it, as REML needs.
     """
 
     method = "hutchinson"
 
     def samples(self, probes: Probes) -> Array:
-        factor, system = self.factor, self.factor.system
-        signs = probes.signs(factor.design.columns.shape[0])
-        rhs = factor.design.adjoint(scale_by(signs, system.root_weights))
-        free = self._unpenalised.precondition(rhs)
-        surplus, rhs = column_products(rhs, free) - system.nullity, rhs - system.gram(free)
+        factor, system, design = self.factor, self.factor.system, self.factor.design
+        effects = scale_by(probes.normals(design.size, 1), np.sqrt(quotient(1, factor.shifts)))
+        data = scale_by(design.values(effects), system.root_weights)
+        noise = probes.normals(design.columns.shape[0])
+        data += noise if system.weights is None else scale_by(noise, np.sign(system.weights))
         # An error that only S holds moves df between the terms, the more so as S is fainter.
         q, allowed = rough_df(factor), self.allowed
         if q.any() and not factor.slowest_of_rows:
             allowed *= max(1 - np.median(q[q > 0]), 1e-6)
-        solved = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed), of_rows=True)
-        # What a probe's unpenalised part exceeds its mean by, the others lack as they interpolate.
-        lacking = np.outer(factor.shares @ q / max(q.sum(), system.n_observed), surplus)
-        return self._by_lam(rhs * solved) + lacking
-
-    @cached_property
-    def _unpenalised(self) -> Factor:
-        return PrimalFactor(self.factor.system, np.inf + self.factor.lams, None)
+        rhs = design.adjoint(scale_by(data, system.root_weights))
+        coef = factor.roughly(rhs, lambda state: np.full(len(state.rho), allowed), of_rows=True)
+        data -= scale_by(design.values(coef), system.root_weights)
+        penalties = self._by_lam(coef * factor.penalised(coef))
+        whole = penalties.sum(axis=0) + column_products(data, data)
+        return penalties * (system.n_observed - system.nullity) / whole
 
 
 def df_sampler(factor: Factor, allowed: float, *reading: Any) -> InfluenceSampler:
     """Probes of the coefficients, unless those of factors and matrices outnumber the rows."""
     system, plain = factor.system, (b.columns for b in factor.design.blocks if b.rotation is None)
     count = sum(np.count_nonzero(system.residual_diagonal[columns]) for columns in plain)
-    return (RowSampler if count > system.n_observed else InfluenceSampler)(
-        factor, allowed, *reading
-    )
+    can_draw = count > system.n_observed and not factor.coupled
+    return (DrawSampler if can_draw else InfluenceSampler)(factor, allowed, *reading)
 
 
 class TraceSampler(InfluenceSampler):
