@@ -6,6 +6,7 @@ products with other columns lose only half as many digits.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -13,13 +14,13 @@ from scipy.linalg import cho_solve, lapack
 
 from mfshrink._arrays import scale_by, spans
 from mfshrink._types import Array, BlockMap
-from mfshrink.structures.additive.cholesky import Cholesky, lower_factor
+from mfshrink.structures.additive.cholesky import LEAST_ROOTED, Cholesky, lower_factor
 from mfshrink.structures.additive.coupling import Coupling
 
 # Of a column's squared length. Each later one is a share of the last, and outweighs the rounding of
 # one pass over the data.
 _FIRST_RIDGE, _LATER_RIDGES = 1e-11, (1e-8, 1e-6)
-LEAST_APART = 1e-23  # so a root resolves a shift of this share
+_LEAST_APART, _EXACT_COPY = 1e-23, 1e-22  # the shift that a root resolves; and what it cannot
 _NEAR = 1e-6  # with less left of a column, `LEAST_SHIFT` would show in the fit
 _TAKES_PART = 0.1 * _FIRST_RIDGE**2 / _NEAR**3
 
@@ -67,10 +68,25 @@ class NearCopies:
         own = mask[self.places]
         return NearCopies(self.places[own], cast(Array, np.linalg.qr(self.root[:, own], "r")))
 
-    def residuals(self) -> Array:
+    @cached_property
+    def _lengths(self) -> Array:
+        return (self.root**2).sum(axis=0)
+
+    @cached_property
+    def _residuals(self) -> Array:
         """The squared length of what the others leave of each."""
-        shifts, live = LEAST_APART * (self.root**2).sum(axis=0), np.ones(len(self), bool)
+        shifts, live = _LEAST_APART * self._lengths, np.ones(len(self), bool)
         return 1 / Cholesky.of_root(self.root, shifts, live, len(self)).diagonal
+
+    def least_shifts(self) -> Array:
+        """An exact copy needs more, or its whitened products would be all rounding."""
+        is_exact = self._residuals < _EXACT_COPY * self._lengths
+        return np.where(is_exact, LEAST_ROOTED, _LEAST_APART) * self._lengths
+
+    def distances(self) -> Array:
+        """What the others leave of each; or else the earlier ones; or else infinity."""
+        both = np.array([self._residuals, self.root.diagonal() ** 2])
+        return np.where(both < _EXACT_COPY * self._lengths, np.inf, both).min(axis=0)
 
 
 class Whitening:

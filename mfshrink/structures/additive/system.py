@@ -21,7 +21,6 @@ from mfshrink.structures.additive.cholesky import LEAST_ROOTED, LEAST_SHIFT
 from mfshrink.structures.additive.coupling import Coupling
 from mfshrink.structures.additive.design import AdditiveDesign
 from mfshrink.structures.additive.near_copies import (
-    LEAST_APART,
     NearCopies,
     Whitening,
     are_near_copies,
@@ -99,8 +98,8 @@ class System:
         self.residual_diagonal = self.diagonal - centring * (self.diagonal == squares)
         self.near_copies = self._near_copies()
         self.least_shifts = (LEAST_ROOTED if self.has_root else LEAST_SHIFT) * self.diagonal
-        rooted = core[self.near_copies.places]
-        self.least_shifts[rooted] = LEAST_APART * self.diagonal[rooted]
+        if copies := self.near_copies:
+            self.least_shifts[core[copies.places]] = copies.least_shifts()
         self.unused = design.unused.copy()
         self._drop_aliased(lengths)
         self.residual_diagonal *= self.residual_diagonal > _ALIASED * lengths
@@ -163,7 +162,7 @@ class System:
         spectra, found = self.design.spectra, np.ones((4, self.design.spectra.shape[0]))
         apart = np.full(self.design.size, np.inf)
         if copies := self.near_copies:
-            apart[self.route.core[copies.places]] = copies.residuals()
+            apart[self.route.core[copies.places]] = copies.distances()
         for j, row in enumerate(map(slice, spectra.indptr, spectra.indptr[1:])):
             own, values = spectra.indices[row], spectra.data[row]
             lams = (self.residual_diagonal[own] / values)[~self.unused[own]]
