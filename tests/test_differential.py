@@ -46,6 +46,7 @@ MISSED = [
     (100_244, "direct", "search"),  # a minimum that only a scan along one lam finds
     (103_037, "iterative", "search"),  # one that only the nineteenth start finds
     (103_234, "iterative", "fit"),  # times that are most of their group
+    (112_123, "iterative", "search"),  # totals beside their parts
 ]
 
 
@@ -66,8 +67,9 @@ def test_earlier_misses(seed, method, name):
     assert check(case, [name], max_iter=None).findings == []
 
 
-def test_probes_do_not_choose_a_far_minimum_by_chance():
-    verdicts = [finding[0] for finding in check(problem(103_154), ["search"]).findings]
+@pytest.mark.parametrize("seed", [103_154, 112_007])
+def test_a_minimum_that_iteration_cannot_judge_is_not_passed_over(seed):
+    verdicts = [finding[0] for finding in check(problem(seed), ["search"]).findings]
     assert verdicts in ([], ["refusal"])
 
 

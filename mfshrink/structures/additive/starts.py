@@ -281,7 +281,8 @@ class Scouts:
         for count, start in enumerate(self._mixed_starts(), 1):
             if self.is_in_doubt or (count * work > _WORK and count > _FEWEST * (self._gain > 1)):
                 break
-            self._descend(start)
+            if not self._descend(start) and not self.system.route.is_exact:
+                self.is_in_doubt |= self._has_direct
 
     def _ends_too_soon(self) -> bool:
         """Whether an iteration has stopped at its least lam, though it sees noise in the data."""

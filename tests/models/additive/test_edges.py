@@ -99,3 +99,14 @@ def test_signal_in_a_few_long_directions_does_not_make_the_others_fit_noise(p, m
     assert ours < 1.03 * best < 0.95 * theirs
     assert fit.noise_var == pytest.approx(along.noise_var, rel=0.25)
     assert fit.remarks and not reml.remarks
+
+
+def test_strong_common_factors_do_not_drown_each_groups_probed_df():
+    rng, groups = np.random.default_rng(0), np.arange(450) % 3
+    X = rng.normal(size=(150, 450)) + 30 * rng.normal(size=(150, 5)) @ rng.normal(size=(5, 450))
+    y = X @ (rng.normal(size=450) * np.array([0.1, 0.2, 0.4])[groups]) + rng.normal(size=150)
+    model, lams = mf.Ridge(X, groups=groups), {0: 100.0, 1: 25.0, 2: 6.0}
+    exact, probed = (model.fit(y, lams, method=name).terms for name in ("direct", "iterative"))
+    for group in lams:
+        assert abs(probed[group].df.value - exact[group].df.value) < 2 * probed[group].df.half_width
+        assert probed[group].df.n_probes < 400
