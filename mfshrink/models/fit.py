@@ -1,7 +1,7 @@
 """The result of fitting a model."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -252,7 +252,13 @@ class Fit(Saves, Result):
 
     @cached_property
     def _stderr(self) -> Array:
-        return np.sqrt(self._variance * self._posterior[1])
+        stderr = np.sqrt(self._variance * self._posterior[1])
+        if not np.any(is_exact := (self._lam == 0) & ~(self._noise_var > 0)):
+            return stderr
+        # The limit at the observations themselves is 0, which no small lam reaches.
+        masks = self._problem.data.observed, weight_block(self._given_model)
+        is_seen = reduce(np.logical_and, (mask > 0 for mask in masks if mask is not None), is_exact)
+        return np.where(is_seen, 0.0, stderr)
 
     @property
     def stderr(self) -> Any:

@@ -24,6 +24,16 @@ def test_they_keep_their_size_as_lam_vanishes(kind, lam):
     assert_allclose(found, exact, rtol=0.25)
 
 
+@pytest.mark.parametrize("method", ["iterative", "direct"])
+def test_an_interpolant_has_none_at_its_observations(method):
+    y = with_hole(30, 6)
+    weights = np.where(np.arange(30) == 3, 0, np.ones(y.shape))
+    model, is_seen = mf.Whittaker(y.shape, weights=weights), np.isfinite(y) & (weights > 0)
+    found, near = model.fit(y, 0, method=method).stderr, model.fit(y, 1e-9, method="direct").stderr
+    assert not found[is_seen].any()
+    assert_allclose(found[~is_seen], near[~is_seen], rtol=0.25)
+
+
 def test_a_hole_of_under_one_cell_in_a_hundred_is_resolved():
     side, y = 150, with_hole(150, 12)
     steps, eye = sp.csr_array(np.diff(np.eye(side), 2, axis=0)), sp.identity(side)
