@@ -104,6 +104,9 @@ def choose_lams(
     if scorers[0].noise_var is None:
         given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
     is_free, typical = np.isnan(given), system.typical
+    if start is not None:  # another start may have led it far under the typical lam
+        is_far = start < _CLEAR * least_share(scorers[0], typical) * typical
+        typical = np.where(is_far, np.minimum(typical, system.halving.least), typical)
     descend = partial(_descend, scorers, is_free)
     found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
     if start is None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import qr
+from scipy.special import expit
 
 import mfshrink as mf
 from mfshrink import terms
@@ -61,6 +62,21 @@ def test_linear_terms_of_close_times_are_not_taken_for_copies(levels, family):
     assert_allclose(fit("start", "end", "length").fitted, plain.fitted, rtol=1e-5, atol=1e-5)
     stderr = found.terms["x"].coef_stderr["end"]
     assert stderr == pytest.approx(plain.terms["x"].coef_stderr["length"], rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+def test_a_family_finds_the_same_lams_for_times_as_for_their_components(method):
+    rng, n = np.random.default_rng(3), 1500
+    times, others = stages(rng, n, 1), rng.standard_normal((n, 40))
+    y = rng.random(n) < expit(2 * (times[:, 2] - times[:, 1] - 1) + others.sum(axis=1) / 5)
+    centred = times - times.mean(axis=0)
+    found, plain = (
+        mf.Ridge(np.c_[X, others], groups=[0] * 3 + [1] * 40).fit(
+            y, family="binomial", method=method
+        )
+        for X in (times, centred @ np.linalg.svd(centred, full_matrices=False)[2].T)
+    )
+    assert found.lam == pytest.approx(plain.lam, rel=0.1)
 
 
 def test_lam_zero_is_least_squares():
