@@ -214,7 +214,7 @@ class Checks:
 
     def family_search(self):
         """The lam chosen for yes or no, or for counts, if there are enough events to trust."""
-        case, mu = self.case, self.dense.mu
+        case = self.case
         family, y = responses.draw_events(case)
         seen = y.ravel()[self.dense.seen]
         if min(np.sum(seen > 0), np.sum(seen < 1) if family == "binomial" else np.inf) < 15:
@@ -223,12 +223,16 @@ class Checks:
             lam = case.model().fit(y, family=family, dispersion=1, method=case.method).lam
         except Separated:
             return None if responses.is_separated(case.dense, family, y) else "it is not separated"
+        return self._laplace_fault(family, y, lam, max(2 * _REML_SLACK, SEARCH_SLACK * len(seen)))
+
+    def _laplace_fault(self, family, y, lam, slack):
+        mu = self.dense.mu
         ends = 1e5 * mu[0], 1e-6 * mu[-1]
         lam = float(np.clip(lam, ends[1], ends[0]))
         lams = np.sort(np.r_[np.geomspace(*ends, 36), lam])[::-1]
-        values, dfs = responses.laplace_curve(self.dense, family, y, lams)
+        values, dfs = responses.laplace_curve(responses.laplace_parts(self.dense, family, y, lams))
         own, best = np.argmax(lams == lam), np.argmin(values)
-        if (excess := values[own] - values[best]) > max(2 * _REML_SLACK, SEARCH_SLACK * len(seen)):
+        if (excess := values[own] - values[best]) > slack:
             return (
                 f"{family}, {excess:.3g} over the minimum: lam {lam:.3g} (df {dfs[own]:.1f}), "
                 f"not {lams[best]:.3g} (df {dfs[best]:.1f})"
@@ -278,8 +282,24 @@ class SeveralChecks(Checks):
                 return f"that of {name} is {truth:.6g}, not {found.summary()}"
         return super().df()
 
+    def _laplace_fault(self, family, y, lam, slack):
+        """Whether the criterion falls as any one lam moves, by up to a factor of 30."""
+        mixed, multiples = self.case.mixed, np.geomspace(30, 1 / 30, 7)
+        lams = np.minimum(self.case.in_order(lam), np.exp(mixed.range[:, 1] + 7))
+        for j, is_own in enumerate(np.eye(len(lams), dtype=bool)):
+            members = (mixed.family(lams * np.where(is_own, t, 1)) for t in multiples)
+            parts = [responses.laplace_parts(each, family, y, [1.0]) for each in members]
+            values, dfs = responses.laplace_curve(np.hstack(parts))
+            if (excess := values[3] - values[best := values.argmin()]) > slack:
+                return (
+                    f"{family}, {excess:.3g} over that at {multiples[best]:.2g} times lam {j}: "
+                    f"df {dfs[3]:.1f}, not {dfs[best]:.1f}"
+                )
+
     def applies(self, name):
-        return name not in ("coef", "coef_stderr", "loe", "family_search") and super().applies(name)
+        if name == "family_search":  # a factor's variance is corrected beyond Laplace's criterion
+            return self.case.family == "groups"
+        return name not in ("coef", "coef_stderr", "loe") and super().applies(name)
 
 
 def _checks(case, max_iter):

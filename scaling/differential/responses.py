@@ -55,11 +55,8 @@ def newton_step(case, family, y, eta):
     return np.sqrt(np.average(step**2, weights=weights) / size)
 
 
-def laplace_curve(dense, family, y, lams):
-    """Laplace's criterion for a binomial or Poisson y at falling lams, and the df there.
-
-    As the manual says, a gain in fit is discounted where few events are left in doubt.
-    """
+def laplace_parts(dense, family, y, lams):
+    """For a binomial or Poisson y at falling lams: loss, determinants, df and events in doubt."""
     B, y, weights = dense.basis, y.ravel()[dense.seen], dense.weights[dense.seen]
     free, coef, found = slice(dense.nullity), np.zeros(B.shape[1]), []
 
@@ -85,9 +82,17 @@ def laplace_curve(dense, family, y, lams):
         log_det = 2 * np.log(factor[0].diagonal()).sum() - np.linalg.slogdet(gram[free, free])[1]
         log_det -= np.log(shifts[dense.nullity :]).sum()
         df = np.trace(cho_solve(factor, gram))
-        found.append((objective(coef, shifts), log_det, df, working.sum()))
-    losses, log_dets, dfs, events = np.transpose(found)
-    counted = 1 / (1 + (3 / np.maximum(events / min(weights.mean(), 1), 1)) ** 4)
+        found.append((objective(coef, shifts), log_det, df, working.sum() / min(weights.mean(), 1)))
+    return np.transpose(found)
+
+
+def laplace_curve(parts):
+    """Laplace's criterion along a path of those parts, and the df there.
+
+    As the manual says, a gain in fit is discounted where few events are left in doubt.
+    """
+    losses, log_dets, dfs, events = parts
+    counted = 1 / (1 + (3 / np.maximum(events, 1)) ** 4)
     gains = np.diff(losses) * (counted[1:] + counted[:-1]) / 2
     return np.r_[0, np.cumsum(gains)] + log_dets, dfs
 
