@@ -33,6 +33,7 @@ MISSED = [
     (2431, "iterative", "df"),  # aliased factors, which a Laplacian holds only weakly
     (2666, "iterative", "coef_stderr"),  # columns that lam swamps
     (3067, "iterative", "search"),  # a view that no measured lam has started
+    (113_982, "auto", "family_search"),  # counts so precise that the dual cannot resolve lam
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
     (3199, "iterative", "family_search"),  # three probes agree with the first lam by chance
@@ -73,7 +74,7 @@ def test_a_minimum_that_iteration_cannot_judge_is_not_passed_over(seed):
     assert verdicts in ([], ["refusal"])
 
 
-@pytest.mark.parametrize("seed", [104_049, 104_071, 104_139, 104_170])
+@pytest.mark.parametrize("seed", [104_049, 104_071, 104_139, 104_170, 111_436])
 def test_close_times_on_the_exact_routes_of_larger_models(seed, monkeypatch):
     monkeypatch.setattr(designs, "MEAN_WAIT", 10)
     monkeypatch.setattr(routes, "WHOLE_CORE", 0)

@@ -1,7 +1,7 @@
 """What the models with several penalties share."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -13,6 +13,7 @@ from mfshrink.engines.data import Data, Layout
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Smoother
+from mfshrink.errors import NoSuchRoute
 from mfshrink.fitting.families import is_plain, read_family
 from mfshrink.fitting.likelihood import with_offset
 from mfshrink.fitting.rescue import rescued
@@ -24,6 +25,7 @@ from mfshrink.parallel.calls import takes_client
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.design import LINES
+from mfshrink.structures.additive.dual import is_cut_short
 from mfshrink.structures.additive.lines import with_lines_penalised
 from mfshrink.structures.additive.problem import AdditiveProblem
 
@@ -87,6 +89,18 @@ class SeveralPenalties(Model):
                 return None
         description = self._description.set_up(with_lines_penalised)
         return None if description is None else replaced(self, _description=description)
+
+    def _or_by_columns(
+        self, fit: Any, data: Data, lam: Any, options: dict[str, Any]
+    ) -> AdditiveFit:
+        """The fit again without the dual, if that could not resolve its lams and the primal can."""
+        if any(is_cut_short(share.response.system, share.lams) for share in fit._problem.shares):
+            design = replace(self._description.design, allows_dual=False)
+            with suppress(NoSuchRoute):
+                if routes.choose(design, options["method"]).is_exact:
+                    primal = replaced(self, _description=replace(self._description, design=design))
+                    fit = primal.fit(data, lam, **options)._with(model=self)
+        return cast(AdditiveFit, fit)
 
     def _blas(self, method: str) -> AbstractContextManager[Any]:
         """For a small core, BLAS's threads would only spin where the kernels need to run."""
@@ -209,7 +223,9 @@ class SeveralPenalties(Model):
             from mfshrink.models.several_families import fit_several
 
             with self._blas(method):
-                return fit_several(self, data, lam, options)
+                return self._or_by_columns(
+                    fit_several(self, data, lam, options), data, lam, options
+                )
         name = self._read_criterion(criterion)
         settings = Settings.read(rtol, max_iter, method, rng, max_probes, client, progress)
 
@@ -222,4 +238,4 @@ class SeveralPenalties(Model):
             return fit.solve.require(fit)
 
         with self._blas(method):
-            return rescued(solved, settings)
+            return self._or_by_columns(rescued(solved, settings), data, lam, options)

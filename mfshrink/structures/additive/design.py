@@ -90,6 +90,7 @@ class AdditiveDesign:
     intercept: bool
     is_one_matrix: bool = False
     lines: Block | None = None
+    allows_dual: bool = True
 
     @property
     def size(self) -> int:

@@ -20,6 +20,7 @@ from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.system import Response, System
 
 _LEAST_LEVERAGE = 1e-6  # that is found by subtracting from 1
+_SETTLED_DF = 0.01  # as lams double
 
 
 def least_lams(system: System) -> Array:
@@ -28,6 +29,14 @@ def least_lams(system: System) -> Array:
     for j, gram in system.row_grams.items():
         least[j] = LEAST_SHIFT * gram.diagonal().max()
     return least
+
+
+def is_cut_short(system: System, lams: Array) -> bool:
+    """Whether some lams are at their `least_lams`, where the fit has yet to reach its limit."""
+    if not system.route.is_dual or not (is_least := lams < 2 * (least := least_lams(system))).any():
+        return False
+    here, above = (DualFactor(system, np.where(is_least, t * least, lams), None) for t in (1, 2))
+    return bool(here.known_df().sum() - above.known_df().sum() > _SETTLED_DF)
 
 
 class DualFactor(Factor):

@@ -87,6 +87,7 @@ def choose(design: AdditiveDesign, method: str) -> Route:
         limit = max(min(cheap, limit), in_core.sum())
     if all(block.penalty is None for block in blocks):
         is_wide = dense - is_spline.sum() > max(n, WHOLE_CORE) and is_spline.sum() <= limit
+        is_wide &= design.allows_dual
         if is_wide and n <= limit and 8 * n * n * len(blocks) <= MAX_REQUIRED_BASIS_BYTES:
             return Route(_grown(in_core | is_spline, design, HEAVY, SMALL_CORE), (), _DUAL)
         if dense <= limit:

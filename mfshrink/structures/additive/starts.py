@@ -54,7 +54,7 @@ _TILT, _HOPEFUL = (300, 0.01), 3  # a tilt that raises V by less is followed
 def least_share(scorer: Scorer, typical: Array) -> Array | float:
     """The least lams that the route resolves, over the typical ones."""
     system, least = scorer.response.system, reml.LEAST_LAM
-    if system.route.is_exact and scorer.noise_var is None:
+    if system.route.is_exact:
         least = _LEAST_ROOTED if system.has_root else _LEAST_EXACT
     return np.maximum(least, least_lams(system) / typical) if system.route.is_dual else least
 
