@@ -7,9 +7,11 @@ import numpy as np
 
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.engines.problem import Settings
 from mfshrink.fitting import laplace
 from mfshrink.fitting.irls import Linearised, converge_by_groups
 from mfshrink.fitting.likelihood import Likelihood
+from mfshrink.fitting.rescue import rescued
 from mfshrink.models.additive_fit import AdditiveFit
 from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.generalised import at_convergence, fit_generalised, read_settings
@@ -34,8 +36,20 @@ def _with_df(model: Any, df: float, local: Linearised, *_: Any) -> laplace.Propo
 def _fit_working(
     model: Any, likelihood: Likelihood, data: Data, lam: Any, name: str, options: dict[str, Any]
 ) -> AdditiveFit:
-    settings, point = read_settings(options), None
-    working = AdditiveWorking(model._description, likelihood, settings)
+    job = partial(_fit_by, model, likelihood, data, lam, name, options)
+    return rescued(job, read_settings(options))
+
+
+def _fit_by(
+    model: Any,
+    likelihood: Likelihood,
+    data: Data,
+    lam: Any,
+    name: str,
+    options: dict[str, Any],
+    settings: Settings,
+) -> AdditiveFit:
+    working, point = AdditiveWorking(model._description, likelihood, settings), None
     lams: Array = model._given_lams(lam, data.layout)
     if per_target := options["per_target"] or lams.shape[1] > 1:
         lams = np.broadcast_to(lams, (len(lams), data.n_targets))
@@ -50,7 +64,7 @@ def _fit_working(
     problem = working.bind(at_convergence(working, data, solution)[0], settings)
     fit = model._fit_type(model, working.at(problem, lams), name, per_target)
     fit.solve = solution.report
-    return fit
+    return fit.solve.require(fit)
 
 
 def fit_several(model: Any, data: Data, lam: Any, options: dict[str, Any]) -> Any:

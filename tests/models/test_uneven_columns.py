@@ -209,3 +209,14 @@ def test_a_short_direction_is_found_under_the_range_of_lam():
     fitted = case.model().fit(case.y, lam, method="iterative").fitted
     error = np.linalg.norm(fitted - case.dense.fitted(lam))
     assert error < 1e-6 * np.linalg.norm(case.y - case.y.mean())
+
+
+@pytest.mark.parametrize("unit", [1e6, 1e9])
+def test_a_time_in_fine_units_leaves_a_wide_designs_prediction_errors_alone(unit):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((43, 100)), rng.standard_normal(40)
+    X[:, 0] = unit * rng.uniform(1.7e9, 1.73e9, 43)
+    found = mf.Ridge(X[:40]).fit(y, 10).predict(X[40:], return_stderr=True)[1]
+    X[:, 0] /= 1e7 * unit  # so long a column is as good as unpenalised
+    free = mf.Ridge(X[:40], penalty=np.arange(100) > 0).fit(y, 10)
+    assert_allclose(found, free.predict(X[40:], return_stderr=True)[1], rtol=1e-6)

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mfshrink._arrays import CHUNK_ENTRIES, quotient, scale_by, spans
+from mfshrink._arrays import CHUNK_ENTRIES, column_products, quotient, scale_by, spans
 from mfshrink._devices.block import beside, to_device
 from mfshrink._types import Array
 from mfshrink.linalg.report import SolveReport
 from mfshrink.structures.additive.cholesky import LEAST_SHIFT, Cholesky
 from mfshrink.structures.additive.design import Readout
 from mfshrink.structures.additive.factor import Factor
+from mfshrink.structures.additive.near_copies import LEAST_APART
 from mfshrink.structures.additive.system import Response, System
 
 _LEAST_LEVERAGE = 1e-6  # that is found by subtracting from 1
@@ -54,11 +55,10 @@ class DualFactor(Factor):
         self.covariance = Cholesky.of(covariance, np.ones(len(covariance), bool))
         whitened = scale_by(system.core_columns, self.root_weights)
         self.solved = self.covariance(whitened)
-        shifts, live = self.shifts[self.core], self.live[self.core]
-        if system.near_copies:
-            self.in_core = Cholesky.of_root(self.covariance.root.T @ whitened, shifts, live)
-        else:
-            self.in_core = Cholesky.of(whitened.T @ self.solved + np.diag(shifts), live)
+        rows, shifts = self.covariance.root.T @ whitened, self.shifts[self.core]
+        least = LEAST_APART * column_products(rows, rows) * (shifts > 0)
+        self.shifts[self.core] = shifts = np.maximum(shifts, least)
+        self.in_core = Cholesky.of_root(rows, shifts, self.live[self.core])
 
     def _from_rows(self, whitened: Array) -> Array:
         """inv(S) Z' whitened."""

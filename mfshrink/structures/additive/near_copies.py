@@ -14,29 +14,35 @@ from scipy.linalg import cho_solve, lapack
 
 from mfshrink._arrays import scale_by, spans
 from mfshrink._types import Array, BlockMap
-from mfshrink.structures.additive.cholesky import LEAST_ROOTED, Cholesky, lower_factor
+from mfshrink.structures.additive.cholesky import Cholesky, lower_factor
 from mfshrink.structures.additive.coupling import Coupling
 
 # Of a column's squared length. Each later one is a share of the last, and outweighs the rounding of
 # one pass over the data.
 _FIRST_RIDGE, _LATER_RIDGES = 1e-11, (1e-8, 1e-6)
-_LEAST_APART, _EXACT_COPY = 1e-23, 1e-22  # the shift that a root resolves; and what it cannot
+LEAST_APART, _EXACT_COPY = 1e-23, 1e-22  # the shift that a root resolves; and what it cannot
+_LEAST_TOGETHER = 1e-18
 _NEAR = 1e-6  # with less left of a column, `LEAST_SHIFT` would show in the fit
 _TAKES_PART = 0.1 * _FIRST_RIDGE**2 / _NEAR**3
 
 
-def are_near_copies(gram: Array, lengths: Array, of_noise: Callable[[], Array]) -> Array:
+def are_near_copies(
+    gram: Array, lengths: Array, is_long: Array, of_noise: Callable[[], Array]
+) -> Array:
     """A mask of them and of what they copy. `of_noise` gives the columns' products with some noise.
 
     Two steps of inverse iteration leave the short directions. Those of exact copies are not among
-    them, since the noise has no part there.
+    them, since the noise has no part there. They count only if a column `is_long` beside others
+    under its lam, which `LEAST_SHIFT` would then outweigh.
     """
     scale = lengths**-0.5
     lower = lower_factor(gram * np.outer(scale, scale) + _FIRST_RIDGE * np.eye(len(gram)))
     if lower.diagonal().min(initial=1) ** 2 > _NEAR:
         return np.zeros(len(gram), bool)
-    short = cho_solve((lower, True), cho_solve((lower, True), scale_by(of_noise(), scale)))
-    return ((_FIRST_RIDGE * short) ** 2).mean(axis=1) > _TAKES_PART
+    seen = cho_solve((lower, True), scale_by(of_noise(), scale))
+    unseen = scale_by(np.random.default_rng(0).standard_normal(seen.shape), is_long)
+    near, exact = ((_FIRST_RIDGE * cho_solve((lower, True), own)) ** 2 for own in (seen, unseen))
+    return (near + scale_by(exact, is_long)).mean(axis=1) > _TAKES_PART
 
 
 def gram_root(gram: Array, lengths: Array, product: BlockMap, width: int, passes: int) -> Array:
@@ -75,13 +81,13 @@ class NearCopies:
     @cached_property
     def _residuals(self) -> Array:
         """The squared length of what the others leave of each."""
-        shifts, live = _LEAST_APART * self._lengths, np.ones(len(self), bool)
+        shifts, live = LEAST_APART * self._lengths, np.ones(len(self), bool)
         return 1 / Cholesky.of_root(self.root, shifts, live, len(self)).diagonal
 
     def least_shifts(self) -> Array:
         """An exact copy needs more, or its whitened products would be all rounding."""
         is_exact = self._residuals < _EXACT_COPY * self._lengths
-        return np.where(is_exact, LEAST_ROOTED, _LEAST_APART) * self._lengths
+        return np.where(is_exact, _LEAST_TOGETHER, LEAST_APART) * self._lengths
 
     def distances(self) -> Array:
         """What the others leave of each; or else the earlier ones; or else infinity."""

@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from mfshrink._arrays import CHUNK_ENTRIES, column_products, column_totals, scale_by
+from mfshrink._arrays import (
+    CHUNK_ENTRIES,
+    column_products,
+    column_totals,
+    least_positive,
+    quotient,
+    scale_by,
+)
 from mfshrink._devices.block import moved_like, to_device, to_host
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
+from mfshrink.linalg.eigenpairs import HEAVY
 from mfshrink.linalg.rank import orthonormal_in_order
 from mfshrink.operators.device_matrix import PortableMatrix
 from mfshrink.operators.sparse_arrays import scaled_rows
@@ -98,7 +106,9 @@ class System:
         self.residual_diagonal = self.diagonal - centring * (self.diagonal == squares)
         self.near_copies = self._near_copies()
         self.least_shifts = (LEAST_ROOTED if self.has_root else LEAST_SHIFT) * self.diagonal
-        if copies := self.near_copies:
+        if self.route.is_dual:  # which finds its own
+            self.least_shifts[core] = 0
+        elif copies := self.near_copies:
             self.least_shifts[core[copies.places]] = copies.least_shifts()
         self.unused = design.unused.copy()
         self._drop_aliased(lengths)
@@ -111,21 +121,25 @@ class System:
         self.typical = self.halving.median * max(1.0, crowding)
 
     def _near_copies(self) -> NearCopies:
-        """Factors and curves are passed over: their columns are of one scale, as their lams are."""
+        """Factors and the bends of curves are passed over: each is of one scale, as its lam is."""
         design, core = self.design, self.route.core
         is_open = ~design.unused & (self._lengths > 1e-290) & (not design.columns.rounding)
+        is_long = np.zeros(design.size, bool)
         for block in design.blocks:
             is_open[block.columns] &= not block.is_orthogonal
+            if (sizes := quotient(self.diagonal[block.columns], block.spectra.sum(axis=0))).any():
+                is_long[block.columns] = sizes > HEAVY * least_positive(sizes)
         for term in design.curves:
-            is_open[design.coordinates_of(term)] = False
+            own = design.coordinates_of(term)
+            is_open[own] &= ~design.is_penalised[own]
         places = np.flatnonzero(is_open[core])
 
         def of_noise() -> Array:
             signs = Probes(0, 0, 4, design.columns.device).signs(design.columns.shape[0])
             return to_host(design.adjoint(scale_by(signs, self.root_weights)))[core[places]]
 
-        gram = self.core_gram[np.ix_(places, places)]
-        places = places[are_near_copies(gram, self._lengths[core[places]], of_noise)]
+        gram, own = self.core_gram[np.ix_(places, places)], core[places]
+        places = places[are_near_copies(gram, self._lengths[own], is_long[own], of_noise)]
         return NearCopies(places, self._root(places, 2) if len(places) else np.empty((0, 0)))
 
     def _root(self, places: Array, passes: int) -> Array:

@@ -27,6 +27,7 @@ from mfshrink._devices.sparse import sparse_beside
 from mfshrink._types import Array
 from mfshrink.engines.smoothers.diagonals import Covariance
 from mfshrink.engines.smoothers.filters import RIDGE, transition
+from mfshrink.linalg.eigenpairs import HEAVY
 from mfshrink.operators.base import as_operator
 from mfshrink.operators.design import Design
 from mfshrink.operators.implicit import implicit_matrix
@@ -150,9 +151,10 @@ def _unreached_squares(smoother: DecomposedSmoother, rows: Design, chosen: Array
 def _exact_posterior(smoother: DecomposedSmoother, rows: Design) -> Array:
     regression, decomposition = smoother.regression, smoother.decomposition
     mu = np.where(np.isinf(decomposition.eigenvalues), 0, decomposition.eigenvalues)
-    variance, reached = squared_loadings(
-        decomposition, rows, np.column_stack([smoother.kept, mu])
-    ).T
+    # A second projection removes the rounding of far stronger directions than the rest.
+    capped = np.minimum(mu, HEAVY * np.median(mu[mu > 0]) if mu.any() else 0)
+    sizes = np.column_stack([smoother.kept, mu, capped])
+    variance, reached, rounded = squared_loadings(decomposition, rows, sizes).T
     if not (gain := _null_gain(smoother)) or not has_null_space(regression, decomposition):
         return variance
     whole = _prior_squares(smoother, rows)
@@ -162,7 +164,7 @@ def _exact_posterior(smoother: DecomposedSmoother, rows: Design) -> Array:
     is_lost = (_MATTERS * outside < doubt) & (doubt > _MATTERS * variance / gain)
     if (lost := np.flatnonzero(is_lost)).size:
         found = _unreached_squares(smoother, rows, lost)
-        noise = _IN_ROW_SPACE**2 * (whole[lost] + 1e-4 * mu.max(initial=0) * variance[lost])
+        noise = _IN_ROW_SPACE**2 * (rounded + 1e-4 * capped.max(initial=0) * variance)[lost]
         outside[lost] = np.where(found > noise, found, 0)
     return variance + _times_gain(outside, gain)
 

@@ -8,6 +8,8 @@ from scipy.special import expit
 
 import mfshrink as mf
 from mfshrink import terms
+from mfshrink.linalg import cg
+from mfshrink.structures.additive import routes
 
 # The levels of each factor, the other columns, the method, and a word of the route that it gives.
 ROUTES = [
@@ -86,3 +88,45 @@ def test_lam_zero_is_least_squares():
     plain = np.c_[np.ones(200), (X[:, 0] - 1.7e9) / 1e7, np.diff(X[:, :3]), X[:, 3:]]
     fit = mf.Ridge(X, groups=[0, 0, 0, 1, 1]).fit(y, 0)
     assert_allclose(fit.fitted, plain @ np.linalg.lstsq(plain, y)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("listed", [None, [terms.smooth("start"), terms.linear("end")]])
+def test_the_line_of_a_curve_is_not_taken_for_a_copy(listed):
+    rng = np.random.default_rng(4)
+    start, end, _ = stages(rng, 500, 15).T
+    y = (end - start) / 15 + 0.1 * rng.standard_normal(500)
+    assert mf.Additive({"start": start, "end": end}, listed).fit(y).noise_var < 0.012
+
+
+def test_a_wide_block_that_all_but_interpolates_leaves_its_long_column_unshrunk():
+    rng = np.random.default_rng(5)
+    start, X = rng.uniform(0, 86_400, 100), rng.standard_normal((100, 700))
+    X[:, 0] = start + rng.uniform(0, 600, 100)
+    y = X[:, 1:].sum(axis=1) / 10 + (X[:, 0] - start) / 500
+    fit = mf.Additive({"start": start}, [terms.linear("start"), terms.block(X, name="X")]).fit(
+        y, 1e-6
+    )
+    plain = mf.Ridge(np.c_[start, X], penalty=np.arange(701) > 0).fit(y, 1e-6)
+    assert_allclose(fit.coef, plain.coef, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("levels", [20, 650])
+def test_one_time_in_two_units_has_the_priors_error_along_their_difference(levels):
+    rng, sites = np.random.default_rng(6), np.arange(1500) % levels
+    X = rng.standard_normal((1500, 5))
+    X[:, :2] = rng.integers(0, 3e7, (1500, 1)) * [1, 1000]
+    model = mf.Additive({"site": sites}, [terms.factor("site"), terms.block(X, name="X")])
+    fit = model.fit(X[:, 2] + rng.standard_normal(1500), 10)
+    assert fit.terms["X"].coef_stderr[0] == pytest.approx((fit.noise_var / 10) ** 0.5, rel=0.03)
+
+
+def test_a_family_falls_back_on_the_exact_route(monkeypatch):
+    choose = routes.choose
+    monkeypatch.setattr(routes, "choose", lambda d, m: choose(d, m.replace("auto", "iterative")))
+    monkeypatch.setattr(cg, "DEFAULT_MAX_ITER", 1)
+    rng = np.random.default_rng(7)
+    X = rng.standard_normal((200, 30))
+    y, model = rng.poisson(np.exp(X[:, 0])), mf.Ridge(X, groups=np.arange(30) % 2)
+    found, exact = (model.fit(y, family="poisson", method=m) for m in ("auto", "direct"))
+    assert found.method == exact.method
+    assert_allclose(found.fitted, exact.fitted)
