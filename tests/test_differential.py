@@ -47,6 +47,7 @@ MISSED = [
     (100_244, "direct", "search"),  # a minimum that only a scan along one lam finds
     (103_037, "iterative", "search"),  # one that only the nineteenth start finds
     (103_234, "iterative", "fit"),  # times that are most of their group
+    (116_219, "direct", "fit"),  # a dual route with an empty core
     (112_123, "iterative", "search"),  # totals beside their parts
 ]
 

@@ -40,7 +40,8 @@ class Cholesky:
 
         It is quicker for knowing that the last `n_upper` rows are upper triangular.
         """
-        roots = np.diag(np.sqrt(np.where(live, shifts, 1)))
+        if not (roots := np.diag(np.sqrt(np.where(live, shifts, 1)))).size:
+            return cls(roots, live)
         return cls(
             np.triu(lapack.dtpqrt(n_upper, min(len(live), 32), roots, rows * live)[0]).T, live
         )
