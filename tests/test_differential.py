@@ -75,7 +75,7 @@ def test_a_minimum_that_iteration_cannot_judge_is_not_passed_over(seed):
     assert verdicts in ([], ["refusal"])
 
 
-@pytest.mark.parametrize("seed", [104_049, 104_071, 104_139, 104_170, 111_436])
+@pytest.mark.parametrize("seed", [104_049, 104_071, 104_139, 104_170, 111_436, 115_735, 116_156])
 def test_close_times_on_the_exact_routes_of_larger_models(seed, monkeypatch):
     monkeypatch.setattr(designs, "MEAN_WAIT", 10)
     monkeypatch.setattr(routes, "WHOLE_CORE", 0)

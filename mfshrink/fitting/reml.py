@@ -116,6 +116,8 @@ class Optimum:
         The number of scores that it took.
     is_raised
         Whether REML chose only their ratios, and another criterion their scale.
+    is_cut_short
+        Whether a descent from another start might have gone lower, but for the least lams.
     """
 
     lams: Array
@@ -125,6 +127,7 @@ class Optimum:
     score: Score
     rounds: int
     is_raised: bool = False
+    is_cut_short: bool = False
 
     @property
     def is_least(self) -> Array:

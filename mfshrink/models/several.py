@@ -25,7 +25,6 @@ from mfshrink.parallel.calls import takes_client
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive import routes
 from mfshrink.structures.additive.design import LINES
-from mfshrink.structures.additive.dual import is_cut_short
 from mfshrink.structures.additive.lines import with_lines_penalised
 from mfshrink.structures.additive.problem import AdditiveProblem
 
@@ -94,7 +93,7 @@ class SeveralPenalties(Model):
         self, fit: Any, data: Data, lam: Any, options: dict[str, Any]
     ) -> AdditiveFit:
         """The fit again without the dual, if that could not resolve its lams and the primal can."""
-        if any(is_cut_short(share.response.system, share.lams) for share in fit._problem.shares):
+        if any(share.is_cut_short for share in fit._problem.shares):
             design = replace(self._description.design, allows_dual=False)
             with suppress(NoSuchRoute):
                 if routes.choose(design, options["method"]).is_exact:

@@ -103,7 +103,7 @@ def choose_lams(
     system, settings = scorers[0].response.system, scorers[0].settings
     if scorers[0].noise_var is None:
         given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
-    is_free, typical = np.isnan(given), system.typical
+    is_free, typical, is_cut_short = np.isnan(given), system.typical, False
     if start is not None:  # another start may have led it far under the typical lam
         is_far = start < _CLEAR * least_share(scorers[0], typical) * typical
         typical = np.where(is_far, np.minimum(typical, system.halving.least), typical)
@@ -114,6 +114,7 @@ def choose_lams(
         scouts.search()
         if scouts.best is not found:
             found = descend(typical := scouts.typical, start=scouts.best.tried)
+        is_cut_short = scouts.is_cut_short
     if may_raise and (raised := _raised(scorers, found)):
         return raised
     if found.score.noise_found < _NOISELESS and found.has_free_scale:
@@ -129,4 +130,4 @@ def choose_lams(
         for scorer in scorers:
             scorer.n_probes = min(most, MIN_PROBES * int(np.ceil(used * excess / MIN_PROBES)))
         found = descend(typical, start=found.tried)
-    return found
+    return replace(found, is_cut_short=is_cut_short)

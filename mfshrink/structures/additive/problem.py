@@ -24,6 +24,7 @@ from mfshrink.linalg.limits import NEAR_LIMIT, NEAR_LIMIT_EXACT
 from mfshrink.probing.loop import MIN_PROBES, estimate_mean, gather
 from mfshrink.structures.additive.choice import choose_lams
 from mfshrink.structures.additive.design import AdditiveDesign, PlacedTerm, Readout
+from mfshrink.structures.additive.dual import is_cut_short
 from mfshrink.structures.additive.factor import Factor
 from mfshrink.structures.additive.formula import new_table, predicted
 from mfshrink.structures.additive.routes import patience
@@ -50,6 +51,12 @@ class Share:
     optimum: Optimum | None = None
     start: Array | None = None
     _latest: dict[float, Factor] = field(default_factory=dict, init=False)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the fit, or its search, needed lower lams than the dual route resolves."""
+        is_searched = self.optimum is not None and self.optimum.is_cut_short
+        return is_searched or is_cut_short(self.response.system, self.lams)
 
     def factor(self, lam: float, max_iter: int | None) -> Factor:
         if (found := self._latest.get(lam)) is None:

@@ -25,7 +25,7 @@ from mfshrink.linalg.cg import Iterate
 from mfshrink.linalg.effort import spend
 from mfshrink.parallel.threads import serial_blas
 from mfshrink.structures.additive.blocks import Block
-from mfshrink.structures.additive.dual import least_lams
+from mfshrink.structures.additive.dual import is_cut_short, least_lams
 from mfshrink.structures.additive.routes import HEAVY, SMALL_CORE, patience, round_work
 from mfshrink.structures.additive.score import Scorer, joint_score
 
@@ -38,6 +38,7 @@ _NO_NOISE = 1e-4  # of the RSS that the noise variance calls for: a rough solve 
 # so. Once the first minimum is beaten, there are never fewer than the second, which is all that
 # four lams can have.
 _WORK, _FEWEST = 1e9, 64
+_BEYOND = 10  # in log lam: how far a descent that meets the dual's least lams might have gone on
 _MOST_TILTS = 8
 MOST_PROBES = 128
 _SURE, _SLACK = 2.5, 0.01  # standard errors; and the rise in V, for each row, that does not matter
@@ -124,6 +125,7 @@ class Scouts:
         self.typical, self._left_over = self.system.typical, scorers[0].left_over
         self.is_in_doubt, self._minima, self._gain = False, [found.score], 0.0
         self._low, self._high = _NEAR_COPY * self.system.halving.least, self.system.halving.total
+        self.is_cut_short = False
         self._started: set[bytes] = set()
 
     @property
@@ -175,6 +177,8 @@ class Scouts:
             return isinstance(end, _Merged)
         self._minima.append(other.score)
         self.has_others |= abs(rise) > 1
+        fall = _BEYOND * other.score.gradient[other.is_least].sum()
+        self.is_cut_short |= fall > max(rise, 0) + 1 and is_cut_short(self.system, other.tried)
         if rise < -_TOLERANCE:
             self.best, self.typical, self._gain = other, typical, self._gain - rise
         return True
