@@ -1,6 +1,8 @@
 """Dense factors of the core."""
 
+from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
@@ -9,13 +11,27 @@ from mfshrink._arrays import scale_by
 from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
+from mfshrink.parallel.threads import serial_blas
 
 LEAST_SHIFT, LEAST_ROOTED = 1e-12, 1e-17  # of G's diagonal: less is lost in G, and in its root
+_THREADED_SIDE = 2000
+
+
+def _lapack(name: str, side: int, *args: Any, **options: Any) -> Any:
+    """SciPy's threads are not NumPy's, and each set spins while the other works."""
+    with serial_blas if side < _THREADED_SIDE else nullcontext():
+        return getattr(lapack, name)(*args, **options)
+
+
+def lower_inverse(lower: Array) -> Array:
+    return _lapack("dtrtri", len(lower), lower, lower=True)[0] if lower.size else lower
 
 
 def lower_factor(matrix: Array) -> Array:
     """Cholesky's."""
-    lower, failed = lapack.dpotrf(matrix.T, lower=True, clean=True) if len(matrix) else (matrix, 0)
+    if not matrix.size:
+        return matrix
+    lower, failed = _lapack("dpotrf", len(matrix), matrix.T, lower=True, clean=True)
     if failed:
         raise ConvergenceError("the terms are collinear to rounding at these lams: raise them")
     return lower
@@ -42,9 +58,8 @@ class Cholesky:
         """
         if not (roots := np.diag(np.sqrt(np.where(live, shifts, 1)))).size:
             return cls(roots, live)
-        return cls(
-            np.triu(lapack.dtpqrt(n_upper, min(len(live), 32), roots, rows * live)[0]).T, live
-        )
+        upper = _lapack("dtpqrt", len(live), n_upper, min(len(live), 32), roots, rows * live)[0]
+        return cls(np.triu(upper).T, live)
 
     def __call__(self, block: Array) -> Array:
         root = beside(self.root, block)
@@ -53,12 +68,13 @@ class Cholesky:
     @cached_property
     def root(self) -> Array:
         """R, with R R' the inverse."""
-        root = lapack.dtrtri(self.lower, lower=True)[0].T if self.live.size else self.lower
+        root = lower_inverse(self.lower).T
         return root if self.live.all() else scale_by(root, self.live)
 
     @cached_property
     def inverse(self) -> Array:
-        lower = lapack.dlauum(self.root.T, lower=True)[0] if self.live.size else self.root
+        side = len(self.live)
+        lower = _lapack("dlauum", side, self.root.T, lower=True)[0] if side else self.root
         inverse = np.add(lower, lower.T, order="C")
         np.fill_diagonal(inverse, lower.diagonal())
         return inverse

@@ -10,11 +10,11 @@ from functools import cached_property
 from typing import cast
 
 import numpy as np
-from scipy.linalg import cho_solve, lapack
+from scipy.linalg import cho_solve
 
 from mfshrink._arrays import scale_by, spans
 from mfshrink._types import Array, BlockMap
-from mfshrink.structures.additive.cholesky import Cholesky, lower_factor
+from mfshrink.structures.additive.cholesky import Cholesky, lower_factor, lower_inverse
 from mfshrink.structures.additive.coupling import Coupling
 
 # Of a column's squared length. Each later one is a share of the last, and outweighs the rounding of
@@ -53,7 +53,7 @@ def gram_root(gram: Array, lengths: Array, product: BlockMap, width: int, passes
     """
     lower = lower_factor(gram + _FIRST_RIDGE * np.diag(np.where(lengths > 1e-290, lengths, 1)))
     for share in _LATER_RIDGES[:passes]:
-        whitening = lapack.dtrtri(lower, lower=True)[0]
+        whitening = lower_inverse(lower)
         left = whitening @ np.hstack([product(whitening[g].T) for g in spans(len(lower), width)])
         left = (left + left.T) / 2  # I - left is the ridge
         lower = lower @ lower_factor(left + share * (np.eye(len(left)) - left))
