@@ -21,6 +21,7 @@ from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.base import BlockOperator, FromProducts
 from mfshrink.operators.columns import design_columns
 from mfshrink.operators.design import Design, less_outer
+from mfshrink.parallel.threads import lapack_threads
 
 _STEEP = 1e12  # a ratio of eigenvalues over which one refinement is not enough
 
@@ -211,7 +212,8 @@ class _Joined(_ByRows):
         penalty, rank = np.append(~is_free[few], np.ones(len(mu))), len(small) - is_centred
         values, lift = penalised_pairs(operator, small.T @ small, norms, penalty, rank)
         basis, upper = np.linalg.qr(small @ lift)
-        self._lift = solve_triangular(upper, lift.T, "T").T
+        with lapack_threads(len(upper) ** 3 / 3):
+            self._lift = solve_triangular(upper, lift.T, "T").T
         self._lift[len(few) :] *= np.sqrt(mu)[:, None]
         super().__init__(design, values, basis, 1.0)
 

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import cache, partial
 from queue import SimpleQueue
@@ -176,3 +176,10 @@ class _SerialBlas:
 
 
 serial_blas = _SerialBlas()
+
+
+def lapack_threads(operations: float) -> AbstractContextManager[None]:
+    """For a factorisation by SciPy. Its threads are not NumPy's, and each set spins while the other
+    works, which costs a small matrix ten times its own time.
+    """
+    return serial_blas if 1e5 < operations < 2e9 else nullcontext()

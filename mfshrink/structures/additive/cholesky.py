@@ -1,6 +1,5 @@
 """Dense factors of the core."""
 
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +10,13 @@ from mfshrink._arrays import scale_by
 from mfshrink._devices.block import beside
 from mfshrink._types import Array
 from mfshrink.errors import ConvergenceError
-from mfshrink.parallel.threads import serial_blas
+from mfshrink.parallel.threads import lapack_threads
 
 LEAST_SHIFT, LEAST_ROOTED = 1e-12, 1e-17  # of G's diagonal: less is lost in G, and in its root
-_THREADED_SIDE = 2000
 
 
 def _lapack(name: str, side: int, *args: Any, **options: Any) -> Any:
-    """SciPy's threads are not NumPy's, and each set spins while the other works."""
-    with serial_blas if side < _THREADED_SIDE else nullcontext():
+    with lapack_threads(side**3 / 3):
         return getattr(lapack, name)(*args, **options)
 
 

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import cast
 
 import numpy as np
-from scipy.linalg import cho_solve
 
 from mfshrink._arrays import scale_by, spans
 from mfshrink._types import Array, BlockMap
@@ -36,12 +35,13 @@ def are_near_copies(
     under its lam, which `LEAST_SHIFT` would then outweigh.
     """
     scale = lengths**-0.5
-    lower = lower_factor(gram * np.outer(scale, scale) + _FIRST_RIDGE * np.eye(len(gram)))
-    if lower.diagonal().min(initial=1) ** 2 > _NEAR:
+    ridged = gram * np.outer(scale, scale) + _FIRST_RIDGE * np.eye(len(gram))
+    inverse = Cholesky.of(ridged, np.ones(len(gram), bool))
+    if inverse.lower.diagonal().min(initial=1) ** 2 > _NEAR:
         return np.zeros(len(gram), bool)
-    seen = cho_solve((lower, True), scale_by(of_noise(), scale))
+    seen = inverse(scale_by(of_noise(), scale))
     unseen = scale_by(np.random.default_rng(0).standard_normal(seen.shape), is_long)
-    near, exact = ((_FIRST_RIDGE * cho_solve((lower, True), own)) ** 2 for own in (seen, unseen))
+    near, exact = ((_FIRST_RIDGE * inverse(own)) ** 2 for own in (seen, unseen))
     return (near + scale_by(exact, is_long)).mean(axis=1) > _TAKES_PART
 
 

@@ -1,15 +1,12 @@
 """One lam of a design whose smaller Gram matrix is formed: a Cholesky factor, not eigenvectors."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import numpy as np
 from scipy.linalg import lapack
 
 from mfshrink._arrays import EPS
 from mfshrink._types import Array
 from mfshrink.operators.design import Design
-from mfshrink.parallel.threads import serial_blas
+from mfshrink.parallel.threads import lapack_threads
 
 # The error is taken as this, times the condition number.
 _BACKWARD_ERROR = 4 * EPS
@@ -20,11 +17,6 @@ def steps_before_forming(design: Design, columns: int) -> float:
     """The CG steps worth trying on so many columns before the Gram matrix is formed, or 0."""
     steps = design.matrix.forming_cost / np.sqrt(columns)
     return steps if steps >= _FEWEST_STEPS else 0
-
-
-def _threads_for(operations: float) -> AbstractContextManager[Any]:
-    """SciPy's BLAS has its own threads, which NumPy's hold up by spinning after a product."""
-    return serial_blas if 1e5 < operations < 2e9 else nullcontext()
 
 
 class Cholesky:
@@ -41,12 +33,12 @@ class Cholesky:
         matrix *= self._scale.T
         np.fill_diagonal(matrix, 1)
         norm = lapack.dlange("1", matrix.T)
-        with _threads_for(len(matrix) ** 3 / 3):
+        with lapack_threads(len(matrix) ** 3 / 3):
             self._factor, failed = lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)
             reciprocal = 0 if failed else lapack.dpocon(self._factor, norm)[0]
         self.error = _BACKWARD_ERROR * cancellation / reciprocal if reciprocal > 0 else np.inf
 
     def __call__(self, block: Array) -> Array:
-        with _threads_for(2 * len(block) * block.size):
+        with lapack_threads(2 * len(block) * block.size):
             solution = lapack.dpotrs(self._factor, block * self._scale, overwrite_b=True)[0]
         return np.multiply(solution, self._scale, order="C")

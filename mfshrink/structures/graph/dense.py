@@ -17,6 +17,7 @@ from mfshrink.engines.problem import Settings
 from mfshrink.engines.smoothers.base import Solution
 from mfshrink.engines.smoothers.filters import RIDGE, Filter
 from mfshrink.linalg.limits import DENSE_SIGNAL, MAX_DENSE_SIGNAL
+from mfshrink.parallel.threads import lapack_threads
 
 _LEAST_RCOND = 1e-5
 # Past this ratio of column scales, divide and conquer loses singular values that QR steps keep.
@@ -62,7 +63,8 @@ class DensePenalty:
                 return penalty
         lengths = np.sqrt(np.where(diagonal > 0, diagonal, 1))
         balanced = matrix / np.outer(lengths, lengths)
-        factor, pivots, rank, _ = lapack.dpstrf(balanced, tol=16 * size * EPS)
+        with lapack_threads(size**3 / 3):
+            factor, pivots, rank, _ = lapack.dpstrf(balanced, tol=16 * size * EPS)
         root = np.triu(factor[:rank])[:, np.argsort(pivots)]
         left = pivots[rank:] - 1
         remainder = balanced[np.ix_(left, left)] - root[:, left].T @ root[:, left]
@@ -105,7 +107,8 @@ class DenseEigenbasis(SignalEigenbasis):
 
     @cached_property
     def _vectors(self) -> "_Vectors":
-        return _Vectors(self.penalty, self._all_weights)
+        with lapack_threads(self.size**3 / 3):
+            return _Vectors(self.penalty, self._all_weights)
 
     costs = property(lambda self: self._vectors.costs)  # type: ignore[assignment]
 
@@ -125,7 +128,8 @@ class DenseEigenbasis(SignalEigenbasis):
         return self._roots * (self._vectors.left @ (kept[:, None] * (self._vectors.lift.T @ block)))
 
     def variance(self, kept: Array, lam: float) -> Array:
-        return self._vectors.variance(kept, lam)
+        with lapack_threads(self.size**3 / 3):
+            return self._vectors.variance(kept, lam)
 
     def solve_once(
         self, y: Array, shrink: Filter, lam: float, settings: Settings
@@ -134,7 +138,8 @@ class DenseEigenbasis(SignalEigenbasis):
             return None
         level, weights = self._level(y), self._all_weights
         rhs, rtol = weights[:, None] * (y - level), _CHOLESKY_MARGIN * settings.rtol
-        fitted = self.penalty.solve(weights, lam, rhs, rtol)
+        with lapack_threads(self.size**3 / 3):
+            fitted = self.penalty.solve(weights, lam, rhs, rtol)
         return None if fitted is None else Solution(fitted + level)
 
 
