@@ -91,6 +91,7 @@ def test_close_times_on_the_exact_routes_of_larger_models(seed, monkeypatch):
         3159,  # leave-one-out error at interpolation, under a Laplacian
         *(12_022, 12_570, 13_217),  # the same, for rows that strong directions alone fit
         *(10_970, 11_403, 11_879, 12_917),  # a penalty, on columns 13 digits apart
+        *(12_877, 13_209),  # leave-one-out error dips where the largest residual changes sign
         *(3187, 11_230, 11_456, 11_967, 12_651),  # a wide design with some far longer columns
     ],
 )

@@ -69,8 +69,8 @@ def minimise(
     hopes, inner = np.full(values.shape, np.inf), values[1:-1]
     with np.errstate(invalid="ignore"):
         rises = np.array([values[:-2], values[2:]]) - inner
-        # A parabola through three points dips by at most an eighth of the greater rise.
-        depths = np.maximum(*np.where(rises < np.inf, rises, 0)) / 4
+        # A convex curve through three points dips under the middle one by at most the greater rise.
+        depths = np.maximum(*np.where(rises < np.inf, rises, 0))
         np.subtract(inner, depths, out=hopes[1:-1], where=np.minimum(*rises) >= 0)
     hopes[lowest, searches] = np.inf
     while (is_open := is_lower(hopes.min(axis=0), best.value)).any():

@@ -12,7 +12,7 @@ from mfshrink.engines.direct import System
 from mfshrink.engines.profile import Span
 from mfshrink.structures.series.curves import Curve
 
-MANY_POINTS = 1000  # from which a sample of the gaps will do to place the search for lam
+MANY_POINTS = 1000  # from which a coarse scan, placed by a sample of the gaps, will find lam
 Reach = tuple[Any, float, float]
 
 
@@ -72,7 +72,8 @@ class SeriesSystem(System):
             largest = self.weights.max()
             low *= max(min(least_positive(self.weights), largest), 1e-16 * largest)
             high *= largest
-        return Span(low, high, step=step)
+        # On a short series, single waves put narrow dips in a criterion.
+        return Span(low, high, step=step * min(max(self.size / MANY_POINTS, 0.1), 1.0) ** 0.5)
 
     def determinant_ratio(self, lam: float, points: Array) -> Array:
         """The filters run on complex numbers as they do on real ones."""

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mfshrink as mf
+from reference import differences, score
 
 CRITERIA = ["reml", "gcv", "loo", "aicc"]
 
@@ -217,3 +218,19 @@ def test_bands_cover_the_truth_inside_gaps_too():
 def test_bad_input_is_explained(y, options, message):
     with pytest.raises(ValueError, match=message):
         mf.smooth(y, **options)
+
+
+@pytest.mark.parametrize("seed", [47, 263, 401, 989, 2243])
+def test_the_narrow_dip_that_one_wave_gives_a_criterion_is_found(seed):
+    rng = np.random.default_rng(seed)
+    n = rng.integers(8, 50 if seed < 2000 else 300)
+    y = np.sin(np.arange(n) * rng.uniform(0.1, 2)) * 3 * rng.random()
+    y += rng.standard_normal(n) * rng.uniform(0.05, 1)
+    weights = np.exp(rng.standard_normal(n) * rng.choice([0, 2]))
+    for criterion in ("gcv", "loo", "aicc"):
+        order = int(rng.integers(1, 4))
+        root, W = differences((n,), order), np.diag(weights)
+        smoothers = (np.linalg.solve(W + lam * root.T @ root, W) for lam in np.logspace(-3, 4, 50))
+        least = min(score(criterion, A, y, weights, order) for A in smoothers)
+        found = mf.Whittaker(n, order=order, weights=weights).fit(y, criterion=criterion).score
+        assert found <= least + 0.005 * (1 if criterion == "aicc" else least)
