@@ -21,6 +21,7 @@ from scaling.differential.signals import (
     draw_signal,
     incidence,
 )
+from scaling.differential.splines import DenseSpline
 
 # The share of the problems that each family gets.
 FAMILIES = {
@@ -246,6 +247,8 @@ def _curve(rng, family, size):
         build, M = partial(mf.PSpline, x, n_knots=count, order=order), M.toarray()
         Z, R = split_root(differences((count + 2,), order))
     case = _signal(rng, build, (size,), t[:, None], Z, R, [family, f"{kind} x"], M)
+    if family == "spline":
+        case.reference = partial(DenseSpline, x, *case.reference.args)
     return replace(case, can_iterate=False)
 
 
