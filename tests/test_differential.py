@@ -1,11 +1,14 @@
 """A slice of the differential tester, and checks of the tester itself."""
 
+from contextlib import suppress
+
 import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
+from mfshrink.errors import RouteLimit
 from mfshrink.structures.additive import routes
 from reference import boosted, differences, score
 from scaling.differential import check, designs, problem
@@ -33,6 +36,11 @@ MISSED = [
     (2431, "iterative", "df"),  # aliased factors, which a Laplacian holds only weakly
     (2666, "iterative", "coef_stderr"),  # columns that lam swamps
     (3067, "iterative", "search"),  # a view that no measured lam has started
+    (3883, "iterative", "search"),  # a steep filter all but interpolates before PRESS has settled
+    (4017, "auto", "search"),  # a wide design's weak directions hold a trace of the intercept
+    (4135, "iterative", "search"),  # levels with one row, whose leverage is within rounding of 1
+    (4301, "iterative", "search"),  # a log determinant after a search over 13 decades
+    (3932, "auto", "search"),  # a gap beside points that nearly tie
     (113_982, "auto", "family_search"),  # counts so precise that the dual cannot resolve lam
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
@@ -100,6 +108,16 @@ def test_close_times_under_one_penalty(seed, monkeypatch):
     case = problem(seed)
     case.method = "auto"
     assert check(case).findings == []
+
+
+@pytest.mark.parametrize("lam", [0, 1e-12, 1e-10, 1e-8])
+def test_a_level_with_one_row_is_not_left_out_of_the_leave_one_out_error(lam):
+    case = problem(4135)
+    with suppress(RouteLimit):
+        fit = case.model().fit(case.y, lam, criterion="loo", method="iterative")
+        assert fit.score == pytest.approx(case.dense.score("loo", lam), rel=0.01)
+        return
+    assert lam < 1e-10
 
 
 @pytest.mark.parametrize("seed", [781, 875])

@@ -87,9 +87,12 @@ class IterativeProblem(DropsCaches, Problem):
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
         question, reported = (lams.shape, lams.tobytes(), tuple(needs)), self._reported
         if reported is None or reported[0] != question:  # a score and a noise variance share them
-            profile = self._for(self._known or self._unsearched(lams, needs), needs)
+            profile = self._for(self._searched(needs) or self._unsearched(lams, needs), needs)
             self._reported = reported = question, profile.reported(lams, needs)
         return reported[1]
+
+    def _searched(self, needs: Collection[str]) -> Surrogate | None:
+        return self._known
 
     def _unsearched(self, lams: Array, needs: Collection[str]) -> Surrogate:
         return self._blank(float(lams.min()))
@@ -128,6 +131,12 @@ class PencilProblem(IterativeProblem):
         n_unit = self.n_removed + pencil.nullity
         whitened, count = self.whitened(), self._first_probes()
         return self._basis_kind.of(pencil, whitened, count, self.n_observed, n_unit, self.settings)
+
+    def _searched(self, needs: Collection[str]) -> Surrogate | None:
+        """A log determinant adds solves up to the top of the range. A basis that also holds the
+        search's could span more decades than it can resolve.
+        """
+        return None if "log_det" in needs else self._known
 
     def _start(self, lam: float, targets: Array, given: Solution | None) -> Array | None:
         """Where the solve of some targets starts: from a given solution, or from the search's."""

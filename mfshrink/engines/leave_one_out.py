@@ -145,8 +145,10 @@ class PressProfile(Surrogate):
         """A knot so near interpolation that PRESS has all but reached its limit; or 0."""
         if not self.knots:
             return 0.0
-        lams, _, terms, _ = self._at_knots
+        lams, press, terms, _ = self._at_knots
         is_limit = terms.residual_df[:, 0] < _NEAR_INTERPOLATION * self.problem.n_observed
+        # A steep filter comes so near while PRESS is still falling.
+        is_limit[:-1] &= ~(press[:-1] < (1 - _DECADE_ERROR) * press[1:]).any(axis=1)
         return float(lams[is_limit].max(initial=0))
 
     def span(self) -> Span:

@@ -153,8 +153,12 @@ class LeftOut:
         return scale_by(self.residuals, 1 / np.where(self.room > NO_ROOM, self.room, np.nan))
 
     def _shares(self) -> Array:
+        """Each row's part of PRESS. A residual over a room that is lost in the noise says little,
+        and may be all but 0: so such a row is doubted at least as much as an average one counts.
+        """
         squares = self._squares()
-        return (squares / np.maximum(squares.sum(axis=0), 1e-300)).mean(axis=1)
+        shares = (squares / np.maximum(squares.sum(axis=0), 1e-300)).mean(axis=1)
+        return np.maximum(shares, (self.spread >= _RESOLVED) / (len(shares) * _UNSEEN**0.5))
 
     @property
     def _doubt(self) -> Array:

@@ -116,11 +116,7 @@ class _ByColumns(Decomposition):
         is_stronger = np.arange(self.rank)[:, None] < np.arange(self.rank)[group]
         overlaps = self.lift_adjoint(design.apply_adjoint(vectors))
         vectors -= self.expand(overlaps * beside(is_stronger, overlaps))
-        if not design.is_centred:
-            return vectors
-        total = design.shape[0] if design.weights is None else float(design.weights.sum())
-        root = design.row_scale
-        return less_outer(vectors, root, resident_totals(root, vectors) / total)
+        return _off_intercept(design, vectors)
 
 
 class _ByRows(Decomposition):
@@ -203,7 +199,7 @@ class _Joined(_ByRows):
 
     def __init__(self, design: Design, norms: Array, few: Array, is_free: Array) -> None:
         others, is_centred = _without(design, few), int(design.is_centred)
-        mu, vectors = eigenpairs(others.transposed(), *_row_gram(others), is_centred)
+        mu, vectors = _row_pairs(others)
         self._few, self._rest = few, _ByRows(others, mu, vectors, _spread(mu))
         columns = design_columns(design, design.matrix, few).apply(np.eye(len(few)))
         small = np.hstack([columns, vectors * np.sqrt(mu)])
@@ -237,6 +233,21 @@ def _row_gram(design: Design) -> tuple[Array, Array]:
     return gram, np.abs(gram.diagonal()) + centre * weights
 
 
+def _off_intercept(design: Design, vectors: Array) -> Array:
+    """Columns of U, which this overwrites, less the rounding that lies along the intercept."""
+    if not design.is_centred:
+        return vectors
+    total = design.shape[0] if design.weights is None else float(design.weights.sum())
+    root = design.row_scale
+    return less_outer(vectors, root, resident_totals(root, vectors) / total)
+
+
+def _row_pairs(design: Design) -> tuple[Array, Array]:
+    """Centring ties the rows together, so one of their eigenvalues is 0."""
+    mu, vectors = eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
+    return mu, _off_intercept(design, vectors)
+
+
 def decompose(
     design: Design, uncentred_norms: Array, penalty: Array | None = None
 ) -> Decomposition:
@@ -256,8 +267,8 @@ def decompose(
         mu, lift = penalised_pairs(design, design.formed_gram, uncentred_norms, penalty, rank)
         cancelled = np.max(uncentred_norms @ lift**2, initial=1e4)
         return _ByColumns(design, mu, lift, max(cancelled, _spread(mu[mu < np.inf])))
-    if is_wide:  # centring ties the rows together, so one of their eigenvalues is 0
-        mu, vectors = eigenpairs(design.transposed(), *_row_gram(design), int(design.is_centred))
+    if is_wide:
+        mu, vectors = _row_pairs(design)
     else:
         mu, vectors = eigenpairs(design, design.formed_gram, uncentred_norms)
     return from_eigenpairs(design, mu, vectors, of_rows=is_wide)
