@@ -103,7 +103,8 @@ def _entries_fault(found, truth, is_forced=False):
 def _stderr_fault(found, variance):
     """99% of standard errors are stated to be good to about 6%."""
     truth = np.sqrt(variance)
-    floor = 1e-6 * np.median(truth[truth > 0]) if truth.any() else 1e-300
+    is_real = truth > 1e-25 * truth.max()  # the others are 0 but for rounding
+    floor = 1e-6 * np.median(truth[is_real]) if truth.any() else 1e-300
     with np.errstate(invalid="ignore"):
         errors = np.abs(np.log((np.ravel(found) + floor) / (truth + floor)))
     if not (np.mean(errors > 0.25) <= 0.02 and errors.max() <= np.log(2)):

@@ -57,6 +57,18 @@ def split_root(root, power=1):
     return vectors[rank:].T, vectors[:rank].T / values[:rank] ** power
 
 
+def _graded(M, Z, R):
+    """R turned, and that plus free directions, so that a long column of M enters few of M R."""
+    norms, moved = np.linalg.norm(M, axis=0), R
+    if Z.size:
+        pivots = scipy.linalg.qr(Z.T * norms, mode="r", pivoting=True)[1][: Z.shape[1]]
+        moved = R - Z @ np.linalg.solve(Z[pivots], R[pivots])
+        moved[pivots] = 0
+    order = np.argsort(-norms * moved.any(axis=1), kind="stable")
+    turn, upper = np.linalg.qr(moved[order].T)
+    return R @ turn, upper.T[np.argsort(order)]
+
+
 def _svd(matrix):
     norms = np.linalg.norm(matrix, axis=0)
     if norms.max() < _EVEN * norms[norms > 0].min():
@@ -88,11 +100,12 @@ class Dense:
         self.filter, self.seen, self.weights, self._model = shrink, weights > 0, weights, (M, Z, R)
         self.root_weights = root = np.sqrt(weights[self.seen])[:, None]
         self.n, self.nullity = len(root), Z.shape[1]
-        free, rows = (Z, R.copy()) if M is None else (M @ Z, M @ R)
+        is_mixed = M is not None and np.count_nonzero(R, axis=0).max(initial=0) > 1
+        R, coefs = _graded(M, Z, R) if is_mixed else (R, R)
+        free, rows = (Z, coefs) if M is None else (M @ Z, M @ coefs)
         rounding = np.linalg.norm(root * rows[self.seen], axis=0)
         Q, upper = np.linalg.qr(root * free[self.seen])
         Z, free = (np.linalg.solve(upper.T, part.T).T for part in (Z, free))
-        coefs = R.copy()
         for _ in range(2):  # the second pass removes what rounding left of a large mean
             taken = Q.T @ (root * rows[self.seen])
             rows, coefs = rows - free @ taken, coefs - Z @ taken
