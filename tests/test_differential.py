@@ -41,6 +41,9 @@ MISSED = [
     (4135, "iterative", "search"),  # levels with one row, whose leverage is within rounding of 1
     (4301, "iterative", "search"),  # a log determinant after a search over 13 decades
     (3932, "auto", "search"),  # a gap beside points that nearly tie
+    (41_513, "auto", "loe"),  # times beside a free direction of the penalty
+    (43_390, "auto", "fit"),  # times under a Laplacian, which the reference must keep apart
+    (43_823, "auto", "search"),  # a boosted spline whose leverages are 1 but for rounding
     (113_982, "auto", "family_search"),  # counts so precise that the dual cannot resolve lam
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mfshrink._arrays import column_products, scale_by
+from mfshrink._arrays import EPS, column_products, scale_by
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms
 from mfshrink.engines.data import Data
@@ -165,11 +165,14 @@ class ExactBoosting(_Boosting):
         return Terms(**{name: np.where(is_real, row, 0)[None] for name, row in terms.items()})
 
     def _resolves(self, room: Array, lam: float) -> bool:
-        """Whether each 1 - leverage is well above the mixture's error, a share of the base's."""
+        """Whether each 1 - leverage is well above rounding, and the mixture's error, which is a
+        share of the base's.
+        """
         mix = mixture(self.filter)
         if room.min() > (doubt := _ROOM_MARGIN * mix.error):
             return True
-        return bool((room > doubt * (1 - self._base._leverages(mix.ratios[-1] * lam))).all())
+        base_room = 1 - self._base._leverages(mix.ratios[-1] * lam)
+        return bool((room > doubt * base_room + 1e3 * EPS).all())
 
     def _correlated_squares(self, lam: float, needs: Collection[str]) -> Terms:
         """Only the base knows the noise's metric, so it measures the last round itself."""

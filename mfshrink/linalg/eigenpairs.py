@@ -15,6 +15,7 @@ from mfshrink.linalg.rank import BESIDES_INTERCEPT, require_determined
 from mfshrink.operators.base import BlockOperator
 
 HEAVY = 1e8  # a ratio of squared lengths at which a column drowns another in DD'
+_NO_LOADING = 1e-12
 _DETERMINED = 1e-18  # of their squared lengths: the least eigenvalue of unpenalised columns
 
 
@@ -99,7 +100,10 @@ def _axes(penalty: Array, norms: Array) -> tuple[Array, Array]:
     costs, axes = np.linalg.eigh(penalty * np.outer(balance, balance))
     if costs[0] < -1e-10 * costs[-1]:
         raise ValueError("the penalty must be positive semidefinite: it has a negative eigenvalue")
-    is_free, axes = costs <= 16 * EPS * costs.max(), axes * balance[:, None]
+    is_free = costs <= 16 * EPS * costs.max()
+    # A long column would magnify its trace of rounding in a free direction.
+    axes[:, is_free] *= np.linalg.norm(axes[:, is_free], axis=1, keepdims=True) > _NO_LOADING
+    axes *= balance[:, None]
     return axes[:, is_free], axes[:, ~is_free] / np.sqrt(costs[~is_free])
 
 
