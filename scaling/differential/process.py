@@ -55,7 +55,7 @@ class Process:
         bend, walk, *waves = 1 / lams["trend"]
         ramps = np.maximum(t[:, None] - t, 0)
         periods = [name for name in lams if not isinstance(name, str)]
-        parts = {"trend": bend * (1 + ramps @ ramps.T) + walk * shared, "noise": 0.0 * lag}
+        parts = {"trend": bend * (ramps @ ramps.T) + walk * shared, "noise": 0.0 * lag}
         for variance, memory in zip(waves[::-1], 4.0 ** np.arange(20), strict=False):
             is_noise = memory == 1 or 2 * np.pi * memory <= min(max(periods), n / 8)
             decay, name = np.exp(-1 / memory), "noise" if is_noise else "trend"
