@@ -157,9 +157,22 @@ class RidgeSmoother(IteratedSmoother):
             return self.regression.intercept + int(np.count_nonzero(self.regression.squared_norms))
         return super().exact_trace(power)
 
+    @cached_property
+    def _spectral_pencil(self) -> Pencil:
+        """Near lam = 0, probes over the coefficients can be too faint along short directions for a
+        solve to notice. The coefficients that fit noise lie mostly there, and so show it.
+        """
+        pencil = self.pencil
+        if not self.is_ridgeless or pencil.nullity or not pencil.probes_penalty:
+            return pencil
+        noise = self.regression.centre(Probes(0, 0, 1).signs(self.shape[0]))
+        coef = self.inverse(pencil.rmatmat(noise))
+        lost = np.linalg.norm(coef - self.inverse(pencil.gram(coef)))
+        return probed_by_rows(pencil) if lost > _PARTLY_KEPT * np.linalg.norm(coef) else pencil
+
     def _similar(self, block: Array) -> Array:
         """A symmetric matrix over the pencil's probes, with the smoother's other eigenvalues."""
-        pencil = self.pencil
+        pencil = self._spectral_pencil
         if not pencil.probes_penalty:
             return pencil.matmat(self.inverse(pencil.probe_rhs(block)[0]))
         # The first form keeps the digits of small eigenvalues, unless heavy columns drown them.
@@ -169,9 +182,8 @@ class RidgeSmoother(IteratedSmoother):
         return sources - self.solved_lam * pencil.penalty(self.inverse(sources))
 
     def spectral_form(self) -> SpectralForm | None:
-        return SpectralForm(
-            Symmetric(self.pencil.probe_size, self._similar, self.device), None, self.n_unit
-        )
+        size = self._spectral_pencil.probe_size
+        return SpectralForm(Symmetric(size, self._similar, self.device), None, self.n_unit)
 
     def trace_sampler(self, request: TraceRequest) -> Sampler | None:
         pencil = probed_by_rows(self.pencil) if self.is_ridgeless else self.pencil
