@@ -44,6 +44,8 @@ MISSED = [
     (41_513, "auto", "loe"),  # times beside a free direction of the penalty
     (43_390, "auto", "fit"),  # times under a Laplacian, which the reference must keep apart
     (43_823, "auto", "search"),  # a boosted spline whose leverages are 1 but for rounding
+    (6799, "iterative", "spectrum"),  # near copies, at a lam under the usual range
+    (212_320, "auto", "fit"),  # a trend's first bend, under growth
     (113_982, "auto", "family_search"),  # counts so precise that the dual cannot resolve lam
     (262, "iterative", "family_search"),  # a better minimum far above the typical lam
     (658, "direct", "family_search"),  # a lower one, which the working problem understates
@@ -121,6 +123,12 @@ def test_a_level_with_one_row_is_not_left_out_of_the_leave_one_out_error(lam):
         assert fit.score == pytest.approx(case.dense.score("loo", lam), rel=0.01)
         return
     assert lam < 1e-10
+
+
+def test_a_search_does_not_give_way_to_a_direct_route_that_turns_it_down():
+    case = problem(51_559)
+    with pytest.raises(mf.ConvergenceError, match="all but interpolates"):
+        case.model().fit(case.y, criterion="gcv")
 
 
 @pytest.mark.parametrize("seed", [781, 875])

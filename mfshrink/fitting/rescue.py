@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from mfshrink.engines.problem import Problem, Settings, Wrapped
 from mfshrink.errors import ConvergenceError, NoSuchRoute, RouteLimit
+from mfshrink.linalg.cg import DEFAULT_MAX_ITER
+from mfshrink.linalg.effort import OutOfSteps
 
 Result = TypeVar("Result")
 
@@ -47,7 +49,10 @@ def rescued(
         try:
             return job(replace(settings, method="direct"))
         except NoSuchRoute:
-            raise failure from None
+            if not isinstance(failure, OutOfSteps):
+                raise failure from None
+    # It gave way to a route that has turned the problem down. A `max_iter` keeps it from doing so.
+    return job(replace(settings, max_iter=DEFAULT_MAX_ITER))
 
 
 class Rescued(Wrapped):

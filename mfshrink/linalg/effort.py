@@ -10,6 +10,10 @@ _PLENTY = 2.0**40
 _left: ContextVar[list[float] | None] = ContextVar("mfshrink_steps_left", default=None)
 
 
+class OutOfSteps(ConvergenceError):
+    """The limit is reached, though the job might yet have converged."""
+
+
 @contextmanager
 def at_most(steps: float | None) -> Iterator[None]:
     """Allow so many steps within, or with None any number, which an outer limit does not count.
@@ -35,4 +39,4 @@ def spend(steps: float) -> None:
     if (left := _left.get()) is not None:
         left[0] -= steps
         if left[0] < 0:
-            raise ConvergenceError("the search for lam is slower than the direct route would be")
+            raise OutOfSteps("the search for lam is slower than the direct route would be")
