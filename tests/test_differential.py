@@ -59,6 +59,8 @@ MISSED = [
     (100_166, "direct", "search"),  # and far over it
     (100_244, "direct", "search"),  # a minimum that only a scan along one lam finds
     (103_037, "iterative", "search"),  # one that only the nineteenth start finds
+    (118_093, "direct", "search"),  # minima that lie between two others
+    (119_456, "direct", "search"),
     (103_234, "iterative", "fit"),  # times that are most of their group
     (116_219, "direct", "fit"),  # a dual route with an empty core
     (112_123, "iterative", "search"),  # totals beside their parts

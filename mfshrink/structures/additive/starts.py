@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, combinations, product
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,8 @@ _UNEVEN = 1e3  # a ratio of squared lengths within which minima seldom part
 _LITTLE_NOISE = 0.05  # of the variance of y
 _NO_NOISE = 1e-4  # of the RSS that the noise variance calls for: a rough solve leaves nearly that
 # Mixed starts, at the work of one round each, may add up to the first: they then take a second or
-# so. Once the first minimum is beaten, there are never fewer than the second, which is all that
-# four lams can have.
+# so. Once the first minimum is beaten, there are never fewer than the second, which is about all
+# that four lams can have.
 _WORK, _FEWEST = 1e9, 64
 _BEYOND = 10  # in log lam: how far a descent that meets the dual's least lams might have gone on
 _MOST_TILTS = 8
@@ -123,7 +123,7 @@ class Scouts:
         self.scorers = [replace(scorer, settings=settings) for scorer in scorers]
         self.system, self.best, self.has_others = scorers[0].response.system, found, False
         self.typical, self._left_over = self.system.typical, scorers[0].left_over
-        self.is_in_doubt, self._minima, self._gain = False, [found.score], 0.0
+        self.is_in_doubt, self._minima, self._gain = False, [found], 0.0
         self._low, self._high = _NEAR_COPY * self.system.halving.least, self.system.halving.total
         self.is_cut_short = False
         self._started: set[bytes] = set()
@@ -135,7 +135,7 @@ class Scouts:
     def _new_score(self, lams: Array) -> reml.Score:
         score = joint_score(self.scorers, lams)
         targets = sum(len(scorer.response.total) for scorer in self.scorers)
-        for known in self._minima:
+        for known in (minimum.score for minimum in self._minima):
             is_lower = (score.value or 0) < (known.value or 0) - _TOLERANCE
             if not is_lower and (np.abs(score.df - known.df) < _NEAR * (known.df + targets)).all():
                 raise _Merged
@@ -175,7 +175,7 @@ class Scouts:
             rise = self._rise(other)
         except (ConvergenceError, _Merged) as end:
             return isinstance(end, _Merged)
-        self._minima.append(other.score)
+        self._minima.append(other)
         self.has_others |= abs(rise) > 1
         fall = _BEYOND * other.score.gradient[other.is_least].sum()
         self.is_cut_short |= fall > max(rise, 0) + 1 and is_cut_short(self.system, other.tried)
@@ -274,6 +274,8 @@ class Scouts:
 
     def _mixed_starts(self) -> Iterator[Array]:
         yield from (self._low, self._high)
+        for pair in combinations([known.tried for known in self._minima], 2):
+            yield np.sqrt(np.prod(np.minimum(pair, self._high), axis=0))
         yield from self._moved((before := self.best).tried)
         if self.has_others:
             yield from chain(self._moved(self._high), self._moved(self._low))
