@@ -61,6 +61,12 @@ MISSED = [
     (103_037, "iterative", "search"),  # one that only the nineteenth start finds
     (118_093, "direct", "search"),  # minima that lie between two others
     (119_456, "direct", "search"),
+    (122_233, "direct", "search"),  # a lower one along the lam of slopes
+    (123_372, "direct", "search"),  # and of a group
+    (115_986, "direct", "search"),  # one that is lower only once the other lams follow
+    (137_790, "direct", "search"),  # a weak group whose signal another holds better
+    (137_414, "direct", "search"),  # a false one at interpolation, where rounding hides times
+    (137_911, "direct", "search"),  # a true one there, beside exact copies
     (103_234, "iterative", "fit"),  # times that are most of their group
     (116_219, "direct", "fit"),  # a dual route with an empty core
     (112_123, "iterative", "search"),  # totals beside their parts

@@ -27,6 +27,7 @@ _ZERO_LAM = 1e-9, 1e-6
 # Modes above the first eigenvalue soon show in the Ritz values, and rounding hides those below the
 # second. Between them, a mode that does not show may hold so many times the error allowed.
 _SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
+_ALL_DROPPED = 0.999  # of the difference between exact copies, rounding keeps the rest
 
 
 class Factor(DropsCaches, ABC):
@@ -98,6 +99,26 @@ class Factor(DropsCaches, ABC):
             influence = (1 - shifts * core.diagonal)[is_raised]
             total += influence @ np.log(shifts[is_raised] / self._asked[is_raised])
         return total
+
+    def modes(self, own: Array, shifts: Array) -> tuple[Array, Array]:
+        """The share that a part T of S drops of each mode, and those modes.
+
+        They are the eigenpairs of ``T^(1/2) inv(H) T^(1/2)``, over `own` coordinates of the core.
+        """
+        places, roots = np.searchsorted(self.system.route.core, own), np.sqrt(shifts)[:, None]
+        halves = [(sign, roots * core.root[places]) for sign, core in self.signed_cores]
+        dropped, vectors = np.linalg.eigh(sum(sign * half @ half.T for sign, half in halves))
+        return dropped.clip(0, 1), vectors
+
+    @property
+    def doubt(self) -> float:
+        """The most that `log_det` falls short, where raised shifts drop a mode only in part."""
+        core = self.system.route.core
+        if not (is_raised := self.shifts[core] > self._asked).any():
+            return 0.0
+        dropped, vectors = self.modes(core[is_raised], shifts := self.shifts[core[is_raised]])
+        raises = np.log(shifts / self._asked[is_raised]) @ vectors**2
+        return float(raises @ (dropped * (dropped < _ALL_DROPPED)))
 
     def masked(self, block: Array) -> Array:
         if self.live.all():

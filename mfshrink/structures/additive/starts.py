@@ -39,17 +39,21 @@ _NO_NOISE = 1e-4  # of the RSS that the noise variance calls for: a rough solve 
 # that four lams can have.
 _WORK, _FEWEST = 1e9, 64
 _BEYOND = 10  # in log lam: how far a descent that meets the dual's least lams might have gone on
-_MOST_TILTS = 8
 MOST_PROBES = 128
 _SURE, _SLACK = 2.5, 0.01  # standard errors; and the rise in V, for each row, that does not matter
 _MOVE = 10  # the least change of a lam that makes another start
-_MULTIPLES = np.exp(np.arange(-60, 41) / 2)[:, None]  # of a curve's lam: rounding allows no less
+_START = 60  # the place of 1 among the `_MULTIPLES` of a term's lam: rounding allows no less
+_MULTIPLES = np.exp(np.arange(-_START, 41) / 2)[:, None]
 _TOLERANCE = 0.1  # of a descent from another start, and the least gain that counts
 _NEAR = 0.15  # in every df: the descent is then on its way to the same minimum
 _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of one that follows it
 _BATCHES, _CHANCE = 4, 1e-6  # the most looks, and how often noise alone would pass for signal
 _FAR = 0.9  # the share of a slope's squared length that lies along its level's indicator
-_TILT, _HOPEFUL = (300, 0.01), 3  # a tilt that raises V by less is followed
+_HOPEFUL, _MOST_LINES = (
+    4,
+    8,
+)  # the rise in V under which a line is followed; and how many, one by one
+_SOME_DF = 0.5
 
 
 def least_share(scorer: Scorer, typical: Array) -> Array | float:
@@ -60,35 +64,29 @@ def least_share(scorer: Scorer, typical: Array) -> Array | float:
     return np.maximum(least, least_lams(system) / typical) if system.route.is_dual else least
 
 
-def _tilts(count: int) -> Array:
-    """For each axis of a tensor, multiples of the lams that stiffen it and loosen the others."""
-    return np.where(np.eye(count, dtype=bool), *_TILT)[: count * (count > 1)]
+def _along_lines(scorer: Scorer, lams: Array, lines: Array) -> Array:
+    """The criterion, less a constant, at the `_MULTIPLES` of the lams that each line marks.
 
-
-def _along_blocks(scorer: Scorer, lams: Array, blocks: list[tuple[Block, slice]]) -> list[Array]:
-    """The criterion, less a constant, at the `_MULTIPLES` and `_tilts` of each block in the core.
-
-    With M that block of ``S^(1/2) inv(H) S^(1/2)``, multiplying the shifts by t multiplies the
-    determinant of H by that of ``I + M (t - 1)``. The eigenvalues of M serve every single number t.
+    Multiplying a part of S by t multiplies det H by ``det(I + M (t - 1))``, where M has the
+    eigenvalues of `Factor.modes`. So those serve every t.
     """
     factor, values = scorer.factor(lams), []
     coef, whole = scorer.fitted(factor)
-    for block, numbers in blocks:
-        own = block.columns[factor.shifts[block.columns] > 0]
-        roots = np.sqrt(factor.shifts[own])[:, None]
-        places, scaled = np.searchsorted(factor.system.route.core, own), roots * coef[own]
-        halves = [(sign, roots * core.root[places]) for sign, core in factor.signed_cores]
-        dropped, vectors = np.linalg.eigh(sum(sign * half @ half.T for sign, half in halves))
-        gains = 1 - (dropped := dropped.clip(0, 1)) + _MULTIPLES * dropped
-        changes = [*(_MULTIPLES - 1) / gains @ (vectors.T @ scaled) ** 2]
-        log_dets = [*np.log(gains / _MULTIPLES).sum(axis=1)]
-        for multiples in _tilts(len(block.spectra)) @ factor.shares[numbers][:, own]:
-            matrix = np.eye(len(own)) + vectors * dropped @ vectors.T * (multiples - 1)
-            changes.append((multiples - 1) @ (scaled * np.linalg.solve(matrix, scaled)))
-            log_dets.append(np.linalg.slogdet(matrix)[1] - np.log(multiples).sum())
-        wholes = np.maximum(whole + np.array(changes), _NEAR_COPY * whole)
-        values.append(scorer.value(wholes, np.array(log_dets)[:, None]))
-    return values
+    for shares in (lines @ factor.shares).clip(0, 1):
+        own, part = np.flatnonzero(shares), shares * factor.shifts
+        dropped, vectors = factor.modes(own, part[own])
+        gains = 1 - dropped + _MULTIPLES * dropped
+        changes = (_MULTIPLES - 1) / gains @ (vectors.T * np.sqrt(part[own]) @ coef[own]) ** 2
+        log_dets = np.log(gains / (1 - shares[own] + _MULTIPLES * shares[own])).sum(axis=1)
+        wholes = np.maximum(whole + changes, _NEAR_COPY * whole)
+        values.append(scorer.value(wholes, log_dets[:, None]))
+    return np.array(values)
+
+
+def _beyond_ridges(rises: Array) -> Array:
+    """Whether each point along each line lies in another dip than the line's own start."""
+    below, above = (np.maximum.accumulate(rises[:, _START::way], axis=1) for way in (-1, 1))
+    return rises < np.hstack([below[:, :0:-1], above]).clip(0) - _TOLERANCE
 
 
 def _hidden_signal(scorer: Scorer, lams: Array, low: Array) -> Array | None:
@@ -125,12 +123,16 @@ class Scouts:
         self.typical, self._left_over = self.system.typical, scorers[0].left_over
         self.is_in_doubt, self._minima, self._gain = False, [found], 0.0
         self._low, self._high = _NEAR_COPY * self.system.halving.least, self.system.halving.total
-        self.is_cut_short = False
+        self.is_cut_short, self._work = False, round_work(self.system.design, self.system.route)
         self._started: set[bytes] = set()
 
     @property
     def _has_direct(self) -> bool:
         return patience(self.system.design) < np.inf
+
+    @property
+    def _may_have_slopes(self) -> bool:
+        return any(basis.may_have_slopes for basis in self.system.design.bases)
 
     def _new_score(self, lams: Array) -> reml.Score:
         score = joint_score(self.scorers, lams)
@@ -173,6 +175,9 @@ class Scouts:
         try:
             other = reml.minimise(self._new_score, typical, start=start, **options)
             rise = self._rise(other)
+            if rise < 0 and other.score.interpolates and self.system.route.is_exact:
+                for scorer in self.scorers:  # short columns may then hide a long one's price
+                    rise += len(scorer.response.total) * scorer.factor(other.tried).doubt
         except (ConvergenceError, _Merged) as end:
             return isinstance(end, _Merged)
         self._minima.append(other)
@@ -191,26 +196,36 @@ class Scouts:
             if len(block.spectra) and own.start in numbers and self.best.is_free[own].all():
                 yield block, own
 
-    def _scan_curves(self) -> None:
-        core, first, start = self.system.route.core, self.best.tried, self.best.tried.copy()
-        curves = [
-            (block, own)
-            for block, own in self._blocks("smooth", "tensor")
-            if block.size <= SMALL_CORE and block.span.start in core
-        ]
-        if not curves:
+    def _lines(self) -> Iterator[Array]:
+        """Masks of lams to move together: those of a small term in the core, and each of them."""
+        route, numbers = self.system.route, np.arange(len(self.typical))
+        for block, own in self._blocks("smooth", "tensor", *("factor", "block") * route.is_exact):
+            if block.is_orthogonal and not self._may_have_slopes:  # levels have one scale
+                continue
+            if block.size <= SMALL_CORE and np.isin(block.columns, route.core).all():
+                yield from (masks := numbers[own, None] == numbers)
+                yield from [masks.any(axis=0)] * (len(masks) > 1)
+
+    def _scan(self) -> None:
+        """Descend from another dip along each line, or from its top, if V is not far higher."""
+        if not len(lines := np.array([*self._lines()])):
             return
-        starts, is_near = [], np.abs(np.log(_MULTIPLES[:, 0])) < 1
-        found = zip(*(_along_blocks(s, first, curves) for s in self.scorers), strict=True)
-        for (block, own), values in zip(curves, map(sum, found), strict=True):
-            along, tilted = np.split(values, [len(_MULTIPLES)])
-            if along.min() < (level := along[is_near].min()) - 5 * _TOLERANCE:
-                start[own] *= _MULTIPLES[along.argmin()]
-            if tilted.min(initial=np.inf) < level + _HOPEFUL and self.best.score.df[own].sum() > 1:
-                starts.append(first.copy())
-                starts[-1][own] *= _tilts(len(block.spectra))[tilted.argmin()]
-        for each in [start] * (start != first).any().item() + starts[:_MOST_TILTS]:
-            self._descend(each)
+        first = self.best
+        values = np.sum([_along_lines(s, first.tried, lines) for s in self.scorers], axis=0)
+        rises = values - values[:, _START - 1 : _START + 2].min(axis=1, keepdims=True)
+        is_open = _beyond_ridges(rises)
+        is_open[lines @ first.is_least, :_START] = False
+        if _MOST_LINES * self._work < _WORK:  # the others may hold a weak term's signal better
+            is_open[:, -1] |= lines @ first.score.df > _SOME_DF
+        rises[~is_open] = np.inf
+        lowest, ends = rises.min(axis=1), first.tried * _MULTIPLES[rises.argmin(axis=1)]
+        order, together = np.argsort(lowest), first.tried.copy()
+        for j in order[lowest[order] < -_TOLERANCE][::-1]:
+            together[lines[j]] = ends[j, lines[j]]
+        if lowest.min() < -_TOLERANCE:
+            self._descend(together)
+        for j in order[lowest[order] < _HOPEFUL][:_MOST_LINES]:
+            self._descend(np.where(lines[j], ends[j], first.tried))
 
     def _look_below(self, lowest: Array) -> None:
         """Outside the core a descent from tiny lams is dear, so it needs a sign that it may pay.
@@ -234,9 +249,9 @@ class Scouts:
 
     def _has_far_slopes(self) -> bool:
         """Whether levels have slopes on a column such as years, which all but copy their means."""
-        system, bases = self.system, self.system.design.bases
+        system = self.system
         blocks = [block for block, _ in self._blocks("block", "factor") if block.is_orthogonal]
-        if len(blocks) < 2 or not any(basis.may_have_slopes for basis in bases):
+        if len(blocks) < 2 or not self._may_have_slopes:
             return False
         sums, squares = system.design.columns.moments(system.weights)
         shares = quotient(sums**2, squares) * ~np.isclose(sums, squares, 1e-9, 0)
@@ -283,9 +298,8 @@ class Scouts:
             yield from self._moved((before := self.best).tried)
 
     def _search_mixed(self) -> None:
-        work = round_work(self.system.design, self.system.route)
         for count, start in enumerate(self._mixed_starts(), 1):
-            if self.is_in_doubt or (count * work > _WORK and count > _FEWEST * (self._gain > 1)):
+            if self.is_in_doubt or (count > max(_WORK / self._work, _FEWEST * (self._gain > 1))):
                 break
             if not self._descend(start) and not self.system.route.is_exact:
                 self.is_in_doubt |= self._has_direct
@@ -303,7 +317,7 @@ class Scouts:
             is_uneven = self._search_extremes()
             if is_quiet or is_uneven or self.has_others:
                 self._search_mixed()
-            self._scan_curves()
+            self._scan()
         spend(0)  # a limit on the whole search is not to be suppressed
         if (self.is_in_doubt or self._ends_too_soon()) and self._has_direct:
             raise ConvergenceError(

@@ -10,7 +10,7 @@ import mfshrink as mf
 from mfshrink import terms
 from mfshrink.fitting import reml
 from mfshrink.linalg import cg
-from mfshrink.structures.additive import routes
+from mfshrink.structures.additive import routes, starts
 from scaling.differential import problem
 from scaling.differential.checks import check
 from scaling.differential.mixed import Mixed, Part
@@ -80,7 +80,9 @@ def test_boosting_is_refused_with_a_remedy(table):
         mf.Boosted(factors(table[["g", "h"]]))
 
 
-def test_a_curve_with_a_trend_and_a_ripple_gets_the_lowest_minimum():
+@pytest.mark.parametrize("followed", [0, 1])
+def test_a_curve_with_a_trend_and_a_ripple_gets_the_lowest_minimum(followed, monkeypatch):
+    monkeypatch.setattr(starts, "_MOST_LINES", followed)  # a model may have more curves than that
     for seed in range(6):
         rng = np.random.default_rng(seed)
         x = rng.random(1000)
