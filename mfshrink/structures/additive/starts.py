@@ -71,7 +71,7 @@ def _along_lines(scorer: Scorer, lams: Array, lines: Array) -> Array:
     eigenvalues of `Factor.modes`. So those serve every t.
     """
     factor, values = scorer.factor(lams), []
-    coef, whole = scorer.fitted(factor)
+    coef, whole = map(to_host, scorer.fitted(factor))
     for shares in (lines @ factor.shares).clip(0, 1):
         own, part = np.flatnonzero(shares), shares * factor.shifts
         dropped, vectors = factor.modes(own, part[own])
