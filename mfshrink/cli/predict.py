@@ -78,6 +78,11 @@ class _Reader:
         self.find_columns()
         given = {"offset": args.offset, "exposure": args.exposure}
         given = given if any(given.values()) or args.no_offset else self.roles
+        if given.get("offset") == "":
+            raise ValueError(
+                "the model has an offset: name its column with --offset or --exposure, or pass "
+                "--no-offset"
+            )
         roles = {role: given[role] for role in ("offset", "exposure") if given.get(role)}
         wanted = list(map(str, self.quantities | self.levels))
         table = common.open_table(args, args.input, *wanted, *roles.values())

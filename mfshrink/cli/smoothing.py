@@ -187,7 +187,7 @@ class _ByGroup:
         from mfshrink.structures.seasonal.lattice import Lattice
 
         lattice, periods = (
-            Lattice(len(y)) if block.x is None else Lattice.of(block.x),
+            Lattice(len(y)) if block.x is None else Lattice.of(*Abscissa.of(block.x)),
             self.args.period,
         )
         if lattice.length < 2 * max(map(lattice.steps_in, periods)):

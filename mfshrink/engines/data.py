@@ -9,7 +9,7 @@ import numpy as np
 
 from mfshrink._arrays import CACHED_ENTRIES, contiguous
 from mfshrink._checks import check_weights, describe_position, first_position, real_array
-from mfshrink._devices.block import as_users, device_of
+from mfshrink._devices.block import as_users, device_of, downloaded
 from mfshrink._devices.device import Device, is_foreign
 from mfshrink._frames import column_name, column_names, in_memory
 from mfshrink._types import Array
@@ -18,6 +18,7 @@ from mfshrink.labels import (
     Labels,
     all_axes,
     axis_of,
+    by_name,
     check_same_order,
     label_rows,
     lam_by_name,
@@ -94,6 +95,18 @@ class Layout:
             [axis] = self.axes
             return self.labels.at_points(axis, new).attach(np.moveaxis(array, 0, axis))
         return label_rows(array, axis_of(new, 0) if array.ndim < 3 else None, self.target_labels)
+
+    def offset_of_new(self, offset: Any, rows: Axis | None) -> Any:
+        """A user's offset for new points with these labels: by point, and then by target."""
+        offset = in_memory(downloaded(offset, "offset"))
+        targets = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
+        if self.targets and np.ndim(offset) == 1 + len(self.targets):
+            offset = by_name(offset, [None, *targets], "offset", "target of y")
+        own = axis_of(offset, 0)
+        if own and own.dim is not None and own.dim in [axis.dim for axis in targets if axis]:
+            raise ValueError(f"offset must run along the new points, not along {own.dim!r}")
+        check_same_order(rows, own, "offset")
+        return np.reshape(np.asarray(offset), (len(offset), -1)) if np.ndim(offset) > 2 else offset
 
     def paired(self, lam: Any) -> Any:
         """A labelled lam in the order of the targets, or of the axes."""

@@ -12,7 +12,7 @@ from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
-from mfshrink.labels import Axis, check_aligned, label_rows
+from mfshrink.labels import Axis, label_rows
 from mfshrink.models.fit import Fit
 from mfshrink.structures.additive.design import LINES, PlacedTerm
 from mfshrink.structures.additive.formula import new_table
@@ -103,7 +103,7 @@ class AdditiveFit(Fit):
         """The fit on the scale of y, or one term's effect on that of the link."""
         problem, layout, stderr = self._problem, self._layout, None
         values = problem.effects(self._solution, table, term)
-        check_aligned(table.rows, offset, "offset")
+        offset = None if offset is None else layout.offset_of_new(offset, table.rows)
         if with_stderr:
             stderr = np.sqrt(problem.variance_in(self._lam, table, term) * self._noise_var)
         family = self.family if term is None else "gaussian"

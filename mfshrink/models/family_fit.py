@@ -154,6 +154,11 @@ class FamilyFit(Fit):
             weights = np.ones((1, 1))
         elif likelihood.seen is not None:
             weights = np.where(likelihood.seen, weights, weights.mean(0, where=likelihood.seen))
+        is_rate, is_whole = (are_counts(likelihood.y, own) for own in (likelihood.weights, None))
+        # The weights of such a y tell how much a row counts, and not what it is the mean of.
+        is_single = is_whole & (~is_rate | (family.name == "binomial")) & (family.name != "gamma")
+        typical = self._noise_var if family.name == "binomial" else weights.mean(axis=0)
+        weights, trials = np.where(is_single, typical, weights), np.where(is_single, 1, weights)
         unit = {"binomial": mean * (1 - mean), "poisson": mean, "gamma": mean**2}[family.name]
         variance = self._noise_var * unit / weights + self._mean_stderr**2
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -164,10 +169,10 @@ class FamilyFit(Fit):
                 scale = variance / mean
                 edges = [scale * gammaincinv(mean / scale, p) for p in (tail, 1 - tail)]
         low, high = (np.where(unit > 0, edge, mean) for edge in edges)
-        is_whole = are_counts(likelihood.y, likelihood.weights) & (family.name != "gamma")
-        is_whole = is_whole & (np.abs(weights - np.rint(weights)) < 1e-6).all(axis=0)
-        low = np.where(is_whole, np.floor(low * weights + 0.25) / weights, low)
-        return low, np.where(is_whole, np.ceil(high * weights - 0.25) / weights, high)
+        is_counted = (is_rate | is_single) & (family.name != "gamma")
+        low = np.where(is_counted, np.floor(low * trials + 0.25) / trials, low)
+        high = np.where(is_counted, np.ceil(high * trials - 0.25) / trials, high)
+        return low, np.minimum(high, family.bounds[1])
 
     def _noise_rows(self) -> dict[str, str]:
         if self._is_plain:

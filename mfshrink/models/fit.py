@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
-from mfshrink._devices.block import as_users, downloaded, to_host
+from mfshrink._devices.block import as_users, to_host
 from mfshrink._pickling import Result
 from mfshrink._types import Array
 from mfshrink.engines.criteria import NEEDS, Terms, score
@@ -20,7 +20,7 @@ from mfshrink.estimate import Estimate
 from mfshrink.fitting.empty import weight_block
 from mfshrink.fitting.families import on_scale_of_y
 from mfshrink.fitting.summary import brief, summary_text
-from mfshrink.labels import axis_of, check_aligned, in_order, label_rows
+from mfshrink.labels import axis_of, in_order, label_rows
 from mfshrink.models.saving import Saves
 
 _EAGER_TARGETS = 16
@@ -303,7 +303,8 @@ class Fit(Saves, Result):
         values and their posterior standard errors.
         """
         new, stderr = in_order(new, self._problem.coef_labels), None
-        offset = downloaded(offset, "offset")
+        if offset is not None:
+            offset = self._layout.offset_of_new(offset, axis_of(new, 0))
 
         def options(deriv: int) -> dict[str, int]:
             return {} if deriv == 0 else {"deriv": deriv}
@@ -312,7 +313,6 @@ class Fit(Saves, Result):
         def predictor(deriv: int) -> Array:
             return self._problem.predict(self._lam, self._solution, new, **options(deriv))
 
-        check_aligned(None if offset is None else axis_of(new, 0), offset, "offset")
         if return_stderr:
             predictor(deriv)  # which checks the arguments
             lam, noise_var = self._posterior

@@ -53,7 +53,8 @@ def predictor_of(fit: Any) -> "Predictor":
     unknown = Estimate(np.nan, np.nan, (np.nan, np.nan), 0, "unknown")
     df, noise_var = _if_known(fit, "df", unknown), _if_known(fit, "noise_var", np.nan)
     targets, lam = Targets.of(fit._layout), deepcopy(fit.lam)
-    return Predictor(rule, targets, repr(fit.model), fit.family, lam, df, noise_var)
+    roles = {} if getattr(fit, "_offset", None) is None else {"offset": ""}
+    return Predictor(rule, targets, repr(fit.model), fit.family, lam, df, noise_var, roles)
 
 
 class Saves:

@@ -96,7 +96,7 @@ class Seasonal(SeriesModel):
             abscissa, positions, weights = self._read_points(x, weights)
             if len(positions) != n:
                 raise ValueError(f"x has {len(positions)} points, but the series has {n}")
-            self._lattice, steps = Lattice.of(np.asarray(self.x)), Steps.of_spline(positions, None)
+            self._lattice, steps = Lattice.of(abscissa, positions), Steps.of_spline(positions, None)
         self.periods = _listed(periods)
         lengths = [self._lattice.steps_in(period) for period in self.periods]
         if not lengths or len(set(lengths)) < len(lengths):

@@ -74,7 +74,7 @@ class SeriesModel(SignalModel):
     def _read_points(self, x: Any, weights: Any) -> tuple[Abscissa, Array, Array | None]:
         """A spline's scale of x, its x as numbers on that scale, and its checked weights."""
         self.x = np.array(as_points(x), subok=True)
-        abscissa, positions = Abscissa.of(self.x)
+        abscissa, positions = Abscissa.of(self.x, x)
         weights, self._observations = read_weights(weights, positions.shape, points_axis(x))
         return abscissa, positions, weights
 

@@ -51,7 +51,7 @@ def read_axis(document: Document | None, length: int) -> Axis | None:
 
 
 def write_scale(abscissa: Abscissa | None) -> Document | None:
-    return abscissa and {"kind": _SCALES[abscissa.kind], "origin": abscissa.origin}  # type: ignore[return-value]
+    return abscissa and vars(abscissa) | {"kind": _SCALES[abscissa.kind]}  # type: ignore[return-value]
 
 
 def read_scale(document: Document | None) -> Any:
@@ -60,4 +60,6 @@ def read_scale(document: Document | None) -> Any:
     kind, origin = {v: k for k, v in _SCALES.items()}[document["kind"]], document["origin"]
     if np.ndim(origin) or np.asarray(origin).dtype.kind not in {"f": "fi"}.get(kind, kind):
         raise ValueError(f"the origin of a scale of {document['kind']}s is {origin!r}")
-    return Abscissa(kind, origin)
+    if (clock := document.get("clock")) not in (None, "zoned", "naive"):
+        raise ValueError(f"the clock of a scale is {clock!r}")
+    return Abscissa(kind, origin, clock)

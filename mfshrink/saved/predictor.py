@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from mfshrink._checks import check_integer
-from mfshrink._devices.block import downloaded
 from mfshrink._files import replacing
 from mfshrink._pickling import Versioned
 from mfshrink._types import Array
@@ -20,13 +19,13 @@ from mfshrink.engines.data import Layout
 from mfshrink.estimate import Estimate
 from mfshrink.fitting.families import Expectile, on_scale_of_y, read_family
 from mfshrink.fitting.summary import brief, summary_text
-from mfshrink.labels import axis_of, check_aligned, label_rows
+from mfshrink.labels import axis_of, label_rows
 from mfshrink.saved import archive
 from mfshrink.saved.fields import Document, read_axis, write_axis
 from mfshrink.saved.rules import read_rule, write_rule
 from mfshrink.saved.targets import Targets
 from mfshrink.saved.terms import Terms
-from mfshrink.structures.additive.table import Table
+from mfshrink.structures.additive.formula import new_table
 
 _NEED_DATA = {"fitted", "residuals", "loo_residuals", "stderr", "coef_stderr", "band", "smoother"}
 _NEED_DATA |= {"terms", "score", "model"}
@@ -52,6 +51,7 @@ class Predictor(Versioned):
     df: Estimate
     noise_var: Any
     # The command line's names for the target, x, offset and exposure, where it fitted the model.
+    # An offset from Python has the empty name.
     _roles: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -73,10 +73,10 @@ class Predictor(Versioned):
         if self._rule is None:
             raise TypeError(f"{self.description} has no values at new points")
         layout, is_table = self._targets.layout, isinstance(self._rule, Terms)
-        new, offset = Table(new) if is_table else new, downloaded(offset, "offset")
-        (block,) = on_scale_of_y(self.family, partial(self._rule.predict, new), deriv, offset)
+        new = new_table(self._rule.bases, new) if is_table else new
         if offset is not None:
-            check_aligned(new.rows if is_table else axis_of(new, 0), offset, "offset")
+            offset = layout.offset_of_new(offset, new.rows if is_table else axis_of(new, 0))
+        (block,) = on_scale_of_y(self.family, partial(self._rule.predict, new), deriv, offset)
         if is_table:
             return label_rows(layout.by_target(block), new.rows, layout.target_labels)
         return layout.like_new(block, new)

@@ -244,3 +244,15 @@ def test_refusals_change_no_file(run, line, cause):
     run("ridge in.csv --target y --predictors dose lot --save m.mfs")
     TABLE[["lot", "y"]].to_csv("few.csv", index=False)
     assert cause in run(line, 2)
+
+
+def test_a_model_from_python_is_not_used_without_its_offset(command):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.random(40), "holders": rng.uniform(50, 500, 40)})
+    table.to_csv("new.csv", index=False)
+    options = {"family": "poisson", "offset": np.log(table.holders)}
+    fit = mf.Ridge(table[["x"]]).fit(rng.poisson(table.holders / 9), 1.0, **options)
+    fit.save("claims.mfs")
+    assert "the model has an offset" in command("predict claims.mfs new.csv", 2)
+    command("predict claims.mfs new.csv --exposure holders -o out.csv")
+    assert_allclose(pd.read_csv("out.csv").predicted, fit.fitted)

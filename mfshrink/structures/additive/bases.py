@@ -81,7 +81,7 @@ def _either(name: Hashable, table: Table, skipped: int = 0) -> Margin:
 
 
 def _slope(name: Hashable, table: Table) -> Slope:
-    return Slope(name, Abscissa.of(table.extent(name))[0])
+    return Slope(name, Abscissa.of(table.extent(name), table.column(name))[0])
 
 
 def centred(product: Product, table: Table) -> Product:
@@ -95,7 +95,7 @@ def centred(product: Product, table: Table) -> Product:
 def _splines(
     table: Table, name: Hashable, n_knots: int, periodic: bool, bounds: Any, even: bool
 ) -> BSplines:
-    abscissa, ends = Abscissa.of(table.extent(name))
+    abscissa, ends = Abscissa.of(table.extent(name), table.column(name))
     start, stop = ends.tolist()
     if bounds is not None:
         given = abscissa.read(bounds, f"the bounds of {name!r}").tolist()

@@ -1,10 +1,13 @@
 """The levels of a factor: the distinct values of a column, or combinations of several."""
 
+import datetime
 import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -16,10 +19,16 @@ from mfshrink._types import Array
 _FEW_ROWS = 64  # are looked up one by one sooner than they are grouped
 
 
+def _is_pandas(column: Any) -> bool:
+    return is_a(column, "pandas", "Series", "Index")
+
+
 def plain_values(column: Any) -> Array:
     """A column as an array whose items are Python's own, with None where one is missing."""
-    if is_frame(column) and not is_a(column, "pandas", "Series", "Index"):
+    if is_frame(column) and not _is_pandas(column):
         column = np.array(wrapped(column).to_list(), object)
+    elif _is_pandas(column) and not isinstance(column.dtype, np.dtype) and column.hasnans:
+        column = np.fromiter(column.array, object)  # as floats, long whole numbers would merge
     array = np.asarray(column)
     if array.dtype.kind in "Mm":
         return array.astype(f"{array.dtype.kind}8[us]").astype(object)
@@ -37,11 +46,17 @@ def _order(value: Any) -> tuple[bool, bool, Any]:
 
 
 def _as_filed(value: Any) -> Any:
-    """What a text file keeps of a level: no spaces around it, and no more digits than it shows."""
+    """What a text file keeps of a level: not its type, spaces around it, or hidden digits."""
     if isinstance(value, tuple):
         return tuple(map(_as_filed, value))
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip()) or None
+    if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
+        return datetime.datetime.combine(value, datetime.time())
+    if is_a(value, "pandas", "Period"):
+        return value.start_time
+    if isinstance(value, Decimal) and value != value.to_integral_value():
+        value = float(value)
     # Beyond this size, a float32 that is written short would pass for another whole number.
     is_single = (
         isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value
@@ -51,8 +66,14 @@ def _as_filed(value: Any) -> Any:
 
 def _factorised(column: Any) -> tuple[Array, Array]:
     """Each row's code, and the distinct values in order. Categories keep their own order."""
-    if is_frame(column) and not is_a(column, "pandas", "Series", "Index"):
-        column = wrapped(column)
+    if is_frame(column) and not _is_pandas(column):
+        if is_a(getattr(column, "type", None), "pyarrow", "DictionaryType"):
+            column = column.cast(column.type.value_type)  # `to_numpy` would fill in its nulls
+        if (column := wrapped(column)).dtype.is_temporal():
+            codes, distinct = _factorised(column.rank("dense").to_numpy())
+            rows = np.empty(len(distinct), np.intp)
+            rows[codes] = np.arange(len(codes))
+            return codes, plain_values(column[rows].to_native())  # NumPy's would lose the zone
         has_nulls = column.null_count() and column.dtype.is_integer()
         column = np.array(column.to_list(), object) if has_nulls else column.to_numpy()
     if (pandas := sys.modules.get("pandas")) is not None:
@@ -118,16 +139,25 @@ class Levels(DropsCaches):
         places = np.array([self._places.get(key, -1) for key in keys], np.intp)
         for at in np.flatnonzero(places < 0).tolist():
             places[at] = self._places_as_filed.get(_as_filed(keys[at]), -1)
-        if (places < 0).all():
+        if (places < 0).any():
             for name, known, given in zip(names, self.values, found.values, strict=True):
                 _require_same_kind(name, known, given)
         return places[codes]
 
 
+def _kind(value: Any) -> Any:
+    value = value if isinstance(value, str) else _as_filed(value)
+    if isinstance(value, datetime.datetime):
+        return "times" if value.tzinfo is None else "zoned times"
+    kinds: Any = str, Number | np.bool_, datetime.timedelta, object
+    return next(kind for kind in kinds if isinstance(value, kind))
+
+
 def _require_same_kind(name: Any, known: Array, given: Array) -> None:
     """Every level would otherwise count as a new one."""
-    old, new = ([v for v in values[:2].tolist() if v is not None] for values in (known, given))
-    if old and new and isinstance(old[0], str) != isinstance(new[0], str):
+    ends = ([*values[:2].tolist(), *values[-2:].tolist()] for values in (known, given))
+    old, new = ([value for value in own if value is not None] for own in ends)
+    if old and new and set(map(_kind, old)).isdisjoint(map(_kind, new)):
         raise TypeError(
             f"column {name!r} held values such as {old[0]!r} in the fit, but now such as "
             f"{new[0]!r}: convert it"

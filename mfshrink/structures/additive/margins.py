@@ -57,7 +57,7 @@ class Slope:
     size = width = 1
 
     def read(self, table: Table) -> Array:
-        return self.abscissa.read(table.numbers(self.name), f"column {self.name!r}") - self.origin
+        return table.on_scale(self.name, self.abscissa) - self.origin
 
     def entries(self, x: Array) -> Entries:
         return np.zeros((1, 1), np.int32), x[None]
@@ -84,7 +84,7 @@ class BSplines:
         return self.intervals + 3 * (not self.periodic)
 
     def read(self, table: Table) -> Array:
-        return self.abscissa.read(table.numbers(self.name), f"column {self.name!r}")
+        return table.on_scale(self.name, self.abscissa)
 
     def _position(self, x: Array) -> Array:
         """In intervals from the start."""

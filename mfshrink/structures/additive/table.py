@@ -12,7 +12,7 @@ from mfshrink._types import Array
 from mfshrink.labels import Axis, axis_of, check_same_order
 from mfshrink.parallel.threads import side_by_side, thread_limit, threads_for
 from mfshrink.structures.additive.levels import Levels
-from mfshrink.structures.series.abscissa import as_points
+from mfshrink.structures.series.abscissa import Abscissa, as_points
 
 Names = tuple[Hashable, ...]
 
@@ -136,6 +136,10 @@ class Table:
             raise ValueError(f"{what} has {cause} value in row {row}: fill it, or drop the row")
         self.incomplete = is_bad if self.incomplete is None else self.incomplete | is_bad
         return np.where(is_bad, points[np.argmin(is_bad)], points)
+
+    def on_scale(self, name: Hashable, abscissa: Abscissa) -> Array:
+        """A column of `numbers`, as floats."""
+        return abscissa.read(self.numbers(name), f"column {name!r}", self.column(name))
 
     def observed(self, name: Hashable) -> Array:
         """A column of `numbers`, less the dropped rows."""

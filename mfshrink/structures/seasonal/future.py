@@ -7,7 +7,7 @@ import numpy as np
 
 from mfshrink.labels import Axis, Labels
 from mfshrink.structures.seasonal.lattice import Lattice
-from mfshrink.structures.series.abscissa import as_points
+from mfshrink.structures.series.abscissa import Abscissa, as_points
 
 _LATEST = 24  # labels, from which a calendar's rule is read
 _MOST_STRAY = 0.25  # of the dates. More may be absent by design, as if only summers are recorded
@@ -20,6 +20,24 @@ def _calendar_rule(dates: Any) -> Any:
     if not isinstance(dates, pandas.DatetimeIndex):
         return None
     return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
+
+
+def _by_calendar(latest: Any, steps: int) -> Any:
+    """The dates after some that share a local time of day: by whole months, or else whole days."""
+    import pandas
+
+    local = latest.tz_localize(None)
+    if (local - local.normalize()).nunique() > 1:
+        return None
+    months, days = np.diff(12 * local.year + local.month).min(), (local[1:] - local[:-1]).days
+    day = 31 if local.is_month_end.all() else int(np.median(local.day))
+    is_on_day = (local.day == np.minimum(day, local.days_in_month)).all()
+    if months and (is_on_day or (days % days.min()).any()):
+        moves = (pandas.DateOffset(months=k * months, day=day) for k in range(1, steps + 1))
+        ahead = pandas.DatetimeIndex([local[-1] + move for move in moves]).as_unit(local.unit)
+    else:
+        ahead = pandas.date_range(local[-1], periods=steps + 1, freq=f"{days.min()}D")[1:]
+    return ahead.tz_localize(latest.tz, np.ones(steps, bool), "shift_forward").as_unit(local.unit)
 
 
 def _continued(index: Any, steps: int, is_timed: bool) -> Any:
@@ -45,6 +63,8 @@ def _continued(index: Any, steps: int, is_timed: bool) -> Any:
     if (rule := _calendar_rule(latest)) and not (is_timed and moves.max() > 1.5 * step):
         dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
         return dates[1:].rename(index.name)
+    if index.dtype.kind == "M" and (dates := _by_calendar(latest, steps)) is not None:
+        return dates.rename(index.name)
     return pandas.Index(latest[-1] + step * np.arange(1, steps + 1), name=index.name)
 
 
@@ -75,7 +95,7 @@ def _follows_rows(dates: Any) -> bool:
 
 def _lattice_of(dates: Any) -> Lattice | None:
     try:
-        return Lattice.of(as_points(dates))
+        return Lattice.of(*Abscissa.of(as_points(dates)))
     except ValueError:
         return None
 

@@ -34,8 +34,7 @@ class Lattice:
     jitter: float = 0.0
 
     @classmethod
-    def of(cls, x: Array) -> "Lattice":
-        abscissa, points = Abscissa.of(x)
+    def of(cls, abscissa: Abscissa, points: Array) -> "Lattice":
         order = np.argsort(points, kind="stable")
         moves = np.diff(points[order])
         if not moves.size or not moves.all():

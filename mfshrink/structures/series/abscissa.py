@@ -1,6 +1,7 @@
 """The x of a spline: numbers, dates or durations, as floats that lose none of their spacing."""
 
 import datetime
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from mfshrink._checks import check_number, finite_array, first_position, real_array
 from mfshrink._devices.device import is_foreign
-from mfshrink._frames import column_points
+from mfshrink._frames import column_points, in_memory, is_a, is_frame, is_table, wrapped
 from mfshrink._types import Array
 
 _DAY = np.timedelta64(1, "D")
 _KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
+_ZONED_TEXT = re.compile(r":.*(Z|[+-][\d:]+)$")
+_CLOCKS = {"zoned": "in a time zone other than UTC", "naive": "without a time zone"}
 
 
 def as_points(x: Any) -> Array:
@@ -40,28 +43,49 @@ def _naive(time: Any) -> Any:
     return time.astimezone(datetime.UTC).replace(tzinfo=None)
 
 
+def _clock_of(times: Any) -> str | None:
+    """A key of `_CLOCKS`; or None for times that are in UTC, as NumPy's are taken to be."""
+    if is_a(times, "xarray", "DataArray"):
+        times = times.data
+    if is_frame(times) and not is_table(times):
+        first = wrapped(in_memory(times))[:1].to_list()
+    else:
+        first = times[:1] if isinstance(times, list | tuple) else np.ravel(times)[:1]
+    if not len(first) or isinstance(time := first[0], np.datetime64):
+        return None
+    if isinstance(time, str):
+        return None if _ZONED_TEXT.search(time) else "naive"
+    if (zone := getattr(time, "tzinfo", None)) is None:
+        return "naive"
+    return None if str(zone).upper().removeprefix("ETC/") in ("UTC", "+00:00") else "zoned"
+
+
 @dataclass(frozen=True)
 class Abscissa:
-    """How x is turned into floats. Times are counted in days from `origin`."""
+    """How x is turned into floats. Times are counted in days from `origin`.
+
+    Dates have a `clock`, since local times with and without their zone would lie hours apart.
+    """
 
     kind: str
     origin: Any
+    clock: str | None = None
 
     @classmethod
-    def of(cls, array: Array) -> "tuple[Abscissa, Array]":
-        """The scale of a model's x, and x on that scale."""
+    def of(cls, array: Array, given: Any = ()) -> "tuple[Abscissa, Array]":
+        """The scale of a model's x, which was `given` in some form, and x on that scale."""
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"x must be a non-empty vector, not of shape {array.shape}")
-        if array.dtype.kind in "Mm":
-            scale = cls(array.dtype.kind, array[0])
-        elif array.dtype.kind == "i" and not np.ma.isMaskedArray(array) and array.min() > 2**53:
+        if (kind := array.dtype.kind) in "Mm":
+            scale = cls(kind, array[0], _clock_of(given) if kind == "M" else None)
+        elif kind == "i" and not np.ma.isMaskedArray(array) and array.min() > 2**53:
             scale = cls("i", array[0])  # such as nanoseconds since 1970, which floats would round
         else:
             scale = cls("f", 0.0)
         return scale, scale.read(array, "x")
 
-    def read(self, x: Any, name: str) -> Array:
-        """A point or a vector of points, as a vector."""
+    def read(self, x: Any, name: str, given: Any = None) -> Array:
+        """A point or a vector of points, as a vector. It may have been `given` in another form."""
         array = np.atleast_1d(as_points(x))
         if array.ndim != 1:
             raise ValueError(f"{name} must be a point or a vector, not of shape {array.shape}")
@@ -69,6 +93,11 @@ class Abscissa:
             array = as_points(array.astype("datetime64"))
         if _KINDS.get(array.dtype.kind, "numbers") != _KINDS[self.kind]:
             raise TypeError(f"{name} must be {_KINDS[self.kind]}, as x is, not {array.dtype}")
+        if self.clock and (own := _clock_of(x if given is None else given)) and own != self.clock:
+            raise TypeError(
+                f"{name} has times {_CLOCKS[own]}, but those of the fit were "
+                f"{_CLOCKS[self.clock]}: give both with their zone, or both without"
+            )
         if self.kind in "Mm":
             if (missing := np.isnat(array)).any():
                 raise ValueError(f"{name} has a missing time at index {first_position(missing)}")

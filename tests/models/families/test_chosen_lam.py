@@ -283,3 +283,18 @@ def test_the_secant_closes_in_on_a_jump_and_still_travels_after_turning_back():
         for _ in range(40 if target > 1 else 20):
             point += secant(np.where(point < target, 5.0, -0.4), is_inner)
         assert abs(point[0] - target) < 0.1
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+@pytest.mark.parametrize("is_rate", [True, False])
+def test_a_band_covers_rare_events_under_fractional_weights(family, is_rate):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(2000, 2)), rng.uniform(0.5, 3, 2000)
+    if family == "poisson":
+        exposures = weights if is_rate else 1
+        y = rng.poisson(0.3 * np.exp(0.3 * X[:, 0]) * exposures) / exposures
+    else:
+        y, weights = 1.0 * (rng.random(2000) < 0.3), np.ceil(9 * weights) if is_rate else weights
+    low, high = mf.Ridge(X, weights=weights).fit(y, family=family).band(prediction=True)
+    assert np.mean((low <= y) & (y <= high)) > 0.95
+    assert np.median(high) <= 3
