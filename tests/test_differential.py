@@ -53,6 +53,7 @@ MISSED = [
     (7032, "auto", "family_search"),  # a working problem overrates the fit to an unlikely event
     (7101, "iterative", "family_search"),  # a start hides its error at a tiny lam
     (7203, "auto", "family_search"),  # so many trials that lam lies under the usual range
+    (8832, "auto", "family_search"),  # a working problem promises more than the deviance
     (7523, "iterative", "family_search"),
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one

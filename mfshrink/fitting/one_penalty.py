@@ -309,9 +309,13 @@ def _by_laplace(
     noise = noise * working.likelihood.caution(column_totals(None, local.weights))
     working.noise = noise = np.where(noise > 0, noise, np.inf)  # an exact fit is so at every lam
     on_fit, on_size = laplace.drift_factors(slopes.drift, slopes.penalty / noise, slopes.df)
+    # An unlikely event has a vast working residual, but no fit can gain more than the deviance.
+    floor = (
+        slopes.rss - working.likelihood.deviance(to_host(point.predictor)) if problem.exact else 0
+    )
 
     def scores(terms: Terms) -> Array:
-        return on_fit / noise * terms.penalised_rss + on_size * terms.log_det
+        return on_fit / noise * np.maximum(terms.penalised_rss, floor) + on_size * terms.log_det
 
     def proposed() -> laplace.Proposal:
         if problem.exact:
