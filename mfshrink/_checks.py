@@ -41,7 +41,16 @@ def real_array(values: Any, name: str, *, durations: bool = False) -> Array:
         array = np.asarray(values)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold real numbers only: {error}") from None
+    if array.ndim > 1 and _holds_masks(values, array.ndim):
+        return np.array([real_array(part, name, durations=durations) for part in values])
     return array_values(array, name, durations)
+
+
+def _holds_masks(values: Any, ndim: int) -> bool:
+    """Whether it is a list of masked arrays, at any depth. NumPy would stack their data alone."""
+    if ndim > 1 and isinstance(values, list | tuple):
+        return any(_holds_masks(part, ndim - 1) for part in values)
+    return np.ma.isMaskedArray(values)
 
 
 def first_position(mask: Array) -> int | tuple[int, ...]:

@@ -45,14 +45,14 @@ def holds_levels(table: Table, name: str) -> bool:
     return bool(not count or 2 * count < len(filled))
 
 
-def quantities(table: Table, name: str) -> Array:
+def quantities(table: Table, name: str) -> Any:
     """Numbers or times. A format for the dates of one column leaves the others as numbers."""
     head, way = cells.as_text(table.frame[table.find(name)][:100]), table.spelling.date_format
     if cells.match(head, _LIKE_A_NUMBER).mean() > 0.5:
         is_plain = way is None and cells.match(head, cells.ANY_NUMBER).any()  # as 20240131 is
         if not (is_plain or (way not in (None, "none") and cells.are_dates(head[:1], str(way)))):
             return table.numbers(name, advice=ADVICE)
-    return table.positions(name, ADVICE)
+    return table.with_zone(name, table.positions(name, ADVICE))
 
 
 def _typed(words: Sequence[str]) -> list[Any]:
@@ -119,11 +119,20 @@ def as_known(table: Table, name: str, known: Sequence[Any]) -> Any:
     if present and all(isinstance(level, Number) and type(level) is not bool for level in present):
         return _as_numbers(table, name, present)
     if present and all(isinstance(level, datetime.date | datetime.timedelta) for level in present):
-        times = table.positions(name)
-        if getattr(present[0], "tzinfo", None):
-            return pd.to_datetime(times, utc=True)
-        return times.astype("M8[D]").tolist() if type(present[0]) is datetime.date else times
+        return _as_times(table, name)
+    if isinstance(table.frame[name].type, pa.ExtensionType):  # such as pandas' periods
+        return levels(table, name)
     return _as_words(table, name, present)
+
+
+def _as_times(table: Table, name: str) -> Any:
+    times, rows = pd.Series([None] * len(table.frame)), np.flatnonzero(~_gaps(table.frame[name]))
+    if not rows.size:
+        return times
+    kept = rows if table.kept is None else table.kept[rows]
+    filled = replace(table, frame=table.frame.take(rows), kept=kept)
+    found = pd.Series(filled.with_zone(name, filled.positions(name)))
+    return found.set_axis(rows).reindex(times.index)
 
 
 def _as_numbers(table: Table, name: str, known: Sequence[Any]) -> Any:

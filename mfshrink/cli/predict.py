@@ -37,7 +37,7 @@ def _quantity(table: "Table", name: str, scale: Any) -> Any:
     if (times := table.positions(name)).dtype.kind != scale.kind:
         kind, remedy = ("dates", "; see --date-format") if scale.kind == "M" else ("durations", "")
         raise ValueError(f"{table.path}: column {name!r} must hold {kind}, as in the fit{remedy}")
-    return times
+    return table.with_zone(name, times)
 
 
 class _Reader:

@@ -113,7 +113,8 @@ def _of_columns(args: Namespace, given: _Columns, options: Options) -> Result:
 
     frame = pandas.DataFrame(given.y, columns=given.names)
     y = frame if len(given.names) > 1 else frame.iloc[:, 0]
-    fit = mf.smooth(y, x=given.x, axis=0, weights=given.weights, **options)
+    x = None if given.x is None else given.table.with_zone(args.x, given.x)
+    fit = mf.smooth(y, x=x, axis=0, weights=given.weights, **options)
     weights = None if given.weights is None else given.weights[:, None]
     roles = {"x": given.table.find(args.x)} if args.x else {}
     roles |= {"target": given.names[0]} if y.ndim == 1 else {}

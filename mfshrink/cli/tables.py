@@ -18,6 +18,7 @@ import numpy as np
 from mfshrink._extras import needs_extra
 from mfshrink._types import Array
 from mfshrink.cli.sources import format_of, open_bytes, reading
+from mfshrink.structures.series.abscissa import ZONE
 
 with needs_extra("cli"):
     import pyarrow as pa
@@ -175,6 +176,20 @@ class Table:
                 raise cells.CellError(row, cells.IS_MISSING)
             times = cells.dates(text, self.spelling.date_format)
         return self.numbers(name, advice=advice) if times is None else times
+
+    def with_zone(self, name: str, positions: Array) -> Any:
+        """A column's `positions`, whose times say if they had a zone, as a model needs to know."""
+        import pandas as pd
+
+        if positions.dtype.kind != "M":
+            return positions
+        column = self.frame[self.find(name)]
+        if (zone := getattr(column.type, "tz", None)) is None and cells.is_text(column):
+            found = pc.extract_regex(cells.as_text(column), ZONE).drop_null().field("zone")
+            zones = [pd.Timestamp(f"2000-01-01 00:00{end}") for end in found.unique().to_pylist()]
+            zone = max(zones, key=lambda time: abs(time.utcoffset())).tz if zones else None
+        times = pd.Series(positions)
+        return times if zone is None else times.dt.tz_localize("UTC").dt.tz_convert(zone)
 
     def levels(self, name: str) -> tuple[Array, list[str]]:
         """For a column of categories, each row's code and the name of each code."""

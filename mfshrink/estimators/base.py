@@ -80,7 +80,7 @@ def training_data(
     rows = axis_of(X, 0) or axis_of(y, 0)
     check_aligned(rows, y, "y")
     check_aligned(rows, sample_weight, "sample_weight")
-    y = real_array(y, "y") if is_frame(y) else y
+    y = real_array(y, "y") if is_frame(y) or np.ma.isMaskedArray(y) else y
     X, y = validated(estimator, X, y, y_numeric=True, **checks)
     weights = read_weights(sample_weight, y := np.asarray(y))
     return X, y, None if weights is None else real_array(weights, "sample_weight")

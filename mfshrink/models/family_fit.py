@@ -154,11 +154,10 @@ class FamilyFit(Fit):
             weights = np.ones((1, 1))
         elif likelihood.seen is not None:
             weights = np.where(likelihood.seen, weights, weights.mean(0, where=likelihood.seen))
-        is_rate, is_whole = (are_counts(likelihood.y, own) for own in (likelihood.weights, None))
-        # The weights of such a y tell how much a row counts, and not what it is the mean of.
-        is_single = is_whole & (~is_rate | (family.name == "binomial")) & (family.name != "gamma")
-        typical = self._noise_var if family.name == "binomial" else weights.mean(axis=0)
-        weights, trials = np.where(is_single, typical, weights), np.where(is_single, 1, weights)
+        is_whole = are_counts(likelihood.y, None)
+        trials = np.where(is_whole, 1, weights)
+        if family.name == "binomial":  # a y of 0 or 1 is one trial, however much its row counts
+            weights = np.where(is_whole, self._noise_var, weights)
         unit = {"binomial": mean * (1 - mean), "poisson": mean, "gamma": mean**2}[family.name]
         variance = self._noise_var * unit / weights + self._mean_stderr**2
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -169,10 +168,16 @@ class FamilyFit(Fit):
                 scale = variance / mean
                 edges = [scale * gammaincinv(mean / scale, p) for p in (tail, 1 - tail)]
         low, high = (np.where(unit > 0, edge, mean) for edge in edges)
-        is_counted = (is_rate | is_single) & (family.name != "gamma")
-        low = np.where(is_counted, np.floor(low * trials + 0.25) / trials, low)
-        high = np.where(is_counted, np.ceil(high * trials - 0.25) / trials, high)
-        return low, np.minimum(high, family.bounds[1])
+        if family.name == "gamma":
+            return low, high
+        # Rates that are rounded or rescaled show by their zeros that they still come in events.
+        y, is_counted = self._data.values, is_whole | are_counts(likelihood.y, likelihood.weights)
+        slack = 0.75 * self._noise_var / weights * (has_zeros := (y == 0).any(axis=0))
+        event = np.gcd.reduce(np.rint(np.nan_to_num(y * trials).clip(0, 2**53)).astype(np.int64))
+        trials = trials / np.where(has_zeros, np.maximum(event, 1), 1)
+        low = np.where(is_counted, np.floor(low * trials + 0.25) / trials, low - slack)
+        high = np.where(is_counted, np.ceil(high * trials - 0.25) / trials, high + slack)
+        return low.clip(*family.bounds), high.clip(*family.bounds)
 
     def _noise_rows(self) -> dict[str, str]:
         if self._is_plain:

@@ -14,6 +14,7 @@ from mfshrink.plots._axes import (
     set_labels,
     shorten_dates,
 )
+from mfshrink.structures.series.abscissa import clock_of
 
 if TYPE_CHECKING:
     from mfshrink.models.fit import Fit
@@ -37,6 +38,13 @@ def _positions(fit: "Fit", x: Any) -> Any:
     if np.shape(x) != fit.model.shape:
         raise ValueError(f"x must have shape {fit.model.shape}, not {np.shape(x)}")
     return x.to_timestamp() if hasattr(x, "start_time") else x  # pandas periods
+
+
+def _axis_name(fit: "Fit", x: Any) -> str:
+    """Times are drawn in UTC, which needs saying if they were given in another zone."""
+    scale = getattr(fit.model._description.design, "abscissa", None)
+    is_zoned = getattr(scale, "clock", None) == "zoned" or clock_of(x) == "zoned"
+    return f"{name_of(x)}{' (UTC)' * is_zoned}".strip()
 
 
 def _draw_against_fitted(ax: Any, fitted: Array, values: Array, colour: str | None) -> Any:
@@ -107,7 +115,7 @@ def fit(fit: "Fit", x: Any = None, *, level: float | None = 0.95, ax: Any = None
             shade = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0, "zorder": 2}
             ax.fill_between(places, *band, **shade)
     shorten_dates(ax, places)
-    set_labels(ax, name_of(x), name_of(fit.fitted))
+    set_labels(ax, _axis_name(fit, x), name_of(fit.fitted))
     if (targets := fit._layout.target_labels) is not None:
         add_legend(ax, lines, targets.index[:MAX_SERIES])
     return ax
@@ -164,7 +172,7 @@ def components(fit: Any, x: Any = None, *, level: float | None = 0.95, ax: Any =
         set_labels(panel, "", name if isinstance(name, str) else f"period\n{name}")
     draw(ax[-1], rest, ".", **dots)
     set_labels(ax[0], "", name_of(fit.fitted) or "data")
-    set_labels(ax[-1], name_of(x), "remainder")
+    set_labels(ax[-1], _axis_name(fit, x), "remainder")
     shorten_dates(ax[-1], places)
     return ax
 

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from mfshrink._checks import check_number
 from mfshrink._types import Array
-from mfshrink.plots._axes import MAX_SERIES, add_legend, set_labels
+from mfshrink.plots._axes import MAX_SERIES, add_legend, set_labels, shorten_dates
 from mfshrink.structures.additive.margins import BSplines, Slope
 
 _CURVE_POINTS, _SURFACE_POINTS = 200, 80
@@ -23,6 +23,10 @@ def _along(splines: BSplines, count: int) -> Array:
     if abscissa.kind in "Mm":
         return abscissa.origin + (points * 86_400e6).astype("m8[us]")
     return points + abscissa.origin
+
+
+def _axis_name(splines: BSplines) -> str:
+    return f"{splines.name}{' (UTC)' * (splines.abscissa.clock == 'zoned')}"
 
 
 def _open_out(set_scale: Any, splines: BSplines) -> None:
@@ -52,7 +56,8 @@ def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tupl
             shade = {"color": lines[-1].get_color(), "alpha": 0.25, "linewidth": 0}
             ax.fill_between(x, effect - reach * error, effect + reach * error, **shade)
     add_legend(ax, lines, [None] if is_slope else levels)
-    return splines.name, f"slope on {name}" if is_slope else "effect"
+    shorten_dates(ax, x)
+    return _axis_name(splines), f"slope on {name}" if is_slope else "effect"
 
 
 def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
@@ -70,7 +75,8 @@ def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
     _open_out(ax.set_xscale, margins[0])
     _open_out(ax.set_yscale, margins[1])
     ax.figure.colorbar(shown, ax=ax)
-    return margins[0].name, margins[1].name
+    shorten_dates(ax, axes[0])
+    return _axis_name(margins[0]), _axis_name(margins[1])
 
 
 def _effects(ax: Any, term: Any, reach: float | None) -> tuple[Any, Any]:

@@ -256,3 +256,26 @@ def test_a_model_from_python_is_not_used_without_its_offset(command):
     assert "the model has an offset" in command("predict claims.mfs new.csv", 2)
     command("predict claims.mfs new.csv --exposure holders -o out.csv")
     assert_allclose(pd.read_csv("out.csv").predicted, fit.fitted)
+
+
+@pytest.mark.parametrize("fit", ["smooth {} --column y --x t", "additive {} --target y --smooth t"])
+@pytest.mark.parametrize("file", ["local.csv", "local.parquet"])
+def test_local_times_need_their_zone_after_a_fit_that_had_it(command, fit, file):
+    times = pd.date_range("2023-06-01", periods=48, freq="h", tz="America/New_York")
+    table = pd.DataFrame({"t": times, "y": np.arange(48.0)})
+    (table.to_csv if file.endswith("csv") else table.to_parquet)(file, index=False)
+    command(f"{fit.format(file)} --lam 1 --save hours.mfs")
+    Path("naive.csv").write_text("t\n2023-06-01T12:00:00\n")
+    assert "without a time zone" in command("predict hours.mfs naive.csv", 2)
+    Path("utc.csv").write_text("t\n2023-06-01T16:00:00Z\n")
+    assert float(command("predict hours.mfs utc.csv").split(",")[-1]) == pytest.approx(12)
+
+
+@pytest.mark.parametrize("unit", [None, "M"])
+def test_dates_as_levels_may_be_missing_or_periods(command, unit):
+    dates = pd.to_datetime(["2020-01-01", "2020-02-01", None] * 9)
+    y = np.arange(27.0) % 3
+    pd.DataFrame({"d": dates.to_period(unit) if unit else dates, "y": y}).to_parquet("in.parquet")
+    command("additive in.parquet --target y --factor d --lam 1e-6 --save dates.mfs")
+    command("predict dates.mfs in.parquet -o out.csv")
+    assert_allclose(pd.read_csv("out.csv").y_predicted, y, atol=1e-5)

@@ -156,3 +156,48 @@ assert abs(fit.predict(X.select("b", "a")) - plain.fitted).max() < 1e-12
 assert abs(mf.loe(fit.smoother, ["b"]).value - mf.loe(plain.smoother, [1]).value) < 1e-12
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_slope_on_a_duration_passes_through_its_zero():
+    rng = np.random.default_rng(1)
+    days, level = rng.uniform(4, 10, 80), np.arange(80) % 4
+    y, asked = days * (level - 1.0), [mf.terms.factor("g", by="stay")]
+    for stay in (days, pd.to_timedelta(days, "D")):
+        fit = mf.Additive({"g": level, "stay": stay}, asked).fit(y, 1e-6)
+        assert_allclose(fit.fitted, y, atol=1e-5)
+
+
+def test_ordered_categories_have_one_baseline_in_every_library():
+    order = ["low", "mid", "high"]
+    column = pd.Series(pd.Categorical(order * 5, order, ordered=True))
+    for own in (column, pl.Series(order * 5, dtype=pl.Enum(order)), pa.array(column)):
+        fit = mf.Additive({"g": own}, [mf.terms.linear("g")]).fit(np.arange(15.0) % 3)
+        assert fit.terms["g"].coef.to_dict() == pytest.approx({"g=mid": 1, "g=high": 2})
+
+
+def test_a_list_of_masked_layers_keeps_its_masks():
+    layers = [np.ma.masked_equal([1.0, 2, -9999, 4, 5], -9999)] * 2
+    assert_allclose(mf.smooth(layers, 1.0, axis=1).fitted, [range(1, 6)] * 2)
+    assert_allclose(mf.smooth([layers] * 2, 1.0, axis=2).fitted[1], [range(1, 6)] * 2)
+
+
+def test_groups_may_map_columns_to_labels():
+    table = pd.DataFrame(np.random.default_rng(1).normal(size=(30, 3)), columns=list("abc"))
+    lams, y = {"u": 1.0, "v": 50.0}, table.sum(axis=1)
+    found = mf.Ridge(table, groups={"c": "v", "a": "u", "b": "u"}).fit(y, lams)
+    assert_allclose(found.coef, mf.Ridge(table, penalty=[1, 1, 50]).fit(y, 1.0).coef)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pa.chunked_array([pa.array(["no", "yes", None] * 9).dictionary_encode()]),
+        np.ma.masked_equal([0, 1, -1] * 9, -1),
+        ["no", "yes", np.nan] * 9,
+    ],
+)
+def test_a_missing_label_is_no_class(labels):
+    from mfshrink.estimators import RidgeLogisticClassifier
+
+    with pytest.raises(ValueError, match="missing label"):
+        RidgeLogisticClassifier().fit(np.arange(27.0)[:, None], labels)

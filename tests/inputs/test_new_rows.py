@@ -17,6 +17,7 @@ from mfshrink import terms
 LEVEL = np.arange(65) % 5  # one more row than are looked up singly
 DAYS = pd.Series(pd.date_range("2024-03-29", periods=5)[LEVEL]).where(LEVEL > 0)
 PARIS = DAYS.dt.tz_localize("Europe/Paris")
+REPEATED = pd.Series(pd.date_range("2020-10-25", periods=5, freq="h", tz="Europe/Berlin")[LEVEL])
 IDS = pd.Series(LEVEL + 2**60, dtype="Int64").where(LEVEL > 0)
 WORDS = pd.Series(list("abcde") * 13).where(LEVEL > 0).astype("category")
 
@@ -34,6 +35,8 @@ FORMS = {
         DAYS.dt.to_period("D"),
     ],
     "zoned": [*everywhere(PARIS), PARIS.dt.tz_convert("UTC")],
+    "a repeated hour": everywhere(REPEATED),
+    "ordered": everywhere(WORDS.cat.reorder_categories(list("ecdb"), ordered=True)),
     "ids": [*everywhere(IDS), IDS.astype("category")],
     "words": everywhere(WORDS),
     "doses": [LEVEL / 10, pd.Series([Decimal(int(k)) / 10 for k in LEVEL])],
@@ -132,6 +135,8 @@ CALENDARS = {
     "30 days": pd.date_range("2001", periods=72, freq="30D"),
     "local days": pd.date_range(end="2024-04-20", periods=72, tz="Europe/Paris"),
     "days before a change": pd.date_range(end="2024-04-05", periods=72, tz="Europe/Paris"),
+    "quarters as months": pd.period_range("2001-01", periods=216, freq="M")[::3],
+    "weeks as days": pd.date_range("2001", periods=72, freq="W").to_period("D"),
     "even days": pd.date_range(end="2024-04-20", periods=72, freq="24h", tz="Europe/Paris"),
 }
 
@@ -143,3 +148,16 @@ def test_a_forecast_keeps_to_the_calendar(name, absent):
     y = pd.Series(np.sin(np.arange(60) * np.pi / 2) + noise, dates[:60].tolist())
     ahead = mf.smooth(y.drop(dates[absent]), period=4).forecast(12)
     assert ahead.index.tolist() == dates[60:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("dates", "absent"),
+    [
+        (pd.bdate_range("2023-10-02", periods=72), [55]),
+        (pd.date_range("2001", periods=72, freq="SMS"), []),
+        (pd.DatetimeIndex([f"{y}-{m}-1" for y in range(2000, 2018) for m in range(6, 10)]), []),
+    ],
+)
+def test_a_forecast_by_rows_skips_the_dates_that_the_series_does(dates, absent):
+    y = pd.Series(np.random.default_rng(0).normal(size=60), dates[:60].tolist()).drop(dates[absent])
+    assert mf.smooth(y, period=4).forecast(12).index.tolist() == dates[60:].tolist()

@@ -1,6 +1,6 @@
 """The description of an additive model: from a table and terms, or from grouped columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from mfshrink._arrays import spans
 from mfshrink._devices.block import downloaded, to_device
 from mfshrink._types import Array
 from mfshrink.engines.description import LeastSquares
-from mfshrink.labels import by_name, check_same_order
+from mfshrink.labels import Axis, by_name, check_same_order, label_rows
 from mfshrink.linalg.limits import ROUNDING
 from mfshrink.linalg.rank import inverse_root, require_determined
 from mfshrink.observations import Observations, read_weights
@@ -147,6 +147,8 @@ def describe_groups(regression: Regression, groups: Any) -> LeastSquares:
     p, assembly = regression.shape[1], _Assembly()
     if regression.has_general_penalty or regression.preconditioner is not None:
         raise ValueError("with groups, penalty must be a vector and preconditioner must be None")
+    if isinstance(groups, Mapping):
+        groups = label_rows(np.fromiter(groups.values(), object), Axis.named(list(groups)))
     labels = Table({"groups": by_name(downloaded(groups, "groups"), [regression.labels], "groups")})
     if labels.n_rows != p:
         raise ValueError(f"groups must have a label for each of {p} columns, not {labels.n_rows}")

@@ -81,7 +81,9 @@ def _either(name: Hashable, table: Table, skipped: int = 0) -> Margin:
 
 
 def _slope(name: Hashable, table: Table) -> Slope:
-    return Slope(name, Abscissa.of(table.extent(name), table.column(name))[0])
+    abscissa = Abscissa.of(table.extent(name), table.column(name))[0]
+    is_duration = abscissa.kind == "m"  # which, unlike a date, has a zero of its own
+    return Slope(name, replace(abscissa, origin=0 * abscissa.origin) if is_duration else abscissa)
 
 
 def centred(product: Product, table: Table) -> Product:

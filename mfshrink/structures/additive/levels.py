@@ -64,16 +64,33 @@ def _as_filed(value: Any) -> Any:
     return float(str(np.float32(value))) if is_single else value
 
 
+def _in_utc(values: Array) -> Array:
+    if _kind(next((value for value in values if value is not None), None)) != "zoned times":
+        return values
+    return np.fromiter((time and time.astimezone(datetime.UTC) for time in values), object)
+
+
+def _ranks(column: Any) -> Array | None:
+    """Numbers in the order of a polars or Arrow column, if NumPy's would lose that or a zone."""
+    if is_a(getattr(column, "dtype", None), "polars", "Enum"):
+        return column.to_physical().to_numpy()
+    if getattr(getattr(column, "type", None), "ordered", False):
+        return wrapped(wrapped(column).to_native().combine_chunks().indices).to_numpy()
+    return own.rank("dense").to_numpy() if (own := wrapped(column)).dtype.is_temporal() else None
+
+
 def _factorised(column: Any) -> tuple[Array, Array]:
     """Each row's code, and the distinct values in order. Categories keep their own order."""
     if is_frame(column) and not _is_pandas(column):
-        if is_a(getattr(column, "type", None), "pyarrow", "DictionaryType"):
+        kind = getattr(column, "type", None)
+        if is_a(kind, "pyarrow", "DictionaryType") and not column.type.ordered:
             column = column.cast(column.type.value_type)  # `to_numpy` would fill in its nulls
-        if (column := wrapped(column)).dtype.is_temporal():
-            codes, distinct = _factorised(column.rank("dense").to_numpy())
+        ranks, column = _ranks(column), wrapped(column)
+        if ranks is not None:
+            codes, distinct = _factorised(ranks)
             rows = np.empty(len(distinct), np.intp)
             rows[codes] = np.arange(len(codes))
-            return codes, plain_values(column[rows].to_native())  # NumPy's would lose the zone
+            return codes, plain_values(column[rows].to_native())
         has_nulls = column.null_count() and column.dtype.is_integer()
         column = np.array(column.to_list(), object) if has_nulls else column.to_numpy()
     if (pandas := sys.modules.get("pandas")) is not None:
@@ -117,9 +134,13 @@ class Levels(DropsCaches):
         lists = [values.tolist() for values in self.values]
         return lists[0] if len(lists) == 1 else list(zip(*lists, strict=True))
 
+    def _compared(self) -> list[Any]:
+        """The `keys`, with times in UTC: by their own clock, those of a repeated hour are equal."""
+        return Levels(tuple(map(_in_utc, self.values))).keys()
+
     @cached_property
     def _places(self) -> dict[Any, int]:
-        return {key: place for place, key in enumerate(self.keys())}
+        return {key: place for place, key in enumerate(self._compared())}
 
     @cached_property
     def _places_as_filed(self) -> dict[Any, int]:
@@ -135,7 +156,7 @@ class Levels(DropsCaches):
             found, codes = Levels(tuple(map(plain_values, columns))), np.arange(len(columns[0]))
         else:
             found, codes = Levels.of(columns)
-        keys = found.keys()
+        keys = found._compared()
         places = np.array([self._places.get(key, -1) for key in keys], np.intp)
         for at in np.flatnonzero(places < 0).tolist():
             places[at] = self._places_as_filed.get(_as_filed(keys[at]), -1)

@@ -22,11 +22,27 @@ def _calendar_rule(dates: Any) -> Any:
     return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
 
 
-def _by_calendar(latest: Any, steps: int) -> Any:
-    """The dates after some that share a local time of day: by whole months, or else whole days."""
+def _by_pattern(local: Any, steps: int) -> Any:
+    """The dates after some that recur after whole months or days, as those of summers do."""
     import pandas
 
-    local = latest.tz_localize(None)
+    for lag in range(1, len(local) // 2 + 1):
+        first, again = local[0], local[lag]
+        months = 12 * (again.year - first.year) + again.month - first.month
+        for move in (
+            pandas.DateOffset(months=months),
+            pandas.DateOffset(days=(again - first).days),
+        ):
+            if (local[:-lag] + move == local[lag:]).all():
+                rounds = [local[-lag:] + k * move for k in range(1, steps // lag + 2)]
+                return rounds[0].append(rounds[1:])[:steps]
+    return None
+
+
+def _by_calendar(local: Any, steps: int, is_timed: bool) -> Any:
+    """The dates after some that share a time of day: by whole months, or else whole days."""
+    import pandas
+
     if (local - local.normalize()).nunique() > 1:
         return None
     months, days = np.diff(12 * local.year + local.month).min(), (local[1:] - local[:-1]).days
@@ -34,10 +50,11 @@ def _by_calendar(latest: Any, steps: int) -> Any:
     is_on_day = (local.day == np.minimum(day, local.days_in_month)).all()
     if months and (is_on_day or (days % days.min()).any()):
         moves = (pandas.DateOffset(months=k * months, day=day) for k in range(1, steps + 1))
-        ahead = pandas.DatetimeIndex([local[-1] + move for move in moves]).as_unit(local.unit)
-    else:
-        ahead = pandas.date_range(local[-1], periods=steps + 1, freq=f"{days.min()}D")[1:]
-    return ahead.tz_localize(latest.tz, np.ones(steps, bool), "shift_forward").as_unit(local.unit)
+        return pandas.DatetimeIndex([local[-1] + move for move in moves])
+    rule = f"{days.min()}D"
+    if not is_timed and days.min() == 1:  # as for business days, with holidays
+        rule = pandas.offsets.CustomBusinessDay(weekmask=np.isin(range(7), local.day_of_week))
+    return pandas.date_range(local[-1], periods=steps + 1, freq=rule)[1:]
 
 
 def _continued(index: Any, steps: int, is_timed: bool) -> Any:
@@ -54,7 +71,8 @@ def _continued(index: Any, steps: int, is_timed: bool) -> Any:
         dates = _continued(pandas.DatetimeIndex(index), steps, is_timed)
         return pandas.Index(getattr(dates, "date", dates), name=index.name)
     if isinstance(index, pandas.PeriodIndex):
-        return pandas.period_range(index.max(), periods=steps + 1, name=index.name)[1:]
+        starts = _continued(index.to_timestamp(), steps, is_timed)
+        return starts.to_period(index.freq) if starts.dtype.kind == "M" else starts
     if index.dtype.kind not in "Mmiuf" or not index.is_unique or index.hasnans:
         return positions
     latest = index.sort_values()[-_LATEST:]
@@ -63,8 +81,12 @@ def _continued(index: Any, steps: int, is_timed: bool) -> Any:
     if (rule := _calendar_rule(latest)) and not (is_timed and moves.max() > 1.5 * step):
         dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
         return dates[1:].rename(index.name)
-    if index.dtype.kind == "M" and (dates := _by_calendar(latest, steps)) is not None:
-        return dates.rename(index.name)
+    if index.dtype.kind == "M":
+        local = latest.tz_localize(None)
+        dates = None if is_timed else _by_pattern(local, steps)
+        if (dates := _by_calendar(local, steps, is_timed) if dates is None else dates) is not None:
+            dates = dates.tz_localize(latest.tz, np.ones(steps, bool), "shift_forward")
+            return dates.as_unit(latest.unit).rename(index.name)
     return pandas.Index(latest[-1] + step * np.arange(1, steps + 1), name=index.name)
 
 

@@ -14,7 +14,7 @@ from mfshrink._types import Array
 
 _DAY = np.timedelta64(1, "D")
 _KINDS = {"M": "dates", "m": "durations", "f": "numbers", "i": "numbers"}
-_ZONED_TEXT = re.compile(r":.*(Z|[+-][\d:]+)$")
+ZONE = r":\d\d(?:\.\d+)? ?(?P<zone>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"  # at the end of a time as text
 _CLOCKS = {"zoned": "in a time zone other than UTC", "naive": "without a time zone"}
 
 
@@ -43,7 +43,7 @@ def _naive(time: Any) -> Any:
     return time.astimezone(datetime.UTC).replace(tzinfo=None)
 
 
-def _clock_of(times: Any) -> str | None:
+def clock_of(times: Any) -> str | None:
     """A key of `_CLOCKS`; or None for times that are in UTC, as NumPy's are taken to be."""
     if is_a(times, "xarray", "DataArray"):
         times = times.data
@@ -54,7 +54,7 @@ def _clock_of(times: Any) -> str | None:
     if not len(first) or isinstance(time := first[0], np.datetime64):
         return None
     if isinstance(time, str):
-        return None if _ZONED_TEXT.search(time) else "naive"
+        return None if re.search(ZONE, time) else "naive"
     if (zone := getattr(time, "tzinfo", None)) is None:
         return "naive"
     return None if str(zone).upper().removeprefix("ETC/") in ("UTC", "+00:00") else "zoned"
@@ -77,7 +77,7 @@ class Abscissa:
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"x must be a non-empty vector, not of shape {array.shape}")
         if (kind := array.dtype.kind) in "Mm":
-            scale = cls(kind, array[0], _clock_of(given) if kind == "M" else None)
+            scale = cls(kind, array[0], clock_of(given) if kind == "M" else None)
         elif kind == "i" and not np.ma.isMaskedArray(array) and array.min() > 2**53:
             scale = cls("i", array[0])  # such as nanoseconds since 1970, which floats would round
         else:
@@ -93,7 +93,7 @@ class Abscissa:
             array = as_points(array.astype("datetime64"))
         if _KINDS.get(array.dtype.kind, "numbers") != _KINDS[self.kind]:
             raise TypeError(f"{name} must be {_KINDS[self.kind]}, as x is, not {array.dtype}")
-        if self.clock and (own := _clock_of(x if given is None else given)) and own != self.clock:
+        if self.clock and (own := clock_of(x if given is None else given)) and own != self.clock:
             raise TypeError(
                 f"{name} has times {_CLOCKS[own]}, but those of the fit were "
                 f"{_CLOCKS[self.clock]}: give both with their zone, or both without"

@@ -298,3 +298,14 @@ def test_a_band_covers_rare_events_under_fractional_weights(family, is_rate):
     low, high = mf.Ridge(X, weights=weights).fit(y, family=family).band(prediction=True)
     assert np.mean((low <= y) & (y <= high)) > 0.95
     assert np.median(high) <= 3
+
+
+@pytest.mark.parametrize("unit", [1, 1e5])
+@pytest.mark.parametrize("digits", [3, 15])
+def test_a_band_covers_rates_that_are_rounded_or_rescaled(unit, digits):
+    rng = np.random.default_rng(0)
+    X, people = rng.normal(size=(2000, 2)), rng.integers(20, 90, 2000)
+    y = np.round(unit * rng.poisson(0.01 * np.exp(0.3 * X[:, 0]) * people) / people, digits)
+    low, high = mf.Ridge(X, weights=people).fit(y, family="poisson").band(prediction=True)
+    assert np.mean((low <= y) & (y <= high)) > 0.95
+    assert np.median(high * people / unit) <= 4
