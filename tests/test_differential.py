@@ -65,6 +65,8 @@ MISSED = [
     (122_233, "direct", "search"),  # a lower one along the lam of slopes
     (123_372, "direct", "search"),  # and of a group
     (115_986, "direct", "search"),  # one that is lower only once the other lams follow
+    (141_414, "direct", "search"),
+    (142_821, "direct", "search"),  # nested factors: a step is uphill in the logs of the lams
     (137_790, "direct", "search"),  # a weak group whose signal another holds better
     (137_414, "direct", "search"),  # a false one at interpolation, where rounding hides times
     (137_911, "direct", "search"),  # a true one there, beside exact copies

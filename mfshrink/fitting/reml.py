@@ -203,11 +203,9 @@ def minimise(
             break
         trial, rounds = score_at(lams * np.exp(step)), rounds + 1
         while _is_worse(trial, score, step) and np.abs(step).max() > tolerance:
-            step, radius, is_long = (
-                step / 3,
-                np.minimum(radius, np.abs(step).max() / 2),
-                free & False,
-            )
+            radius, is_long = np.minimum(radius, np.abs(step).max() / 2), free & False
+            # A step that sets off downhill in the variances may do so uphill in their logs.
+            step = step / 3 if score.gradient @ step < 0 else -np.log1p(np.expm1(-step) / 3)
             trial, rounds = score_at(lams * np.exp(step)), rounds + 1
         if _is_worse(trial, score, step):
             break

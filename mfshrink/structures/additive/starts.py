@@ -49,11 +49,8 @@ _NEAR = 0.15  # in every df: the descent is then on its way to the same minimum
 _LOOK_STEPS, _SCOUT_STEPS = 100, 500  # of a solve that looks for signal, and of one that follows it
 _BATCHES, _CHANCE = 4, 1e-6  # the most looks, and how often noise alone would pass for signal
 _FAR = 0.9  # the share of a slope's squared length that lies along its level's indicator
-_HOPEFUL, _MOST_LINES = (
-    4,
-    8,
-)  # the rise in V under which a line is followed; and how many, one by one
-_SOME_DF = 0.5
+_HOPEFUL, _MOST_LINES = 20, 8  # the rise in V under which a dip is followed; and how many, singly
+_SOME_DF, _WEAK = 0.5, 4  # a term with those df is weak if V rises less without it
 
 
 def least_share(scorer: Scorer, typical: Array) -> Array | float:
@@ -197,7 +194,7 @@ class Scouts:
                 yield block, own
 
     def _lines(self) -> Iterator[Array]:
-        """Masks of lams to move together: those of a small term in the core, and each of them."""
+        """Masks of lams to move together: each of a small term in the core, and all of them."""
         route, numbers = self.system.route, np.arange(len(self.typical))
         for block, own in self._blocks("smooth", "tensor", *("factor", "block") * route.is_exact):
             if block.is_orthogonal and not self._may_have_slopes:  # levels have one scale
@@ -216,7 +213,7 @@ class Scouts:
         is_open = _beyond_ridges(rises)
         is_open[lines @ first.is_least, :_START] = False
         if _MOST_LINES * self._work < _WORK:  # the others may hold a weak term's signal better
-            is_open[:, -1] |= lines @ first.score.df > _SOME_DF
+            is_open[:, -1] |= (lines @ first.score.df > _SOME_DF) & (rises[:, -1] < _WEAK)
         rises[~is_open] = np.inf
         lowest, ends = rises.min(axis=1), first.tried * _MULTIPLES[rises.argmin(axis=1)]
         order, together = np.argsort(lowest), first.tried.copy()
