@@ -68,6 +68,16 @@ def wrapped(frame: Any) -> Any:
     return narwhals.from_native(frame, allow_series=True)
 
 
+def lacks_labels(y: Any) -> bool:
+    """In NumPy's form, a null, a masked value or a NaN among text could pass for a label."""
+    if is_frame(y):
+        columns = wrapped(y).iter_columns() if is_table(y) else [wrapped(y)]
+        return any(column.null_count() for column in columns)
+    if isinstance(y, list | tuple):
+        return bool(np.not_equal(labels := np.array(y, object), labels).any())
+    return bool(np.ma.is_masked(y))
+
+
 def column_names(table: Any) -> Any:
     """The names of a table's columns; None for anything else."""
     if is_a(table, "pandas", "DataFrame") or is_a(table, "dask.dataframe", "DataFrame"):

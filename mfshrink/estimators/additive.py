@@ -9,13 +9,13 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 import mfshrink as mf
 from mfshrink._frames import is_table
 from mfshrink._types import Array
-from mfshrink.estimators.base import FitRegressor, read_weights, seed_of
+from mfshrink.estimators.base import FitRegressor, read_weights, seed_of, unmasked
 
 
 def read_table(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
     """A frame as it is, so that it keeps its text, and anything else as an array of numbers."""
     if not is_table(X):
-        X = check_array(X, estimator=estimator, input_name="X")
+        X = check_array(unmasked(X, "X"), estimator=estimator, input_name="X")
     validate_data(estimator, X, y, reset=reset, skip_check_array=True)
     names = None if is_table(X) else getattr(estimator, "feature_names_in_", None)
     return X if names is None else dict(zip(names, X.T, strict=True))
@@ -58,7 +58,7 @@ class AdditiveRegressor(MultiOutputMixin, FitRegressor):
         """Fit y, which may have a column per target. Weights are precisions."""
         X = read_table(self, X, y, reset=True)
         if not hasattr(y, "index") or isinstance(y, list | tuple):
-            y = check_array(y, ensure_2d=False, estimator=self, input_name="y")
+            y = check_array(unmasked(y, "y"), ensure_2d=False, estimator=self, input_name="y")
         model = mf.Additive(X, self.terms, weights=read_weights(sample_weight, y))
         self.fit_ = model.fit(
             y, self.lam, family=self.family, rtol=self.rtol, rng=seed_of(self.random_state)

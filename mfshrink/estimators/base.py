@@ -39,6 +39,11 @@ def _is_plain(estimator: Any, X: Any) -> bool:
     return X.dtype.kind == "f" and X.shape[1:] == (width,) and X.shape[0] > 0
 
 
+def unmasked(values: Any, name: str) -> Any:
+    """With NaN for masked entries, where scikit-learn would read what lies under the mask."""
+    return real_array(values, name) if np.ma.isMaskedArray(values) else values
+
+
 def validated(
     estimator: Any, X: Any, *y: Any, reset: bool = True, implicit: bool = False, **checks: Any
 ) -> Any:
@@ -48,7 +53,7 @@ def validated(
     """
     if not reset and checks.get("ensure_all_finite") is False and _is_plain(estimator, X):
         return X  # scikit-learn's checks take ten times as long as one row's product
-    X = X if implicit else in_memory(X)
+    X = X if implicit else unmasked(in_memory(X), "X")
     if reset:
         estimator._columns = axis_of(X, 1)
     elif not hasattr(estimator, "feature_names_in_"):  # scikit-learn checks text labels only
@@ -80,7 +85,7 @@ def training_data(
     rows = axis_of(X, 0) or axis_of(y, 0)
     check_aligned(rows, y, "y")
     check_aligned(rows, sample_weight, "sample_weight")
-    y = real_array(y, "y") if is_frame(y) or np.ma.isMaskedArray(y) else y
+    y = real_array(y, "y") if is_frame(y) else unmasked(y, "y")
     X, y = validated(estimator, X, y, y_numeric=True, **checks)
     weights = read_weights(sample_weight, y := np.asarray(y))
     return X, y, None if weights is None else real_array(weights, "sample_weight")

@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 import mfshrink as mf
-from mfshrink._frames import in_memory, is_frame, is_table, wrapped
+from mfshrink._frames import in_memory, lacks_labels
 from mfshrink._types import Array
 from mfshrink.errors import Separated
 from mfshrink.estimators.additive import read_table
@@ -29,16 +29,6 @@ def _softened(y: Array, weights: Array | None, dispersion: float) -> Array:
     weights = np.ones((len(y), 1)) if weights is None else weights / dispersion
     ones, zeros = (weights * y).sum(axis=0), (weights * (1 - y)).sum(axis=0)
     return np.where(y > 0, (ones + 1) / (ones + 2), 1 / (zeros + 2))
-
-
-def _lacks_labels(y: Any) -> bool:
-    """In NumPy's form, a null, a masked value or a NaN among text could pass for a class."""
-    if is_frame(y):
-        columns = wrapped(y).iter_columns() if is_table(y) else [wrapped(y)]
-        return any(column.null_count() for column in columns)
-    if isinstance(y, list | tuple):
-        return bool(np.not_equal(labels := np.array(y, object), labels).any())
-    return bool(np.ma.is_masked(y))
 
 
 class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
@@ -63,7 +53,7 @@ class LogisticClassifier(ClassifierMixin, KeepsFits, ABC):
             )
         check_aligned(axis_of(X, 0), y, "y")
         check_aligned(axis_of(y, 0), sample_weight, "sample_weight")
-        if _lacks_labels(y := in_memory(y)):
+        if lacks_labels(y := in_memory(y)):
             raise ValueError("y has a missing label (NaN or null): drop those rows")
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(y)

@@ -177,6 +177,8 @@ class FamilyFit(Fit):
         trials = trials / np.where(has_zeros, np.maximum(event, 1), 1)
         low = np.where(is_counted, np.floor(low * trials + 0.25) / trials, low - slack)
         high = np.where(is_counted, np.ceil(high * trials - 0.25) / trials, high + slack)
+        # A sum of random events is 0 at least so often, however fine the unit of y.
+        low *= ~has_zeros | (mean**2 > -np.log(tail) * variance)
         return low.clip(*family.bounds), high.clip(*family.bounds)
 
     def _noise_rows(self) -> dict[str, str]:

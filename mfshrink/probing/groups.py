@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from mfshrink._arrays import resident_products
 from mfshrink._devices.block import DeviceBlock, as_users, downloaded, to_host
 from mfshrink._devices.device import Device
-from mfshrink._frames import is_a
+from mfshrink._frames import in_memory, is_a, lacks_labels
 from mfshrink._types import Array
 from mfshrink.estimate import Estimate
 from mfshrink.labels import Axis, check_aligned, label_rows
@@ -65,7 +65,7 @@ class Groups:
             labels, self.codes = np.unique(values, return_inverse=True)
         except TypeError:
             raise TypeError("groups must hold labels of one type, with none missing") from None
-        if (labels != labels).any():
+        if (labels != labels).any() or lacks_labels(in_memory(given)):
             raise ValueError("groups must have no missing label")
         self.labels = tuple(labels.tolist())
 

@@ -139,3 +139,44 @@ def test_the_lasso_drops_rows_of_weight_zero():
     rows, coef = SEEN[:, 0], [1, 0, 2, 0, 1]
     A = mf.lasso_smoother(np.where(rows[:, None], X, np.nan), coef, 3.0, weights=rows)
     assert_allclose((A @ FULL)[rows], mf.lasso_smoother(X[rows], coef, 3.0) @ FULL[rows])
+
+
+def _masked(array):
+    return np.ma.array(array, mask=np.arange(array.size).reshape(array.shape) == 6)
+
+
+@pytest.mark.parametrize(
+    "name", ["RidgeRegressor", "SplineRegressor", "AdditiveRegressor", "RidgeLogisticClassifier"]
+)
+def test_no_estimator_reads_under_a_mask(name):
+    from mfshrink import estimators
+
+    rows, labels = np.random.default_rng(0).random((40, 1)), np.arange(40.0) % 2
+    estimator = getattr(estimators, name)()
+    for given in ((_masked(rows), labels), (rows, _masked(labels))):
+        with pytest.raises(ValueError, match="NaN"):
+            estimator.fit(*given)
+    with pytest.raises(ValueError, match="NaN"):
+        estimator.fit(rows, labels).predict(_masked(rows))
+
+
+def test_a_row_smoother_fills_what_is_masked():
+    from mfshrink.estimators import RowSmoother
+
+    rows = np.ma.masked_equal([[1.0, 2, -9999, 4, 5]], -9999)
+    assert RowSmoother(1.0).fit_transform(rows)[0, 2] == pytest.approx(3)
+
+
+def test_masked_points_dates_and_groups_are_missing():
+    values, days = np.arange(40.0), np.arange(40).astype("M8[D]").astype("M8[ns]")
+    for call in (
+        lambda: mf.Additive(_masked(np.random.default_rng(0).random((40, 2)))),
+        lambda: mf.Additive({"t": _masked(days)}),
+        lambda: mf.Spline(_masked(days)),
+        lambda: mf.Spline(days).fit(values, 1.0).predict(_masked(days)),
+        lambda: mf.trace(np.eye(40), groups=_masked(np.arange(40) % 2)),
+    ):
+        with pytest.raises(ValueError, match="missing"):
+            call()
+    fit = mf.Additive({"t": np.ma.array(days)}, [mf.terms.linear("t")]).fit(values)
+    assert fit.terms["t"].coef.iloc[0] == pytest.approx(1)

@@ -37,6 +37,7 @@ FORMS = {
     "zoned": [*everywhere(PARIS), PARIS.dt.tz_convert("UTC")],
     "a repeated hour": everywhere(REPEATED),
     "ordered": everywhere(WORDS.cat.reorder_categories(list("ecdb"), ordered=True)),
+    "nanoseconds": everywhere(DAYS.dt.as_unit("ns") + pd.Timedelta(1, "ns")),
     "ids": [*everywhere(IDS), IDS.astype("category")],
     "words": everywhere(WORDS),
     "doses": [LEVEL / 10, pd.Series([Decimal(int(k)) / 10 for k in LEVEL])],
@@ -137,17 +138,18 @@ CALENDARS = {
     "days before a change": pd.date_range(end="2024-04-05", periods=72, tz="Europe/Paris"),
     "quarters as months": pd.period_range("2001-01", periods=216, freq="M")[::3],
     "weeks as days": pd.date_range("2001", periods=72, freq="W").to_period("D"),
+    "UTC days": pd.date_range(end="2024-04-05", periods=272, tz="UTC").tz_convert("Europe/Paris"),
     "even days": pd.date_range(end="2024-04-20", periods=72, freq="24h", tz="Europe/Paris"),
 }
 
 
 @pytest.mark.parametrize("name", CALENDARS)
-@pytest.mark.parametrize("absent", [[], [55]])
+@pytest.mark.parametrize("absent", [[], [-17]])
 def test_a_forecast_keeps_to_the_calendar(name, absent):
-    dates, noise = CALENDARS[name], np.random.default_rng(0).normal(0, 0.1, 60)
-    y = pd.Series(np.sin(np.arange(60) * np.pi / 2) + noise, dates[:60].tolist())
+    dates, noise = CALENDARS[name], np.random.default_rng(0).normal(size=len(CALENDARS[name]) - 12)
+    y = pd.Series(noise, dates[:-12].tolist())
     ahead = mf.smooth(y.drop(dates[absent]), period=4).forecast(12)
-    assert ahead.index.tolist() == dates[60:].tolist()
+    assert ahead.index.tolist() == dates[-12:].tolist()
 
 
 @pytest.mark.parametrize(
@@ -155,9 +157,30 @@ def test_a_forecast_keeps_to_the_calendar(name, absent):
     [
         (pd.bdate_range("2023-10-02", periods=72), [55]),
         (pd.date_range("2001", periods=72, freq="SMS"), []),
+        (pd.date_range("2020", periods=72, freq="SME"), []),
+        (
+            pd.date_range("2020", periods=72, freq="W-FRI") - pd.to_timedelta(np.eye(72)[55], "D"),
+            [],
+        ),
         (pd.DatetimeIndex([f"{y}-{m}-1" for y in range(2000, 2018) for m in range(6, 10)]), []),
     ],
 )
 def test_a_forecast_by_rows_skips_the_dates_that_the_series_does(dates, absent):
     y = pd.Series(np.random.default_rng(0).normal(size=60), dates[:60].tolist()).drop(dates[absent])
     assert mf.smooth(y, period=4).forecast(12).index.tolist() == dates[60:].tolist()
+
+
+def test_periods_of_another_length_are_not_taken_for_their_first_month():
+    months = pd.Series(pd.period_range("2024-01", periods=12, freq="M"))
+    fit = mf.Additive({"g": months}, [terms.factor("g")]).fit(np.arange(12.0), 1.0)
+    with pytest.raises(TypeError, match="convert it"):
+        fit.predict({"g": months.dt.asfreq("Q")})
+
+
+@pytest.mark.parametrize("form", [pd.Series, pl.from_pandas, list, lambda s: xr.DataArray(s.array)])
+def test_a_missing_first_time_does_not_hide_the_zone(form):
+    times, weights = form(HOURS.where(HOURS.index > 0)), 1.0 * (HOURS.index > 0)
+    fit = mf.Additive({"t": times}, [terms.linear("t")], weights=weights).fit(np.arange(96.0))
+    assert_allclose(fit.predict({"t": HOURS[5:7]}), [5, 6])
+    with pytest.raises(TypeError, match="without a time zone"):
+        fit.predict({"t": HOURS.dt.tz_localize(None)})

@@ -55,6 +55,8 @@ def _as_filed(value: Any) -> Any:
         return datetime.datetime.combine(value, datetime.time())
     if is_a(value, "pandas", "Period"):
         return value.start_time
+    if is_a(value, "pandas", "Timestamp", "Timedelta"):  # as `plain_values` cuts NumPy's
+        return value.as_unit("us")
     if isinstance(value, Decimal) and value != value.to_integral_value():
         value = float(value)
     # Beyond this size, a float32 that is written short would pass for another whole number.
@@ -158,11 +160,11 @@ class Levels(DropsCaches):
             found, codes = Levels.of(columns)
         keys = found._compared()
         places = np.array([self._places.get(key, -1) for key in keys], np.intp)
-        for at in np.flatnonzero(places < 0).tolist():
-            places[at] = self._places_as_filed.get(_as_filed(keys[at]), -1)
         if (places < 0).any():
             for name, known, given in zip(names, self.values, found.values, strict=True):
                 _require_same_kind(name, known, given)
+        for at in np.flatnonzero(places < 0).tolist():
+            places[at] = self._places_as_filed.get(_as_filed(keys[at]), -1)
         return places[codes]
 
 
@@ -178,7 +180,8 @@ def _require_same_kind(name: Any, known: Array, given: Array) -> None:
     """Every level would otherwise count as a new one."""
     ends = ([*values[:2].tolist(), *values[-2:].tolist()] for values in (known, given))
     old, new = ([value for value in own if value is not None] for own in ends)
-    if old and new and set(map(_kind, old)).isdisjoint(map(_kind, new)):
+    spans = {value.freqstr for value in old + new if is_a(value, "pandas", "Period")}
+    if old and new and (set(map(_kind, old)).isdisjoint(map(_kind, new)) or len(spans) > 1):
         raise TypeError(
             f"column {name!r} held values such as {old[0]!r} in the fit, but now such as "
             f"{new[0]!r}: convert it"

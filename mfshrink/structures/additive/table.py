@@ -29,7 +29,7 @@ class Table:
             self.names = list(column_names(data))
         elif isinstance(data, Mapping):
             self.names = list(data)
-        elif (data := np.asarray(data)).dtype.names:
+        elif (data := data if np.ma.isMaskedArray(data) else np.asarray(data)).dtype.names:
             self.names = list(data.dtype.names)
         elif data.ndim == 2:
             data, self.names = data.T, list(range(data.shape[1]))
@@ -82,6 +82,10 @@ class Table:
     def _checked(self, column: Any, what: str) -> Any:
         check_same_order(self.rows, rows := axis_of(column, 0), what)
         self.rows = self.rows or rows
+        if is_a(column, "xarray", "DataArray") and is_frame(column.data):
+            column = column.data  # which knows its zone or its categories
+        if np.ma.isMaskedArray(column) and (column.dtype.kind in "Mm" or not column.mask.any()):
+            column = as_points(column) if column.mask.any() else column.data
         if np.ma.isMaskedArray(column):
             column = np.where(column.mask, None, column.data)  # type: ignore[call-overload]
         elif is_a(column, "pandas.api.extensions", "ExtensionArray"):

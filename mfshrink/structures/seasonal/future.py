@@ -10,6 +10,7 @@ from mfshrink.structures.seasonal.lattice import Lattice
 from mfshrink.structures.series.abscissa import Abscissa, as_points
 
 _LATEST = 24  # labels, from which a calendar's rule is read
+_SPANS_A_CHANGE = 10_000  # labels, within which the clocks change if they lie hours apart
 _MOST_STRAY = 0.25  # of the dates. More may be absent by design, as if only summers are recorded
 
 
@@ -20,6 +21,12 @@ def _calendar_rule(dates: Any) -> Any:
     if not isinstance(dates, pandas.DatetimeIndex):
         return None
     return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
+
+
+def _usual(moves: Any, is_timed: bool) -> Any:
+    """The middle one, which a holiday does not change. Timed steps may often be skipped."""
+    moves = (moves[moves < 1.5 * moves.min()] if is_timed else moves).sort_values()
+    return moves[(len(moves) - 1) // 2]
 
 
 def _by_pattern(local: Any, steps: int) -> Any:
@@ -33,7 +40,7 @@ def _by_pattern(local: Any, steps: int) -> Any:
             pandas.DateOffset(months=months),
             pandas.DateOffset(days=(again - first).days),
         ):
-            if (local[:-lag] + move == local[lag:]).all():
+            if local[lag:].equals(local[:-lag] + move) and local[:-lag].equals(local[lag:] - move):
                 rounds = [local[-lag:] + k * move for k in range(1, steps // lag + 2)]
                 return rounds[0].append(rounds[1:])[:steps]
     return None
@@ -51,10 +58,27 @@ def _by_calendar(local: Any, steps: int, is_timed: bool) -> Any:
     if months and (is_on_day or (days % days.min()).any()):
         moves = (pandas.DateOffset(months=k * months, day=day) for k in range(1, steps + 1))
         return pandas.DatetimeIndex([local[-1] + move for move in moves])
-    rule = f"{days.min()}D"
-    if not is_timed and days.min() == 1:  # as for business days, with holidays
+    rule = f"{_usual(days, is_timed)}D"
+    if not is_timed and rule == "1D":  # as for business days, with holidays
         rule = pandas.offsets.CustomBusinessDay(weekmask=np.isin(range(7), local.day_of_week))
     return pandas.date_range(local[-1], periods=steps + 1, freq=rule)[1:]
+
+
+def _by_local_time(latest: Any, steps: int, is_timed: bool) -> Any:
+    import pandas
+
+    local, dates = latest.tz_localize(None), None
+    # A day later, the ends of the months are alike too.
+    for nudge in pandas.to_timedelta([] if is_timed else [0, 1], "D"):
+        if dates is None and (found := _by_pattern(local + nudge, steps)) is not None:
+            dates = found - nudge
+    dates = _by_calendar(local, steps, is_timed) if dates is None else dates
+    return dates if dates is None else dates.tz_localize(latest.tz, True, "shift_forward")
+
+
+def _times_of_day(dates: Any) -> int:
+    local = dates[-_SPANS_A_CHANGE:].tz_localize(None)
+    return (local - local.normalize()).nunique()
 
 
 def _continued(index: Any, steps: int, is_timed: bool) -> Any:
@@ -72,21 +96,22 @@ def _continued(index: Any, steps: int, is_timed: bool) -> Any:
         return pandas.Index(getattr(dates, "date", dates), name=index.name)
     if isinstance(index, pandas.PeriodIndex):
         starts = _continued(index.to_timestamp(), steps, is_timed)
-        return starts.to_period(index.freq) if starts.dtype.kind == "M" else starts
+        if starts.dtype.kind == "M" and (periods := starts.to_period(index.freq)).is_unique:
+            return periods
+        return pandas.period_range(index.max(), periods=steps + 1, name=index.name)[1:]
     if index.dtype.kind not in "Mmiuf" or not index.is_unique or index.hasnans:
         return positions
+    zone = getattr(index, "tz", None)
+    if zone and _times_of_day(even := index.tz_convert("UTC")) < _times_of_day(index):
+        return _continued(even, steps, is_timed).tz_convert(zone)
     latest = index.sort_values()[-_LATEST:]
     moves = latest[1:] - latest[:-1]
-    step = moves.min()
+    step = _usual(moves, is_timed)
     if (rule := _calendar_rule(latest)) and not (is_timed and moves.max() > 1.5 * step):
         dates = pandas.date_range(latest[-1], periods=steps + 1, freq=rule, unit=latest.unit)
         return dates[1:].rename(index.name)
-    if index.dtype.kind == "M":
-        local = latest.tz_localize(None)
-        dates = None if is_timed else _by_pattern(local, steps)
-        if (dates := _by_calendar(local, steps, is_timed) if dates is None else dates) is not None:
-            dates = dates.tz_localize(latest.tz, np.ones(steps, bool), "shift_forward")
-            return dates.as_unit(latest.unit).rename(index.name)
+    if index.dtype.kind == "M" and (dates := _by_local_time(latest, steps, is_timed)) is not None:
+        return dates.as_unit(latest.unit).rename(index.name)
     return pandas.Index(latest[-1] + step * np.arange(1, steps + 1), name=index.name)
 
 

@@ -24,8 +24,10 @@ def as_points(x: Any) -> Array:
     if getattr(getattr(x, "dtype", None), "tz", None) is not None and hasattr(x.dtype, "unit"):
         x = np.asarray(x, f"datetime64[{x.dtype.unit}]")
     array = np.asanyarray(x)
+    if np.ma.isMaskedArray(array) and array.dtype.kind in "Mm":
+        array = np.ma.filled(array, array.dtype.type("NaT"))
     if array.dtype == object and array.size:
-        first = array.flat[0]
+        first = next((time for time in array.flat if time is not None), None)
         if hasattr(first, "start_time"):  # pandas periods
             return as_points([period.start_time for period in array.flat]).reshape(array.shape)
         if isinstance(first, datetime.timedelta):
@@ -39,7 +41,7 @@ def as_points(x: Any) -> Array:
 
 def _naive(time: Any) -> Any:
     if getattr(time, "tzinfo", None) is None:
-        return time
+        return time if time == time else None  # NumPy cannot read pandas' NaT
     return time.astimezone(datetime.UTC).replace(tzinfo=None)
 
 
@@ -48,16 +50,18 @@ def clock_of(times: Any) -> str | None:
     if is_a(times, "xarray", "DataArray"):
         times = times.data
     if is_frame(times) and not is_table(times):
-        first = wrapped(in_memory(times))[:1].to_list()
-    else:
-        first = times[:1] if isinstance(times, list | tuple) else np.ravel(times)[:1]
-    if not len(first) or isinstance(time := first[0], np.datetime64):
+        column = wrapped(in_memory(times))
+        times = (column.drop_nulls() if column[:1].null_count() else column)[:1].to_list()
+    every = times if isinstance(times, list | tuple) else np.ravel(times)
+    time = next((time for time in every if time is not None and time == time), None)
+    if time is None or isinstance(time, np.datetime64):
         return None
     if isinstance(time, str):
         return None if re.search(ZONE, time) else "naive"
     if (zone := getattr(time, "tzinfo", None)) is None:
         return "naive"
-    return None if str(zone).upper().removeprefix("ETC/") in ("UTC", "+00:00") else "zoned"
+    offsets = (zone.utcoffset(datetime.datetime(2025, month, 1)) for month in (1, 7))
+    return "zoned" if any(offsets) else None
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Abscissa:
     def length(self, value: Any, name: str) -> float:
         """A positive distance along x: for times, a duration or a number of days."""
         if self.kind in "Mm" and isinstance(value, datetime.timedelta | np.timedelta64):
-            duration = np.timedelta64(value)
+            duration = np.timedelta64(getattr(value, "asm8", value))  # pandas' keep nanoseconds
             if np.datetime_data(duration.dtype)[0] in ("Y", "M"):
                 raise ValueError(f"{name} must have a fixed length: give it in days, not {value}")
             value = float(duration / _DAY)

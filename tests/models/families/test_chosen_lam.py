@@ -309,3 +309,10 @@ def test_a_band_covers_rates_that_are_rounded_or_rescaled(unit, digits):
     low, high = mf.Ridge(X, weights=people).fit(y, family="poisson").band(prediction=True)
     assert np.mean((low <= y) & (y <= high)) > 0.95
     assert np.median(high * people / unit) <= 4
+
+
+def test_a_band_covers_the_zeros_among_large_whole_amounts():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(2000, 2)), np.rint(rng.gamma(2 * rng.poisson(2, 2000), 4000))
+    low, high = mf.Ridge(X).fit(y, family="poisson").band(prediction=True)
+    assert np.mean((low <= y) & (y <= high)) > 0.95
