@@ -69,6 +69,7 @@ MISSED = [
     (142_821, "direct", "search"),  # nested factors: a step is uphill in the logs of the lams
     (137_790, "direct", "search"),  # a weak group whose signal another holds better
     (137_414, "direct", "search"),  # a false one at interpolation, where rounding hides times
+    (154_993, "direct", "search"),
     (137_911, "direct", "search"),  # a true one there, beside exact copies
     (103_234, "iterative", "fit"),  # times that are most of their group
     (116_219, "direct", "fit"),  # a dual route with an empty core

@@ -27,7 +27,7 @@ _ZERO_LAM = 1e-9, 1e-6
 # Modes above the first eigenvalue soon show in the Ritz values, and rounding hides those below the
 # second. Between them, a mode that does not show may hold so many times the error allowed.
 _SEEN_RITZ, _LEAST_RITZ, _UNSEEN_ERROR = 0.1, 1e-7, 10
-_ALL_DROPPED = 0.999  # of the difference between exact copies, rounding keeps the rest
+_LONG_SHIFT = 1e-10  # of the typical shift: rounding asks for less in a column of usual length
 
 
 class Factor(DropsCaches, ABC):
@@ -112,13 +112,15 @@ class Factor(DropsCaches, ABC):
 
     @property
     def doubt(self) -> float:
-        """The most that `log_det` falls short, where raised shifts drop a mode only in part."""
-        core = self.system.route.core
-        if not (is_raised := self.shifts[core] > self._asked).any():
-            return 0.0
-        dropped, vectors = self.modes(core[is_raised], shifts := self.shifts[core[is_raised]])
-        raises = np.log(shifts / self._asked[is_raised]) @ vectors**2
-        return float(raises @ (dropped * (dropped < _ALL_DROPPED)))
+        """On an exact route, the most that `log_det` falls short for the long columns' shifts.
+
+        Raised far over the others, those let short columns do their work at no price.
+        """
+        system, core = self.system, self.system.route.core
+        shifts, typical = self.shifts[core], (self.design.spectra.T @ system.typical)[core]
+        own = shifts > np.maximum(self._asked, _LONG_SHIFT * typical)
+        dropped = shifts * self.signed_cores[0][1].diagonal
+        return float(dropped[own] @ np.log(shifts[own] / self._asked[own]))
 
     def masked(self, block: Array) -> Array:
         if self.live.all():

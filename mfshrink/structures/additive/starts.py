@@ -173,7 +173,7 @@ class Scouts:
             other = reml.minimise(self._new_score, typical, start=start, **options)
             rise = self._rise(other)
             if rise < 0 and other.score.interpolates and self.system.route.is_exact:
-                for scorer in self.scorers:  # short columns may then hide a long one's price
+                for scorer in self.scorers:
                     rise += len(scorer.response.total) * scorer.factor(other.tried).doubt
         except (ConvergenceError, _Merged) as end:
             return isinstance(end, _Merged)
