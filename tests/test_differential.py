@@ -54,6 +54,8 @@ MISSED = [
     (7101, "iterative", "family_search"),  # a start hides its error at a tiny lam
     (7203, "auto", "family_search"),  # so many trials that lam lies under the usual range
     (8832, "auto", "family_search"),  # a working problem promises more than the deviance
+    (74_618, "auto", "family_search"),  # a leap from the first minimum to a worse one
+    (75_122, "auto", "family_search"),
     (7523, "iterative", "family_search"),
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one
@@ -67,6 +69,7 @@ MISSED = [
     (115_986, "direct", "search"),  # one that is lower only once the other lams follow
     (141_414, "direct", "search"),
     (142_821, "direct", "search"),  # nested factors: a step is uphill in the logs of the lams
+    (160_510, "direct", "search"),  # one along all the lams together
     (137_790, "direct", "search"),  # a weak group whose signal another holds better
     (137_414, "direct", "search"),  # a false one at interpolation, where rounding hides times
     (154_993, "direct", "search"),

@@ -350,8 +350,12 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
     return lambda local, *_: _proposal(search(local.problem), local)
 
 
-def _or_lower(working: OnePenalty, propose: laplace.Proposer, found: Found) -> Found:
-    """The better of a minimum and one at a lower lam, whose gain a working problem understates."""
+def _or_other_dip(working: OnePenalty, propose: laplace.Proposer, found: Found) -> Found:
+    """The better of a minimum and another dip of the first scan.
+
+    That is one at a lower lam, whose gain a working problem understates; or the lowest, if a later
+    working problem has led the search far down from it.
+    """
     assert working.curve is not None
     (grid, scores), first, noise = working.curve, working.latest, working.noise
 
@@ -360,6 +364,8 @@ def _or_lower(working: OnePenalty, propose: laplace.Proposer, found: Found) -> F
 
     values = pooled(scores)
     ridges = np.maximum.accumulate(np.where(grid < found[0], values, -np.inf)[::-1])[::-1]
+    above = np.maximum.accumulate(np.where(grid > found[0], values, -np.inf))
+    ridges = np.where((grid > found[0]) & (values == values.min(axis=0)), above, ridges)
     values = np.where(values < ridges - _LEAST_DIP, values, np.inf)
     if not (has_dip := values.min(axis=0) < np.inf).any():
         return found
@@ -387,4 +393,4 @@ def chosen(working: OnePenalty, name: str, options: dict[str, Any]) -> Found:
         return found
     if working.may_hide_signal():
         found = laplace.choose(working, partial(propose, True))
-    return _or_lower(working, partial(propose, False), found)
+    return _or_other_dip(working, partial(propose, False), found)

@@ -207,7 +207,9 @@ class Scouts:
         """Descend from another dip along each line, or from its top, if V is not far higher."""
         if not len(lines := np.array([*self._lines()])):
             return
-        first = self.best
+        first, route = self.best, self.system.route
+        if route.is_exact and len(route.core) <= SMALL_CORE:  # the noise's own line
+            lines = np.unique(np.vstack([lines, lines.any(axis=0)]), axis=0)
         values = np.sum([_along_lines(s, first.tried, lines) for s in self.scorers], axis=0)
         rises = values - values[:, _START - 1 : _START + 2].min(axis=1, keepdims=True)
         is_open = _beyond_ridges(rises)
