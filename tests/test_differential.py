@@ -56,6 +56,7 @@ MISSED = [
     (8832, "auto", "family_search"),  # a working problem promises more than the deviance
     (74_618, "auto", "family_search"),  # a leap from the first minimum to a worse one
     (75_122, "auto", "family_search"),
+    (77_428, "auto", "family_search"),  # a minimum that the first scan shows as a shoulder
     (7523, "iterative", "family_search"),
     (100_026, "direct", "search"),  # groups whose signal lies between near copies
     (100_118, "direct", "search"),  # times in a group: the best lam is far under the typical one

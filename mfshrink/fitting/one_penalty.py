@@ -43,6 +43,7 @@ from mfshrink.parallel.passes import elementwise, reduce_rows
 _LANES = 8  # series that the filters take together
 _PENALTY_RTOL, _DEEPER = 1e-2, 1e-8
 _LEAST_DIP, _SPENT = 0.1, 1e-3  # in the criterion: a minimum, and what counts as its limit
+_UNDERSTATED = 0.5  # the share of the log det that a close fit may save, as its weights fade
 _EXACT_FACTOR = 0.5  # stands for the filter factor of an exact part among probed ones
 
 
@@ -54,7 +55,7 @@ class OnePenalty(Working):
         self.model, self.models = model, list[Any]()
         self._probes: dict[int, RowProbes] = {}
         self.noise = self.df = np.ones(1)  # for each target, as the search left them
-        self.curve: tuple[Array, Array] | None = None  # lams, and the first scores there
+        self.curve: tuple[Array, ...] | None = None  # lams; the first scores and log dets there
         self.latest: tuple[Problem, Point, Array]  # the last round, with its lams
         self.region, self.least = laplace.TrustRegion(), 0.0  # where a scan may look
         self.is_design = hasattr(model, "regression")
@@ -281,7 +282,7 @@ def _first_proposal(
     span = (profile := found.local.problem.profile(NEEDS["reml"])).span()
     grid = 10 ** np.arange(np.log10(span.high), np.log10(span.low), -span.step)[::-1, None]
     terms = profile.terms(grid, NEEDS["reml"])
-    working.curve = grid, scores(terms)
+    working.curve = grid, scores(terms), terms.log_det
     if problem.exact:
         return found
     # Rounding can defeat an iteration at the generous top of its range.
@@ -350,6 +351,17 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
     return lambda local, *_: _proposal(search(local.problem), local)
 
 
+def _past_ridge(values: Array, is_open: Array) -> Array:
+    """Whether each value lies under one at a higher lam, among those that are open."""
+    ridges = np.maximum.accumulate(np.where(is_open, values, -np.inf)[::-1])[::-1]
+    return values < ridges - _LEAST_DIP
+
+
+def _in_next_valley(values: Array, is_open: Array) -> Array:
+    """The same, but only once the values have risen on the way down."""
+    return _past_ridge(values, np.maximum.accumulate(_past_ridge(-values, is_open)[::-1])[::-1])
+
+
 def _or_other_dip(working: OnePenalty, propose: laplace.Proposer, found: Found) -> Found:
     """The better of a minimum and another dip of the first scan.
 
@@ -357,16 +369,18 @@ def _or_other_dip(working: OnePenalty, propose: laplace.Proposer, found: Found) 
     working problem has led the search far down from it.
     """
     assert working.curve is not None
-    (grid, scores), first, noise = working.curve, working.latest, working.noise
+    (grid, scores, log_dets), first, noise = working.curve, working.latest, working.noise
 
     def pooled(values: Array) -> Array:
         return values if found[0].size > 1 else values.sum(axis=1, keepdims=True)
 
-    values = pooled(scores)
-    ridges = np.maximum.accumulate(np.where(grid < found[0], values, -np.inf)[::-1])[::-1]
-    above = np.maximum.accumulate(np.where(grid > found[0], values, -np.inf))
-    ridges = np.where((grid > found[0]) & (values == values.min(axis=0)), above, ridges)
-    values = np.where(values < ridges - _LEAST_DIP, values, np.inf)
+    values, hopes = pooled(scores), pooled(scores - _UNDERSTATED * log_dets)
+    is_below = grid < found[0]
+    is_left = _in_next_valley(values[::-1], ~is_below[::-1])[::-1] & (values == values.min(axis=0))
+    values = np.where(_past_ridge(values, is_below) | is_left, values, np.inf)
+    # A mere shoulder may hide a dip too, which shows once size has a lower price.
+    is_hidden = _in_next_valley(hopes, is_below) & np.isinf(values).all(axis=0)
+    values = np.where(is_hidden, hopes, values)
     if not (has_dip := values.min(axis=0) < np.inf).any():
         return found
     dips = np.where(has_dip, grid[values.argmin(axis=0), 0], first[2])
