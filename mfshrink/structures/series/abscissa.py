@@ -25,7 +25,7 @@ def as_points(x: Any) -> Array:
         x = np.asarray(x, f"datetime64[{x.dtype.unit}]")
     array = np.asanyarray(x)
     if np.ma.isMaskedArray(array) and array.dtype.kind in "Mm":
-        array = np.ma.filled(array, np.array("NaT", array.dtype)[()])
+        array = np.where(array.mask, np.array("NaT", array.dtype), array.data)
     if array.dtype == object and array.size:
         first = next((time for time in array.flat if time is not None), None)
         if hasattr(first, "start_time"):  # pandas periods
