@@ -5,7 +5,6 @@ import re
 import sys
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from decimal import Decimal
 from numbers import Number
 from typing import Any
@@ -129,8 +128,7 @@ def _as_times(table: Table, name: str) -> Any:
     times, rows = pd.Series([None] * len(table.frame)), np.flatnonzero(~_gaps(table.frame[name]))
     if not rows.size:
         return times
-    kept = rows if table.kept is None else table.kept[rows]
-    filled = replace(table, frame=table.frame.take(rows), kept=kept)
+    filled = table.take(rows)
     found = pd.Series(filled.with_zone(name, filled.positions(name)))
     return found.set_axis(rows).reindex(times.index)
 
@@ -177,8 +175,7 @@ def without_incomplete(table: Table, names: Sequence[str]) -> tuple[Table, int]:
     count = int(is_dropped.sum())
     said = f"dropped {count:,} incomplete row{'s' * (count != 1)} of {len(is_dropped):,}"
     print(f"{table.path}: {said}" + f" (missing in {counts})" * bool(count), file=sys.stderr)
-    kept = np.flatnonzero(~is_dropped)
-    return replace(table, frame=table.frame.take(kept), kept=kept), count
+    return table.take(np.flatnonzero(~is_dropped)), count
 
 
 def _gaps(column: Any) -> Array:

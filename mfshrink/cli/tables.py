@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -76,6 +76,11 @@ class Table:
 
     def has(self, name: str) -> bool:
         return bool(self._names_by_key[delimited.name_key(name)])
+
+    def take(self, rows: Array) -> "Table":
+        """Some rows, whose errors still name their place in the file."""
+        kept = rows if self.kept is None else self.kept[rows]
+        return replace(self, frame=self.frame.take(rows), kept=kept)
 
     def other_columns(self, roles: Sequence[str]) -> list[str]:
         """The predictors, where none are named."""

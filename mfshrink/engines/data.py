@@ -51,10 +51,13 @@ class Layout:
         return self.axis_labels[self.axes[0]] if self.axis_labels and len(self.axes) == 1 else None
 
     @property
+    def _target_axes(self) -> list[Axis | None]:
+        return [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
+
+    @property
     def target_labels(self) -> Axis | None:
         """The labels of the targets, if they lie along one axis."""
-        others = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
-        return others[0] if len(others) == 1 else None
+        return others[0] if len(others := self._target_axes) == 1 else None
 
     @property
     def empty(self) -> Array:
@@ -98,8 +101,7 @@ class Layout:
 
     def offset_of_new(self, offset: Any, rows: Axis | None) -> Any:
         """A user's offset for new points with these labels: by point, and then by target."""
-        offset = in_memory(downloaded(offset, "offset"))
-        targets = [own for axis, own in enumerate(self.axis_labels) if axis not in self.axes]
+        offset, targets = in_memory(downloaded(offset, "offset")), self._target_axes
         if self.targets and np.ndim(offset) == 1 + len(self.targets):
             offset = by_name(offset, [None, *targets], "offset", "target of y")
         own = axis_of(offset, 0)
