@@ -19,7 +19,8 @@ from mfshrink.fitting.families import GAUSSIAN, Expectile, read_family
 from mfshrink.fitting.irls import Working, converge_by_groups
 from mfshrink.fitting.left_out import LEFT_OUT_NOTE, left_out_lams
 from mfshrink.fitting.likelihood import Likelihood, Point, read_offset, with_offset
-from mfshrink.fitting.one_penalty import OnePenalty, as_given, chosen
+from mfshrink.fitting.one_penalty import OnePenalty, as_given
+from mfshrink.fitting.proposals import chosen
 from mfshrink.fitting.rescue import rescued
 from mfshrink.models.family_fit import FamilyFit
 from mfshrink.models.fit import Fit

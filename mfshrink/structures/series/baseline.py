@@ -16,7 +16,8 @@ from mfshrink.fitting import laplace
 from mfshrink.fitting.families import Expectile
 from mfshrink.fitting.irls import Linearised, converge_by_groups
 from mfshrink.fitting.likelihood import Point
-from mfshrink.fitting.one_penalty import OnePenalty, as_given, scanned
+from mfshrink.fitting.one_penalty import OnePenalty, as_given
+from mfshrink.fitting.proposals import scanned
 from mfshrink.fitting.search import by_df
 
 BASELINE_NOTE = "lam is for a baseline, with the peaks as noise: criterion='reml' follows them"

@@ -231,7 +231,7 @@ def test_a_search_that_nears_separation_does_not_leap_back():
 @pytest.mark.parametrize("steps", [None, 1])
 def test_an_iterative_search_finds_signal_between_columns_that_nearly_repeat(steps, monkeypatch):
     """If it takes too many steps, the direct route chooses lam."""
-    monkeypatch.setattr("mfshrink.fitting.one_penalty.patience", lambda problem: steps)
+    monkeypatch.setattr("mfshrink.fitting.proposals.patience", lambda problem: steps)
     rng = np.random.default_rng(0)
     common, apart = rng.standard_normal((2, 400, 10))
     X = np.hstack([common, common + 1e-3 * apart])
