@@ -109,15 +109,11 @@ def logistic():
 
 @job("Seasons of 24 and 168 in 1e6 points")
 def seasons():
-    from scaling.seasons import hourly  # which imports that benchmark's peers
-
-    _, y = hourly(10**6)
+    _, y = workloads.hourly(10**6)
     return lambda: mf.smooth(y, period=(24, 168)).fitted
 
 
 @job("The same in 32 series of 50,000, with lams for each")
 def seasons_batch():
-    from scaling.seasons import hourly
-
-    y = hourly(32 * 50_000)[1].reshape(32, -1)
+    y = workloads.hourly(32 * 50_000)[1].reshape(32, -1)
     return lambda: mf.smooth(y, period=(24, 168), axis=1, per_target=True).fitted

@@ -12,7 +12,7 @@ from stl_rs import mstl_decompose
 import mfshrink as mf
 from mfshrink._types import Array
 from scaling.harness import Timing, peak_megabytes, report, run, timed
-from scaling.workloads import NOISE
+from scaling.workloads import hourly
 
 HOURLY = 24, 168
 # "package/table:column=periods". The data are those of these R packages, which credit them.
@@ -35,16 +35,6 @@ _REPORTING = """
     fpp2/melsyd:Economy.Class=52.18 ggplot2/txhousing:sales=12 dslabs/pr_death_counts:deaths=365.25
     modeldata/Chicago:Austin=7,365.25
 """
-
-
-def hourly(n: int) -> tuple[Array, Array]:
-    """A trend with daily and weekly seasons that drift; and the same with noise."""
-    share, w = np.arange(n) / n, 2 * np.pi * np.arange(n)
-    signal = (1 + 0.5 * np.sin(w / 8766)) * (np.sin(w / 24) + 0.4 * np.cos(2 * w / 24))
-    w /= 168
-    signal += (0.5 + 0.3 * share) * (np.sin(w) + 0.5 * np.cos(2 * w) + 0.3 * np.sin(3 * w))
-    signal += np.sin(6 * np.pi * share) + share
-    return signal, signal + NOISE * np.random.default_rng(0).standard_normal(n)
 
 
 def _rms(errors: Array) -> float:

@@ -87,6 +87,16 @@ def series(n: int, *, even: bool = True) -> tuple[Array, Array]:
     return t, _trend(t) + NOISE * rng.standard_normal(n)
 
 
+def hourly(n: int) -> tuple[Array, Array]:
+    """A trend with daily and weekly seasons that drift; and the same with noise."""
+    share, w = np.arange(n) / n, 2 * np.pi * np.arange(n)
+    signal = (1 + 0.5 * np.sin(w / 8766)) * (np.sin(w / 24) + 0.4 * np.cos(2 * w / 24))
+    w /= 168
+    signal += (0.5 + 0.3 * share) * (np.sin(w) + 0.5 * np.cos(2 * w) + 0.3 * np.sin(3 * w))
+    signal += np.sin(6 * np.pi * share) + share
+    return signal, signal + NOISE * np.random.default_rng(0).standard_normal(n)
+
+
 def batch(count: int = 10_000, length: int = 500) -> Array:
     """One series a row, 30% of it NaN."""
     rng = np.random.default_rng(0)
