@@ -6,6 +6,8 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
+from matplotlib.backend_bases import MouseEvent
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -60,6 +62,16 @@ def test_series_along_rows(ax):
     fit = mf.smooth(X.to_numpy().T, 1.0, axis=1)
     curves = plots.fit(fit, level=None, ax=ax).lines[::2]
     assert_allclose([curve.get_ydata() for curve in curves], fit.fitted)
+
+
+@pytest.mark.parametrize("north", [1, -1])
+def test_an_image_lies_on_its_coordinates(ax, north):
+    coords = {"lat": np.arange(40.0, 46)[::north], "lon": np.arange(-9, 5, 2)}
+    fit = mf.smooth(xr.DataArray(rng.random((6, 7)), coords), 1.0, axis=(0, 1))
+    panel = plots.image(fit, ax=ax.figure.subplots(1, 2))[1]
+    assert (panel.get_xlim(), panel.get_ylim()) == ((-10, 4), (39.5, 45.5))
+    pointer = MouseEvent("", ax.figure.canvas, *panel.transData.transform((-7, 44)))
+    assert panel.images[0].get_cursor_data(pointer) == fit.fitted.sel(lat=44, lon=-7)
 
 
 def test_an_image_shows_its_gaps(ax):

@@ -109,7 +109,8 @@ class _SparseTensor(DeviceSparse):
     def _read(cls, given: Any, device: Device) -> Self:
         torch = sys.modules["torch"]
         with _quietly():
-            rows = given.detach().to(torch.float64)
+            is_mask = given.dtype == torch.bool and given.is_sparse  # True twice is not 2
+            rows = (given.coalesce() if is_mask else given.detach()).to(torch.float64)
             if rows.layout != torch.sparse_csr:
                 rows = rows.to_sparse_coo().coalesce().to_sparse_csr()
         values, *places = (own := cls(rows, device))._parts()

@@ -99,15 +99,24 @@ class Layout:
             return self.labels.at_points(axis, new).attach(np.moveaxis(array, 0, axis))
         return label_rows(array, axis_of(new, 0) if array.ndim < 3 else None, self.target_labels)
 
+    def require_by_row(self, offset: Any, rows: Axis | None) -> None:
+        """Refuse an offset whose first axis has the labels of the targets, and not of the rows."""
+        if (own := axis_of(offset, 0)) is None:
+            return
+        for axis in filter(None, self._target_axes):
+            has_names = not own.is_numbering and len(own.index) == len(axis.index)
+            has_names = has_names and axis.places(own.index).min() >= 0
+            if own.dim == axis.dim if own.dim else has_names and not (rows and own.equals(rows)):
+                along = repr(own.dim) if own.dim else "the targets"
+                raise ValueError(f"offset must run along the points, not along {along}")
+
     def offset_of_new(self, offset: Any, rows: Axis | None) -> Any:
         """A user's offset for new points with these labels: by point, and then by target."""
         offset, targets = in_memory(downloaded(offset, "offset")), self._target_axes
         if self.targets and np.ndim(offset) == 1 + len(self.targets):
             offset = by_name(offset, [None, *targets], "offset", "target of y")
-        own = axis_of(offset, 0)
-        if own and own.dim is not None and own.dim in [axis.dim for axis in targets if axis]:
-            raise ValueError(f"offset must run along the new points, not along {own.dim!r}")
-        check_same_order(rows, own, "offset")
+        self.require_by_row(offset, rows)
+        check_same_order(rows, axis_of(offset, 0), "offset")
         return np.reshape(np.asarray(offset), (len(offset), -1)) if np.ndim(offset) > 2 else offset
 
     def paired(self, lam: Any) -> Any:

@@ -131,6 +131,10 @@ class FitRegressor(RegressorMixin, KeepsFits):
         tags.target_tags.positive_only = self.family in ("poisson", "gamma")
         return tags
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictions. As in `fit`, y must have no gaps."""
+        return super().score(X, unmasked(y, "y"), unmasked(sample_weight, "sample_weight"))
+
     def _predictor(self) -> Any:
         return _without_data(self.fit_)
 

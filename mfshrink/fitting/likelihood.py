@@ -43,6 +43,7 @@ def read_offset(offset: Any, data: Data) -> Array | None:
     elif labels and axis_of(offset, 0):
         offset = by_dims(offset, [labels[axis] for axis in layout.axes])
         check_along(offset, labels, layout.axes, "offset")
+        layout.require_by_row(offset, layout.rows)
     array = real_array(offset, "offset")
     if is_like_y:
         array = np.moveaxis(array, layout.axes, range(len(layout.axes)))

@@ -44,6 +44,9 @@ def _wrapped(X: Any, name: str) -> DenseMatrix | SparseMatrix:
         return DenseMatrix(array if array.flags.forc else np.ascontiguousarray(array))
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not complex")
+    if array.dtype == bool and not getattr(array, "has_canonical_format", True):
+        array = array.copy()
+        array.sum_duplicates()  # True twice is True, and not 2
     if array.format not in ("csr", "csc"):
         array = array.tocoo()  # widen the type first, or repeated small integers could overflow
         return SparseMatrix(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfshrink._types import Array
-from mfshrink.labels import axis_of, check_same_order, points_axis
+from mfshrink.labels import Axis, all_axes, axis_of, check_same_order, points_axis
 from mfshrink.plots._axes import (
     MAX_SERIES,
     add_legend,
@@ -177,6 +177,23 @@ def components(fit: Any, x: Any = None, *, level: float | None = 0.95, ax: Any =
     return ax
 
 
+def _has_coordinates(axis: Axis | None) -> bool:
+    """Whether its labels are evenly spaced numbers, other than a count of the cells."""
+    if axis is None or axis.is_numbering or axis.index.dtype.kind not in "iuf":
+        return False
+    steps = np.diff(np.asarray(axis.index, float))
+    return bool(steps.any() and np.allclose(steps, steps.mean(), rtol=0.01, atol=0))
+
+
+def _outer_edges(axis: Axis | None, count: int) -> tuple[float, float]:
+    """Where the first cell begins and the last one ends."""
+    if axis is None or not _has_coordinates(axis):
+        return -0.5, count - 0.5
+    first, last = float(axis.index[0]), float(axis.index[-1])
+    half = (last - first) / (count - 1) / 2
+    return first - half, last + half
+
+
 def image(fit: "Fit", *, ax: Any = None) -> Any:
     """A raster before and after smoothing, on one colour scale. `ax` is a pair of axes."""
     after = np.asarray(fit.fitted)
@@ -187,8 +204,13 @@ def image(fit: "Fit", *, ax: Any = None) -> Any:
     ax, before = axes_for(ax, 2), after + np.asarray(fit.residuals)
     low, high = np.nanquantile(before, [0.005, 0.995])
     aspect = "equal" if max(after.shape) <= 3 * min(after.shape) else "auto"
+    rows, columns = all_axes(fit.fitted)
+    down, across = map(_outer_edges, (rows, columns), after.shape)
     for panel, values, title in zip(ax, (before, after), ("data", "fit"), strict=True):
-        shown = panel.imshow(values, vmin=low, vmax=high, aspect=aspect)
-        panel.set_title(title)
+        shown = panel.imshow(values, vmin=low, vmax=high, aspect=aspect, extent=across + down[::-1])
+        panel.set(title=title, xlim=sorted(across))
+        if _has_coordinates(rows):  # a map has north at the top, whichever row that is
+            panel.set_ylim(sorted(down))
+        panel.set(xlabel=columns and columns.dim, ylabel=rows and rows.dim)
     ax[1].figure.colorbar(shown, ax=list(ax), shrink=0.8)
     return ax

@@ -182,3 +182,9 @@ def test_no_array_library_is_imported_unless_it_is_passed():
         "assert not {'torch', 'cupy', 'array_api_compat'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_entry_of_a_tensor_that_is_true_twice_is_one():
+    torch = pytest.importorskip("torch")
+    mask = torch.sparse_coo_tensor([[0, 0, 1]] * 2, [True] * 3, check_invariants=True)
+    assert mf.trace(mask).value == pytest.approx(2)

@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 import mfshrink as mf
@@ -201,3 +202,15 @@ def test_a_missing_label_is_no_class(labels):
 
     with pytest.raises(ValueError, match="missing label"):
         RidgeLogisticClassifier().fit(np.arange(27.0)[:, None], labels)
+
+
+@pytest.mark.parametrize("form", ["coo", "csr"])
+def test_an_entry_that_is_true_twice_is_one(form):
+    places = np.array([0, 0, 1, 1, 2, 2]), np.array([1, 1, 0, 2, 1, 1])
+    edges = sp.coo_array((np.ones(6, bool), places))
+    if form == "csr":
+        edges = sp.csr_array((edges.data, places[1], [0, 2, 4, 6]))
+    y, dense = np.array([1.0, 5, 2]), edges.toarray().astype(float)
+    for model in (mf.Ridge, mf.Graph):
+        assert_allclose(model(edges).fit(y, 1.0).fitted, model(dense).fit(y, 1.0).fitted)
+    assert edges.nnz == 6

@@ -158,6 +158,8 @@ def test_no_estimator_reads_under_a_mask(name):
             estimator.fit(*given)
     with pytest.raises(ValueError, match="NaN"):
         estimator.fit(rows, labels).predict(_masked(rows))
+    with pytest.raises((ValueError, TypeError), match=r"NaN|Masked"):
+        estimator.score(rows, _masked(labels))
 
 
 def test_a_row_smoother_fills_what_is_masked():

@@ -120,6 +120,22 @@ def test_the_offsets_of_a_cube_pair_by_dimension(days):
         fit.predict(np.arange(4), offset=offset[:, 0])
 
 
+def test_an_offset_for_each_target_is_not_taken_for_one_for_each_row():
+    rng = np.random.default_rng(0)
+    counts, X = pd.DataFrame(rng.poisson(9, (3, 3)), columns=list("abc")), rng.random((3, 1))
+    offset = pd.Series([0.0, 1, 2], list("cab"))
+    with pytest.raises(ValueError, match="not along the targets"):
+        mf.Ridge(X).fit(counts, 1.0, family="poisson", offset=offset)
+    with pytest.raises(ValueError, match="not along the targets"):
+        mf.Ridge(X).fit(counts, 1.0, family="poisson").predict(X, offset=offset)
+    square = counts.set_axis(offset.index)  # as of flows between places
+    found, plain = (
+        mf.Ridge(X).fit(square, 1.0, family="poisson", offset=own).fitted
+        for own in (offset, offset.to_numpy())
+    )
+    assert_allclose(found, plain)
+
+
 def test_a_saved_surface_takes_a_plain_array():
     rng = np.random.default_rng(0)
     points = pd.DataFrame(rng.random((200, 2)), columns=["lon", "lat"])
