@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._devices.device import Device, detached, is_foreign, is_sparse_foreign
+from mfshrink._devices.block import downloaded
+from mfshrink._devices.device import Device, is_foreign, is_sparse_foreign
 from mfshrink._frames import array_values, column_name, column_names, frame_values, is_a, is_frame
 from mfshrink._types import Array
 from mfshrink.parallel.threads import map_ranges
@@ -27,7 +28,7 @@ def real_array(values: Any, name: str, *, durations: bool = False) -> Array:
                 f"{name} is on {device}, but here it must be a dense array on the CPU: only Ridge, "
                 "its filters, Circulant and the functions of operators run on a device"
             )
-        return array_values(device.download(detached(values)), name, durations)
+        return array_values(downloaded(values, name), name, durations)
     if np.ma.isMaskedArray(values):
         return np.where(values.mask, np.nan, array_values(values.data, name, durations))
     if is_a(values, "networkx", "Graph"):
@@ -129,6 +130,8 @@ def check_number(
     value: Any, name: str, low: float = -np.inf, high: float = np.inf, *, strict: bool = False
 ) -> float:
     """A real number between `low` and `high`, which are themselves refused if `strict`."""
+    if is_foreign(value) and value.shape == ():
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)

@@ -46,7 +46,7 @@ def is_foreign(value: Any) -> bool:
 
 def detached(array: Any) -> Any:
     """The same numbers, with no record for automatic differentiation."""
-    return array.detach() if is_tensor(array) else array
+    return array.detach().resolve_neg() if is_tensor(array) else array
 
 
 class Device:
@@ -126,7 +126,7 @@ class Device:
         from array_api_compat import to_device
 
         if not self.is_standard_only:
-            moved = np.asarray(to_device(array, "cpu"))
+            moved = np.asarray(to_device(detached(array), "cpu"))
             return np.array(moved, order="C", copy=self.is_cpu or None)
         return np.array(np.from_dlpack(array, device="cpu"), order="C")
 

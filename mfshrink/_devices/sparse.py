@@ -63,6 +63,10 @@ class DeviceSparse:
     def nnz(self) -> int:
         return len(self.data)
 
+    def copy(self) -> Self:
+        """Its arrays are private already, and never change."""
+        return self
+
     def with_data(self, data: Any) -> Self:
         """The same pattern with other values."""
         return self._of_parts((data.array, *self._parts()[1:]), self.shape, self.device)

@@ -64,20 +64,11 @@ class Groups:
         self._copies = int(ties.max()) + 1
         self._slots = points * self._copies + ties
 
-    def totals(self, values: Array) -> Array:
-        """Sums over each group's rows."""
-        return np.add.reduceat(values[self.order], self.starts, dtype=np.float64)
-
     def distinct_points(self, seen: Array) -> Array:
         """For each group and column of the mask, the number of positions that it holds."""
         points = np.flatnonzero(self.is_new_point)
         held = np.logical_or.reduceat(seen[self.order], points)
         return np.add.reduceat(held, np.searchsorted(points, self.starts), dtype=np.int64)
-
-    def ends(self) -> tuple[Array, Array]:
-        """The first and last x of each group."""
-        assert self.x is not None
-        return self.x[self.order[self.starts]], self.x[self.order[self.starts + self.sizes - 1]]
 
     def blocks(self, chosen: Array, pads: bool = True) -> Iterator[Block]:
         """The chosen groups. Unless it `pads`, a block's groups have all the same points."""

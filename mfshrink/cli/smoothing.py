@@ -146,7 +146,6 @@ class _ByGroup:
         self.groups = groups = Groups(codes, given.x)
         self.abscissa, self.places = (None, None) if given.x is None else Abscissa.of(given.x)
         weights = np.ones(len(codes)) if given.weights is None else given.weights
-        self.mean_weights = groups.totals(weights) / np.maximum(groups.totals(weights > 0), 1)
         seen = ~np.isnan(given.y) & (weights > 0)[:, None]
         enough = self._are_enough(seen)
         self.y = np.where(enough[codes], given.y, np.nan)
@@ -174,11 +173,6 @@ class _ByGroup:
             _, firsts, codes = np.unique(codes * len(levels) + own, True, True)
         return {name: np.array(v, object)[own[firsts]] for name, (own, v) in found.items()}, codes
 
-    def _extents(self) -> Array:
-        """Of each group, on the scale of x."""
-        first, last = (self.abscissa.read(end, "x") for end in self.groups.ends())
-        return last - first
-
     def _are_enough(self, seen: Array) -> Array:
         args = self.args
         least = max(args.order or 2, math.ceil(min(args.df or 0, 1e18)), 4 * bool(args.period))
@@ -196,18 +190,6 @@ class _ByGroup:
         model = mf.Seasonal(len(y), periods, x=block.x)
         return bool(model._enough(~np.isnan(y).reshape(len(y), -1)).any())
 
-    def _cutoff_lams(self, block: Block, size: int) -> Array:
-        """A cutoff's lam rests on the mean weight and spacing, which the block would blur."""
-        lams = self.mean_weights[block.groups]
-        if block.x is None:
-            model: Any = mf.Whittaker(size, order=self.args.order or 2)
-        else:
-            model, whole = mf.Spline(block.x), np.ptp(self.abscissa.read(block.x, "x"))
-            spacings = self._extents()[block.groups] / (self.groups.sizes[block.groups] - 1)
-            lams = lams * whole / (size - 1) / spacings
-        lams = lams * model.smoother(cutoff=self.args.cutoff).lam
-        return np.repeat(lams[:, None], len(self.given.names), axis=1)
-
     def _fit(self, block: Block) -> None:
         args, options, weights = self.args, dict(self.options), self.given.weights
         y = block.laid_out(self.y, np.nan)
@@ -217,8 +199,6 @@ class _ByGroup:
             weights = np.broadcast_to(block.laid_out(weights[:, None], 0), y.shape)
         if args.max_gap is not None:  # the block's gaps are not the table's
             options["max_gap"] = np.inf
-        if args.cutoff is not None and not args.period:
-            options |= {"cutoff": None, "lam": self._cutoff_lams(block, len(y))}
         fit = mf.smooth(y, x=block.x, axis=0, weights=weights, **options)
         for suffix, values in _outputs(args, fit, y, weights).items():
             if suffix not in self.outputs:

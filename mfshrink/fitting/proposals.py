@@ -159,8 +159,9 @@ def _by_rule(working: OnePenalty, name: str, options: dict[str, Any]) -> laplace
     if (cutoff := options.get("cutoff")) is not None:
 
         def by_cutoff(local: Linearised, *_: Any) -> laplace.Proposal:
-            lams = np.full((1, 1), np.mean([m._lam_from(None, cutoff, {}) for m in working.models]))
-            return laplace.Proposal(lams, np.zeros((1, 1)), np.inf, laplace.DF_TOLERANCE, local)
+            own = np.hstack([model._lam_from(None, cutoff, {}) for model in working.models])
+            lams = own * np.ones((1, local.weights.shape[1]))
+            return laplace.Proposal(lams, np.zeros(lams.shape), np.inf, laplace.DF_TOLERANCE, local)
 
         return by_cutoff
     if options["df"] is not None:

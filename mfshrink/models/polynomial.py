@@ -5,7 +5,7 @@ from typing import Any
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.engines.smoothers.filters import Bernstein, Polynomial, Twicing
 from mfshrink.engines.smoothers.function import FunctionSmoother
-from mfshrink.probing.routes import Measurable, as_measurable
+from mfshrink.probing.routes import Measurable, held_measurable
 from mfshrink.structures.design.krylov import KrylovSmoother
 from mfshrink.structures.design.ridge import IteratedSmoother
 
@@ -53,7 +53,7 @@ def bernstein(A: Any, degree: int) -> Smoother:
 
 
 def _polynomial_of(A: Any, polynomial: Polynomial) -> Smoother:
-    base = as_measurable(A)
+    base = held_measurable(A)
     result = _cheapest_form(base, polynomial)
     result.row_labels = base.row_labels
     return result

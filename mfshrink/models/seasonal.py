@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from mfshrink._checks import check_integer
+from mfshrink._checks import check_integer, check_number
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
@@ -29,7 +29,7 @@ from mfshrink.structures.seasonal.lattice import Lattice, is_duration
 from mfshrink.structures.seasonal.problem import SeasonalProblem
 from mfshrink.structures.seasonal.robust import outliers
 from mfshrink.structures.seasonal.sources import Sources
-from mfshrink.structures.series.cutoff import cutoff_lam
+from mfshrink.structures.series.cutoff import observed_weights, of_differences, weight_along
 from mfshrink.structures.series.points import Points
 from mfshrink.structures.series.robust import fit_robustly
 from mfshrink.structures.series.steps import Steps
@@ -144,6 +144,12 @@ class Seasonal(SeriesModel):
     def _remarks(self, fit: Any) -> list[str]:
         return list(fit._doubts())
 
+    def _cutoff_lam(self, cutoff: Any, data: Data, per_target: bool) -> Any:
+        """The trend's lam, which like the others is shared unless it is `per_target`."""
+        steps = check_number(self._lattice.steps_in(cutoff), "cutoff", 2)
+        weights = weight_along(self._lattice.slots, observed_weights(self.weights, data), steps)
+        return of_differences(steps, 2)[0] * (weights if per_target else weights.mean())
+
     def _asked(
         self, problem: SeasonalProblem, lam: Any, df: Any, per_target: bool
     ) -> tuple[Any, Any]:
@@ -243,8 +249,7 @@ class Seasonal(SeriesModel):
         if cutoff is not None:
             if lam is not None or df is not None:
                 raise ValueError("give only one of lam, df and cutoff")
-            even = LeastSquares(None, (None,), self.weights)
-            lam = {"trend": cutoff_lam(even, 2, self._lattice.steps_in(cutoff))}
+            lam = {"trend": self._cutoff_lam(cutoff, data, per_target)}
         if name != "reml" and df is None and (lam is None or cutoff is not None):
             raise ValueError(
                 f"only REML can choose a season's lams, and not criterion={criterion!r}"

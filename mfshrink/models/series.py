@@ -95,12 +95,13 @@ class SeriesModel(SignalModel):
     def _enough(self, seen: Array) -> Array | None:
         return self._description.design.are_enough(seen) if len(self.shape) == 1 else None
 
-    def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any]) -> Any:
+    def _lam_from(self, lam: Any, cutoff: Any, options: dict[str, Any], data: Any = None) -> Any:
         if cutoff is None:
             return lam
         if lam is not None or options.get("df") is not None:
             raise ValueError("give only one of lam, df and cutoff")
-        return cutoff_lam(self._description, self.order, cutoff)
+        lams = cutoff_lam(self, cutoff, data)
+        return lams.item() if lams.size == 1 else lams.reshape(data.layout.targets if data else -1)
 
     def _noise_repr(self) -> str:
         value = repr(self.ar1) if isinstance(self.ar1, str) else f"{self.ar1:.3g}"
@@ -128,7 +129,7 @@ class SeriesModel(SignalModel):
         return criterion is None and len(self.shape) == 1 and not self.ar1
 
     def _remarks(self, fit: Fit) -> list[str]:
-        return list(noise_remarks(fit)) if len(self.shape) == 1 else []
+        return [*super()._remarks(fit), *(noise_remarks(fit) if len(self.shape) == 1 else ())]
 
     @skips_empty_targets
     def fit(
@@ -163,7 +164,8 @@ class SeriesModel(SignalModel):
             As for every model. NaN or masked values are gaps to fill.
         cutoff
             The period of the wave that is halved: slower ones pass, and faster ones do not. It is
-            in points for Whittaker and in the units of x for a spline, and ignores gaps.
+            in points for Whittaker and in the units of x for a spline. Targets that differ in their
+            gaps or weights each get their own lam.
         robust
             Give outliers weight 0. `fit.model.weights` shows which they are.
 
@@ -181,7 +183,7 @@ class SeriesModel(SignalModel):
         if self._estimates_ar1:
             model = self._with_ar1(*estimate_ar1(self, data, per_target))
             return model.fit(data, lam, cutoff=cutoff, **options)
-        lam = self._lam_from(lam, cutoff, options)
+        lam = self._lam_from(lam, cutoff, options, data)
         fit = super().fit(data, lam, **options)
         is_default = lam is None and df is None and self._checks_flattening(criterion)
         return unflattened(fit) if is_default else fit

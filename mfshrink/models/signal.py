@@ -4,12 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares, replaced
 from mfshrink.engines.problem import Problem, Settings
 from mfshrink.fitting.axis_reml import AxisModes, reml_axis_factors
 from mfshrink.models.base import Model
+
+_NO_NOISE = (
+    "no noise could be told from the signal, so the fit repeats y and its bands have no width: "
+    "if there is some, give lam or df"
+)
 
 
 class SignalModel(Model):
@@ -37,6 +44,10 @@ class SignalModel(Model):
     def _with(self, **changes: Any) -> Self:
         """The same model with other fields of its description."""
         return replaced(self, _description=replace(self._description, **changes))
+
+    def _remarks(self, fit: Any) -> list[str]:
+        is_copy = np.any(fit._at_boundary & (np.asarray(fit._lam) == 0))
+        return [_NO_NOISE] * bool(is_copy)
 
     def _under(self, weights: Array, last: Any) -> Self:
         return self._with(weights=weights if weights.shape[1] > 1 else weights[:, 0])

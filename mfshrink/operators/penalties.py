@@ -9,6 +9,7 @@ from mfshrink._checks import check_finite_sparse, finite_array, first_position
 from mfshrink._types import Array
 from mfshrink.labels import Axis, as_square
 from mfshrink.operators.base import BlockOperator, held_operator
+from mfshrink.operators.rounding import without_rounding
 from mfshrink.operators.stored import as_stored, is_operator
 
 
@@ -45,18 +46,9 @@ def read_penalty(penalty: Any, size: int | None, name: str, labels: Axis | None 
     if penalty.ndim == 1 or (penalty != 0).sum() == np.count_nonzero(diagonal):
         return diagonal.copy()
     if precision in (np.float16, np.float32):
-        penalty = _without_rounding(penalty, float(np.finfo(precision).eps))
+        penalty = without_rounding(penalty, float(np.finfo(precision).eps))
     _require_symmetric(abs(penalty - penalty.T).max(), diagonal.max(), name)
     return penalty
-
-
-def _without_rounding(penalty: Any, eps: float) -> Any:
-    """Restore the symmetry, and the rows that sum to 0, which low precision has blurred."""
-    if abs(penalty - penalty.T).max() <= 4 * eps * penalty.diagonal().max():
-        penalty = (penalty + penalty.T) / 2
-    sums, sizes, counts = (part.sum(axis=1) for part in (penalty, abs(penalty), penalty != 0))
-    blur = sp.diags_array(sums * (np.abs(sums) <= eps * np.sqrt(counts) * sizes))
-    return sp.csr_array(penalty - blur) if sp.issparse(penalty) else penalty - blur.toarray()
 
 
 def _require_symmetric(asymmetry: float, scale: float, name: str) -> None:

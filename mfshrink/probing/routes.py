@@ -196,3 +196,11 @@ def as_measurable(operator: Any, name: str = "A") -> Measurable:
     if hasattr(operator, "smoother"):
         raise TypeError(f"{name} must be a smoother: pass fit.smoother or model.smoother(lam)")
     return Opaque(as_operator(operator, name))
+
+
+def held_measurable(operator: Any, name: str = "A") -> Measurable:
+    """The same for a smoother that outlives the call, so that a matrix must be copied."""
+    measurable = as_measurable(operator, name)
+    if measurable is not operator and (stored := measurable.stored) and stored is not operator:
+        stored.matrix = stored.matrix.copy()
+    return measurable

@@ -22,7 +22,7 @@ from mfshrink.saved.terms import Terms, read_terms, write_terms
 from mfshrink.structures.seasonal.curve import SeasonalCurve
 from mfshrink.structures.seasonal.states import RUN, transitions
 from mfshrink.structures.series.basis import EvenPieces, Knots
-from mfshrink.structures.series.curves import EvenValues, NaturalSpline
+from mfshrink.structures.series.curves import NO_BREAKS, EvenValues, NaturalSpline
 
 
 def _write_linear(rule: Linear) -> Document:
@@ -78,13 +78,17 @@ def _read_pieces(fields: Document, count: int) -> EvenPieces:
 
 
 def _write_values(rule: EvenValues) -> Document:
-    return {"values": rule.values, "before": rule.before, "after": rule.after}
+    return {"values": rule.values, "before": rule.before, "after": rule.after} | (
+        {"breaks": rule.breaks} if len(rule.breaks) else {}
+    )
 
 
 def _read_values(fields: Document, count: int) -> EvenValues:
     arrays = [numbers(fields, name, None, count) for name in ("values", "before", "after")]
     positive(min(map(len, arrays)), "the number of values")
-    return EvenValues(*arrays)
+    breaks = numbers(fields, "breaks", None, 2) if "breaks" in fields else NO_BREAKS
+    positive(np.diff(breaks.ravel(), prepend=-1)[::2].min(initial=1), "the length of a piece")
+    return EvenValues(arrays[0], arrays[1], arrays[2], breaks)
 
 
 def _origin(values: Any) -> int:

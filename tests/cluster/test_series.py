@@ -72,7 +72,6 @@ def test_nothing_is_read_until_it_is_asked_for():
         ({"lam": 1, "x": np.arange(9)}, "x has 9 points"),
         ({"ar1": "auto"}, "give ar1 as a number"),
         ({"robust": True}, "needs lam"),
-        ({"cutoff": 9, "weights": np.ones(Y.shape)}, "in place of cutoff"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(options, message):

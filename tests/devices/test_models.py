@@ -282,3 +282,12 @@ def test_models_that_need_the_cpu_say_so(put):
     ):
         with pytest.raises(TypeError, match="on the CPU"):
             call()
+
+
+def test_tensors_that_numpy_cannot_read_as_they_are():
+    torch = pytest.importorskip("torch")
+    x = torch.arange(20.0, dtype=torch.float64)
+    expected = mf.Spline(x.numpy()).fit(x.sin().numpy(), df=5).fitted
+    for given in x.bfloat16(), torch.complex(x, -x).conj().imag:
+        found = mf.Spline(given).fit(x.sin(), df=torch.tensor(5.0)).fitted
+        np.testing.assert_allclose(found, expected)

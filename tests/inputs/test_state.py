@@ -183,3 +183,15 @@ def test_robust_weights_and_leverages_may_be_edited():
     leverage = mf.leverage(fit.smoother)
     leverage.value[:] = 0
     assert_allclose(leverage.interval[0], mf.leverage(expected.smoother).value)
+
+
+@pytest.mark.parametrize("form", [np.array, sp.csr_array])
+@pytest.mark.parametrize(
+    "combine", [mf.twice, lambda A: mf.bernstein(A, 4), lambda A: mf.ensemble([A, A])]
+)
+def test_a_smoother_of_a_matrix_keeps_its_own(form, combine):
+    A = form(np.diag(np.linspace(0, 1, 30)))
+    smoother = combine(A)
+    expected = smoother @ Y
+    A *= 0.5
+    assert_allclose(smoother @ Y, expected)

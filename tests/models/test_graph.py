@@ -383,3 +383,17 @@ def test_bad_graphs_are_refused(size):
         mf.Graph(edges, weights=np.ones(size + 1))
     with pytest.raises(ValueError, match="lam"):
         mf.Graph(edges).fit(np.ones(size), -1)
+
+
+@pytest.mark.parametrize(("size", "seed"), [(100, 0), (100, 1), (600, 0)])
+def test_a_normalised_laplacian_in_single_precision_keeps_its_null_space(size, seed):
+    rng = np.random.default_rng(seed)
+    ends = rng.integers(size // 2, size=(2, 3 * size)) + size // 2 * (np.arange(3 * size) % 2)
+    edges = sp.csr_array((rng.uniform(1, 2, 3 * size), ends), (size, size))
+    y = 10 + rng.normal(size=size)
+    single, double = (
+        mf.Penalized(laplacian((edges + edges.T).astype(kind), normed=True)).fit(y, np.inf)
+        for kind in (np.float32, np.float64)
+    )
+    np.testing.assert_allclose(single.fitted, double.fitted, rtol=1e-5)
+    assert single.df.value == double.df.value >= 2

@@ -295,3 +295,10 @@ def test_bad_input_is_named(keep, lam, options, message):
     y[keep] = 1.0
     with pytest.raises(ValueError, match=message):
         smooth(y, lam, **options)
+
+
+def test_a_fit_that_finds_no_noise_says_so():
+    clean = np.sin(np.add.outer(np.arange(30), np.arange(30)) / 3)
+    assert "no noise" in mf.smooth(clean, axis=(0, 1)).remarks[0]
+    assert not mf.smooth(clean, 0, axis=(0, 1)).remarks
+    assert not mf.smooth(surface((30, 30)), axis=(0, 1)).remarks

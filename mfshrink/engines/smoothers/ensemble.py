@@ -14,7 +14,7 @@ from mfshrink._types import Array
 from mfshrink.engines.smoothers.base import Smoother
 from mfshrink.labels import check_same_order
 from mfshrink.linalg.lanczos import extreme_eigenvalues
-from mfshrink.probing.routes import SYMMETRIC, Measurable, as_measurable, asymmetry
+from mfshrink.probing.routes import SYMMETRIC, Measurable, as_measurable, asymmetry, held_measurable
 
 
 def ensemble(smoothers: Iterable[Any], weights: Any = None) -> Smoother:
@@ -38,7 +38,7 @@ def ensemble(smoothers: Iterable[Any], weights: Any = None) -> Smoother:
     """
     if not isinstance(smoothers, Iterable):
         raise TypeError(f"smoothers must be a sequence, not one {type(smoothers).__name__}")
-    members = [as_measurable(part, f"smoothers[{i}]") for i, part in enumerate(smoothers)]
+    members = [held_measurable(part, f"smoothers[{i}]") for i, part in enumerate(smoothers)]
     if not members:
         raise ValueError("smoothers is empty: an ensemble needs at least one")
     for index, member in enumerate(members):

@@ -22,7 +22,7 @@ from mfshrink.probing.routes import (
     Measurable,
     SpectralForm,
     TraceRequest,
-    as_measurable,
+    held_measurable,
 )
 
 _DENSE_SIZE = 1000
@@ -57,7 +57,7 @@ def symmetrize(A: Any, method: str, *, check: bool = True, rtol: float = 1e-3) -
     array([[0.5, 0.3],
            [0.3, 0.5]])
     """
-    base = as_measurable(A)
+    base = held_measurable(A)
     check_choice(method, "method", ("average", "singular", "cohen"))
     rtol = check_number(rtol, "rtol", 0, 1, strict=True)
     result: _Dense | _Average | _Root

@@ -18,7 +18,7 @@ from mfshrink.structures.series.chain import (
     difference_steps,
     penalty_rows,
 )
-from mfshrink.structures.series.curves import NODES, stencils
+from mfshrink.structures.series.curves import NODES, piece_around, stencils
 from mfshrink.structures.series.kernels.chain import DATA
 from mfshrink.structures.series.kernels.filters import SLACK
 from mfshrink.structures.series.steps import Steps
@@ -65,13 +65,16 @@ def whittaker_variance(
     readout = np.array([lagged(0, NODES[-1] - node) for node in NODES])
     result = _posterior(back, penalties, readout, y, weights, lams)
 
-    starts, rows = stencils(x, deriv)
+    starts, rows = stencils(x, deriv, breaks := steps.breaks())
     last = starts + NODES[-1]
     directions = np.einsum("pn,pnvc->pvc", rows, result.directions[last])
     rough = _interpolation_variance(x - starts, rows, order, deriv)[:, None]
-    rough = rough * ((x != starts) | (deriv > 0))[:, None]  # at a point it is 0, but for rounding
-    local = lams * stiffness[starts + 1, None] + SLACK
-    return (directions**2 * result.variances[last]).sum(axis=1) + rough / local
+    is_off = ((x % 1 > 0) | (deriv > 0))[:, None]  # at a point it is 0, but for rounding
+    ends = np.minimum(np.floor(x) + 1, piece_around(x, breaks)[1]).astype(np.int64)
+    spanning = steps.stiffness[ends[:, None] + np.arange(order)]  # the differences over each
+    local = np.where(spanning[:, :1] > 0, spanning[:, :1], spanning.max(axis=1, keepdims=True))
+    rough = np.where(is_off, np.where(local > 0, rough / (lams * local + SLACK), np.inf), 0)
+    return (directions**2 * result.variances[last]).sum(axis=1) + rough
 
 
 def slope_variance(steps: Steps, y: Array, weights: Array, lams: Array) -> Array:

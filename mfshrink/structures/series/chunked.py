@@ -327,15 +327,13 @@ class ChunkedFit:
         return f"ChunkedFit(shape={self._fits.shape}, chunks={self._fits.npartitions})"
 
 
-def _refuse_coupling(job: _Job, model: Any, searches: bool, own_weights: bool) -> None:
+def _refuse_coupling(job: _Job, model: Any, searches: bool) -> None:
     """Refuse what would tie the series together, other than one lam along one axis."""
     options = job.options
     if isinstance(model.ar1, str):
         raise ValueError("for a dask array, give ar1 as a number: estimate it from a few series")
     if options.get("per_axis"):
         raise ValueError("for a dask array, give lam for each axis in place of per_axis")
-    if own_weights and options.get("cutoff") is not None:
-        raise ValueError("for a dask array with weights like y, give lam or df in place of cutoff")
     if searches and (options.get("robust") or len(job.axes) > 1 or not is_plain(options)):
         raise ValueError(
             "for a dask array, a robust fit, one over several axes, or one with a family or offset "
@@ -372,7 +370,7 @@ def smooth_chunks(
     )
     is_free = lam is None and options.get("df") is None and options.get("cutoff") is None
     searches = is_free and not options.get("per_target")
-    _refuse_coupling(job, model, searches, own_weights is not None)
+    _refuse_coupling(job, model, searches)
     checks = {name: value for name, value in job.options.items() if name != "df"}
     if options["offset"] is not None:
         checks["offset"] = np.broadcast_to(0.0, np.shape(options["offset"]))
@@ -387,6 +385,6 @@ def smooth_chunks(
             choice = search.unflattened(choice)
         job = replace(job, lam=float(choice.lam[0]))
         known |= {"lam": job.lam, "at_boundary": bool(choice.at_boundary[0])}
-    elif own_lams is None and (lam is not None or options.get("cutoff") is not None):
+    elif own_lams is None and lam is not None:
         known |= {"lam": trial.lam, "at_boundary": False}
     return ChunkedFit(per_chunk(job.fit, y, own_weights, own_lams), axes, labels, known)

@@ -13,9 +13,14 @@ from mfshrink._checks import check_integer
 from mfshrink._types import Array
 from mfshrink.structures.series.abscissa import Abscissa, as_points
 
-# The four points of a cubic, counted from the start of its interval, and its coefficients.
+# The four points of a cubic, counted from the start of its interval; and the coefficients of the
+# polynomials through the first 2, 3 and 4 of them.
 NODES = np.arange(-1, 3)
-_CUBICS = np.linalg.inv(np.vander(NODES, increasing=True))
+_THROUGH = {
+    count: np.pad(np.linalg.inv(np.vander(NODES[:count], increasing=True)), (0, 4 - count))
+    for count in (2, 3, 4)
+}
+NO_BREAKS = np.empty((0, 2))
 _FURTHEST = 10**6
 
 
@@ -40,11 +45,32 @@ def margins(x: Array, size: int) -> tuple[int, int]:
     return math.ceil(before) + 1, int(after) + 2
 
 
-def stencils(x: Array, deriv: int) -> tuple[Array, Array]:
-    """The interval of each position, and the weights of its `NODES` as a row."""
+def piece_around(x: Array, breaks: Array) -> tuple[Array, Array]:
+    """The first and last point of each position's piece. Within a break, its two neighbours.
+
+    A row of `breaks` holds the last point of one piece and the first of the next.
+    """
+    piece, below = np.searchsorted(breaks[:, 1], x, side="right"), np.floor(x)
+    first, last = np.append(-np.inf, breaks[:, 1])[piece], np.append(breaks[:, 0], np.inf)[piece]
+    return np.where(x > last, below, first), np.where(x > last, below + 1, last)
+
+
+def stencils(x: Array, deriv: int, breaks: Array = NO_BREAKS) -> tuple[Array, Array]:
+    """The point from which each position's `NODES` count, and their weights as a row."""
+
+    def weights(offsets: Array, count: int) -> Array:
+        return polyval(offsets, polyder(_THROUGH[count], deriv) if deriv else _THROUGH[count]).T
+
     starts = np.floor(x)
-    cubics = polyder(_CUBICS, deriv) if deriv else _CUBICS
-    return starts.astype(np.int64), polyval(x - starts, cubics).T
+    if not len(breaks):
+        return starts.astype(np.int64), weights(x - starts, len(NODES))
+    first, last = piece_around(x, breaks)
+    starts = np.maximum(np.minimum(starts, last - NODES[-1]), first - NODES[0])
+    rows = np.empty((len(x), len(NODES)))
+    for count in _THROUGH:
+        has_enough = last - first + 1 >= count
+        rows[has_enough] = weights((x - starts)[has_enough], count)
+    return starts.astype(np.int64), rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,12 +134,14 @@ class NaturalSpline(Curve):
 class EvenValues(Curve):
     """Values at 0, 1, 2, ..., and between two of them the cubic through the nearest four.
 
-    `before` and `after` continue them, as polynomials in the distance beyond each end.
+    `before` and `after` continue them, as polynomials in the distance beyond each end. No cubic
+    reaches across one of the `breaks`: see `piece_around`.
     """
 
     values: Array
     before: Array
     after: Array
+    breaks: Array
     by_target = ("values", "before", "after")
 
     @staticmethod
@@ -122,7 +150,7 @@ class EvenValues(Curve):
         return 8 ** np.arange(1 if order <= 2 else max(1, int(math.log(size, 8))))
 
     @classmethod
-    def of(cls, longer: Array, size: int, order: int) -> Self:
+    def of(cls, longer: Array, size: int, order: int, breaks: Array) -> Self:
         """From a fit with as many gaps at each end as the widest of `reach` needs."""
         added, powers = (len(longer) - size) // 2, np.arange(order)
         spacings = cls.reach(size, order)[:, None]
@@ -139,10 +167,10 @@ class EvenValues(Curve):
             return polynomial
 
         ends = beyond(longer[added::-1]), beyond(longer[added + size - 1 :])
-        return cls(longer[added : added + size], *ends)
+        return cls(longer[added : added + size], *ends, breaks)
 
     def at(self, x: Array, deriv: int) -> Array:
-        last, (starts, rows) = len(self.values) - 1, stencils(x, deriv)
+        last, (starts, rows) = len(self.values) - 1, stencils(x, deriv, self.breaks)
         places = starts[:, None] + NODES
         around = self.values.take(places, axis=0, mode="clip")
         if places.min(initial=0) < 0 or places.max(initial=0) > last:

@@ -169,7 +169,7 @@ class Filtering(SeriesSystem):
             order = self.steps.order
             added = int(EvenValues.reach(self.size, order)[-1]) * (order - 1)
             longer, y = self._padded(y, (added, added))
-            return EvenValues.of(longer.solve(y, lams)[0], self.size, order)
+            return EvenValues.of(longer.solve(y, lams)[0], self.size, order, self.steps.breaks())
         outputs = self._two_passes(y, lams, ["fitted", "slopes", "moments"])
         local = self.inner_lams(lams) * self.steps.stiffness[1:-1, None] + SLACK
         ends = outputs["moments"][:-1] / local, outputs["moments"][1:] / local
@@ -190,7 +190,9 @@ class Filtering(SeriesSystem):
 
     def prediction_variance(self, y: Array, lams: Array, x: Array, deriv: int) -> Array:
         if self.steps.x is None:
-            longer, y = self._padded(y, ends := margins(x, self.size))
+            before, after = margins(x, self.size)
+            aside = 2 * self.steps.cuts  # how far a break may push a cubic
+            longer, y = self._padded(y, ends := (before + aside, after + aside))
             return longer._by_weights(
                 partial(between.whittaker_variance, x=x + ends[0], deriv=deriv), y, lams
             )

@@ -6,6 +6,7 @@ import numpy as np
 
 from mfshrink._arrays import least_positive
 from mfshrink._types import Array
+from mfshrink.structures.series.curves import NO_BREAKS
 from mfshrink.structures.series.system import MANY_POINTS, Reach, repeated
 
 
@@ -86,6 +87,14 @@ class Steps:
         """The same penalty on differences, over a series that is longer at each end."""
         stiffness = np.pad(self.stiffness, (before, after), constant_values=1.0)
         return replace(self, size=before + self.size + after, stiffness=stiffness)
+
+    def breaks(self) -> Array:
+        """Corners and jumps that zeros leave in a penalty on differences: see `piece_around`."""
+        if not self.cuts:
+            return NO_BREAKS
+        opens, closes = np.flatnonzero(np.diff(self.stiffness == 0)).reshape(-1, 2).T
+        sides = np.column_stack([opens, closes + 1.0 - self.order])
+        return sides[sides[:, 0] <= sides[:, 1]]
 
     def cubic_back(self) -> Array:
         """For each step of a spline, the map from (f, -f', a, b) to (f, -f') at the point before.

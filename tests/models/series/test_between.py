@@ -88,3 +88,34 @@ def test_new_points_that_are_not_positions():
         fit.predict(np.array(["2020-01-01"], "M8[D]"))
     with pytest.raises(ValueError, match="are positions"):
         fit.predict([1.7e9])
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_each_side_of_a_cut_is_the_curve_that_it_would_be_alone(order, tmp_path):
+    rng = np.random.default_rng(0)
+    y, penalty = rng.normal(size=40) + 100 * (np.arange(40) >= 20), np.ones(40 - order)
+    penalty[20 - order : 20] = 0
+    fit = mf.smooth(y, 10.0, order=order, penalty=penalty)
+    fit.save(tmp_path / "fit.mfs")
+    for first, x in (0, np.array([17.5, 18, 18.5, 19])), (20, np.array([20, 20.5, 21, 21.5])):
+        alone = mf.smooth(y[first : first + 20], 10.0, order=order)
+        for deriv in range(min(order, 2)):
+            values, stderr = fit.predict(x, deriv, return_stderr=True)
+            expected, their_stderr = alone.predict(x - first, deriv, return_stderr=True)
+            assert_allclose(values, expected, atol=0.05)
+            ratios = stderr / their_stderr * (alone.noise_var / fit.noise_var) ** 0.5
+            assert ((ratios > 0.95) & (ratios < 1.35)).all()  # a cubic from one side errs more
+            assert_allclose(mf.load(tmp_path / "fit.mfs").predict(x, deriv), values)
+    within, stderr = fit.predict([19.25], return_stderr=True)
+    assert within == pytest.approx([0.75, 0.25] @ fit.fitted[19:21])
+    assert stderr == np.inf
+
+
+def test_corners_short_pieces_and_cuts_at_the_ends():
+    y = np.array([9.0, 0, 1, 2, 3, 2, 1, 0, 50, 51, 52, -7])
+    penalty = [0, 1, 1, 0, 1, 1, 0, 0, 1, 0]
+    fit, x = mf.smooth(y, 5.0, penalty=penalty), np.arange(0, 11.1, 0.25)
+    assert_allclose(fit.predict(x), np.interp(x, np.arange(12), y), atol=1e-9)
+    noisy = mf.smooth(y + np.cos(3 * y), 5.0, penalty=penalty)
+    assert_allclose(noisy.predict(x, return_stderr=True)[1][::4], noisy.stderr)
+    assert_allclose(fit.predict([1, 3.5, 4.5, 7, 8, 9.5], 1), [1, 1, -1, -1, 1, 1])
