@@ -103,10 +103,11 @@ class Layout:
         """Refuse an offset whose first axis has the labels of the targets, and not of the rows."""
         if (own := axis_of(offset, 0)) is None:
             return
+        is_by_row = any(own.equals(known) for known in (rows, self.rows) if known)
         for axis in filter(None, self._target_axes):
             has_names = not own.is_numbering and len(own.index) == len(axis.index)
             has_names = has_names and axis.places(own.index).min() >= 0
-            if own.dim == axis.dim if own.dim else has_names and not (rows and own.equals(rows)):
+            if own.dim == axis.dim if own.dim else has_names and not is_by_row:
                 along = repr(own.dim) if own.dim else "the targets"
                 raise ValueError(f"offset must run along the points, not along {along}")
 

@@ -24,7 +24,7 @@ from mfshrink.observations import read_weights
 from mfshrink.parallel.calls import takes_client
 from mfshrink.structures.seasonal.future import dates_of, lacks_rows
 from mfshrink.structures.seasonal.gaps import vague_fills
-from mfshrink.structures.seasonal.lams import from_lams
+from mfshrink.structures.seasonal.lams import from_lams, places_of
 from mfshrink.structures.seasonal.lattice import Lattice, is_duration
 from mfshrink.structures.seasonal.problem import SeasonalProblem
 from mfshrink.structures.seasonal.robust import outliers
@@ -148,7 +148,10 @@ class Seasonal(SeriesModel):
         """The trend's lam, which like the others is shared unless it is `per_target`."""
         steps = check_number(self._lattice.steps_in(cutoff), "cutoff", 2)
         weights = weight_along(self._lattice.slots, observed_weights(self.weights, data), steps)
-        return of_differences(steps, 2)[0] * (weights if per_target else weights.mean())
+        lams, sources = of_differences(steps, 2) * weights, self._sources
+        if not per_target or lams.size == 1:
+            return lams.mean()
+        return np.where(sources.plain[places_of(sources, 0), None] > 0, lams, np.inf)
 
     def _asked(
         self, problem: SeasonalProblem, lam: Any, df: Any, per_target: bool

@@ -186,6 +186,14 @@ def test_a_forecast_by_rows_skips_the_dates_that_the_series_does(dates, absent):
     assert mf.smooth(y, period=4).forecast(12).index.tolist() == dates[60:].tolist()
 
 
+@pytest.mark.parametrize(("absent", "days_out"), [(5, 0), (115, 3)])
+def test_a_forecast_by_half_months_does_not_drift_for_an_absent_row(absent, days_out):
+    dates = pd.date_range("2015", periods=168, freq="SMS")
+    y = pd.Series(np.random.default_rng(0).normal(size=120), dates[:120]).drop(dates[absent])
+    ahead = mf.smooth(y, period=24).forecast(48).index
+    assert np.abs((ahead - dates[120:]).days).max() <= days_out
+
+
 def test_periods_of_another_length_are_not_taken_for_their_first_month():
     months = pd.Series(pd.period_range("2024-01", periods=12, freq="M"))
     fit = mf.Additive({"g": months}, [terms.factor("g")]).fit(np.arange(12.0), 1.0)

@@ -58,6 +58,10 @@ def _by_calendar(local: Any, steps: int, is_timed: bool) -> Any:
     if months and (is_on_day or (days % days.min()).any()):
         moves = (pandas.DateOffset(months=k * months, day=day) for k in range(1, steps + 1))
         return pandas.DatetimeIndex([local[-1] + move for move in moves])
+    if is_timed and (single := days[days < 1.5 * days.min()]).nunique() > 1:
+        # The values move on by the mean step, from which the middle one would drift away.
+        step = np.sum(days.values) / np.rint(days.values / np.mean(single)).sum()
+        return local[-1] + pandas.to_timedelta(np.rint(step * np.arange(1, steps + 1)), "D")
     rule = f"{_usual(days, is_timed)}D"
     if not is_timed and rule == "1D":  # as for business days, with holidays
         rule = pandas.offsets.CustomBusinessDay(weekmask=np.isin(range(7), local.day_of_week))
@@ -68,8 +72,10 @@ def _by_local_time(latest: Any, steps: int, is_timed: bool) -> Any:
     import pandas
 
     local, dates = latest.tz_localize(None), None
+    moves = local[1:] - local[:-1]
+    has_absent = is_timed and moves.max() > 1.5 * moves.min()
     # A day later, the ends of the months are alike too.
-    for nudge in pandas.to_timedelta([] if is_timed else [0, 1], "D"):
+    for nudge in pandas.to_timedelta([] if has_absent else [0, 1], "D"):
         if dates is None and (found := _by_pattern(local + nudge, steps)) is not None:
             dates = found - nudge
     dates = _by_calendar(local, steps, is_timed) if dates is None else dates

@@ -71,8 +71,8 @@ def whittaker_variance(
     rough = _interpolation_variance(x - starts, rows, order, deriv)[:, None]
     is_off = ((x % 1 > 0) | (deriv > 0))[:, None]  # at a point it is 0, but for rounding
     ends = np.minimum(np.floor(x) + 1, piece_around(x, breaks)[1]).astype(np.int64)
-    spanning = steps.stiffness[ends[:, None] + np.arange(order)]  # the differences over each
-    local = np.where(spanning[:, :1] > 0, spanning[:, :1], spanning.max(axis=1, keepdims=True))
+    # Of the differences that span an interval, the stiffest holds the curve there.
+    local = steps.stiffness[ends[:, None] + np.arange(order)].max(axis=1, keepdims=True)
     rough = np.where(is_off, np.where(local > 0, rough / (lams * local + SLACK), np.inf), 0)
     return (directions**2 * result.variances[last]).sum(axis=1) + rough
 

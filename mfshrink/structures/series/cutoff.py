@@ -4,6 +4,7 @@ The wave's gain is ``w / (w + lam p)``, where p is its cost and w the weight tha
 per unit of the axis. A gap counts as no longer than the period: the fit beside it feels no more.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,29 +20,27 @@ def cutoff_lam(model: Any, period: Any, data: Data | None) -> Array:
     x, weights = points and points.x, observed_weights(model.weights, data)
     if x is None:
         length = check_number(period, "cutoff", 2)
-        lam, angle = of_differences(length, model.order)
+        lam = of_differences(length, model.order)
     elif points.where is None:  # a cubic spline
         length = points.abscissa.length(period, "cutoff")
-        lam, angle = (length / (2 * np.pi)) ** 4, 2 * np.pi * penalty.length / length
+        lam = (length / (2 * np.pi)) ** 4
     else:
         if (length := points.abscissa.length(period, "cutoff") / penalty.width) < 2:
             raise ValueError(f"cutoff must span 2 intervals, {2 * penalty.width:g}: raise n_knots")
-        x, (lam, angle) = np.add(*points.where), of_differences(length, model.order)
         # The basis itself damps the wave, which the penalty then meets in larger coefficients.
-        lam *= np.sinc(1 / length) ** (2 * penalty.degree + 2)
-    rho = model._description.correlation
-    lam *= (1 + rho**2 - 2 * rho * np.cos(angle)) / (1 - rho**2)  # the noise's precision there
-    lams = lam * (
-        weight_along(x, weights, length) if points else _on_grid(model.shape, weights, length)
-    )
+        damping = np.sinc(1 / length) ** (2 * penalty.degree + 2)
+        x, lam = np.add(*points.where), of_differences(length, model.order) * damping
+    if points:
+        lams = lam * weight_along(x, weights, length, model._description.correlation)
+    else:
+        lams = lam * _on_grid(model.shape, weights, length)
     return lams[:1] if (lams == lams[0]).all() else lams
 
 
-def of_differences(steps: float, order: int) -> tuple[float, float]:
-    """1 / p for a wave of so many steps, and its radians per step."""
-    angle = 2 * np.pi / steps
+def of_differences(steps: float, order: int) -> float:
+    """1 / p for a wave of so many steps."""
     with np.errstate(divide="ignore", over="ignore"):
-        return float((2 * np.sin(angle / 2)) ** (-2.0 * order)), angle
+        return float((2 * np.sin(np.pi / steps)) ** (-2.0 * order))
 
 
 def observed_weights(weights: Array | None, data: Data | None) -> Array:
@@ -50,18 +49,32 @@ def observed_weights(weights: Array | None, data: Data | None) -> Array:
     return block if data is None or data.observed is None else block * data.observed
 
 
-def weight_along(x: Array | None, weights: Array, period: float) -> Array:
-    """Each column's w, per unit of x or else per step."""
+def _precision(rho: Any, turns: Any) -> Any:
+    """Of a wave, in noise whose neighbours have this correlation and lie so many periods apart."""
+    return (1 + rho**2 - 2 * rho * np.cos(2 * np.pi * turns)) / (1 - rho**2)
+
+
+def weight_along(x: Array | None, weights: Array, period: float, rho: float = 0.0) -> Array:
+    """Each column's w, per unit of x or else per step. The noise may have a correlation `rho`."""
     if (is_full := weights.all()) and x is None:
-        return weights.mean(axis=0)
+        return weights.mean(axis=0) * _precision(rho, 1 / period)
     order: Any = slice(None) if x is None else np.argsort(x, kind="stable")
-    places = (np.arange(len(weights), dtype=float) if x is None else x[order])[:, None]
-    if not is_full:
-        places = np.fmax.accumulate(np.where(weights[order] > 0, places, np.nan))
-    gaps = np.fmax(np.diff(places, axis=0), 0).clip(max=period)
+    size, is_seen = len(weights if x is None else x), True if is_full else weights[order] > 0
+
+    def since_last(places: Array) -> Array:
+        """From each observation to the one before; 0 in the gaps."""
+        latest = np.fmax.accumulate(np.where(is_seen, places[:, None], np.nan))
+        return np.fmax(np.diff(latest, axis=0), 0)
+
+    gaps = since_last(np.arange(size) if x is None else x[order]).clip(max=period)
     # The two ends reach beyond their points by half the usual gap each.
     extents = gaps.sum(axis=0) * (1 + 1 / np.maximum(np.count_nonzero(gaps, axis=0), 1))
-    return weights.mean(axis=0) * len(places) / np.where(extents > 0, extents, 1)
+    found = weights.mean(axis=0) * size / np.where(extents > 0, extents, 1)
+    if not rho:
+        return found
+    lags = since_last(np.arange(size))
+    precisions = _precision(rho ** np.maximum(lags, 1), gaps / period) * (lags > 0)
+    return found * precisions.sum(axis=0) / np.maximum(np.count_nonzero(lags, axis=0), 1)
 
 
 def _on_grid(shape: tuple[int, ...], weights: Array, period: float) -> Array:
@@ -70,6 +83,7 @@ def _on_grid(shape: tuple[int, ...], weights: Array, period: float) -> Array:
         return weights.mean(axis=0)
     from scipy.ndimage import maximum_filter
 
-    window = (*(int(min(period, 2 * length)) for length in shape), 1)
+    # A wave dies away about a sixth of its period beyond the edge of the data.
+    window = (*(math.ceil(min(period / 3, 2 * length)) for length in shape), 1)
     is_near = maximum_filter((weights > 0).reshape(*shape, -1), window).reshape(weights.shape)
     return weights.sum(axis=0) / np.maximum(is_near.sum(axis=0), 1)

@@ -58,3 +58,26 @@ def test_on_a_grid_with_specks_and_a_hole():
     y[140:] = np.nan
     fitted = mf.smooth(y, axis=(0, 1), cutoff=24).fitted.mean(axis=1)
     assert 2 * np.mean((fitted * wave)[48:96]) == pytest.approx(0.5, abs=0.04)
+
+
+def test_in_a_strip_of_a_grid():
+    y = np.full((96, 60), np.nan)
+    y[:, 28:32] = np.cos(2 * np.pi * np.arange(96) / 24)[:, None]
+    assert mf.smooth(y, axis=(0, 1), cutoff=24).fitted[48, 30] == pytest.approx(0.5, abs=0.07)
+
+
+@pytest.mark.parametrize("ar1", [-0.5, 0.5, 0.9])
+@pytest.mark.parametrize("x", [None, T])
+def test_in_correlated_noise(ar1, x):
+    y = np.where(np.column_stack(list(SEEN.values())), WAVE[:, None], np.nan)
+    fit = mf.smooth(y, x=x, axis=0, ar1=ar1, cutoff=PERIOD)
+    assert_allclose(gain(fit.fitted), 0.5, atol=0.02)
+
+
+@pytest.mark.parametrize("count", [3, 4])  # the trend has four lams
+def test_in_each_seasonal_series(count):
+    y = (WAVE[:400, None] + np.random.default_rng(0).normal(size=(400, count))).round(3)
+    y[::3, 0] = np.nan
+    fit = mf.smooth(y, axis=0, period=5, cutoff=40, per_target=True)
+    alone = [mf.smooth(own, period=5, cutoff=40).lam["trend"] for own in y.T]
+    assert_allclose(fit.lam["trend"].T, alone)
