@@ -49,7 +49,8 @@ class LeftOut:
     def __init__(self, problem: "IterativeProblem", lam: float) -> None:
         self.problem, self.lam, self.options = problem, lam, problem.settings.probing
         smoother, size = problem.smoother(lam), len(problem.data.filled)
-        self.weights = np.ones(size) if problem.weights is None else to_host(problem.weights)
+        self.weights = np.ones(size) * (1 if problem.weights is None else to_host(problem.weights))
+        self.weights[problem.pinned] = 0
         self.is_exact, self.exact = self.weights == 0, np.zeros(size)
         self.moments = Moments(2, np.zeros(size), np.zeros(size))
         self.probes = self.drawn = self.solves = self.steps = 0
@@ -57,7 +58,7 @@ class LeftOut:
         self.selection_bias = 0.0
         self.block_means: deque[Array] = deque(maxlen=16)
         if (known := smoother.exact_diagonal()) is not None:
-            self.is_exact[:], self.exact = True, known
+            self.is_exact[:], self.exact = True, np.where(self.weights > 0, known, 0)
         else:
             self.sampler = diagonal_sampler(smoother, _LEVERAGE_BIAS)
             self._probe(min(_FIRST_PROBES, self.options.max_probes))
@@ -150,7 +151,9 @@ class LeftOut:
         )
 
     def values(self) -> Array:
-        return scale_by(self.residuals, 1 / np.where(self.room > NO_ROOM, self.room, np.nan))
+        room = np.where(self.room > NO_ROOM, self.room, np.nan)
+        room[self.problem.pinned] = np.nan
+        return scale_by(self.residuals, 1 / room)
 
     def _shares(self) -> Array:
         """Each row's part of PRESS. A residual over a room that is lost in the noise says little,

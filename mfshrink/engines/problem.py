@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, cast
 
 import numpy as np
@@ -17,10 +18,11 @@ from mfshrink.engines.description import replaced
 from mfshrink.engines.profile import Profile
 from mfshrink.engines.smoothers.base import Smoother, Solution
 from mfshrink.engines.smoothers.filters import Filter
+from mfshrink.errors import RouteLimit
 from mfshrink.estimate import Estimate
 from mfshrink.labels import Axis
 from mfshrink.probing.diagonal import VARIANCE_BIAS, measure_diagonal
-from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions
+from mfshrink.probing.probes import DEFAULT_MAX_PROBES, ProbeOptions, Probes
 from mfshrink.probing.trace import trace
 
 
@@ -168,6 +170,16 @@ class Problem(ABC):
 
     def _leverages(self, lam: float) -> Array:
         return measure_diagonal(self.smoother(lam), VARIANCE_BIAS, self.settings.probing).value
+
+    @cached_property
+    def pinned(self) -> Array:
+        """The rows that an unpenalised direction fits alone, so that no others can predict them."""
+        noise = Probes(0, 0, 2).normals(len(self.data.values))
+        try:
+            missed = noise - to_host(self.smoother(np.inf).apply(noise)) if self.n_unit else noise
+        except RouteLimit:  # those directions are not known
+            missed = noise
+        return np.flatnonzero(np.abs(missed).max(axis=1) < 1e-8)
 
     def loo_residuals(self, lam: float | Array) -> Array:
         """Each observation minus its prediction from the others."""

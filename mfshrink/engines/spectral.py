@@ -158,19 +158,24 @@ class SpectralProblem(Problem):
     def _dropped(self, lams: Array) -> Array:
         return self.filter.dropped(self.basis.nodes()[:, None, None], lams)
 
+    def _left_out(self, lams: Array, if_pinned: float) -> Array:
+        residuals = self.basis.left_out(self.coordinates, self._dropped(lams))
+        residuals[self.pinned] = if_pinned
+        return residuals
+
     def _press(self, lams: Array, searching: bool) -> Array:
         if self.basis.has_equal_leverages:
             terms = self._terms(lams, ("rss", "df"), searching=searching)
             with np.errstate(divide="ignore", invalid="ignore"):
                 return terms.rss * (self.n_observed / terms.residual_df) ** 2
         groups = spans(len(lams), _LOO_ENTRIES // self.response.size)
-        parts = (self.basis.left_out(self.coordinates, self._dropped(lams[g])) for g in groups)
+        parts = (self._left_out(lams[g], 0.0) for g in groups)
         press = np.concatenate([to_host(np.einsum("ijk,ijk->jk", part, part)) for part in parts])
         return press * (self._search_signal.weights.sum(axis=0) > 0)
 
     def loo_residuals(self, lam: float | Array) -> Array:
         basis, lams = self.basis, np.reshape(lam, (1, -1))
-        whitened = to_host(basis.left_out(self.coordinates, self._dropped(lams))[:, 0])
+        whitened = to_host(self._left_out(lams, np.nan)[:, 0])
         if basis.weights is None:
             return whitened / np.sqrt(basis.weight)
         roots = np.sqrt(basis.weights)[:, None]

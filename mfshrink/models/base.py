@@ -193,6 +193,9 @@ class Model(Versioned, ABC):
                 choice = by_guarded_gcv(searched, per_target, self._misled)
             else:
                 choice = by_criterion(searched, name, per_target)
+        has_rows = np.all(searched.n_observed > searched.n_unit)
+        if name == "loo" and has_rows and np.isposinf(choice.score).any():
+            raise ValueError("some row cannot be predicted from the others: use criterion='gcv'")
         return problem.after(choice.profile) if is_same else problem, choice
 
     def _with_df(self, data: Data, df: float, settings: Settings) -> tuple[Problem, Choice]:

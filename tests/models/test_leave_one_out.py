@@ -135,3 +135,21 @@ def test_a_constant_y_gives_no_warning():
     X = np.random.default_rng(0).random((30, 3))
     fit = mf.Ridge(X).fit(np.full(30, 3.0), criterion="loo", method="iterative")
     assert fit.fitted == pytest.approx(3)
+
+
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+@pytest.mark.parametrize("kind", ["dummy", "isolated node"])
+def test_a_row_that_no_others_can_predict_has_no_say(kind, method):
+    rng = np.random.default_rng(0)
+    if kind == "dummy":
+        X = np.column_stack([np.eye(60)[0], rng.standard_normal((60, 20))])
+        y = 0.4 * X @ rng.standard_normal(21) + rng.standard_normal(60)
+        model, rest = mf.Ridge(X, penalty=np.arange(21) > 0), mf.Ridge(X[1:, 1:])
+    else:
+        edges = sp.diags_array([1.0 * (np.arange(59) > 0)] * 2, offsets=[-1, 1]).tocsr()
+        y = np.sin(np.arange(60) / 8) + 0.3 * rng.standard_normal(60)
+        model, rest = mf.Graph(edges), mf.Graph(edges[1:, 1:])
+    fit, best = model.fit(y, criterion="loo", method=method), rest.fit(y[1:], criterion="loo")
+    assert rest.fit(y[1:], fit.lam, criterion="loo").score < 1.01 * best.score
+    assert fit.score * 60 == pytest.approx(best.score * 59, rel=0.02)
+    assert np.flatnonzero(np.isnan(fit.loo_residuals)).tolist() == [0]

@@ -25,7 +25,7 @@ _LEAST_LEFT = 0.02  # the noise's share of the degrees of freedom, for rough sol
 _LEAST_GAIN, _STRIDE, _MOST_STRIDES = 0.02, 2.0, 30  # in log GCV, and of the lams that look for it
 
 
-def _repeats_noise(system: System) -> Array:
+def repeats_noise(system: System) -> Array:
     """Whether each lam is that of a factor with one row a level, whose variance is the noise's."""
     answers = []
     for block in system.design.blocks:
@@ -102,7 +102,7 @@ def choose_lams(
     """
     system, settings = scorers[0].response.system, scorers[0].settings
     if scorers[0].noise_var is None:
-        given = np.where(np.isnan(given) & _repeats_noise(system), np.inf, given)
+        given = np.where(np.isnan(given) & repeats_noise(system), np.inf, given)
     is_free, typical, is_cut_short = np.isnan(given), system.typical, False
     if start is not None:  # another start may have led it far under the typical lam
         is_far = start < _CLEAR * least_share(scorers[0], typical) * typical

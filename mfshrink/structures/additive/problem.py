@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from mfshrink._arrays import column_peaks, column_products
+from mfshrink._arrays import column_peaks, column_products, spans
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
@@ -294,14 +294,16 @@ class AdditiveProblem(Problem):
     def variance_in(self, lam: Any, table: Table | None, term: PlacedTerm | None = None) -> Array:
         """Of the fit or of one term, in new rows or its own.
 
-        A new level adds its factor's, or infinity if no penalty holds it.
+        A new level adds its factor's. What neither the data nor a penalty holds is infinite.
         """
         design = self.design
         if table is not None:
             readout = design.of_new(table, term)
         else:
             readout = design.of_fitted() if term is None else design.of_effect(term)
-        variance = self.variance_of(lam, readout)
+        among = slice(None) if term is None else design.coordinates_of(term)
+        is_loose = self.by_target(lambda s: _undetermined(s.response.system, readout, among))
+        variance = np.where(is_loose, np.inf, self.variance_of(lam, readout))
         for each in design.terms if term is None else [term]:
             unseen = each.unseen if table is None else design.bases[each.basis].unseen(table)
             if np.any(unseen) and design.bases[each.basis].kind != "factor":
@@ -310,6 +312,18 @@ class AdditiveProblem(Problem):
                 lams = self.by_target(lambda share: self._factor(share, lam).lams[:, None])
                 variance = variance + np.outer(unseen, 1 / lams[each.lams[0]])
         return variance
+
+
+def _undetermined(system: System, readout: Readout, among: Any) -> Array:
+    """A column of the readout's values that can move while no observed row does."""
+    (directions, sizes), found = system.null_directions(among), np.zeros((1, 1), bool)
+    is_seen, fitted = _weight_column(system) > 0, system.design.of_fitted()
+    for some in spans(len(sizes), 8):
+        block = np.ascontiguousarray(directions[:, some])
+        blur = np.abs(to_host(fitted(block)) * is_seen).max(axis=0)
+        moves = np.abs(to_host(readout(block))) > 100 * blur + 1e-6 * sizes[some]
+        found = found | moves.any(axis=1, keepdims=True)
+    return found
 
 
 def _df_excess(df: Estimate) -> float:

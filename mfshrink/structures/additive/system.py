@@ -172,6 +172,25 @@ class System:
         self.residual_diagonal[core] = np.where(is_free, 0, left)
         self.residual_diagonal *= np.count_nonzero(basis.diagonal()) < self.n_observed
 
+    def null_directions(self, among: Array | slice = slice(None)) -> tuple[Array, Array]:
+        """Unpenalised moves of these coordinates that change no observed row, and their sizes.
+
+        Each takes an aliased coordinate against the others. Its size is that column's in a row.
+        """
+        core, is_among = self.route.core, np.zeros(self.design.size, bool)
+        is_among[among] = True
+        if not (is_among & self.unused & ~self.design.unused).any():
+            return np.empty((self.design.size, 0)), np.empty(0)
+        own = np.flatnonzero((is_among & ~(self.design.is_penalised | self.design.unused))[core])
+        lengths = np.sqrt(self._lengths[core[own]])
+        gram = self.core_gram[np.ix_(own, own)] / np.outer(lengths, lengths)
+        basis = orthonormal_in_order(gram, _ALIASED)
+        aliased = np.flatnonzero((basis.diagonal() == 0) & self.unused[core[own]])
+        moves = np.eye(len(own))[:, aliased] - basis @ (basis.T @ gram[:, aliased])
+        directions = np.zeros((self.design.size, len(aliased)))
+        directions[core[own]] = moves * lengths[aliased] / lengths[:, None]
+        return directions, lengths[aliased] / np.sqrt(self.total_weight)
+
     def _halving_lams(self, lengths: Array) -> Halving:
         spectra, found = self.design.spectra, np.ones((4, self.design.spectra.shape[0]))
         apart = np.full(self.design.size, np.inf)

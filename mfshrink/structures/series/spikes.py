@@ -12,6 +12,7 @@ the next, which restores a peak from its flanks. A point leaves once at most, so
 The constants were chosen on real series, by scaling/real_noise.py.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +38,7 @@ _MARGIN = 1.2
 _STEEPENING = 3.0  # the most by which a step of a smooth curve exceeds the one before
 _HAMPEL, _NEAR, _REGION = 4, 5, 20  # points to each side
 _LONGEST_RUN, _BLOCK = 20, 64
+_CODE = 10.0  # times the range of all other spells
 _CALENDAR = 7, 12, 24
 _TRUSTED, _OUT, _RETURNED, _SEASONAL = range(4)
 
@@ -132,12 +134,20 @@ def _tie_floor(packed: Array, counts: Array, ordered_steps: Array) -> Array:
     width = min(2 * _HAMPEL + 1, len(packed))
     windows = np.sort(sliding_window_view(packed, width, axis=0)[::3])
     levels = np.where(np.isnan(windows[..., -1]), np.nan, windows[..., width // 2])
-    extent = np.fmax.reduce(levels, axis=0) - np.fmin.reduce(levels, axis=0)
-    return np.fmax(moves, 1.3 * np.clip(4 * resting - 2, 0, 1) * extent)
+    return np.fmax(moves, 1.3 * np.clip(4 * resting - 2, 0, 1) * _extent(levels))
 
 
-def _hampel(series: _Observed, jumps: Array, columns: Array, least: Array) -> Places:
-    """The points near these jumps that lie far from a running median, and by more than `least`."""
+def _extent(levels: Array) -> Array:
+    """The range of each column, but for one value that lies far from all the rest, as -999 does."""
+    low, high = np.fmin.reduce(levels, axis=0), np.fmax.reduce(levels, axis=0)
+    without_low = high - np.fmin.reduce(np.where(levels > low, levels, np.nan), axis=0)
+    without_high = np.fmax.reduce(np.where(levels < high, levels, np.nan), axis=0) - low
+    rest = np.fmin(*(np.where(own > 0, own, np.nan) for own in (without_low, without_high)))
+    return np.where(_CODE * rest < high - low, rest, high - low)
+
+
+def _hampel(series: _Observed, jumps: Array, columns: Array, least: Array) -> Array:
+    """How far the points near these jumps lie from a running median; 0 unless that stands out."""
     near = np.clip(
         jumps + np.arange(1 - _HAMPEL, 1 + _HAMPEL)[:, None], 0, series.counts[columns] - 1
     )
@@ -145,8 +155,9 @@ def _hampel(series: _Observed, jumps: Array, columns: Array, least: Array) -> Pl
     windows = series.around(series.values, places, _HAMPEL, slide=True)
     middle = _median(windows)
     spread = _deviation(_median(np.abs(windows - middle)))
-    distance = np.abs(series.values[places] - middle)
-    return _chosen(places, distance > np.maximum(2 * spread, least[places[1]]))
+    distance, found = np.abs(series.values[places] - middle), np.zeros(series.values.shape)
+    found[places] = np.where(distance > np.maximum(2 * spread, least[places[1]]), distance, 0)
+    return found
 
 
 def _runs(series: _Observed, jumps: Array, columns: Array, heights: Array) -> Places:
@@ -185,7 +196,7 @@ class _Round:
     def __init__(
         self, steps: Steps, series: _Observed, weights: Array | None, state: Array, floor: Array
     ) -> None:
-        self._series, self._state, self._floor = series, state, floor
+        self._series, self._state, self._floor, self._x = series, state, floor, steps.x
         out = state == _OUT
         rows, columns = np.nonzero(out)
         self._out = rows, columns
@@ -204,13 +215,21 @@ class _Round:
         rounding = 1e-13 * np.abs(self._series.values[places])
         return np.abs(self._residuals[places]) > np.maximum(self._floor[places[1]], rounding)
 
+    def _seasons_away(self, rows: Array) -> Iterator[Array]:
+        """The rows a season before and after these: by count, and by x in case some are absent."""
+        for lag in _CALENDAR:
+            yield rows + (lags := np.array([[-lag], [lag]]))
+            if (x := self._x) is not None and len(rows) >= FEWEST:
+                step = np.median(np.diff(x[: 16 * _BLOCK]))
+                found = np.searchsorted(x, (aims := x[rows] + step * lags) - step / 2)
+                yield np.where(np.abs(x.take(found, mode="clip") - aims) < step / 2, found, -1)
+
     def seasonal(self) -> Places:
         """Suspects that recur alike, where most do: closed Sundays and busy Decembers are data."""
         (rows, columns), own = self._out, self._residuals[self._out]
         total = np.bincount(columns, minlength=len(self._floor))
         found = np.zeros(len(rows), bool)
-        for lag in _CALENDAR:
-            others = rows + np.array([[-lag], [lag]])
+        for others in self._seasons_away(rows):
             there = np.clip(others, 0, len(self._state) - 1), columns
             is_alike = np.abs(self._residuals[there] - own) < np.abs(own) / 2
             is_alike &= self._state[(rows + there[0]) // 2, columns] != _OUT  # not one long run
@@ -249,6 +268,16 @@ class _Round:
         is_level = _STEEPENING * np.abs(rises) < np.abs(residuals)
         return (np.fmax.reduce(excess, axis=0) < 0) | is_level.any(axis=0)
 
+    def _is_code(self, places: Places) -> Array:
+        """Whether a value repeats far outside all that are kept: in a long run no pilot is sure."""
+        values, own = self._series.values, self._series.values[places]
+        repeats = (self._series.around(values, places, 2) == own).sum(axis=0) > 2
+        if not repeats.any():
+            return repeats
+        kept = np.where(self._state == _OUT, np.nan, values)
+        low, high = (end.reduce(kept, axis=0)[places[1]] for end in (np.fmin, np.fmax))
+        return repeats & (np.maximum(low - own, own - high) > high - low)
+
     def returning(self) -> Places:
         """The suspects that are within the noise, or that the curve leads up to."""
         series, places, columns = self._series, self._out, self._out[1]
@@ -264,6 +293,7 @@ class _Round:
         limit = self._limit * np.clip(quotient(self._tail, self._core), 1, _HEAVY_TAILS)
         is_end = series.rank(places) % (series.counts[columns] - 1) == 0
         is_far = self._out_sizes * np.where(is_end, _AT_AN_END, 1) > limit[columns] * noise
+        is_far |= self._is_code(places)
         return _chosen(places, ~(is_far & self._is_material(places)) | self._is_led_up_to(places))
 
     def advance(self) -> Array:
@@ -288,11 +318,14 @@ def _start(values: Array) -> tuple[Array, Array, Array]:
     state = np.full(values.shape, _TRUSTED, np.int8)
     least = np.maximum(_LIMIT * usual, floor)
     columns, jumps = np.nonzero((sizes > least).T)
-    state[_hampel(series, jumps, columns, least)] = _OUT
+    state[(distances := _hampel(series, jumps, columns, least)) > 0] = _OUT
     heights = steps[jumps, columns]
     is_sheer = np.abs(heights) > 2 * _LIMIT * usual[columns]
-    for side in 0, 1:  # the stretch between two spikes is no run
-        is_sheer &= state[series.at(jumps + side, columns)] == _TRUSTED
+    # The stretch between two spikes is no run. But near an end, a run sways the running median.
+    are_outermost = np.diff(columns, prepend=-1) > 0, np.diff(columns, append=len(counts)) > 0
+    for side, to_end in enumerate((jumps, counts[columns] - 2 - jumps)):
+        is_spike = distances[series.at(jumps + side, columns)] > np.abs(heights) / 3
+        is_sheer &= ~is_spike | (are_outermost[side] & (to_end < _HAMPEL))
     state[_runs(series, jumps[is_sheer], columns[is_sheer], heights[is_sheer])] = _OUT
     unit = np.where(usual > 0, usual, np.where(floor > 0, floor, 1.0))
     return np.clip(values / unit, -1e100, 1e100), state, floor / unit

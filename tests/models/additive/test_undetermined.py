@@ -1,0 +1,47 @@
+"""What neither the data nor a penalty holds has no finite standard error."""
+
+import numpy as np
+import pytest
+
+import mfshrink as mf
+from mfshrink import terms
+
+RNG = np.random.default_rng(0)
+X, G = RNG.random(90), np.arange(90) % 3
+Y = np.sin(3 * X) + G + 0.1 * RNG.standard_normal(90)
+
+
+def are_infinite(pair):
+    return np.isinf(np.asarray(pair[1])).tolist()
+
+
+@pytest.mark.parametrize("method", ["direct", "iterative"])
+def test_the_curve_of_a_level_that_is_seen_at_one_x(method):
+    table = {"x": np.where(G == 1, 0.25, X), "g": G.astype(str)}
+    fit = mf.Additive(table, [terms.smooth("x", by="g")]).fit(Y, 1.0, method=method)
+    new, (term,) = {"x": [0.25, 0.9, 0.9], "g": list("112")}, fit.terms.values()
+    assert are_infinite(fit.predict(new, return_stderr=True)) == [False, True, False]
+    assert are_infinite(term.effect(new, return_stderr=True)) == [False, True, False]
+    assert np.isfinite(fit.stderr).all()
+
+
+@pytest.mark.parametrize("term", [terms.linear, terms.smooth])
+@pytest.mark.parametrize("value", [0.0, 5.1, 1.7e9])
+def test_another_value_of_a_constant_column(term, value):
+    fit = mf.Additive({"x": X, "c": np.full(90, value)}, [terms.linear("x"), term("c")]).fit(Y)
+    new = {"x": [50, 0.5], "c": [value, 2 * value + 1]}
+    assert are_infinite(fit.predict(new, return_stderr=True)) == [False, True]
+
+
+def test_columns_that_no_longer_add_up():
+    table = {"a": X, "b": 1e6 * G, "total": X + 1e6 * G}
+    fit = mf.Additive(table, [terms.linear("a", "b", "total")]).fit(Y)
+    new = {"a": [3.0, 3.0], "b": [7e6, 7e6], "total": [7e6 + 3, 6e6]}
+    assert are_infinite(fit.predict(new, return_stderr=True)) == [False, True]
+
+
+def test_a_variance_that_may_be_any_part_of_the_noise():
+    fit = mf.Additive({"id": np.arange(90)}, [terms.factor("id")]).fit(Y)
+    low, high = fit.terms["id"].variance.interval
+    assert low == 0 and Y.var() < high < 1.5 * Y.var()
+    assert "0 to 0)" not in fit.summary()
