@@ -279,3 +279,10 @@ def test_rows_are_filled_however_long_their_gaps():
     rows = np.hstack([rows, np.full((3, 400), np.nan)])
     smoother = est.RowSmoother()
     assert_allclose(smoother.fit_transform(rows), smoother.transform(rows), equal_nan=False)
+
+
+def test_a_spline_passes_over_columns_with_too_few_values():
+    x = np.linspace(0, 1, 40)
+    assert est.SplineRegressor(df=5).fit(np.c_[x > 0.5, x], np.sin(6 * x)).feature_ == 1
+    with pytest.raises(ValueError, match="df must be at most"):
+        est.SplineRegressor(df=5).fit(np.c_[x > 0.5, x > 0.2], x)

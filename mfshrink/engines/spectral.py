@@ -117,9 +117,13 @@ class SpectralProblem(Problem):
         return spectral_terms(self.filter, signal, modes, lams, needs)
 
     def terms(self, lams: Array, needs: Collection[str]) -> Terms:
-        if not self.basis.n_outside[0] and (lams == 0).any():  # the criteria are 0/0, with limits
-            lams = np.where(lams == 0, self.near_zero(), lams)
-        return self._terms(lams, needs, searching=False)
+        return self._terms(self._off_zero(lams), needs, searching=False)
+
+    def _off_zero(self, lams: Array) -> Array:
+        """Where the fit interpolates, criteria and left-out residuals are 0/0, with limits."""
+        if self.basis.n_outside[0] or lams.all():
+            return lams
+        return np.where(lams == 0, self.near_zero(), lams)
 
     def near_zero(self) -> float:
         # Any lower, and a steep filter's residuals and n - df would both underflow.
@@ -174,7 +178,7 @@ class SpectralProblem(Problem):
         return press * (self._search_signal.weights.sum(axis=0) > 0)
 
     def loo_residuals(self, lam: float | Array) -> Array:
-        basis, lams = self.basis, np.reshape(lam, (1, -1))
+        basis, lams = self.basis, self._off_zero(np.reshape(lam, (1, -1)))
         whitened = to_host(self._left_out(lams, np.nan)[:, 0])
         if basis.weights is None:
             return whitened / np.sqrt(basis.weight)

@@ -1,5 +1,7 @@
 """Estimators that fit smooth curves."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -50,7 +52,7 @@ class SplineRegressor(FitRegressor):
         if self.feature is not None:
             features = [check_integer(self.feature, "feature", 0, X.shape[1] - 1)]
         else:
-            features = np.flatnonzero(np.ptp(X, axis=0)).tolist() if X.shape[1] > 1 else []
+            features = np.flatnonzero((X[0] != X).any(axis=0)).tolist() if X.shape[1] > 1 else []
 
         def fit_to(feature: int) -> tuple[int, Fit]:
             model = mf.Spline(X[:, feature], weights=weights)
@@ -63,8 +65,13 @@ class SplineRegressor(FitRegressor):
                 return fit.deviance / max(fit._problem.n_observed - fit.df.value, 1e-9) ** 2
             return fit.model.fit(y, fit.lam, criterion="gcv").score
 
-        fits = map(fit_to, features or [0])
-        self.feature_, self.fit_ = min(fits, key=error) if len(features) > 1 else next(fits)
+        def candidates() -> Iterator[tuple[int, Fit]]:
+            for feature in features:
+                with suppress(ValueError):  # such as a dummy, with too few values for the df
+                    yield fit_to(feature)
+
+        best = min(candidates(), key=error, default=None) if len(features) > 1 else None
+        self.feature_, self.fit_ = best or fit_to(features[0] if features else 0)
         self.lam_ = self.fit_.lam
         return self
 

@@ -37,8 +37,10 @@ def least_positives(block: Array) -> Array:
     )
 
 
-def are_whole(block: Array) -> Array:
-    return to_host((np.abs(block - np.rint(block)) <= 1e-6 * block).all(axis=0))
+def are_whole(block: Array, most_off: float = 0.5) -> Array:
+    """But for rounding to single precision, which from half a million up would excuse anything."""
+    allowed = np.minimum(1e-6 * block, most_off)
+    return to_host((np.abs(block - np.rint(block)) <= allowed).all(axis=0))
 
 
 def design_effect(y: Array, weights: Array | None) -> Any:
@@ -47,7 +49,7 @@ def design_effect(y: Array, weights: Array | None) -> Any:
     It is then the variance of the score over the curvature, at a constant fit. That grows with
     the weights, so their scale does not matter.
     """
-    if weights is None or (are_repeats := are_whole(weights)).all():
+    if weights is None or (are_repeats := are_whole(weights, 1e-3)).all():
         return 1.0
     squares = weights * (y - weighted_total(weights, y) / total_weight(weights, y)) ** 2
     effect = quotient(weighted_total(weights, squares), column_totals(None, squares))

@@ -168,6 +168,8 @@ class FamilyFit(Fit):
                 scale = variance / mean
                 edges = [scale * gammaincinv(mean / scale, p) for p in (tail, 1 - tail)]
         low, high = (np.where(unit > 0, edge, mean) for edge in edges)
+        is_open = np.isinf(self._stderr)
+        low, high = np.where(is_open, 0, low), np.where(is_open, family.bounds[1], high)
         if family.name == "gamma":
             return low, high
         # Rates that are rounded or rescaled show by their zeros that they still come in events.

@@ -208,3 +208,17 @@ def test_a_missing_first_time_does_not_hide_the_zone(form):
     assert_allclose(fit.predict({"t": HOURS[5:7]}), [5, 6])
     with pytest.raises(TypeError, match="without a time zone"):
         fit.predict({"t": HOURS.dt.tz_localize(None)})
+
+
+def test_first_mondays_keep_their_phase_past_an_absent_month():
+    dates = pd.date_range("2000", periods=84, freq="WOM-1MON").delete(75)
+    y = pd.Series(5.0 * (dates.month == 12) + np.random.default_rng(0).normal(0, 0.1, 83), dates)
+    ahead = mf.smooth(y, period=12).forecast(12)
+    assert_allclose(ahead, 5.0 * (ahead.index.month == 12), atol=0.3)
+
+
+def test_a_forecast_after_a_holiday_aligns_with_other_series():
+    dates = pd.bdate_range("2020", periods=140).delete(-3)
+    y = pd.Series(np.random.default_rng(0).normal(size=139), dates)
+    ahead = mf.smooth(y, period=5).forecast(5)
+    assert (ahead - ahead[:3]).isna().sum() == 2

@@ -153,3 +153,20 @@ def test_a_row_that_no_others_can_predict_has_no_say(kind, method):
     assert rest.fit(y[1:], fit.lam, criterion="loo").score < 1.01 * best.score
     assert fit.score * 60 == pytest.approx(best.score * 59, rel=0.02)
     assert np.flatnonzero(np.isnan(fit.loo_residuals)).tolist() == [0]
+
+
+def test_a_point_that_a_cut_isolates_has_no_say():
+    y, penalty = np.random.default_rng(0).normal(size=60).cumsum(), np.ones(59)
+    penalty[26:28] = 0
+    plain, moved = (
+        mf.smooth(y + shift * (np.arange(60) == 27), order=1, penalty=penalty, criterion="loo")
+        for shift in (0, 3000)
+    )
+    assert moved.lam == pytest.approx(plain.lam)
+    assert moved.score == pytest.approx(np.nansum(plain.loo_residuals**2) / 60)
+
+
+@pytest.mark.parametrize("model", [mf.Circulant(40), mf.Whittaker((5, 8))])
+def test_left_out_residuals_have_a_limit_at_interpolation(model):
+    y = np.random.default_rng(0).normal(size=model.shape)
+    assert_allclose(model.fit(y, 0).loo_residuals, model.fit(y, 1e-8).loo_residuals, atol=1e-4)

@@ -68,9 +68,11 @@ class _Assembly:
         factors = np.divide(1, scale**2, out=np.ones(len(scale)), where=scale > 0)
         if regression.penalty is not None:
             factors *= regression.penalty[chosen]
+        is_free = np.isin(np.arange(regression.shape[1])[chosen], regression.free_constants)
+        factors[is_free], is_unused = 0, (scale == 0) & ~is_free
         is_orthogonal = _rows_meet_one(regression.design.matrix, chosen, len(scale))
         own = _numbers(columns)[chosen]
-        return self.add(Block(own, factors[None], scale == 0, is_orthogonal=is_orthogonal))
+        return self.add(Block(own, factors[None], is_unused, is_orthogonal=is_orthogonal))
 
     def add_coupled(self, regression: Regression, placement: Placement) -> tuple[Placement, range]:
         """All the columns of a regression whose penalty is not diagonal."""

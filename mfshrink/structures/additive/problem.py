@@ -13,6 +13,7 @@ from mfshrink._types import Array
 from mfshrink.engines.criteria import Terms
 from mfshrink.engines.data import Data
 from mfshrink.engines.description import LeastSquares
+from mfshrink.engines.left_out import NO_ROOM
 from mfshrink.engines.problem import Problem, Settings, group_columns
 from mfshrink.engines.profile import ExactProfile, Profile, Span
 from mfshrink.engines.smoothers.base import Solution
@@ -272,7 +273,8 @@ class AdditiveProblem(Problem):
     def loo_residuals(self, lam: float | Array) -> Array:
         weights = self.by_target(lambda share: _weight_column(share.response.system))
         with np.errstate(divide="ignore", invalid="ignore"):
-            spare = 1 - (weights * self.variance(lam)).clip(0, 1)
+            spare = 1 - np.where(weights > 0, weights * self.variance(lam), 0)
+            spare = np.where(spare > NO_ROOM, spare, np.nan)
             return (self.data.values - to_host(self.fitted(self.solve(lam)))) / spare
 
     def coef_variance(self, lam: float | Array) -> Array:
@@ -301,8 +303,7 @@ class AdditiveProblem(Problem):
             readout = design.of_new(table, term)
         else:
             readout = design.of_fitted() if term is None else design.of_effect(term)
-        among = slice(None) if term is None else design.coordinates_of(term)
-        is_loose = self.by_target(lambda s: _undetermined(s.response.system, readout, among))
+        is_loose = self.by_target(lambda s: _undetermined(s.response.system, readout, term))
         variance = np.where(is_loose, np.inf, self.variance_of(lam, readout))
         for each in design.terms if term is None else [term]:
             unseen = each.unseen if table is None else design.bases[each.basis].unseen(table)
@@ -314,14 +315,17 @@ class AdditiveProblem(Problem):
         return variance
 
 
-def _undetermined(system: System, readout: Readout, among: Any) -> Array:
-    """A column of the readout's values that can move while no observed row does."""
-    (directions, sizes), found = system.null_directions(among), np.zeros((1, 1), bool)
-    is_seen, fitted = _weight_column(system) > 0, system.design.of_fitted()
+def _undetermined(system: System, readout: Readout, term: PlacedTerm | None) -> Array:
+    """A column of the values, of the fit or a term, that can move while no observed row does."""
+    design, found = system.design, np.zeros((1, 1), bool)
+    directions, sizes = system.null_directions(design.coordinates_of(term) if term else slice(None))
+    in_rows = design.of_effect(term) if term else design.of_fitted()
     for some in spans(len(sizes), 8):
         block = np.ascontiguousarray(directions[:, some])
-        blur = np.abs(to_host(fitted(block)) * is_seen).max(axis=0)
-        moves = np.abs(to_host(readout(block))) > 100 * blur + 1e-6 * sizes[some]
+        seen = to_host(in_rows(block))[_weight_column(system)[:, 0] > 0]
+        # A shift of the whole term is the intercept's business.
+        level, blur = seen[0], np.ptp(seen, axis=0)
+        moves = np.abs(to_host(readout(block)) - level) > 100 * blur + 1e-6 * sizes[some]
         found = found | moves.any(axis=1, keepdims=True)
     return found
 

@@ -51,6 +51,8 @@ class StandardForm:
         The sums of squares of D's columns, and the same without centring.
     constant_scale
         The `scale` that each constant column would have had, and 0 for the others.
+    free_constants
+        The constant columns that have no penalty.
     device
         Where the solvers keep their blocks: that of X.
     """
@@ -74,7 +76,9 @@ class StandardForm:
         if standardize:
             self._standard_squares = given = squares if given is None else given
             scale /= np.sqrt(np.where(given > 0, given, 1))
+        self.free_constants = np.empty(0, np.intp)
         if self.penalty is not None and self.penalty.ndim == 1:
+            self.free_constants = np.flatnonzero((self.penalty == 0) & (squares == 0))
             is_penalised = (self.penalty > 0) | (squares == 0)
             roots = np.sqrt(np.where(self.penalty > 0, self.penalty, 1))
             scale, self.constant_scale = scale / roots, self.constant_scale / roots

@@ -304,11 +304,17 @@ def _posterior(smoother: RegressionSmoother, rows: Design, options: ProbeOptions
 def _unseen_variance(smoother: RegressionSmoother, rows: Design) -> Array | float:
     """What columns that were constant in X add, for points where they differ."""
     regression = smoother.regression
-    if not regression.constant_scale.any() or not (gain := _null_gain(smoother)):
-        return 0.0
-    squares = _row_squares(rows, regression.constant_scale)
-    noise = _IN_ROW_SPACE * np.sum((regression.constant_scale * np.asarray(rows.right)) ** 2)
-    return _times_gain(np.where(squares > noise, squares, 0), gain)
+
+    def added(scale: Array, gain: float) -> Array | float:
+        if not (gain and scale.any()):
+            return 0.0
+        squares = _row_squares(rows, scale)
+        noise = _IN_ROW_SPACE * np.sum((scale * np.asarray(rows.right)) ** 2)
+        return _times_gain(np.where(squares > noise, squares, 0), gain)
+
+    free = np.bincount(regression.free_constants, minlength=regression.shape[1]).astype(float)
+    gain = _null_gain(smoother) if regression.constant_scale.any() else 0.0
+    return added(regression.constant_scale, gain) + added(free, np.inf)
 
 
 def _fitted_variance(smoother: Any, options: ProbeOptions) -> Array:

@@ -20,7 +20,11 @@ def _calendar_rule(dates: Any) -> Any:
 
     if not isinstance(dates, pandas.DatetimeIndex):
         return None
-    return dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
+    rule = dates.freq or pandas.DatetimeIndex(dates, freq="infer").freq
+    if isinstance(rule, pandas.offsets.WeekOfMonth):  # which pandas infers though months are absent
+        every = pandas.date_range(dates[0], dates[-1], freq=rule)
+        return rule if len(every) == len(dates) else None
+    return rule
 
 
 def _usual(moves: Any, is_timed: bool) -> Any:
@@ -64,7 +68,8 @@ def _by_calendar(local: Any, steps: int, is_timed: bool) -> Any:
         return local[-1] + pandas.to_timedelta(np.rint(step * np.arange(1, steps + 1)), "D")
     rule = f"{_usual(days, is_timed)}D"
     if not is_timed and rule == "1D":  # as for business days, with holidays
-        rule = pandas.offsets.CustomBusinessDay(weekmask=np.isin(range(7), local.day_of_week))
+        weekmask = "".join(str(int(day in local.day_of_week)) for day in range(7))
+        rule = pandas.offsets.CustomBusinessDay(weekmask=weekmask)
     return pandas.date_range(local[-1], periods=steps + 1, freq=rule)[1:]
 
 

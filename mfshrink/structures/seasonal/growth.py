@@ -13,6 +13,7 @@ from mfshrink.structures.seasonal.stretches import deviances, some_rows
 _DECAY, _LEAST, _MOST, _PROBE = np.log([1 / 3, 1.4, 1e4, 1.3])
 _GAIN = 6.0  # in twice the log likelihood
 _BLOCKS, _FEWEST_MOVES = 16, 3
+_STILL = 1e-12  # of the largest value: rounding
 
 
 def _spread_rate(period: float, y: Array, weights: Array) -> float:
@@ -22,7 +23,10 @@ def _spread_rate(period: float, y: Array, weights: Array) -> float:
     width = period * np.ceil(max(1 / _BLOCKS, _FEWEST_MOVES / len(moves)) * span / period)
     starts = np.linspace(seen[0], seen[-1] - width, int(np.ceil(span / width)))
     edges = seen.searchsorted(np.ceil([starts, starts + width]).astype(int))
-    spreads = np.array([moves[a:b].std() if b - a > 1 else 0 for a, b in edges.T])
+    spreads = np.array([moves[a:b].std() if b - a > 1 else np.nan for a, b in edges.T])
+    # Where it stands still, as before a launch, the likelihood would reward any rate at all.
+    if (spreads <= _STILL * np.abs(y[seen]).max()).any():
+        return 0.0
     times, logs = starts[spreads > 0], np.log(spreads[spreads > 0])
     i, j = np.triu_indices(len(times), 1)  # the median slope, which a wild block does not move
     return float(np.median((logs[j] - logs[i]) / (times[j] - times[i]))) if len(i) else 0.0

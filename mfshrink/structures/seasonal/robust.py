@@ -57,6 +57,21 @@ def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
     return sizes / np.maximum(usual, least + 1e-300)
 
 
+def _recurring(model: Any, residuals: Array, out: Array) -> Array:
+    """The points that are `out` much as most are at that phase of the nearest cycles."""
+    lattice, periods = model._lattice, model._sources.periods
+    rows = np.where(lattice.spread(residuals.T == residuals.T), lattice.spread(residuals.T), np.nan)
+    targets, steps = np.nonzero(lattice.spread(out.T))
+    reach, found = int(_CYCLES * periods.max()) + 1, np.zeros(rows.shape, bool)
+    padded = np.pad(rows, ((0, 0), (reach, reach)), constant_values=np.nan)
+    for lags in np.outer(periods, np.r_[-_CYCLES:0, 1 : _CYCLES + 1]):
+        either = np.array([np.floor(lags), np.ceil(lags)], int)[:, :, None]  # as after a leap day
+        ratios = padded[targets, reach + steps + either] / rows[targets, steps]
+        alike, seen = ((ratios > 0.5) & (ratios < 2)).any(axis=0), (ratios == ratios).any(axis=0)
+        found[targets, steps] |= 2 * alike.sum(axis=0) > seen.sum(axis=0)
+    return lattice.gathered(found).T
+
+
 def outliers(
     model: Any, values: Array, weights: Array | None, *, data: Data, per_target: bool
 ) -> Array:
@@ -77,6 +92,8 @@ def outliers(
             seasons = fit._problem.by_row(Group.seasons)
             suspects = before | robust.outliers(model, values - seasons, given)
             out = suspects & (_sizes(fit, values, weights, before) > _LIMIT)
+            fitted = fit._problem.by_row(lambda group: group.smoothed.fitted)
+            out &= ~_recurring(model, values - fitted, out)
             if (out == before).all():
                 break
     return out & model._enough((values == values) & ~out)

@@ -49,32 +49,32 @@ def observed_weights(weights: Array | None, data: Data | None) -> Array:
     return block if data is None or data.observed is None else block * data.observed
 
 
-def _precision(rho: Any, turns: Any) -> Any:
-    """Of a wave, in noise whose neighbours have this correlation and lie so many periods apart."""
-    return (1 + rho**2 - 2 * rho * np.cos(2 * np.pi * turns)) / (1 - rho**2)
-
-
 def weight_along(x: Array | None, weights: Array, period: float, rho: float = 0.0) -> Array:
     """Each column's w, per unit of x or else per step. The noise may have a correlation `rho`."""
-    if (is_full := weights.all()) and x is None:
-        return weights.mean(axis=0) * _precision(rho, 1 / period)
+    if x is None and len(weights) == 1:
+        return _whitened(weights[0], weights[0], rho, 1 / period)
     order: Any = slice(None) if x is None else np.argsort(x, kind="stable")
-    size, is_seen = len(weights if x is None else x), True if is_full else weights[order] > 0
-
-    def since_last(places: Array) -> Array:
-        """From each observation to the one before; 0 in the gaps."""
-        latest = np.fmax.accumulate(np.where(is_seen, places[:, None], np.nan))
-        return np.fmax(np.diff(latest, axis=0), 0)
-
-    gaps = since_last(np.arange(size) if x is None else x[order]).clip(max=period)
+    rows = np.arange(len(weights if x is None else x))[:, None]
+    weights = np.broadcast_to(weights, (len(rows), weights.shape[1]))[order]
+    # For each row but the first: the last observation before it, and whether the two are a pair.
+    before = np.maximum.accumulate(np.where(weights > 0, rows, -1))[:-1]
+    is_pair = (weights[1:] > 0) & (before >= 0)
+    places = rows[:, 0] if x is None else x[order]
+    gaps = np.minimum(places[1:, None] - places[before], period) * is_pair
     # The two ends reach beyond their points by half the usual gap each.
     extents = gaps.sum(axis=0) * (1 + 1 / np.maximum(np.count_nonzero(gaps, axis=0), 1))
-    found = weights.mean(axis=0) * size / np.where(extents > 0, extents, 1)
-    if not rho:
-        return found
-    lags = since_last(np.arange(size))
-    precisions = _precision(rho ** np.maximum(lags, 1), gaps / period) * (lags > 0)
-    return found * precisions.sum(axis=0) / np.maximum(np.count_nonzero(lags, axis=0), 1)
+    totals = weights.sum(axis=0)
+    if rho:
+        earlier, pairs = np.take_along_axis(weights, before, 0), is_pair.sum(axis=0)
+        each = _whitened(weights[1:], earlier, rho ** (rows[1:] - before), gaps / period)
+        totals = each.sum(axis=0, where=is_pair) * (1 + 1 / np.maximum(pairs, 1))
+    return totals / np.where(extents > 0, extents, 1)
+
+
+def _whitened(weight: Array, earlier: Array, rho: Any, turns: Any) -> Array:
+    """The wave's weight at a point, given one so many periods before with this correlation."""
+    shared = 2 * rho * np.sqrt(weight * earlier) * np.cos(2 * np.pi * turns)
+    return (weight + rho**2 * earlier - shared) / (1 - rho**2)
 
 
 def _on_grid(shape: tuple[int, ...], weights: Array, period: float) -> Array:

@@ -13,7 +13,13 @@ from mfshrink.engines.direct import widened
 from mfshrink.parallel.passes import elementwise
 from mfshrink.structures.series import between, halves
 from mfshrink.structures.series.curves import Curve, EvenValues, NaturalSpline, margins
-from mfshrink.structures.series.kernels.filters import SLACK, leave_one_out, likelihood, solve
+from mfshrink.structures.series.kernels.filters import (
+    SLACK,
+    UNKNOWN,
+    leave_one_out,
+    likelihood,
+    solve,
+)
 from mfshrink.structures.series.steps import Steps
 from mfshrink.structures.series.system import Reach, SeriesSystem, log_determinant, repeated
 
@@ -22,8 +28,6 @@ _BLOCK = 2048
 _FOR_ONE_PASS, _FOR_TWO_PASSES = 0.25, 2
 # A weight too small to change a fit, which lets a gap carry a right-hand side.
 _FAINT = 1e-125
-# Less precision than this comes from the filters' vague start alone.
-_UNKNOWN = 1e-100
 
 
 class Filtering(SeriesSystem):
@@ -142,7 +146,7 @@ class Filtering(SeriesSystem):
         return self.inner_weights * self.steps.restored(solved) * scale
 
     def loose_place(self, y: Array, lams: Array) -> str | None:
-        loose = np.argwhere(self.variance(y, lams) * self.weight_unit * _UNKNOWN > 1)
+        loose = np.argwhere(self.variance(y, lams) * self.weight_unit * UNKNOWN > 1)
         return f"point {loose[0, 0]}" if len(loose) else None
 
     def _held_out(self, y: Array, lams: Array) -> tuple[Array, Array]:
@@ -158,11 +162,11 @@ class Filtering(SeriesSystem):
 
     def loo_residuals(self, y: Array, lams: Array) -> Array:
         predictions, precisions = self._held_out(y, lams)
-        return self.steps.restored(np.where(precisions > _UNKNOWN, y - predictions, np.nan))
+        return self.steps.restored(np.where(precisions > UNKNOWN, y - predictions, np.nan))
 
     def one_sided(self, y: Array, lams: Array) -> Array:
         _, values, precisions = self._one_pass(y, lams, self.size)
-        return self.steps.restored(np.where(precisions > _UNKNOWN, values, np.nan))
+        return self.steps.restored(np.where(precisions > UNKNOWN, values, np.nan))
 
     def curve(self, y: Array, lams: Array) -> Curve:
         if self.steps.x is None:

@@ -167,8 +167,24 @@ def _runs(series: _Observed, jumps: Array, columns: Array, heights: Array) -> Pl
     runs = np.flatnonzero((np.diff(columns) == 0) & (lengths <= _LONGEST_RUN) & comes_back)
     covered = np.bincount(columns[runs], lengths[runs], len(series.counts))
     runs = runs[(covered <= series.counts / 5)[columns[runs]]]  # more would be a square wave
-    offsets, which = np.nonzero(np.arange(_LONGEST_RUN)[:, None] < lengths[runs])
-    return series.at(jumps[runs[which]] + 1 + offsets, columns[runs[which]])
+    return _stretches(series, jumps[runs] + 1, columns[runs], lengths[runs])
+
+
+def _codes(series: _Observed, packed: Array, floor: Array) -> Places:
+    """The lowest values, if they lie further from the rest than those from each other."""
+    low, high = np.fmin.reduce(packed, axis=0), np.fmax.reduce(packed, axis=0)
+    is_low = packed == low
+    rest = np.fmin.reduce(packed, axis=0, where=~is_low, initial=np.inf)
+    is_far = rest - low > np.maximum(high - rest, floor)
+    columns = np.flatnonzero(is_far & (is_low.sum(axis=0) <= series.counts / 5))
+    which, edges = np.nonzero(np.diff(is_low[:, columns].T, prepend=False, append=False))
+    lengths = edges[1::2] - edges[::2]
+    return _stretches(series, edges[::2], columns[which[::2]], lengths * (lengths <= _LONGEST_RUN))
+
+
+def _stretches(series: _Observed, starts: Array, columns: Array, lengths: Array) -> Places:
+    offsets, which = np.nonzero(np.arange(_LONGEST_RUN)[:, None] < lengths)
+    return series.at(starts[which] + offsets, columns[which])
 
 
 def _deletion_residuals(
@@ -235,7 +251,9 @@ class _Round:
             is_alike &= self._state[(rows + there[0]) // 2, columns] != _OUT  # not one long run
             recurs = (is_alike & (self._state[there] == _OUT) & (there[0] == others)).any(axis=0)
             count = np.bincount(columns[recurs], minlength=len(total))
-            found |= recurs & (count >= np.maximum(0.6 * total, FEWEST))[columns]
+            begins = recurs & (self._state[rows - 1, columns] != _OUT)
+            is_regular = np.bincount(columns[begins], minlength=len(total)) > 2  # not just two runs
+            found |= recurs & (is_regular & (count >= np.maximum(0.6 * total, FEWEST)))[columns]
         return _chosen(self._out, found)
 
     def suspects(self) -> Places:
@@ -320,13 +338,16 @@ def _start(values: Array) -> tuple[Array, Array, Array]:
     columns, jumps = np.nonzero((sizes > least).T)
     state[(distances := _hampel(series, jumps, columns, least)) > 0] = _OUT
     heights = steps[jumps, columns]
-    is_sheer = np.abs(heights) > 2 * _LIMIT * usual[columns]
+    is_sheer = is_tall = np.abs(heights) > 2 * _LIMIT * usual[columns]
     # The stretch between two spikes is no run. But near an end, a run sways the running median.
     are_outermost = np.diff(columns, prepend=-1) > 0, np.diff(columns, append=len(counts)) > 0
     for side, to_end in enumerate((jumps, counts[columns] - 2 - jumps)):
         is_spike = distances[series.at(jumps + side, columns)] > np.abs(heights) / 3
-        is_sheer &= ~is_spike | (are_outermost[side] & (to_end < _HAMPEL))
+        is_sheer = is_sheer & (~is_spike | (are_outermost[side] & (to_end < _HAMPEL)))
     state[_runs(series, jumps[is_sheer], columns[is_sheer], heights[is_sheer])] = _OUT
+    if is_tall.any():  # runs of a code that lie close together upset both of those
+        for signed in packed, -packed:
+            state[_codes(series, signed, 2 * least)] = _OUT
     unit = np.where(usual > 0, usual, np.where(floor > 0, floor, 1.0))
     return np.clip(values / unit, -1e100, 1e100), state, floor / unit
 

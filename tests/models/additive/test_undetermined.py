@@ -45,3 +45,25 @@ def test_a_variance_that_may_be_any_part_of_the_noise():
     low, high = fit.terms["id"].variance.interval
     assert low == 0 and Y.var() < high < 1.5 * Y.var()
     assert "0 to 0)" not in fit.summary()
+
+
+@pytest.mark.parametrize("groups", [None, list("ab")])
+def test_an_unpenalised_dummy_that_was_never_seen(groups):
+    fit = mf.Ridge(np.c_[0 * X, X], penalty=[0, 1], groups=groups).fit(Y)
+    assert are_infinite(fit.predict([[0, 0.5], [1, 0.5]], return_stderr=True)) == [False, True]
+
+
+def test_a_full_set_of_dummies_has_finite_effects():
+    table = {"a": 1.0 * (G == 0), "b": 1.0 * (G > 0)}
+    (term,) = mf.Additive(table, [terms.linear("a", "b")]).fit(Y).terms.values()
+    assert not any(are_infinite(term.effect(table, return_stderr=True)))
+
+
+def test_the_rows_of_a_level_that_has_one_observation():
+    weights = (G > 0) | (np.arange(90) == 0)
+    model = mf.Additive({"x": X, "g": G.astype(str)}, [terms.smooth("x", by="g")], weights=weights)
+    fit = model.fit(Y, 1.0)
+    assert np.flatnonzero(np.isnan(fit.loo_residuals)).tolist() == [0]
+    assert fit.loo_residuals[3] == fit.residuals[3]
+    low, high = model.fit(np.exp(Y), 1.0, family="gamma").band(prediction=True)
+    assert (low[3], high[3]) == (0, np.inf)

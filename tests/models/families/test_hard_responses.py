@@ -178,3 +178,10 @@ def test_skewed_pairs_are_fitted_no_worse_than_their_mean():
     model = mf.Additive({"g": levels}, [terms.factor("g")])
     ratios = means / model.fit(rng.gamma(0.5, 2 * means), family="gamma").fitted
     assert np.mean(ratios - 1 - np.log(ratios)) < 0.7**2 / 2  # the loss of one mean for all
+
+
+def test_large_weights_that_are_not_whole_count_no_repeats():
+    rng = np.random.default_rng(0)
+    x, y, weights = rng.normal(size=(300, 1)), rng.random(300) < 0.3, rng.uniform(1, 3, 300)
+    small, large = (mf.Ridge(x, weights=k * weights).fit(y, family="binomial") for k in (1, 1e7))
+    np.testing.assert_allclose(large.stderr, small.stderr, rtol=0.02)

@@ -81,3 +81,9 @@ def test_in_each_seasonal_series(count):
     fit = mf.smooth(y, axis=0, period=5, cutoff=40, per_target=True)
     alone = [mf.smooth(own, period=5, cutoff=40).lam["trend"] for own in y.T]
     assert_allclose(fit.lam["trend"].T, alone)
+
+
+def test_in_correlated_noise_of_uneven_precision():
+    weights = np.random.default_rng(0).integers(1, 11, len(T))
+    fit = mf.smooth(WAVE, weights=weights, ar1=0.8, cutoff=PERIOD)
+    assert gain(fit.fitted) == pytest.approx(0.5, abs=0.03)

@@ -247,3 +247,18 @@ def test_a_spell_is_a_code_from_ten_times_as_far_as_any_other(depth, is_dropped)
 def test_weekly_dips_are_kept_where_some_days_are_absent():
     t = np.flatnonzero(np.arange(364) % 10 != 3)
     assert dropped(3 * np.sin(t / 25) + noise(len(t)) - 30 * (t % 7 == 0), x=t) == []
+
+
+@pytest.mark.parametrize(("first", "between", "second"), [(6, 20, 6), (8, 2, 1), (3, 1, 3)])
+def test_runs_of_a_code_that_lie_close_together(weather, first, between, second):
+    y = weather.temp.to_numpy(float, copy=True)[:1000]
+    added = 300 + np.r_[:first, first + between : first + between + second]
+    y[added] = -999
+    assert dropped(y, 10.0) == added.tolist()
+
+
+@pytest.mark.parametrize(("size", "period"), [(35, 12), (733, 365), (1825, 365)])
+def test_a_peak_in_every_cycle_is_kept(size, period):
+    y = noise(size) + 30 * (np.arange(size) % period == 3)
+    y[21] += 20
+    assert dropped(y, period=period) == [21]

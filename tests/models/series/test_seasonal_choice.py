@@ -313,3 +313,11 @@ def test_a_drift_far_above_the_noise_beside_its_harmonic_is_reached():
     season = (1 + 0.5 * wave(t, 2000)) * wave(t, 24)
     fit = mf.smooth(season + noise(len(t), 0.03), period=24)
     assert rms(fit.fitted - season) < 0.009 and np.isinf(fit.lam[24][2]).all()
+
+
+def test_a_launch_or_a_lull_is_no_growth():
+    t = np.arange(378)
+    y = np.random.default_rng(0).poisson(30 + 10 * np.sin(2 * np.pi * t / 7)) * (t >= 200)
+    assert np.std(mf.smooth(y[:350], period=7).forecast(28) - y[350:]) < 6
+    events = 1.0 * np.isin(np.arange(60), [10, 16, 19, 20])
+    assert mf.smooth(events, period=12).forecast(12, True)[1].min() > events.std() / 2

@@ -32,6 +32,8 @@ from mfshrink.structures.series.kernels.lanes import (
 )
 from mfshrink.structures.series.kernels.launch import Sweep
 
+# Less precision than this comes from the vague start alone.
+UNKNOWN = 1e-100
 # What a penalty weight of 0 becomes: far below any lam, and far above VAGUE.
 SLACK = 1e-115
 
@@ -203,7 +205,8 @@ def leave_one_out(
                 leverage, rest = weight * inverse, precision * inverse
                 loss = weight * (value - prediction) * (value - prediction)
                 df, rest_df = df + leverage, rest_df + if_positive(weight, rest)
-                rss, press = rss + loss * rest * rest, press + loss
+                rss = rss + loss * rest * rest
+                press = press + if_positive(precision - filled(UNKNOWN, lam), loss)
                 if len(predictions):
                     put(predictions, t, column, prediction)
                     put(precisions, t, column, precision)
