@@ -20,6 +20,7 @@ _COLUMNS = {
     "pyarrow": ("ChunkedArray", "Array"),
     "dask.dataframe": ("Series",),
 }
+_PANDAS_INDEX = "__index_level_0__", "__index_level_1__", "__null_dask_index__"
 _CATEGORIES = "encode them, as pandas.get_dummies does, or convert them if they are quantities"
 
 
@@ -45,19 +46,28 @@ def is_frame(value: Any) -> bool:
 
 
 def in_memory(value: Any) -> Any:
-    """A lazy frame computed; anything else unchanged."""
+    """A frame computed, and without a stored index; anything else unchanged."""
     if value is None or type(value) is np.ndarray:
         return value
     if is_a(value, "dask.dataframe", "DataFrame", "Series"):
         return value.compute()
-    return value.collect() if is_a(value, "polars", "LazyFrame") else value
+    return _without_index(value.collect() if is_a(value, "polars", "LazyFrame") else value)
+
+
+def _without_index(table: Any) -> Any:
+    """Through Arrow, the row numbers of a pandas table come as a column. They are no data."""
+    if is_a(table, "pyarrow", "Table", "RecordBatch") or is_a(table, "polars", "DataFrame"):
+        names = table.columns if is_a(table, "polars", "DataFrame") else table.schema.names
+        if any(name in names for name in _PANDAS_INDEX):
+            return table.select([name for name in names if name not in _PANDAS_INDEX])
+    return table
 
 
 def wrapped(frame: Any) -> Any:
     """The narwhals form. The columns of a pandas table are numbered, since its names may repeat."""
     import narwhals
 
-    if is_a(frame, "pyarrow", "RecordBatch"):
+    if is_a(frame := _without_index(frame), "pyarrow", "RecordBatch"):
         frame = sys.modules["pyarrow"].Table.from_batches([frame])
     elif is_a(frame, "pyarrow", "Array"):
         frame = sys.modules["pyarrow"].chunked_array([frame])

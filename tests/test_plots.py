@@ -179,3 +179,25 @@ def test_components_are_drawn_one_above_another():
     assert [len(a.collections) for a in ax] == [1, 1, 1, 1, 0]
     with pytest.raises(ValueError, match="period="):
         plots.components(mf.smooth(y))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.arange(20) % 10, pd.interval_range(0, 20), pd.MultiIndex.from_product([[0, 1], range(10)])],
+)
+@pytest.mark.parametrize("model", [mf.Whittaker(20), mf.Boosted(mf.Whittaker(20), 2)])
+def test_a_fit_by_rows_is_drawn_by_rows(ax, index, model):
+    fit = model.fit(pd.Series(np.sin(np.arange(20.0)), index), 1.0)
+    assert_allclose(plots.fit(fit, ax=ax).lines[0].get_xydata().T, [np.arange(20), fit.fitted])
+
+
+def test_a_few_cells_on_a_flat_field_show(ax):
+    values = np.zeros((30, 30))
+    values[4, 4] = 50
+    panels = plots.image(mf.smooth(values, 1.0, axis=(0, 1)), ax=ax.figure.subplots(1, 2))
+    assert_allclose([panel.images[0].get_clim() for panel in panels], [[0, 50]] * 2, atol=1e-9)
+
+
+def test_groups_rank_their_coefficients_whatever_the_units(ax):
+    fit = mf.Ridge(X * [1, 1e4, 1], standardize=True, groups=[0, 1, 2]).fit(Y)
+    assert plots.coefficients(fit, ax=ax).get_yticklabels()[0].get_text() == "$b^$"

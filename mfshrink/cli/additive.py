@@ -115,6 +115,6 @@ def additive(args: Namespace, probing: Options) -> Result:
     writers = {
         "output": write,
         "coef": lambda path: _write_coefficients(path, fit),
-        "save": common.saver(fit, roles),
+        "save": common.saver(fit, roles | table.habits),
     }
     return Result(fit.summary, facts, writers, draw)

@@ -40,7 +40,11 @@ _DIGIT_DATES = {  # those that are told by their digits
 }
 _OTHER_DATES = [  # those that pandas does not guess
     *(f"%{a}{mark}%{b}{mark}%{c}" for a, b, c in ("mdy", "dmy", "ymd") for mark in "/-."),
-    *(f"{day} {time} %p" for day in ("%m/%d/%Y", "%d/%m/%Y") for time in ("%I:%M", "%I:%M:%S")),
+    *(
+        f"{day} {time} %p"
+        for day in ("%m/%d/%Y", "%d/%m/%Y", "%Y-%m-%d", "%b %d, %Y", "%B %d, %Y")
+        for time in ("%I:%M", "%I:%M:%S")
+    ),
     *("%m/%d/%y %H:%M", "%d/%m/%y %H:%M", "%m/%Y", "%b %Y", "%B %Y", "%d-%b-%y"),
 ]
 
@@ -146,7 +150,9 @@ def numbers(text: Any, decimal: str | None, commas_expected: bool = False) -> tu
 def _date_formats(text: Any) -> list[str]:
     """The formats that the first cell may have; none if the column holds numbers."""
     for way, pattern in _DIGIT_DATES.items():
-        if match(text[:100], pattern).any() and match(text, pattern).mean() >= 0.9:  # allow typos
+        # Typos, and Octobers whose zero a spreadsheet has dropped, are then errors.
+        loose = pattern + rf"|{_YEAR}\.1" * (way == "%Y.%m")
+        if match(text[:100], pattern).any() and match(text, loose).mean() >= 0.9:
             # Rates from 1.1600 to 1.2100 are not all Januaries.
             return [] if way == "%m.%Y" and match(text, r"1\..*").all() else [way]
     if (are_numbers := match(text[:100], ANY_NUMBER))[0] or are_numbers.mean() > 0.5:
@@ -174,6 +180,15 @@ def are_dates(text: Any, date_format: str) -> bool:
     return bool(_times(text, date_format).notna().all())
 
 
+def are_mostly_dates(text: Any, date_format: str | None) -> bool:
+    """Whether most cells fit the given format, or else one with a year that the first has."""
+    if date_format == "none":
+        return False
+    ways = [date_format] if date_format else _date_formats(text)
+    ways = [way for way in ways if way == date_format or "%Y" in way]
+    return any(_times(text, way).notna().mean() > 0.5 for way in ways)
+
+
 def dates(text: Any, date_format: str | None) -> Array | None:
     """The times in UTC, all read by one format; None if the column holds numbers."""
     remedy = "give the format, as in --date-format %d/%m/%Y"
@@ -192,7 +207,7 @@ def dates(text: Any, date_format: str | None) -> Array | None:
     if not ways or date_format == "none":
         return None
     times, way = _only_reading(read, ways, remedy)
-    if "%y" in way and times.min() < np.datetime64("2000"):  # 69 is 1969, and 68 is 2068
+    if "%y" in way:  # 69 is 1969, and 68 is 2068
         for row in np.flatnonzero(times >= np.datetime64("2050"))[:1]:
             raise CellError(row, "could be in either century; write the years in full")
     return times

@@ -19,8 +19,14 @@ from mfshrink.cli.tables import Table
 
 ADVICE = "; correct it, list the column in --categorical, or leave it out of --predictors"
 
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+# Forms that are surely meant as dates, even where no format can read them.
+_LIKE_A_DATE = (
+    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/](?:0\d|1[0-2])|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
+)
 _SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
 _LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"
 _PLAIN_NUMBER = r"-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:e[-+]\d\d)?"  # 007 and 2e5 are codes
@@ -41,7 +47,9 @@ def holds_levels(table: Table, name: str) -> bool:
     text = cells.as_text(column)
     filled = text.filter(~cells.are_missing(text))
     count = cells.match(filled, f"{_LIKE_A_NUMBER}|{_LIKE_A_DATE}").sum()
-    return bool(not count or 2 * count < len(filled))
+    if count and 2 * count >= len(filled):
+        return False
+    return not (len(filled) and cells.are_mostly_dates(filled[:100], table.spelling.date_format))
 
 
 def quantities(table: Table, name: str) -> Any:

@@ -39,7 +39,8 @@ def _from_table(args: Namespace) -> Design:
         raise ValueError(f"{table.path} has no predictors: its columns are {taken}")
     table, dropped = common.complete_rows(args, table, [*roles.values(), *numeric])
     response = common.read_response(args, table, dropped)
-    return replace(table_design(table, numeric, categorical), response=response, roles=roles)
+    design = table_design(table, numeric, categorical)
+    return replace(design, response=response, roles=roles | table.habits)
 
 
 def _design(args: Namespace) -> Design:

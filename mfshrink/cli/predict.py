@@ -86,6 +86,7 @@ class _Reader:
         roles = {role: given[role] for role in ("offset", "exposure") if given.get(role)}
         wanted = list(map(str, self.quantities | self.levels))
         table = common.open_table(args, args.input, *wanted, *roles.values())
+        table.commas_expected |= self.roles.get("decimal") == ","
         for role, name in roles.items():
             if not table.has(name):
                 raise ValueError(

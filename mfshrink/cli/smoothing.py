@@ -129,7 +129,7 @@ def _of_columns(args: Namespace, given: _Columns, options: Options) -> Result:
 
     writers = {
         "output": lambda path: given.write(path, _outputs(args, fit, given.y, weights)),
-        "save": common.saver(fit, roles),
+        "save": common.saver(fit, roles | given.table.habits),
     }
     return _result(fit, writers, draw)
 

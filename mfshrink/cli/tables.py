@@ -28,6 +28,7 @@ with needs_extra("cli"):
 
 _NANOSECONDS = r"[1-8]\d{18}"  # since 1970, which floats would round
 _TOTAL = r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?"
+_PERHAPS_TOTAL = r".*\b(all|overall|totals?)\b.*"  # if its numbers are the sums too
 # A field such as 1,5 in quotes or beside a space: like semicolons, a sign that 1.234 may be 1234.
 _DECIMAL_COMMA = re.compile(r'(?:["\t|]|[^,] )-?[\d.]+,\d+["\s|]')
 
@@ -73,6 +74,11 @@ class Table:
             count = f"{len(found)} columns" if found else "no column"
             raise ValueError(f"{self.path} has {count} called {name!r}; {self._listing()}")
         return found[0]
+
+    @property
+    def habits(self) -> dict[str, str]:
+        """What a saved model should remember of how its numbers were written."""
+        return {"decimal": ","} if self.decimal == "," else {}
 
     def has(self, name: str) -> bool:
         return bool(self._names_by_key[delimited.name_key(name)])
@@ -162,7 +168,8 @@ class Table:
         if (np.isclose(last, np.nansum(above, 1), 1e-4) & (np.count_nonzero(above, 1) > 2)).any():
             # A total with no label is the only row that leaves some column empty.
             others = (column for column in self.frame.columns if column[-1].as_py() in (None, ""))
-            if any(cells.are_filled(column)[:-1].all() for column in others):
+            is_named = cells.match(cells.as_text(*self.frame[-1:].columns), _PERHAPS_TOTAL).any()
+            if is_named or any(cells.are_filled(column)[:-1].all() for column in others):
                 raise cells.CellError(above.shape[1], "is the sum of those above; delete the row")
         return values
 
@@ -241,6 +248,8 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     _refuse_totals(path, frame)
     has_commas = header.delimiter == ";" or _DECIMAL_COMMA.search(text, endpos=10_000)
     table = Table(path, frame, spelling, bool(has_commas))
+    is_in_sight = header.delimiter == ";" and re.search(r";-?\d+,\d\d?[;\s]", text[:10_000])
+    table.decimal = "," if (spelling.decimal or "," * bool(is_in_sight)) == "," else "."
     if len(header.names) == 1 and spelling.delimiter is None:
         with table.locating(header.names[0]):
             for row in np.flatnonzero(cells.match(frame[0], r".*\d \d.*"))[:1]:

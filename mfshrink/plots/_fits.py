@@ -29,12 +29,25 @@ def _columns(fit: "Fit", like_y: Any) -> Array:
     return rows.reshape(len(rows), -1)[:, :MAX_SERIES]
 
 
+def _base(fit: "Fit") -> Any:
+    """The model, or the one that it boosts."""
+    return getattr(fit.model, "model", fit.model)
+
+
+def _is_drawable(index: Any) -> bool:
+    """Whether labels can stand for positions. A fit that went by rows needs them in order."""
+    if index.nlevels > 1 or index.inferred_type == "interval":
+        return False
+    is_text = index.inferred_type in ("string", "categorical")
+    return is_text or index.is_monotonic_increasing or index.is_monotonic_decreasing
+
+
 def _positions(fit: "Fit", x: Any) -> Any:
     labels = axis_of(fit.fitted, fit._layout.axes[0])
     check_same_order(labels, points_axis(x), "x")
-    x = getattr(fit.model, "x", None) if x is None else x
+    x = getattr(_base(fit), "x", None) if x is None else x
     if x is None:
-        x = np.arange(fit.model.shape[0]) if labels is None else labels.index
+        x = labels.index if labels and _is_drawable(labels.index) else np.arange(fit.model.shape[0])
     if np.shape(x) != fit.model.shape:
         raise ValueError(f"x must have shape {fit.model.shape}, not {np.shape(x)}")
     return x.to_timestamp() if hasattr(x, "start_time") else x  # pandas periods
@@ -42,7 +55,8 @@ def _positions(fit: "Fit", x: Any) -> Any:
 
 def _axis_name(fit: "Fit", x: Any) -> str:
     """Times are drawn in UTC, which needs saying if they were given in another zone."""
-    scale = getattr(fit.model._description.design, "abscissa", None)
+    description = getattr(_base(fit), "_description", None)
+    scale = getattr(getattr(description, "design", None), "abscissa", None)
     is_zoned = getattr(scale, "clock", None) == "zoned" or clock_of(x) == "zoned"
     return f"{name_of(x)}{' (UTC)' * is_zoned}".strip()
 
@@ -203,6 +217,8 @@ def image(fit: "Fit", *, ax: Any = None) -> Any:
         raise ValueError("ax must be a pair of axes: one for the data and one for the fit")
     ax, before = axes_for(ax, 2), after + np.asarray(fit.residuals)
     low, high = np.nanquantile(before, [0.005, 0.995])
+    if low == high:  # a few cells stand out from a flat field
+        low, high = np.nanmin(before), np.nanmax(before)
     aspect = "equal" if max(after.shape) <= 3 * min(after.shape) else "auto"
     rows, columns = all_axes(fit.fitted)
     down, across = map(_outer_edges, (rows, columns), after.shape)

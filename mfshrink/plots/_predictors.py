@@ -88,6 +88,11 @@ def _own_groups(problem: Any) -> list[Any] | None:
 
 def _spreads(problem: Any) -> Array | float:
     """How far each column varies, which makes coefficients comparable; 1 if that is unknown."""
+    design: Any = getattr(problem, "design", None)
+    if hasattr(design, "coefficient_columns"):
+        sums, squares = design.columns.moments(None)
+        centred = squares - design.intercept * sums**2 / design.columns.shape[0]
+        return np.sqrt(centred.clip(0))[design.coefficient_columns]
     if (regression := getattr(problem, "regression", None)) is None:
         return 1.0
     return quotient(np.sqrt(regression.squared_norms), regression.scale)

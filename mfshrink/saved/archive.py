@@ -52,7 +52,7 @@ _UNTAGGED: dict[str, Callable[[Any], Any]] = {
     "$timedelta": lambda parts: datetime.timedelta(*parts),
     "$decimal": Decimal,
     "$bytes": bytes.fromhex,
-    "$interval": lambda parts: _pandas().Interval(*parts),
+    "$interval": lambda parts: _pandas().Interval(*_pandas().Index(parts[:2]), parts[2]),
     "$period": lambda parts: _pandas().Period(ordinal=parts[0], freq=parts[1]),
 }
 

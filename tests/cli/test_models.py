@@ -279,3 +279,49 @@ def test_dates_as_levels_may_be_missing_or_periods(command, unit):
     command("additive in.parquet --target y --factor d --lam 1e-6 --save dates.mfs")
     command("predict dates.mfs in.parquet -o out.csv")
     assert_allclose(pd.read_csv("out.csv").y_predicted, y, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "way", ["%m/%Y", "%b %-d, %Y", "%d%b%Y", "%A, %B %d, %Y", "%Y-%b-%d", "%Y-%m-%d %I:%M %p"]
+)
+def test_any_spelling_of_dates_gets_a_curve(command, way):
+    months = pd.date_range("2015", periods=48, freq="MS")
+    table = pd.DataFrame({"month": months.strftime(way), "y": months.to_julian_date() - 2457000})
+    table.to_csv("a.csv", index=False)
+    command("additive a.csv --target y --df 2 -o o.csv")
+    assert_allclose(pd.read_csv("o.csv").y_fitted, table.y)
+
+
+@pytest.mark.parametrize("form", ["Market {}", "20{}-{}", "A{}", "May"])
+def test_names_that_are_a_little_like_dates_are_levels(command, form):
+    names = [form.format(k, k + 1) for k in (18, 19, 20)] * 5
+    pd.DataFrame({"g": names, "y": rng.random(15)}).to_csv("a.csv", index=False)
+    command("additive a.csv --target y --save m.mfs")
+    assert mf.load("m.mfs")._rule.bases[0].kind == "factor"
+
+
+def test_a_model_remembers_decimal_commas(command):
+    Path("a.csv").write_text("x;y\n500;5,0\n1.250;12,5\n2.500;25,0\n3.750;37,5\n")
+    Path("new.csv").write_text("x\n1.250\n2.500\n")
+    command("ridge a.csv --target y --lam 0 --decimal , --save m.mfs")
+    assert "--decimal" in command("predict m.mfs new.csv", 2)
+    assert "12,5" in command("predict m.mfs new.csv --decimal ,")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("n,x,y\nA,1,2\nB,2,3\nC,3,5\nD,4,9\nAll,10,19\n", "sum of those above"),
+        ("x,y\n15-Jun-48,1\n15-Jun-52,2\n15-Jun-60,4\n", "either century"),
+        ("x,y\n2023.1,0\n2023.11,1\n2023.12,2\n2024.01,3\n2024.02,4\n", "not a date"),
+    ],
+)
+def test_what_would_be_misread_is_refused(command, text, said):
+    Path("a.csv").write_text(text)
+    assert said in command("smooth a.csv --column y --x x --df 2", 2)
+
+
+def test_decimal_commas_in_a_column_that_is_only_copied(command):
+    Path("a.csv").write_text("count;temp\n5;1,5\n7;2,5\n6;2,0\n9;1,5\n")
+    command("smooth a.csv --column count --lam 1 -o o.csv")
+    assert Path("o.csv").read_text().splitlines()[1].startswith("5;1,5;5,")

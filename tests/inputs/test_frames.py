@@ -214,3 +214,13 @@ def test_an_entry_that_is_true_twice_is_one(form):
     for model in (mf.Ridge, mf.Graph):
         assert_allclose(model(edges).fit(y, 1.0).fitted, model(dense).fit(y, 1.0).fitted)
     assert edges.nnz == 6
+
+
+@pytest.mark.parametrize("convert", [lambda table: table, pl.from_arrow])
+@pytest.mark.parametrize("model", [mf.Ridge, mf.Additive])
+def test_the_row_numbers_that_arrow_keeps_are_no_predictor(convert, model):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.random((30, 2)), rng.permutation(30), ["a", "b"])
+    y, table = frame.index.to_numpy(float), convert(pa.Table.from_pandas(frame))
+    assert table.shape == (30, 3)
+    assert_allclose(model(table).fit(y, 1.0).predict(table), model(frame).fit(y, 1.0).fitted)

@@ -222,3 +222,10 @@ def test_a_forecast_after_a_holiday_aligns_with_other_series():
     y = pd.Series(np.random.default_rng(0).normal(size=139), dates)
     ahead = mf.smooth(y, period=5).forecast(5)
     assert (ahead - ahead[:3]).isna().sum() == 2
+
+
+def test_levels_that_are_spans_of_time_are_saved(tmp_path):
+    table = pd.DataFrame({"g": pd.cut(pd.date_range("2020", periods=60), 3)})
+    fit = mf.Additive(table).fit(np.arange(60.0), 1.0)
+    for model in both(fit, tmp_path):
+        assert_allclose(model.predict(table), fit.fitted)
