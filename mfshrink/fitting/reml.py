@@ -116,6 +116,8 @@ class Optimum:
         The number of scores that it took.
     is_raised
         Whether REML chose only their ratios, and another criterion their scale.
+    is_restrained
+        Whether the likelihood counted a row less for each curve's lam.
     is_cut_short
         Whether a descent from another start might have gone lower, but for the least lams.
     """
@@ -127,6 +129,7 @@ class Optimum:
     score: Score
     rounds: int
     is_raised: bool = False
+    is_restrained: bool = False
     is_cut_short: bool = False
 
     @property
@@ -137,7 +140,8 @@ class Optimum:
     @property
     def has_free_scale(self) -> bool:
         """Whether every lam that counts was chosen by REML."""
-        return bool((self.is_free | np.isinf(self.lams)).all()) and not self.is_raised
+        is_overruled = self.is_raised or self.is_restrained
+        return bool((self.is_free | np.isinf(self.lams)).all()) and not is_overruled
 
     @property
     def covariance(self) -> Array:

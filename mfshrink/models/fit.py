@@ -244,7 +244,13 @@ class Fit(Saves, Result):
             return lam, noise_var
         near = problem.near_zero()
         lam = np.where(is_limit, near, lam) if np.ndim(lam) else near
-        return lam, self._noise_at(lam)[0]
+        noise_var = self._noise_at(lam)[0]
+        if problem.exact and np.any(has_spare := is_limit & (left_over > 0.5)):
+            # Spare rows that are fitted exactly say nothing of the prior. The penalty does.
+            terms = self._terms(lam, ("penalised_rss", "df"))
+            prior = terms.penalised_rss[0] / np.maximum(terms.df[0] - problem.n_unit, 1)
+            noise_var = np.where(has_spare, prior, noise_var)
+        return lam, noise_var
 
     @cached_property
     def _variance(self) -> Array:

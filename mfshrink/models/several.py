@@ -36,6 +36,10 @@ def _chosen_as(fit: AdditiveFit, found: AdditiveFit) -> Any:
     return fit._with(_problem=fit._problem.changed(shares=shares), _at_boundary=found._at_boundary)
 
 
+_RAISED = "GCV raised the lams together: at REML's, a matrix followed the noise"
+_RESTRAINED = "there are few rows for so many curves, so each lam was charged one: REML's are lower"
+
+
 class SeveralPenalties(Model):
     """A model with a lam for each of its terms, which REML chooses together."""
 
@@ -58,8 +62,11 @@ class SeveralPenalties(Model):
         raise TypeError(f"{self!r} cannot be boosted: use twice(fit.smoother, rounds)")
 
     def _remarks(self, fit: Any) -> list[str]:
-        is_raised = any(s.optimum and s.optimum.is_raised for s in fit._problem.shares)
-        return ["GCV raised the lams together: at REML's, a matrix followed the noise"] * is_raised
+        optima = [share.optimum for share in fit._problem.shares if share.optimum]
+        return [
+            *[_RAISED] * any(optimum.is_raised for optimum in optima),
+            *[_RESTRAINED] * any(optimum.is_restrained for optimum in optima),
+        ]
 
     def _with_repeats_merged(self, data: Data) -> Self | None:
         """The same fits from fewer rows, if the design is wide and its replicates all agree."""

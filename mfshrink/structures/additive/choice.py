@@ -21,6 +21,7 @@ from mfshrink.structures.additive.system import System
 _PROBE_SHARE, _PROBE_ERROR = 0.15, 0.01
 _NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _CLEAR = 100  # times the lams at their limit, so that the ratios can move
+_CROWDED = 0.1  # curves' lams to a row, from which they can fit the noise
 _LEAST_LEFT = 0.02  # the noise's share of the degrees of freedom, for rough solves to tell GCV
 _LEAST_GAIN, _STRIDE, _MOST_STRIDES = 0.02, 2.0, 30  # in log GCV, and of the lams that look for it
 
@@ -92,13 +93,24 @@ def _raised(scorers: Sequence[Scorer], found: Optimum) -> Optimum | None:
     return replace(found, at_boundary=np.isinf(found.lams), is_raised=True, **changes)
 
 
+def _rows_for_lams(scorers: Sequence[Scorer], found: Optimum) -> float:
+    """How many rows to set aside for the curves' lams, if they have left the noise too few.
+
+    REML counts a lam as free. With ten of them on thirty rows, some choice fits any y closely.
+    """
+    score, left = found.score, scorers[0].left_over
+    count = sum(found.is_free[term.lams].sum() for term in scorers[0].response.system.design.curves)
+    is_crowded = count > _CROWDED * left and score.df.sum() > score.left_over / 2
+    return min(count, left / 2) * (is_crowded and found.has_free_scale)
+
+
 def choose_lams(
     scorers: Sequence[Scorer], given: Array, start: Array | None = None, may_raise: bool = False
 ) -> Optimum:
     """The lams, shared by all these responses, that minimise REML. NaN marks those to choose.
 
     Without a `start`, several are tried. Probes are added until they move no lam by more than a
-    small part of its standard error. With `may_raise`, GCV may overrule their scale.
+    small part of its standard error. With `may_raise`, a fit to the noise is overruled.
     """
     system, settings = scorers[0].response.system, scorers[0].settings
     if scorers[0].noise_var is None:
@@ -109,6 +121,7 @@ def choose_lams(
         typical = np.where(is_far, np.minimum(typical, system.halving.least), typical)
     descend = partial(_descend, scorers, is_free)
     found = descend(typical, start=np.where(is_free, typical if start is None else start, given))
+    noise_found = found.score.noise_found  # at the scouts' far smaller lams, rounding is noise
     if start is None:
         scouts = Scouts(scorers, found)
         scouts.search()
@@ -117,10 +130,15 @@ def choose_lams(
         is_cut_short = scouts.is_cut_short
     if may_raise and (raised := _raised(scorers, found)):
         return raised
-    if found.score.noise_found < _NOISELESS and found.has_free_scale:
+    if min(noise_found, found.score.noise_found) < _NOISELESS and found.has_free_scale:
         descend, typical = partial(_without_noise, scorers, is_free), system.typical
         depth = np.clip(np.max(least_share(scorers[0], typical) * typical / found.tried), 1, 1e3)
         found = descend(typical, start=found.tried * np.where(is_free, _CLEAR * depth, 1))
+    elif may_raise and (aside := _rows_for_lams(scorers, found)):
+        for scorer in scorers:
+            scorer.rank = max(scorer.left_over - aside, 1)
+        found = descend(typical := system.typical, start=np.where(is_free, typical, given))
+        return replace(found, is_restrained=True)
     while (used := scorers[0].n_probes) < (most := min(MOST_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
         allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)

@@ -42,7 +42,8 @@ class Scorer:
     """The `Score` of some targets that share their weights. Each solve starts from the last.
 
     Without a `noise_var`, each target has its own, which is estimated. Data with no noise may
-    be given the `rank` of the space that they lie in, beyond the unpenalised columns.
+    be given the `rank` of the space that they lie in, beyond the unpenalised columns. It
+    stands for the number of rows.
     """
 
     response: Response

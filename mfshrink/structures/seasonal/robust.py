@@ -32,9 +32,13 @@ def _median_seasons(sources: Sources, y: Array) -> Array:
         rest = y - total
         filled = np.interp(steps, steps[seen], rest[seen])
         rest -= median_filter(filled, 2 * int(period / 2 + 1) + 1, mode="reflect")
-        lags = np.rint(period * np.arange(-_CYCLES, _CYCLES + 1)).astype(int)
-        padded = np.pad(rest, lags[-1], constant_values=np.nan)
-        others = np.sort([padded[lags[-1] + lag :][: len(y)] for lag in lags], axis=0)
+        # Near an end the cycles slide inward, so that as many have a vote.
+        first = np.maximum(
+            np.minimum(-_CYCLES, steps[::-1] // period - 2 * _CYCLES), -(steps // period)
+        )
+        rest = np.append(rest, np.nan)
+        places = (steps + np.rint(period * (first + k)).astype(int) for k in range(2 * _CYCLES + 1))
+        others = np.sort([rest.take(own, mode="clip") for own in places], axis=0)
         count = np.count_nonzero(others == others, axis=0)
         total += np.where(count >= _CYCLES, others[(count - 1) // 2, steps], 0)
     return total
@@ -62,13 +66,22 @@ def _recurring(model: Any, residuals: Array, out: Array) -> Array:
     lattice, periods = model._lattice, model._sources.periods
     rows = np.where(lattice.spread(residuals.T == residuals.T), lattice.spread(residuals.T), np.nan)
     targets, steps = np.nonzero(lattice.spread(out.T))
-    reach, found = int(_CYCLES * periods.max()) + 1, np.zeros(rows.shape, bool)
+    reach, found = int(2 * _CYCLES * periods.max()) + 1, np.zeros(rows.shape, bool)
     padded = np.pad(rows, ((0, 0), (reach, reach)), constant_values=np.nan)
-    for lags in np.outer(periods, np.r_[-_CYCLES:0, 1 : _CYCLES + 1]):
+
+    def compared(lags: Array) -> tuple[Array, Array]:
+        """Whether the point so far from each is alike, and whether it is seen."""
         either = np.array([np.floor(lags), np.ceil(lags)], int)[:, :, None]  # as after a leap day
         ratios = padded[targets, reach + steps + either] / rows[targets, steps]
-        alike, seen = ((ratios > 0.5) & (ratios < 2)).any(axis=0), (ratios == ratios).any(axis=0)
-        found[targets, steps] |= 2 * alike.sum(axis=0) > seen.sum(axis=0)
+        return ((ratios > 0.5) & (ratios < 2)).any(axis=0), (ratios == ratios).any(axis=0)
+
+    nearest_first = np.outer(np.arange(1, 2 * _CYCLES + 1), [-1, 1]).ravel()
+    for period in periods:
+        alike, votes = compared(period * nearest_first)
+        votes &= votes.cumsum(axis=0) <= 2 * _CYCLES
+        sides = (compared(side * np.array([1, period // 2]))[0].all(axis=0) for side in (-1, 1))
+        is_run = np.logical_or(*sides)
+        found[targets, steps] |= (2 * (alike & votes).sum(axis=0) > votes.sum(axis=0)) & ~is_run
     return lattice.gathered(found).T
 
 

@@ -67,3 +67,34 @@ def test_the_rows_of_a_level_that_has_one_observation():
     assert fit.loo_residuals[3] == fit.residuals[3]
     low, high = model.fit(np.exp(Y), 1.0, family="gamma").band(prediction=True)
     assert (low[3], high[3]) == (0, np.inf)
+
+
+@pytest.mark.parametrize("seed", [4, 5])
+def test_a_factor_that_fixes_y_keeps_its_variance(seed):
+    rng = np.random.default_rng(seed)
+    homes = rng.integers(0, 300, 100)
+    y = rng.normal(size=300)[homes]
+    table = {"home": homes, "a": rng.integers(0, 10, 100), "b": rng.integers(0, 20, 100)}
+    fit = mf.Additive(table, list(map(terms.factor, table))).fit(y)
+    assert fit.terms["home"].variance.value == pytest.approx(np.unique(y).var(), rel=0.05)
+    new = np.eye(300)[[np.setdiff1d(range(300), homes)[0]]]
+    stderr = mf.Ridge(np.eye(300)[homes]).fit(y, 0).predict(new, return_stderr=True)[1]
+    assert stderr == pytest.approx([np.unique(y).std()], rel=0.05)
+
+
+def test_ten_curves_on_thirty_rows_leave_some_noise():
+    found = {None: [], "reml": []}
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        rows = rng.random((30, 10))
+        model, y = mf.Additive(rows), rows @ rng.normal(size=10) + rng.normal(size=30)
+        for criterion, variances in found.items():
+            variances.append(model.fit(y, criterion=criterion).noise_var)
+    assert min(found["reml"]) < 0.01 and min(found[None]) > 0.2
+
+
+@pytest.mark.parametrize(("size", "is_restrained"), [(21, True), (23, False)])
+def test_lams_are_charged_from_one_to_ten_rows(size, is_restrained):
+    rows = np.random.default_rng(0).random((size, 2))
+    fit = mf.Additive(rows).fit(np.sin(9 * rows).sum(axis=1) + 0.01 * Y[:size])
+    assert any("few rows" in remark for remark in fit.remarks) == is_restrained

@@ -262,3 +262,10 @@ def test_a_peak_in_every_cycle_is_kept(size, period):
     y = noise(size) + 30 * (np.arange(size) % period == 3)
     y[21] += 20
     assert dropped(y, period=period) == [21]
+
+
+@pytest.mark.parametrize("places", [range(347, 363), [0, 7, 14]])
+def test_a_run_or_three_codes_at_one_phase_are_no_season(places):
+    y = 20 + 5 * np.sin(2 * np.pi * np.arange(365) / 7) + noise(365)
+    y[places] = -999
+    assert dropped(y, period=7) == list(places)
