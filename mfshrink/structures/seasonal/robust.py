@@ -79,8 +79,8 @@ def _recurring(model: Any, residuals: Array, out: Array) -> Array:
     for period in periods:
         alike, votes = compared(period * nearest_first)
         votes &= votes.cumsum(axis=0) <= 2 * _CYCLES
-        sides = (compared(side * np.array([1, period // 2]))[0].all(axis=0) for side in (-1, 1))
-        is_run = np.logical_or(*sides)
+        near = np.array([1, period // 2])
+        is_run = compared(near)[0].all(axis=0) | compared(-near)[0].all(axis=0)
         found[targets, steps] |= (2 * (alike & votes).sum(axis=0) > votes.sum(axis=0)) & ~is_run
     return lattice.gathered(found).T
 

@@ -44,31 +44,39 @@ def of_differences(steps: float, order: int) -> float:
 
 
 def observed_weights(weights: Array | None, data: Data | None) -> Array:
-    """A block that is 0 in the gaps. It has one row or column where all are alike."""
-    block = np.ones((1, 1)) if weights is None else weights.reshape(len(weights), -1)
-    return block if data is None or data.observed is None else block * data.observed
+    """A block or mask that is 0 in the gaps. It has one row or column where all are alike."""
+    seen = np.ones((1, 1), bool) if data is None or data.observed is None else data.observed
+    return seen if weights is None else weights.reshape(len(weights), -1) * seen
 
 
 def weight_along(x: Array | None, weights: Array, period: float, rho: float = 0.0) -> Array:
     """Each column's w, per unit of x or else per step. The noise may have a correlation `rho`."""
     if x is None and len(weights) == 1:
-        return _whitened(weights[0], weights[0], rho, 1 / period)
-    order: Any = slice(None) if x is None else np.argsort(x, kind="stable")
-    rows = np.arange(len(weights if x is None else x))[:, None]
-    weights = np.broadcast_to(weights, (len(rows), weights.shape[1]))[order]
-    # For each row but the first: the last observation before it, and whether the two are a pair.
-    before = np.maximum.accumulate(np.where(weights > 0, rows, -1))[:-1]
-    is_pair = (weights[1:] > 0) & (before >= 0)
-    places = rows[:, 0] if x is None else x[order]
-    gaps = np.minimum(places[1:, None] - places[before], period) * is_pair
-    # The two ends reach beyond their points by half the usual gap each.
-    extents = gaps.sum(axis=0) * (1 + 1 / np.maximum(np.count_nonzero(gaps, axis=0), 1))
-    totals = weights.sum(axis=0)
+        return _whitened(1.0 * weights[0], 1.0 * weights[0], rho, 1 / period)
+    if x is not None:
+        order = np.argsort(x, kind="stable")
+        x, weights = x[order], weights[order] if len(weights) > 1 else weights
+    by_series = np.broadcast_to(weights, (len(weights if x is None else x), weights.shape[1])).T
+    totals = by_series.sum(axis=1)
+    # The observations of all the series, end to end.
+    flat = np.flatnonzero(by_series)
+    starts = flat.searchsorted(by_series.shape[1] * np.arange(len(by_series) + 1))
+    gaps = np.diff(flat if x is None else x[flat % len(x)], prepend=0, append=0)
+    gaps = np.minimum(gaps, period)
+    gaps[starts] = 0
     if rho:
-        earlier, pairs = np.take_along_axis(weights, before, 0), is_pair.sum(axis=0)
-        each = _whitened(weights[1:], earlier, rho ** (rows[1:] - before), gaps / period)
-        totals = each.sum(axis=0, where=is_pair) * (1 + 1 / np.maximum(pairs, 1))
+        own, lags = 1.0 * by_series.ravel()[flat], np.diff(flat, prepend=-1)
+        each = np.append(_whitened(own, np.roll(own, 1), rho**lags, gaps[:-1] / period), 0)
+        each[starts] = 0
+        totals = np.add.reduceat(each, starts[:-1]) * _with_ends(np.diff(starts) - 1)
+    counts = np.diff(starts) - 1 if x is None else np.add.reduceat(gaps > 0, starts[:-1])
+    extents = np.add.reduceat(gaps, starts[:-1]) * _with_ends(counts)
     return totals / np.where(extents > 0, extents, 1)
+
+
+def _with_ends(gaps: Array) -> Array:
+    """The two ends reach beyond their points by half of one of so many gaps each."""
+    return 1 + 1 / np.maximum(gaps, 1)
 
 
 def _whitened(weight: Array, earlier: Array, rho: Any, turns: Any) -> Array:
