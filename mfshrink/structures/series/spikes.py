@@ -13,11 +13,8 @@ The constants were chosen on real series, by scaling/real_noise.py.
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from scipy.special import ndtri
 
 from mfshrink._arrays import quotient
 from mfshrink._types import Array
@@ -25,166 +22,40 @@ from mfshrink.engines.criteria import Terms, score
 from mfshrink.engines.direct import widened
 from mfshrink.errors import ConvergenceError
 from mfshrink.structures.series.filtering import Filtering
+from mfshrink.structures.series.neighbours import (
+    Observed,
+    Places,
+    chosen,
+    deviation,
+    median,
+    ranked,
+)
 from mfshrink.structures.series.steps import Steps
+from mfshrink.structures.series.suspects import HAMPEL, LIMIT, first_suspects
 
 FEWEST = 5  # points, below which a series is not judged
 _MAX_ROUNDS = 200
-_LIMIT = 4.5  # standard deviations
 _HEAVY_TAILS = 1.2  # the most by which they raise the limit
 # A spike at an end bends the fit most and leaves the least residual, and there are only two.
 _AT_AN_END = 1.4
 # A region's noise is a rough estimate, so it undercuts the whole series' only by this margin.
 _MARGIN = 1.2
 _STEEPENING = 3.0  # the most by which a step of a smooth curve exceeds the one before
-_HAMPEL, _NEAR, _REGION = 4, 5, 20  # points to each side
-_LONGEST_RUN, _BLOCK = 20, 64
-_CODE = 10.0  # times the range of all other spells
+_NEAR, _REGION = 5, 20  # points to each side
+_BLOCK = 64
 _CALENDAR = 7, 12, 24
 _TRUSTED, _OUT, _RETURNED, _SEASONAL = range(4)
-
-Places = tuple[Array, Array]  # rows and columns
-
-
-def _ranked(ordered: Array, ranks: Array) -> Array:
-    """One entry of each sorted column."""
-    return ordered[np.clip(ranks, 0, len(ordered) - 1).astype(int), np.arange(ordered.shape[1])]
-
-
-def _median(block: Array) -> Array:
-    """Of each column, without its NaN; quicker than `numpy.nanmedian`, and silent."""
-    return _ranked(np.sort(block, axis=0), (np.count_nonzero(block == block, axis=0) - 1) // 2)
 
 
 def _regional_medians(block: Array) -> Array:
     """Of each `_BLOCK` rows."""
     padded = np.pad(block, ((0, -len(block) % _BLOCK), (0, 0)), mode="reflect")
     regions = padded.reshape(-1, _BLOCK, block.shape[1]).transpose(1, 0, 2)
-    return _median(regions.reshape(_BLOCK, -1)).reshape(-1, block.shape[1])
+    return median(regions.reshape(_BLOCK, -1)).reshape(-1, block.shape[1])
 
 
 def _root_mean_square(block: Array) -> Array:
     return np.sqrt(quotient(np.nansum(block**2, axis=0), np.count_nonzero(block == block, axis=0)))
-
-
-def _deviation(size: Array, quantile: float = 0.5) -> Array:
-    """The standard deviation of normal noise whose magnitudes have this quantile."""
-    return size / ndtri((1 + quantile) / 2)
-
-
-def _chosen(places: Places, which: Array) -> Places:
-    return places[0][which], places[1][which]
-
-
-class _Observed:
-    """Series in columns, in which a point's neighbours are the nearest that are not NaN."""
-
-    def __init__(self, values: Array) -> None:
-        self.values, self._gaps = values, np.isnan(values)
-        self.counts = len(values) - np.count_nonzero(self._gaps, axis=0)
-        self._has_gaps = bool(self.counts.min() < len(values))
-
-    @cached_property
-    def _rows(self) -> Array:
-        return np.argsort(self._gaps, axis=0, kind="stable")
-
-    @cached_property
-    def _ranks(self) -> Array:
-        return np.cumsum(~self._gaps, axis=0) - 1
-
-    def packed(self) -> Array:
-        """The values, with the gaps moved to the end."""
-        return np.take_along_axis(self.values, self._rows, 0) if self._has_gaps else self.values
-
-    def at(self, ranks: Array, columns: Array) -> Places:
-        """The places of entries of `packed`."""
-        return self._rows[ranks, columns] if self._has_gaps else ranks, columns
-
-    def rank(self, places: Places) -> Array:
-        return self._ranks[places] if self._has_gaps else places[0]
-
-    def around(self, block: Array, places: Places, reach: int, *, slide: bool = False) -> Array:
-        """A window of `block` for each place. At an end it is cut short, or else slides inward."""
-        counts, start = self.counts[places[1]], self.rank(places) - reach
-        if slide:
-            start = np.maximum(np.minimum(start, counts - 2 * reach - 1), 0)
-        ranks = start + np.arange(2 * reach + 1)[:, None]
-        inside = (ranks >= 0) & (ranks < counts)
-        return np.where(inside, block[self.at(ranks * inside, places[1])], np.nan)
-
-
-def _tie_floor(packed: Array, counts: Array, ordered_steps: Array) -> Array:
-    """The least residual that can be an outlier, where values repeat and so understate the noise.
-
-    Counts and rounded readings may move by a few of their usual moves. Readings that mostly rest
-    at one value may go as far as they ever stay. Both fade with the share of ties.
-    """
-    ties = np.count_nonzero(ordered_steps == 0, axis=0)
-    if not ties.any():
-        return np.zeros(len(counts))
-    # A few spikes on a constant are not its usual moves.
-    few, count = np.minimum(counts // 5 + 2, 10), counts - 1 - ties
-    median, quartile = (
-        _ranked(ordered_steps, counts - 1 - np.maximum(share * count, few)) for share in (0.5, 0.75)
-    )
-    # Many spikes can make the median move theirs, but not the lower quartile.
-    moves = np.minimum(4 * ties / counts, 1) * np.minimum(3 * median, 6 * quartile)
-    resting = np.count_nonzero(packed == _median(packed), axis=0) / counts
-    if resting.max() <= 0.5:
-        return moves
-    width = min(2 * _HAMPEL + 1, len(packed))
-    windows = np.sort(sliding_window_view(packed, width, axis=0)[::3])
-    levels = np.where(np.isnan(windows[..., -1]), np.nan, windows[..., width // 2])
-    return np.fmax(moves, 1.3 * np.clip(4 * resting - 2, 0, 1) * _extent(levels))
-
-
-def _extent(levels: Array) -> Array:
-    """The range of each column, but for one value that lies far from all the rest, as -999 does."""
-    low, high = np.fmin.reduce(levels, axis=0), np.fmax.reduce(levels, axis=0)
-    without_low = high - np.fmin.reduce(np.where(levels > low, levels, np.nan), axis=0)
-    without_high = np.fmax.reduce(np.where(levels < high, levels, np.nan), axis=0) - low
-    rest = np.fmin(*(np.where(own > 0, own, np.nan) for own in (without_low, without_high)))
-    return np.where(_CODE * rest < high - low, rest, high - low)
-
-
-def _hampel(series: _Observed, jumps: Array, columns: Array, least: Array) -> Array:
-    """How far the points near these jumps lie from a running median; 0 unless that stands out."""
-    near = np.clip(
-        jumps + np.arange(1 - _HAMPEL, 1 + _HAMPEL)[:, None], 0, series.counts[columns] - 1
-    )
-    places = series.at(*np.divmod(np.unique(near * len(least) + columns), len(least)))
-    windows = series.around(series.values, places, _HAMPEL, slide=True)
-    middle = _median(windows)
-    spread = _deviation(_median(np.abs(windows - middle)))
-    distance, found = np.abs(series.values[places] - middle), np.zeros(series.values.shape)
-    found[places] = np.where(distance > np.maximum(2 * spread, least[places[1]]), distance, 0)
-    return found
-
-
-def _runs(series: _Observed, jumps: Array, columns: Array, heights: Array) -> Places:
-    """The points between a jump and a like one back, such as a run of a code for missing data."""
-    lengths = np.diff(jumps)
-    comes_back = np.abs(heights[1:] + heights[:-1]) < np.abs(heights[1:]) / 3
-    runs = np.flatnonzero((np.diff(columns) == 0) & (lengths <= _LONGEST_RUN) & comes_back)
-    covered = np.bincount(columns[runs], lengths[runs], len(series.counts))
-    runs = runs[(covered <= series.counts / 5)[columns[runs]]]  # more would be a square wave
-    return _stretches(series, jumps[runs] + 1, columns[runs], lengths[runs])
-
-
-def _codes(series: _Observed, packed: Array, floor: Array) -> Places:
-    """The lowest values, if they lie further from the rest than those from each other."""
-    low, high = np.fmin.reduce(packed, axis=0), np.fmax.reduce(packed, axis=0)
-    is_low = packed == low
-    rest = np.fmin.reduce(packed, axis=0, where=~is_low, initial=np.inf)
-    is_far = rest - low > np.maximum(high - rest, floor)
-    columns = np.flatnonzero(is_far & (is_low.sum(axis=0) <= series.counts / 5))
-    which, edges = np.nonzero(np.diff(is_low[:, columns].T, prepend=False, append=False))
-    lengths = edges[1::2] - edges[::2]
-    return _stretches(series, edges[::2], columns[which[::2]], lengths * (lengths <= _LONGEST_RUN))
-
-
-def _stretches(series: _Observed, starts: Array, columns: Array, lengths: Array) -> Places:
-    offsets, which = np.nonzero(np.arange(_LONGEST_RUN)[:, None] < lengths)
-    return series.at(starts[which] + offsets, columns[which])
 
 
 def _deletion_residuals(
@@ -210,7 +81,7 @@ class _Round:
     """One look at the residuals, given each point's `state`."""
 
     def __init__(
-        self, steps: Steps, series: _Observed, weights: Array | None, state: Array, floor: Array
+        self, steps: Steps, series: Observed, weights: Array | None, state: Array, floor: Array
     ) -> None:
         self._series, self._state, self._floor, self._x = series, state, floor, steps.x
         out = state == _OUT
@@ -222,10 +93,10 @@ class _Round:
         self._kept = series.counts - np.bincount(columns, minlength=len(floor))
         ordered = np.sort(self._sizes, axis=0)
         self._core, self._tail = (
-            _deviation(_ranked(ordered, self._kept * quantile), quantile) for quantile in (0.5, 0.9)
+            deviation(ranked(ordered, self._kept * quantile), quantile) for quantile in (0.5, 0.9)
         )
         # The largest of n normal values is near sqrt(2 log n).
-        self._limit = np.maximum(_LIMIT, np.sqrt(2 * np.log(series.counts)) + 0.7)
+        self._limit = np.maximum(LIMIT, np.sqrt(2 * np.log(series.counts)) + 0.7)
 
     def _is_material(self, places: Places) -> Array:
         rounding = 1e-13 * np.abs(self._series.values[places])
@@ -254,27 +125,27 @@ class _Round:
             begins = recurs & (self._state[rows - 1, columns] != _OUT)
             is_regular = np.bincount(columns[begins], minlength=len(total)) > 2  # not just two runs
             found |= recurs & (is_regular & (count >= np.maximum(0.6 * total, FEWEST)))[columns]
-        return _chosen(self._out, found)
+        return chosen(self._out, found)
 
     def suspects(self) -> Places:
         """Trusted points that stand out from their region and from their neighbours."""
         series, sizes = self._series, self._sizes
         has_spare = self._kept > np.maximum(FEWEST, series.counts / 2)
-        noise = np.fmin(self._core, _MARGIN * _deviation(_regional_medians(sizes)))
+        noise = np.fmin(self._core, _MARGIN * deviation(_regional_medians(sizes)))
         least = np.where(has_spare, (self._limit - 0.5) * noise, np.inf)
         rows, columns = np.nonzero(sizes > np.repeat(least, _BLOCK, axis=0)[: len(sizes)])
         places = rows, columns
-        places = _chosen(places, (self._state[places] == _TRUSTED) & self._is_material(places))
-        usual = _deviation(_median(series.around(sizes, places, _NEAR, slide=True)))
+        places = chosen(places, (self._state[places] == _TRUSTED) & self._is_material(places))
+        usual = deviation(median(series.around(sizes, places, _NEAR, slide=True)))
         # A spike gives its neighbours large residuals too, but none as large as its own.
         largest = np.fmax.reduce(series.around(sizes, places, 2), axis=0)
         # The flank of a peak whose top is out must stay, to vouch for it.
         is_higher = series.around(self._residuals, places, 1) / self._residuals[places] > 1.5
-        is_out = series.around(self._state, places, _HAMPEL) == _OUT
-        is_flank = (is_higher & is_out[_HAMPEL - 1 : _HAMPEL + 2]).any(axis=0)
+        is_out = series.around(self._state, places, HAMPEL) == _OUT
+        is_flank = (is_higher & is_out[HAMPEL - 1 : HAMPEL + 2]).any(axis=0)
         # With no noise the last point always stands out, by the pilot's bias, and so on inward.
-        is_free = ~(is_flank | is_out[:_HAMPEL].all(axis=0) | is_out[-_HAMPEL:].all(axis=0))
-        return _chosen(places, is_free & (sizes[places] >= np.maximum(largest, 2 * usual)))
+        is_free = ~(is_flank | is_out[:HAMPEL].all(axis=0) | is_out[-HAMPEL:].all(axis=0))
+        return chosen(places, is_free & (sizes[places] >= np.maximum(largest, 2 * usual)))
 
     def _is_led_up_to(self, places: Places) -> Array:
         """Whether a point tops a ramp, or is level with one side of a step. Pilots miss both."""
@@ -312,44 +183,18 @@ class _Round:
         is_end = series.rank(places) % (series.counts[columns] - 1) == 0
         is_far = self._out_sizes * np.where(is_end, _AT_AN_END, 1) > limit[columns] * noise
         is_far |= self._is_code(places)
-        return _chosen(places, ~(is_far & self._is_material(places)) | self._is_led_up_to(places))
+        return chosen(places, ~(is_far & self._is_material(places)) | self._is_led_up_to(places))
 
     def advance(self) -> Array:
         """Make the first kind of change that each series has, and say which need another look."""
         changed, back = np.zeros(len(self._floor), bool), self.returning()
         for places, state in (self.seasonal(), _SEASONAL), (self.suspects(), _OUT):
-            places = _chosen(places, ~changed[places[1]])
+            places = chosen(places, ~changed[places[1]])
             self._state[places], changed[places[1]] = state, True
-        back = _chosen(back, ~changed[back[1]])
+        back = chosen(back, ~changed[back[1]])
         self._state[back] = _RETURNED
         returned, before = (np.bincount(p[1], minlength=len(changed)) for p in (back, self._out))
         return changed | ((returned > 0) & (returned < before))
-
-
-def _start(values: Array) -> tuple[Array, Array, Array]:
-    """The values in units of their moves, each point's first state, and each series' floor."""
-    series = _Observed(values)
-    packed, counts = series.packed(), series.counts
-    steps = np.diff(packed, axis=0)
-    ordered = np.sort(sizes := np.abs(steps), axis=0)
-    usual, floor = _ranked(ordered, counts // 2 - 1), _tie_floor(packed, counts, ordered)
-    state = np.full(values.shape, _TRUSTED, np.int8)
-    least = np.maximum(_LIMIT * usual, floor)
-    columns, jumps = np.nonzero((sizes > least).T)
-    state[(distances := _hampel(series, jumps, columns, least)) > 0] = _OUT
-    heights = steps[jumps, columns]
-    is_sheer = is_tall = np.abs(heights) > 2 * _LIMIT * usual[columns]
-    # The stretch between two spikes is no run. But near an end, a run sways the running median.
-    are_outermost = np.diff(columns, prepend=-1) > 0, np.diff(columns, append=len(counts)) > 0
-    for side, to_end in enumerate((jumps, counts[columns] - 2 - jumps)):
-        is_spike = distances[series.at(jumps + side, columns)] > np.abs(heights) / 3
-        is_sheer = is_sheer & (~is_spike | (are_outermost[side] & (to_end < _HAMPEL)))
-    state[_runs(series, jumps[is_sheer], columns[is_sheer], heights[is_sheer])] = _OUT
-    if is_tall.any():  # runs of a code that lie close together upset both of those
-        for signed in packed, -packed:
-            state[_codes(series, signed, 2 * least)] = _OUT
-    unit = np.where(usual > 0, usual, np.where(floor > 0, floor, 1.0))
-    return np.clip(values / unit, -1e100, 1e100), state, floor / unit
 
 
 def spikes(steps: Steps, values: Array, weights: Array | None) -> Array:
@@ -358,10 +203,11 @@ def spikes(steps: Steps, values: Array, weights: Array | None) -> Array:
     Each column needs `FEWEST` values. `weights` has a column for each, at a scale near 1.
     """
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        values, state, floor = _start(values)
+        values, is_suspect, floor = first_suspects(values)
+        state = np.where(is_suspect, np.int8(_OUT), np.int8(_TRUSTED))
         found, columns = np.zeros(values.shape, bool), np.arange(values.shape[1])
         for _ in range(_MAX_ROUNDS):
-            active = _Round(steps, _Observed(values), weights, state, floor).advance()
+            active = _Round(steps, Observed(values), weights, state, floor).advance()
             found[:, columns] = state == _OUT
             if not active.any():
                 return found
