@@ -51,15 +51,16 @@ def in_memory(value: Any) -> Any:
         return value
     if is_a(value, "dask.dataframe", "DataFrame", "Series"):
         return value.compute()
-    return _without_index(value.collect() if is_a(value, "polars", "LazyFrame") else value)
+    return without_index(value.collect() if is_a(value, "polars", "LazyFrame") else value)
 
 
-def _without_index(table: Any) -> Any:
+def without_index(table: Any) -> Any:
     """Through Arrow, the row numbers of a pandas table come as a column. They are no data."""
     if is_a(table, "pyarrow", "Table", "RecordBatch") or is_a(table, "polars", "DataFrame"):
         names = table.columns if is_a(table, "polars", "DataFrame") else table.schema.names
-        if any(name in names for name in _PANDAS_INDEX):
-            return table.select([name for name in names if name not in _PANDAS_INDEX])
+        stored = [name for name in _PANDAS_INDEX if name in names]
+        if counters := [name for name in stored if wrapped(table[name]).dtype.is_integer()]:
+            return table.select([name for name in names if name not in counters])
     return table
 
 
@@ -67,7 +68,7 @@ def wrapped(frame: Any) -> Any:
     """The narwhals form. The columns of a pandas table are numbered, since its names may repeat."""
     import narwhals
 
-    if is_a(frame := _without_index(frame), "pyarrow", "RecordBatch"):
+    if is_a(frame := without_index(frame), "pyarrow", "RecordBatch"):
         frame = sys.modules["pyarrow"].Table.from_batches([frame])
     elif is_a(frame, "pyarrow", "Array"):
         frame = sys.modules["pyarrow"].chunked_array([frame])

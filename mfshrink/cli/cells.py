@@ -15,7 +15,7 @@ from pandas.tseries.api import guess_datetime_format
 from mfshrink._types import Array
 
 TEXT = pa.large_string()
-NOT_A_NUMBER = "is not a number"
+NOT_A_NUMBER, NOT_A_DATE = "is not a number", "is not a date"
 IS_MISSING = "is missing, but a value is needed"
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
@@ -184,9 +184,15 @@ def are_mostly_dates(text: Any, date_format: str | None) -> bool:
     """Whether most cells fit the given format, or else one with a year that the first has."""
     if date_format == "none":
         return False
-    ways = [date_format] if date_format else _date_formats(text)
-    ways = [way for way in ways if way == date_format or "%Y" in way]
-    return any(_times(text, way).notna().mean() > 0.5 for way in ways)
+    if date_format:
+        return bool(_times(text, date_format).notna().mean() > 0.5)
+    for way in (way for way in _date_formats(text) if "%Y" in way):
+        times = _times(text, way)
+        # Plot 1001-1, term 2000-2 and the dilution 1/2000 are codes.
+        is_code = "%m" in way and "%d" not in way and times.dt.month.max() <= 4
+        if times.dt.year.between(1800, 2100).mean() > 0.5 and not is_code:
+            return True
+    return False
 
 
 def dates(text: Any, date_format: str | None) -> Array | None:
@@ -200,7 +206,7 @@ def dates(text: Any, date_format: str | None) -> Array | None:
             is_odd = is_odd | ~match(text, _DIGIT_DATES[way])
         for row in np.flatnonzero(is_odd)[:1]:
             kind = "like the others" if row else "of a known form"
-            raise CellError(row, f"is not a date {kind}; correct it or {remedy}")
+            raise CellError(row, f"{NOT_A_DATE} {kind}; correct it or {remedy}")
         return times.dt.tz_localize(None).to_numpy()
 
     ways = [date_format] if date_format else _date_formats(text)

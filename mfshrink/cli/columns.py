@@ -19,14 +19,10 @@ from mfshrink.cli.tables import Table
 
 ADVICE = "; correct it, list the column in --categorical, or leave it out of --predictors"
 
-_MONTH = (
-    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
-)
-# Forms that are surely meant as dates, even where no format can read them.
-_LIKE_A_DATE = (
-    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/](?:0\d|1[0-2])|(?:\d\d?\W+)?{_MONTH}\W+\d\d.*"
-)
+# Forms that are surely meant as dates, even where no format can read them. Market 12 is none.
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_MONTH += r"(?:\W+\d\d|[a-z]*\W+(?:\d\d?\W+)?\d{4})"
+_LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}.*"
 _SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
 _LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"
 _PLAIN_NUMBER = r"-?(?:0|[1-9]\d{0,18})(?:\.\d+)?(?:e[-+]\d\d)?"  # 007 and 2e5 are codes

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._extras import needs_extra
+from mfshrink._frames import in_memory
 from mfshrink._types import Array
 from mfshrink.cli.sources import format_of, open_bytes, reading
 from mfshrink.structures.series.abscissa import ZONE
@@ -119,7 +120,7 @@ class Table:
         except cells.CellError as error:
             row = error.row if self.kept is None else self.kept[error.row]
             where = f"{self.path}, data row {row + 1}, column {name!r}"
-            advice = advice if str(error) == cells.NOT_A_NUMBER else ""
+            advice = advice if str(error).startswith((cells.NOT_A_NUMBER, cells.NOT_A_DATE)) else ""
             if str(error) == cells.IS_MISSING and self.spelling.drop_incomplete is False:
                 advice = "; fill it, or pass --drop-incomplete"
             cell = cells.as_text(self.frame[name])[error.row].as_py()
@@ -168,7 +169,8 @@ class Table:
         if (np.isclose(last, np.nansum(above, 1), 1e-4) & (np.count_nonzero(above, 1) > 2)).any():
             # A total with no label is the only row that leaves some column empty.
             others = (column for column in self.frame.columns if column[-1].as_py() in (None, ""))
-            is_named = cells.match(cells.as_text(*self.frame[-1:].columns), _PERHAPS_TOTAL).any()
+            marks = (cells.match(cells.as_text(own), _PERHAPS_TOTAL) for own in self.frame.columns)
+            is_named = any(mark[-1] and mark.sum() == 1 for mark in marks)
             if is_named or any(cells.are_filled(column)[:-1].all() for column in others):
                 raise cells.CellError(above.shape[1], "is the sum of those above; delete the row")
         return values
@@ -176,7 +178,7 @@ class Table:
     def positions(self, name: str, advice: str = "") -> Array:
         """A column of numbers or of times."""
         column = self.frame[name := self.find(name)]
-        with self.locating(name):
+        with self.locating(name, advice.replace("; correct it, ", "; or ")):
             for row in np.flatnonzero(column.is_null(nan_is_null=True))[:1]:
                 raise cells.CellError(row, cells.IS_MISSING)
             if pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type):
@@ -248,8 +250,8 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     _refuse_totals(path, frame)
     has_commas = header.delimiter == ";" or _DECIMAL_COMMA.search(text, endpos=10_000)
     table = Table(path, frame, spelling, bool(has_commas))
-    is_in_sight = header.delimiter == ";" and re.search(r";-?\d+,\d\d?[;\s]", text[:10_000])
-    table.decimal = "," if (spelling.decimal or "," * bool(is_in_sight)) == "," else "."
+    marks = set(re.findall(r"(?:^|[;\n])-?\d+([.,])\d\d?(?=[;\s])", text[:10_000]))
+    table.decimal = spelling.decimal or ("," if header.delimiter == ";" and marks == {","} else ".")
     if len(header.names) == 1 and spelling.delimiter is None:
         with table.locating(header.names[0]):
             for row in np.flatnonzero(cells.match(frame[0], r".*\d \d.*"))[:1]:
@@ -272,7 +274,7 @@ def _read_parquet(path: Path) -> Any:
         with open_bytes(path) as file:
             frame = parquet.ParquetFile(file).read()
     if not (notes := frame.schema.pandas_metadata):
-        return frame
+        return in_memory(frame)
     # pandas' index goes first, unless it only numbers the rows or repeats a column.
     stored = [name for name in notes["index_columns"] if name in frame.column_names]
     labels, frame = frame.select(stored).to_pandas(), frame.drop_columns(stored)

@@ -7,7 +7,7 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 import mfshrink as mf
-from mfshrink._frames import is_table
+from mfshrink._frames import is_table, without_index
 from mfshrink._types import Array
 from mfshrink.estimators.base import FitRegressor, read_weights, seed_of, unmasked
 
@@ -16,7 +16,7 @@ def read_table(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool)
     """A frame as it is, so that it keeps its text, and anything else as an array of numbers."""
     if not is_table(X):
         X = check_array(unmasked(X, "X"), estimator=estimator, input_name="X")
-    validate_data(estimator, X, y, reset=reset, skip_check_array=True)
+    validate_data(estimator, without_index(X), y, reset=reset, skip_check_array=True)
     names = None if is_table(X) else getattr(estimator, "feature_names_in_", None)
     return X if names is None else dict(zip(names, X.T, strict=True))
 

@@ -292,9 +292,9 @@ def test_any_spelling_of_dates_gets_a_curve(command, way):
     assert_allclose(pd.read_csv("o.csv").y_fitted, table.y)
 
 
-@pytest.mark.parametrize("form", ["Market {}", "20{}-{}", "A{}", "May"])
+@pytest.mark.parametrize("form", ["Market {}", "10{}-1", "20{}-2", "1/{}00", "A{}", "May"])
 def test_names_that_are_a_little_like_dates_are_levels(command, form):
-    names = [form.format(k, k + 1) for k in (18, 19, 20)] * 5
+    names = [form.format(k) for k in (18, 19, 20)] * 5
     pd.DataFrame({"g": names, "y": rng.random(15)}).to_csv("a.csv", index=False)
     command("additive a.csv --target y --save m.mfs")
     assert mf.load("m.mfs")._rule.bases[0].kind == "factor"
@@ -325,3 +325,16 @@ def test_decimal_commas_in_a_column_that_is_only_copied(command):
     Path("a.csv").write_text("count;temp\n5;1,5\n7;2,5\n6;2,0\n9;1,5\n")
     command("smooth a.csv --column count --lam 1 -o o.csv")
     assert Path("o.csv").read_text().splitlines()[1].startswith("5;1,5;5,")
+
+
+def test_weeks_are_not_taken_for_levels(command):
+    weeks = [f"2020-{week:02}" for week in range(1, 53)]
+    pd.DataFrame({"week": weeks, "y": rng.random(52)}).to_csv("a.csv", index=False)
+    assert "--categorical" in command("additive a.csv --target y", 2)
+
+
+def test_a_level_called_all_is_no_total(command):
+    rows = [(cover, dose) for cover in ("none", "some", "all") for dose in (-1, 1, 0)] * 3
+    table = pd.DataFrame(rows, columns=["cover", "dose"]).assign(y=rng.random(27))
+    table.to_csv("a.csv", index=False)
+    assert "27 rows" in command("additive a.csv --target y")

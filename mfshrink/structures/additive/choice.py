@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _PROBE_SHARE, _PROBE_ERROR = 0.15, 0.01
 _NOISELESS = 0.01  # of the RSS that the noise variance calls for
 _CLEAR = 100  # times the lams at their limit, so that the ratios can move
 _CROWDED = 0.1  # curves' lams to a row, from which they can fit the noise
+_BY_CHANCE = 3.0  # in the criterion: the most that each is then taken to gain by that
 _LEAST_LEFT = 0.02  # the noise's share of the degrees of freedom, for rough solves to tell GCV
 _LEAST_GAIN, _STRIDE, _MOST_STRIDES = 0.02, 2.0, 30  # in log GCV, and of the lams that look for it
 
@@ -93,15 +94,23 @@ def _raised(scorers: Sequence[Scorer], found: Optimum) -> Optimum | None:
     return replace(found, at_boundary=np.isinf(found.lams), is_raised=True, **changes)
 
 
-def _rows_for_lams(scorers: Sequence[Scorer], found: Optimum) -> float:
-    """How many rows to set aside for the curves' lams, if they have left the noise too few.
+def _restrained(scorers: Sequence[Scorer], found: Optimum) -> Optimum | None:
+    """The lams with a row set aside for each curve's, if those have left the noise too few.
 
-    REML counts a lam as free. With ten of them on thirty rows, some choice fits any y closely.
+    REML counts a lam as free. With ten of them on thirty rows, some choice fits any y closely. A
+    close fit stands if it gains more than so many free parameters would by chance.
     """
-    score, left = found.score, scorers[0].left_over
-    count = sum(found.is_free[term.lams].sum() for term in scorers[0].response.system.design.curves)
-    is_crowded = count > _CROWDED * left and score.df.sum() > score.left_over / 2
-    return min(count, left / 2) * (is_crowded and found.has_free_scale)
+    system, score, left = scorers[0].response.system, found.score, scorers[0].left_over
+    count = sum(found.is_free[term.lams].sum() for term in system.design.curves)
+    is_crowded = count > max(2, _CROWDED * left) and score.df.sum() > score.left_over / 2
+    if not (is_crowded and found.has_free_scale and system.route.is_exact):
+        return None
+    charged = [replace(own, rank=max(own.left_over - count, own.left_over / 2)) for own in scorers]
+    start = np.where(found.is_free, system.typical, found.lams)
+    other = _descend(charged, found.is_free, system.typical, start)
+    plain = joint_score(list(map(replace, scorers)), other.tried)
+    loss = cast(float, plain.value) - cast(float, score.value)
+    return replace(other, is_restrained=True) if loss < _BY_CHANCE * count else None
 
 
 def choose_lams(
@@ -134,11 +143,8 @@ def choose_lams(
         descend, typical = partial(_without_noise, scorers, is_free), system.typical
         depth = np.clip(np.max(least_share(scorers[0], typical) * typical / found.tried), 1, 1e3)
         found = descend(typical, start=found.tried * np.where(is_free, _CLEAR * depth, 1))
-    elif may_raise and (aside := _rows_for_lams(scorers, found)):
-        for scorer in scorers:
-            scorer.rank = max(scorer.left_over - aside, 1)
-        found = descend(typical := system.typical, start=np.where(is_free, typical, given))
-        return replace(found, is_restrained=True)
+    elif may_raise and (restrained := _restrained(scorers, found)):
+        return restrained
     while (used := scorers[0].n_probes) < (most := min(MOST_PROBES, settings.probing.max_probes)):
         information = found.score.information.diagonal()
         allowed = np.maximum(2 * _PROBE_SHARE**2 * information, (_PROBE_ERROR * information) ** 2)

@@ -61,27 +61,38 @@ def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
     return sizes / np.maximum(usual, least + 1e-300)
 
 
-def _recurring(model: Any, residuals: Array, out: Array) -> Array:
-    """The points that are `out` much as most are at that phase of the nearest cycles."""
-    lattice, periods = model._lattice, model._sources.periods
-    rows = np.where(lattice.spread(residuals.T == residuals.T), lattice.spread(residuals.T), np.nan)
-    targets, steps = np.nonzero(lattice.spread(out.T))
-    reach, found = int(2 * _CYCLES * periods.max()) + 1, np.zeros(rows.shape, bool)
-    padded = np.pad(rows, ((0, 0), (reach, reach)), constant_values=np.nan)
+def _recurring(model: Any, values: Array, residuals: Array, out: Array) -> Array:
+    """The points that are `out` much as others are at that phase of the nearest cycles.
 
-    def compared(lags: Array) -> tuple[Array, Array]:
-        """Whether the point so far from each is alike, and whether it is seen."""
-        either = np.array([np.floor(lags), np.ceil(lags)], int)[:, :, None]  # as after a leap day
-        ratios = padded[targets, reach + steps + either] / rows[targets, steps]
-        return ((ratios > 0.5) & (ratios < 2)).any(axis=0), (ratios == ratios).any(axis=0)
+    Most of those must be alike; or three in a row, unless they are equal, as a code would be.
+    """
+    lattice, periods = model._lattice, model._sources.periods
+    targets, steps = np.nonzero(lattice.spread(out.T))
+    reach, is_seen = int(2 * _CYCLES * periods.max()) + 1, lattice.spread(values.T == values.T)
+    found, edges = np.zeros(is_seen.shape, bool), ((0, 0), (reach, reach))
+    values, residuals = (
+        np.pad(np.where(is_seen, lattice.spread(block.T), np.nan), edges, constant_values=np.nan)
+        for block in (values, residuals)
+    )
+
+    def away(rows: Array, lags: Any) -> Array:
+        either = np.array([np.floor(lags), np.ceil(lags)], int)  # as after a leap day
+        return rows[targets, reach + steps + either[..., None]]
+
+    def are_alike(lags: Array) -> Any:
+        ratios = away(residuals, lags) / away(residuals, [0])
+        return ((ratios > 0.5) & (ratios < 2)).any(axis=0)
 
     nearest_first = np.outer(np.arange(1, 2 * _CYCLES + 1), [-1, 1]).ravel()
     for period in periods:
-        alike, votes = compared(period * nearest_first)
+        lags, within = period * nearest_first, np.array([1, period // 2])
+        alike, votes = are_alike(lags), np.isfinite(away(values, lags)).any(axis=0)
         votes &= votes.cumsum(axis=0) <= 2 * _CYCLES
-        near = np.array([1, period // 2])
-        is_run = compared(near)[0].all(axis=0) | compared(-near)[0].all(axis=0)
-        found[targets, steps] |= (2 * (alike & votes).sum(axis=0) > votes.sum(axis=0)) & ~is_run
+        are_most = 2 * (alike & votes).sum(axis=0) > votes.sum(axis=0)
+        are_three = (alike[[0, 0, 1]] & alike[[1, 2, 3]]).any(axis=0)
+        is_code = (away(values, lags[:2]) == away(values, [0])).any(axis=(0, 1))
+        is_run = are_alike(within).all(axis=0) | are_alike(-within).all(axis=0)
+        found[targets, steps] |= (are_most | (are_three & ~is_code)) & ~is_run
     return lattice.gathered(found).T
 
 
@@ -106,7 +117,7 @@ def outliers(
             suspects = before | robust.outliers(model, values - seasons, given)
             out = suspects & (_sizes(fit, values, weights, before) > _LIMIT)
             fitted = fit._problem.by_row(lambda group: group.smoothed.fitted)
-            out &= ~_recurring(model, values - fitted, out)
+            out &= ~_recurring(model, values, values - fitted, out)
             if (out == before).all():
                 break
     return out & model._enough((values == values) & ~out)

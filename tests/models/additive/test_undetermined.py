@@ -93,8 +93,14 @@ def test_ten_curves_on_thirty_rows_leave_some_noise():
     assert min(found["reml"]) < 0.01 and min(found[None]) > 0.2
 
 
-@pytest.mark.parametrize(("size", "is_restrained"), [(21, True), (23, False)])
+@pytest.mark.parametrize(("size", "is_restrained"), [(33, True), (35, False)])
 def test_lams_are_charged_from_one_to_ten_rows(size, is_restrained):
-    rows = np.random.default_rng(0).random((size, 2))
+    rows = np.random.default_rng(0).random((size, 3))
     fit = mf.Additive(rows).fit(np.sin(9 * rows).sum(axis=1) + 0.01 * Y[:size])
     assert any("few rows" in remark for remark in fit.remarks) == is_restrained
+
+
+def test_a_close_fit_that_is_no_chance_stands():
+    rows = np.random.default_rng(0).random((24, 7))
+    model, y = mf.Additive(rows), np.exp(6 * rows[:, 0])
+    np.testing.assert_allclose(model.fit(y).fitted, y, atol=1e-3 * y.std())

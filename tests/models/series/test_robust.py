@@ -269,3 +269,9 @@ def test_a_run_or_three_codes_at_one_phase_are_no_season(places):
     y = 20 + 5 * np.sin(2 * np.pi * np.arange(365) / 7) + noise(365)
     y[places] = -999
     assert dropped(y, period=7) == list(places)
+
+
+def test_a_peak_of_the_last_three_cycles_is_kept():
+    t = np.arange(120)
+    y = 20.0 * (t % 12 == 11) * (t >= 84) + noise(120)
+    assert mf.smooth(y, period=12, robust=True).forecast(12)[-1] == pytest.approx(20, abs=4)
