@@ -201,3 +201,17 @@ def test_a_few_cells_on_a_flat_field_show(ax):
 def test_groups_rank_their_coefficients_whatever_the_units(ax):
     fit = mf.Ridge(X * [1, 1e4, 1], standardize=True, groups=[0, 1, 2]).fit(Y)
     assert plots.coefficients(fit, ax=ax).get_yticklabels()[0].get_text() == "$b^$"
+
+
+def test_terms_of_times_are_drawn_in_days(ax):
+    table = pd.DataFrame({"x": rng.random(99), "age": pd.to_timedelta(np.arange(1, 100), "D")})
+    table["day"] = pd.Timestamp("2020") + table.age
+    for by, first in ("age", 1), ("day", 0):
+        fit = mf.Additive(table, [mf.terms.smooth("x", by=by)]).fit(
+            table.x * (np.arange(99) + first)
+        )
+        x, slopes = plots.terms(fit, level=None, ax=[ax])[0].lines[-1].get_xydata().T
+        assert_allclose(slopes, x, atol=1e-6)
+    fit = mf.Additive(table, [mf.terms.tensor("age", "x")]).fit(table.x, 1.0)
+    panel = plots.terms(fit, ax=[ax.figure.subplots()])[0]
+    assert panel.get_xlabel() == "age (days)" and 99 <= panel.get_xlim()[1] < 105

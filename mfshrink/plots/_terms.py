@@ -19,14 +19,23 @@ def _along(splines: BSplines, count: int) -> Array:
     """Points between the bounds, spaced as the knots are, in the column's own units."""
     knots = [splines.start, splines.stop] if splines.knots is None else splines.knots
     points = np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(knots)), knots)
-    abscissa = splines.abscissa
+    return _as_given(splines.abscissa, points)
+
+
+def _as_given(abscissa: Any, points: Array) -> Array:
     if abscissa.kind in "Mm":
         return abscissa.origin + (points * 86_400e6).astype("m8[us]")
     return points + abscissa.origin
 
 
+def _drawn(points: Array) -> Array:
+    """Matplotlib has no axis for durations."""
+    return points / np.timedelta64(1, "D") if points.dtype.kind == "m" else points
+
+
 def _axis_name(splines: BSplines) -> str:
-    return f"{splines.name}{' (UTC)' * (splines.abscissa.clock == 'zoned')}"
+    scale = splines.abscissa
+    return f"{splines.name}{' (UTC)' * (scale.clock == 'zoned')}{' (days)' * (scale.kind == 'm')}"
 
 
 def _open_out(set_scale: Any, splines: BSplines) -> None:
@@ -43,13 +52,14 @@ def _curves(ax: Any, term: Any, margins: list[Any], reach: float | None) -> tupl
     _open_out(ax.set_xscale, splines)
     name, levels = None, list[Any]([None])
     if is_slope := bool(by) and isinstance(by[0], Slope):
-        name, levels = by[0].name, [1.0]
+        name, levels = by[0].name, list(_as_given(by[0].abscissa, np.ones(1)))
     elif by:
         name, levels = by[0].names[0], by[0].labels()[:MAX_SERIES]
     new: dict[Any, Any] = {splines.name: np.tile(x, len(levels))}
     if by:
-        new[name] = [level for level in levels for _ in x]
+        new[name] = np.repeat(levels, len(x)) if is_slope else [own for own in levels for _ in x]
     found = term.effect(new, return_stderr=True) if reach else (term.effect(new),)
+    x = _drawn(x)
     for effect, *stderr in zip(*(np.reshape(a, (len(levels), -1)) for a in found), strict=True):
         lines += ax.plot(x, effect)
         for error in stderr:
@@ -68,6 +78,7 @@ def _surface(ax: Any, term: Any, margins: list[BSplines]) -> tuple[Any, Any]:
     ]
     grids = np.meshgrid(*axes, indexing="ij")
     effect = term.effect({m.name: grid.ravel() for m, grid in zip(margins, grids, strict=True)})
+    axes = list(map(_drawn, axes))
     most = np.quantile(np.abs(term.effect()[np.isfinite(term.effect())]), 0.999) or 1.0
     shown = ax.pcolormesh(
         *axes[:2], effect.reshape(_SURFACE_POINTS, -1).T, cmap="RdBu_r", vmin=-most, vmax=most
