@@ -21,7 +21,7 @@ ADVICE = "; correct it, list the column in --categorical, or leave it out of --p
 
 # Forms that are surely meant as dates, even where no format can read them. Market 12 is none.
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_MONTH += r"(?:\W+\d\d|[a-z]*\W+(?:\d\d?\W+)?\d{4})"
+_MONTH += r"(?:(?:r?uary|ch|il|e|y|ust|t|t?ember|ober)?\W+\d\d|[a-z]*\W+(?:\d\d?\W+)?\d{4})"
 _LIKE_A_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d\d.*|\d{{4}}[-/]\d\d|(?:\d\d?\W+)?{_MONTH}.*"
 _SIGNS = "[-+($\N{EURO SIGN}\N{POUND SIGN}\N{YEN SIGN}%) \u00a0]*"
 _LIKE_A_NUMBER = f"{_SIGNS}(?:{cells.ANY_NUMBER}){_SIGNS}"

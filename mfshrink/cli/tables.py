@@ -29,7 +29,7 @@ with needs_extra("cli"):
 
 _NANOSECONDS = r"[1-8]\d{18}"  # since 1970, which floats would round
 _TOTAL = r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?( [\d (].*)?"
-_PERHAPS_TOTAL = r".*\b(all|overall|totals?)\b.*"  # if its numbers are the sums too
+_PERHAPS_TOTAL = r"all|overall|.*\btotals?\b.*"  # if its numbers are the sums too
 # A field such as 1,5 in quotes or beside a space: like semicolons, a sign that 1.234 may be 1234.
 _DECIMAL_COMMA = re.compile(r'(?:["\t|]|[^,] )-?[\d.]+,\d+["\s|]')
 
@@ -250,7 +250,7 @@ def _read_text(path: Path, spelling: Spelling, wanted: Sequence[str]) -> Table:
     _refuse_totals(path, frame)
     has_commas = header.delimiter == ";" or _DECIMAL_COMMA.search(text, endpos=10_000)
     table = Table(path, frame, spelling, bool(has_commas))
-    marks = set(re.findall(r"(?:^|[;\n])-?\d+([.,])\d\d?(?=[;\s])", text[:10_000]))
+    marks = set(re.findall(r"(?:^|[;\n])-?\d+([.,])\d+(?=[;\s])", text[:10_000]))
     table.decimal = spelling.decimal or ("," if header.delimiter == ";" and marks == {","} else ".")
     if len(header.names) == 1 and spelling.delimiter is None:
         with table.locating(header.names[0]):

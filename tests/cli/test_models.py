@@ -325,10 +325,14 @@ def test_decimal_commas_in_a_column_that_is_only_copied(command):
     Path("a.csv").write_text("count;temp\n5;1,5\n7;2,5\n6;2,0\n9;1,5\n")
     command("smooth a.csv --column count --lam 1 -o o.csv")
     assert Path("o.csv").read_text().splitlines()[1].startswith("5;1,5;5,")
+    Path("a.csv").write_text("y;codes\n0.5001;1,4\n0.7002;2,5\n0.6003;3,4\n")
+    command("smooth a.csv --column y --lam 1 -o o.csv")
+    assert Path("o.csv").read_text().splitlines()[1].startswith('0.5001,"1,4",0.')
 
 
-def test_weeks_are_not_taken_for_levels(command):
-    weeks = [f"2020-{week:02}" for week in range(1, 53)]
+@pytest.mark.parametrize("way", ["%G-%V", "%B-%y", "%d %B %y"])
+def test_dates_that_cannot_be_read_are_not_taken_for_levels(command, way):
+    weeks = pd.date_range("2020", periods=52, freq="W").strftime(way)
     pd.DataFrame({"week": weeks, "y": rng.random(52)}).to_csv("a.csv", index=False)
     assert "--categorical" in command("additive a.csv --target y", 2)
 

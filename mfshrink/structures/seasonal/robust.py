@@ -64,7 +64,7 @@ def _sizes(fit: Any, values: Array, weights: Array, out: Array) -> Array:
 def _recurring(model: Any, values: Array, residuals: Array, out: Array) -> Array:
     """The points that are `out` much as others are at that phase of the nearest cycles.
 
-    Most of those must be alike; or three in a row, unless they are equal, as a code would be.
+    Most of those must be alike; or the last three, unless they are equal, as a code would be.
     """
     lattice, periods = model._lattice, model._sources.periods
     targets, steps = np.nonzero(lattice.spread(out.T))
@@ -90,6 +90,7 @@ def _recurring(model: Any, values: Array, residuals: Array, out: Array) -> Array
         votes &= votes.cumsum(axis=0) <= 2 * _CYCLES
         are_most = 2 * (alike & votes).sum(axis=0) > votes.sum(axis=0)
         are_three = (alike[[0, 0, 1]] & alike[[1, 2, 3]]).any(axis=0)
+        are_three &= (alike | ~votes)[1::2].all(axis=0)  # in every later cycle
         is_code = (away(values, lags[:2]) == away(values, [0])).any(axis=(0, 1))
         is_run = are_alike(within).all(axis=0) | are_alike(-within).all(axis=0)
         found[targets, steps] |= (are_most | (are_three & ~is_code)) & ~is_run

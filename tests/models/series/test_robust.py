@@ -271,6 +271,12 @@ def test_a_run_or_three_codes_at_one_phase_are_no_season(places):
     assert dropped(y, period=7) == list(places)
 
 
+def test_three_errors_a_period_apart_that_then_stop_are_dropped():
+    y = 10 + 2 * np.cos(2 * np.pi * np.arange(140) / 7) + 0.2 * noise(140)
+    y[[63, 70, 77]] *= 100
+    assert dropped(y, period=7) == [63, 70, 77]
+
+
 def test_a_peak_of_the_last_three_cycles_is_kept():
     t = np.arange(120)
     y = 20.0 * (t % 12 == 11) * (t >= 84) + noise(120)
