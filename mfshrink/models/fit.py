@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from mfshrink._arrays import EPS, column_peaks
 from mfshrink._borrowed import computes_later
 from mfshrink._checks import check_number
 from mfshrink._devices.block import as_users, to_host
@@ -217,7 +218,15 @@ class Fit(Saves, Result):
         left_over = terms.left_over(self._problem.n_observed)
         # At lam = 0 it is a whole number, which an iterative route gives only to rounding.
         left_over = np.where((lam == 0) & (left_over < 1e-6), 0.0, left_over)
-        return (terms.rss / np.where(left_over > 0, left_over, np.nan))[0], left_over[0]
+        noise_var = (terms.rss / np.where(left_over > 0, left_over, np.nan))[0]
+        if np.any(lam == 0):  # rows that repeat exactly leave only rounding
+            weights, peaks = (
+                weight_block(self._given_model),
+                column_peaks(self._problem.data.filled),
+            )
+            rounding = (16 * EPS * peaks) ** 2 * (1 if weights is None else weights.max(axis=0))
+            noise_var = np.where((lam == 0) & (noise_var < rounding), 0.0, noise_var)
+        return noise_var, left_over[0]
 
     @cached_property
     def _noise(self) -> tuple[Array, Array]:

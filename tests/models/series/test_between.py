@@ -119,3 +119,11 @@ def test_corners_short_pieces_and_cuts_at_the_ends():
     noisy = mf.smooth(y + np.cos(3 * y), 5.0, penalty=penalty)
     assert_allclose(noisy.predict(x, return_stderr=True)[1][::4], noisy.stderr)
     assert_allclose(fit.predict([1, 3.5, 4.5, 7, 8, 9.5], 1), [1, 1, -1, -1, 1, 1])
+
+
+def test_points_that_repeat_exactly_leave_an_interpolant_its_doubt_between_them():
+    x, new = np.r_[np.arange(10.0), 3, 3, 7], [0.5, 11]
+    once, again = (mf.Spline(own).fit(np.sin(own), 0) for own in (x[:10], x))
+    ratios = again.predict(new, return_stderr=True)[1] / once.predict(new, return_stderr=True)[1]
+    assert ((ratios > 0.5) & (ratios < 3)).all()
+    assert not again.stderr.any()
