@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mfshrink._extras import needs_extra
-from mfshrink._frames import in_memory
+from mfshrink._frames import without_index
 from mfshrink._types import Array
 from mfshrink.cli.sources import format_of, open_bytes, reading
 from mfshrink.structures.series.abscissa import ZONE
@@ -274,7 +274,7 @@ def _read_parquet(path: Path) -> Any:
         with open_bytes(path) as file:
             frame = parquet.ParquetFile(file).read()
     if not (notes := frame.schema.pandas_metadata):
-        return in_memory(frame)
+        return without_index(frame)
     # pandas' index goes first, unless it only numbers the rows or repeats a column.
     stored = [name for name in notes["index_columns"] if name in frame.column_names]
     labels, frame = frame.select(stored).to_pandas(), frame.drop_columns(stored)

@@ -174,11 +174,13 @@ class Problem(ABC):
     @cached_property
     def pinned(self) -> Array:
         """The rows that an unpenalised direction fits alone, so that no others can predict them."""
+        if not self.n_unit:
+            return np.empty(0, np.intp)
         noise = Probes(0, 0, 2).normals(len(self.data.values))
         try:
-            missed = noise - to_host(self.smoother(np.inf).apply(noise)) if self.n_unit else noise
+            missed = noise - to_host(self.smoother(np.inf).apply(noise))
         except RouteLimit:  # those directions are not known
-            missed = noise
+            return np.empty(0, np.intp)
         return np.flatnonzero(np.abs(missed).max(axis=1) < 1e-8)
 
     def loo_residuals(self, lam: float | Array) -> Array:

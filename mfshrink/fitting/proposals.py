@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mfshrink._arrays import (
-    column_totals,
-)
+from mfshrink._arrays import column_totals
 from mfshrink._checks import check_number
 from mfshrink._devices.block import to_host
 from mfshrink._types import Array

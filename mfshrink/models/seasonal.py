@@ -147,7 +147,7 @@ class Seasonal(SeriesModel):
     def _cutoff_lam(self, cutoff: Any, data: Data, per_target: bool) -> Any:
         """The trend's lam, which like the others is shared unless it is `per_target`."""
         steps = check_number(self._lattice.steps_in(cutoff), "cutoff", 2)
-        weights = weight_along(self._lattice.slots, observed_weights(self.weights, data), steps)
+        weights = weight_along(self._lattice.slots, observed_weights(self, data), steps)
         lams, sources = of_differences(steps, 2) * weights, self._sources
         if not per_target or lams.size == 1:
             return lams.mean()

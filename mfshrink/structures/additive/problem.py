@@ -319,10 +319,13 @@ def _undetermined(system: System, readout: Readout, term: PlacedTerm | None) -> 
     """A column of the values, of the fit or a term, that can move while no observed row does."""
     design, found = system.design, np.zeros((1, 1), bool)
     directions, sizes = system.null_directions(design.coordinates_of(term) if term else slice(None))
+    if not len(sizes):
+        return found
     in_rows = design.of_effect(term) if term else design.of_fitted()
+    is_seen = slice(None) if system.weights is None else to_host(system.weights) > 0
     for some in spans(len(sizes), 8):
         block = np.ascontiguousarray(directions[:, some])
-        seen = to_host(in_rows(block))[_weight_column(system)[:, 0] > 0]
+        seen = to_host(in_rows(block))[is_seen]
         # A shift of the whole term is the intercept's business.
         level, blur = seen[0], np.ptp(seen, axis=0)
         moves = np.abs(to_host(readout(block)) - level) > 100 * blur + 1e-6 * sizes[some]

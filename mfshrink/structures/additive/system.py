@@ -172,7 +172,7 @@ class System:
         self.residual_diagonal[core] = np.where(is_free, 0, left)
         self.residual_diagonal *= np.count_nonzero(basis.diagonal()) < self.n_observed
 
-    def null_directions(self, among: Array | slice = slice(None)) -> tuple[Array, Array]:
+    def null_directions(self, among: Array | slice) -> tuple[Array, Array]:
         """Unpenalised moves of these coordinates that change no observed row, and their sizes.
 
         Each takes an aliased coordinate against the others. Its size is that column's in a row.

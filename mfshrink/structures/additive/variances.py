@@ -64,9 +64,7 @@ def variance_parts(share: Share, number: int, noise_var: Array) -> Array:
         dof = max(2 / (spread * q**2), 1.0)
         low, high = ((total * (dof / chdtri(dof, tail) - 1 + q)).clip(0) for tail in (0.025, 0.975))
         stderr = total * np.sqrt(2 / dof)
-    if (
-        np.isinf(lam) and repeats_noise(system)[number]
-    ):  # it may be any part of what is called noise
+    if np.isinf(lam) and repeats_noise(system)[number]:  # it may be any part of the noise
         stderr, high = np.nan * value, noise_var * left_over / chdtri(left_over, 0.975)
         high *= system.n_observed / system.halving.total[number]
     return np.array([value, stderr, np.minimum(low, value), np.maximum(high, value)])

@@ -12,12 +12,13 @@ import numpy as np
 from mfshrink._checks import check_number
 from mfshrink._types import Array
 from mfshrink.engines.data import Data
+from mfshrink.fitting.empty import weight_block
 
 
 def cutoff_lam(model: Any, period: Any, data: Data | None) -> Array:
     """One lam, or one for each target if they differ."""
     points, (penalty,) = model._description.design, model._description.penalties
-    x, weights = points and points.x, observed_weights(model.weights, data)
+    x, weights = points and points.x, observed_weights(model, data)
     if x is None:
         length = check_number(period, "cutoff", 2)
         lam = of_differences(length, model.order)
@@ -43,10 +44,10 @@ def of_differences(steps: float, order: int) -> float:
         return float((2 * np.sin(np.pi / steps)) ** (-2.0 * order))
 
 
-def observed_weights(weights: Array | None, data: Data | None) -> Array:
+def observed_weights(model: Any, data: Data | None) -> Array:
     """A block or mask that is 0 in the gaps. It has one row or column where all are alike."""
     seen = np.ones((1, 1), bool) if data is None or data.observed is None else data.observed
-    return seen if weights is None else weights.reshape(len(weights), -1) * seen
+    return seen if (weights := weight_block(model)) is None else weights * seen
 
 
 def weight_along(x: Array | None, weights: Array, period: float, rho: float = 0.0) -> Array:

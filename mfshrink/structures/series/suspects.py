@@ -37,11 +37,16 @@ def _tie_floor(packed: Array, counts: Array, ordered_steps: Array) -> Array:
     return np.fmax(moves, 1.3 * np.clip(4 * resting - 2, 0, 1) * _extent(levels))
 
 
+def _next_above(block: Array, low: Array) -> Array:
+    """Each column's least value over `low`, or infinity."""
+    return np.min(block, axis=0, where=block > low, initial=np.inf)
+
+
 def _extent(levels: Array) -> Array:
     """The range of each column, but for one value that lies far from all the rest, as -999 does."""
     low, high = np.fmin.reduce(levels, axis=0), np.fmax.reduce(levels, axis=0)
-    without_low = high - np.fmin.reduce(np.where(levels > low, levels, np.nan), axis=0)
-    without_high = np.fmax.reduce(np.where(levels < high, levels, np.nan), axis=0) - low
+    without_low = high - _next_above(levels, low)
+    without_high = -_next_above(-levels, -high) - low
     rest = np.fmin(*(np.where(own > 0, own, np.nan) for own in (without_low, without_high)))
     return np.where(_CODE * rest < high - low, rest, high - low)
 
@@ -73,8 +78,7 @@ def _runs(series: Observed, jumps: Array, columns: Array, heights: Array) -> Pla
 def _codes(series: Observed, packed: Array, floor: Array) -> Places:
     """The lowest values, if they lie further from the rest than those from each other."""
     low, high = np.fmin.reduce(packed, axis=0), np.fmax.reduce(packed, axis=0)
-    is_low = packed == low
-    rest = np.fmin.reduce(packed, axis=0, where=~is_low, initial=np.inf)
+    is_low, rest = packed == low, _next_above(packed, low)
     is_far = rest - low > np.maximum(high - rest, floor)
     columns = np.flatnonzero(is_far & (is_low.sum(axis=0) <= series.counts / 5))
     which, edges = np.nonzero(np.diff(is_low[:, columns].T, prepend=False, append=False))
@@ -94,11 +98,10 @@ def first_suspects(values: Array) -> tuple[Array, Array, Array]:
     steps = np.diff(packed, axis=0)
     ordered = np.sort(sizes := np.abs(steps), axis=0)
     usual, floor = ranked(ordered, counts // 2 - 1), _tie_floor(packed, counts, ordered)
-    is_suspect = np.zeros(values.shape, bool)
     least = np.maximum(LIMIT * usual, floor)
     columns, jumps = np.nonzero((sizes > least).T)
-    is_suspect[(distances := _hampel(series, jumps, columns, least)) > 0] = True
-    heights = steps[jumps, columns]
+    distances, heights = _hampel(series, jumps, columns, least), steps[jumps, columns]
+    is_suspect = distances > 0
     is_sheer = is_tall = np.abs(heights) > 2 * LIMIT * usual[columns]
     # The stretch between two spikes is no run. But near an end, a run sways the running median.
     are_outermost = np.diff(columns, prepend=-1) > 0, np.diff(columns, append=len(counts)) > 0
